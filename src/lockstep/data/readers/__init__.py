@@ -1,0 +1,34 @@
+"""Rows out of any source. Each format's module finds the cells, and `cells` gives them their shape."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from lockstep.data.readers.cells import shaped
+from lockstep.data.readers.formats import read_file
+from lockstep.data.readers.hub import read_hub
+from lockstep.data.readers.plain import read_document
+from lockstep.data.rows import Field, Row
+from lockstep.errors import InputError
+
+if TYPE_CHECKING:
+    from lockstep.data.sources import Source
+
+
+def read(source: "Source", fields: Sequence[Field]) -> Iterator[Row]:
+    """Every row of `source`, lazily and always in the same order."""
+    rows = _rows(source, fields)
+    if (first := next(rows, None)) is None:
+        raise InputError(f"{source} has no rows: it is empty, or holds only a header.")
+    yield first
+    yield from rows
+
+
+def _rows(source: "Source", fields: Sequence[Field]) -> Iterator[Row]:
+    if source.dataset:
+        yield from shaped(read_hub(source.dataset, fields, str(source)), fields, str(source))
+        return
+    for path, label in zip(source.files, source.classes, strict=True):
+        if label is None:
+            yield from shaped(read_file(path, fields, source.options), fields, str(path))
+        else:
+            yield from shaped(read_document(path, label, fields, source.options), fields, str(path))
