@@ -25,7 +25,8 @@ def read(source: "Source", fields: Sequence[Field]) -> Iterator[Row]:
 
 def _rows(source: "Source", fields: Sequence[Field]) -> Iterator[Row]:
     if source.dataset:
-        yield from shaped(read_hub(source.dataset, fields, str(source)), fields, str(source))
+        version = source.fingerprint() if source.files and not source.dataset.streaming else ""
+        yield from shaped(read_hub(source.dataset, fields, str(source), version), fields, str(source))
         return
     for path, label in zip(source.files, source.classes, strict=True):
         if label is None:

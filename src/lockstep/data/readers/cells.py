@@ -57,7 +57,9 @@ def _text(cell: Any) -> str:
 
 
 def _label(cell: Any) -> str | None:
-    return _text(cell).strip() or None
+    label = _text(cell).strip()
+    # pandas writes the labels 0 and 1 as 0.0 and 1.0 once any label in the column is empty.
+    return label[:-2] if label.endswith(".0") and label[:-2].lstrip("-").isdecimal() else label or None
 
 
 def _number(cell: Any) -> float | None:

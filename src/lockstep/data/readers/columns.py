@@ -78,8 +78,8 @@ def pick(
         return
     numbered = all(isinstance(field.column, int) for field in fields)
     if header is None:
-        header = not numbered
-        if numbered and len(fields) > 1 and _looks_like_header(head[0][1], fields):
+        header = not numbered or (is_lone_input(fields) and list(head[0][1]) == [fields[0].key])
+        if not header and len(fields) > 1 and _looks_like_header(head[0][1], fields):
             raise fault(path, head[0][0], "this looks like a header. Set `header` to true, or to false.")
     start = _header_row(head, fields) if header else 0
     first_line, names = head[start]
@@ -96,7 +96,7 @@ def pick(
             raise fault(
                 path,
                 line,
-                f"{len(cells)} columns, but line {first_line} has {width}. "
+                f"expected {width} column{'s' * (width > 1)} as on line {first_line}, found {len(cells)}. "
                 "Mend the row, or check `delimiter` and `quoting`.",
             )
         if cells != repeated:

@@ -26,10 +26,7 @@ def read_conll(path: Path, fields: Sequence[Field], options: ReadOptions) -> Ite
         if not width:
             line, first = sentence[0]
             width = len(first)
-            named = not any(isinstance(field.column, int) for field in fields)
-            header = options.header
-            if header is None:
-                header = named and width > 1 and names_found(fields, first) == len(fields)
+            header = _is_header(first, fields) if options.header is None else options.header
             positions = [_position(field, first, header, fields, f"{path}, line {line}") for field in fields]
             if not (sentence := sentence[header:]):
                 continue
@@ -54,6 +51,13 @@ def _check_shapes(path: Path, fields: Sequence[Field]) -> None:
         raise InputError(f"{path} is CoNLL, which has a tag per word. It suits `kind: tagging`.")
 
 
+def _is_header(cells: list[str], fields: Sequence[Field]) -> bool:
+    named = [field for field in fields if isinstance(field.column, str)]
+    if named and len(cells) > 1 and names_found(named, cells) == len(named):
+        return True
+    return bool(re.fullmatch(r"(word|token|text)s? (.+ )?(\w*tag|label)s?", " ".join(cells), re.IGNORECASE))
+
+
 def _position(field: Field, first: list[str], header: bool, fields: Sequence[Field], where: str) -> int:
     if len(first) == 1:
         if not is_lone_input(fields):
@@ -62,8 +66,7 @@ def _position(field: Field, first: list[str], header: bool, fields: Sequence[Fie
             )
         return 0
     if isinstance(field.column, int):
-        # Tags are often last in files of different widths, so -1 is allowed here.
-        return position(replace(field, column=len(first) - 1) if field.column == -1 else field, first, where)
+        return position(field, first, where)
     if field.column is None and not (header and names_found([field], first)):
         return 0 if field.shape in INPUTS else len(first) - 1
     if not header and is_lone_input(fields):  # the task was trained on a format that has names

@@ -37,22 +37,28 @@ def read_delimited(path: Path, fields: Sequence[Field], options: ReadOptions) ->
         # Prose holds commas, so such a file cannot do without quoting, and a broken quote is damage.
         quoted = len(delimiter) == 1
     lines = chain(head, lines)
-    rows = _quoted(lines, delimiter, path) if quoted else _unquoted(lines, delimiter)
+    rows = (
+        _quoted(lines, delimiter, _is_spaced(head, delimiter), path)
+        if quoted
+        else _unquoted(lines, delimiter)
+    )
     picked = pick(rows, fields, options.header, path)
     return _decimal_commas(picked, fields) if delimiter == ";" else picked
 
 
 def split_head(head: list[str], delimiter: str) -> list[list[str]]:
     """A tolerant look at the first rows, for guessing."""
+    if delimiter == "\t":  # an unclosed quote must not hide the rows after it
+        return [[cell.strip('"\n') for cell in line.split("\t")] for line in head if line.strip()]
     with suppress(csv.Error):
-        quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-        return [row for row in csv.reader(head, delimiter=delimiter, quoting=quoting) if "".join(row).strip()]
+        return [row for row in csv.reader(head, delimiter=delimiter) if "".join(row).strip()]
     return []
 
 
 def _detect(head: list[str], fields: Sequence[Field], named_tsv: bool) -> str:
     """The delimiter that brings out the header's names, or else gives most rows the same width."""
     usual = "\t" if named_tsv else ","
+    tabs_only = named_tsv and (len(fields) == 1 or any("\t" in line for line in head))
 
     def evidence(delimiter: str) -> tuple[int, float, bool]:
         rows = split_head(head, delimiter) or [[]]
@@ -60,7 +66,7 @@ def _detect(head: list[str], fields: Sequence[Field], named_tsv: bool) -> str:
         width, count = Counter(map(len, rows)).most_common(1)[0]
         share = count / len(rows)
         one_column = width < 2 or (found and len(header) < 2)
-        if one_column or (delimiter != usual and (share <= 0.5 or (named_tsv and not found))):
+        if one_column or (delimiter != usual and (share <= 0.5 or (tabs_only and not found))):
             return found, 0, delimiter == usual
         return found, share, False
 
@@ -84,8 +90,15 @@ def _is_strict_tsv(path: Path, encoding: str | None, size: int, modified: int) -
     return not inside and not (spans_lines and len(tabs) == 1 and tabs != {0})
 
 
-def _quoted(lines: Iterable[str], delimiter: str, path: Path) -> Iterator[Cells]:
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+def _is_spaced(head: list[str], delimiter: str) -> bool:
+    """Whether the file was typed as `a, b, c`, where the space belongs to the delimiter."""
+    lines = [line for line in head if line.strip()]
+    spaced = delimiter in ",;|" and all(f"{delimiter} " in line for line in lines)
+    return spaced and all(line.count(delimiter) == line.count(f"{delimiter} ") for line in lines[:1])
+
+
+def _quoted(lines: Iterable[str], delimiter: str, spaced: bool, path: Path) -> Iterator[Cells]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = 1
     try:
         for cells in reader:

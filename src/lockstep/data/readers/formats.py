@@ -26,16 +26,26 @@ READERS: dict[str, Callable[[Path, Sequence[Field], ReadOptions], Iterator[Cells
     "conllu": read_conllu,
     "text": read_text,
 }
-_TAG = re.compile(r"[BIESLU]-\S+|[^a-z]+")
 
 
 def read_file(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
-    name = options.format or format_by_name(path)
-    if name is None or (name == "tsv" and not options.format and fields[0].shape is Shape.WORDS):
-        head = read_start(path, options.encoding, 2**17).split("\n")
-        guess = _guess(head[: min(len(head) - 1, 4 * HEAD_ROWS) or 1], fields, options)
-        name = guess if name is None or guess.startswith("conll") else name
-    return READERS[name](path, fields, options)
+    return READERS[options.format or _format(path, fields, options)](path, fields, options)
+
+
+def _format(path: Path, fields: Sequence[Field], options: ReadOptions) -> str:
+    name = format_by_name(path)
+    if name and name not in ("tsv", "conll", "jsonl"):
+        return name
+    start = read_start(path, options.encoding, 2**17)
+    if name == "jsonl":
+        return "json" if re.match(r"\s*\[\s*\{", start) else name
+    lines = start.split("\n")
+    head = lines[: min(len(lines) - 1, 4 * HEAD_ROWS) or 1]  # the last one may be cut short
+    # CoNLL is often saved as `.tsv`, and CoNLL-U as `.conll`.
+    if name == "tsv" and fields[0].shape is Shape.WORDS and _is_word_per_line(head):
+        name = None
+    guess = _guess(head, fields, options)
+    return guess if name is None or guess == "conllu" else name
 
 
 def _guess(head: list[str], fields: Sequence[Field], options: ReadOptions) -> str:
@@ -51,17 +61,15 @@ def _guess(head: list[str], fields: Sequence[Field], options: ReadOptions) -> st
     tables = [split_head(filled[:HEAD_ROWS], delimiter) for delimiter in DELIMITERS]
     if fields[0].shape is Shape.WORDS and _is_word_per_line(head):
         return "conll"
-    # In prose a column's name can stand between commas, so a lone input's header must come first.
-    depth = 1 if is_lone_input(fields) else HEAD_ROWS
-    if any(
-        len(row) > 1 and names_found(fields, row) == len(fields) for rows in tables for row in rows[:depth]
-    ):
-        return "csv"
+    for rows in tables:
+        # In prose a column's name can stand between commas, so a lone input needs a clean table.
+        headers = rows if not is_lone_input(fields) else rows[:1] * (len(set(map(len, rows))) == 1)
+        if any(len(row) > 1 and names_found(fields, row) == len(fields) for row in headers):
+            return "csv"
     if fields[-1].shape is Shape.TAGS:
-        return (
-            "csv" if all(" " in line.partition("\t")[0] and "\t" in line for line in filled[:3]) else "conll"
-        )
-    if options.delimiter:
+        sentences = all("\t" in line and " " in line.partition("\t")[0] for line in filled[:3])
+        return "csv" if sentences else "conll"
+    if options.delimiter and any(options.delimiter in line for line in filled):
         return "csv"
     if is_lone_input(fields):
         return "tsv" if isinstance(fields[0].column, int) and all("\t" in line for line in filled) else "text"
@@ -79,7 +87,8 @@ def _is_word_per_line(head: list[str]) -> bool:
     has_breaks = "\n\n" in "\n".join(lines).strip()
     if len(rows[0]) == 1:
         return has_breaks
-    tabbed = all(" " not in line for line in lines)
-    return (tabbed and has_breaks) or all(
-        _TAG.fullmatch(row[-1]) and row[-1] not in ".!?" for row in rows[:5]
-    )
+    tags = [row[-1] for row in rows]
+    if all(re.fullmatch(r"O|[BIESLU]-\S+", tag) for tag in tags[1:] or tags):
+        return True
+    capitals = "".join(tags).isascii() and "".join(tags).isupper()
+    return has_breaks and (capitals or all(" " not in line for line in lines))

@@ -43,14 +43,17 @@ def find(
     return HubSet(repository, name, split, None if Path(repository).is_dir() else builder.hash, streaming)
 
 
-def read_hub(source: HubSet, fields: Sequence[Field], where: str) -> Iterator[Cells]:
+def read_hub(source: HubSet, fields: Sequence[Field], where: str, version: str) -> Iterator[Cells]:
     with _quietly(where) as datasets:
+        # `datasets` caches a local folder by name and would serve stale rows, so each version has its own.
+        cache = str(Path(datasets.config.HF_DATASETS_CACHE, "lockstep", version)) if version else None
         dataset = datasets.load_dataset(
             source.repository,
             source.name,
             split=source.split,
             revision=source.commit,
             streaming=source.streaming,
+            cache_dir=cache,
         )
         # Plain iteration would divide a stream among loader workers, which the caller does itself.
         batches = dataset.iter(batch_size=1024)

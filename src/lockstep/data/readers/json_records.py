@@ -105,6 +105,9 @@ def _pick(records: Iterable[tuple[int, Any]], fields: Sequence[Field], path: Pat
                 # An object's keys have no order to count on, so a number is taken as a name.
                 name = None if field.column is None else str(field.column)
                 keys.append(names[position(Field(field.key, field.shape, name), names, where)])
+            elif is_lone_input(fields) and isinstance(field.column, int) and len(names) == 1:
+                unseen.discard(field)
+                keys.append(names[0])
             elif field.shape in INPUTS:
                 raise no_column(field, names, where)
             else:

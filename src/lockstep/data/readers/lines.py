@@ -23,11 +23,11 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
         number = 1
         try:
             line = file.readline(MAX_ROW_CHARS + 2).removeprefix("\ufeff")
+            if line.count("\0") > 1:  # UTF-16 and some binary files happen to decode as UTF-8
+                raise fault(path, 1, _not_text(encoding))
             while line:
                 if len(line) > MAX_ROW_CHARS and line[MAX_ROW_CHARS] != "\n":
                     raise fault(path, number, f"the line is {TOO_LONG}.")
-                if "\0" in line:
-                    raise fault(path, number, f"a NUL character. {_not_text(encoding)}")
                 yield line
                 number += 1
                 line = file.readline(MAX_ROW_CHARS + 1)
@@ -61,6 +61,6 @@ def _opened(path: Path, encoding: str | None) -> Iterator[IO[str]]:
 
 def _not_text(encoding: str | None) -> str:
     return (
-        f"This is not {encoding or 'UTF-8'} text. "
+        f"this is not {encoding or 'UTF-8'} text. "
         "Save the file as UTF-8, or set the task's `encoding` (such as cp1252 or utf-16)."
     )

@@ -1,0 +1,351 @@
+"""Each format, as programs write it and as people save it."""
+
+import csv
+import gzip
+import io
+import json
+import tracemalloc
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from lockstep.data.limits import MAX_JSON_DEPTH, MAX_ROW_CHARS
+from lockstep.data.readers import delimited, json_records, read
+from lockstep.data.rows import Field, Shape
+from lockstep.data.sources import ReadOptions, locate
+from lockstep.errors import InputError
+
+TEXT = Field("text", Shape.TEXT)
+CLASSES = [TEXT, Field("label", Shape.LABEL)]
+SCORES = [TEXT, Field("label", Shape.NUMBER)]
+MULTI = [TEXT, Field("label", Shape.LABELS)]
+NUMBERED = [Field("text", Shape.TEXT, 0), Field("label", Shape.LABEL, 1)]
+TAGGING = [Field("text", Shape.WORDS), Field("label", Shape.TAGS)]
+QA = [
+    Field("text", Shape.TEXT, "question"),
+    Field("text", Shape.TEXT, "context"),
+    Field("label", Shape.ANSWERS, "answers"),
+]
+
+
+@pytest.fixture
+def rows(tmp_path):
+    def write_and_read(name, content, fields=CLASSES, **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return list(read(locate(name, tmp_path, ReadOptions(**options)), fields))
+
+    return write_and_read
+
+
+@pytest.fixture
+def values(rows):
+    return lambda *args, **options: [row.values for row in rows(*args, **options)]
+
+
+def jsonl(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def parquet(**columns):
+    pq.write_table(pa.table(columns), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def xlsx(*sheets):
+    workbook = openpyxl.Workbook()
+    for table in sheets:
+        sheet = workbook.create_sheet()
+        for row in table:
+            sheet.append(row)
+    workbook.save(buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+CLEAN = [("Café, good", "1"), ("NA", "0"), ("null", None)]
+CSV = 'text,label\n"Café, good",1\nNA,0\nnull,\n'
+RECORDS = [{"text": "Café, good", "label": 1}, {"label": 0.0, "text": "NA"}, {"text": "null"}]
+SAVED = {
+    "plain.csv": CSV,
+    "bom-crlf.csv": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "old-mac.csv": CSV.replace("\n", "\r"),
+    "title.csv": "My reviews\nExported,today\n\n" + CSV,
+    "empty-rows.csv": '\ntext,label\n,\n"Café, good",1\n  \nNA,0\nnull,\n,\n',
+    "header.csv": CSV.replace("text,label", " Text ,LABEL"),
+    "spaces.csv": 'label, text\n1, "Café, good"\n0 , NA\n, null\n',
+    "pandas.csv": ',text,label\n0,"Café, good",1.0\n1,NA,0.0\n2,null,\n',
+    "joined.csv": CSV.replace("NA,", "text,label\nNA,"),
+    "semicolons.csv": "text;label\nCafé, good;1\nNA;0\nnull;",
+    "sep.csv": "sep=:\ntext:label\nCafé, good:1\nNA:0\nnull:",
+    "pipes.txt": "text|label\nCafé, good|1\nNA|0\nnull|",
+    "tabs.csv": "text\tlabel\nCafé, good\t1\nNA\t0\nnull\t",
+    "commas.tsv": CSV,
+    "zipped.CSV.gz": gzip.compress(CSV.encode(), mtime=0),
+    "lines.jsonl": jsonl(*RECORDS, {}) + "\n",
+    "lines.json": jsonl(*RECORDS),
+    "lines.txt": jsonl(*RECORDS),
+    "array.json": "\ufeff" + json.dumps(RECORDS, indent=1),
+    "array.jsonl": json.dumps(RECORDS),
+    "wrapped.json.gz": gzip.compress(json.dumps({"data": RECORDS}).encode(), mtime=0),
+    "table.parquet": parquet(label=[1.0, 0.0, None, None], text=["Café, good", "NA", None, "null"]),
+    "book.xlsx": xlsx(
+        [["Notes"]], [["Title"], [], ["Text", "label"], ["Café, good", 1], ["NA", 0.0], [], ["null"]]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_way_to_save_a_table_gives_the_same_rows(values, name):
+    assert values(name, SAVED[name]) == CLEAN
+    assert values(name, SAVED[name], [TEXT]) == [(text,) for text, _ in CLEAN]
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(
+    table=st.lists(st.tuples(st.text("ab é\"',;|\t\n\\#\u2028"), st.sampled_from(["x", 'y"'])), min_size=1),
+    delimiter=st.sampled_from(",;|\t"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_what_the_csv_module_writes_comes_back(tmp_path_factory, table, delimiter, quoting):
+    # With both in a cell, each line may pass for a whole row, and the lines then win.
+    assume(delimiter != "\t" or not any("\t" in text and "\n" in text for text, _ in table))
+    path = tmp_path_factory.mktemp("round") / "a.csv"
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([("text", "label"), *table])
+    assert [row.values for row in read(locate(path, path.parent), CLASSES)] == table
+
+
+def test_a_row_knows_the_line_where_it_starts(rows):
+    found = rows("a.csv", 'sep=,\ntext,label\n"one\ntwo",x\n\nthree,y\n')
+    assert [(row.values[0], row.line) for row in found] == [("one\ntwo", 3), ("three", 6)]
+    assert found[1].where.endswith("a.csv, line 6")
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["a", '"unclosed', "c", "d"],
+        ['"Quoted"', 'he said "no"'],
+        ['"Yes," he said', "b"],
+        ['"opens', "between", 'closes"'],
+    ],
+)
+def test_a_tsv_file_that_is_not_csv_keeps_its_quotes(values, texts):
+    assert values("a.tsv", "".join(f"{text}\tx\n" for text in texts), NUMBERED) == [(t, "x") for t in texts]
+
+
+def test_the_quoting_scan_runs_once_for_each_version_of_a_file(tmp_path, values):
+    assert values("a.tsv", '"a ""b"""\tx\n', NUMBERED) == [('a "b"', "x")]
+    scans = delimited._is_strict_tsv.cache_info().misses
+    list(read(locate("a.tsv", tmp_path), NUMBERED))
+    assert delimited._is_strict_tsv.cache_info().misses == scans
+    assert values("a.tsv", '"a" b\tx\n', NUMBERED) == [('"a" b', "x")]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        ('"a",x\n', {"quoting": "QUOTE_NONE"}, ('"a"', "x")),
+        ('"a"\t5"\n', {"quoting": 0}, ("a", '5"')),
+        ("a::x\n", {"delimiter": "::"}, ("a", "x")),
+        ("a,b\tx\n", {"delimiter": "\\t"}, ("a,b", "x")),
+        ("Title\nfirst,second\na,x\n", {"header": True}, ("a", "x")),
+        ("é,x\n".encode("cp1252"), {"encoding": "cp1252"}, ("é", "x")),
+        ("é,x\n".encode("utf-16"), {"encoding": "utf-16"}, ("é", "x")),
+        ('["a", "x"]', {"format": "jsonl"}, ("a", "x")),
+    ],
+)
+def test_reader_options(values, content, options, expected):
+    assert values("a.csv", content, NUMBERED, **options) == [expected]
+
+
+def test_decimal_commas(values):
+    expected = [("a, b", 3.8), ("c", -0.5), ("d", None)]
+    assert values("a.csv", "text;label\na, b;3,800\nc;-0,5\nd;\n", SCORES) == expected
+    numbered = [NUMBERED[0], Field("label", Shape.NUMBER, 1)]
+    assert values("a.csv", "a;3,5\nb;1,5\n", numbered) == [("a", 3.5), ("b", 1.5)]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [["a", 1], [" a", 1.0, "a"], "a,1", "a; 1", "a|1|", '["a", 1]', "['a', '1']", "['a' '1']", "[a, 1]"],
+)
+def test_ways_to_list_labels(values, cell):
+    content = jsonl({"text": "t", "labels": cell}, {"text": "u", "labels": "[]"}, {"text": "v"})
+    assert values("a.jsonl", content, MULTI) == [("t", ["a", "1"]), ("u", []), ("v", [])]
+
+
+SENTENCES = [(["#go", "Rome"], ["O", "B-LOC"]), (["#", '"'], ["O", "O"])]
+CONLLU = "".join(
+    "# text = x\n1-2\tboth"
+    + "\t_" * 8
+    + f"\n1\t{a}\t_\t{x}\tA"
+    + "\t_" * 5
+    + f"\n2\t{b}\t_\t{y}\tB"
+    + "\t_" * 5
+    + "\n\n"
+    for (a, b), (x, y) in SENTENCES
+)
+TAGGED = {
+    "a.conll": '#go\tO\nRome\tB-LOC\n\t\n#\tO\n"\tO',
+    "a.test.annotated": '#go\tO\r\nRome\tB-LOC\r\n\r\n\r\n#\tO\r\n"\tO\r\n',
+    "2003.txt": '-DOCSTART- -X- O\n\n# id = 1\n#go NN O\nRome NNP B-LOC\n\n# SYM O\n" SYM O\n',
+    "header.tsv": 'word\ttag\n#go\tO\nRome\tB-LOC\n\n#\tO\n"\tO\n',
+    "a.conllu": CONLLU,
+    "universal.conll": CONLLU,
+    "a.jsonl": jsonl(*({"text": "x", "tokens": words, "ner_tags": tags} for words, tags in SENTENCES)),
+    "a.tsv": 'words\ttags\n#go Rome\tO B-LOC\n# "\tO O\n',
+    "lists.csv": "tokens;tags\n['#go' 'Rome'];['O', 'B-LOC']\n['#', '\"'];['O' 'O']\n",
+    "a.parquet": parquet(tokens=[words for words, _ in SENTENCES], tags=[tags for _, tags in SENTENCES]),
+}
+
+
+@pytest.mark.parametrize("name", TAGGED)
+def test_every_way_to_save_tags_gives_the_same_sentences(values, name):
+    assert values(name, TAGGED[name], TAGGING) == SENTENCES
+    assert values(name, TAGGED[name], TAGGING[:1]) == [(words,) for words, _ in SENTENCES]
+
+
+def test_conll_columns_can_be_chosen(values):
+    assert values("a.conllu", CONLLU, [TAGGING[0], Field("label", Shape.TAGS, "XPOS")])[0][1] == ["A", "B"]
+    assert values("a.txt", TAGGED["2003.txt"], [TAGGING[0], Field("label", Shape.TAGS, 1)])[0][1] == [
+        "NN",
+        "NNP",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "field", "expected"),
+    [
+        ("a.txt", 'Text, "b\n \n c\td\n', Field("text", Shape.TEXT, "text"), ['Text, "b', " c\td"]),
+        ("a.txt", "a\nb\n", Field("text", Shape.TEXT, 3), ["a", "b"]),
+        ("a.tsv", "a, b\nc, d\n", Field("text", Shape.TEXT, 3), ["a, b", "c, d"]),
+        ("a.csv", "text\na\n", Field("text", Shape.TEXT, 3), ["a"]),
+        ("a.jsonl", jsonl({"sentence": "a"}), Field("text", Shape.TEXT, 3), ["a"]),
+        (
+            "a.csv",
+            'review\n"a, b"\nc; d\ne; f\n',
+            Field("text", Shape.TEXT, "review"),
+            ["a, b", "c; d", "e; f"],
+        ),
+        ("a.json", '["a", "b"]', TEXT, ["a", "b"]),
+        ("a.txt", "I love NYC\nЯ люблю Рим\n", TAGGING[0], [["I", "love", "NYC"], ["Я", "люблю", "Рим"]]),
+        ("a.txt", "I\nam\n\nhere\n", TAGGING[0], [["I", "am"], ["here"]]),
+        ("a.conll", "Words\tO\nfail\tO\n", TAGGING[0], [["Words", "fail"]]),
+        ("a.conll", "I\nam\n", Field("text", Shape.WORDS, "tokens"), [["I", "am"]]),
+    ],
+)
+def test_inputs_without_labels(values, name, content, field, expected):
+    assert values(name, content, [field]) == [(value,) for value in expected]
+
+
+def test_squad(rows):
+    questions = [
+        {"question": "Where?", "answers": [{"text": "Rome", "answer_start": 9}]},
+        {"question": "Who?", "answers": [], "is_impossible": True},
+        {"question": "When?"},
+    ]
+    document = {"data": [{"paragraphs": [{"context": "Rome, oh Rome", "qas": questions}]}]}
+    found = rows("a.json", json.dumps(document), QA)
+    assert found[0].values == ("Where?", "Rome, oh Rome", [("Rome", 9)])
+    assert [(row.line, row.values[2]) for row in found[1:]] == [(2, []), (3, None)]
+
+
+def answered(answers):
+    return jsonl({"question": "Where?", "context": "In Rome", "answers": answers})
+
+
+HUB_ANSWERS = {"text": ["Rome"], "answer_start": [3]}
+
+
+@pytest.mark.parametrize("cell", [HUB_ANSWERS, json.dumps(HUB_ANSWERS), repr(HUB_ANSWERS), "Rome", ["Rome"]])
+def test_ways_to_give_answers(values, cell):
+    assert values("a.jsonl", answered(cell), QA) == [("Where?", "In Rome", [("Rome", 3)])]
+
+
+LONG = "x" * (MAX_ROW_CHARS + 1)
+DEEP = '{"text": "a", "label": "x", "extra": %s}'
+FAULTS = {
+    "long-row.csv": (
+        "text,label\na,x\nb,c,x\n",
+        CLASSES,
+        "line 3: expected 2 columns as on line 1, found 3",
+    ),
+    "short-row.tsv": ("text\tlabel\na\n", CLASSES, "line 2: expected 2 columns"),
+    "quote.csv": ('text,label\na,x\n"b,x\nc,y\n', CLASSES, "line 3: a quoted cell .*`quoting: none`"),
+    "column.csv": (
+        "text,lable\na,x\n",
+        [TEXT, Field("label", Shape.LABEL, "label")],
+        "line 1: .*mean 'lable'",
+    ),
+    "default.csv": ("review,stars\na,1\n", CLASSES, "set `text` .* review, stars"),
+    "twice.csv": ("text,label,label\na,x,y\n", CLASSES, "2 columns are called 'label'"),
+    "header.csv": ("text,label\na,x\n", NUMBERED, "line 1: this looks like a header"),
+    "narrow.csv": ("a\nb\n", NUMBERED, "line 1: `label` is column 1"),
+    "word.csv": ("text,label\na,1\nb,high\n", SCORES, "line 3: in `label`, 'high' is not a finite number"),
+    "nan.csv": ("text,label\na,nan\n", SCORES, "line 2: .*not a finite number"),
+    "inf.jsonl": ('{"text": "a", "label": 1e999}', SCORES, "line 1: .*not a finite number"),
+    "thousands.tsv": ("text\tlabel\na\t1,234\n", SCORES, "line 2: .*ambiguous"),
+    "empty.csv": ("", CLASSES, "no rows"),
+    "empty.json": ("[]", CLASSES, "no rows"),
+    "header-only.csv": ("text,label\n", CLASSES, "no rows"),
+    "latin.csv": (b"text,label\n" + b"a,x\n" * 5000 + b"\xe9,x\n", CLASSES, "line 5002: .*`encoding`"),
+    "wide.csv": (CSV.replace("é", "e").encode("utf-16-le"), CLASSES, "line 1: .*`encoding`"),
+    "cut.csv.gz": (gzip.compress(CSV.encode(), mtime=0)[:-12], CLASSES, "not a whole gzip"),
+    "cut.parquet": (SAVED["table.parquet"][:-9], CLASSES, "cannot be read as Parquet"),
+    "cut.xlsx": (SAVED["book.xlsx"][:-40], CLASSES, "cannot be read as an .xlsx"),
+    "sheets.xlsx": (xlsx(*[[["text", "label"], ["a", "x"]]] * 2), CLASSES, "any of the sheets"),
+    "cut.jsonl": (jsonl(RECORDS[0]) + '{"text": "b', CLASSES, "line 2: not valid JSON"),
+    "cut.json": ('[\n{"text": "a"},\n{"text"}]', CLASSES, "line 3: not valid JSON"),
+    "no-text.jsonl": (jsonl(RECORDS[0], {"label": 1}), CLASSES, "line 2: .*`text`"),
+    "no-label.jsonl": (jsonl({"text": "a", "class": 1}), CLASSES, "`label` .* text, class"),
+    "list.jsonl": (jsonl({"text": "a", "label": [1, 2]}), CLASSES, "line 1: .*expected one value"),
+    "surrogate.jsonl": (jsonl({"text": "\ud83d", "label": 1}), CLASSES, "line 1: .*surrogate"),
+    "tags.jsonl": (jsonl({"tokens": ["a", "b"], "tags": ["O"]}), TAGGING, "line 1: 2 words, but 1 tags"),
+    "no-tag.conll": ("a\tO\nb\n", TAGGING, "line 2: expected 2 columns"),
+    "prose.txt": ("just words\n", CLASSES, "plain text"),
+    "offset.jsonl": (answered([{"text": "Rome", "answer_start": 2}]), QA, "line 1: `answer_start` is 2"),
+    "absent.jsonl": (answered("Paris"), QA, "line 1: the answer 'Paris' is not in the context"),
+    "long.txt": ("a\n" + LONG, [TEXT], "line 2: the line is longer than the limit"),
+    "long.csv": ('text,label\n"' + ("x" * 999 + "\n") * 1001, CLASSES, "line 2: a cell is longer"),
+    "long.parquet": (parquet(text=["a", LONG]), [TEXT], "line 2: .*longer than the limit"),
+    "long.conll": (("x" * 999 + "\tO\n") * 1001, TAGGING, "line 1: the sentence is longer"),
+    "deep.jsonl": (DEEP % ("[" * MAX_JSON_DEPTH + "]" * MAX_JSON_DEPTH), CLASSES, "line 1: .*nested deeper"),
+    "deeper.json": ("[" * 100_000, CLASSES, "nested deeper"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_bad_file_gets_one_short_message(rows, tmp_path, name):
+    content, fields, message = FAULTS[name]
+    with pytest.raises(InputError, match=message) as caught:
+        rows(name, content, fields)
+    text = str(caught.value).replace(str(tmp_path), "")
+    assert name in text and "\n" not in text and len(text) < 250
+
+
+def test_input_at_the_limits_is_read(values, monkeypatch):
+    assert values("a.txt", f"{LONG[1:]}\n" * 2, [TEXT]) == [(LONG[1:],)] * 2
+    depth = MAX_JSON_DEPTH - 1
+    assert values("a.jsonl", DEEP % ("[[]," + "[" * (depth - 1) + "]" * depth)) == [("a", "x")]
+    monkeypatch.setattr(json_records, "MAX_JSON_CHARS", 5)
+    assert values("a.json", '["a"]', [TEXT]) == [("a",)]
+    with pytest.raises(InputError, match="Save it as JSON lines"):
+        values("a.json", '["ab"]', [TEXT])
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.txt", "a.jsonl"])
+def test_memory_does_not_grow_with_the_file(tmp_path, name):
+    text = "word " * 400
+    (tmp_path / name).write_text("text\n" * name.endswith("sv") + f'"{text}"\n' * 4000)
+    tracemalloc.start()
+    try:
+        count = sum(1 for _ in read(locate(name, tmp_path), [TEXT]))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert count == 4000
+    assert peak < 2_000_000  # a quarter of the file

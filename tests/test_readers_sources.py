@@ -1,0 +1,140 @@
+"""Finding files and hub sets, and telling when they have changed."""
+
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+
+from lockstep.data import sources
+from lockstep.data.readers import read
+from lockstep.data.rows import Field, Shape
+from lockstep.data.sources import ReadOptions, locate
+from lockstep.errors import InputError
+
+TEXT = [Field("text", Shape.TEXT)]
+CLASSES = [*TEXT, Field("label", Shape.LABEL)]
+CARD = """---
+configs:
+- config_name: tiny
+  data_files: [{split: train, path: train.jsonl}]
+dataset_info:
+  config_name: tiny
+  features:
+  - {name: text, dtype: string}
+  - {name: label, dtype: {class_label: {names: [bad, good]}}}
+  - {name: tags, sequence: {class_label: {names: [O, B-LOC]}}}
+---
+"""
+
+
+def write(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(content)
+
+
+def values(source, fields=TEXT):
+    return [row.values for row in read(source, fields)]
+
+
+@pytest.mark.parametrize(
+    ("spec", "texts"),
+    [
+        ("d", "abc"),
+        ("d/**/*.csv", "abc"),
+        ("d/*.csv", "ab"),
+        ("d/b[1].csv", "b"),
+        ("~/d/a.csv", "a"),
+        (["d/more", Path("d/a.csv")], "ca"),
+    ],
+)
+def test_files_folders_globs_and_lists(tmp_path, monkeypatch, spec, texts):
+    root = tmp_path / "[root]"
+    monkeypatch.setenv("HOME", str(root))
+    write(root / "d", {"b[1].csv": "text\nb", "a.csv": "id,text\n1,a", "more/c.csv": "text\nc"})
+    write(root / "d", {".DS_Store": "junk", "README.md": "About"})
+    assert values(locate(spec, root)) == [(text,) for text in texts]
+
+
+def test_a_folder_per_class(tmp_path):
+    write(tmp_path / "d", {"pos/1.txt": "a\nb", "neg/deep/2.txt": "c", "stray.txt": "d", "README": "About"})
+    assert values(locate("d", tmp_path), CLASSES) == [("c", "neg"), ("a\nb", "pos"), ("d", None)]
+    assert values(locate("d/*/1.txt", tmp_path, ReadOptions("folder")), CLASSES) == [("a\nb", "pos")]
+    assert values(locate("d", tmp_path, ReadOptions("text"))) == [("c",), ("a",), ("b",), ("d",)]
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("trian.csv", "does not exist. Did you mean 'train.csv'"),
+        ("*.tsv", "No file matches"),
+        ("empty", "holds no data files"),
+        ([], "is not a file"),
+        ({"hub": "x", "splt": "train"}, "Did you mean 'split'"),
+        ({"split": "train"}, "needs the key `hub`"),
+    ],
+)
+def test_missing_things(tmp_path, spec, message):
+    write(tmp_path, {"train.csv": "", "empty/.keep": ""})
+    with pytest.raises(InputError, match=message):
+        locate(spec, tmp_path)
+
+
+def test_options_have_one_spelling():
+    assert {ReadOptions(quoting=q).quoting for q in ("csv", True, 0, "minimal", "csv.QUOTE_MINIMAL")} == {
+        "csv"
+    }
+    assert {ReadOptions(quoting=q).quoting for q in ("none", False, 3, "QUOTE_NONE")} == {"none"}
+    for key, value in {"format": "cvs", "quoting": "some", "delimiter": "", "encoding": "utf-9"}.items():
+        with pytest.raises(InputError, match=f"`{key}` cannot be"):
+            ReadOptions(**{key: value})
+
+
+def test_the_fingerprint_follows_contents_classes_and_options_only(tmp_path):
+    write(tmp_path / "d", {"neg/1.txt": "a", "pos/2.txt": "b"})
+    source = locate("d", tmp_path)
+    assert pickle.loads(pickle.dumps(source)) == source
+    shutil.copytree(tmp_path / "d", tmp_path / "e")
+    os.utime(tmp_path / "e/neg/1.txt", (0, 0))
+    assert locate("e", tmp_path).fingerprint() == source.fingerprint()
+    seen = {source.fingerprint(), locate("d", tmp_path, ReadOptions(encoding="cp1252")).fingerprint()}
+    (tmp_path / "e/pos").rename(tmp_path / "e/positive")
+    write(tmp_path / "d", {"neg/1.txt": "c"})
+    assert len(seen | {locate(name, tmp_path).fingerprint() for name in "de"}) == 4
+
+
+def test_a_sampled_fingerprint_sees_the_size_and_both_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "SAMPLE_BYTES", 2)
+
+    def sampled(content):
+        write(tmp_path, {"a.txt": content})
+        return locate("a.txt", tmp_path).fingerprint(sampled=True)
+
+    assert sampled("aa-bb") == sampled("aa+bb")
+    assert len({sampled(content) for content in ("aa-bb", "ax-bb", "aa-xb", "aa--bb")}) == 4
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_data_set_repository(tmp_path, monkeypatch, capfd, streaming):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    lines = '{"text": "in Rome", "label": 1, "tags": [0, 1]}\n{"text": "hm", "label": -1, "tags": [-1]}\n'
+    write(tmp_path / "set", {"README.md": CARD, "train.jsonl": lines})
+    spec = {"hub": "set", "name": "tiny", "split": "train"}
+    source = pickle.loads(pickle.dumps(locate(spec, tmp_path, streaming=streaming)))
+    assert values(source, CLASSES) == [("in Rome", "good"), ("hm", None)]
+    tagging = [Field("text", Shape.WORDS), Field("label", Shape.TAGS)]
+    assert values(source, tagging) == [(["in", "Rome"], ["O", "B-LOC"]), (["hm"], None)]
+    assert capfd.readouterr() == ("", "")
+
+    before = source.fingerprint()
+    write(tmp_path / "set", {"train.jsonl": lines.replace("hm", "oh")})
+    changed = locate(spec, tmp_path, streaming=streaming)
+    assert changed.fingerprint() != before
+    assert values(changed)[1] == ("oh",)
+    for key, message in {"split": "no split 'other'", "name": "'other' not found"}.items():
+        with pytest.raises(InputError, match=message):
+            locate(spec | {key: "other"}, tmp_path)
