@@ -7,6 +7,8 @@ from difflib import get_close_matches
 class LockstepError(Exception):
     """A failure whose message says all that the user needs."""
 
+    on_all_ranks = False  # then rank 0 alone reports it
+
 
 class InputError(LockstepError, ValueError):
     """A setting or a file is wrong. The message names the key, or the file and line."""

@@ -1,0 +1,10 @@
+"""Task kinds. Each is one file with one subclass of `lockstep.tasks.base.Task`."""
+
+KINDS = {
+    "classification": f"{__name__}.classification.Classification",
+    "multilabel": f"{__name__}.multilabel.Multilabel",
+    "regression": f"{__name__}.regression.Regression",
+    "tagging": f"{__name__}.tagging.Tagging",
+    "qa": f"{__name__}.qa.QuestionAnswering",
+    "mlm": f"{__name__}.mlm.MaskedLM",
+}

@@ -1,0 +1,1 @@
+policy: round_robin

@@ -1,0 +1,75 @@
+# Override any key on the command line: python -m src.train optim.lr=3e-5 tasks.intent.prob=0.7
+defaults:
+  - _self_
+  - model: minilm
+  - task: mixed
+  - mixing: temperature
+  - strategy: auto
+  - logger: default
+  - speed: null
+  - experiment: null
+  - debug: null
+
+seed: 0
+run_dir: null # a new folder under outputs/; give an earlier one to continue that run
+init_from: null # a run or a model/ folder whose weights to start from
+ckpt_path: null # a checkpoint from elsewhere to continue; run_dir's own one wins
+timeout_s: 600 # a step that takes longer ends the job
+
+tasks: {}
+
+model:
+  encoder: ??? # a hub name or a folder
+  dropout: null # one value for every dropout; null keeps the encoder's own
+  gradient_checkpointing: false
+  packed: true # no padding, where the encoder's family allows it
+  attention: grouped # or flash, on a GPU in 16 bits
+  compile: false # true, or reduce-overhead for CUDA graphs
+
+data:
+  root: . # base of relative paths
+  batch_size: 32 # examples per optimizer step, over all devices
+  micro_batch_size: null # most examples on one device at once
+  num_workers: auto # per rank
+  max_length: null # tokens per input; null is 128, or the encoder's limit if that is lower
+  cache_dir: ${oc.env:LOCKSTEP_CACHE,${oc.env:XDG_CACHE_HOME,'~/.cache'}/lockstep}
+
+optim:
+  lr: 1e-4 # the peak
+  head_lr_factor: 30 # times higher for newly initialised layers
+  warmup: 0.1 # share of the steps
+  weight_decay: 0.01
+  betas: [0.9, 0.999]
+  eps: 1e-6
+  fused: auto # on for the CPU; true turns it on for a GPU too
+
+strategy:
+  name: ???
+  stage: 2 # DeepSpeed's ZeRO stage
+
+trainer:
+  accelerator: auto # a GPU if there is one
+  devices: auto # per node: the launcher's count, or every GPU, or one CPU process
+  num_nodes: auto
+  precision: 32-true # 64-true, bf16-mixed, 16-mixed
+  max_steps: null # wins over max_epochs
+  max_epochs: 5
+  val_check_interval: null # steps, or a share of an epoch; null follows the next key
+  check_val_every_n_epoch: 1 # null validates at the end only
+  limit_train_batches: null # shortens an epoch to this many steps, or to this share
+  limit_val_batches: null # global batches per set during training; the final scores use all
+  gradient_clip_val: 1.0
+  log_every_n_steps: 10
+  enable_progress_bar: true
+
+checkpoint:
+  every_n_steps: 500 # and on a signal, and at the end
+  keep: 1
+  select: best # or last: which weights become model/
+
+early_stopping:
+  patience: null # validations without a gain
+  min_delta: 0.0
+
+loggers: {} # name: {_target_: a Lightning logger, ...}
+callbacks: {} # name: {_target_: a Lightning callback, ...}

@@ -1,0 +1,108 @@
+"""The command line, tidied so that Hydra takes it: flags anywhere, and any path as a value."""
+
+import argparse
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from lockstep.errors import InputError
+
+# Their values are text, even if it looks like a number, a list or a sweep.
+VERBATIM = {
+    "run_dir",
+    "init_from",
+    "ckpt_path",
+    "data.root",
+    "data.cache_dir",
+    "input",
+    "output",
+    "text",
+    "name",
+}
+FOLDER_KEYS = {"hydra.run.dir": "run_dir", "hydra.sweep.dir": "run_dir"}
+
+
+@dataclass(frozen=True)
+class Arguments:
+    overrides: tuple[str, ...] = ()
+    config_dir: Path | None = None
+    config_name: str = "train"
+    multirun: bool = False
+    show: bool = False
+
+    def plus(self, *overrides: str) -> "Arguments":
+        return replace(self, overrides=(*self.overrides, *overrides))
+
+    def parsed(self) -> list[Override]:
+        return OverridesParser.create().parse_overrides(list(self.overrides))
+
+    def value(self, key: str) -> Any:
+        """The last value typed for `key`, or None."""
+        return {override.key_or_group: override.value() for override in self.parsed()}.get(key)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See {self.prog} --help.")
+
+
+def parse(argv: list[str], command: str, description: str) -> Arguments:
+    parser = _Parser(
+        f"lockstep {command}", description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("--config-dir", "-cd", type=Path, help="a folder of your own, laid out like conf/")
+    parser.add_argument("--config-name", "-cn", default="train", help="the top-level file (default: train)")
+    parser.add_argument("--cfg", "-c", choices=["job", "all"], help="print the settings and stop")
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # they always are
+    if command == "train":
+        parser.add_argument(
+            "--multirun", "-m", action="store_true", help="sweep: -m seed=0,1 optim.lr=1e-4,3e-5"
+        )
+    found = parser.parse_intermixed_args(argv)
+    multirun = getattr(found, "multirun", False)
+    overrides = tuple(_tidy(word, multirun) for word in found.overrides)
+    return Arguments(overrides, found.config_dir, found.config_name, multirun, bool(found.cfg))
+
+
+def setting(key: str, text: object) -> str:
+    """An override whose value stays text, whatever it holds."""
+    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", str(text))
+    return f"{key}={QuotedString(literal, Quote.single).with_quotes()}"
+
+
+def _tidy(word: str, multirun: bool) -> str:
+    key, equals, value = word.partition("=")
+    if not re.fullmatch(r"(\+{0,2}|~)[\w.@/-]+", key) or not (equals or key.startswith("~")):
+        raise InputError(f"{word!r} is not a setting. Write key=value, with no spaces around the =.")
+    key = FOLDER_KEYS.get(key, key)
+    word = key + equals + value
+    try:
+        override = OverridesParser.create().parse_override(word)
+    except HydraException:
+        if value.startswith("[") and value.endswith("]") and key.lstrip("+") not in VERBATIM:
+            return f"{key}=[{','.join(setting('', item.strip())[1:] for item in value[1:-1].split(','))}]"
+        return setting(key, value)
+    if override.is_sweep_override() and multirun and key != "run_dir":
+        return word
+    if key.lstrip("+") in VERBATIM:
+        quoted = (
+            len(value) > 1
+            and value[0] == value[-1]
+            and value[0] in "'\""
+            and not override.is_sweep_override()
+        )
+        special = key != "text" and (value == "null" or value.startswith("${"))
+        return word if quoted or special else setting(key, value)
+    if override.is_sweep_override():
+        if value == "," or "/" in value:
+            return setting(key, value)
+        raise InputError(
+            f"{word} has several values. For a list write '{key}=[{value}]'; for a sweep add -m."
+        )
+    return word

@@ -1,0 +1,59 @@
+"""The `lockstep` command. Nothing heavy is imported until the signal handlers are set."""
+
+import importlib
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import lockstep
+from lockstep.errors import InputError, suggest
+from lockstep.runtime import signals
+
+COMMANDS = {
+    "train": "train a mix of tasks, score it and save a model",
+    "evaluate": "score a saved model",
+    "predict": "label a file or a typed text",
+    "export": "write one plain transformers model per task",
+    "doctor": "check the data and the layout before a long run",
+    "compare": "find out whether mixing helps or hurts each task",
+}
+USAGE = "\n".join(
+    [
+        "usage: lockstep COMMAND [key=value ...]\n",
+        *(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
+        "\nlockstep COMMAND --help lists a command's settings, and lockstep --version the version.",
+    ]
+)
+
+
+def main(argv: list[str] | None = None) -> NoReturn:
+    signals.listen()
+    from lockstep.report.terminal import set_up_messages
+    from lockstep.runtime.layout import launched_rank
+    from lockstep.runtime.processes import exit_code, leave
+
+    set_up_messages(launched_rank())
+    sys.path.append(str(Path.cwd()))  # where a user's own kinds and policies are looked for
+    code = exit_code(lambda: _run(sys.argv[1:] if argv is None else argv), launched_rank())
+    if code:
+        leave(code)
+    sys.exit(0)
+
+
+def _run(argv: list[str]) -> int:
+    # `deepspeed` and `torch.distributed.launch` add this flag; the environment says the same.
+    name, *rest = [word for word in argv if not word.startswith(("--local_rank=", "--local-rank="))] or [
+        "--help"
+    ]
+    if name in ("-h", "--help"):
+        print(USAGE)
+    elif "--version" in (name, *rest):
+        print(f"lockstep {lockstep.__version__}")
+    elif name not in COMMANDS:
+        raise InputError(f"There is no command {name!r}. {suggest(name, COMMANDS)}")
+    else:
+        from lockstep.commands.arguments import parse
+
+        command = importlib.import_module(f"lockstep.commands.{name}")
+        return command.run(parse(rest, name, command.__doc__ or ""))
+    return 0

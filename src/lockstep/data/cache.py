@@ -1,0 +1,135 @@
+"""The token cache: memory-mapped Arrow files, each built once per file system under a lock."""
+
+import hashlib
+import inspect
+import logging
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from filelock import FileLock
+
+from lockstep.data.batch import Example
+from lockstep.data.rows import Row
+from lockstep.data.selection import Selection
+from lockstep.errors import InputError
+from lockstep.files import read_json, replacing, write_json
+from lockstep.tasks.base import Survey, Task
+
+log = logging.getLogger(__name__)
+
+SCHEMA = pa.schema(
+    {
+        "ids": pa.list_(pa.int32()),
+        "types": pa.list_(pa.int8()),
+        "lengths": pa.list_(pa.int32()),
+        "picks": pa.list_(pa.int32()),
+        "target": pa.list_(pa.float64()),
+        "weight": pa.float64(),
+        "truncated": pa.bool_(),
+        "note": pa.string(),
+        "file": pa.int32(),  # a place in the source's list of files, so that the files may move
+        "line": pa.int64(),
+    }
+)
+CHUNK_ROWS, CHUNK_CHARS = 1024, 1_000_000  # tokenised at a time
+
+
+class TokenFile:
+    """Random access to cached examples. Only each one's token count and weight are held in memory."""
+
+    def __init__(self, path: Path, files: list[str]) -> None:
+        self.path, self.files = path, files
+        with np.load(path.with_suffix(".npz")) as sizes:
+            self.tokens, self.weights = sizes["tokens"], sizes["weights"]
+            self.truncated, self._starts = int(sizes["truncated"]), sizes["starts"].tolist()
+
+    @cached_property
+    def _reader(self) -> pa.RecordBatchFileReader:
+        return pa.ipc.open_file(pa.memory_map(str(self.path)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_reader"}
+
+    def __getitem__(self, index: int) -> Example:
+        chunk = bisect_right(self._starts, index) - 1
+        (values,) = self._reader.get_batch(chunk).slice(index - self._starts[chunk], 1).to_pylist()
+        return Example(**values | {"file": self.files[values["file"]]})
+
+
+class Cache:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def survey(self, rows: Selection, kind: type[Task], limit: int | None = None) -> Survey:
+        key = (rows.key, rows.source.files, _code(kind), limit)
+        path = self._entry(key, ".json", lambda path: write_json(path, asdict(rows.survey(kind, limit))))
+        return Survey(**read_json(path))
+
+    def tokens(self, rows: Selection, task: Task) -> TokenFile:
+        weighting = (task.spec.class_weights, task.survey.counts if task.spec.class_weights else None)
+        encoding = (task.tokenizer.fingerprint, task.max_length, task.labels, task.options, weighting)
+        files = [str(rows.source)] if rows.source.dataset else [str(file) for file in rows.source.files]
+        key = (rows.key, type(task).__qualname__, _code(type(task)), encoding)
+        return TokenFile(self._entry(key, ".arrow", lambda path: _build(path, rows, task, files)), files)
+
+    def _entry(self, key: tuple[Any, ...], suffix: str, build: Callable[[Path], None]) -> Path:
+        path = self.folder / (hashlib.sha256(repr(key).encode()).hexdigest()[:32] + suffix)
+        if not path.exists():
+            try:
+                with FileLock(path.with_suffix(".lock")):
+                    if not path.exists():
+                        build(path)
+            except OSError as error:
+                raise InputError(f"data.cache_dir: cannot use {self.folder}: {error.strerror}.") from None
+        return path
+
+
+@cache
+def _code(kind: type[Task]) -> str:
+    """A hash of the code that reads and encodes, so that editing it rebuilds the cache."""
+    package = Path(__file__).parents[1]
+    files = {*package.glob("data/**/*.py"), *package.glob("tasks/*.py")}
+    files |= {Path(inspect.getfile(base)) for base in kind.__mro__ if issubclass(base, Task)}
+    return hashlib.sha256(b"".join(sorted(file.read_bytes() for file in files))).hexdigest()
+
+
+def chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    chunk: list[Row] = []
+    chars = 0
+    for row in rows:
+        chunk.append(row)
+        chars += sum(len(value) for value in row.values if isinstance(value, str | list))
+        if len(chunk) == CHUNK_ROWS or chars >= CHUNK_CHARS:
+            yield chunk
+            chunk, chars = [], 0
+    if chunk:
+        yield chunk
+
+
+def _build(path: Path, rows: Selection, task: Task, files: list[str]) -> None:
+    log.info("Tokenising %s for %s", rows.source, task.name)
+    places = {file: place for place, file in enumerate(files)}
+    tokens, weights, starts, truncated = [], [], [0], 0
+    with replacing(path) as partial, pa.ipc.new_file(str(partial), SCHEMA) as writer:
+        for chunk in chunks(rows):
+            examples = task.encode(chunk)
+            columns = {name: [getattr(example, name) for example in examples] for name in SCHEMA.names}
+            columns |= {
+                "file": [places.get(row.file, 0) for row in chunk],
+                "line": [row.line for row in chunk],
+            }
+            writer.write_batch(pa.record_batch(columns, schema=SCHEMA))
+            tokens.append(np.array([len(ids) for ids in columns["ids"]], dtype=np.int32))
+            weights.append(np.array(columns["weight"], dtype=np.float64))
+            starts.append(starts[-1] + len(chunk))
+            truncated += sum(columns["truncated"])
+        # The sizes land first, so an Arrow file that exists always has them.
+        with replacing(path.with_suffix(".npz")) as sizes, sizes.open("wb") as file:
+            joined: dict[str, Any] = {"tokens": np.concatenate(tokens), "weights": np.concatenate(weights)}
+            np.savez(file, starts=starts, truncated=truncated, **joined)

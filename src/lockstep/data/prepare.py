@@ -1,0 +1,100 @@
+"""From a task's settings to its checked, tokenised splits."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from lockstep.data.cache import Cache
+from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed
+from lockstep.data.selection import Holdout, Selection
+from lockstep.data.sources import ReadOptions, Source, locate
+from lockstep.errors import InputError, suggest
+from lockstep.tasks.base import Survey, Task, kind_of
+from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+SPLITS = ("train", "val", "test")
+STREAM_SAMPLE = 100_000  # rows surveyed of a stream that states its own length
+
+Splits = dict[str, dict[str, TaskFeed]]  # split -> "task" or "task/set" -> examples
+
+
+@contextmanager
+def _about(key: str) -> Iterator[None]:
+    """Name the setting in errors that know only the file."""
+    try:
+        yield
+    except InputError as error:
+        raise error if str(error).startswith("tasks.") else InputError(f"{key}: {error}") from None
+
+
+def source_for(spec: TaskSpec, location: Any, root: Path) -> Source:
+    options = ReadOptions(spec.format, spec.delimiter, spec.quoting, spec.encoding, spec.header)
+    return locate(location, root, options, spec.streaming)
+
+
+@dataclass(frozen=True)
+class Preparer:
+    root: Path
+    cache: Cache
+    seed: int
+
+    def task(self, name: str, spec: TaskSpec, tokenizer: Tokenizer, max_length: int) -> Task:
+        """The task, with its labels and statistics taken from its training data."""
+        kind = kind_of(name, spec)
+        with _about(f"tasks.{name}.train"):
+            survey = self._survey(self._select(name, spec, spec.train), kind, spec.rows)
+        task = kind(name, spec, survey, tokenizer, max_length)
+        if task.metric not in (known := ["loss", *task.metrics()]):
+            raise task.error("metric", f"{task.metric!r} is unknown. {suggest(task.metric, known)}")
+        return task
+
+    def splits(self, tasks: Mapping[str, Task], splits: tuple[str, ...] = SPLITS) -> Splits:
+        feeds: Splits = {split: {} for split in splits}
+        for split in splits:
+            for task in tasks.values():
+                with _about(f"tasks.{task.name}.{split}"):
+                    for name, rows in self._selections(task, split).items():
+                        feeds[split][name] = self._feed(task, rows, split)
+        return feeds
+
+    def _select(self, name: str, spec: TaskSpec, location: Any) -> Selection:
+        fields = tuple(kind_of(name, spec).fields(spec))
+        return Selection(source_for(spec, location, self.root), fields, spec.streaming)
+
+    def _selections(self, task: Task, split: str) -> dict[str, Selection]:
+        spec, location = task.spec, getattr(task.spec, split)
+        if isinstance(spec.val, float) and split != "test":
+            rows = task.survey.rows + task.survey.skipped
+            if rows < 2:
+                raise task.error("val", "a share cannot be held out of a single row.")
+            holdout = Holdout(rows, min(max(1, round(spec.val * rows)), rows - 1), self.seed)
+            whole = self._select(task.name, spec, spec.train)
+            return {task.name: replace(whole, holdout=holdout, held_out=split == "val")}
+        if location is None:
+            return {}
+        if split != "train" and isinstance(location, dict) and "hub" not in location:
+            return {
+                f"{task.name}/{key}": self._select(task.name, spec, each) for key, each in location.items()
+            }
+        return {task.name: self._select(task.name, spec, location)}
+
+    def _survey(self, rows: Selection, kind: type[Task], stated_rows: int | None) -> Survey:
+        if stated_rows is None:
+            return self.cache.survey(rows, kind)
+        return replace(self.cache.survey(rows, kind, min(stated_rows, STREAM_SAMPLE)), rows=stated_rows)
+
+    def _feed(self, task: Task, rows: Selection, split: str) -> TaskFeed:
+        survey = self._survey(rows, type(task), task.spec.rows if split == "train" else None)
+        for warning in task.check_labels(task.survey if split == "train" else survey)[:5]:
+            log.warning(warning)
+        if survey.skipped:
+            log.warning(f"{task.name} skips {survey.skipped:,} rows of {rows.source} whose label is empty.")
+        if rows.streaming:
+            return StreamFeed(task, rows, survey)
+        return CachedFeed(task, rows, survey, self.cache.tokens(rows, task))

@@ -1,0 +1,128 @@
+"""The shared encoder. Packed or padded, it returns the hidden states of the tokens that a head asks for."""
+
+import inspect
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel
+
+from lockstep.data.batch import Batch, Example
+from lockstep.errors import InputError
+from lockstep.model import packing
+from lockstep.model.pretrained import Pretrained
+
+log = logging.getLogger(__name__)
+
+FILLER_LENGTH = 16  # of the sequences that fill a pack up to its bucket
+
+
+class Encoder(nn.Module):
+    def __init__(self, pretrained: Pretrained) -> None:
+        super().__init__()
+        self.pretrained = pretrained
+        self.model, missing = pretrained.build(AutoModel)
+        if getattr(self.model, "pooler", None) is not None:
+            self.model.pooler = None  # each head has its own copy
+        if pretrained.weights and (missing := missing & dict(self.model.named_parameters()).keys()):
+            raise InputError(f"model.encoder: {pretrained.name!r} has no weights for {min(missing)}.")
+        self.family = pretrained.config.model_type
+        takes_types = "token_type_ids" in inspect.signature(self.model.forward).parameters
+        self.uses_types = (
+            takes_types and "token_type_ids" in pretrained.tokenizer.pretrained.model_input_names
+        )
+        self.kernel: str | None = None  # None runs padded
+        self.compiled = False
+        self._wanted: Tensor | None = None
+        # After the last attention, no token affects another. The rest of that layer runs on the wanted ones.
+        last = self._layers()[-1:]
+        tail = getattr(getattr(last[0], "attention", None), "output", None) if last else None
+        self._trims = tail is not None and self.family in packing.FAMILIES
+        if tail is not None and self._trims:
+            tail.register_forward_pre_hook(self._keep_wanted)
+
+    def _layers(self) -> list[nn.Module]:
+        stack = getattr(self.model, "encoder", None) or getattr(self.model, "transformer", None)
+        return list(getattr(stack, "layer", []))
+
+    def _keep_wanted(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        return None if self._wanted is None else tuple(part.index_select(1, self._wanted) for part in inputs)
+
+    def forward(self, batch: Batch, wanted: np.ndarray) -> Tensor:
+        """[len(wanted), hidden size], where `wanted` holds places in `batch.ids`."""
+        return self._packed(batch, wanted, self.kernel) if self.kernel else self._padded(batch, wanted)
+
+    def _inputs(self, batch: Batch, ids: np.ndarray, types: np.ndarray, places: np.ndarray) -> dict[str, Any]:
+        inputs = {"input_ids": ids}
+        if self.uses_types:
+            inputs["token_type_ids"] = types
+        if self.family in packing.FAMILIES:
+            inputs["position_ids"] = places + self.pretrained.first_position
+        return {name: batch.tensor(values) for name, values in inputs.items()}
+
+    def _padded(self, batch: Batch, wanted: np.ndarray) -> Tensor:
+        places = np.tile(np.arange(batch.lengths.max()), (len(batch.lengths), 1))
+        real = places < batch.lengths[:, None]
+        ids = np.full_like(places, self.pretrained.tokenizer.pretrained.pad_token_id or 0)
+        types = np.zeros_like(places)
+        ids[real], types[real] = batch.ids, batch.types
+        self._wanted = None
+        hidden = self.model(
+            **self._inputs(batch, ids, types, places), attention_mask=batch.tensor(real, torch.long)
+        )[0]
+        return hidden.flatten(0, 1).index_select(0, batch.tensor(np.flatnonzero(real)[wanted]))
+
+    def _packed(self, batch: Batch, wanted: np.ndarray, kernel: str) -> Tensor:
+        spare = packing.bucket(len(batch.ids)) - len(batch.ids) if self.compiled else 0
+        lengths = np.concatenate([batch.lengths, np.diff([*range(0, spare, FILLER_LENGTH), spare])]).astype(
+            int
+        )
+        ids, types = np.pad(batch.ids, (0, spare)), np.pad(batch.types, (0, spare))
+        places = np.arange(len(ids)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+        index = batch.tensor(wanted)
+        self._wanted = index if self._trims and not self.compiled and len(wanted) else None
+        inputs = self._inputs(batch, ids[None], types[None], places[None])
+        hidden = self.model(**inputs, pack=packing.KERNELS[kernel](batch, lengths))[0].squeeze(0)
+        return hidden.index_select(0, index) if self._wanted is None else hidden
+
+    def pack(self, kernel: str = "grouped", compile_mode: str | None = None) -> None:
+        """Run on packed tokens from now on, if a trial gives what padding gives. Otherwise say so."""
+        if self.family not in packing.FAMILIES:
+            log.info(f"This encoder ({self.family}) runs padded: packing is not available for its family.")
+            return
+        stock, training = self.model.config._attn_implementation, self.training
+        self.eval()
+        try:
+            self._try_packing(kernel, packing.register(compiled=compile_mode is not None))
+        except (AssertionError, RuntimeError, TypeError) as error:
+            self.model.config._attn_implementation = stock
+            reason = str(error).partition("\n")[0][:160]
+            log.warning(f"Packed input failed its trial, so the encoder runs padded: {reason}")
+        else:
+            self.kernel, self.compiled = kernel, compile_mode is not None
+        self.train(training)
+        if self.compiled:
+            for layer in self._layers():
+                layer.compile(mode=compile_mode, dynamic=False if compile_mode == "reduce-overhead" else None)
+
+    @torch.no_grad()
+    def _try_packing(self, kernel: str, attention: str) -> None:
+        tokenizer = self.pretrained.tokenizer
+        ids = [token % len(tokenizer.pretrained) for token in range(1005, 1013)]
+        windows = [tokenizer.window(ids[:1]), tokenizer.window(ids[1:3], ids[3:5]), tokenizer.window(ids[5:])]
+        batch = Batch([Example.of(windows)]).to(self.model.device)
+        wanted, half = np.arange(1, len(batch.ids)), kernel == "flash"
+        with torch.autocast(batch.device.type, torch.bfloat16, enabled=half):
+            padded = self._padded(batch, wanted)
+            self.model.config._attn_implementation = attention
+            packed = self._packed(batch, wanted, kernel)
+        assert (packed - padded).norm() <= (3e-2 if half else 1e-4) * padded.norm(), (
+            "the hidden states differ"
+        )
+
+    def checkpoint_gradients(self) -> None:
+        if not self.model.supports_gradient_checkpointing:
+            raise InputError(f"model.gradient_checkpointing: the {self.family} family does not have it.")
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})

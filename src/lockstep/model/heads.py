@@ -1,0 +1,100 @@
+"""A head is the family's own `AutoModelFor…` class with the encoder taken out.
+
+So it has that class's layers under that class's names, and exports with the same logits.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
+
+from lockstep.data.batch import Batch
+from lockstep.model.encoder import Encoder
+from lockstep.seeds import seed_for
+from lockstep.tasks.base import Task
+
+AUTO_CLASSES = {
+    "sequence": ("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"),
+    "token": ("AutoModelForTokenClassification", "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING"),
+    "span": ("AutoModelForQuestionAnswering", "MODEL_FOR_QUESTION_ANSWERING_MAPPING"),
+    "masked_lm": ("AutoModelForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING"),
+}
+INIT_STD = 0.02
+
+
+@dataclass
+class _Output(BaseModelOutputWithPoolingAndCrossAttentions):
+    mems: None = None  # XLNet's classes read it
+
+
+class _StandIn(nn.Module):
+    """Takes the encoder's place: it passes hidden states on, and keeps the pooler if the head reads it."""
+
+    def __init__(self, base: nn.Module, pooled: bool) -> None:
+        super().__init__()
+        self.pooler = getattr(base, "pooler", None) if pooled else None
+
+    def forward(self, *_: Any, inputs_embeds: Any, **__: Any) -> _Output:
+        pooled: Any = None
+        if isinstance(self.pooler, nn.Linear):  # ALBERT's has no module around it
+            pooled = self.pooler(inputs_embeds[:, 0]).tanh()
+        elif self.pooler is not None:
+            pooled = self.pooler(inputs_embeds)
+        return _Output(last_hidden_state=inputs_embeds, pooler_output=pooled)
+
+
+class Head(nn.Module):
+    """`new` names the parameters that are not pretrained."""
+
+    def __init__(self, task: Task, encoder: Encoder, seed: int) -> None:
+        super().__init__()
+        self.kind, config = task.head, encoder.pretrained.config
+        self.auto_class, families = (getattr(transformers, name) for name in AUTO_CLASSES[task.head])
+        if type(config) not in families:
+            raise task.error(
+                "kind", f"the {config.model_type} family has no {task.head.replace('_', ' ')} head."
+            )
+        outputs = {} if task.head == "masked_lm" else {"num_labels": task.outputs, "problem_type": None}
+        # Its encoder is thrown away, so one layer of it is enough.
+        self.model, missing = encoder.pretrained.build(self.auto_class, num_hidden_layers=1, **outputs)
+        setattr(
+            self.model, self.model.base_model_prefix, _StandIn(self.model.base_model, task.head == "sequence")
+        )
+        self.pooling = getattr(config, "classifier_pooling", None) or getattr(config, "summary_type", "first")
+        if task.head != "masked_lm":  # a fine-tuned encoder's output layer was for other labels
+            missing |= set(self.output_names())
+        elif getattr(config, "tie_word_embeddings", True):
+            self.model.get_output_embeddings().weight = encoder.model.get_input_embeddings().weight
+        shared = set(map(id, encoder.parameters()))
+        self.own = [name for name, weight in self.model.named_parameters() if id(weight) not in shared]
+        self.new = missing & set(self.own)
+        for name in self.new:
+            if (weight := self.model.get_parameter(name)).dim() > 1:
+                generator = torch.Generator().manual_seed(seed_for(seed, "head", task.name, name))
+                nn.init.normal_(weight, std=INIT_STD, generator=generator)
+
+    def output_names(self) -> tuple[str, str]:
+        """The weight and bias of the layer that gives the logits."""
+        layer = [name for name, module in self.model.named_modules() if isinstance(module, nn.Linear)][-1]
+        return f"{layer}.weight", f"{layer}.bias"
+
+    def reads(self, batch: Batch) -> np.ndarray:
+        """The places in `batch.ids` whose hidden states this head needs."""
+        if self.kind != "sequence":
+            return batch.picks
+        if self.pooling == "mean":
+            return np.arange(len(batch.ids))
+        return batch.starts + batch.lengths - 1 if self.pooling == "last" else batch.starts
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        if self.kind == "sequence" and self.pooling == "mean":
+            hidden = torch.stack([window.mean(0) for window in hidden.split(batch.lengths.tolist())])
+        # Each hidden state goes through as a sequence of one token.
+        output = self.model(inputs_embeds=hidden[:, None], attention_mask=hidden.new_ones(len(hidden), 1))
+        if self.kind == "span":
+            return torch.cat([output.start_logits, output.end_logits], dim=1)
+        return output.logits.flatten(1)

@@ -1,0 +1,50 @@
+"""One encoder and a head per task."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from lockstep.data.batch import Batch
+from lockstep.model.encoder import Encoder
+from lockstep.model.heads import Head
+from lockstep.model.pretrained import Pretrained
+from lockstep.tasks.base import Task
+
+
+class Network(nn.Module):
+    def __init__(self, pretrained: Pretrained, tasks: Mapping[str, Task], seed: int = 0) -> None:
+        super().__init__()
+        self.tasks = dict(sorted(tasks.items()))
+        self.encoder = Encoder(pretrained)
+        # The prefix keeps a task called `type` or `train` clear of a module's own attributes.
+        self.heads = nn.ModuleDict(
+            {f"for_{name}": Head(self.tasks[name], self.encoder, seed) for name in self.tasks}
+        )
+        self.train()  # `from_pretrained` leaves dropout off
+
+    def head(self, task: str) -> Head:
+        head = self.heads[f"for_{task}"]
+        assert isinstance(head, Head)
+        return head
+
+    def forward(self, task: str, batch: Batch) -> Tensor:
+        """Logits in float32 or better: a row per window for sequence heads, else a row per pick."""
+        head = self.head(task)
+        logits = head(self.encoder(batch, head.reads(batch)), batch)
+        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+    def new_parameters(self) -> list[nn.Parameter]:
+        return [
+            self.head(task).model.get_parameter(name) for task in self.tasks for name in self.head(task).new
+        ]
+
+    def idle_parameters(self, task: str) -> list[nn.Parameter]:
+        """Those of the heads that sit out a step of `task`."""
+        heads = [self.head(other) for other in self.tasks if other != task]
+        return [head.model.get_parameter(name) for head in heads for name in head.own]
+
+    @torch.no_grad()
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        for name, parameter in self.named_parameters():
+            parameter.copy_(weights[name])

@@ -1,0 +1,77 @@
+"""A pretrained encoder's configuration and tokenizer, from the hub or a folder."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoTokenizer
+
+from lockstep.errors import InputError
+from lockstep.tasks.tokenizer import Tokenizer
+
+DEFAULT_MAX_LENGTH = 128
+# Families whose first position is the padding id + 1.
+OFFSET_POSITIONS = {"roberta", "xlm-roberta", "camembert", "mpnet"}
+
+
+class Pretrained:
+    """With `weights=False`, models are built with random weights, for a saved model to fill."""
+
+    def __init__(self, name: str, dropout: float | None = None, weights: bool = True) -> None:
+        self.name, self.weights = name, weights
+        with self._loading():
+            self.config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if self.config.is_encoder_decoder or len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+            raise InputError(f"model.encoder: {name!r} is not a BERT-like encoder with its tokenizer files.")
+        self.tokenizer = Tokenizer(tokenizer)
+        if dropout is not None:
+            for key, value in self.config.to_dict().items():
+                if "dropout" in key and not isinstance(value, bool):
+                    setattr(self.config, key, dropout)
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the hub, the file system and each file format have their own
+            reason = str(error).strip().partition("\n")[0][:200]
+            if not Path(self.name).is_dir():
+                reason = f"it is no folder, and the hub did not give it ({reason})"
+            raise InputError(f"model.encoder: cannot load {self.name!r}: {reason}") from None
+
+    @property
+    def first_position(self) -> int:
+        return self.config.pad_token_id + 1 if self.config.model_type in OFFSET_POSITIONS else 0
+
+    def max_length(self, wanted: int | None, key: str) -> int:
+        """Check a length against the model's own limit; tokenizers often claim a wrong one."""
+        positions = getattr(self.config, "max_position_embeddings", -1)
+        limit = positions - self.first_position if positions > 0 else None
+        if wanted and limit and wanted > limit:
+            raise InputError(f"{key} is {wanted}, and {self.name} takes at most {limit} tokens.")
+        return wanted or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
+
+    def build(self, auto_class: Any, **changes: Any) -> tuple[Any, set[str]]:
+        """A float32 model, and the names of its parameters that are not pretrained."""
+        config = self.configured(**changes)
+        if not self.weights:
+            model = auto_class.from_config(config, dtype=torch.float32)
+            return model, {name for name, _ in model.named_parameters()}
+        with self._loading():
+            model, found = auto_class.from_pretrained(
+                self.name,
+                config=config,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        return model, {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
+
+    def configured(self, **changes: Any) -> Any:
+        config = copy.deepcopy(self.config)
+        config.update(changes)
+        return config

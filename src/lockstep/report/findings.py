@@ -1,0 +1,74 @@
+"""Score a saved model, and note on the way what it confuses and where it is most wrong."""
+
+import heapq
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lockstep.data.batch import Batch
+from lockstep.data.module import Loading
+from lockstep.data.prepare import Splits
+from lockstep.mixing import MicroBatch
+from lockstep.model.network import Network
+from lockstep.model.scoring import Scoreboard, Scores, infer
+from lockstep.runtime.ranks import Ranks
+from lockstep.runtime.watchdog import Watchdog
+from lockstep.tasks.base import Task
+
+WORST = 10
+
+
+class Mistake(NamedTuple):
+    loss: float
+    row: int
+    truth: Any
+    prediction: Any
+
+
+@dataclass
+class Findings:
+    confusions: Counter[tuple[str, str]] = field(default_factory=Counter)  # (true, predicted)
+    worst: list[Mistake] = field(default_factory=list)
+
+    def add(self, task: Task, batch: MicroBatch, logits: Tensor) -> None:
+        examples = batch.data.examples
+        truths = [task.truth(example) for example in examples] if batch.ids else []
+        if not truths or None in truths:
+            return
+        sizes = [len(example.lengths if task.head == "sequence" else example.picks) for example in examples]
+        predictions = [decoded["prediction"] for decoded in task.decode(logits, batch.data)]
+        for row, example, own, truth, prediction in zip(
+            batch.ids, examples, logits.split(sizes), truths, predictions, strict=True
+        ):
+            if task.head == "token" and task.labels:
+                self.confusions.update(zip(truth, prediction, strict=True))
+            elif task.labels and isinstance(truth, str):
+                self.confusions[truth, prediction] += 1
+            if truth != prediction:
+                self.worst.append(Mistake(float(task.loss(own, Batch([example]))), row, truth, prediction))
+        self.worst = heapq.nlargest(WORST, self.worst)
+
+    @classmethod
+    def merged(cls, parts: list["Findings"]) -> "Findings":
+        worst = heapq.nlargest(WORST, (mistake for part in parts for mistake in part.worst))
+        return cls(sum((part.confusions for part in parts), Counter()), worst)
+
+
+def examine(
+    network: Network, splits: Splits, loading: Loading, precision: str, ranks: Ranks, watchdog: Watchdog
+) -> tuple[dict[str, Scores], Mapping[str, Findings]]:
+    """The scores of each split, and on rank 0 the findings of each validation set."""
+    scores, findings = {}, {name: Findings() for name in splits.get("val", {})}
+    for split, feeds in splits.items():
+        board = Scoreboard(network.tasks, feeds, ranks)
+        batches = watchdog.following(loading.in_order(feeds), f"scoring {split}")
+        for batch, logits in infer(network, batches, precision):
+            board.update(batch, logits)
+            if split == "val":
+                findings[batch.task].add(board.tasks[batch.task], batch, logits)
+        scores[split] = board.compute()
+    by_rank = ranks.collect(findings)
+    return scores, {name: Findings.merged([each[name] for each in by_rank]) for name in findings}

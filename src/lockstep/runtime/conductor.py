@@ -1,0 +1,157 @@
+"""What happens between two steps, in one order on all ranks: agree, settle, validate, save, leave."""
+
+import logging
+import signal
+import subprocess
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from lockstep.errors import LockstepError
+from lockstep.mixing import MicroBatch, Plan
+from lockstep.model.module import MultiTaskModule, flatten
+from lockstep.model.scoring import standing
+from lockstep.runtime import signals
+from lockstep.runtime.keeper import Keeper
+from lockstep.runtime.layout import slurm_job
+from lockstep.runtime.lightning_internals import validate_after_this_batch
+from lockstep.runtime.watchdog import LOADING, Watchdog
+
+log = logging.getLogger(__name__)
+
+SEEKING_STEPS = 32
+
+
+class Conductor(Callback):
+    """A validation that a signal cuts short is owed. The next run pays it as Lightning's sanity check."""
+
+    def __init__(
+        self,
+        module: MultiTaskModule,
+        plan: Plan,
+        val_every: int | None,
+        watchdog: Watchdog,
+        run_dir: Path,
+        identity: dict[str, Any],
+        checkpoint: dict[str, Any],
+    ) -> None:
+        self.module, self.plan, self.val_every, self.watchdog = module, plan, val_every, watchdog
+        self.run_dir, self.identity, self.checkpoint = run_dir, identity, checkpoint
+        self.ranks, self.settings = module.ranks, module.settings
+        self.step = checkpoint.get("global_step", 0)  # steps done
+        self.validation_due = checkpoint.get("validation_due", False)
+        # A worker's first steps of a stream that was under way are slow: it has to read up to its place.
+        taken = plan.counts(self.step)
+        streams = [name for name, task in module.network.tasks.items() if task.spec.streaming and taken[name]]
+        self._seeking = Counter(dict.fromkeys(streams, SEEKING_STEPS))
+        self._compiles = bool(self.settings.model.compile)
+
+    def on_fit_start(self, trainer: Trainer, _: Any) -> None:
+        self.keeper = Keeper(self.run_dir, self.identity, trainer, self.module)
+        if self.checkpoint:
+            self.keeper.restore(self.checkpoint)
+            self.checkpoint.clear()  # lets go of its tensors
+
+    def on_train_start(self, *_: Any) -> None:
+        self._await_data()
+
+    def on_train_batch_start(self, trainer: Trainer, _: Any, batch: MicroBatch, batch_idx: int) -> None:
+        self.watchdog.beat(f"computing step {batch.step + 1}, task {batch.task!r}", self._slow(batch.task))
+
+    def on_train_batch_end(
+        self, trainer: Trainer, _: Any, outputs: Any, batch: MicroBatch, batch_idx: int
+    ) -> None:
+        self.keeper.ledger.enter(batch, outputs["task_loss"])
+        self.validation_due = (
+            batch.last and bool(self.module.val_sets) and self._due(self.val_every, batch.step + 1)
+        )
+        validate_after_this_batch(trainer, self.validation_due)
+        if not batch.last:
+            return
+        self.step = batch.step + 1
+        self._seeking[batch.task] -= 1
+        self.watchdog.beat(
+            f"waiting for the others after step {self.step}, task {batch.task!r}", self._compiles
+        )
+        stop = self.ranks.highest(signals.received())
+        saving = self._due(self.settings.checkpoint.every_n_steps, self.step)
+        if not (
+            stop
+            or saving
+            or self.validation_due
+            or self._due(self.settings.trainer.log_every_n_steps, self.step)
+        ):
+            return self._await_data(restart_clock=False)
+        self.keeper.ledger.settle(self.step, self.module.rate)
+        if self.validation_due:
+            self._leave_if(stop)
+        else:
+            self._save(finished=self.step == self.plan.steps, stop=stop)
+
+    def on_validation_batch_start(self, trainer: Trainer, _: Any, batch: MicroBatch, *__: Any) -> None:
+        self.watchdog.beat(f"validating after step {self.step}, task {batch.task!r}", self._compiles)
+        if self.validation_due:
+            self._leave_if(self.ranks.highest(signals.received()))
+
+    def on_validation_end(self, trainer: Trainer, _: Any) -> None:
+        if not self.validation_due:  # a sanity check of the user's
+            return
+        self.validation_due = False
+        self.keeper.ledger.log({"step": self.step, **flatten(self.module.scores)})
+        now = standing(self.module.scores, [self.module.network.tasks[name] for name in self.plan.active])
+        best = self.keeper.best
+        if now and self.settings.checkpoint.select == "best" and (best is None or now > tuple(best)):
+            self.keeper.keep_model(self.step, now)
+        if now and self.keeper.patience.runs_out(now[0]) and self.step < self.plan.steps:
+            log.info(
+                f"Stopping early at step {self.step}: no gain in {self.keeper.patience.waited} validations."
+            )
+            trainer.should_stop = True
+        self._save(finished=trainer.should_stop or self.step == self.plan.steps)
+
+    def _due(self, every: int | None, step: int) -> bool:
+        return step == self.plan.steps or (every is not None and step % every == 0)
+
+    def _slow(self, task: str) -> bool:
+        return self._compiles or self._seeking[task] > 0
+
+    def _save(self, finished: bool, stop: int = 0) -> None:
+        self.watchdog.beat(f"saving step {self.step}")
+        if finished and self.keeper.best is None:  # `select` is last, or there is nothing to choose by
+            self.keeper.keep_model(self.step, None)
+        if not finished:
+            self._leave_if(stop)
+        if finished or self._due(self.settings.checkpoint.every_n_steps, self.step):
+            self.keeper.keep_checkpoint(self.step, validation_due=False, finished=finished)
+        self._await_data()
+
+    def _await_data(self, restart_clock: bool = True) -> None:
+        if restart_clock:
+            self.keeper.ledger.restart_clock()
+        if self.step < self.plan.steps:
+            task = self.plan[self.step].task
+            self.watchdog.beat(f"{LOADING} for step {self.step + 1}, task {task!r}", self._slow(task))
+
+    def _leave_if(self, stop: int) -> None:
+        if not stop:
+            return
+        self.watchdog.beat(f"saving step {self.step}")
+        self.keeper.keep_checkpoint(self.step, validation_due=self.validation_due, finished=False)
+        name = signal.Signals(stop).name
+        log.info(
+            f"{name}: saved step {self.step}. To continue, repeat the command with run_dir={self.run_dir}"
+        )
+        if stop == signal.SIGUSR1 and (job := slurm_job()):
+            self.ranks.on_first(lambda: _requeue(job))
+        raise signals.Interrupted(stop)
+
+
+def _requeue(job: str) -> None:
+    log.info(f"Requeueing job {job}.")
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True, capture_output=True, text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        reason = getattr(error, "stderr", None) or error
+        raise LockstepError(f"The run is saved, but job {job} could not be requeued: {reason}") from None

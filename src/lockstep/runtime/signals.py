@@ -1,0 +1,110 @@
+"""Signals only set a flag. Ranks act on it together, between steps.
+
+This module imports nothing heavy, so that it is listening before torch loads.
+"""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+STOPS = (signal.SIGINT, signal.SIGUSR1, signal.SIGTERM)
+SHOW_STACK = signal.SIGUSR2
+PR_SET_PDEATHSIG = 1
+
+_received = 0
+_received_at = 0.0
+_deferred = False
+
+
+class Interrupted(Exception):
+    """All ranks have agreed to stop, and the run is saved."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _note(number: int, _: Any) -> None:
+    global _received, _received_at
+    # One Ctrl-C can arrive twice, from the terminal and from the launcher.
+    again = number == _received == signal.SIGINT and time.monotonic() - _received_at > 1
+    if again or not (_deferred or number == signal.SIGUSR1):
+        os._exit(128 + number)
+    if not _received:
+        _received, _received_at = number, time.monotonic()
+
+
+def listen() -> None:
+    """With nothing to save yet, SIGTERM and Ctrl-C end the process. SIGUSR1 waits for a step boundary."""
+    for number in STOPS:
+        signal.signal(number, _note)
+
+
+def received() -> int:
+    return _received
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    global _deferred
+    _deferred = True
+    try:
+        yield
+    finally:
+        _deferred = False
+
+
+@contextmanager
+def forwarded(targets: Callable[[], list[int]]) -> Iterator[None]:
+    def forward(number: int, _: Any) -> None:
+        global _received
+        _received = number  # for children that start later
+        for pid in targets():
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    before = {number: signal.signal(number, forward) for number in STOPS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+@cache
+def shield_workers() -> None:
+    """Make loader workers heed only their parent, or a signal to the group would kill them before the save.
+
+    They are born with the signals blocked, which leaves no moment in which one can land.
+    """
+    faulthandler.register(SHOW_STACK, file=2)
+    if sys.platform == "linux":
+        os.register_at_fork(
+            before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, STOPS),
+            after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS),
+            after_in_child=_in_worker,
+        )
+
+
+def _in_worker() -> None:
+    die_with_parent()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the tokenizer's threads did not survive the fork
+
+    def obey_parent() -> None:
+        while signal.sigwaitinfo(STOPS).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    threading.Thread(target=obey_parent, daemon=True).start()

@@ -1,0 +1,172 @@
+"""The types and limits of the settings. Their defaults and meanings are in `conf/`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StrictInt,
+    model_validator,
+)
+
+from lockstep.tasks.spec import Section, TaskSpec
+
+_PRECISIONS = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+
+Place = Annotated[
+    Path,
+    BeforeValidator(lambda path: str(path) if isinstance(path, int | float) else path),
+    AfterValidator(lambda path: path.expanduser().absolute()),
+]
+Share = Annotated[float, Field(ge=0, le=1)]
+Precision = Annotated[
+    Literal["64-true", "32-true", "16-mixed", "bf16-mixed"],
+    BeforeValidator(lambda value: _PRECISIONS.get(str(value), value)),
+]
+Limit = Annotated[PositiveInt | None, BeforeValidator(lambda value: None if value == -1 else value)]
+# As in Lightning, a whole number counts and a fraction is a share.
+CountOrShare = Annotated[StrictInt, Field(gt=0)] | Annotated[float, Field(gt=0, le=1)]
+
+
+class Model(Section):
+    encoder: str
+    dropout: Annotated[float, Field(ge=0, lt=1)] | None
+    gradient_checkpointing: bool
+    packed: bool
+    attention: Literal["grouped", "flash"]
+    compile: Annotated[
+        Literal["default", "reduce-overhead"] | None,
+        BeforeValidator(lambda value: "default" if value is True else value or None),
+    ]
+
+    @model_validator(mode="after")
+    def _compiles_packed_input_only(self) -> "Model":
+        if self.compile and not self.packed:
+            raise ValueError("`compile` needs `packed`")
+        return self
+
+
+class Mixing(Section):
+    """Keys other than `policy` are the policy's arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    policy: str
+
+
+class Data(Section):
+    root: Place
+    batch_size: PositiveInt
+    micro_batch_size: PositiveInt | None
+    num_workers: NonNegativeInt | Literal["auto"]
+    max_length: PositiveInt | None
+    cache_dir: Place
+
+
+class Optim(Section):
+    lr: NonNegativeFloat
+    head_lr_factor: NonNegativeFloat
+    warmup: Share
+    weight_decay: NonNegativeFloat
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]]
+    eps: PositiveFloat
+    fused: bool | Literal["auto"]
+
+
+class Strategy(Section):
+    name: Literal["auto", "ddp", "ddp_spawn", "deepspeed"]
+    stage: Annotated[int, Field(ge=0, le=3)]
+
+
+class Trainer(Section):
+    accelerator: Literal["auto", "cpu", "gpu", "cuda"]
+    devices: Annotated[
+        PositiveInt | Literal["auto"] | Annotated[list[NonNegativeInt], Field(min_length=1)],
+        BeforeValidator(lambda value: "auto" if value == -1 else value),
+    ]
+    num_nodes: PositiveInt | Literal["auto"]
+    precision: Precision
+    max_steps: Limit
+    max_epochs: Limit
+    val_check_interval: CountOrShare | None
+    check_val_every_n_epoch: PositiveInt | None
+    limit_train_batches: CountOrShare | None
+    limit_val_batches: Annotated[
+        NonNegativeInt | None, BeforeValidator(lambda value: None if repr(value) == "1.0" else value)
+    ]
+    gradient_clip_val: NonNegativeFloat | None
+    log_every_n_steps: PositiveInt
+    enable_progress_bar: bool
+    # These go to Lightning as they are.
+    num_sanity_val_steps: int = 0
+    enable_model_summary: bool = False
+    deterministic: bool | Literal["warn"] | None = None
+    benchmark: bool | None = None
+    detect_anomaly: bool = False
+    profiler: Literal["simple", "advanced", "pytorch"] | None = None
+
+
+class Checkpoint(Section):
+    every_n_steps: PositiveInt | None
+    keep: PositiveInt
+    select: Literal["best", "last"]
+
+
+class EarlyStopping(Section):
+    patience: PositiveInt | None
+    min_delta: NonNegativeFloat
+
+
+class Settings(Section):
+    seed: int
+    run_dir: Place | None
+    init_from: Place | None
+    ckpt_path: Place | None
+    timeout_s: PositiveFloat
+    tasks: dict[str, TaskSpec]
+    model: Model
+    mixing: Mixing
+    data: Data
+    optim: Optim
+    strategy: Strategy
+    trainer: Trainer
+    checkpoint: Checkpoint
+    early_stopping: EarlyStopping
+    loggers: dict[str, dict[str, Any]]
+    callbacks: dict[str, dict[str, Any]]
+
+    def decisive(self) -> dict[str, Any]:
+        """The settings that affect the result, by dotted key. Files count by their content instead."""
+        settings = self.model_dump(mode="json")
+        flat = {}
+        for key, value in _flattened(settings).items():
+            section, *rest = key.split(".")
+            if section == "tasks" and rest[1] in ("train", "val", "test") and not isinstance(value, float):
+                continue
+            if section not in _INDIFFERENT and key not in _INDIFFERENT:
+                flat[key] = value
+        return flat
+
+
+_INDIFFERENT = {
+    *("run_dir", "ckpt_path", "init_from", "timeout_s", "strategy", "loggers", "callbacks", "optim.fused"),
+    *("model.gradient_checkpointing", "model.packed", "model.attention", "model.compile"),
+    *("data.root", "data.micro_batch_size", "data.num_workers", "data.cache_dir"),
+    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.log_every_n_steps"),
+    *("trainer.enable_progress_bar", "trainer.num_sanity_val_steps", "trainer.enable_model_summary"),
+    *("trainer.deterministic", "trainer.benchmark", "trainer.detect_anomaly", "trainer.profiler"),
+    *("checkpoint.every_n_steps", "checkpoint.keep"),
+}
+
+
+def _flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in tree.items():
+        flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

@@ -1,0 +1,174 @@
+"""What a task kind provides: its columns, encoding, loss, decoding and metrics."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from torch import Tensor
+from torchmetrics import Metric
+
+from lockstep.data.batch import Batch, Example
+from lockstep.data.rows import Field, Row, Shape
+from lockstep.errors import InputError, suggest
+from lockstep.imports import resolve
+from lockstep.tasks import KINDS
+from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.tokenizer import Tokenizer
+
+HeadType = Literal["sequence", "token", "span", "masked_lm"]
+
+
+@dataclass
+class Survey:
+    """What one read through a source found. The training source's survey is saved with the model."""
+
+    rows: int = 0
+    skipped: int = 0  # rows with an empty label
+    counts: dict[str, int] = field(default_factory=dict)  # how often each label occurs
+    first_seen: dict[str, str] = field(default_factory=dict)  # each label's first file and line
+    mean: float = 0.0  # of labels that are numbers
+    std: float = 0.0
+
+
+class Task(ABC):
+    """One task. A row's values are its inputs and then its label, which is None when predicting."""
+
+    head: ClassVar[HeadType] = "sequence"
+    label_shape: ClassVar[Shape | None] = Shape.LABEL
+    default_metric: ClassVar[str] = "loss"
+    default_options: ClassVar[dict[str, Any]] = {}
+    problem_type: ClassVar[str | None] = None  # tells `transformers.pipeline` how to read the logits
+
+    def __init__(
+        self, name: str, spec: TaskSpec, survey: Survey, tokenizer: Tokenizer, max_length: int
+    ) -> None:
+        self.name, self.spec, self.survey = name, spec, survey
+        self.tokenizer, self.max_length = tokenizer, max_length
+        for key in spec.options.keys() - self.default_options.keys():
+            hint = suggest(key, self.default_options) if self.default_options else "This kind has none."
+            raise self.error(f"options.{key}", f"unknown option. {hint}")
+        self.options = self.default_options | spec.options
+        self.labels = list(spec.labels or sorted_labels(survey.counts))
+        self.label_ids = {label: index for index, label in enumerate(self.labels)}
+        if len(self.label_ids) < len(self.labels):
+            raise self.error("labels", "a label is listed twice.")
+        inputs = len(self.input_fields(spec))
+        if max_length < tokenizer.special_tokens(min(inputs, 2)) + inputs:
+            raise self.error("max_length", f"{max_length} leaves no room for text beside the special tokens.")
+        self.metric = spec.metric or self.default_metric
+
+    @classmethod
+    def input_fields(cls, spec: TaskSpec) -> list[Field]:
+        return [Field("text", Shape.TEXT, column) for column in spec.text_columns]
+
+    @classmethod
+    def fields(cls, spec: TaskSpec) -> list[Field]:
+        label = [Field("label", cls.label_shape, spec.label)] if cls.label_shape else []
+        return cls.input_fields(spec) + label
+
+    @classmethod
+    def labels_in(cls, label: Any) -> Iterable[str]:
+        """The names that one row's label adds to the task's labels."""
+        return [label] if isinstance(label, str) else label if isinstance(label, list) else []
+
+    @property
+    def outputs(self) -> int:
+        """Logits per row, or per pick."""
+        return len(self.labels)
+
+    @property
+    def output_scale(self) -> tuple[float, float]:
+        """The factor and offset that turn the head's output into the users' units."""
+        return 1.0, 0.0
+
+    def check_labels(self, found: Survey) -> list[str]:
+        """Refuse a source with labels that the task lacks, or return warnings about it."""
+        for label in found.counts:
+            if not self.knows(label):
+                known = f"tasks.{self.name}.labels" if self.spec.labels else f"{self.name}'s training data"
+                hint = suggest(label, self.labels)
+                raise InputError(
+                    f"{found.first_seen[label]}: the label {label[:80]!r} is not in {known}. {hint}"
+                )
+        return []
+
+    def knows(self, label: str) -> bool:
+        return label in self.label_ids or self._numbers_the_labels(label)
+
+    def label_id(self, label: str, row: Row) -> int:
+        if not self.knows(label):
+            raise InputError(f"{row.where}: the label {label[:80]!r} is not in tasks.{self.name}.labels.")
+        return self.label_ids[label] if label in self.label_ids else int(label)
+
+    def _numbers_the_labels(self, label: str) -> bool:
+        """Whether `label` is a position in `labels`, as in files that hold 0 and 1 for named classes."""
+        named = self.spec.labels and not any(name.isdecimal() for name in self.spec.labels)
+        return bool(named and label.isdecimal() and len(label) < 10 and int(label) < len(self.labels))
+
+    def label_counts(self) -> np.ndarray:
+        counts = np.zeros(len(self.labels))
+        for label, count in self.survey.counts.items():
+            counts[self.label_id(label, Row((), "the training data", 0))] += count
+        return counts
+
+    def class_weights(self) -> np.ndarray:
+        """A weight per label, from the `class_weights` key."""
+        given = self.spec.class_weights
+        if given is None:
+            return np.ones(len(self.labels))
+        if isinstance(given, str):
+            counts = self.label_counts()
+            return counts.sum() / (len(counts) * np.maximum(counts, 1))
+        if isinstance(given, dict):
+            for label in given.keys() - self.label_ids.keys():
+                raise self.error("class_weights", f"{label!r} is no label. {suggest(label, self.labels)}")
+            given = [given.get(label, 1.0) for label in self.labels]
+        if len(given) != len(self.labels):
+            raise self.error("class_weights", f"{len(given)} weights for {len(self.labels)} labels.")
+        return np.array(given)
+
+    def error(self, key: str, message: str) -> InputError:
+        return InputError(f"tasks.{self.name}.{key}: {message}")
+
+    @abstractmethod
+    def encode(self, rows: Sequence[Row]) -> list[Example]:
+        """One example per row. The result is cached, so it must not be random."""
+
+    def augment(self, example: Example, key: tuple[int | str, ...]) -> Example:
+        """Change an example each time it is drawn, with `generator_for(*key)`. Its weight must stay."""
+        return example
+
+    @abstractmethod
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        """The loss **summed** over the batch. Lockstep divides it by the global batch's total weight."""
+
+    @abstractmethod
+    def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
+        """For each example, its `prediction` and, if the kind has one, its `score`."""
+
+    def metrics(self) -> dict[str, Metric]:
+        return {}
+
+    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Any, ...]:
+        """The arguments of each metric's `update`. `logits` are float64, on the CPU."""
+        return logits, batch.tensor(batch.target)
+
+    def truth(self, example: Example) -> Any:
+        """The prediction that would be right, for the report's list of errors."""
+        return None
+
+
+def sorted_labels(labels: Iterable[str]) -> list[str]:
+    """Whole numbers by value, anything else by name."""
+    names = sorted(labels)
+    whole = all(name.removeprefix("-").isdecimal() and len(name) < 20 for name in names)
+    return sorted(names, key=int) if whole else names
+
+
+def kind_of(name: str, spec: TaskSpec) -> type[Task]:
+    kind = resolve(spec.kind, KINDS, f"tasks.{name}.kind")
+    if not (isinstance(kind, type) and issubclass(kind, Task)):
+        raise InputError(f"tasks.{name}.kind: {spec.kind!r} is not a subclass of lockstep.tasks.base.Task.")
+    return kind

@@ -1,0 +1,54 @@
+"""One label for a text or a pair."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torchmetrics import Metric
+from torchmetrics.classification import BinaryF1Score, MulticlassAccuracy, MulticlassF1Score
+
+from lockstep.data.batch import Batch, Example
+from lockstep.data.rows import Row
+from lockstep.tasks.scores import Matthews
+from lockstep.tasks.sequence import SequenceTask
+
+
+class Classification(SequenceTask):
+    default_metric = "accuracy"
+    problem_type = "single_label_classification"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if len(self.labels) < 2:
+            raise self.error("label", f"the only label is {self.labels}. List two or more under `labels`.")
+        self.weights = self.class_weights()
+
+    def target(self, row: Row) -> tuple[list[float], float]:
+        label = self.label_id(row.values[-1], row)
+        return [label], self.weights[label]
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        weights = batch.tensor(self.weights, logits.dtype)
+        return cross_entropy(logits, batch.tensor(batch.target, torch.long), weights, reduction="sum")
+
+    def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
+        scores, best = logits.softmax(-1).max(-1)
+        return [
+            {"prediction": self.labels[label], "score": score}
+            for label, score in zip(best.tolist(), scores.tolist(), strict=True)
+        ]
+
+    def metrics(self) -> dict[str, Metric]:
+        classes = len(self.labels)
+        return {
+            "accuracy": MulticlassAccuracy(classes, average="micro"),
+            "f1": BinaryF1Score() if classes == 2 else MulticlassF1Score(classes, average="macro"),
+            "mcc": Matthews(classes),
+        }
+
+    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        return logits.argmax(-1), batch.tensor(batch.target, torch.long)
+
+    def truth(self, example: Example) -> str:
+        return self.labels[int(example.target[0])]

@@ -1,0 +1,86 @@
+"""Masked language modelling. Long texts run in windows, and the head sees masked positions only."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torchmetrics import MeanMetric, Metric
+
+from lockstep.data.batch import Batch, Example
+from lockstep.data.rows import Row
+from lockstep.seeds import generator_for
+from lockstep.tasks.base import Task
+
+
+class Perplexity(MeanMetric):
+    higher_is_better = False
+
+    def compute(self) -> Tensor:
+        return super().compute().exp()
+
+
+class MaskedLM(Task):
+    """The number of masks follows from an example's length, so every rank knows a step's total."""
+
+    head = "masked_lm"
+    label_shape = None
+    default_options: ClassVar = {"mask_share": 0.15}
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.share = self.options["mask_share"]
+        self.mask_id = self.tokenizer.pretrained.mask_token_id
+        self.special = set(self.tokenizer.pretrained.all_special_ids)
+        self.vocabulary = len(self.tokenizer.pretrained)
+        if not isinstance(self.share, int | float) or not 0 < self.share <= 1:
+            raise self.error("options.mask_share", f"{self.share!r} is not above 0 and at most 1.")
+        if self.mask_id is None:
+            raise self.error("kind", "mlm needs a mask token, which this encoder's tokenizer lacks.")
+
+    def encode(self, rows: Sequence[Row]) -> list[Example]:
+        room = self.max_length - self.tokenizer.special_tokens(1)
+        examples = []
+        for row, ids in zip(rows, self.tokenizer.pieces([row.values[0] for row in rows]), strict=True):
+            predicting = row.values[-1] is None  # then the picks are the text's own mask tokens
+            windows = []
+            for start in range(0, max(1, len(ids)), room):
+                part = ids[start : start + room]
+                wanted = [
+                    token == self.mask_id if predicting else token not in self.special for token in part
+                ]
+                windows.append(self.tokenizer.window(part, picks=np.flatnonzero(wanted).tolist()))
+            maskable = sum(len(window.picks) for window in windows)
+            masks = 0 if predicting or not maskable else max(1, round(self.share * maskable))
+            examples.append(Example.of(windows, weight=masks))
+        return examples
+
+    def augment(self, example: Example, key: tuple[int | str, ...]) -> Example:
+        if not example.weight:
+            return example
+        generator = generator_for(*key)
+        picks = np.sort(generator.choice(example.picks, int(example.weight), replace=False))
+        ids = np.array(example.ids)
+        target, fate = ids[picks], generator.random(len(picks))
+        random = generator.integers(self.vocabulary, size=len(picks))
+        ids[picks] = np.select([fate < 0.8, fate < 0.9], [self.mask_id, random], default=target)
+        return example.with_(ids=ids, picks=picks, target=target)
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        return cross_entropy(logits, batch.tensor(batch.target, torch.long), reduction="sum")
+
+    def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
+        scores, tokens = (part.split(batch.picks_per_example) for part in logits.softmax(-1).max(-1))
+        spell = self.tokenizer.pretrained.decode
+        return [
+            {"prediction": [spell([token]).strip() for token in row.tolist()], "score": score.tolist()}
+            for row, score in zip(tokens, scores, strict=True)
+        ]
+
+    def metrics(self) -> dict[str, Metric]:
+        return {"perplexity": Perplexity()}
+
+    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Tensor]:
+        return (cross_entropy(logits, batch.tensor(batch.target, torch.long), reduction="none"),)

@@ -1,0 +1,64 @@
+"""Any number of labels for a text or a pair."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+from torchmetrics import Metric
+from torchmetrics.classification import MultilabelExactMatch, MultilabelF1Score
+
+from lockstep.data.batch import Batch, Example
+from lockstep.data.rows import Row, Shape
+from lockstep.tasks.sequence import SequenceTask
+
+
+class Multilabel(SequenceTask):
+    """A row's loss is the sum over its labels. Class weights scale each label's positive cases."""
+
+    label_shape = Shape.LABELS
+    default_metric = "f1"
+    problem_type = "multi_label_classification"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if len(self.labels) < 2:
+            raise self.error("label", f"multilabel needs two or more labels, and found {self.labels}.")
+        self.weights = self.class_weights()
+
+    def target(self, row: Row) -> tuple[list[float], float]:
+        return sorted({self.label_id(label, row) for label in row.values[-1]}), 1.0
+
+    def _marks(self, batch: Batch) -> np.ndarray:
+        marks = np.zeros((len(batch.examples), len(self.labels)), dtype=bool)
+        for row, example in zip(marks, batch.examples, strict=True):
+            row[np.asarray(example.target, dtype=int)] = True
+        return marks
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        marks, weights = (batch.tensor(values, logits.dtype) for values in (self._marks(batch), self.weights))
+        return binary_cross_entropy_with_logits(logits, marks, pos_weight=weights, reduction="sum")
+
+    def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
+        return [
+            {
+                "prediction": [self.labels[label] for label in (row > 0).nonzero().flatten().tolist()],
+                "score": row[row > 0].sigmoid().tolist(),
+            }
+            for row in logits
+        ]
+
+    def metrics(self) -> dict[str, Metric]:
+        labels = len(self.labels)
+        return {
+            "f1": MultilabelF1Score(labels, average="macro"),
+            "micro_f1": MultilabelF1Score(labels, average="micro"),
+            "accuracy": MultilabelExactMatch(labels),
+        }
+
+    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        return (logits > 0).long(), batch.tensor(self._marks(batch), torch.long)
+
+    def truth(self, example: Example) -> list[str]:
+        return [self.labels[int(label)] for label in example.target]

@@ -1,0 +1,166 @@
+"""Extractive question answering. Long contexts run in overlapping windows."""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+from torchmetrics import MeanMetric, Metric
+from torchmetrics.functional.text import squad
+
+from lockstep.data.batch import Batch, Example
+from lockstep.data.rows import Field, Row, Shape
+from lockstep.errors import InputError
+from lockstep.tasks.base import Survey, Task
+from lockstep.tasks.spec import TaskSpec
+
+UNANSWERABLE = "unanswerable"
+
+
+class AnswerScore(MeanMetric):
+    """SQuAD's `exact_match` or `f1`, as a fraction."""
+
+    higher_is_better = True
+
+    def __init__(self, score: str) -> None:
+        super().__init__()
+        self.score = score
+
+    def update(self, predicted: list[str], true: list[list[str]]) -> None:  # type: ignore[override]
+        for answer, answers in zip(predicted, true, strict=True):
+            target: Any = {"id": "0", "answers": {"text": answers or [""]}}
+            super().update(squad({"id": "0", "prediction_text": answer}, target)[self.score].double() / 100)
+
+
+class QuestionAnswering(Task):
+    """Each window picks its classification token, which stands for "not here", then its context."""
+
+    head = "span"
+    label_shape = Shape.ANSWERS
+    default_metric = "f1"
+    default_options: ClassVar = {"overlap": 128, "max_answer_length": 30}
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.labels = []
+        if not self.tokenizer.pretrained.is_fast:
+            raise self.error(
+                "kind", "qa needs character offsets, which this encoder's tokenizer does not give."
+            )
+        for key, value in self.options.items():
+            if not isinstance(value, int) or value < (key == "max_answer_length"):
+                raise self.error(f"options.{key}", f"{value!r} is not a number of tokens.")
+
+    @classmethod
+    def input_fields(cls, spec: TaskSpec) -> list[Field]:
+        columns = ["question", "context"] if spec.text is None else spec.text_columns
+        if len(columns) != 2:
+            raise InputError(f"text: qa reads two columns, [question, context], and not {spec.text!r}.")
+        return [Field("text", Shape.TEXT, column) for column in columns]
+
+    @classmethod
+    def fields(cls, spec: TaskSpec) -> list[Field]:
+        column = "answers" if spec.label is None else spec.label
+        return [*cls.input_fields(spec), Field("label", Shape.ANSWERS, column)]
+
+    @classmethod
+    def labels_in(cls, label: Any) -> Iterable[str]:
+        return [] if label else [UNANSWERABLE]
+
+    @property
+    def outputs(self) -> int:
+        return 2
+
+    def check_labels(self, found: Survey) -> list[str]:
+        return []
+
+    def encode(self, rows: Sequence[Row]) -> list[Example]:
+        questions = self.tokenizer.pieces([row.values[0] for row in rows])
+        contexts = self.tokenizer.pretrained(
+            [row.values[1] for row in rows],
+            add_special_tokens=False,
+            return_offsets_mapping=True,
+            verbose=False,
+        )
+        parts = zip(rows, questions, contexts["input_ids"], contexts["offset_mapping"], strict=True)
+        return [self._example(*part) for part in parts]
+
+    def _example(
+        self, row: Row, question: list[int], ids: list[int], offsets: list[tuple[int, int]]
+    ) -> Example:
+        _, context, answers = row.values
+        room = self.max_length - self.tokenizer.special_tokens(2)
+        truncated = len(question) > room // 2
+        question = question[: room // 2]
+        room -= len(question)
+        stride = room - min(self.options["overlap"], room // 2)
+        starts = list(range(0, max(1, len(ids) - room + stride), stride))
+        span = []
+        if answers:
+            text, begin = answers[0]
+            span = [
+                i for i, (left, right) in enumerate(offsets) if right > begin and left < begin + len(text)
+            ]
+        windows, target = [], []
+        for start in starts:
+            part = ids[start : start + room]
+            window = self.tokenizer.window(question, part, picks=range(len(part)))
+            marker = self.tokenizer.pretrained.cls_token_id
+            nowhere = window.ids.index(marker) if marker in window.ids else 0
+            windows.append(window._replace(picks=[nowhere, *window.picks]))
+            inside = span and start <= span[0] and span[-1] < start + room
+            target += [span[0] - start + 1, span[-1] - start + 1] if inside else [0, 0]
+        note = {
+            "context": context,
+            "offsets": offsets,
+            "starts": starts,
+            "answers": [a for a, _ in answers or []],
+        }
+        return Example.of(windows, target, len(windows), truncated, json.dumps(note))
+
+    def _by_window(self, logits: Tensor, batch: Batch) -> Sequence[Tensor]:
+        return logits.split(np.diff(np.searchsorted(batch.picks, [*batch.starts, len(batch.ids)])).tolist())
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        padded = pad_sequence(list(self._by_window(logits, batch)), batch_first=True, padding_value=-math.inf)
+        return (
+            cross_entropy(padded, batch.tensor(batch.target.reshape(-1, 2), torch.long), reduction="sum") / 2
+        )
+
+    def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
+        windows = iter(self._by_window(logits, batch))
+        notes = [json.loads(example.note) for example in batch.examples]
+        return [self._answer(note, [next(windows) for _ in note["starts"]]) for note in notes]
+
+    def _answer(self, note: dict[str, Any], windows: list[Tensor]) -> dict[str, Any]:
+        best, nowhere, answer = -math.inf, 0.0, ""
+        for start, logits in zip(note["starts"], windows, strict=True):
+            opens, closes = logits.log_softmax(0).T
+            nowhere = min(nowhere, float(opens[0] + closes[0]))
+            spans = opens[1:, None] + closes[None, 1:]
+            allowed = (
+                torch.ones_like(spans, dtype=torch.bool).triu().tril(self.options["max_answer_length"] - 1)
+            )
+            spans = spans.masked_fill(~allowed, -math.inf)
+            if spans.numel() and spans.max() > best:
+                first, last = divmod(int(spans.argmax()), len(spans))
+                best = float(spans.max())
+                answer = note["context"][note["offsets"][start + first][0] : note["offsets"][start + last][1]]
+        if UNANSWERABLE in self.survey.counts and nowhere > best:
+            best, answer = nowhere, ""
+        return {"prediction": answer.strip(), "score": math.exp(best)}
+
+    def metrics(self) -> dict[str, Metric]:
+        return {"exact_match": AnswerScore("exact_match"), "f1": AnswerScore("f1")}
+
+    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[str], list[list[str]]]:
+        predicted = [decoded["prediction"] for decoded in self.decode(logits, batch)]
+        return predicted, [json.loads(example.note)["answers"] for example in batch.examples]
+
+    def truth(self, example: Example) -> str:
+        return next(iter(json.loads(example.note)["answers"]), "")

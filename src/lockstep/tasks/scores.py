@@ -1,0 +1,46 @@
+"""The torchmetrics whose stock versions differ from scikit-learn's and SciPy's by more than 1e-6."""
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.classification import MulticlassConfusionMatrix
+from torchmetrics.utilities import dim_zero_cat
+
+
+class Matthews(MulticlassConfusionMatrix):
+    """In float64, and 0 when either side holds one class only."""
+
+    higher_is_better = True
+
+    def compute(self) -> Tensor:
+        matrix = self.confmat.double()
+        true, predicted, total = matrix.sum(1), matrix.sum(0), matrix.sum()
+        spread = (total**2 - true @ true) * (total**2 - predicted @ predicted)
+        return (matrix.trace() * total - true @ predicted) / spread.sqrt().clamp(min=1)
+
+
+class Correlation(Metric):
+    """Pearson's, or Spearman's if `ranked`. NaN when either side is constant."""
+
+    higher_is_better = True
+    pairs: list[Tensor]
+
+    def __init__(self, ranked: bool = False) -> None:
+        super().__init__()
+        self.ranked = ranked
+        self.add_state("pairs", default=[], dist_reduce_fx="cat")
+
+    def update(self, predicted: Tensor, true: Tensor) -> None:
+        self.pairs.append(torch.stack([predicted, true], dim=1))
+
+    def compute(self) -> Tensor:
+        sides = dim_zero_cat(self.pairs).T
+        if (sides.amax(1) == sides.amin(1)).any():
+            return torch.tensor(torch.nan)
+        return torch.corrcoef(torch.stack([_ranks(side) for side in sides]) if self.ranked else sides)[0, 1]
+
+
+def _ranks(values: Tensor) -> Tensor:
+    """Ties share their mean rank."""
+    _, group, sizes = values.unique(return_inverse=True, return_counts=True)
+    return (sizes.cumsum(0) - (sizes.double() - 1) / 2)[group]

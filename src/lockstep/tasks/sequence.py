@@ -1,0 +1,39 @@
+"""The encoding shared by kinds that give one answer for a text or a pair."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from lockstep.data.batch import Example
+from lockstep.data.rows import Row
+from lockstep.tasks.base import Task
+
+
+class SequenceTask(Task):
+    """The head returns one row of logits per example."""
+
+    @abstractmethod
+    def target(self, row: Row) -> tuple[list[float], float]:
+        """A labelled row's target and weight."""
+
+    def encode(self, rows: Sequence[Row]) -> list[Example]:
+        texts = len(self.spec.text_columns)
+        room = self.max_length - self.tokenizer.special_tokens(texts)
+        columns = [self.tokenizer.pieces([row.values[column] for row in rows]) for column in range(texts)]
+        examples = []
+        for row, *pieces in zip(rows, *columns, strict=True):
+            target, weight = ([], 1.0) if row.values[-1] is None else self.target(row)
+            truncated = sum(map(len, pieces)) > room
+            window = self.tokenizer.window(*(_longest_first(pieces, room) if truncated else pieces))
+            examples.append(Example.of([window], target, weight, truncated))
+        return examples
+
+
+def _longest_first(pieces: list[list[int]], room: int) -> list[list[int]]:
+    """Cut as `transformers` does, so that an exported model sees the same tokens."""
+    if len(pieces) == 1:
+        return [pieces[0][:room]]
+    first, second = pieces
+    kept = min(len(first), len(second), room // 2)
+    if len(first) <= len(second):
+        return [first[:kept], second[: room - kept]]
+    return [first[: room - kept], second[:kept]]

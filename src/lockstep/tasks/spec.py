@@ -1,0 +1,64 @@
+"""The keys of a task, as a task file gives them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    StrictStr,
+    model_validator,
+)
+
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Name = Annotated[str, BeforeValidator(str)]
+Column = NonNegativeInt | str
+
+
+class Section(BaseModel):
+    """A group of settings in which an unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class TaskSpec(Section):
+    kind: str
+    train: str | list[Any] | dict[str, Any]
+    val: Annotated[float, Field(gt=0, lt=1, strict=True)] | StrictStr | list[Any] | dict[str, Any] | None = (
+        None
+    )
+    test: str | list[Any] | dict[str, Any] | None = None
+    text: Column | Annotated[list[Column], Field(min_length=1, max_length=2)] | None = None
+    label: Column | None = None
+
+    prob: Weight | None = None
+    loss_weight: Weight = 1.0
+    batch_size: PositiveInt | None = None
+    max_length: PositiveInt | None = None
+    metric: str | None = None
+    labels: list[Name] | None = None
+    class_weights: Literal["balanced"] | list[Weight] | dict[Name, Weight] | None = None
+    options: dict[str, Any] = {}  # the kind's own settings
+
+    streaming: bool = False
+    shuffle_buffer: PositiveInt = 10_000
+    rows: PositiveInt | None = None  # rows in a pass over a stream; spares counting them
+
+    format: str | None = None
+    delimiter: str | None = None
+    quoting: bool | int | str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+
+    @model_validator(mode="after")
+    def _rows_fit_a_stream(self) -> "TaskSpec":
+        if self.rows and (not self.streaming or isinstance(self.val, float)):
+            raise ValueError("`rows` needs `streaming: true`, and a `val` that is not a share")
+        return self
+
+    @property
+    def text_columns(self) -> list[int | str | None]:
+        return list(self.text) if isinstance(self.text, list) else [self.text]

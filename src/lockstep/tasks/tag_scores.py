@@ -1,0 +1,65 @@
+"""Scores over sentences of tags. They take names, so that a tag outside the model's own still counts."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torchmetrics import MeanMetric, Metric
+
+Sentences = Sequence[Sequence[str]]
+
+
+def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
+    """(type, first word, last word) of each entity, by the lenient rules of the CoNLL script."""
+    found: list[tuple[str, int, int]] = []
+    open_type = None
+    for position, tag in enumerate(tags):
+        prefix, _, kind = tag.partition("-")
+        if prefix in ("I", "E") and kind == open_type:
+            found[-1] = (kind, found[-1][1], position)
+        elif prefix != "O":
+            found.append((kind, position, position))
+        open_type = kind if prefix in ("B", "I") else None
+    return set(found)
+
+
+class TagAccuracy(MeanMetric):
+    higher_is_better = True
+
+    def update(self, predicted: Sentences, true: Sentences) -> None:  # type: ignore[override]
+        pairs = zip(predicted, true, strict=True)
+        super().update(torch.tensor([a == b for pair in pairs for a, b in zip(*pair, strict=True)]).double())
+
+
+class TagF1(Metric):
+    """Over whole entities if `by_entity`. Otherwise over words, as for classification."""
+
+    higher_is_better = True
+    counts: Tensor
+
+    def __init__(self, tags: Sequence[str], by_entity: bool) -> None:
+        super().__init__()
+        self.by_entity = by_entity
+        self.columns = {tag: column for column, tag in enumerate(tags)}
+        # Rows: right, predicted, true. Columns: one per tag, then one for all unseen tags.
+        self.add_state("counts", torch.zeros(3, len(tags) + 1, dtype=torch.long), dist_reduce_fx="sum")
+
+    def _items(self, tags: Sequence[str]) -> set[tuple[int, object]]:
+        """What has to be found in a sentence, each with the column that it counts in."""
+        if self.by_entity:
+            return {(0, entity) for entity in entities(tags)}
+        return {(self.columns.get(tag, -1), position) for position, tag in enumerate(tags)}
+
+    def update(self, predicted: Sentences, true: Sentences) -> None:
+        tally: Counter[tuple[int, int]] = Counter()
+        for found, wanted in zip(map(self._items, predicted), map(self._items, true), strict=True):
+            for row, items in enumerate((found & wanted, found, wanted)):
+                tally.update((row, column) for column, _ in items)
+        for cell, count in tally.items():
+            self.counts[cell] += count
+
+    def compute(self) -> Tensor:
+        right, predicted, true = self.counts.double()
+        scores = 2 * right / (predicted + true)
+        return scores[1] if len(self.columns) == 2 and not self.by_entity else scores.nanmean()

@@ -1,0 +1,95 @@
+"""One tag per word, read from the word's first piece. Long sentences run in windows."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torchmetrics import Metric
+
+from lockstep.data.batch import Batch, Example, Window
+from lockstep.data.rows import Field, Row, Shape
+from lockstep.errors import InputError
+from lockstep.tasks.base import Survey, Task
+from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.tag_scores import TagAccuracy, TagF1
+
+UNSEEN = -100  # a tag that training never had: no loss, and scored as missed
+
+
+class Tagging(Task):
+    head = "token"
+    label_shape = Shape.TAGS
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.weights = self.class_weights()
+        self.entities = all(re.fullmatch(r"O|[BIES](-.+)?", tag) for tag in self.labels)
+        self.metric = self.spec.metric or ("f1" if self.entities else "accuracy")
+
+    @classmethod
+    def input_fields(cls, spec: TaskSpec) -> list[Field]:
+        if len(spec.text_columns) > 1:
+            raise InputError(f"text: {spec.text} names two columns, and tagging reads one.")
+        return [Field("text", Shape.WORDS, spec.text_columns[0])]
+
+    def check_labels(self, found: Survey) -> list[str]:
+        if found is self.survey:
+            return super().check_labels(found)
+        return [
+            f"{found.first_seen[tag]}: the tag {tag!r} is not in the training data, so it counts as missed."
+            for tag in found.counts
+            if not self.knows(tag)
+        ]
+
+    def encode(self, rows: Sequence[Row]) -> list[Example]:
+        words = list({word for row in rows for word in row.values[0]})
+        # The space makes byte-level tokenizers treat each word as they would inside a sentence.
+        pieces = dict(zip(words, self.tokenizer.pieces([f" {word}" for word in words]), strict=True))
+        examples = []
+        for row in rows:
+            tags = row.values[1] or []
+            target = [self.label_id(tag, row) if self.knows(tag) else UNSEEN for tag in tags]
+            names = [tag if i == UNSEEN else self.labels[i] for tag, i in zip(tags, target, strict=True)]
+            weight = float(sum(self.weights[tag] for tag in target if tag != UNSEEN))
+            windows = self._windows([pieces[word] for word in row.values[0]])
+            examples.append(Example.of(windows, target, weight, note=json.dumps(names) * (UNSEEN in target)))
+        return examples
+
+    def _windows(self, words: list[list[int]]) -> list[Window]:
+        room = self.max_length - self.tokenizer.special_tokens(1)
+        windows: list[Window] = []
+        ids: list[int] = []
+        picks: list[int] = []
+        for pieces in words:
+            pieces = pieces[:room] or [self.tokenizer.pretrained.unk_token_id]
+            if len(ids) + len(pieces) > room:
+                windows.append(self.tokenizer.window(ids, picks=picks))
+                ids, picks = [], []
+            picks.append(len(ids))
+            ids += pieces
+        return [*windows, self.tokenizer.window(ids, picks=picks)]
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        target, weights = batch.tensor(batch.target, torch.long), batch.tensor(self.weights, logits.dtype)
+        return cross_entropy(logits, target, weights, ignore_index=UNSEEN, reduction="sum")
+
+    def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
+        scores, tags = (part.split(batch.picks_per_example) for part in logits.softmax(-1).max(-1))
+        return [
+            {"prediction": [self.labels[tag] for tag in sentence.tolist()], "score": score.tolist()}
+            for sentence, score in zip(tags, scores, strict=True)
+        ]
+
+    def metrics(self) -> dict[str, Metric]:
+        return {"f1": TagF1(self.labels, self.entities), "accuracy": TagAccuracy()}
+
+    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[list[str]], list[list[str]]]:
+        predicted = [decoded["prediction"] for decoded in self.decode(logits, batch)]
+        return predicted, [self.truth(example) for example in batch.examples]
+
+    def truth(self, example: Example) -> list[str]:
+        return json.loads(example.note) if example.note else [self.labels[int(tag)] for tag in example.target]

@@ -1,0 +1,64 @@
+"""The encoder's tokenizer, with the special tokens laid bare so that kinds can cut their own windows."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+from lockstep.data.batch import Window
+
+
+class Tokenizer:
+    def __init__(self, pretrained: Any) -> None:
+        self.pretrained = pretrained
+        self._templates = {1: self._template("a"), 2: self._template("a", "a")}
+
+    def _template(self, *texts: str) -> list[tuple[list[int] | None, list[int]]]:
+        """Runs of (special ids, their types), with (None, [type]) where a text goes."""
+        probe = self.pretrained(*texts, return_special_tokens_mask=True, return_token_type_ids=True)
+        tokens = zip(probe["special_tokens_mask"], probe["input_ids"], probe["token_type_ids"], strict=True)
+        template: list[tuple[list[int] | None, list[int]]] = []
+        for special, run in groupby(tokens, key=lambda token: token[0]):
+            _, ids, types = map(list, zip(*run, strict=True))
+            template.append((ids, types) if special else (None, types[:1]))
+        return template
+
+    def special_tokens(self, texts: int) -> int:
+        """How many special tokens go around one text, or two."""
+        return sum(len(ids or ()) for ids, _ in self._templates[texts])
+
+    def pieces(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's ids, whole and with no special tokens."""
+        if not texts:
+            return []
+        plain = {"return_attention_mask": False, "return_token_type_ids": False}
+        return self.pretrained(list(texts), add_special_tokens=False, verbose=False, **plain)["input_ids"]
+
+    def window(self, *texts: Sequence[int], picks: Sequence[int] = ()) -> Window:
+        """Put special tokens around one or two texts' ids. `picks` are positions in the last text."""
+        ids: list[int] = []
+        types: list[int] = []
+        remaining, start = iter(texts), 0
+        for special, kinds in self._templates[len(texts)]:
+            if special is None:
+                text, start = next(remaining), len(ids)
+                ids += text
+                types += kinds * len(text)
+            else:
+                ids += special
+                types += kinds
+        return Window(ids, types, [start + pick for pick in picks])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with anything that changes the ids."""
+        if self.pretrained.is_fast:
+            rules = json.loads(self.pretrained.backend_tokenizer.to_str())
+            rules.update(truncation=None, padding=None)  # left over from the last call
+        else:
+            flags = {k: v for k, v in self.pretrained.init_kwargs.items() if isinstance(v, bool)}
+            rules = [type(self.pretrained).__name__, self.pretrained.get_vocab(), flags]
+        content = json.dumps([rules, self._templates], sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:16]

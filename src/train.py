@@ -1,0 +1,11 @@
+"""`python -m src.train`: the same as `lockstep train`."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent))  # this checkout's code, installed or not
+
+from lockstep.commands.cli import main
+
+if __name__ == "__main__":
+    main(["train", *sys.argv[1:]])
