@@ -18,6 +18,10 @@ timeout_s: 600 # a step that takes longer ends the job
 
 tasks: {}
 
+glue: # where the GLUE tasks read from
+  dir: null # a glue_data folder; null reads the hub
+  hub: nyu-mll/glue
+
 model:
   encoder: ??? # a hub name or a folder
   dropout: null # one value for every dropout; null keeps the encoder's own

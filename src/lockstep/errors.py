@@ -14,6 +14,13 @@ class InputError(LockstepError, ValueError):
     """A setting or a file is wrong. The message names the key, or the file and line."""
 
 
+class Exit(Exception):
+    """End with this exit code. The reason has been given already."""
+
+    def __init__(self, code: int) -> None:
+        self.code = code
+
+
 def suggest(wrong: object, known: Iterable[object]) -> str:
     """A sentence that offers the nearest known name, or lists the names."""
     names = [str(name) for name in known]

@@ -1,7 +1,7 @@
 """The types and limits of the settings. Their defaults and meanings are in `conf/`."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -123,6 +123,11 @@ class EarlyStopping(Section):
     min_delta: NonNegativeFloat
 
 
+class Glue(Section):
+    dir: str | None
+    hub: str
+
+
 class Settings(Section):
     seed: int
     run_dir: Place | None
@@ -130,6 +135,7 @@ class Settings(Section):
     ckpt_path: Place | None
     timeout_s: PositiveFloat
     tasks: dict[str, TaskSpec]
+    glue: Glue
     model: Model
     mixing: Mixing
     data: Data
@@ -140,6 +146,10 @@ class Settings(Section):
     early_stopping: EarlyStopping
     loggers: dict[str, dict[str, Any]]
     callbacks: dict[str, dict[str, Any]]
+
+    def changed(self, **sections: Any) -> Self:
+        """A copy with some keys changed, as in `changed(seed=1, trainer={"max_steps": 5})`."""
+        return self.model_validate(_merged(self.model_dump(), sections))
 
     def decisive(self) -> dict[str, Any]:
         """The settings that affect the result, by dotted key. Files count by their content instead."""
@@ -155,7 +165,17 @@ class Settings(Section):
 
 
 _INDIFFERENT = {
-    *("run_dir", "ckpt_path", "init_from", "timeout_s", "strategy", "loggers", "callbacks", "optim.fused"),
+    *(
+        "run_dir",
+        "ckpt_path",
+        "init_from",
+        "timeout_s",
+        "glue",
+        "strategy",
+        "loggers",
+        "callbacks",
+        "optim.fused",
+    ),
     *("model.gradient_checkpointing", "model.packed", "model.attention", "model.compile"),
     *("data.root", "data.micro_batch_size", "data.num_workers", "data.cache_dir"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.log_every_n_steps"),
@@ -170,3 +190,9 @@ def _flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in tree.items():
         flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
+
+
+def _merged(tree: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    return tree | {
+        key: _merged(tree[key], new) if isinstance(new, dict) else new for key, new in changes.items()
+    }

@@ -97,7 +97,7 @@ def _tidy(word: str, multirun: bool) -> str:
             and value[0] in "'\""
             and not override.is_sweep_override()
         )
-        special = key != "text" and (value == "null" or value.startswith("${"))
+        special = key not in ("text", "pair") and (value == "null" or value.startswith("${"))
         return word if quoted or special else setting(key, value)
     if override.is_sweep_override():
         if value == "," or "/" in value:

@@ -44,9 +44,7 @@ def settings_from(arguments: Arguments, schema: type[S], base: dict[str, Any] | 
             encoder = read_manifest(find_model(settings.init_from))["encoder"]
         except InputError as error:
             raise InputError(f"init_from: {error}") from None
-        settings = settings.model_copy(
-            update={"model": settings.model.model_copy(update={"encoder": encoder})}
-        )
+        settings = settings.changed(model={"encoder": encoder})
     return settings
 
 

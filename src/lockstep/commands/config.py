@@ -17,17 +17,17 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lockstep.commands.arguments import Arguments
+from lockstep.commands.resolvers import PACKAGE, register_resolvers
 from lockstep.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
 
-PACKAGE = Path(__file__).parents[1]
 CONF = (
     PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] / "conf"
 )  # a wheel, or a checkout
 GROUPS = sorted(folder.name for folder in CONF.iterdir() if folder.is_dir())
 
-OmegaConf.register_new_resolver("example", lambda name: str(PACKAGE / "examples" / name), replace=True)
+register_resolvers()
 
 
 def compose(arguments: Arguments, base: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -76,7 +76,7 @@ def _strategy(settings: Settings, ranks: Ranks) -> Strategy:
     if ranks.size == 1:
         return SingleDeviceStrategy(ranks.device)
     # Looking for unused parameters also keeps DDP's buckets fixed, and so the order of its sums.
-    return DDPStrategy(find_unused_parameters=True, gradient_as_bucket_view=True, broadcast_buffers=False)
+    return DDPStrategy(find_unused_parameters=True, gradient_as_bucket_view=True)
 
 
 def _loggers(settings: Settings, run_dir: Path) -> list[Logger]:

@@ -10,6 +10,7 @@ from functools import partial
 from lockstep.errors import InputError
 from lockstep.report.terminal import QUIET, quiet_libraries, set_up_messages
 from lockstep.runtime import signals
+from lockstep.runtime.allocator import reuse_freed_memory
 from lockstep.runtime.layout import Layout, find_layout, launched_size
 from lockstep.runtime.processes import supervise
 from lockstep.runtime.watchdog import SLOW_START
@@ -77,6 +78,8 @@ def _rank(work: str, settings: Settings, layout: Layout) -> int:
         ranks.join(settings.timeout_s * (SLOW_START if settings.model.compile else 2))
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(ranks.cpus, torch.get_num_threads()))
+    if not layout.cuda:
+        reuse_freed_memory()
     code = function(settings, ranks)
     ranks.part()
     return code or 0

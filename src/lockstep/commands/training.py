@@ -28,11 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def train(settings: Settings, ranks: Ranks) -> None:
-    if settings.strategy.name == "deepspeed":
-        ranks.on_all(lambda: load_deepspeed(ranks.layout.cuda))
-    torch.manual_seed(settings.seed % 2**63)  # for users' own code; Lockstep's draws are all keyed
-    job = ranks.in_turn(lambda: assemble(settings))
-    _agree(job, settings, ranks)
+    job = prepare(settings, ranks)
     run_dir = ranks.on_first(lambda: settings.run_dir or run_folder.default_run_dir(settings.model_dump()))
     with ExitStack() as held:
         if ranks.on_first(lambda: run_folder.claim(run_dir, job.identity, held)):
@@ -45,6 +41,15 @@ def train(settings: Settings, ranks: Ranks) -> None:
             if not checkpoint.get("finished"):
                 fit(job, settings, ranks, run_dir, checkpoint, watchdog)
             _finish(job, settings, ranks, run_dir, watchdog)
+
+
+def prepare(settings: Settings, ranks: Ranks) -> Job:
+    if settings.strategy.name == "deepspeed":
+        ranks.on_all(lambda: load_deepspeed(ranks.layout.cuda))
+    torch.manual_seed(settings.seed % 2**63)  # for users' own code; Lockstep's draws are all keyed
+    job = ranks.in_turn(lambda: assemble(settings))
+    _agree(job, settings, ranks)
+    return job
 
 
 def _agree(job: Job, settings: Settings, ranks: Ranks) -> None:

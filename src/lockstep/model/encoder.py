@@ -12,6 +12,7 @@ from transformers import AutoModel
 from lockstep.data.batch import Batch, Example
 from lockstep.errors import InputError
 from lockstep.model import packing
+from lockstep.model.dropout import speed_up_dropout
 from lockstep.model.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class Encoder(nn.Module):
             self.model.pooler = None  # each head has its own copy
         if pretrained.weights and (missing := missing & dict(self.model.named_parameters()).keys()):
             raise InputError(f"model.encoder: {pretrained.name!r} has no weights for {min(missing)}.")
+        speed_up_dropout(self.model)
         self.family = pretrained.config.model_type
         takes_types = "token_type_ids" in inspect.signature(self.model.forward).parameters
         self.uses_types = (

@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from lockstep.data.batch import Batch
+from lockstep.model.dropout import draws_fast, dropout
 
 ATTENTION = "lockstep_packed"
 FAMILIES = {"bert", "roberta", "xlm-roberta", "camembert", "distilbert", "electra", "albert"}
@@ -50,9 +51,20 @@ class GroupedAttention:
         outputs = []
         for group, shape, mask in zip(groups, self.shapes, self.masks, strict=True):
             query, key, value = (part.unflatten(0, shape).transpose(1, 2) for part in group)
-            output = scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
+            outputs.append(_attend(query, key, value, mask, dropout, scale).transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self.gather)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, scale: float | None
+) -> Tensor:
+    if not (p and draws_fast(query)):
+        return scaled_dot_product_attention(query, key, value, mask, p, scale=scale)
+    # With dropout torch has no fused kernel for the CPU, and spelling it out allows the faster mask.
+    scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.transpose(2, 3)
+    if mask is not None:
+        scores = scores + torch.zeros_like(mask, dtype=scores.dtype).masked_fill_(~mask, -torch.inf)
+    return dropout(scores.softmax(-1), p) @ value
 
 
 class FlashAttention:

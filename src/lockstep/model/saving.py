@@ -29,6 +29,8 @@ def save_description(network: Network, folder: Path, seed: int) -> None:
         name: {
             "spec": task.spec.model_dump(mode="json", exclude_defaults=True),
             "labels": task.labels,
+            "metric": task.metric,
+            "higher_is_better": task.higher_is_better,
             "survey": asdict(replace(task.survey, first_seen={})),
             "max_length": task.max_length,
         }

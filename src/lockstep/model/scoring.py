@@ -73,9 +73,10 @@ def standing(scores: Scores, tasks: Iterable[Task]) -> tuple[float, float] | Non
     merits, losses = [], []
     for task in tasks:
         if sets := [values for name, values in scores.items() if task_of(name) == task.name]:
-            lower = task.metric == "loss" or task.metrics()[task.metric].higher_is_better is False
             values = [each[task.metric] for each in sets]
-            merits.append(sum(1 / (1 + v) if lower else v for v in values if v is not None) / len(sets))
+            merits.append(
+                sum(v if task.higher_is_better else 1 / (1 + v) for v in values if v is not None) / len(sets)
+            )
             losses.append(sum(each["loss"] or 0.0 for each in sets) / len(sets))
     return (sum(merits) / len(merits), -sum(losses) / len(losses)) if merits else None
 

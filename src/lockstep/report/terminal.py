@@ -6,7 +6,8 @@ import re
 import sys
 import warnings
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ _NOISE = (
     ".*The `srun` command is available on your system but is not used.*",
     ".*Experiment logs directory .* exists and is not empty.*",
     ".*GPU available but not used.*",
-    ".*TypedStorage is deprecated.*",
+    ".*`torch.distributed.\\w+` is deprecated.*",
 )
 
 
@@ -56,6 +57,16 @@ def set_up_messages(rank: int) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def quiet_libraries() -> None:

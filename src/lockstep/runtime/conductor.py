@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from lockstep.errors import LockstepError
+from lockstep.errors import Exit, LockstepError
 from lockstep.mixing import MicroBatch, Plan
 from lockstep.model.module import MultiTaskModule, flatten
 from lockstep.model.scoring import standing
@@ -145,7 +145,7 @@ class Conductor(Callback):
         )
         if stop == signal.SIGUSR1 and (job := slurm_job()):
             self.ranks.on_first(lambda: _requeue(job))
-        raise signals.Interrupted(stop)
+        raise Exit(128 + stop)
 
 
 def _requeue(job: str) -> None:

@@ -67,6 +67,7 @@ class Ledger:
         self.steps += steps
         self.seconds += seconds
         speed = {
+            "speed/seconds": seconds,
             "speed/tokens_per_s": sum(entry.tokens for entries, _ in pooled for entry in entries) / seconds,
             "speed/data_wait": max(
                 sum(entry.wait_s for entry in entries) / spent for entries, spent in pooled
@@ -92,7 +93,13 @@ class Ledger:
             logger.log_metrics({key: value for key, value in row.items() if key != "step"}, int(row["step"]))
 
     def audit(self) -> dict[str, Any]:
-        return {"steps": dict(self.steps), "ranks": self.per_rank, "train_s": self.seconds}
+        validations = sum("lr" not in row for row in self.history)
+        return {
+            "steps": dict(self.steps),
+            "ranks": self.per_rank,
+            "train_s": self.seconds,
+            "validations": validations,
+        }
 
     def load(self, audit: dict[str, Any], history: list[dict[str, float]]) -> None:
         """Log the history again, so that the logs hold each step once however often the run was cut."""

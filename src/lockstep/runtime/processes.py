@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from typing import Any, NoReturn
 
-from lockstep.errors import InputError, LockstepError
+from lockstep.errors import Exit, InputError, LockstepError
 from lockstep.runtime import signals
 
 GRACE_S = 3  # for the other ranks to print their side of a fault
@@ -28,8 +28,8 @@ def exit_code(work: Callable[[], int | None], rank: int = 0) -> int:
     """Do `work`, and turn its failure into a message: short for known causes, a traceback for bugs."""
     try:
         return work() or 0
-    except signals.Interrupted as stop:
-        return 128 + stop.number
+    except Exit as stop:
+        return stop.code
     except LockstepError as error:
         if rank and (error.on_all_ranks or isinstance(error, InputError)):
             time.sleep(FIRST_RANK_S)  # the launcher ends this rank first if rank 0 said the same

@@ -24,13 +24,6 @@ _received_at = 0.0
 _deferred = False
 
 
-class Interrupted(Exception):
-    """All ranks have agreed to stop, and the run is saved."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
 def _note(number: int, _: Any) -> None:
     global _received, _received_at
     # One Ctrl-C can arrive twice, from the terminal and from the launcher.

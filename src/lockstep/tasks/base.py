@@ -83,6 +83,11 @@ class Task(ABC):
         """The factor and offset that turn the head's output into the users' units."""
         return 1.0, 0.0
 
+    @property
+    def higher_is_better(self) -> bool:
+        """Of the main metric."""
+        return self.metric != "loss" and self.metrics()[self.metric].higher_is_better is not False
+
     def check_labels(self, found: Survey) -> list[str]:
         """Refuse a source with labels that the task lacks, or return warnings about it."""
         for label in found.counts:

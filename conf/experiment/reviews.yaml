@@ -1,0 +1,10 @@
+# @package _global_
+# Long texts from a CSV with the columns review and sentiment: tasks.reviews.train=my.csv
+defaults:
+  - override /task: reviews
+
+data:
+  max_length: 512
+  micro_batch_size: 8
+trainer:
+  max_epochs: 3

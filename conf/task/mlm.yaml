@@ -1,0 +1,7 @@
+# @package _global_
+tasks:
+  mlm:
+    kind: mlm
+    train: train.txt
+    val: valid.txt
+    streaming: true

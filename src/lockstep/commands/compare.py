@@ -1,0 +1,105 @@
+"""Find out whether mixing helps or hurts each task. It takes the settings that `train` takes.
+
+  lockstep compare task=mixed 'seeds=[0,1,2]' run_dir=outputs/compare [then_alone=true]
+
+For each seed it trains the mix, and each task alone for as many steps as that task got in the mix.
+`then_alone` adds a third side: the mix's model, trained on for that many steps on the one task.
+Repeating the command reuses finished runs and continues the rest.
+"""
+
+import logging
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from lockstep.commands.arguments import Arguments
+from lockstep.commands.checking import settings_from
+from lockstep.commands.launch import launch_apart
+from lockstep.commands.train import TRAIN
+from lockstep.errors import Exit, InputError
+from lockstep.files import read_json
+from lockstep.model.manifest import read_manifest
+from lockstep.runtime.run_folder import digest
+from lockstep.settings import Settings
+
+log = logging.getLogger(__name__)
+
+OWN_KEYS = {"seeds", "then_alone"}
+
+
+class CompareSettings(Settings):
+    seeds: Annotated[  # a list, or how many
+        list[int],
+        Field(min_length=1),
+        BeforeValidator(lambda seeds: range(seeds) if isinstance(seeds, int) else seeds),
+    ] = Field(default=[0, 1, 2])
+    then_alone: bool = False
+
+
+def run(arguments: Arguments) -> int:
+    asked = settings_from(arguments, CompareSettings)
+    base = Settings.model_validate(asked.model_dump(exclude=OWN_KEYS))
+    names = [name for name, spec in base.tasks.items() if spec.val is not None and spec.prob != 0]
+    if len(base.tasks) < 2 or not names:
+        raise InputError("compare needs a mix of two or more tasks, at least one of them with a `val` set.")
+    sources = {name: [spec.train, spec.val] for name, spec in base.tasks.items()}
+    folder = base.run_dir or Path("outputs", f"compare-{digest([base.decisive(), sources])}").absolute()
+    results = []
+    for seed in dict.fromkeys(asked.seeds):
+        mix = _train(base.changed(seed=seed, run_dir=folder / f"mixed-seed{seed}"))
+        for name in names:
+            results.append(_result(name, "mixed", seed, mix))
+            alone = _alone(base.changed(seed=seed), name, mix)
+            results.append(
+                _result(
+                    name, "alone", seed, _train(alone.changed(run_dir=folder / f"{name}-alone-seed{seed}"))
+                )
+            )
+            if asked.then_alone:
+                after = alone.changed(run_dir=folder / f"{name}-after-seed{seed}", init_from=mix)
+                results.append(_result(name, "mixed, then alone", seed, _train(after), earlier=mix))
+    from lockstep.report.comparison import show_comparison
+
+    show_comparison(results, folder)
+    return 0
+
+
+def _train(settings: Settings) -> Path:
+    """A finished run is opened too, so that changed settings or data are refused rather than reused."""
+    assert settings.run_dir
+    finished = (settings.run_dir / "metrics.json").exists()
+    log.info(f"{'Reusing' if finished else 'Training'} {settings.run_dir}")
+    if code := launch_apart(TRAIN, settings, quiet=True):
+        raise Exit(code)
+    return settings.run_dir
+
+
+def _alone(base: Settings, name: str, mix: Path) -> Settings:
+    """The task gets the batches that it got in the mix, and about as many validations to choose from."""
+    audit = read_json(mix / "audit.json")
+    if not (steps := audit["steps"].get(name)):
+        raise InputError(f"{name} got no steps in the mix. Train for longer, or raise its prob.")
+    interval = math.ceil(steps / max(1, audit["validations"]))
+    alone = base.model_copy(update={"tasks": {name: base.tasks[name]}})
+    return alone.changed(
+        tasks={name: {"prob": None}}, trainer={"max_steps": steps, "val_check_interval": interval}
+    )
+
+
+def _result(name: str, side: str, seed: int, run_dir: Path, earlier: Path | None = None) -> dict[str, Any]:
+    saved = read_manifest(run_dir / "model")["tasks"][name]
+    sets = read_json(run_dir / "metrics.json")["val"].items()
+    scores = [values[saved["metric"]] for key, values in sets if key.partition("/")[0] == name]
+    steps = [read_json(run / "audit.json")["steps"] for run in (run_dir, earlier) if run]
+    return {
+        "task": name,
+        "side": side,
+        "seed": seed,
+        "metric": saved["metric"],
+        "higher_is_better": saved["higher_is_better"],
+        "score": None if None in scores else sum(scores) / len(scores),
+        "own_steps": sum(each[name] for each in steps),
+        "all_steps": sum(sum(each.values()) for each in steps),
+    }

@@ -1,0 +1,171 @@
+"""One rank's part of `doctor`. Its trials run the real training loop, on the layout and on one process."""
+
+import logging
+import math
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lockstep.commands.assembly import Job, assemble
+from lockstep.commands.fitting import fit
+from lockstep.commands.training import prepare
+from lockstep.data.inspection import Verdict, inspect_data
+from lockstep.report.overview import show_overview
+from lockstep.report.terminal import show_table, silenced
+from lockstep.runtime.checkpoints import LAST, load_checkpoint
+from lockstep.runtime.ranks import Ranks
+from lockstep.runtime.watchdog import Watchdog
+from lockstep.settings import Mixing, Settings
+
+log = logging.getLogger(__name__)
+
+WARM_STEPS, TIMED_STEPS = 3, 9
+FLOAT32_FAMILIES = {"modernbert"}  # they compute partly in float32 whatever the precision
+
+
+def diagnose(settings: Settings, ranks: Ranks) -> int:
+    job = prepare(settings, ranks)
+    show_overview(job.splits, job.plan)
+    verdicts = ranks.on_first(lambda: list(inspect_data(job.splits)))
+    settings = settings.changed(early_stopping={"patience": None}, checkpoint={"every_n_steps": None})
+    settings = settings.model_copy(update={"loggers": {}, "callbacks": {}})
+    log.info(f"Comparing a few steps on one process and on {_layout_name(ranks)}.")
+    verdicts += _compare_weights(settings, ranks, job)
+    log.info("Timing them.")
+    verdicts += _compare_speed(settings, ranks, job)
+    verdicts.append(
+        Verdict("ok", "caches", f"the encoder is on disk, and the tokens are in {settings.data.cache_dir}")
+    )
+    show_table("Findings", ["", "check", "finding"], verdicts, text_columns=3)
+    faults = sum(verdict.level == "FAULT" for verdict in verdicts)
+    log.info(f"{faults} fault{'s' * (faults > 1)} to fix before training." if faults else "No faults.")
+    return int(faults > 0 and ranks.rank == 0)
+
+
+def _layout_name(ranks: Ranks) -> str:
+    return f"{ranks.size} ranks" if ranks.size > 1 else "micro-batches"
+
+
+def _trial(settings: Settings, ranks: Ranks) -> dict[str, Any]:
+    """Train in a scratch folder. Rank 0 gets the last checkpoint."""
+    with silenced(), tempfile.TemporaryDirectory() as folder:
+        job = ranks.in_turn(lambda: assemble(settings))
+        with Watchdog(settings.timeout_s, ranks.rank, ranks.size) as watchdog:
+            fit(job, settings, ranks, Path(folder), {}, watchdog)
+        return load_checkpoint(Path(folder) / LAST) if ranks.rank == 0 else {}
+
+
+def _trial_alone(settings: Settings, ranks: Ranks) -> dict[str, Any]:
+    layout = replace(ranks.layout, devices=1, nodes=1, node=0, local_rank=0, gpus=ranks.layout.gpus[:1])
+    alone, threads = Ranks(layout), torch.get_num_threads()
+    torch.set_num_threads(alone.cpus)
+    try:
+        return _trial(settings.changed(strategy={"name": "auto"}), alone)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _compare_weights(settings: Settings, ranks: Ranks, job: Job) -> list[Verdict]:
+    deepspeed = settings.strategy.name == "deepspeed"
+    tolerance = 1e-4 if deepspeed or job.network.encoder.family in FLOAT32_FAMILIES else 1e-9
+    steps = max(4, 2 * len(job.plan.active))
+    exact = settings.changed(
+        model={"dropout": 0.0, "attention": "grouped", "compile": None},
+        data={"batch_size": 2 * ranks.size + 3},  # small, and it does not divide
+        tasks={
+            name: {"prob": None if name in job.plan.active else 0.0, "batch_size": None}
+            for name in settings.tasks
+        },
+        trainer={
+            "precision": "32-true" if deepspeed else "64-true",
+            "max_steps": steps,
+            "val_check_interval": steps,
+        },
+    ).changed(trainer={"limit_val_batches": 2, "log_every_n_steps": 1})
+    exact = exact.model_copy(update={"mixing": Mixing(policy="round_robin")})  # so that every task is tried
+    split = _trial(exact if ranks.size > 1 else exact.changed(data={"micro_batch_size": 2}), ranks)
+
+    def judge() -> Iterator[Verdict]:
+        whole = _trial_alone(exact.changed(data={"micro_batch_size": 16, "num_workers": 0}), ranks)
+        gap = max(
+            float((weight - whole["state_dict"][name]).abs().max())
+            for name, weight in split["state_dict"].items()
+        )
+        finding = f"one process and {_layout_name(ranks)} differ by {gap:.0e} after {steps} steps"
+        yield Verdict("ok" if gap <= tolerance else "FAULT", "weights", f"{finding} (limit {tolerance:.0e})")
+        losses = (
+            (key, value, other.get(key, math.nan))
+            for row, other in zip(whole["history"], split["history"], strict=True)
+            for key, value in row.items()
+            if key.endswith("/loss")
+        )
+        for key, one, many in losses:
+            if not math.isclose(one, many, rel_tol=10 * tolerance, abs_tol=tolerance):
+                cause = "a kind's loss must be a sum over examples, and must not depend on the others in the batch"
+                yield Verdict(
+                    "FAULT", "losses", f"{key} is {one:.6g} on one process and {many:.6g} split: {cause}"
+                )
+                return
+        yield Verdict("ok", "losses", "equal in training and validation")
+
+    return ranks.on_first(lambda: list(judge()))
+
+
+def _compare_speed(settings: Settings, ranks: Ranks, job: Job) -> list[Verdict]:
+    options = {"max_steps": WARM_STEPS + TIMED_STEPS, "limit_val_batches": 0, "log_every_n_steps": WARM_STEPS}
+    timed = settings.changed(trainer=options)
+    many = _trial(timed, ranks)
+    exchange_s = _exchange_time(job, ranks)
+
+    def judge() -> Verdict:
+        speed, wait = _pace(many)
+        finding = f"{speed:,.0f} tokens/s"
+        if ranks.size > 1:
+            per_device = settings.data.micro_batch_size or math.ceil(settings.data.batch_size / ranks.size)
+            alone = timed.changed(data={"micro_batch_size": per_device}) if ranks.layout.cuda else timed
+            finding += f", a speed-up of {speed / _pace(_trial_alone(alone, ranks))[0]:.2f} over one process"
+        loads = [rank["tokens"] for rank in many["audit"]["ranks"]]
+        exchange = exchange_s * speed * options["max_steps"] / sum(loads)
+        limits = {
+            f"waiting for data ({wait:.0%} of the time): raise data.num_workers": wait,
+            f"exchanging gradients ({exchange:.0%} of a step): raise data.batch_size": exchange,
+            "uneven loads: give each rank more rows": 1 - sum(loads) / (len(loads) * max(loads)),
+        }
+        limit, share = max(limits.items(), key=lambda item: item[1])
+        if ranks.size > 1 and not ranks.layout.cuda and ranks.layout.nodes == 1:
+            limit = "the cores, which CPU ranks only divide" + (f", and {limit}" if share > 0.15 else "")
+        elif share <= 0.15:
+            limit = "computation"
+        return Verdict("warning" if share > 0.15 else "ok", "speed", f"{finding}; limited by {limit}")
+
+    return [ranks.on_first(judge)]
+
+
+def _pace(checkpoint: dict[str, Any]) -> tuple[float, float]:
+    """Tokens per second and the share of time spent waiting for data, after the warm-up."""
+    rows = checkpoint["history"][1:]
+    speed, wait = (
+        sum(row[key] for row in rows) / len(rows) for key in ("speed/tokens_per_s", "speed/data_wait")
+    )
+    return speed, wait
+
+
+def _exchange_time(job: Job, ranks: Ranks) -> float:
+    if ranks.size == 1:
+        return 0.0
+    gradients = torch.zeros(
+        sum(parameter.numel() for parameter in job.network.parameters()), device=ranks.device
+    )
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        dist.all_reduce(gradients)
+        gradients[0].item()
+        times.append(time.perf_counter() - start)
+    return min(times)

@@ -1,0 +1,25 @@
+"""Score a saved model.
+
+  lockstep evaluate run_dir=R [split=val] [output=F.json] [trainer.devices=4]
+  lockstep evaluate run_dir=R split=test tasks.intent.test=new.csv
+
+`split` is val, test or train. `output` is shaped like metrics.json.
+"""
+
+from typing import Literal
+
+from lockstep.commands.arguments import Arguments
+from lockstep.commands.launch import launch
+from lockstep.commands.saved import SavedSettings, check_output, saved_settings
+from lockstep.settings import Place
+
+
+class EvaluateSettings(SavedSettings):
+    split: Literal["train", "val", "test"] = "val"
+    output: Place | None = None
+
+
+def run(arguments: Arguments) -> int:
+    settings = saved_settings(arguments, EvaluateSettings)
+    check_output(settings.output)
+    return launch("lockstep.commands.inference:evaluate", settings)

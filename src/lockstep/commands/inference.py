@@ -1,0 +1,132 @@
+"""One rank's part of `evaluate` and `predict`."""
+
+import json
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TextIO
+
+from lockstep.commands.assembly import loading, place, preparer
+from lockstep.commands.evaluate import EvaluateSettings
+from lockstep.commands.predict import PredictSettings
+from lockstep.commands.saved import SavedSettings, check_output
+from lockstep.data.feeds import StreamFeed
+from lockstep.data.prepare import source_for
+from lockstep.data.selection import Selection
+from lockstep.errors import InputError
+from lockstep.files import replacing, write_json
+from lockstep.model.network import Network
+from lockstep.model.predictor import predict_inputs
+from lockstep.model.saving import load_network, saved_facts
+from lockstep.model.scoring import infer
+from lockstep.report.findings import examine
+from lockstep.report.terminal import show_scores
+from lockstep.runtime.ranks import Ranks
+from lockstep.runtime.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+LOCATING = ("train", "val", "test", "text", "label", "batch_size", "streaming", "encoding")
+READING = ("format", "delimiter", "quoting", "header")
+
+
+def _network(settings: SavedSettings, ranks: Ranks) -> Network:
+    """The saved network, with its tasks reading from wherever the settings now say."""
+    network = load_network(settings.model_dir)
+    for name, spec in settings.tasks.items():
+        if name not in network.tasks:
+            raise InputError(f"tasks.{name}: the saved model has no such task.")
+        task = network.tasks[name]
+        for key, value in spec:
+            if key not in LOCATING + READING and value != getattr(task.spec, key):
+                raise InputError(f"tasks.{name}.{key} was fixed by training, and cannot be changed here.")
+        if len(spec.text_columns) != len(task.spec.text_columns) and task.head == "sequence":
+            raise InputError(
+                f"tasks.{name}.text: the task was trained on {len(task.spec.text_columns)} column(s)."
+            )
+        task.spec = spec
+    return place(network, settings, ranks)
+
+
+def evaluate(settings: EvaluateSettings, ranks: Ranks) -> None:
+    network = ranks.on_all(lambda: _network(settings, ranks))
+
+    def read() -> Any:
+        splits = preparer(settings).splits(
+            {name: network.tasks[name] for name in settings.tasks}, (settings.split,)
+        )
+        if not splits[settings.split]:
+            raise InputError(
+                f"No task has a {settings.split} set. Give one with tasks.NAME.{settings.split}=FILE."
+            )
+        check_output(
+            settings.output,
+            tuple(f for feed in splits[settings.split].values() for f in feed.rows.source.files),
+        )
+        return splits
+
+    splits = ranks.in_turn(read)
+    with Watchdog(settings.timeout_s, ranks.rank, ranks.size) as watchdog:
+        scores, _ = examine(
+            network, splits, loading(settings, ranks), settings.trainer.precision, ranks, watchdog
+        )
+    metrics = {"step": (saved_facts(settings.model_dir) or {})["step"], **scores}
+    show_scores(metrics)
+    if output := settings.output:
+        ranks.on_first(lambda: write_json(output, metrics))
+
+
+def predict(settings: PredictSettings, ranks: Ranks) -> None:
+    network = ranks.on_all(lambda: _network(settings, ranks))
+    name = str(settings.name)
+    if settings.text is None:
+        results = _file_results(
+            network, ranks.in_turn(lambda: _input_feed(network, settings)), settings, ranks
+        )
+    else:
+        typed = settings.text if settings.pair is None else (settings.text, settings.pair)
+        results = iter(ranks.on_first(lambda: predict_inputs(network, name, [typed])))
+    with ExitStack() as stack:
+        stream: TextIO = sys.stdout
+        if settings.output and ranks.rank == 0:
+            stream = stack.enter_context(
+                stack.enter_context(replacing(settings.output)).open("w", encoding="utf-8")
+            )
+        for result in results:
+            if ranks.rank == 0:
+                stream.write(json.dumps(result) + "\n")
+    if settings.output:
+        log.info(f"The predictions are in {settings.output}")
+
+
+def _input_feed(network: Network, settings: PredictSettings) -> StreamFeed:
+    """The input is read as a stream, so it may be of any size and leaves nothing in the cache."""
+    task = network.tasks[str(settings.name)]
+    # The training file's format says nothing about this one, unless they are files of one type.
+    alike = (
+        isinstance(task.spec.train, str) and Path(task.spec.train).suffix == Path(str(settings.input)).suffix
+    )
+    spec = task.spec.model_copy(
+        update={key: None for key in READING if not alike and key not in settings.reader_keys}
+    )
+    roots = [Path.cwd(), settings.data.root]  # a typed path is first looked for where it was typed
+    root = next((root for root in roots if (root / str(settings.input)).exists()), roots[0])
+    rows = Selection(source_for(spec, settings.input, root), tuple(task.input_fields(spec)), unlabelled=True)
+    check_output(settings.output, rows.source.files)
+    return StreamFeed(task, rows, rows.survey(type(task)))
+
+
+def _file_results(
+    network: Network, feed: StreamFeed, settings: PredictSettings, ranks: Ranks
+) -> Iterator[dict[str, Any]]:
+    """On rank 0, every row's result in order. The other ranks work and yield nothing."""
+    with Watchdog(settings.timeout_s, ranks.rank, ranks.size) as watchdog:
+        batches = watchdog.following(loading(settings, ranks).in_order({feed.task.name: feed}), "predicting")
+        for batch, logits in infer(network, batches, settings.trainer.precision):
+            decoded = zip(batch.ids, feed.task.decode(logits, batch.data), batch.data.examples, strict=False)
+            mine = {row: result | {"line": example.line} for row, result, example in decoded}
+            everyone = {row: result for part in ranks.collect(mine) for row, result in part.items()}
+            watchdog.beat("writing predictions", slow=True)  # whatever reads the output may be slow
+            yield from (everyone[row] for row in sorted(everyone))
