@@ -86,6 +86,8 @@ class Selection:
                 if name not in counts:
                     found.first_seen[name] = row.where
                 counts[name] += 1
+            for trait in kind.traits_of(label):
+                found.traits[trait] = found.traits.get(trait, 0) + 1
             if len(counts) > MAX_LABELS:
                 raise InputError(
                     f"{row.where}: more than {MAX_LABELS:,} different labels, which is the limit. "

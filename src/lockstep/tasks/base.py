@@ -28,6 +28,7 @@ class Survey:
     skipped: int = 0  # rows with an empty label
     counts: dict[str, int] = field(default_factory=dict)  # how often each label occurs
     first_seen: dict[str, str] = field(default_factory=dict)  # each label's first file and line
+    traits: dict[str, int] = field(default_factory=dict)  # how many rows have each of the kind's traits
     mean: float = 0.0  # of labels that are numbers
     std: float = 0.0
 
@@ -72,6 +73,11 @@ class Task(ABC):
     def labels_in(cls, label: Any) -> Iterable[str]:
         """The names that one row's label adds to the task's labels."""
         return [label] if isinstance(label, str) else label if isinstance(label, list) else []
+
+    @classmethod
+    def traits_of(cls, label: Any) -> Iterable[str]:
+        """Facts about one row's label that the survey should count."""
+        return []
 
     @property
     def outputs(self) -> int:

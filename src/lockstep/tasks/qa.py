@@ -16,7 +16,7 @@ from torchmetrics.functional.text import squad
 from lockstep.data.batch import Batch, Example
 from lockstep.data.rows import Field, Row, Shape
 from lockstep.errors import InputError
-from lockstep.tasks.base import Survey, Task
+from lockstep.tasks.base import Task
 from lockstep.tasks.spec import TaskSpec
 
 UNANSWERABLE = "unanswerable"
@@ -70,14 +70,15 @@ class QuestionAnswering(Task):
 
     @classmethod
     def labels_in(cls, label: Any) -> Iterable[str]:
+        return []
+
+    @classmethod
+    def traits_of(cls, label: Any) -> Iterable[str]:
         return [] if label else [UNANSWERABLE]
 
     @property
     def outputs(self) -> int:
         return 2
-
-    def check_labels(self, found: Survey) -> list[str]:
-        return []
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         questions = self.tokenizer.pieces([row.values[0] for row in rows])
@@ -151,7 +152,7 @@ class QuestionAnswering(Task):
                 first, last = divmod(int(spans.argmax()), len(spans))
                 best = float(spans.max())
                 answer = note["context"][note["offsets"][start + first][0] : note["offsets"][start + last][1]]
-        if UNANSWERABLE in self.survey.counts and nowhere > best:
+        if UNANSWERABLE in self.survey.traits and nowhere > best:
             best, answer = nowhere, ""
         return {"prediction": answer.strip(), "score": math.exp(best)}
 

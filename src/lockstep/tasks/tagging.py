@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,19 +15,26 @@ from lockstep.data.rows import Field, Row, Shape
 from lockstep.errors import InputError
 from lockstep.tasks.base import Survey, Task
 from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.tag_paths import allowed_moves, best_path, may_follow
 from lockstep.tasks.tag_scores import TagAccuracy, TagF1
 
 UNSEEN = -100  # a tag that training never had: no loss, and scored as missed
+OPENS_INSIDE = "opens an entity with I-"
+NOISE = 0.01  # share of sentences that may do so by mistake
 
 
 class Tagging(Task):
     head = "token"
     label_shape = Shape.TAGS
+    default_options: ClassVar = {"constrained": True}
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.weights = self.class_weights()
         self.entities = all(re.fullmatch(r"O|[BIES](-.+)?", tag) for tag in self.labels)
+        # Files in which entities may open with I- (the older IOB1 scheme) have no rule to keep.
+        strict = self.entities and self.survey.traits.get(OPENS_INSIDE, 0) <= NOISE * self.survey.rows
+        self.moves = allowed_moves(self.labels) if strict and self.options["constrained"] else None
         self.metric = self.spec.metric or ("f1" if self.entities else "accuracy")
 
     @classmethod
@@ -35,6 +42,10 @@ class Tagging(Task):
         if len(spec.text_columns) > 1:
             raise InputError(f"text: {spec.text} names two columns, and tagging reads one.")
         return [Field("text", Shape.WORDS, spec.text_columns[0])]
+
+    @classmethod
+    def traits_of(cls, label: Any) -> Iterable[str]:
+        return [] if all(map(may_follow, ["O", *label], label)) else [OPENS_INSIDE]
 
     def check_labels(self, found: Survey) -> list[str]:
         if found is self.survey:
@@ -78,11 +89,12 @@ class Tagging(Task):
         return cross_entropy(logits, target, weights, ignore_index=UNSEEN, reduction="sum")
 
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
-        scores, tags = (part.split(batch.picks_per_example) for part in logits.softmax(-1).max(-1))
-        return [
-            {"prediction": [self.labels[tag] for tag in sentence.tolist()], "score": score.tolist()}
-            for sentence, score in zip(tags, scores, strict=True)
-        ]
+        results = []
+        for sentence in logits.log_softmax(-1).split(batch.picks_per_example):
+            path = best_path(sentence.numpy(), self.moves)
+            scores = sentence[range(len(path)), path].exp().tolist()
+            results.append({"prediction": [self.labels[tag] for tag in path], "score": scores})
+        return results
 
     def metrics(self) -> dict[str, Metric]:
         return {"f1": TagF1(self.labels, self.entities), "accuracy": TagAccuracy()}
