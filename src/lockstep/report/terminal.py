@@ -30,6 +30,7 @@ _NOISE = (
     ".*The `srun` command is available on your system but is not used.*",
     ".*Experiment logs directory .* exists and is not empty.*",
     ".*GPU available but not used.*",
+    ".*`gradient_checkpointing_enable` is deprecated.*",  # its successor is newer than the oldest release we take
     ".*`torch.distributed.\\w+` is deprecated.*",
 )
 

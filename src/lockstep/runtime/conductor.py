@@ -139,13 +139,15 @@ class Conductor(Callback):
             return
         self.watchdog.beat(f"saving step {self.step}")
         self.keeper.keep_checkpoint(self.step, validation_due=self.validation_due, finished=False)
-        name = signal.Signals(stop).name
+        self.ranks.on_first(lambda: self._take_leave(signal.Signals(stop)))
+        raise Exit(128 + stop)
+
+    def _take_leave(self, stop: signal.Signals) -> None:
         log.info(
-            f"{name}: saved step {self.step}. To continue, repeat the command with run_dir={self.run_dir}"
+            f"{stop.name}: saved step {self.step}. To continue, repeat the command with run_dir={self.run_dir}"
         )
         if stop == signal.SIGUSR1 and (job := slurm_job()):
-            self.ranks.on_first(lambda: _requeue(job))
-        raise Exit(128 + stop)
+            _requeue(job)
 
 
 def _requeue(job: str) -> None:

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: train test lint extras
+
+train: .venv/.core  # make train ARGS='trainer.devices=2'
+	$(BIN)/python -m src.train task=mixed $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src/lockstep
+	$(BIN)/mypy src/*.py
+
+extras: .venv/.core  # DeepSpeed, Weights & Biases, and what the notebooks need
+	$(PIP) --editable '.[deepspeed,wandb,notebooks]'
+
+.venv/.core: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) torch
+	$(PIP) --editable .
+	touch $@
+
+.venv/.dev: .venv/.core
+	$(PIP) --editable '.[dev]'
+	touch $@

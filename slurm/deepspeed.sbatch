@@ -1,0 +1,17 @@
+#!/bin/bash
+# DeepSpeed on several nodes; it needs the deepspeed extra. From the project's root:
+#   sbatch slurm/deepspeed.sbatch task=mixed strategy.stage=2
+# Options of sbatch itself (--partition, --account, --time, ...) go before the file's name.
+#SBATCH --job-name=lockstep
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=4
+#SBATCH --gres=gpu:4
+#SBATCH --cpus-per-task=4
+#SBATCH --time=04:00:00
+#SBATCH --signal=USR1@180
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+# shellcheck source=slurm/train.sh
+source slurm/train.sh strategy=deepspeed "$@"

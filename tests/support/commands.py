@@ -1,0 +1,158 @@
+"""Run the real commands in real processes. Most are forked from one that has done the slow imports."""
+
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).parents[2]
+LIMIT_S = 400
+EXACT = ("trainer.precision=64-true", "model.dropout=0", "checkpoint.select=last")
+
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), str(ROOT)])
+os.environ["OMP_NUM_THREADS"] = "1"
+SERVER = multiprocessing.get_context("forkserver")
+SERVER.set_forkserver_preload(["tests.support.preload"])
+
+
+def _main(argv, cwd, environment, log):
+    from lockstep.commands.cli import main
+
+    os.setsid()
+    os.chdir(cwd)
+    os.environ.update(environment)
+    output = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    main(argv)
+
+
+def wait_for(condition, what):
+    deadline = time.monotonic() + LIMIT_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+class Run:
+    """A command that has started, and its folder."""
+
+    def __init__(self, pid, poll, log, folder):
+        self.pid, self.poll, self.log, self.dir = pid, poll, log, folder
+        self.code = None
+
+    def finish(self, ok=True):
+        try:
+            wait_for(lambda: self.poll() is not None, "the command to end")
+        except AssertionError:
+            for process in self.processes():
+                process.kill()
+            raise AssertionError(f"the command hung:\n{self.output}") from None
+        self.code = self.poll()
+        assert (self.code == 0) == ok, f"exit code {self.code}:\n{self.output}"
+        return self
+
+    def processes(self):
+        """All that is alive of the command's session."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(OSError, psutil.Error):
+                if os.getsid(process.pid) == self.pid and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def assert_nothing_is_left(self):
+        _, alive = psutil.wait_procs(self.processes(), timeout=3)
+        assert not alive or not self.processes()
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    @property
+    def weights(self):
+        return load_file(self.dir / "model" / "model.safetensors")
+
+    @property
+    def metrics(self):
+        return json.loads((self.dir / "metrics.json").read_text())
+
+    @property
+    def audit(self):
+        return json.loads((self.dir / "audit.json").read_text())
+
+
+def gap(first, second):
+    """The largest difference between two sets of weights."""
+    assert first.keys() == second.keys()
+    return max(float((first[name] - second[name]).abs().max()) for name in first)
+
+
+class Commands:
+    def __init__(self, home):
+        self.home = home
+        self.environment = {"LOCKSTEP_CACHE": str(home / "cache")}
+        self.defaults = [f"task={home / 'all.yaml'}", f"model.encoder={home / 'bert'}", "data.batch_size=7"]
+        self.defaults += ["trainer.accelerator=cpu", "trainer.check_val_every_n_epoch=null", "optim.lr=1e-3"]
+
+    def new_folder(self):
+        return self.home / f"run-{uuid.uuid4().hex[:8]}"
+
+    def start(self, *argv, run_dir=None, launcher=None, cwd=None, **environment):
+        """`launcher`, such as `["-m"]`, goes between a new interpreter and `src.<command>`."""
+        argv = [str(word) for word in argv] + [f"run_dir={run_dir}"] * bool(run_dir)
+        environment = self.environment | {key: str(value) for key, value in environment.items()}
+        with tempfile.NamedTemporaryFile(dir=self.home, suffix=".log", delete=False) as file:
+            log = Path(file.name)
+        if launcher is None:
+            child = SERVER.Process(target=_main, args=(argv, cwd or self.home, environment, log))
+            child.start()
+            return Run(child.pid, lambda: child.exitcode, log, run_dir)
+        with log.open("a") as output:
+            process = subprocess.Popen(
+                [sys.executable, *launcher, f"src.{argv[0]}", *argv[1:]],
+                cwd=ROOT,
+                env=os.environ | environment,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        return Run(process.pid, process.poll, log, run_dir)
+
+    def run(self, *argv, ok=True, **options):
+        return self.start(*argv, **options).finish(ok)
+
+    def start_training(self, *overrides, run_dir=None, **options):
+        return self.start(
+            "train", *self.defaults, *overrides, run_dir=run_dir or self.new_folder(), **options
+        )
+
+    def train(self, *overrides, ok=True, **options):
+        return self.start_training(*overrides, **options).finish(ok)
+
+    def tasks(self, *names):
+        return f"task=[{','.join(str(self.home / f'{name}.yaml') for name in names)}]"
+
+    def settings(self, *overrides):
+        from lockstep.commands.arguments import parse
+        from lockstep.commands.checking import settings_from
+        from lockstep.settings import Settings
+
+        words = [*self.defaults, f"data.cache_dir={self.home / 'cache'}", *map(str, overrides)]
+        return settings_from(parse(words, "train", ""), Settings)
+
+    def job(self, *overrides):
+        """The parts of a run, built in this process."""
+        from lockstep.commands.assembly import assemble
+
+        return assemble(self.settings(*overrides))

@@ -1,0 +1,106 @@
+"""Small generated files, one task of every kind.
+
+To hold a kind of your own to the promise, add a row maker to `ROWS` and its task to `TASKS`.
+"""
+
+import json
+import random
+
+COLOURS = ["red", "green", "blue"]
+PLACES = ["paris", "oslo", "lima"]
+FILLER = ["the", "a", "cat", "dog", "walk", "see", "near", "old", "new", "very", "where", "is"]
+WORDS = [*COLOURS, *PLACES, *FILLER]
+TRAIN_ROWS, VAL_ROWS = 17, 23
+
+
+def words(rng, low, high):
+    return [rng.choice(FILLER) + rng.choice(["", "", "s", "ing"]) for _ in range(rng.randint(low, high))]
+
+
+def sentence(rng, *extra):
+    parts = [*words(rng, 1, 7), *extra]
+    return " ".join(rng.sample(parts, len(parts)))
+
+
+def classification(rng, i):
+    return {"text": sentence(rng, COLOURS[i % 3]), "label": COLOURS[i % 3]}
+
+
+def pair(rng, i):
+    return {"a": sentence(rng), "b": sentence(rng, COLOURS[i % 2]), "label": ["no", "yes"][i % 2]}
+
+
+def multilabel(rng, i):
+    labels = [colour for bit, colour in enumerate(COLOURS) if i >> bit & 1]
+    return {"text": sentence(rng, *labels), "label": labels}
+
+
+def regression(rng, i):
+    return {"a": sentence(rng, *["very"] * (i % 5)), "b": sentence(rng), "label": 10 + 1.5 * (i % 5)}
+
+
+def tagging(rng, i):
+    before, after = words(rng, 0, 18), words(rng, 0, 3)
+    entity, tags = (
+        (["new", rng.choice(PLACES)], ["B-LOC", "I-LOC"]) if i % 2 else ([COLOURS[i % 3]], ["B-COL"])
+    )
+    return {"text": [*before, *entity, *after], "label": ["O"] * len(before) + tags + ["O"] * len(after)}
+
+
+def qa(rng, i):
+    before, place = " ".join(words(rng, 1, 22)) + " ", rng.choice(PLACES)
+    answers = [{"text": place, "answer_start": len(before)}]
+    return {"question": "where is?", "context": f"{before}{place} {sentence(rng)}", "answers": answers}
+
+
+def mlm(rng, i):
+    return {"text": " ".join(words(rng, 1, 25))}
+
+
+ROWS = {
+    "colour": classification,
+    "pair": pair,
+    "colours": multilabel,
+    "amount": regression,
+    "places": tagging,
+    "where": qa,
+    "cloze": mlm,
+    "flow": classification,
+}
+TASKS = {
+    "colour": {"kind": "classification", "class_weights": {"red": 3.0}},
+    "pair": {"kind": "classification", "text": ["a", "b"], "loss_weight": 0.5},
+    "colours": {"kind": "multilabel"},
+    "amount": {"kind": "regression", "text": ["a", "b"]},
+    "places": {"kind": "tagging", "max_length": 16, "class_weights": "balanced"},
+    "where": {"kind": "qa", "max_length": 20},
+    "cloze": {"kind": "mlm", "max_length": 16},
+    "flow": {"kind": "classification", "streaming": True, "shuffle_buffer": 5},
+}
+
+
+def rows(name, split):
+    rng = random.Random(f"{name} {split}")
+    return [ROWS[name](rng, i) for i in range(TRAIN_ROWS if split == "train" else VAL_ROWS)]
+
+
+def write_rows(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def write_tasks(path, tasks):
+    path.write_text("# @package _global_\n" + json.dumps({"tasks": tasks}))
+    return path
+
+
+def write(folder):
+    tasks = {}
+    for name, task in TASKS.items():
+        files = {
+            split: str(write_rows(folder / f"{name}.{split}.jsonl", rows(name, split)))
+            for split in ("train", "val")
+        }
+        tasks[name] = task | files
+        write_tasks(folder / f"{name}.yaml", {name: tasks[name]})
+    write_tasks(folder / "all.yaml", tasks)

@@ -1,0 +1,56 @@
+"""Tiny random encoders of every supported family, built offline."""
+
+import torch
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModel, AutoModelForPreTraining, PreTrainedTokenizerFast
+
+from tests.support.corpus import WORDS
+
+SPECIAL = {
+    "pad_token": "[PAD]",
+    "unk_token": "[UNK]",
+    "cls_token": "[CLS]",
+    "sep_token": "[SEP]",
+    "mask_token": "[MASK]",
+}
+VOCABULARY = [*SPECIAL.values(), *WORDS, "##s", "##ing", "?"]
+SIZE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+FAMILIES = {
+    "bert": SIZE,
+    "roberta": SIZE | {"type_vocab_size": 1},
+    "xlm-roberta": SIZE | {"type_vocab_size": 1},
+    "distilbert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 32},
+    "albert": SIZE | {"embedding_size": 8},
+    "xlm": {"emb_dim": 16, "n_layers": 2, "n_heads": 2, "pad_index": 0},
+    "xlnet": {"d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 32},
+    "electra": SIZE | {"embedding_size": 8},
+    "deberta-v2": SIZE
+    | {"pooler_hidden_size": 16, "relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
+    "modernbert": SIZE
+    | {"classifier_pooling": "mean", "local_attention": 8, "cls_token_id": 2, "sep_token_id": 3},
+}
+
+
+def tokenizer(family, lower=True):
+    core = Tokenizer(models.WordPiece({token: i for i, token in enumerate(VOCABULARY)}, unk_token="[UNK]"))
+    core.normalizer = normalizers.BertNormalizer(lowercase=lower)
+    core.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    single, pair = "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1"
+    if family == "xlnet":
+        single, pair = "$A [SEP] [CLS]:2", "$A [SEP] $B:1 [SEP]:1 [CLS]:2"
+    core.post_processor = processors.TemplateProcessing(single, pair, [("[CLS]", 2), ("[SEP]", 3)])
+    types = ["token_type_ids"] if family in ("bert", "albert", "electra", "xlnet") else []
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, model_input_names=["input_ids", *types, "attention_mask"], **SPECIAL
+    )
+
+
+def build(family, folder):
+    positions = {} if family == "xlnet" else {"max_position_embeddings": 48}
+    ids = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
+    config = AutoConfig.for_model(family, vocab_size=len(VOCABULARY), **ids, **positions, **FAMILIES[family])
+    config.initializer_range = 0.2  # large enough that attention matters
+    torch.manual_seed(0)
+    (AutoModelForPreTraining if family == "bert" else AutoModel).from_config(config).save_pretrained(folder)
+    tokenizer(family).save_pretrained(folder)
+    return folder

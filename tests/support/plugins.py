@@ -1,0 +1,101 @@
+"""What users might write: kinds, policies and callbacks, some of them faulty on purpose."""
+
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+
+import torch
+from lightning.pytorch import Callback
+from torchmetrics.classification import BinaryAUROC, BinaryAveragePrecision
+
+from lockstep.tasks.classification import Classification
+
+PROBE = "callbacks.probe._target_=tests.support.plugins.Probe"
+
+
+class MeanLoss(Classification):
+    def loss(self, logits, batch):
+        return super().loss(logits, batch) / len(logits)
+
+
+class Ranked(Classification):
+    def metrics(self):
+        return {"accuracy": BinaryAUROC(), "precision": BinaryAveragePrecision()}
+
+    def metric_inputs(self, logits, batch):
+        return logits.softmax(-1)[:, 1], batch.tensor(batch.target, torch.long)
+
+
+class Troubled(Classification):
+    """Does what TROUBLE says, from the third pass on."""
+
+    def augment(self, example, key):
+        if key[0] != "evaluation" and key[2] >= 2:
+            if os.environ.get("TROUBLE") == "hang" and os.environ["RANK"] == "1":
+                time.sleep(3600)
+            if os.environ.get("TROUBLE") == "nan" and example.line == 5:
+                return example.with_(note="nan")
+        return example
+
+    def encode(self, rows):
+        if os.environ.get("TROUBLE") == "slow start":
+            time.sleep(4)
+        return super().encode(rows)
+
+    def loss(self, logits, batch):
+        return super().loss(logits, batch) * (torch.nan if any(e.note for e in batch.examples) else 1)
+
+
+def first_then_rest(sizes, step, steps, until=0.5):
+    first, *rest = sorted(sizes)
+    return {first: 1} if step < until * steps else dict.fromkeys(rest, 1)
+
+
+class Probe(Callback):
+    """Checks dropout's mode at every batch. Acts on PROBE="action step rank", in the middle of that step."""
+
+    def __init__(self):
+        self.action, step, rank = os.environ.get("PROBE", "none -1 0").split()
+        self.at = int(step), int(rank)
+        self.steps_seen = 0
+
+    def state_dict(self):
+        return {"steps_seen": self.steps_seen}
+
+    def load_state_dict(self, state):
+        self.steps_seen = state["steps_seen"]
+
+    def on_train_start(self, trainer, module):
+        if self.action == "mark" and trainer.is_global_zero:
+            mark = Path(trainer.default_root_dir, f"began-{trainer.global_step}")
+            mark.write_text(os.environ["SLURM_CPUS_PER_TASK"])
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        assert all(part.training for part in module.network.modules())
+        assert trainer.global_step == batch.step == self.steps_seen
+        self.steps_seen += batch.last
+
+    def on_validation_batch_end(self, trainer, module, *_):
+        assert not any(part.training for part in module.network.modules())
+        if self.action == "term-in-validation" and (trainer.global_step, trainer.global_rank) == self.at:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def on_before_backward(self, trainer, module, loss):
+        if (trainer.global_step, trainer.global_rank) != self.at:
+            return
+        if self.action == "raise":
+            raise ZeroDivisionError("planted")
+        if self.action == "kill-all":
+            os.killpg(0, signal.SIGKILL)
+        if self.action == "term-all":
+            os.killpg(0, signal.SIGTERM)
+        if self.action == "full-disk":  # writes past this size fail, as they do on a full disk
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        if self.action == "pause":
+            Path(trainer.default_root_dir, "paused").touch()
+            while Path(trainer.default_root_dir, "paused").exists():
+                time.sleep(0.05)
+        if self.action.startswith("SIG"):
+            os.kill(os.getpid(), signal.Signals[self.action])

@@ -1,0 +1,9 @@
+"""Imported once by the process that test commands are forked from."""
+
+from lockstep.report.terminal import set_up_messages
+
+set_up_messages(0)
+
+import transformers.models.bert.modeling_bert  # noqa: E402, F401
+
+import lockstep.commands.training  # noqa: E402, F401

@@ -1,0 +1,95 @@
+"""A plain PyTorch loop: stock `transformers` models, padded batches, mean losses, one process.
+
+From Lockstep it takes only the initial weights and each step's tokenised examples.
+"""
+
+import numpy as np
+import torch
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+
+def stock_models(network):
+    """One stock model per task, all sharing one encoder, with its parameters under Lockstep's names."""
+    initial, shared, models = dict(network.named_parameters()), {}, {}
+    for name, task in network.tasks.items():
+        labels = {} if task.head == "masked_lm" else {"num_labels": task.outputs}
+        model = (
+            network.head(name)
+            .auto_class.from_config(network.encoder.pretrained.configured(**labels))
+            .double()
+        )
+        ours = {}
+        for key, parameter in model.named_parameters(remove_duplicate=False):
+            in_head, in_encoder = (
+                f"heads.for_{name}.model.{key}",
+                f"encoder.model.{key.removeprefix('bert.')}",
+            )
+            target = ours.setdefault(id(parameter), in_head if in_head in initial else in_encoder)
+            owner, _, leaf = key.rpartition(".")
+            if target not in shared:
+                shared[target] = torch.nn.Parameter(initial[target].detach().double().clone())
+            ours[key] = (model.get_submodule(owner), leaf, shared[target])
+        for owner, leaf, parameter in (value for key, value in ours.items() if isinstance(key, str)):
+            setattr(owner, leaf, parameter)
+        models[name] = model
+    return models, shared
+
+
+def mean_loss(model, task, examples):
+    ids, types, picks = [], [], []
+    for example in examples:
+        start = 0
+        for length in example.lengths:
+            ids.append(torch.tensor(example.ids[start : start + length]))
+            types.append(torch.tensor(example.types[start : start + length]))
+            picks.append([pick - start for pick in example.picks if start <= pick < start + length])
+            start += length
+    mask = pad_sequence([torch.ones_like(row) for row in ids], batch_first=True)
+    output = model(pad_sequence(ids, batch_first=True), mask, pad_sequence(types, batch_first=True))
+    target = torch.tensor(np.concatenate([example.target for example in examples]), dtype=torch.float64)
+    kind = task.spec.kind
+    if kind == "qa":
+        sides = [
+            functional.cross_entropy(logits[window, picks[window]], answer.long())
+            for window, answers in enumerate(target.view(-1, 2))
+            for logits, answer in zip((output.start_logits, output.end_logits), answers, strict=True)
+        ]
+        return torch.stack(sides).mean()
+    if kind == "regression":
+        return functional.mse_loss(output.logits[:, 0], (target - task.survey.mean) / task.survey.std)
+    if kind == "multilabel":
+        marks = torch.tensor([[label in e.target for label in range(task.outputs)] for e in examples])
+        return functional.binary_cross_entropy_with_logits(output.logits, marks.double()) * task.outputs
+    logits = output.logits
+    if task.head != "sequence":
+        logits = torch.cat([window[positions] for window, positions in zip(logits, picks, strict=True)])
+    weights = None if kind == "mlm" else torch.tensor(task.class_weights())
+    return functional.cross_entropy(logits, target.long(), weights)
+
+
+def plain_loop(job, optim):
+    models, parameters = stock_models(job.network)
+    groups = [
+        {
+            "params": [parameter],
+            "lr": optim.lr * (optim.head_lr_factor if "classifier" in name or "qa_outputs" in name else 1),
+            "weight_decay": optim.weight_decay * (parameter.dim() > 1),
+        }
+        for name, parameter in parameters.items()
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=optim.betas, eps=optim.eps)
+    steps, warm = len(job.plan), round(optim.warmup * len(job.plan))
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda s: min((s + 1) / warm, (steps - s) / (steps - warm))
+    )
+    for draw in job.plan:
+        task, batch = job.network.tasks[draw.task], job.splits["train"][draw.task].load(draw)
+        for parameter in parameters.values():
+            parameter.grad = torch.zeros_like(parameter)
+        examples = batch.collate(range(len(batch.ids))).examples
+        (mean_loss(models[draw.task], task, examples) * task.spec.loss_weight).backward()
+        torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0)
+        optimizer.step()
+        scheduler.step()
+    return {name: parameter.detach() for name, parameter in parameters.items()}

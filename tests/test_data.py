@@ -1,0 +1,183 @@
+"""The token cache, streams, holdouts and the table before training."""
+
+import os
+import signal
+
+import datasets
+import pytest
+
+from lockstep.data.module import Loading
+from lockstep.errors import InputError
+from lockstep.mixing import MixedLoader
+from tests.support import corpus, encoders
+from tests.support.commands import wait_for
+
+TROUBLED = "tasks.colour.kind=tests.support.plugins.Troubled"
+
+
+def test_the_cache_is_reused_until_the_file_or_the_tokenizer_changes(lockstep, tmp_path, caplog):
+    file = corpus.write_rows(tmp_path / "train.jsonl", corpus.rows("colour", "train"))
+    encoder = encoders.build("bert", tmp_path / "bert")
+    options = (lockstep.tasks("colour"), f"tasks.colour.train={file}", "tasks.colour.val=null")
+
+    def builds():
+        caplog.clear()
+        with caplog.at_level("INFO"):
+            lockstep.job(*options, f"data.cache_dir={tmp_path / 'cache'}", f"model.encoder={encoder}")
+        return caplog.text.count("Tokenising")
+
+    assert (builds(), builds()) == (1, 0)
+    stamp = file.stat()
+    file.write_text(file.read_text().replace("cat", "dog"))
+    os.utime(file, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))  # same size, same time
+    assert (builds(), builds()) == (1, 0)
+    encoders.tokenizer("xlnet").save_pretrained(encoder)
+    assert (builds(), builds()) == (1, 0)
+
+
+def test_a_kill_during_the_build_and_two_jobs_at_once_leave_it_sound(lockstep, tmp_path):
+    options = (lockstep.tasks("colour"), TROUBLED, "trainer.max_steps=3")
+    killed = lockstep.start_training(*options, f"data.cache_dir={tmp_path}", TROUBLE="slow start")
+    wait_for(lambda: list(tmp_path.glob(".*.arrow.partial")), "the build")
+    os.kill(killed.pid, signal.SIGKILL)
+    killed.finish(ok=False)
+    both = [
+        lockstep.start_training(*options, f"data.cache_dir={tmp_path}", TROUBLE="slow start")
+        for _ in range(2)
+    ]
+    assert sum(run.finish().output.count("Tokenising") for run in both) == 2  # train and val, once each
+    assert both[0].metrics == both[1].metrics == lockstep.train(*options).metrics
+    assert not list(tmp_path.glob(".*.partial"))
+
+
+def test_examples_are_found_across_the_caches_chunks(lockstep, tmp_path):
+    (tmp_path / "many.txt").write_text("".join("red " * (row % 7 + 1) + "\n" for row in range(2500)))
+    file = (
+        lockstep.job(lockstep.tasks("cloze"), f"tasks.cloze.train={tmp_path / 'many.txt'}")
+        .splits["train"]["cloze"]
+        .file
+    )
+    for row in (0, 1023, 1024, 2499):
+        assert (file[row].line, len(file[row].ids), file.tokens[row]) == (row + 1, row % 7 + 3, row % 7 + 3)
+
+
+@pytest.fixture
+def eleven_lines(lockstep, tmp_path):
+    (tmp_path / "lines.txt").write_text("".join(f"{word}\n" for word in corpus.WORDS[:11]))
+    options = [f"tasks.cloze.{split}={tmp_path / 'lines.txt'}" for split in ("train", "val")]
+    options += [
+        "tasks.cloze.streaming=true",
+        "tasks.cloze.shuffle_buffer=6",
+        f"data.cache_dir={tmp_path / 'cache'}",
+    ]
+    return lambda *more: lockstep.job(lockstep.tasks("cloze"), *options, *more)
+
+
+def lines_of(batch):
+    return [example.line for example in batch.data.examples] if batch.ids else []
+
+
+def test_a_stream_of_11_lines_on_2_ranks_with_2_workers_gives_each_line_once_a_pass(eleven_lines, tmp_path):
+    def steps(rank, first=0):
+        options = {"rank": rank, "ranks": 2, "num_workers": 2, "first_step": lambda: first}
+        return [
+            lines_of(batch)
+            for batch, *_ in MixedLoader(eleven_lines().splits["train"], batch_size=5, steps=6, **options)
+        ]
+
+    ranks = [steps(0), steps(1)]
+    passes = [
+        [line for step in range(start, start + 3) for rank in ranks for line in rank[step]]
+        for start in (0, 3)
+    ]
+    assert sorted(passes[0]) == sorted(passes[1]) == list(range(1, 12)) and passes[0] != passes[1]
+    assert steps(1, first=4) == ranks[1][4:]
+    scored = [Loading(3, None, rank, 2, 2).in_order(eleven_lines().splits["val"]) for rank in (0, 1)]
+    assert sorted(line for batches in scored for batch in batches for line in lines_of(batch)) == list(
+        range(1, 12)
+    )
+    assert not list(tmp_path.glob("cache/*.arrow"))
+
+
+def test_a_stream_that_ends_before_its_stated_length_says_so(eleven_lines):
+    with pytest.raises(InputError, match=r"ended before row 50"):
+        list(MixedLoader(eleven_lines("tasks.cloze.rows=50").splits["train"], batch_size=5, num_workers=1))
+
+
+def test_tasks_on_one_file_skip_their_own_empty_labels_and_hold_out_the_same_rows(lockstep, tmp_path):
+    rows = [f"red {i},{'ab'[i % 2]},{i if i % 4 else ''}\n" for i in range(40)]
+    (tmp_path / "both.csv").write_text("text,topic,stars\n" + "".join(rows))
+    shared = {"train": str(tmp_path / "both.csv"), "val": 0.25}
+    tasks = {
+        "type": {"kind": "classification", "label": "topic"},
+        "stars": {"kind": "regression", "label": "stars"},
+    }
+    file = corpus.write_tasks(tmp_path / "tasks.yaml", {name: task | shared for name, task in tasks.items()})
+    splits = lockstep.job(f"task={file}").splits
+    lines = {
+        (split, name): {row.line for row in splits[split][name].rows}
+        for split in ("train", "val")
+        for name in tasks
+    }
+    assert (len(lines["val", "type"]), len(lines["train", "type"] - lines["val", "type"])) == (10, 30)
+    assert (
+        lines["val", "stars"] <= lines["val", "type"]
+        and len(lines["val", "stars"] | lines["train", "stars"]) == 30
+    )
+
+    output = lockstep.train(
+        f"task={file}", "trainer.max_steps=10", "mixing=round_robin", "data.max_length=3"
+    ).output
+    row = next(line.split() for line in output.splitlines() if line.startswith("type "))
+    assert row == ["type", "classification", "30", "0", "10", "2", "50.0%", "1.00", "100.0%"]
+    assert f"stars skips {30 - len(lines['train', 'stars'])} rows" in output
+
+
+def test_the_glue_recipes_read_a_hub_repository_and_a_folder_alike(lockstep, tmp_path):
+    columns = {"cola": ["sentence"], "sst2": ["sentence"], "qqp": ["question1", "question2"]}
+    columns |= {"mnli": ["premise", "hypothesis"], "qnli": ["question", "sentence"]}
+    in_files = {
+        "cola": (None, "x\t{n}\t\t{0}"),
+        "sst2": ("sentence\tlabel", "{0}\t{n}"),
+        "mrpc": ("Quality\t#1 ID\t#2 ID\t#1 String\t#2 String", "{n}\t1\t2\t{0}\t{1}"),
+        "qqp": ("id\tquestion1\tquestion2\tis_duplicate", "1\t{0}\t{1}\t{n}"),
+        "stsb": ("sentence1\tsentence2\tscore", "{0}\t{1}\t{n}"),
+        "mnli": ("sentence1\tsentence2\tlabel1\tgold_label", "{0}\t{1}\tx\t{name}"),
+        "qnli": ("index\tquestion\tsentence\tlabel", "1\t{0}\t{1}\t{name}"),
+        "rte": ("index\tsentence1\tsentence2\tlabel", "1\t{0}\t{1}\t{name}"),
+        "wnli": ("index\tsentence1\tsentence2\tlabel", "1\t{0}\t{1}\t{n}"),
+    }
+    specs = lockstep.settings("experiment=glue", f"task=[{','.join(in_files)}]", "glue.dir=.").tasks
+    card = "---\nconfigs:\n"
+    for name, (header, line) in in_files.items():
+        spec, texts = specs[name], [("red cat", "a dog"), ("blue", "oslo")]
+        files = {"train": spec.train}
+        files |= (
+            {f"validation_{k}": v for k, v in spec.val.items()}
+            if name == "mnli"
+            else {"validation": spec.val}
+        )
+        card += f"- config_name: {name}\n  data_files:\n"
+        table = dict(
+            zip(columns.get(name, ["sentence1", "sentence2"]), zip(*texts, strict=True), strict=False)
+        )
+        table = datasets.Dataset.from_dict(table | {"label": [0, 1]})
+        table = table.cast_column("label", datasets.ClassLabel(names=spec.labels)) if spec.labels else table
+        for split, file in files.items():
+            (tmp_path / file).parent.mkdir(exist_ok=True)
+            rows = [line.format(*pair, n=n, name=(spec.labels or "01")[n]) for n, pair in enumerate(texts)]
+            (tmp_path / file).write_text("\n".join(filter(None, [header, *rows])))
+            table.to_parquet(tmp_path / "hub" / name / f"{split}.parquet")
+            card += f"  - split: {split}\n    path: {name}/{split}.parquet\n"
+    (tmp_path / "hub" / "README.md").write_text(card + "---\n")
+
+    tasks = f"task=[{','.join(in_files)}]"
+    hub, folder = (
+        lockstep.job(tasks, where).splits
+        for where in (f"glue.hub={tmp_path / 'hub'}", f"glue.dir={tmp_path}")
+    )
+    assert {"mnli/matched", "mnli/mismatched"} < set(hub["val"]) and len(hub["train"]) == 9
+    for split in ("train", "val"):
+        for name, feed in hub[split].items():
+            ours, theirs = feed.file[1], folder[split][name].file[1]
+            assert (ours.ids, ours.target) == (theirs.ids, [1]) and theirs.target == [1]

@@ -1,0 +1,75 @@
+"""The real DeepSpeed engine, on CPU ranks."""
+
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+import lockstep as package
+from tests.support.commands import gap
+from tests.support.plugins import PROBE
+
+pytestmark = pytest.mark.full
+
+RUN = (
+    "model.dropout=0",
+    "mixing=round_robin",
+    "trainer.max_steps=26",
+    "trainer.val_check_interval=13",
+    PROBE,
+)
+ZERO = (*RUN, "strategy=deepspeed", "data.micro_batch_size=2")
+ROUNDING = 1e-4  # float32's, through 26 steps of Adam; the weights move by over 1e-2
+
+
+@pytest.fixture(scope="module")
+def one_process(lockstep):
+    return lockstep.train(*RUN)
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_each_stage_matches_one_process_and_resumes_on_more_ranks(lockstep, one_process, stage):
+    options = (*ZERO, f"strategy.stage={stage}")
+    first = lockstep.train(*options, "trainer.devices=2", ok=False, PROBE="SIGTERM 15 1")
+    assert first.code == 143, first.output
+    last = lockstep.train(*options, f"trainer.devices={2 + stage % 2}", run_dir=first.dir)
+    assert gap(last.weights, one_process.weights) < ROUNDING
+    for name, scores in one_process.metrics["val"].items():
+        assert last.metrics["val"][name]["loss"] == pytest.approx(scores["loss"], abs=ROUNDING)
+    assert "Warning" not in first.output + last.output
+    assert package.load(last.dir).predict("colour", ["red"])[0]["prediction"]
+
+
+def test_a_checkpoint_moves_between_strategies(lockstep, one_process):
+    first = lockstep.train(*RUN, ok=False, PROBE="SIGTERM 4 0")
+    lockstep.train(*ZERO, "trainer.devices=2", run_dir=first.dir, ok=False, PROBE="SIGTERM 18 0")
+    assert gap(lockstep.train(*RUN, run_dir=first.dir).weights, one_process.weights) < ROUNDING
+
+
+def test_resuming_with_dropout_is_bit_identical(lockstep):
+    options = (
+        *ZERO,
+        lockstep.tasks("colour", "cloze"),
+        "model.dropout=0.1",
+        "trainer.max_steps=8",
+        "trainer.devices=2",
+    )
+    first = lockstep.train(*options, ok=False, PROBE="SIGTERM 3 0")
+    assert gap(lockstep.train(*options, run_dir=first.dir).weights, lockstep.train(*options).weights) == 0
+
+
+@pytest.mark.parametrize("launcher", ["deepspeed", "torch.distributed.launch"])
+def test_launchers_that_add_a_local_rank_flag(lockstep, one_process, launcher):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = f"--master_port={probe.getsockname()[1]}"
+    words = {
+        "deepspeed": [str(Path(sys.executable).with_name("deepspeed")), "--num_gpus=2", port, "--module"],
+        "torch.distributed.launch": ["-m", launcher, "--nproc_per_node=2", port, "-m"],
+    }
+    run = lockstep.train(
+        *(ZERO if launcher == "deepspeed" else RUN), launcher=words[launcher], DS_ACCELERATOR="cpu"
+    )
+    assert len(run.audit["ranks"]) == 2
+    assert gap(run.weights, one_process.weights) < ROUNDING

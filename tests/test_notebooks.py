@@ -1,0 +1,22 @@
+import pytest
+
+from tests.support.commands import ROOT
+
+pytestmark = pytest.mark.full
+
+LAST_WORDS = {
+    "quick_start": "prediction",
+    "multi_gpu_mistakes": "Lockstep",
+    "mixer_alone": "same batches: True",
+}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_the_notebook_runs(path, tmp_path):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(path, as_version=4)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=600)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert LAST_WORDS[path.stem] in str(outputs[-1])

@@ -1,0 +1,63 @@
+"""Installed as users install it, and run from an empty folder."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+
+from tests.support.commands import ROOT
+
+pytestmark = pytest.mark.full
+
+
+def run(*command, cwd):
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    result = subprocess.run(
+        command, cwd=cwd, env=environment | {"LOCKSTEP_CACHE": "cache"}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_lockstep_trains_and_predicts(home, tmp_path, source):
+    empty, programs = tmp_path / "empty", tmp_path / "env" / "bin"
+    empty.mkdir()
+    venv.create(tmp_path / "env")
+    # The new environment borrows this one's libraries, but not its editable Lockstep.
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    requirement = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=empty)
+        (requirement,) = tmp_path.glob("*.whl")
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        programs / "python",
+        "install",
+        "--no-deps",
+        requirement,
+        cwd=empty,
+    )
+    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    assert str(site) in run(programs / "python", "-c", "import lockstep; print(lockstep.__file__)", cwd=empty)
+
+    options = (
+        "task=mixed",
+        "trainer.devices=2",
+        "trainer.accelerator=cpu",
+        f"model.encoder={home / 'bert'}",
+        "debug=fast",
+    )
+    run(programs / "lockstep", "train", *options, "run_dir=run", cwd=empty)
+    (empty / "new.txt").write_text("wake me at six\nwhere is my parcel\n")
+    lines = run(
+        programs / "lockstep", "predict", "run_dir=run", "name=intent", "input=new.txt", cwd=empty
+    ).splitlines()
+    assert [json.loads(line)["line"] for line in lines] == [1, 2]
