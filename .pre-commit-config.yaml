@@ -14,7 +14,7 @@ repos:
         types_or: [python, jupyter]
       - id: mypy
         name: mypy
-        entry: .venv/bin/mypy src/lockstep
+        entry: .venv/bin/mypy src
         language: system
         files: ^src/
         pass_filenames: false

@@ -13,8 +13,7 @@ test: .venv/.dev
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy src/lockstep
-	$(BIN)/mypy src/*.py
+	$(BIN)/mypy src
 
 extras: .venv/.core  # DeepSpeed, Weights & Biases, and what the notebooks need
 	$(PIP) --editable '.[deepspeed,wandb,notebooks]'

@@ -33,11 +33,7 @@ def main() -> None:
         corpus.write(home)
         lockstep, folder = Commands(home), home / "broken"
         options = [lockstep.tasks("colour", "places", "flow"), "trainer.devices=2", "data.num_workers=1"]
-        options += [
-            f"trainer.max_steps={20 * count}",
-            "trainer.val_check_interval=10",
-            "checkpoint.every_n_steps=2",
-        ]
+        options += [f"trainer.max_steps={20 * count}", "trainer.val_check_interval=10", "checkpoint.every_n_steps=2"]
         sent, delays = Counter(), []
         for _ in range(count):
             run = lockstep.start_training(*options, run_dir=folder)
@@ -52,9 +48,7 @@ def main() -> None:
                 os.kill(target, number)
             run.finish(ok=False).assert_nothing_is_left()
             delays.append(time.monotonic() - start)
-            assert number == signal.SIGKILL or (run.code == 128 + number and "saved step" in run.output), (
-                run.output
-            )
+            assert number == signal.SIGKILL or (run.code == 128 + number and "saved step" in run.output), run.output
             sent[number.name] += 1
         difference = gap(lockstep.train(*options, run_dir=folder).weights, lockstep.train(*options).weights)
     print(

@@ -71,10 +71,7 @@ class Work:
 
     def _read(self, name: str) -> list[dict]:
         texts, label = GLUE[name]
-        fields = [
-            *(Field("text", Shape.TEXT, column) for column in texts),
-            Field("label", Shape.LABEL, label),
-        ]
+        fields = [*(Field("text", Shape.TEXT, column) for column in texts), Field("label", Shape.LABEL, label)]
         rows = [row.values for row in read(locate(f"{name}/train.tsv", self.options.glue), fields)]
         labels = sorted({row[-1] for row in rows})
         columns = [[row[i] for row in rows] for i in range(len(texts))]
@@ -103,10 +100,7 @@ class Work:
             if not grouped:
                 random.Random(0).shuffle(rows)
             start = sum(batch["task"] == list(GLUE).index(draw.task) for batch in batches) * self.batch_size
-            rows = [
-                {k: v for k, v in row.items() if k != "texts"}
-                for row in rows[start : start + self.batch_size]
-            ]
+            rows = [{k: v for k, v in row.items() if k != "texts"} for row in rows[start : start + self.batch_size]]
             batches.append({"task": list(GLUE).index(draw.task), "rows": rows})
         job = {key: getattr(self.options, key) for key in ("encoder", "warm", "bf16")}
         job |= {"batches": batches, "outputs": [2, 2, 2, 2, 1], "folder": str(self.folder)}
@@ -134,9 +128,7 @@ class Work:
             "trainer.max_steps": options.steps,
             "trainer.log_every_n_steps": options.warm,
         }
-        cost = measure(
-            [*TRAIN, *(f"{k}={v}" for k, v in settings.items()), *options.overrides], **environment
-        )
+        cost = measure([*TRAIN, *(f"{k}={v}" for k, v in settings.items()), *options.overrides], **environment)
         with (run_dir / "csv" / "metrics.csv").open() as file:
             timed = [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file)][1:]
         seconds = sum(row["speed/seconds"] for row in timed)
@@ -150,21 +142,19 @@ class Work:
 
 
 def report(results: dict[str, list[dict[str, float]]], chart: Path | None) -> None:
-    print(
-        "\n| | Real tokens/s: median (range) | Ratio | Computed ÷ real | Start and warm-up | Peak RAM | Data wait |"
-    )
+    print("\n| | Real tokens/s: median (range) | Ratio | Computed ÷ real | Start and warm-up | Peak RAM | Data wait |")
     print("| --- |" + " ---: |" * 6)
     medians = {
-        name: {key: statistics.median(run[key] for run in runs) for key in runs[0]}
-        for name, runs in results.items()
+        name: {key: statistics.median(run[key] for run in runs) for key in runs[0]} for name, runs in results.items()
     }
     first = next(iter(medians.values()))["speed"]
     for name, median in medians.items():
         speeds = [run["speed"] for run in results[name]]
         wait = f"{median['wait']:.1%}" if "wait" in median else ""
         print(
-            f"| {name} | {median['speed']:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f}) | {median['speed'] / first:.2f}"
-            f" | {median['computed']:.2f} | {results[name][0]['other_s']:.0f} s | {median['peak_mb']:,.0f} MB | {wait} |"
+            f"| {name} | {median['speed']:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})",
+            f"| {median['speed'] / first:.2f} | {median['computed']:.2f} | {results[name][0]['other_s']:.0f} s",
+            f"| {median['peak_mb']:,.0f} MB | {wait} |",
         )
     if chart:
         with plots.chart(chart, 6.4, 2.0, kind=chart.suffix[1:]) as axes:
@@ -176,17 +166,13 @@ def report(results: dict[str, list[dict[str, float]]], chart: Path | None) -> No
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--glue", type=Path, required=True, help="a glue_data folder")
     parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--batch-size", type=int, default=32, help="per rank")
     parser.add_argument("--max-length", type=int, default=128)
-    parser.add_argument(
-        "--full-rows", action="store_true", help="repeat each text until it fills --max-length"
-    )
+    parser.add_argument("--full-rows", action="store_true", help="repeat each text until it fills --max-length")
     parser.add_argument("--steps", type=int, default=35)
     parser.add_argument("--warm", type=int, default=5, help="steps left out of the timing")
     parser.add_argument("--repeats", type=int, default=3)

@@ -7,9 +7,7 @@ from hypothesis import settings as hypothesis_settings
 from tests.support import corpus, encoders
 from tests.support.commands import Commands
 
-hypothesis_settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=60
-)
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis_settings.load_profile("seeded")
 
 SHARED = Path(__file__).parents[2] / "shared"

@@ -64,12 +64,7 @@ def test_predict_refuses_what_it_cannot_do_and_keeps_the_input(lockstep, trained
 def test_evaluate_scores_a_new_file(lockstep, trained, tmp_path):
     file = corpus.write_rows(tmp_path / "new.jsonl", corpus.rows("pair", "val")[:5])
     lockstep.run(
-        "evaluate",
-        "split=test",
-        f"tasks.pair.test={file}",
-        "output=out.json",
-        run_dir=trained.dir,
-        cwd=tmp_path,
+        "evaluate", "split=test", f"tasks.pair.test={file}", "output=out.json", run_dir=trained.dir, cwd=tmp_path
     )
     assert json.loads((tmp_path / "out.json").read_text())["test"]["pair"]["examples"] == 5
 
@@ -91,10 +86,7 @@ def test_pipelines_serve_the_exported_folders(lockstep, trained, tmp_path):
         return pipeline(kind, str(tmp_path / name))(inputs, **options), ours.predict(name, [text])[0]
 
     served, own = both("colour", "text-classification", "a red cat")
-    assert (served[0]["label"], served[0]["score"]) == (
-        own["prediction"],
-        pytest.approx(own["score"], abs=1e-5),
-    )
+    assert (served[0]["label"], served[0]["score"]) == (own["prediction"], pytest.approx(own["score"], abs=1e-5))
     served, own = both("colours", "text-classification", "red blue", top_k=None)
     assert sorted(each["label"] for each in served if each["score"] > 0.5) == own["prediction"]
     served, own = both("amount", "text-classification", ("very very old", "a dog"))
@@ -103,16 +95,10 @@ def test_pipelines_serve_the_exported_folders(lockstep, trained, tmp_path):
     assert [each["entity"] for each in served] == own["prediction"]
     served, own = both("cloze", "fill-mask", "the [MASK] dog")
     assert served[0]["score"] == pytest.approx(own["score"][0], abs=1e-5)
-    assert (
-        f"{trained.metrics['val']['colour']['accuracy']:.4f}"
-        in (tmp_path / "colour" / "README.md").read_text()
-    )
+    assert f"{trained.metrics['val']['colour']['accuracy']:.4f}" in (tmp_path / "colour" / "README.md").read_text()
 
     (tmp_path / "pair" / "README.md").write_text("mine")
-    assert (
-        "no earlier export"
-        in lockstep.run("export", f"output={tmp_path}", run_dir=trained.dir, ok=False).output
-    )
+    assert "no earlier export" in lockstep.run("export", f"output={tmp_path}", run_dir=trained.dir, ok=False).output
 
 
 @pytest.mark.full
@@ -120,12 +106,7 @@ def test_the_report_opens_in_chromium_and_users_text_stays_text(odd_names, tmp_p
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
     flags += " disable-sync dump-dom" + " no-sandbox" * (os.geteuid() == 0)
     page = odd_names[0].dir / "report.html"
-    command = [
-        "chromium",
-        *(f"--{flag}" for flag in flags.split()),
-        f"--user-data-dir={tmp_path}",
-        page.as_uri(),
-    ]
+    command = ["chromium", *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}", page.as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     assert "<title>ran" not in dom and "<script" not in dom and '<img src="x"' not in dom
     assert "&lt;script&gt;" in dom and "&lt;img src=x" in dom and "[red]" in dom

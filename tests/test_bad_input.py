@@ -16,23 +16,11 @@ FILES = {
     "missing column": (GOOD, ["tasks.own.label=lable"], r"own.csv.*'lable'.*'label'"),
     "empty file": ("", [], r"own.csv.*(empty|no rows)"),
     "ragged row": (GOOD + "old,a,extra\n", [], r"own.csv, line 4"),
-    "text for a number": (
-        "text,label\nred,1\nblue,many\n",
-        ["tasks.own.kind=regression"],
-        r"own.csv, line 3.*'many'",
-    ),
+    "text for a number": ("text,label\nred,1\nblue,many\n", ["tasks.own.kind=regression"], r"own.csv, line 3.*'many'"),
     "no labels at all": ("text,label\nred,\nblue,\n", [], r"own.csv has no labelled rows"),
     "one label": ("text,label\nred,a\nblue,a\n", [], r"tasks.own.label: the only label"),
-    "unlisted label": (
-        GOOD,
-        ["tasks.own.labels=[a,c]"],
-        r"own.csv, line 3: the label 'b' is not in tasks.own.labels",
-    ),
-    "too many labels": (
-        "text,label\n" + "".join(f"red,{i}\n" for i in range(5002)),
-        [],
-        r"line 5002: more than 5,000",
-    ),
+    "unlisted label": (GOOD, ["tasks.own.labels=[a,c]"], r"own.csv, line 3: the label 'b' is not in tasks.own.labels"),
+    "too many labels": ("text,label\n" + "".join(f"red,{i}\n" for i in range(5002)), [], r"line 5002: more than 5,000"),
 }
 SETTINGS = {
     "tasks.pair.prob=-0.5": r"tasks.pair.prob is -0.5; it should be greater than or equal to 0",
@@ -92,9 +80,7 @@ def test_a_label_that_only_validation_has_is_named_with_its_line(lockstep, tmp_p
         lockstep.job(*own_file(tmp_path / "train.csv", f"tasks.own.val={tmp_path / 'val.csv'}"))
 
 
-@pytest.mark.parametrize(
-    "override", ["tasks.pair.train=missing.csv", "model.encoder=/no/encoder", "optim.lrr=1"]
-)
+@pytest.mark.parametrize("override", ["tasks.pair.train=missing.csv", "model.encoder=/no/encoder", "optim.lrr=1"])
 def test_three_ranks_print_one_line_and_write_nothing(lockstep, override):
     run = lockstep.train("trainer.devices=3", override, ok=False)
     assert run.output.startswith("Error: ") and len(run.output.splitlines()) == 1

@@ -41,10 +41,7 @@ def test_a_kill_during_the_build_and_two_jobs_at_once_leave_it_sound(lockstep, t
     wait_for(lambda: list(tmp_path.glob(".*.arrow.partial")), "the build")
     os.kill(killed.pid, signal.SIGKILL)
     killed.finish(ok=False)
-    both = [
-        lockstep.start_training(*options, f"data.cache_dir={tmp_path}", TROUBLE="slow start")
-        for _ in range(2)
-    ]
+    both = [lockstep.start_training(*options, f"data.cache_dir={tmp_path}", TROUBLE="slow start") for _ in range(2)]
     assert sum(run.finish().output.count("Tokenising") for run in both) == 2  # train and val, once each
     assert both[0].metrics == both[1].metrics == lockstep.train(*options).metrics
     assert not list(tmp_path.glob(".*.partial"))
@@ -65,11 +62,7 @@ def test_examples_are_found_across_the_caches_chunks(lockstep, tmp_path):
 def eleven_lines(lockstep, tmp_path):
     (tmp_path / "lines.txt").write_text("".join(f"{word}\n" for word in corpus.WORDS[:11]))
     options = [f"tasks.cloze.{split}={tmp_path / 'lines.txt'}" for split in ("train", "val")]
-    options += [
-        "tasks.cloze.streaming=true",
-        "tasks.cloze.shuffle_buffer=6",
-        f"data.cache_dir={tmp_path / 'cache'}",
-    ]
+    options += ["tasks.cloze.streaming=true", "tasks.cloze.shuffle_buffer=6", f"data.cache_dir={tmp_path / 'cache'}"]
     return lambda *more: lockstep.job(lockstep.tasks("cloze"), *options, *more)
 
 
@@ -86,16 +79,11 @@ def test_a_stream_of_11_lines_on_2_ranks_with_2_workers_gives_each_line_once_a_p
         ]
 
     ranks = [steps(0), steps(1)]
-    passes = [
-        [line for step in range(start, start + 3) for rank in ranks for line in rank[step]]
-        for start in (0, 3)
-    ]
+    passes = [[line for step in range(start, start + 3) for rank in ranks for line in rank[step]] for start in (0, 3)]
     assert sorted(passes[0]) == sorted(passes[1]) == list(range(1, 12)) and passes[0] != passes[1]
     assert steps(1, first=4) == ranks[1][4:]
     scored = [Loading(3, None, rank, 2, 2).in_order(eleven_lines().splits["val"]) for rank in (0, 1)]
-    assert sorted(line for batches in scored for batch in batches for line in lines_of(batch)) == list(
-        range(1, 12)
-    )
+    assert sorted(line for batches in scored for batch in batches for line in lines_of(batch)) == list(range(1, 12))
     assert not list(tmp_path.glob("cache/*.arrow"))
 
 
@@ -108,26 +96,16 @@ def test_tasks_on_one_file_skip_their_own_empty_labels_and_hold_out_the_same_row
     rows = [f"red {i},{'ab'[i % 2]},{i if i % 4 else ''}\n" for i in range(40)]
     (tmp_path / "both.csv").write_text("text,topic,stars\n" + "".join(rows))
     shared = {"train": str(tmp_path / "both.csv"), "val": 0.25}
-    tasks = {
-        "type": {"kind": "classification", "label": "topic"},
-        "stars": {"kind": "regression", "label": "stars"},
-    }
+    tasks = {"type": {"kind": "classification", "label": "topic"}, "stars": {"kind": "regression", "label": "stars"}}
     file = corpus.write_tasks(tmp_path / "tasks.yaml", {name: task | shared for name, task in tasks.items()})
     splits = lockstep.job(f"task={file}").splits
     lines = {
-        (split, name): {row.line for row in splits[split][name].rows}
-        for split in ("train", "val")
-        for name in tasks
+        (split, name): {row.line for row in splits[split][name].rows} for split in ("train", "val") for name in tasks
     }
     assert (len(lines["val", "type"]), len(lines["train", "type"] - lines["val", "type"])) == (10, 30)
-    assert (
-        lines["val", "stars"] <= lines["val", "type"]
-        and len(lines["val", "stars"] | lines["train", "stars"]) == 30
-    )
+    assert lines["val", "stars"] <= lines["val", "type"] and len(lines["val", "stars"] | lines["train", "stars"]) == 30
 
-    output = lockstep.train(
-        f"task={file}", "trainer.max_steps=10", "mixing=round_robin", "data.max_length=3"
-    ).output
+    output = lockstep.train(f"task={file}", "trainer.max_steps=10", "mixing=round_robin", "data.max_length=3").output
     row = next(line.split() for line in output.splitlines() if line.startswith("type "))
     assert row == ["type", "classification", "30", "0", "10", "2", "50.0%", "1.00", "100.0%"]
     assert f"stars skips {30 - len(lines['train', 'stars'])} rows" in output
@@ -152,15 +130,9 @@ def test_the_glue_recipes_read_a_hub_repository_and_a_folder_alike(lockstep, tmp
     for name, (header, line) in in_files.items():
         spec, texts = specs[name], [("red cat", "a dog"), ("blue", "oslo")]
         files = {"train": spec.train}
-        files |= (
-            {f"validation_{k}": v for k, v in spec.val.items()}
-            if name == "mnli"
-            else {"validation": spec.val}
-        )
+        files |= {f"validation_{k}": v for k, v in spec.val.items()} if name == "mnli" else {"validation": spec.val}
         card += f"- config_name: {name}\n  data_files:\n"
-        table = dict(
-            zip(columns.get(name, ["sentence1", "sentence2"]), zip(*texts, strict=True), strict=False)
-        )
+        table = dict(zip(columns.get(name, ["sentence1", "sentence2"]), zip(*texts, strict=True), strict=False))
         table = datasets.Dataset.from_dict(table | {"label": [0, 1]})
         table = table.cast_column("label", datasets.ClassLabel(names=spec.labels)) if spec.labels else table
         for split, file in files.items():
@@ -173,8 +145,7 @@ def test_the_glue_recipes_read_a_hub_repository_and_a_folder_alike(lockstep, tmp
 
     tasks = f"task=[{','.join(in_files)}]"
     hub, folder = (
-        lockstep.job(tasks, where).splits
-        for where in (f"glue.hub={tmp_path / 'hub'}", f"glue.dir={tmp_path}")
+        lockstep.job(tasks, where).splits for where in (f"glue.hub={tmp_path / 'hub'}", f"glue.dir={tmp_path}")
     )
     assert {"mnli/matched", "mnli/mismatched"} < set(hub["val"]) and len(hub["train"]) == 9
     for split in ("train", "val"):

@@ -12,13 +12,7 @@ from tests.support.plugins import PROBE
 
 pytestmark = pytest.mark.full
 
-RUN = (
-    "model.dropout=0",
-    "mixing=round_robin",
-    "trainer.max_steps=26",
-    "trainer.val_check_interval=13",
-    PROBE,
-)
+RUN = ("model.dropout=0", "mixing=round_robin", "trainer.max_steps=26", "trainer.val_check_interval=13", PROBE)
 ZERO = (*RUN, "strategy=deepspeed", "data.micro_batch_size=2")
 ROUNDING = 1e-4  # float32's, through 26 steps of Adam; the weights move by over 1e-2
 
@@ -68,8 +62,6 @@ def test_launchers_that_add_a_local_rank_flag(lockstep, one_process, launcher):
         "deepspeed": [str(Path(sys.executable).with_name("deepspeed")), "--num_gpus=2", port, "--module"],
         "torch.distributed.launch": ["-m", launcher, "--nproc_per_node=2", port, "-m"],
     }
-    run = lockstep.train(
-        *(ZERO if launcher == "deepspeed" else RUN), launcher=words[launcher], DS_ACCELERATOR="cpu"
-    )
+    run = lockstep.train(*(ZERO if launcher == "deepspeed" else RUN), launcher=words[launcher], DS_ACCELERATOR="cpu")
     assert len(run.audit["ranks"]) == 2
     assert gap(run.weights, one_process.weights) < ROUNDING

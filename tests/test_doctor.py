@@ -4,19 +4,14 @@ PAIR_AND_PLACES = ("pair", "places")
 
 
 def doctor(lockstep, *overrides, ok=True):
-    return lockstep.run(
-        "doctor", *lockstep.defaults, lockstep.tasks(*PAIR_AND_PLACES), *overrides, ok=ok
-    ).output
+    return lockstep.run("doctor", *lockstep.defaults, lockstep.tasks(*PAIR_AND_PLACES), *overrides, ok=ok).output
 
 
 def test_a_sound_set_up_passes_and_leaves_the_cache_filled(lockstep, tmp_path):
     output = doctor(lockstep, "trainer.devices=2", f"data.cache_dir={tmp_path}")
     assert "No faults" in output and re.search(r"ok +weights", output)
     assert re.search(r"speed-up of \d.*limited by", output)
-    assert (
-        "Tokenising"
-        not in lockstep.train(lockstep.tasks(*PAIR_AND_PLACES), f"data.cache_dir={tmp_path}").output
-    )
+    assert "Tokenising" not in lockstep.train(lockstep.tasks(*PAIR_AND_PLACES), f"data.cache_dir={tmp_path}").output
 
 
 def test_a_loss_that_is_a_mean_per_rank_is_a_fault(lockstep):
@@ -33,6 +28,4 @@ def test_validating_on_training_rows_is_a_fault_and_truncation_a_warning(lockste
     output = doctor(
         lockstep, f"tasks.pair.val={lockstep.home / 'pair.train.jsonl'}", "tasks.pair.max_length=8", ok=False
     )
-    assert re.search(r"FAULT +pair: val overlap +17 of 17", output) and re.search(
-        r"warning +pair: truncation", output
-    )
+    assert re.search(r"FAULT +pair: val overlap +17 of 17", output) and re.search(r"warning +pair: truncation", output)

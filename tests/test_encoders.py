@@ -42,9 +42,7 @@ def job_of(lockstep, tmp_path_factory):
         if not (folder / family).exists():
             encoders.build(family, folder / family)
         kinds = [kind for kind in KINDS if (family, kind) != ("xlnet", "cloze")]
-        return lockstep.job(
-            lockstep.tasks(*kinds), f"model.encoder={folder / family}", "model.dropout=0", *overrides
-        )
+        return lockstep.job(lockstep.tasks(*kinds), f"model.encoder={folder / family}", "model.dropout=0", *overrides)
 
     return job
 
@@ -66,9 +64,7 @@ def test_gradients_do_not_depend_on_the_split_packing_or_checkpointing(job_of, f
     with caplog.at_level("INFO"):
         job.network.encoder.pack()
     assert (
-        (job.network.encoder.kernel is not None)
-        == (family in packing.FAMILIES)
-        == ("runs padded" not in caplog.text)
+        (job.network.encoder.kernel is not None) == (family in packing.FAMILIES) == ("runs padded" not in caplog.text)
     )
     if family in NO_CHECKPOINTING:
         with pytest.raises(InputError, match="does not have it"):
@@ -76,9 +72,7 @@ def test_gradients_do_not_depend_on_the_split_packing_or_checkpointing(job_of, f
     else:
         job.network.encoder.checkpoint_gradients()
     tolerance = 1e-4 if family == "modernbert" else 1e-9
-    assert (
-        (gradients(job, [[0], [1, 2, 3, 4, 5]]) - padded).abs().max() < tolerance < 0.1 < padded.abs().max()
-    )
+    assert (gradients(job, [[0], [1, 2, 3, 4, 5]]) - padded).abs().max() < tolerance < 0.1 < padded.abs().max()
 
 
 def test_saved_and_exported_models_give_the_same_logits_without_lockstep(job_of, tmp_path):
@@ -91,9 +85,7 @@ def test_saved_and_exported_models_give_the_same_logits_without_lockstep(job_of,
             for part in network.head(name).own:
                 network.head(name).model.get_parameter(part).data.normal_(std=0.2)
         save_description(network, tmp_path / family, seed=0)
-        save_weights(
-            {name: weight.detach() for name, weight in network.named_parameters()}, tmp_path / family, {}
-        )
+        save_weights({name: weight.detach() for name, weight in network.named_parameters()}, tmp_path / family, {})
         loaded = load_network(tmp_path / family)
         network.encoder.pack()
         for name, task in network.tasks.items():
@@ -103,13 +95,7 @@ def test_saved_and_exported_models_give_the_same_logits_without_lockstep(job_of,
             export_task(loaded, name, tmp_path / f"{family}-{name}", family, {})
             auto_class = network.head(name).auto_class.__name__
             cases.append(
-                [
-                    str(tmp_path / f"{family}-{name}"),
-                    auto_class,
-                    texts[name],
-                    batch.picks.tolist(),
-                    logits.tolist(),
-                ]
+                [str(tmp_path / f"{family}-{name}"), auto_class, texts[name], batch.picks.tolist(), logits.tolist()]
             )
     (tmp_path / "cases.json").write_text(json.dumps(cases))
     result = subprocess.run(
@@ -125,27 +111,19 @@ def test_masked_lm_is_refused_on_xlnet_and_announced_without_a_pretrained_head(l
     with caplog.at_level("INFO"):
         assert not lockstep.job(lockstep.tasks("cloze")).network.new_parameters()
         assert "no masked-LM head" not in caplog.text
-        lockstep.job(
-            lockstep.tasks("cloze"), f"model.encoder={encoders.build('roberta', tmp_path / 'roberta')}"
-        )
+        lockstep.job(lockstep.tasks("cloze"), f"model.encoder={encoders.build('roberta', tmp_path / 'roberta')}")
     assert "no masked-LM head" in caplog.text
 
 
 def test_the_length_limit_is_the_models_own(job_of):
-    assert [job_of(family).network.tasks["pair"].max_length for family in ("bert", "roberta", "xlnet")] == [
-        48,
-        47,
-        128,
-    ]
+    assert [job_of(family).network.tasks["pair"].max_length for family in ("bert", "roberta", "xlnet")] == [48, 47, 128]
 
 
 def test_a_wrong_packed_result_is_caught_and_padding_takes_over(job_of, monkeypatch, caplog):
     job = job_of("bert")
     before = gradients(job, [range(6)])
     monkeypatch.setitem(
-        packing.KERNELS,
-        "grouped",
-        lambda batch, lengths: packing.GroupedAttention(batch, lengths.sum(keepdims=True)),
+        packing.KERNELS, "grouped", lambda batch, lengths: packing.GroupedAttention(batch, lengths.sum(keepdims=True))
     )
     job.network.encoder.pack()
     assert "failed its trial" in caplog.text
@@ -162,9 +140,7 @@ def test_attention_dropout_stays_on_when_packed(job_of):
     job = job_of("bert")
     job.network.encoder.pack()
     without = gradients(job, [range(6)])
-    job.network.encoder.model.encoder.layer[
-        0
-    ].attention.self.dropout.p = 1e-7  # rounds to none, by the other path
+    job.network.encoder.model.encoder.layer[0].attention.self.dropout.p = 1e-7  # rounds to none, by the other path
     assert (gradients(job, [range(6)]) - without).abs().max() < 1e-9
     job.network.encoder.model.encoder.layer[0].attention.self.dropout.p = 0.5
     assert (gradients(job, [range(6)]) - without).abs().max() > 1e-3
@@ -184,13 +160,17 @@ def test_the_flash_kernel_is_given_each_sequences_bounds(job_of, monkeypatch):
         outputs = [torch.nn.functional.scaled_dot_product_attention(*part, scale=scale) for part in parts]
         return [torch.cat(outputs, 1).transpose(0, 1)]
 
-    arguments = [
-        argument.name for argument in torch.ops.aten._flash_attention_forward.default._schema.arguments
+    arguments = [argument.name for argument in torch.ops.aten._flash_attention_forward.default._schema.arguments]
+    assert arguments[3:11] == [
+        "cum_seq_q",
+        "cum_seq_k",
+        "max_q",
+        "max_k",
+        "dropout_p",
+        "is_causal",
+        "return_debug_mask",
+        "scale",
     ]
-    assert (
-        arguments[3:11]
-        == "cum_seq_q cum_seq_k max_q max_k dropout_p is_causal return_debug_mask scale".split()
-    )
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", on_the_cpu)
     job = job_of("bert")
     padded = gradients(job, [range(6)])

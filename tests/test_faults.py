@@ -52,9 +52,7 @@ def test_a_fault_ends_the_job_with_its_cause(lockstep, unbroken, fault):
 
 
 def test_a_slow_start_is_no_stall(lockstep, tmp_path):
-    run = lockstep.train(
-        *options(lockstep), "timeout_s=6", f"data.cache_dir={tmp_path}", TROUBLE="slow start"
-    )
+    run = lockstep.train(*options(lockstep), "timeout_s=6", f"data.cache_dir={tmp_path}", TROUBLE="slow start")
     assert run.output.count("Tokenising") == 4
 
 
@@ -62,17 +60,12 @@ def test_a_slow_start_is_no_stall(lockstep, tmp_path):
 def test_nodes_that_disagree_say_on_what(lockstep, tmp_path, difference):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        meeting = {
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": probe.getsockname()[1],
-            "run_dir": tmp_path / "run",
-        }
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "run_dir": tmp_path / "run"}
     other = corpus.write_rows(tmp_path / "other.jsonl", corpus.rows("pair", "train")[::-1])
     change = "optim.lr=1" if difference == "optim.lr" else f"tasks.pair.train={other}"
     common = (lockstep.tasks("pair"), "trainer.num_nodes=2")
     nodes = [
-        lockstep.start_training(*common, *extra, NODE_RANK=node, **meeting)
-        for node, extra in enumerate([[], [change]])
+        lockstep.start_training(*common, *extra, NODE_RANK=node, **meeting) for node, extra in enumerate([[], [change]])
     ]
     first, second = (node.finish(ok=False).output for node in nodes)
     assert "Ranks 0 and 1 disagree on" in first and difference in first

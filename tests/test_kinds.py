@@ -84,9 +84,7 @@ def test_an_answer_is_found_in_whichever_window_holds_it(job):
         context = "cats " * before + "New  Oslo" + " dog" * 9
         batch = Batch([encode(task, "where?", context, [("New  Oslo", 5 * before)])])
         logits = torch.zeros(len(batch.picks), 2, dtype=torch.float64)
-        for window, (start, end) in zip(
-            task._by_window(logits, batch), batch.target.reshape(-1, 2), strict=True
-        ):
+        for window, (start, end) in zip(task._by_window(logits, batch), batch.target.reshape(-1, 2), strict=True):
             window[int(start), 0] = window[int(end), 1] = 30
         assert task.decode(logits, batch)[0]["prediction"] == "New  Oslo"
         assert task.loss(logits, batch) < 1e-9 and batch.weight == len(batch.lengths)

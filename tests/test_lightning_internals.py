@@ -7,11 +7,7 @@ import pytest
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
 from lockstep.mixing import MixedLoader
-from lockstep.runtime.lightning_internals import (
-    leave_signals_alone,
-    set_global_step,
-    validate_after_this_batch,
-)
+from lockstep.runtime.lightning_internals import leave_signals_alone, set_global_step, validate_after_this_batch
 from tests.test_loader import DATA, Recorder, trainer
 
 

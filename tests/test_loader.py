@@ -66,9 +66,7 @@ def test_ranks_and_workers_share_the_batches_of_one_process():
         part
         for rank in range(3)
         for part in steps_of(
-            MixedLoader(
-                DATA, batch_size=4, steps=20, rank=rank, ranks=3, micro_batch_size=1, num_workers=rank
-            )
+            MixedLoader(DATA, batch_size=4, steps=20, rank=rank, ranks=3, micro_batch_size=1, num_workers=rank)
         )
     ]
     for step, task, values in whole:

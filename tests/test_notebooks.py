@@ -4,11 +4,7 @@ from tests.support.commands import ROOT
 
 pytestmark = pytest.mark.full
 
-LAST_WORDS = {
-    "quick_start": "prediction",
-    "multi_gpu_mistakes": "Lockstep",
-    "mixer_alone": "same batches: True",
-}
+LAST_WORDS = {"quick_start": "prediction", "multi_gpu_mistakes": "Lockstep", "mixer_alone": "same batches: True"}
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)

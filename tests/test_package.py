@@ -34,17 +34,7 @@ def test_an_installed_lockstep_trains_and_predicts(home, tmp_path, source):
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=empty)
         (requirement,) = tmp_path.glob("*.whl")
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        programs / "python",
-        "install",
-        "--no-deps",
-        requirement,
-        cwd=empty,
-    )
+    run(sys.executable, "-m", "pip", "--python", programs / "python", "install", "--no-deps", requirement, cwd=empty)
     (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     assert str(site) in run(programs / "python", "-c", "import lockstep; print(lockstep.__file__)", cwd=empty)
 
@@ -57,7 +47,5 @@ def test_an_installed_lockstep_trains_and_predicts(home, tmp_path, source):
     )
     run(programs / "lockstep", "train", *options, "run_dir=run", cwd=empty)
     (empty / "new.txt").write_text("wake me at six\nwhere is my parcel\n")
-    lines = run(
-        programs / "lockstep", "predict", "run_dir=run", "name=intent", "input=new.txt", cwd=empty
-    ).splitlines()
+    lines = run(programs / "lockstep", "predict", "run_dir=run", "name=intent", "input=new.txt", cwd=empty).splitlines()
     assert [json.loads(line)["line"] for line in lines] == [1, 2]

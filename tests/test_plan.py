@@ -103,9 +103,7 @@ def test_impossible_probabilities_are_refused(probs):
 )
 def test_the_split_deals_every_example_once(costs, ranks, micro):
     shares = [Split.fitting(len(costs), rank, ranks, micro)(costs) for rank in range(ranks)]
-    assert sorted(position for parts in shares for part in parts for position in part) == list(
-        range(len(costs))
-    )
+    assert sorted(position for parts in shares for part in parts for position in part) == list(range(len(costs)))
     assert len({len(parts) for parts in shares}) == 1
     assert max(len(part) for parts in shares for part in parts) <= (micro or len(costs))
     loads = [sum(costs[position] for part in parts for position in part) for parts in shares]

@@ -28,13 +28,7 @@ TASKS = {  # the task, and its rows for training and for validation
     "wiki": ({"kind": "mlm"}, "wikitext2/test.txt", 0.02, 2833, 58),
     "reviews": ({"kind": "classification"}, "review_polarity", 0.1, 720, 80),
 }
-GLUE = {
-    "cola": (8551, 1043),
-    "sst2": (67349, 872),
-    "mrpc": (3668, 408),
-    "rte": (2490, 277),
-    "stsb": (5749, 1500),
-}
+GLUE = {"cola": (8551, 1043), "sst2": (67349, 872), "mrpc": (3668, 408), "rte": (2490, 277), "stsb": (5749, 1500)}
 
 
 def test_every_set_trains_with_its_published_counts(lockstep, tmp_path):
@@ -53,16 +47,10 @@ def test_every_set_trains_with_its_published_counts(lockstep, tmp_path):
 
 
 def test_the_shipped_mix_learns_on_four_ranks_with_no_warning(lockstep, tmp_path):
-    run = lockstep.run(
-        "train", "task=mixed", "model=tiny", "trainer.devices=4", "debug=fast", run_dir=tmp_path / "a"
-    )
+    run = lockstep.run("train", "task=mixed", "model=tiny", "trainer.devices=4", "debug=fast", run_dir=tmp_path / "a")
     assert len(run.audit["ranks"]) == 4 and "warn" not in run.output.lower() and ".py:" not in run.output
     scores = lockstep.run("train", "task=mixed", "model=tiny", run_dir=tmp_path / "b").metrics["val"]
-    assert (
-        scores["intent"]["accuracy"] > 0.7
-        and scores["ner"]["f1"] > 0.4
-        and scores["similarity"]["pearson"] > 0.5
-    )
+    assert scores["intent"]["accuracy"] > 0.7 and scores["ner"]["f1"] > 0.4 and scores["similarity"]["pearson"] > 0.5
 
 
 def test_the_reviews_recipe_reads_long_texts(lockstep, tmp_path):
@@ -70,12 +58,7 @@ def test_the_reviews_recipe_reads_long_texts(lockstep, tmp_path):
         rows = [(path.read_text(), path.parent.name) for path in DATA.glob("review_polarity/*/cv00*")]
         csv.writer(file).writerows([("review", "sentiment"), *rows])
     run = lockstep.run(
-        "train",
-        "experiment=reviews",
-        "model=tiny",
-        "trainer.max_steps=1",
-        run_dir=tmp_path / "r",
-        cwd=tmp_path,
+        "train", "experiment=reviews", "model=tiny", "trainer.max_steps=1", run_dir=tmp_path / "r", cwd=tmp_path
     )
     assert 18 * 400 < run.audit["ranks"][0]["tokens"] <= 18 * 512
 
@@ -84,9 +67,7 @@ def test_streamed_masked_lm_under_deepspeed(lockstep, tmp_path):
     files = ("tasks.mlm.train=wikitext2/test.txt", "tasks.mlm.val=wikitext2/valid.txt")
     layout = ("strategy=deepspeed", "trainer.devices=2", "data.num_workers=2")
     budget = ("trainer.max_steps=40", "data.batch_size=16", "trainer.limit_val_batches=2")
-    run = lockstep.run(
-        "train", "experiment=mlm_stream", *REAL, *files, *layout, *budget, run_dir=tmp_path / "run"
-    )
+    run = lockstep.run("train", "experiment=mlm_stream", *REAL, *files, *layout, *budget, run_dir=tmp_path / "run")
     with (run.dir / "csv" / "metrics.csv").open() as file:
         losses = [float(row["train/mlm/loss"]) for row in csv.DictReader(file) if row["lr"]]
     assert losses[-1] < losses[0] - 0.1

@@ -91,9 +91,7 @@ SAVED = {
     "array.jsonl": json.dumps(RECORDS),
     "wrapped.json.gz": gzip.compress(json.dumps({"data": RECORDS}).encode(), mtime=0),
     "table.parquet": parquet(label=[1.0, 0.0, None, None], text=["Café, good", "NA", None, "null"]),
-    "book.xlsx": xlsx(
-        [["Notes"]], [["Title"], [], ["Text", "label"], ["Café, good", 1], ["NA", 0.0], [], ["null"]]
-    ),
+    "book.xlsx": xlsx([["Notes"]], [["Title"], [], ["Text", "label"], ["Café, good", 1], ["NA", 0.0], [], ["null"]]),
 }
 
 
@@ -170,8 +168,7 @@ def test_decimal_commas(values):
 
 
 @pytest.mark.parametrize(
-    "cell",
-    [["a", 1], [" a", 1.0, "a"], "a,1", "a; 1", "a|1|", '["a", 1]', "['a', '1']", "['a' '1']", "[a, 1]"],
+    "cell", [["a", 1], [" a", 1.0, "a"], "a,1", "a; 1", "a|1|", '["a", 1]', "['a', '1']", "['a' '1']", "[a, 1]"]
 )
 def test_ways_to_list_labels(values, cell):
     content = jsonl({"text": "t", "labels": cell}, {"text": "u", "labels": "[]"}, {"text": "v"})
@@ -211,10 +208,7 @@ def test_every_way_to_save_tags_gives_the_same_sentences(values, name):
 
 def test_conll_columns_can_be_chosen(values):
     assert values("a.conllu", CONLLU, [TAGGING[0], Field("label", Shape.TAGS, "XPOS")])[0][1] == ["A", "B"]
-    assert values("a.txt", TAGGED["2003.txt"], [TAGGING[0], Field("label", Shape.TAGS, 1)])[0][1] == [
-        "NN",
-        "NNP",
-    ]
+    assert values("a.txt", TAGGED["2003.txt"], [TAGGING[0], Field("label", Shape.TAGS, 1)])[0][1] == ["NN", "NNP"]
 
 
 @pytest.mark.parametrize(
@@ -225,12 +219,7 @@ def test_conll_columns_can_be_chosen(values):
         ("a.tsv", "a, b\nc, d\n", Field("text", Shape.TEXT, 3), ["a, b", "c, d"]),
         ("a.csv", "text\na\n", Field("text", Shape.TEXT, 3), ["a"]),
         ("a.jsonl", jsonl({"sentence": "a"}), Field("text", Shape.TEXT, 3), ["a"]),
-        (
-            "a.csv",
-            'review\n"a, b"\nc; d\ne; f\n',
-            Field("text", Shape.TEXT, "review"),
-            ["a, b", "c; d", "e; f"],
-        ),
+        ("a.csv", 'review\n"a, b"\nc; d\ne; f\n', Field("text", Shape.TEXT, "review"), ["a, b", "c; d", "e; f"]),
         ("a.json", '["a", "b"]', TEXT, ["a", "b"]),
         ("a.txt", "I love NYC\nЯ люблю Рим\n", TAGGING[0], [["I", "love", "NYC"], ["Я", "люблю", "Рим"]]),
         ("a.txt", "I\nam\n\nhere\n", TAGGING[0], [["I", "am"], ["here"]]),
@@ -269,18 +258,10 @@ def test_ways_to_give_answers(values, cell):
 LONG = "x" * (MAX_ROW_CHARS + 1)
 DEEP = '{"text": "a", "label": "x", "extra": %s}'
 FAULTS = {
-    "long-row.csv": (
-        "text,label\na,x\nb,c,x\n",
-        CLASSES,
-        "line 3: expected 2 columns as on line 1, found 3",
-    ),
+    "long-row.csv": ("text,label\na,x\nb,c,x\n", CLASSES, "line 3: expected 2 columns as on line 1, found 3"),
     "short-row.tsv": ("text\tlabel\na\n", CLASSES, "line 2: expected 2 columns"),
     "quote.csv": ('text,label\na,x\n"b,x\nc,y\n', CLASSES, "line 3: a quoted cell .*`quoting: none`"),
-    "column.csv": (
-        "text,lable\na,x\n",
-        [TEXT, Field("label", Shape.LABEL, "label")],
-        "line 1: .*mean 'lable'",
-    ),
+    "column.csv": ("text,lable\na,x\n", [TEXT, Field("label", Shape.LABEL, "label")], "line 1: .*mean 'lable'"),
     "default.csv": ("review,stars\na,1\n", CLASSES, "set `text` .* review, stars"),
     "twice.csv": ("text,label,label\na,x,y\n", CLASSES, "2 columns are called 'label'"),
     "header.csv": ("text,label\na,x\n", NUMBERED, "line 1: this looks like a header"),

@@ -34,9 +34,7 @@ def test_glue_keeps_its_quotes(task, texts, label, counts):
     fields = [*(Field("text", Shape.TEXT, text) for text in texts), Field("label", shape, label)]
     for split, count in zip(("train", "dev"), counts, strict=True):
         with (DATA / "glue" / task / f"{split}.tsv").open(encoding="utf-8-sig", newline="") as file:
-            reader = (csv.reader if task == "CoLA" else csv.DictReader)(
-                file, delimiter="\t", quoting=csv.QUOTE_NONE
-            )
+            reader = (csv.reader if task == "CoLA" else csv.DictReader)(file, delimiter="\t", quoting=csv.QUOTE_NONE)
             expected = [(*(row[text] for text in texts), convert(row[label])) for row in reader]
         assert len(expected) == count
         assert values(f"glue/{task}/{split}.tsv", fields) == expected
@@ -52,9 +50,7 @@ def test_goemotions_loses_its_quoting(split, count, several):
 
 @pytest.mark.parametrize(("split", "count", "multiline"), [("train", 10003, 10), ("test", 3080, 3)])
 def test_banking77(split, count, multiline):
-    rows = values(
-        f"banking77/{split}.csv", [Field("text", Shape.TEXT), Field("label", Shape.LABEL, "category")]
-    )
+    rows = values(f"banking77/{split}.csv", [Field("text", Shape.TEXT), Field("label", Shape.LABEL, "category")])
     with (DATA / "banking77" / f"{split}.csv").open(encoding="utf-8", newline="") as file:
         assert rows == [tuple(row) for row in csv.reader(file)][1:]
     assert (len(rows), sum("\n" in text for text, _ in rows)) == (count, multiline)
@@ -62,8 +58,7 @@ def test_banking77(split, count, multiline):
 
 
 @pytest.mark.parametrize(
-    ("name", "count"),
-    [("wnut17train.conll", 3394), ("emerging.dev.conll", 1009), ("emerging.test.annotated", 1287)],
+    ("name", "count"), [("wnut17train.conll", 3394), ("emerging.dev.conll", 1009), ("emerging.test.annotated", 1287)]
 )
 def test_wnut17(name, count):
     rows = values(f"wnut17/{name}", TAGGING)
@@ -89,9 +84,7 @@ def test_xquad():
     assert all(context[start : start + len(text)] == text for _, context, [(text, start)] in rows)
 
 
-@pytest.mark.parametrize(
-    ("split", "count", "unknown"), [("valid", 3760 - 1299, 11718), ("test", 4358 - 1467, 15218)]
-)
+@pytest.mark.parametrize(("split", "count", "unknown"), [("valid", 3760 - 1299, 11718), ("test", 4358 - 1467, 15218)])
 def test_wikitext(split, count, unknown):
     rows = values(f"wikitext2/{split}.txt", [Field("text", Shape.TEXT)])
     assert (len(rows), sum(text.count("<unk>") for (text,) in rows)) == (count, unknown)

@@ -83,9 +83,7 @@ def test_missing_things(tmp_path, spec, message):
 
 
 def test_options_have_one_spelling():
-    assert {ReadOptions(quoting=q).quoting for q in ("csv", True, 0, "minimal", "csv.QUOTE_MINIMAL")} == {
-        "csv"
-    }
+    assert {ReadOptions(quoting=q).quoting for q in ("csv", True, 0, "minimal", "csv.QUOTE_MINIMAL")} == {"csv"}
     assert {ReadOptions(quoting=q).quoting for q in ("none", False, 3, "QUOTE_NONE")} == {"none"}
     for key, value in {"format": "cvs", "quoting": "some", "delimiter": "", "encoding": "utf-9"}.items():
         with pytest.raises(InputError, match=f"`{key}` cannot be"):

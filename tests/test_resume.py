@@ -61,10 +61,7 @@ def test_killed_twice_on_three_ranks_with_dropout_ends_bit_identical(lockstep):
 def test_resumed_on_other_layouts_it_ends_within_1e9(lockstep):
     first = lockstep.train(*THREE, *EXACT, ok=False, PROBE="kill-all 6 0")
     lockstep.train(*RUN, *EXACT, "data.micro_batch_size=3", run_dir=first.dir, ok=False, PROBE="SIGTERM 13 0")
-    last, whole = (
-        lockstep.train(*RUN, *EXACT, "trainer.devices=2", run_dir=first.dir),
-        lockstep.train(*RUN, *EXACT),
-    )
+    last, whole = (lockstep.train(*RUN, *EXACT, "trainer.devices=2", run_dir=first.dir), lockstep.train(*RUN, *EXACT))
     assert gap(last.weights, whole.weights) < 1e-9
     assert last.audit["steps"] == whole.audit["steps"]
     assert sum(rank["tokens"] for rank in last.audit["ranks"]) == whole.audit["ranks"][0]["tokens"]
@@ -106,9 +103,7 @@ def test_killing_the_launcher_ends_its_ranks(lockstep):
 
 def test_sigusr1_during_imports_waits_for_the_first_step(lockstep):
     run = lockstep.start_training(*RUN, lockstep.tasks("colour"), launcher=["-m"])
-    wait_for(
-        lambda: any("torch" in part.path for part in psutil.Process(run.pid).memory_maps()), "torch to load"
-    )
+    wait_for(lambda: any("torch" in part.path for part in psutil.Process(run.pid).memory_maps()), "torch to load")
     os.kill(run.pid, signal.SIGUSR1)
     assert (run.finish(ok=False).code, saved_step(run)) == (138, 1)
 
@@ -125,9 +120,7 @@ def test_a_finished_run_is_reported_and_left_alone(lockstep, unbroken):
 
 def test_changed_settings_or_data_are_refused_by_name(lockstep, unbroken, tmp_path):
     def refusal(*overrides):
-        return lockstep.train(
-            *small(lockstep), "trainer.devices=1", *overrides, run_dir=unbroken.dir, ok=False
-        ).output
+        return lockstep.train(*small(lockstep), "trainer.devices=1", *overrides, run_dir=unbroken.dir, ok=False).output
 
     assert "optim.lr (0.001 against 0.002)" in refusal("optim.lr=2e-3")
     other = corpus.write_rows(tmp_path / "other.jsonl", corpus.rows("colour", "train")[1:])

@@ -61,13 +61,7 @@ def answers(true, predicted):
     }
 
 
-SCORERS = {
-    "classification": classes,
-    "multilabel": label_sets,
-    "regression": numbers,
-    "tagging": tags,
-    "qa": answers,
-}
+SCORERS = {"classification": classes, "multilabel": label_sets, "regression": numbers, "tagging": tags, "qa": answers}
 
 
 @pytest.mark.parametrize("name", [name for name, task in corpus.TASKS.items() if task["kind"] in SCORERS])
@@ -76,12 +70,7 @@ def test_scores_recomputed_from_predictions_on_three_ranks_equal_the_runs(lockst
     true = [row.pop("answers" if "answers" in row else "label") for row in rows]
     unlabelled, output = corpus.write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
     lockstep.run(
-        "predict",
-        f"name={name}",
-        f"input={unlabelled}",
-        f"output={output}",
-        "trainer.devices=3",
-        run_dir=trained.dir,
+        "predict", f"name={name}", f"input={unlabelled}", f"output={output}", "trainer.devices=3", run_dir=trained.dir
     )
     lines = [json.loads(line) for line in output.read_text().splitlines()]
     assert [line["line"] for line in lines] == list(range(1, len(rows) + 1))
@@ -97,9 +86,7 @@ def test_scores_recomputed_from_predictions_on_three_ranks_equal_the_runs(lockst
 
 def test_evaluate_on_three_ranks_repeats_the_runs_metrics(lockstep, trained, tmp_path):
     output = tmp_path / "scores.json"
-    lockstep.run(
-        "evaluate", "trainer.devices=3", "data.num_workers=1", f"output={output}", run_dir=trained.dir
-    )
+    lockstep.run("evaluate", "trainer.devices=3", "data.num_workers=1", f"output={output}", run_dir=trained.dir)
     again = json.loads(output.read_text())
     assert again["step"] == trained.metrics["step"]
     for name, scores in trained.metrics["val"].items():
@@ -109,9 +96,7 @@ def test_evaluate_on_three_ranks_repeats_the_runs_metrics(lockstep, trained, tmp
 
 def test_the_saved_model_is_the_best_by_the_mean_of_main_scores(trained):
     with (trained.dir / "csv" / "metrics.csv").open() as file:
-        rows = [
-            {k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file) if row["val/pair/loss"]
-        ]
+        rows = [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file) if row["val/pair/loss"]]
     main = [
         "colour/accuracy",
         "pair/accuracy",
@@ -133,9 +118,7 @@ def test_every_metric_survives_two_examples_on_three_ranks(lockstep, tmp_path):
         options.append(
             f"tasks.{name}.val={corpus.write_rows(tmp_path / f'{name}.jsonl', corpus.rows(name, 'val')[:2])}"
         )
-    options.append(
-        f"tasks.amount.test={corpus.write_rows(tmp_path / 'one.jsonl', corpus.rows('amount', 'val')[:1])}"
-    )
+    options.append(f"tasks.amount.test={corpus.write_rows(tmp_path / 'one.jsonl', corpus.rows('amount', 'val')[:1])}")
     one, three = (lockstep.train(*options, f"trainer.devices={ranks}").metrics for ranks in (1, 3))
     for name, scores in one["val"].items():
         assert three["val"][name] == pytest.approx(scores, abs=1e-6)
@@ -143,9 +126,7 @@ def test_every_metric_survives_two_examples_on_three_ranks(lockstep, tmp_path):
     assert three["test"]["amount"]["pearson"] is None
 
 
-sentences = st.lists(
-    st.sampled_from(["O", "B-x", "I-x", "E-x", "S-x", "B-y-z", "I-y-z"]), min_size=1, max_size=9
-)
+sentences = st.lists(st.sampled_from(["O", "B-x", "I-x", "E-x", "S-x", "B-y-z", "I-y-z"]), min_size=1, max_size=9)
 
 
 @given(sentences)
@@ -157,14 +138,10 @@ def test_entities_are_seqevals(sentence):
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), min_size=2, max_size=12))
 def test_our_own_metrics_match_also_with_ties_and_constants(pairs):
     predicted, true = torch.tensor(pairs).T
-    assert float(Matthews(3)(predicted, true)) == pytest.approx(
-        sklearn.matthews_corrcoef(true, predicted), abs=1e-9
-    )
+    assert float(Matthews(3)(predicted, true)) == pytest.approx(sklearn.matthews_corrcoef(true, predicted), abs=1e-9)
     for metric, reference in ((Correlation(), stats.pearsonr), (Correlation(ranked=True), stats.spearmanr)):
         expected = reference(predicted.tolist(), true.tolist())[0]
-        assert float(metric(predicted.double(), true.double())) == pytest.approx(
-            expected, abs=1e-9, nan_ok=True
-        )
+        assert float(metric(predicted.double(), true.double())) == pytest.approx(expected, abs=1e-9, nan_ok=True)
     words = [[str(tag) for tag in side.tolist()] for side in (predicted, true)]
     macro = TagF1(["0", "1", "2"], by_entity=False)([words[0]], [words[1]])
     assert float(macro) == pytest.approx(sklearn.f1_score(true, predicted, average="macro"))

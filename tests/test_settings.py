@@ -47,17 +47,12 @@ def test_no_key_needs_a_plus():
     found = settings("tasks.intent.prob=0.7", "strategy.stage=3", "+trainer.deterministic=true", "~tasks.ner")
     assert (found.tasks["intent"].prob, found.strategy.stage, found.trainer.deterministic) == (0.7, 3, True)
     assert "ner" not in found.tasks
-    assert settings("trainer.strategy=deepspeed_stage_1").strategy.model_dump() == {
-        "name": "deepspeed",
-        "stage": 1,
-    }
+    assert settings("trainer.strategy=deepspeed_stage_1").strategy.model_dump() == {"name": "deepspeed", "stage": 1}
 
 
 def test_flags_may_stand_anywhere(tmp_path):
     (tmp_path / "mine.yaml").write_text("defaults: [train, _self_]\nseed: 7\n")
-    found = settings(
-        "optim.lr=1", "--config-name", "mine", "task=ner", "--config-dir", tmp_path, "data.batch_size=3"
-    )
+    found = settings("optim.lr=1", "--config-name", "mine", "task=ner", "--config-dir", tmp_path, "data.batch_size=3")
     assert (found.optim.lr, found.seed, found.data.batch_size) == (1, 7, 3)
 
 
@@ -141,19 +136,9 @@ def test_ranks_share_one_default_folder_whose_config_repeats_the_run(lockstep, t
     first = lockstep.run("train", *words, cwd=tmp_path)
     (first.dir,) = (tmp_path / "outputs").iterdir()
     written = {file.name for file in first.dir.iterdir()}
-    assert written >= {
-        "config.yaml",
-        "provenance.json",
-        "audit.json",
-        "report.html",
-        "train.log",
-        "csv",
-        "tensorboard",
-    }
+    assert written >= {"config.yaml", "provenance.json", "audit.json", "report.html", "train.log", "csv", "tensorboard"}
     assert "torch" in json.loads((first.dir / "provenance.json").read_text())["versions"]
-    again = lockstep.run(
-        "train", "--config-dir", first.dir, "--config-name", "config", run_dir=tmp_path / "again"
-    )
+    again = lockstep.run("train", "--config-dir", first.dir, "--config-name", "config", run_dir=tmp_path / "again")
     assert gap(first.weights, again.weights) == 0
 
 

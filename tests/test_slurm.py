@@ -57,9 +57,7 @@ def test_two_nodes_requeued_twice_use_one_folder_and_end_as_if_unbroken(cluster,
     assert gap(run.weights, unbroken.weights) == 0
 
 
-@pytest.mark.parametrize(
-    ("file", "options"), [("single_node", ["--ntasks-per-node=2"]), ("deepspeed", [ONE_EACH])]
-)
+@pytest.mark.parametrize(("file", "options"), [("single_node", ["--ntasks-per-node=2"]), ("deepspeed", [ONE_EACH])])
 def test_the_number_of_ranks_follows_the_allocation(cluster, submit, tmp_path, file, options):
     job = submit(file, options, "trainer.max_steps=3", PROBE, PROBE="mark -1 0")
     assert cluster.wait(job) == ["COMPLETED"], (tmp_path / "out").read_text()
@@ -73,10 +71,7 @@ def test_an_array_gives_each_seed_a_folder(cluster, submit, tmp_path):
     job = submit("array", ["--array=4-5"], "trainer.max_steps=2")
     assert cluster.wait(job) == ["COMPLETED"] * 2, (tmp_path / "out").read_text()
     for seed, run in enumerate(runs_in(tmp_path), 4):
-        assert (
-            f"job-{job}_{seed}-" in run.dir.name
-            and f"seed: {seed}\n" in (run.dir / "config.yaml").read_text()
-        )
+        assert f"job-{job}_{seed}-" in run.dir.name and f"seed: {seed}\n" in (run.dir / "config.yaml").read_text()
     assert seed == 5
 
 

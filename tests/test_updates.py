@@ -61,9 +61,7 @@ def test_every_kind_on_every_layout_matches_a_plain_loop(lockstep, reference, al
 def test_probabilities_one_and_zero_train_like_the_first_task_alone(lockstep):
     options = ("trainer.precision=64-true", "trainer.max_epochs=3", "trainer.val_check_interval=2")
     single = lockstep.train(lockstep.tasks("pair"), *options)
-    mixed = lockstep.train(
-        lockstep.tasks("amount", "pair"), "tasks.pair.prob=1", "tasks.amount.prob=0", *options
-    )
+    mixed = lockstep.train(lockstep.tasks("amount", "pair"), "tasks.pair.prob=1", "tasks.amount.prob=0", *options)
     assert gap(single.weights, {name: mixed.weights[name] for name in single.weights}) < 1e-9
     assert mixed.metrics["step"] == single.metrics["step"]
     assert mixed.audit["steps"] == {"pair": 9}

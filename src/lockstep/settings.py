@@ -165,17 +165,7 @@ class Settings(Section):
 
 
 _INDIFFERENT = {
-    *(
-        "run_dir",
-        "ckpt_path",
-        "init_from",
-        "timeout_s",
-        "glue",
-        "strategy",
-        "loggers",
-        "callbacks",
-        "optim.fused",
-    ),
+    *("run_dir", "ckpt_path", "init_from", "timeout_s", "glue", "strategy", "loggers", "callbacks", "optim.fused"),
     *("model.gradient_checkpointing", "model.packed", "model.attention", "model.compile"),
     *("data.root", "data.micro_batch_size", "data.num_workers", "data.cache_dir"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.log_every_n_steps"),
@@ -186,13 +176,11 @@ _INDIFFERENT = {
 
 
 def _flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
 
 
 def _merged(tree: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    return tree | {
-        key: _merged(tree[key], new) if isinstance(new, dict) else new for key, new in changes.items()
-    }
+    return tree | {key: _merged(tree[key], new) if isinstance(new, dict) else new for key, new in changes.items()}

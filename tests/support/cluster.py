@@ -93,21 +93,16 @@ def running_cluster():
                 cluster("mount", "--bind", folder / file, f"/etc/{file}")
             places = {"socket": "sock", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
             started.append(
-                cluster.daemon(
-                    "munged", "--foreground", *(f"--{k}={folder}/munge.{v}" for k, v in places.items())
-                )
+                cluster.daemon("munged", "--foreground", *(f"--{k}={folder}/munge.{v}" for k, v in places.items()))
             )
             wait_for((folder / "munge.sock").exists, "munged")
             started.append(cluster.daemon("slurmctld", "-D", "-c"))
             for node in NODES:
                 started.append(
-                    cluster.daemon(
-                        "unshare", "--uts", "sh", "-c", f"hostname {node}; exec slurmd -D -N {node}"
-                    )
+                    cluster.daemon("unshare", "--uts", "sh", "-c", f"hostname {node}; exec slurmd -D -N {node}")
                 )
             wait_for(
-                lambda: cluster("sinfo", "--noheader", "--states=idle", "--format=%D", check=False) == "2",
-                "the nodes",
+                lambda: cluster("sinfo", "--noheader", "--states=idle", "--format=%D", check=False) == "2", "the nodes"
             )
             yield cluster
             cluster("scancel", "--partition=main")

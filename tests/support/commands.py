@@ -133,9 +133,7 @@ class Commands:
         return self.start(*argv, **options).finish(ok)
 
     def start_training(self, *overrides, run_dir=None, **options):
-        return self.start(
-            "train", *self.defaults, *overrides, run_dir=run_dir or self.new_folder(), **options
-        )
+        return self.start("train", *self.defaults, *overrides, run_dir=run_dir or self.new_folder(), **options)
 
     def train(self, *overrides, ok=True, **options):
         return self.start_training(*overrides, **options).finish(ok)

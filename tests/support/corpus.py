@@ -41,9 +41,7 @@ def regression(rng, i):
 
 def tagging(rng, i):
     before, after = words(rng, 0, 18), words(rng, 0, 3)
-    entity, tags = (
-        (["new", rng.choice(PLACES)], ["B-LOC", "I-LOC"]) if i % 2 else ([COLOURS[i % 3]], ["B-COL"])
-    )
+    entity, tags = (["new", rng.choice(PLACES)], ["B-LOC", "I-LOC"]) if i % 2 else ([COLOURS[i % 3]], ["B-COL"])
     return {"text": [*before, *entity, *after], "label": ["O"] * len(before) + tags + ["O"] * len(after)}
 
 
@@ -98,8 +96,7 @@ def write(folder):
     tasks = {}
     for name, task in TASKS.items():
         files = {
-            split: str(write_rows(folder / f"{name}.{split}.jsonl", rows(name, split)))
-            for split in ("train", "val")
+            split: str(write_rows(folder / f"{name}.{split}.jsonl", rows(name, split))) for split in ("train", "val")
         }
         tasks[name] = task | files
         write_tasks(folder / f"{name}.yaml", {name: tasks[name]})

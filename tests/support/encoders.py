@@ -24,10 +24,8 @@ FAMILIES = {
     "xlm": {"emb_dim": 16, "n_layers": 2, "n_heads": 2, "pad_index": 0},
     "xlnet": {"d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 32},
     "electra": SIZE | {"embedding_size": 8},
-    "deberta-v2": SIZE
-    | {"pooler_hidden_size": 16, "relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
-    "modernbert": SIZE
-    | {"classifier_pooling": "mean", "local_attention": 8, "cls_token_id": 2, "sep_token_id": 3},
+    "deberta-v2": SIZE | {"pooler_hidden_size": 16, "relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
+    "modernbert": SIZE | {"classifier_pooling": "mean", "local_attention": 8, "cls_token_id": 2, "sep_token_id": 3},
 }
 
 

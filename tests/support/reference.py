@@ -14,17 +14,10 @@ def stock_models(network):
     initial, shared, models = dict(network.named_parameters()), {}, {}
     for name, task in network.tasks.items():
         labels = {} if task.head == "masked_lm" else {"num_labels": task.outputs}
-        model = (
-            network.head(name)
-            .auto_class.from_config(network.encoder.pretrained.configured(**labels))
-            .double()
-        )
+        model = network.head(name).auto_class.from_config(network.encoder.pretrained.configured(**labels)).double()
         ours = {}
         for key, parameter in model.named_parameters(remove_duplicate=False):
-            in_head, in_encoder = (
-                f"heads.for_{name}.model.{key}",
-                f"encoder.model.{key.removeprefix('bert.')}",
-            )
+            in_head, in_encoder = (f"heads.for_{name}.model.{key}", f"encoder.model.{key.removeprefix('bert.')}")
             target = ours.setdefault(id(parameter), in_head if in_head in initial else in_encoder)
             owner, _, leaf = key.rpartition(".")
             if target not in shared:

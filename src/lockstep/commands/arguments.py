@@ -13,17 +13,7 @@ from hydra.errors import HydraException
 from lockstep.errors import InputError
 
 # Their values are text, even if it looks like a number, a list or a sweep.
-VERBATIM = {
-    "run_dir",
-    "init_from",
-    "ckpt_path",
-    "data.root",
-    "data.cache_dir",
-    "input",
-    "output",
-    "text",
-    "name",
-}
+VERBATIM = {"run_dir", "init_from", "ckpt_path", "data.root", "data.cache_dir", "input", "output", "text", "name"}
 FOLDER_KEYS = {"hydra.run.dir": "run_dir", "hydra.sweep.dir": "run_dir"}
 
 
@@ -61,9 +51,7 @@ def parse(argv: list[str], command: str, description: str) -> Arguments:
     parser.add_argument("--cfg", "-c", choices=["job", "all"], help="print the settings and stop")
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # they always are
     if command == "train":
-        parser.add_argument(
-            "--multirun", "-m", action="store_true", help="sweep: -m seed=0,1 optim.lr=1e-4,3e-5"
-        )
+        parser.add_argument("--multirun", "-m", action="store_true", help="sweep: -m seed=0,1 optim.lr=1e-4,3e-5")
     found = parser.parse_intermixed_args(argv)
     multirun = getattr(found, "multirun", False)
     overrides = tuple(_tidy(word, multirun) for word in found.overrides)
@@ -91,18 +79,11 @@ def _tidy(word: str, multirun: bool) -> str:
     if override.is_sweep_override() and multirun and key != "run_dir":
         return word
     if key.lstrip("+") in VERBATIM:
-        quoted = (
-            len(value) > 1
-            and value[0] == value[-1]
-            and value[0] in "'\""
-            and not override.is_sweep_override()
-        )
+        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" and not override.is_sweep_override()
         special = key not in ("text", "pair") and (value == "null" or value.startswith("${"))
         return word if quoted or special else setting(key, value)
     if override.is_sweep_override():
         if value == "," or "/" in value:
             return setting(key, value)
-        raise InputError(
-            f"{word} has several values. For a list write '{key}=[{value}]'; for a sweep add -m."
-        )
+        raise InputError(f"{word} has several values. For a list write '{key}=[{value}]'; for a sweep add -m.")
     return word

@@ -44,9 +44,7 @@ def preparer(settings: Settings) -> Preparer:
 def assemble(settings: Settings) -> Job:
     policy = _policy(settings)
     earlier = find_model(settings.init_from) if settings.init_from else None
-    pretrained = Pretrained(
-        str(earlier or settings.model.encoder), settings.model.dropout, weights=not earlier
-    )
+    pretrained = Pretrained(str(earlier or settings.model.encoder), settings.model.dropout, weights=not earlier)
     prepare, tasks = preparer(settings), {}
     for name, spec in settings.tasks.items():
         key = f"tasks.{name}.max_length" if spec.max_length else "data.max_length"
@@ -74,9 +72,7 @@ def assemble(settings: Settings) -> Job:
         "content of the encoder": weights_digest(network.encoder),
     }
     for split, feeds in splits.items():
-        identity |= {
-            f"content of tasks.{name}.{split}": feed.rows.fingerprint for name, feed in feeds.items()
-        }
+        identity |= {f"content of tasks.{name}.{split}": feed.rows.fingerprint for name, feed in feeds.items()}
     return Job(network, splits, plan, val_every, identity)
 
 
@@ -84,7 +80,7 @@ def _policy(settings: Settings) -> Policy:
     name, options = settings.mixing.policy, settings.mixing.model_extra or {}
     found = resolve(name, POLICIES, "mixing.policy")
     try:
-        policy = found(**options) if inspect.isclass(found) else partial(found, **options)
+        policy: Any = found(**options) if inspect.isclass(found) else partial(found, **options)
         inspect.signature(policy).bind({}, 0, 1)
     except (TypeError, ValueError) as error:
         given = ", ".join(f"mixing.{key}={value}" for key, value in options.items()) or "no arguments"
@@ -109,9 +105,7 @@ def _plan(settings: Settings, splits: Splits, policy: Policy) -> tuple[Plan, int
         raise InputError("Set trainer.max_steps or trainer.max_epochs: the schedule needs the run's length.")
     plan = plan_of(steps=steps)
     plan.counts(steps)  # asks the policy about every step now, not in the middle of the run
-    return plan, _steps(trainer.val_check_interval, epoch) or (
-        trainer.check_val_every_n_epoch or 0
-    ) * epoch or None
+    return plan, _steps(trainer.val_check_interval, epoch) or (trainer.check_val_every_n_epoch or 0) * epoch or None
 
 
 def _steps(count_or_share: float | None, epoch: int) -> int | None:

@@ -17,7 +17,7 @@ REFUSED = {
     "trainer.accumulate_grad_batches": "set data.micro_batch_size instead; accumulation follows from it.",
     "trainer.use_distributed_sampler": "Lockstep splits each batch itself, and a sampler would split it again.",
     "trainer.fast_dev_run": "use debug=fast instead.",
-    "trainer.max_time": "each rank has its own clock. Send SIGTERM (as `timeout` does): the run saves and can continue.",
+    "trainer.max_time": "send SIGTERM instead, as `timeout` does; the run saves and can continue.",
     "trainer.default_root_dir": "set run_dir instead.",
 }
 
@@ -55,9 +55,7 @@ def _adopt_lightning_spelling(tree: dict[str, Any]) -> None:
         return
     name, _, stage = str(spelt).removesuffix("_find_unused_parameters_true").partition("_stage_")
     if tree["strategy"]["name"] not in ("auto", name):
-        raise InputError(
-            f"strategy={tree['strategy']['name']} and trainer.strategy={spelt} differ. Give one."
-        )
+        raise InputError(f"strategy={tree['strategy']['name']} and trainer.strategy={spelt} differ. Give one.")
     tree["strategy"] |= {"name": name} | ({"stage": stage} if stage else {})
 
 
@@ -76,9 +74,7 @@ def _explain(error: ValidationError, schema: type[BaseModel]) -> str:
     if first["type"] == "value_error":
         return f"{key}: {first['msg'].removeprefix('Value error, ')}."
     reasons = [p["msg"] for p in problems if _locate(p["loc"], schema)[0] == key]
-    wanted = dict.fromkeys(
-        re.sub(r"^Input should be |, unable to .*| or instance of .*", "", each) for each in reasons
-    )
+    wanted = dict.fromkeys(re.sub(r"^Input should be |, unable to .*| or instance of .*", "", each) for each in reasons)
     return f"{key} is {first['input']!r:.80}; it should be {', or '.join(wanted)}."
 
 

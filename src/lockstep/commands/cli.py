@@ -42,9 +42,7 @@ def main(argv: list[str] | None = None) -> NoReturn:
 
 def _run(argv: list[str]) -> int:
     # `deepspeed` and `torch.distributed.launch` add this flag; the environment says the same.
-    name, *rest = [word for word in argv if not word.startswith(("--local_rank=", "--local-rank="))] or [
-        "--help"
-    ]
+    name, *rest = [word for word in argv if not word.startswith(("--local_rank=", "--local-rank="))] or ["--help"]
     if name in ("-h", "--help"):
         print(USAGE)
     elif "--version" in (name, *rest):

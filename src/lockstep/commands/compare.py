@@ -31,9 +31,7 @@ OWN_KEYS = {"seeds", "then_alone"}
 
 class CompareSettings(Settings):
     seeds: Annotated[  # a list, or how many
-        list[int],
-        Field(min_length=1),
-        BeforeValidator(lambda seeds: range(seeds) if isinstance(seeds, int) else seeds),
+        list[int], Field(min_length=1), BeforeValidator(lambda seeds: range(seeds) if isinstance(seeds, int) else seeds)
     ] = Field(default=[0, 1, 2])
     then_alone: bool = False
 
@@ -53,9 +51,7 @@ def run(arguments: Arguments) -> int:
             results.append(_result(name, "mixed", seed, mix))
             alone = _alone(base.changed(seed=seed), name, mix)
             results.append(
-                _result(
-                    name, "alone", seed, _train(alone.changed(run_dir=folder / f"{name}-alone-seed{seed}"))
-                )
+                _result(name, "alone", seed, _train(alone.changed(run_dir=folder / f"{name}-alone-seed{seed}")))
             )
             if asked.then_alone:
                 after = alone.changed(run_dir=folder / f"{name}-after-seed{seed}", init_from=mix)
@@ -83,9 +79,7 @@ def _alone(base: Settings, name: str, mix: Path) -> Settings:
         raise InputError(f"{name} got no steps in the mix. Train for longer, or raise its prob.")
     interval = math.ceil(steps / max(1, audit["validations"]))
     alone = base.model_copy(update={"tasks": {name: base.tasks[name]}})
-    return alone.changed(
-        tasks={name: {"prob": None}}, trainer={"max_steps": steps, "val_check_interval": interval}
-    )
+    return alone.changed(tasks={name: {"prob": None}}, trainer={"max_steps": steps, "val_check_interval": interval})
 
 
 def _result(name: str, side: str, seed: int, run_dir: Path, earlier: Path | None = None) -> dict[str, Any]:

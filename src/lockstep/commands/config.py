@@ -22,9 +22,7 @@ from lockstep.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
 
-CONF = (
-    PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] / "conf"
-)  # a wheel, or a checkout
+CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] / "conf"  # a wheel, or a checkout
 GROUPS = sorted(folder.name for folder in CONF.iterdir() if folder.is_dir())
 
 register_resolvers()
@@ -49,9 +47,7 @@ def compose(arguments: Arguments, base: Mapping[str, Any] | None = None) -> dict
         _apply(config, values)
         tree: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
-        reason = " ".join(
-            re.sub(r'in "[^"]*?([^"/]*/[^"/]*)"', r"in \1", str(error)).split("\n\n")[0].split()
-        )
+        reason = " ".join(re.sub(r'in "[^"]*?([^"/]*/[^"/]*)"', r"in \1", str(error)).split("\n\n")[0].split())
         raise InputError(f"The settings cannot be read: {reason[:400]}") from None
     tasks = tree["tasks"].values() if isinstance(tree["tasks"], dict) else []
     chosen = "mixing" in choices or tree["mixing"]["policy"] != "temperature"
@@ -105,14 +101,9 @@ class _Files:
         if own := arguments.config_dir:
             if not own.is_dir():
                 raise InputError(f"--config-dir: {own} is not a folder.")
-            for file in [
-                *own.glob("*.yaml"),
-                *(file for group in GROUPS for file in own.glob(f"{group}/**/*.yaml")),
-            ]:
+            for file in [*own.glob("*.yaml"), *(file for group in GROUPS for file in own.glob(f"{group}/**/*.yaml"))]:
                 name = file.relative_to(own).with_suffix("").as_posix()
-                if (CONF / f"{name}.yaml").exists() and (
-                    CONF / f"{name}.yaml"
-                ).read_bytes() != file.read_bytes():
+                if (CONF / f"{name}.yaml").exists() and (CONF / f"{name}.yaml").read_bytes() != file.read_bytes():
                     self.shadowed[name] = file
                 self._add(file, name)
         if not (folder / f"{self.name}.yaml").is_file():
@@ -127,12 +118,8 @@ class _Files:
         with hydra.initialize_config_dir(str(self.folder), version_base="1.3"):
             if "task" in choices:
                 entries = choices["task"] if isinstance(choices["task"], list) else [choices["task"]]
-                picked["task"] = (
-                    f"[{','.join(self._task_files([entry for entry in entries if entry is not None]))}]"
-                )
-            config = hydra.compose(
-                self.name, [f"{k}={v}" for k, v in picked.items()], return_hydra_config=True
-            )
+                picked["task"] = f"[{','.join(self._task_files([entry for entry in entries if entry is not None]))}]"
+            config = hydra.compose(self.name, [f"{k}={v}" for k, v in picked.items()], return_hydra_config=True)
         used = {f"{group}/{choice}" for group, choice in config.hydra.runtime.choices.items()}
         used |= {f"task/{name}" for name in picked.get("task", "[]")[1:-1].split(",")} | {self.name}
         for name in sorted(used & self.shadowed.keys()):
@@ -151,7 +138,8 @@ class _Files:
 
     def _task_files(self, entries: list[Any]) -> list[str]:
         """Compose each alone, to see that it defines tasks and that no two define the same."""
-        options, homes = [], {}
+        options: list[str] = []
+        homes: dict[Any, Any] = {}
         for entry in entries:
             path = Path(str(entry)).expanduser()
             if path.suffix in (".yaml", ".yml") and path.is_file():
@@ -168,9 +156,7 @@ class _Files:
                 raise InputError(f"task={entry}: the file needs a `tasks:` mapping of names to tasks.")
             for name in alone.tasks:
                 if name in homes:
-                    raise InputError(
-                        f"The task {name!r} is defined twice: by task={homes[name]} and task={entry}."
-                    )
+                    raise InputError(f"The task {name!r} is defined twice: by task={homes[name]} and task={entry}.")
                 homes[name] = entry
             options.append(option)
         return options

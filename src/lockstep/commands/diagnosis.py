@@ -39,9 +39,7 @@ def diagnose(settings: Settings, ranks: Ranks) -> int:
     verdicts += _compare_weights(settings, ranks, job)
     log.info("Timing them.")
     verdicts += _compare_speed(settings, ranks, job)
-    verdicts.append(
-        Verdict("ok", "caches", f"the encoder is on disk, and the tokens are in {settings.data.cache_dir}")
-    )
+    verdicts.append(Verdict("ok", "caches", f"the encoder is on disk, and the tokens are in {settings.data.cache_dir}"))
     show_table("Findings", ["", "check", "finding"], verdicts, text_columns=3)
     faults = sum(verdict.level == "FAULT" for verdict in verdicts)
     log.info(f"{faults} fault{'s' * (faults > 1)} to fix before training." if faults else "No faults.")
@@ -78,15 +76,8 @@ def _compare_weights(settings: Settings, ranks: Ranks, job: Job) -> list[Verdict
     exact = settings.changed(
         model={"dropout": 0.0, "attention": "grouped", "compile": None},
         data={"batch_size": 2 * ranks.size + 3},  # small, and it does not divide
-        tasks={
-            name: {"prob": None if name in job.plan.active else 0.0, "batch_size": None}
-            for name in settings.tasks
-        },
-        trainer={
-            "precision": "32-true" if deepspeed else "64-true",
-            "max_steps": steps,
-            "val_check_interval": steps,
-        },
+        tasks={name: {"prob": None if name in job.plan.active else 0.0, "batch_size": None} for name in settings.tasks},
+        trainer={"precision": "32-true" if deepspeed else "64-true", "max_steps": steps, "val_check_interval": steps},
     ).changed(trainer={"limit_val_batches": 2, "log_every_n_steps": 1})
     exact = exact.model_copy(update={"mixing": Mixing(policy="round_robin")})  # so that every task is tried
     split = _trial(exact if ranks.size > 1 else exact.changed(data={"micro_batch_size": 2}), ranks)
@@ -94,8 +85,7 @@ def _compare_weights(settings: Settings, ranks: Ranks, job: Job) -> list[Verdict
     def judge() -> Iterator[Verdict]:
         whole = _trial_alone(exact.changed(data={"micro_batch_size": 16, "num_workers": 0}), ranks)
         gap = max(
-            float((weight - whole["state_dict"][name]).abs().max())
-            for name, weight in split["state_dict"].items()
+            float((weight - whole["state_dict"][name]).abs().max()) for name, weight in split["state_dict"].items()
         )
         finding = f"one process and {_layout_name(ranks)} differ by {gap:.0e} after {steps} steps"
         yield Verdict("ok" if gap <= tolerance else "FAULT", "weights", f"{finding} (limit {tolerance:.0e})")
@@ -108,9 +98,7 @@ def _compare_weights(settings: Settings, ranks: Ranks, job: Job) -> list[Verdict
         for key, one, many in losses:
             if not math.isclose(one, many, rel_tol=10 * tolerance, abs_tol=tolerance):
                 cause = "a kind's loss must be a sum over examples, and must not depend on the others in the batch"
-                yield Verdict(
-                    "FAULT", "losses", f"{key} is {one:.6g} on one process and {many:.6g} split: {cause}"
-                )
+                yield Verdict("FAULT", "losses", f"{key} is {one:.6g} on one process and {many:.6g} split: {cause}")
                 return
         yield Verdict("ok", "losses", "equal in training and validation")
 
@@ -150,18 +138,14 @@ def _compare_speed(settings: Settings, ranks: Ranks, job: Job) -> list[Verdict]:
 def _pace(checkpoint: dict[str, Any]) -> tuple[float, float]:
     """Tokens per second and the share of time spent waiting for data, after the warm-up."""
     rows = checkpoint["history"][1:]
-    speed, wait = (
-        sum(row[key] for row in rows) / len(rows) for key in ("speed/tokens_per_s", "speed/data_wait")
-    )
+    speed, wait = (sum(row[key] for row in rows) / len(rows) for key in ("speed/tokens_per_s", "speed/data_wait"))
     return speed, wait
 
 
 def _exchange_time(job: Job, ranks: Ranks) -> float:
     if ranks.size == 1:
         return 0.0
-    gradients = torch.zeros(
-        sum(parameter.numel() for parameter in job.network.parameters()), device=ranks.device
-    )
+    gradients = torch.zeros(sum(parameter.numel() for parameter in job.network.parameters()), device=ranks.device)
     times = []
     for _ in range(3):
         start = time.perf_counter()

@@ -23,9 +23,7 @@ class ExportSettings(SavedSettings):
 def run(arguments: Arguments) -> int:
     settings = saved_settings(arguments, ExportSettings)
     if settings.name not in (None, *settings.tasks):
-        raise InputError(
-            f"name: the model has no task {settings.name!r}. {suggest(settings.name, settings.tasks)}"
-        )
+        raise InputError(f"name: the model has no task {settings.name!r}. {suggest(settings.name, settings.tasks)}")
     from lockstep.model.exporting import check_target, export_task
     from lockstep.model.manifest import read_manifest
     from lockstep.model.saving import load_network
@@ -38,8 +36,6 @@ def run(arguments: Arguments) -> int:
     scored = settings.model_dir.parent / "metrics.json"
     metrics = read_json(scored) if scored.is_file() else {}
     for name in names:
-        export_task(
-            network, name, settings.output / name, read_manifest(settings.model_dir)["encoder"], metrics
-        )
+        export_task(network, name, settings.output / name, read_manifest(settings.model_dir)["encoder"], metrics)
         log.info(f"Wrote {settings.output / name}")
     return 0

@@ -34,10 +34,7 @@ def fit(
     module = MultiTaskModule(place(job.network, settings, ranks, training=True), settings, ranks, val_sets)
     data = MultiTaskData(job.splits, job.plan, loading(settings, ranks), options.limit_val_batches)
     conductor = Conductor(module, job.plan, job.val_every, watchdog, run_dir, job.identity, checkpoint)
-    callbacks: list[Callback] = [
-        conductor,
-        *ranks.in_turn(lambda: _instantiate("callbacks", settings.callbacks)),
-    ]
+    callbacks: list[Callback] = [conductor, *ranks.in_turn(lambda: _instantiate("callbacks", settings.callbacks))]
     if ranks.rank == 0:
         callbacks.insert(1, ProgressReport(conductor, options.enable_progress_bar))
     loggers = ranks.in_turn(lambda: _loggers(settings, run_dir) if ranks.rank == 0 else [])
@@ -84,11 +81,7 @@ def _loggers(settings: Settings, run_dir: Path) -> list[Logger]:
     for old in run_dir.glob("tensorboard/events.out.tfevents.*"):
         old.unlink()
     own = _instantiate("loggers", settings.loggers, save_dir=str(run_dir))
-    return [
-        CSVLogger(run_dir, "csv", ""),
-        TensorBoardLogger(run_dir, "tensorboard", "", default_hp_metric=False),
-        *own,
-    ]
+    return [CSVLogger(run_dir, "csv", ""), TensorBoardLogger(run_dir, "tensorboard", "", default_hp_metric=False), *own]
 
 
 def _instantiate(key: str, targets: dict[str, dict[str, Any]], **defaults: Any) -> list[Any]:
@@ -99,7 +92,5 @@ def _instantiate(key: str, targets: dict[str, dict[str, Any]], **defaults: Any) 
         try:
             made.append(instantiate(defaults | target, _convert_="all"))
         except InstantiationException as error:
-            raise InputError(
-                f"{key}.{name}: {' '.join(str(error.__cause__ or error).split())[:300]}"
-            ) from None
+            raise InputError(f"{key}.{name}: {' '.join(str(error.__cause__ or error).split())[:300]}") from None
     return made

@@ -43,9 +43,7 @@ def _network(settings: SavedSettings, ranks: Ranks) -> Network:
             if key not in LOCATING + READING and value != getattr(task.spec, key):
                 raise InputError(f"tasks.{name}.{key} was fixed by training, and cannot be changed here.")
         if len(spec.text_columns) != len(task.spec.text_columns) and task.head == "sequence":
-            raise InputError(
-                f"tasks.{name}.text: the task was trained on {len(task.spec.text_columns)} column(s)."
-            )
+            raise InputError(f"tasks.{name}.text: the task was trained on {len(task.spec.text_columns)} column(s).")
         task.spec = spec
     return place(network, settings, ranks)
 
@@ -54,24 +52,17 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> None:
     network = ranks.on_all(lambda: _network(settings, ranks))
 
     def read() -> Any:
-        splits = preparer(settings).splits(
-            {name: network.tasks[name] for name in settings.tasks}, (settings.split,)
-        )
+        splits = preparer(settings).splits({name: network.tasks[name] for name in settings.tasks}, (settings.split,))
         if not splits[settings.split]:
-            raise InputError(
-                f"No task has a {settings.split} set. Give one with tasks.NAME.{settings.split}=FILE."
-            )
+            raise InputError(f"No task has a {settings.split} set. Give one with tasks.NAME.{settings.split}=FILE.")
         check_output(
-            settings.output,
-            tuple(f for feed in splits[settings.split].values() for f in feed.rows.source.files),
+            settings.output, tuple(f for feed in splits[settings.split].values() for f in feed.rows.source.files)
         )
         return splits
 
     splits = ranks.in_turn(read)
     with Watchdog(settings.timeout_s, ranks.rank, ranks.size) as watchdog:
-        scores, _ = examine(
-            network, splits, loading(settings, ranks), settings.trainer.precision, ranks, watchdog
-        )
+        scores, _ = examine(network, splits, loading(settings, ranks), settings.trainer.precision, ranks, watchdog)
     metrics = {"step": (saved_facts(settings.model_dir) or {})["step"], **scores}
     show_scores(metrics)
     if output := settings.output:
@@ -82,18 +73,14 @@ def predict(settings: PredictSettings, ranks: Ranks) -> None:
     network = ranks.on_all(lambda: _network(settings, ranks))
     name = str(settings.name)
     if settings.text is None:
-        results = _file_results(
-            network, ranks.in_turn(lambda: _input_feed(network, settings)), settings, ranks
-        )
+        results = _file_results(network, ranks.in_turn(lambda: _input_feed(network, settings)), settings, ranks)
     else:
         typed = settings.text if settings.pair is None else (settings.text, settings.pair)
         results = iter(ranks.on_first(lambda: predict_inputs(network, name, [typed])))
     with ExitStack() as stack:
         stream: TextIO = sys.stdout
         if settings.output and ranks.rank == 0:
-            stream = stack.enter_context(
-                stack.enter_context(replacing(settings.output)).open("w", encoding="utf-8")
-            )
+            stream = stack.enter_context(stack.enter_context(replacing(settings.output)).open("w", encoding="utf-8"))
         for result in results:
             if ranks.rank == 0:
                 stream.write(json.dumps(result) + "\n")
@@ -105,12 +92,8 @@ def _input_feed(network: Network, settings: PredictSettings) -> StreamFeed:
     """The input is read as a stream, so it may be of any size and leaves nothing in the cache."""
     task = network.tasks[str(settings.name)]
     # The training file's format says nothing about this one, unless they are files of one type.
-    alike = (
-        isinstance(task.spec.train, str) and Path(task.spec.train).suffix == Path(str(settings.input)).suffix
-    )
-    spec = task.spec.model_copy(
-        update={key: None for key in READING if not alike and key not in settings.reader_keys}
-    )
+    alike = isinstance(task.spec.train, str) and Path(task.spec.train).suffix == Path(str(settings.input)).suffix
+    spec = task.spec.model_copy(update={key: None for key in READING if not alike and key not in settings.reader_keys})
     roots = [Path.cwd(), settings.data.root]  # a typed path is first looked for where it was typed
     root = next((root for root in roots if (root / str(settings.input)).exists()), roots[0])
     rows = Selection(source_for(spec, settings.input, root), tuple(task.input_fields(spec)), unlabelled=True)

@@ -39,9 +39,7 @@ def launch(work: str, settings: Settings) -> int:
         return _rank(work, settings, layout)
     if fork := _forks(settings, layout):
         pkgutil.resolve_name(work)
-    ranks = [
-        partial(_rank, work, settings, replace(layout, local_rank=local)) for local in range(layout.devices)
-    ]
+    ranks = [partial(_rank, work, settings, replace(layout, local_rank=local)) for local in range(layout.devices)]
     return supervise(ranks, fork, layout.rank)
 
 

@@ -21,7 +21,7 @@ class PredictSettings(SavedSettings):
     text: str | None = None
     pair: str | None = None
     output: Place | None = None
-    reader_keys: list[str] = []  # those typed for this input, as against saved with the task
+    reader_keys: tuple[str, ...] = ()  # those typed for this input, as against saved with the task
 
 
 def run(arguments: Arguments) -> int:
@@ -38,6 +38,5 @@ def run(arguments: Arguments) -> int:
         if arguments.value(f"tasks.{name}.{key}") is not None
     ]
     return launch(
-        "lockstep.commands.inference:predict",
-        settings.model_copy(update={"name": name, "reader_keys": typed}),
+        "lockstep.commands.inference:predict", settings.model_copy(update={"name": name, "reader_keys": tuple(typed)})
     )

@@ -37,9 +37,7 @@ def _sweep(arguments: Arguments) -> int:
         if not override.is_sweep_override():
             axes.append([str(override.input_line)])
         elif override.is_discrete_sweep():
-            axes.append(
-                [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
-            )
+            axes.append([f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()])
         else:
             raise InputError(f"{override.input_line}: a sweep takes listed values or range().")
     folder = Path(arguments.value("run_dir") or f"outputs/sweep-{digest(sorted(arguments.overrides))}")

@@ -67,9 +67,7 @@ def _agree(job: Job, settings: Settings, ranks: Ranks) -> None:
     def compare() -> None:
         for rank, other in enumerate(others, 1):
             if found := run_folder.differences(first, other):
-                raise InputError(
-                    f"Ranks 0 and {rank} disagree on {found}. All need the same settings and files."
-                )
+                raise InputError(f"Ranks 0 and {rank} disagree on {found}. All need the same settings and files.")
 
     ranks.on_first(compare)
 
@@ -77,9 +75,7 @@ def _agree(job: Job, settings: Settings, ranks: Ranks) -> None:
 def _checkpoint(run_dir: Path, settings: Settings, job: Job) -> dict[str, Any]:
     """The run's own checkpoint wins, or every requeue would go back to `ckpt_path`."""
     if not (run_dir / run_folder.RECORD).exists():
-        raise InputError(
-            f"run_dir: {run_dir} is not the folder that rank 0 sees. Put it on a shared file system."
-        )
+        raise InputError(f"run_dir: {run_dir} is not the folder that rank 0 sees. Put it on a shared file system.")
     if (run_dir / LAST).exists():
         return load_checkpoint(run_dir / LAST)
     if settings.ckpt_path is None:
@@ -108,9 +104,7 @@ def _finish(job: Job, settings: Settings, ranks: Ranks, run_dir: Path, watchdog:
     watchdog.beat("loading the saved model", slow=True)
     network = place(ranks.on_all(lambda: load_network(run_dir / "model")), settings, ranks)
     splits = {split: job.splits[split] for split in ("val", "test")}
-    scores, findings = examine(
-        network, splits, loading(settings, ranks), settings.trainer.precision, ranks, watchdog
-    )
+    scores, findings = examine(network, splits, loading(settings, ranks), settings.trainer.precision, ranks, watchdog)
     watchdog.beat("writing the report", slow=True)
 
     def write() -> None:

@@ -48,9 +48,7 @@ class Example:
             picks += [len(ids) + pick for pick in window.picks]
             ids += window.ids
             types += window.types
-        return cls(
-            ids, types, [len(window.ids) for window in windows], picks, target, weight, truncated, note
-        )
+        return cls(ids, types, [len(window.ids) for window in windows], picks, target, weight, truncated, note)
 
     def with_(self, **changes: Any) -> "Example":
         return replace(self, **changes)

@@ -120,10 +120,7 @@ def _build(path: Path, rows: Selection, task: Task, files: list[str]) -> None:
         for chunk in chunks(rows):
             examples = task.encode(chunk)
             columns = {name: [getattr(example, name) for example in examples] for name in SCHEMA.names}
-            columns |= {
-                "file": [places.get(row.file, 0) for row in chunk],
-                "line": [row.line for row in chunk],
-            }
+            columns |= {"file": [places.get(row.file, 0) for row in chunk], "line": [row.line for row in chunk]}
             writer.write_batch(pa.record_batch(columns, schema=SCHEMA))
             tokens.append(np.array([len(ids) for ids in columns["ids"]], dtype=np.int32))
             weights.append(np.array(columns["weight"], dtype=np.float64))

@@ -71,10 +71,7 @@ class StreamFeed(TaskFeed):
         return sum(example.truncated for example in sample) / len(sample)
 
     def load(self, draw: Draw) -> GlobalBatch:
-        drawn = [
-            self._fill(draw, place // self._size)[place % self._size]
-            for place in range(draw.start, draw.stop)
-        ]
+        drawn = [self._fill(draw, place // self._size)[place % self._size] for place in range(draw.start, draw.stop)]
         ids, rows = [index for index, _ in drawn], [row for _, row in drawn]
         examples = self.task.encode(rows)
         for example, row in zip(examples, rows, strict=True):

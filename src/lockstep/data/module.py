@@ -36,9 +36,7 @@ class Loading:
 
 
 class MultiTaskData(LightningDataModule):
-    def __init__(
-        self, splits: Splits, plan: Plan, loading: Loading, max_val_batches: int | None = None
-    ) -> None:
+    def __init__(self, splits: Splits, plan: Plan, loading: Loading, max_val_batches: int | None = None) -> None:
         super().__init__()
         self.splits, self.loading, self.max_val_batches = splits, loading, max_val_batches
         self.loader = MixedLoader(

@@ -79,9 +79,7 @@ class Preparer:
         if location is None:
             return {}
         if split != "train" and isinstance(location, dict) and "hub" not in location:
-            return {
-                f"{task.name}/{key}": self._select(task.name, spec, each) for key, each in location.items()
-            }
+            return {f"{task.name}/{key}": self._select(task.name, spec, each) for key, each in location.items()}
         return {task.name: self._select(task.name, spec, location)}
 
     def _survey(self, rows: Selection, kind: type[Task], stated_rows: int | None) -> Survey:

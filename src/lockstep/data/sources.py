@@ -60,9 +60,7 @@ def _locate_hub(spec: Mapping[str, Any], root: Path, options: ReadOptions, strea
             raise InputError(f"A hub source has no key {key!r}. {suggest(key, keys)}")
     repository, name, split, revision = (None if spec.get(key) is None else str(spec[key]) for key in keys)
     if not repository:
-        raise InputError(
-            "A hub source needs the key `hub`, as in {hub: nyu-mll/glue, name: rte, split: train}."
-        )
+        raise InputError("A hub source needs the key `hub`, as in {hub: nyu-mll/glue, name: rte, split: train}.")
     label = "/".join(filter(None, (repository, name, split)))
     folder = (root / os.path.expanduser(repository)).absolute()  # noqa: PTH111
     local = folder.is_dir()

@@ -14,7 +14,7 @@ class GlobalBatch(NamedTuple):
 
     ids: list[int]
     costs: Sequence[int]  # work per example, which the split evens out
-    count: float  # what the summed loss is divided by
+    weight: float  # what the summed loss is divided by
     collate: Callable[[Sequence[int]], Any]  # positions in this batch -> the model's input
 
 

@@ -45,7 +45,7 @@ class _Steps(Dataset[list[MicroBatch] | LockstepError]):
         except LockstepError as error:
             return error  # raised in a worker, it would arrive wrapped in a traceback
         parts = self.split(batch.costs)
-        scale = self.split.ranks * len(parts) / batch.count if batch.count else 0.0
+        scale = self.split.ranks * len(parts) / batch.weight if batch.weight else 0.0
         cheapest = min(range(len(batch.ids)), key=batch.costs.__getitem__)
         return [
             MicroBatch(
@@ -138,8 +138,7 @@ class MixedLoader(CombinedLoader):
         if ranks is None:
             ranks = dist.get_world_size() if dist.is_initialized() else 1
         feeds = {
-            task: data if isinstance(data, Feed) else DatasetFeed(data, collate_fn)
-            for task, data in datasets.items()
+            task: data if isinstance(data, Feed) else DatasetFeed(data, collate_fn) for task, data in datasets.items()
         }
         rows = {task: len(feed) for task, feed in feeds.items()}
         self.plan = Plan(rows, batch_size, probs=probs, policy=policy, seed=seed, steps=steps)

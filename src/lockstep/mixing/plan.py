@@ -64,9 +64,7 @@ class Plan:
     ) -> None:
         self.tasks = sorted(rows)
         self.rows = dict(rows)
-        self.batch_size = (
-            dict(batch_size) if isinstance(batch_size, Mapping) else dict.fromkeys(rows, batch_size)
-        )
+        self.batch_size = dict(batch_size) if isinstance(batch_size, Mapping) else dict.fromkeys(rows, batch_size)
         self.probs = _checked(probs or {}, self.tasks)
         self.policy = policy or Temperature()
         self.seed = seed
@@ -142,9 +140,7 @@ class Plan:
         # The points move by the golden ratio from block to block, so a rare task's turn comes steadily.
         blocks = np.arange(index * CHUNK // BLOCK, (index + 1) * CHUNK // BLOCK)
         shifts = (generator_for(self.seed, "shift").random() + blocks * GOLDEN) % 1
-        order = generator_for(self.seed, "tasks", index).permuted(
-            np.tile(np.arange(BLOCK), (len(blocks), 1)), axis=1
-        )
+        order = generator_for(self.seed, "tasks", index).permuted(np.tile(np.arange(BLOCK), (len(blocks), 1)), axis=1)
         points = ((order + shifts[:, None]) / BLOCK).reshape(-1, 1)
         edges = self._share_table(range(index * CHUNK, (index + 1) * CHUNK)).cumsum(axis=1)
         return (points >= edges / edges[:, -1:]).sum(axis=1).astype(np.uint16)

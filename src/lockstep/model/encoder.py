@@ -32,9 +32,7 @@ class Encoder(nn.Module):
         speed_up_dropout(self.model)
         self.family = pretrained.config.model_type
         takes_types = "token_type_ids" in inspect.signature(self.model.forward).parameters
-        self.uses_types = (
-            takes_types and "token_type_ids" in pretrained.tokenizer.pretrained.model_input_names
-        )
+        self.uses_types = takes_types and "token_type_ids" in pretrained.tokenizer.pretrained.model_input_names
         self.kernel: str | None = None  # None runs padded
         self.compiled = False
         self._wanted: Tensor | None = None
@@ -71,16 +69,12 @@ class Encoder(nn.Module):
         types = np.zeros_like(places)
         ids[real], types[real] = batch.ids, batch.types
         self._wanted = None
-        hidden = self.model(
-            **self._inputs(batch, ids, types, places), attention_mask=batch.tensor(real, torch.long)
-        )[0]
+        hidden = self.model(**self._inputs(batch, ids, types, places), attention_mask=batch.tensor(real, torch.long))[0]
         return hidden.flatten(0, 1).index_select(0, batch.tensor(np.flatnonzero(real)[wanted]))
 
     def _packed(self, batch: Batch, wanted: np.ndarray, kernel: str) -> Tensor:
         spare = packing.bucket(len(batch.ids)) - len(batch.ids) if self.compiled else 0
-        lengths = np.concatenate([batch.lengths, np.diff([*range(0, spare, FILLER_LENGTH), spare])]).astype(
-            int
-        )
+        lengths = np.concatenate([batch.lengths, np.diff([*range(0, spare, FILLER_LENGTH), spare])]).astype(int)
         ids, types = np.pad(batch.ids, (0, spare)), np.pad(batch.types, (0, spare))
         places = np.arange(len(ids)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
         index = batch.tensor(wanted)
@@ -120,9 +114,7 @@ class Encoder(nn.Module):
             padded = self._padded(batch, wanted)
             self.model.config._attn_implementation = attention
             packed = self._packed(batch, wanted, kernel)
-        assert (packed - padded).norm() <= (3e-2 if half else 1e-4) * padded.norm(), (
-            "the hidden states differ"
-        )
+        assert (packed - padded).norm() <= (3e-2 if half else 1e-4) * padded.norm(), "the hidden states differ"
 
     def checkpoint_gradients(self) -> None:
         if not self.model.supports_gradient_checkpointing:

@@ -37,19 +37,13 @@ def plain_model(network: Network, name: str) -> Any:
             "problem_type": task.problem_type,
         }
     model = head.auto_class.from_config(network.encoder.pretrained.configured(**changes), dtype=torch.float32)
-    weights = {
-        f"{model.base_model_prefix}.{key}": value for key, value in network.encoder.model.state_dict().items()
-    }
+    weights = {f"{model.base_model_prefix}.{key}": value for key, value in network.encoder.model.state_dict().items()}
     weights |= head.model.state_dict()
     if (scale := task.output_scale) != (1.0, 0.0):  # folded in, so that the logits are in the labels' units
         weight, bias = head.output_names()
         weights |= {weight: weights[weight] * scale[0], bias: weights[bias] * scale[0] + scale[1]}
     # Some classes build a pooler that they never read.
-    unused = {
-        key: value
-        for key, value in model.state_dict().items()
-        if ".pooler." in key and task.head != "sequence"
-    }
+    unused = {key: value for key, value in model.state_dict().items() if ".pooler." in key and task.head != "sequence"}
     model.load_state_dict(unused | weights)
     return model.eval()
 
@@ -62,12 +56,8 @@ def export_task(network: Network, name: str, folder: Path, encoder: str, metrics
         split: {key: values for key, values in metrics.get(split, {}).items() if task_of(key) == name}
         for split in ("val", "test")
     }
-    environment = Environment(
-        loader=PackageLoader("lockstep.model", "."), undefined=StrictUndefined, trim_blocks=True
-    )
-    environment.filters["text"] = lambda text: re.sub(
-        r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(str(text).split())
-    )
+    environment = Environment(loader=PackageLoader("lockstep.model", "."), undefined=StrictUndefined, trim_blocks=True)
+    environment.filters["text"] = lambda text: re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(str(text).split()))
     card = environment.get_template("model_card.md.jinja").render(
         mark=MARK,
         task=task,

@@ -55,15 +55,11 @@ class Head(nn.Module):
         self.kind, config = task.head, encoder.pretrained.config
         self.auto_class, families = (getattr(transformers, name) for name in AUTO_CLASSES[task.head])
         if type(config) not in families:
-            raise task.error(
-                "kind", f"the {config.model_type} family has no {task.head.replace('_', ' ')} head."
-            )
+            raise task.error("kind", f"the {config.model_type} family has no {task.head.replace('_', ' ')} head.")
         outputs = {} if task.head == "masked_lm" else {"num_labels": task.outputs, "problem_type": None}
         # Its encoder is thrown away, so one layer of it is enough.
         self.model, missing = encoder.pretrained.build(self.auto_class, num_hidden_layers=1, **outputs)
-        setattr(
-            self.model, self.model.base_model_prefix, _StandIn(self.model.base_model, task.head == "sequence")
-        )
+        setattr(self.model, self.model.base_model_prefix, _StandIn(self.model.base_model, task.head == "sequence"))
         self.pooling = getattr(config, "classifier_pooling", None) or getattr(config, "summary_type", "first")
         if task.head != "masked_lm":  # a fine-tuned encoder's output layer was for other labels
             missing |= set(self.output_names())

@@ -26,7 +26,5 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     except ValueError as error:
         raise InputError(f"{folder / MANIFEST} is damaged: {error}") from None
     if manifest.get("format") != FORMAT:
-        raise InputError(
-            f"{folder} has format {manifest.get('format')}, and this Lockstep reads {FORMAT}. Upgrade it."
-        )
+        raise InputError(f"{folder} has format {manifest.get('format')}, and this Lockstep reads {FORMAT}. Upgrade it.")
     return manifest

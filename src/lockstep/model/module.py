@@ -25,18 +25,14 @@ class MultiTaskModule(LightningModule):
         self.rate = 0.0  # the encoder's, at the latest step
         # DeepSpeed clips, and gives idle heads zero gradients, by itself.
         self._deepspeed = settings.strategy.name == "deepspeed"
-        self._idle = {
-            task: [] if self._deepspeed else network.idle_parameters(task) for task in network.tasks
-        }
+        self._idle = {task: [] if self._deepspeed else network.idle_parameters(task) for task in network.tasks}
 
     def configure_optimizers(self) -> Optimizer:
         fused = self.settings.optim.fused
         if fused == "auto":
             fused = self.ranks.device.type == "cpu"
         # In fp16 a fused optimizer unscales the gradients itself, too late for clipping.
-        return adamw(
-            self.network, self.settings.optim, fused and self.settings.trainer.precision != "16-mixed"
-        )
+        return adamw(self.network, self.settings.optim, fused and self.settings.trainer.precision != "16-mixed")
 
     def on_train_batch_start(self, batch: MicroBatch, batch_idx: int) -> None:
         share = schedule(batch.step, self.trainer.max_steps, self.settings.optim.warmup)
@@ -44,12 +40,8 @@ class MultiTaskModule(LightningModule):
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = group["peak_lr"] * share
         device = self.ranks.device
-        generator = (
-            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        )
-        generator.manual_seed(
-            seed_for(self.settings.seed, "dropout", batch.step, batch.part, self.ranks.rank)
-        )
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        generator.manual_seed(seed_for(self.settings.seed, "dropout", batch.step, batch.part, self.ranks.rank))
 
     def training_step(self, batch: MicroBatch, batch_idx: int) -> dict[str, Tensor]:
         task = self.network.tasks[batch.task]
@@ -73,9 +65,7 @@ class MultiTaskModule(LightningModule):
     def on_validation_epoch_end(self) -> None:
         self.scores = self._scoreboard.compute()
         flat = flatten(self.scores).items()
-        self.trainer.callback_metrics.update(
-            {key: torch.tensor(value, dtype=torch.float64) for key, value in flat}
-        )
+        self.trainer.callback_metrics.update({key: torch.tensor(value, dtype=torch.float64) for key, value in flat})
 
 
 def flatten(scores: Scores) -> dict[str, float]:

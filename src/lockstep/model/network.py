@@ -18,9 +18,7 @@ class Network(nn.Module):
         self.tasks = dict(sorted(tasks.items()))
         self.encoder = Encoder(pretrained)
         # The prefix keeps a task called `type` or `train` clear of a module's own attributes.
-        self.heads = nn.ModuleDict(
-            {f"for_{name}": Head(self.tasks[name], self.encoder, seed) for name in self.tasks}
-        )
+        self.heads = nn.ModuleDict({f"for_{name}": Head(self.tasks[name], self.encoder, seed) for name in self.tasks})
         self.train()  # `from_pretrained` leaves dropout off
 
     def head(self, task: str) -> Head:
@@ -35,9 +33,7 @@ class Network(nn.Module):
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
     def new_parameters(self) -> list[nn.Parameter]:
-        return [
-            self.head(task).model.get_parameter(name) for task in self.tasks for name in self.head(task).new
-        ]
+        return [self.head(task).model.get_parameter(name) for task in self.tasks for name in self.head(task).new]
 
     def idle_parameters(self, task: str) -> list[nn.Parameter]:
         """Those of the heads that sit out a step of `task`."""

@@ -55,9 +55,7 @@ class GroupedAttention:
         return torch.cat(outputs).index_select(0, self.gather)
 
 
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, scale: float | None
-) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, scale: float | None) -> Tensor:
     if not (p and draws_fast(query)):
         return scaled_dot_product_attention(query, key, value, mask, p, scale=scale)
     # With dropout torch has no fused kernel for the CPU, and spelling it out allows the faster mask.
@@ -98,9 +96,7 @@ def _attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """`transformers` gives [1, heads, tokens, size] and takes back [1, tokens, heads, size]."""
-    return pack([part.squeeze(0).transpose(0, 1) for part in (query, key, value)], dropout, scaling)[
-        None
-    ], None
+    return pack([part.squeeze(0).transpose(0, 1) for part in (query, key, value)], dropout, scaling)[None], None
 
 
 def bucket(tokens: int) -> int:

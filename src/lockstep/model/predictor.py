@@ -32,15 +32,11 @@ class Predictor:
         """
         if task not in self.network.tasks:
             raise InputError(f"The model has no task {task!r}. {suggest(task, self.network.tasks)}")
-        return predict_inputs(
-            self.network, task, [inputs] if isinstance(inputs, str) else list(inputs), batch_size
-        )
+        return predict_inputs(self.network, task, [inputs] if isinstance(inputs, str) else list(inputs), batch_size)
 
 
 @torch.no_grad()
-def predict_inputs(
-    network: Network, name: str, inputs: list[Input], batch_size: int = 32
-) -> list[dict[str, Any]]:
+def predict_inputs(network: Network, name: str, inputs: list[Input], batch_size: int = 32) -> list[dict[str, Any]]:
     task, device = network.tasks[name], next(network.parameters()).device
     fields = task.input_fields(task.spec)
     rows = [Row((*_values(each, fields, name), None), "input", line) for line, each in enumerate(inputs, 1)]

@@ -36,9 +36,7 @@ def save_description(network: Network, folder: Path, seed: int) -> None:
         }
         for name, task in network.tasks.items()
     }
-    write_json(
-        folder / MANIFEST, {"format": FORMAT, "encoder": pretrained.name, "seed": seed, "tasks": tasks}
-    )
+    write_json(folder / MANIFEST, {"format": FORMAT, "encoder": pretrained.name, "seed": seed, "tasks": tasks})
     pretrained.config.save_pretrained(folder)
     pretrained.tokenizer.pretrained.save_pretrained(folder)
 
@@ -102,10 +100,7 @@ def start_from(network: Network, folder: Path) -> list[str]:
     kept = []
     for name, task in network.tasks.items():
         head = network.head(name)
-        same = name in saved and (saved[name]["spec"]["kind"], saved[name]["labels"]) == (
-            task.spec.kind,
-            task.labels,
-        )
+        same = name in saved and (saved[name]["spec"]["kind"], saved[name]["labels"]) == (task.spec.kind, task.labels)
         outputs = () if same or task.head == "masked_lm" else head.output_names()
         for part in set(head.own) - set(outputs):
             keys = [f"heads.for_{donor}.model.{part}" for donor in ([name] if same else saved)]

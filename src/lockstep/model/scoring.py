@@ -53,13 +53,9 @@ class Scoreboard:
         all_sums = self.ranks.gather(self.sums)
         scores: Scores = {}
         for name, metrics in self.metrics.items():
-            examples, loss, weight = (
-                math.fsum(column) for column in zip(*(s[name] for s in all_sums), strict=True)
-            )
+            examples, loss, weight = (math.fsum(column) for column in zip(*(s[name] for s in all_sums), strict=True))
             values = {"loss": loss / weight if weight else math.nan}
-            values |= {
-                key: float(metric.compute()) if weight else math.nan for key, metric in metrics.items()
-            }
+            values |= {key: float(metric.compute()) if weight else math.nan for key, metric in metrics.items()}
             scores[name] = {"examples": int(examples)}
             scores[name] |= {key: value if math.isfinite(value) else None for key, value in values.items()}
         return scores
@@ -74,16 +70,12 @@ def standing(scores: Scores, tasks: Iterable[Task]) -> tuple[float, float] | Non
     for task in tasks:
         if sets := [values for name, values in scores.items() if task_of(name) == task.name]:
             values = [each[task.metric] for each in sets]
-            merits.append(
-                sum(v if task.higher_is_better else 1 / (1 + v) for v in values if v is not None) / len(sets)
-            )
+            merits.append(sum(v if task.higher_is_better else 1 / (1 + v) for v in values if v is not None) / len(sets))
             losses.append(sum(each["loss"] or 0.0 for each in sets) / len(sets))
     return (sum(merits) / len(merits), -sum(losses) / len(losses)) if merits else None
 
 
-def infer(
-    network: Network, batches: Iterable[MicroBatch], precision: str
-) -> Iterator[tuple[MicroBatch, Tensor]]:
+def infer(network: Network, batches: Iterable[MicroBatch], precision: str) -> Iterator[tuple[MicroBatch, Tensor]]:
     """Run a saved network outside training. Yields each batch with its float64 logits on the CPU."""
     device = next(network.parameters()).device
     half = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(precision)

@@ -45,9 +45,7 @@ def _verdict(gains: list[float]) -> str:
 
 
 def _spread(values: list[float], sign: str = "") -> str:
-    return (
-        "" if not values else f"{fmean(values):{sign}.4f}" + (f" ± {stdev(values):.4f}" if values[1:] else "")
-    )
+    return "" if not values else f"{fmean(values):{sign}.4f}" + (f" ± {stdev(values):.4f}" if values[1:] else "")
 
 
 def show_comparison(results: list[dict[str, Any]], folder: Path) -> None:
@@ -63,9 +61,7 @@ def show_comparison(results: list[dict[str, Any]], folder: Path) -> None:
     ]
     columns = ["task", "metric", "trained", "score", "gain", "verdict", "steps on task", "all steps"]
     seeds = len({result["seed"] for result in results})
-    show_table(
-        f"Mean ± standard deviation over {seeds} seed{'s' * (seeds > 1)}", columns, rows, text_columns=3
-    )
+    show_table(f"Mean ± standard deviation over {seeds} seed{'s' * (seeds > 1)}", columns, rows, text_columns=3)
     _plot([entry for entry in summary if entry["gains"]], folder / "comparison.png")
     log.info(f"Verdicts are a paired t-test at 95%. comparison.png and comparison.json are in {folder}")
 
@@ -75,14 +71,10 @@ def _plot(entries: list[dict[str, Any]], path: Path) -> None:
         for row, entry in enumerate(entries):
             gains = entry["gains"]
             color = plots.BLUE if fmean(gains) >= 0 else plots.ORANGE
-            axes.barh(
-                row, fmean(gains), 0.6, xerr=stdev(gains) if gains[1:] else None, color=color, alpha=0.55
-            )
+            axes.barh(row, fmean(gains), 0.6, xerr=stdev(gains) if gains[1:] else None, color=color, alpha=0.55)
             axes.plot(gains, [row] * len(gains), "o", color="black", markersize=3)
         axes.axvline(0, color="black", linewidth=0.8)
         names = [f"{entry['task']} ({entry['metric']}): {entry['side']}" for entry in entries]
-        axes.set(
-            yticks=range(len(names)), yticklabels=names, xlabel="gain over the task alone (dots are seeds)"
-        )
+        axes.set(yticks=range(len(names)), yticklabels=names, xlabel="gain over the task alone (dots are seeds)")
         axes.use_sticky_edges = False
         axes.invert_yaxis()

@@ -36,28 +36,17 @@ def write_report(
 ) -> None:
     steps = sum(audit["steps"].values())
     planned = plan.mean_shares()
-    mix = {
-        "planned": list(planned.values()),
-        "real": [audit["steps"].get(task, 0) / steps for task in planned],
-    }
+    mix = {"planned": list(planned.values()), "real": [audit["steps"].get(task, 0) / steps for task in planned]}
     tasks = []
     for name, feed in splits["train"].items():
         sets = [key for key in splits["val"] if task_of(key) == name]
         details = [
-            {
-                "name": key,
-                **_matrix(findings[key].confusions),
-                "errors": _errors(findings[key], splits["val"][key]),
-            }
+            {"name": key, **_matrix(findings[key].confusions), "errors": _errors(findings[key], splits["val"][key])}
             for key in sets
         ]
         charts = _charts(name, feed.task.metric, sets, history, metrics["step"])
-        tasks.append(
-            {"name": name, "kind": feed.task.spec.kind, "rows": len(feed), "charts": charts, "sets": details}
-        )
-    environment = Environment(
-        loader=PackageLoader("lockstep.report", "."), autoescape=True, undefined=StrictUndefined
-    )
+        tasks.append({"name": name, "kind": feed.task.spec.kind, "rows": len(feed), "charts": charts, "sets": details})
+    environment = Environment(loader=PackageLoader("lockstep.report", "."), autoescape=True, undefined=StrictUndefined)
     environment.filters["image"] = lambda svg: "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
     page = environment.get_template("report.html.jinja").render(
         name=run_dir.name,
@@ -101,24 +90,16 @@ def _matrix(confusions: Counter[tuple[str, str]]) -> dict[str, Any]:
 def _errors(findings: Findings, feed: TaskFeed) -> list[dict[str, str]]:
     """The texts come from the file again, as they were written."""
     wanted = {mistake.row for mistake in findings.worst}
-    rows = {
-        index: row
-        for index, row in enumerate(islice(feed.rows, max(wanted, default=-1) + 1))
-        if index in wanted
-    }
+    rows = {index: row for index, row in enumerate(islice(feed.rows, max(wanted, default=-1) + 1)) if index in wanted}
     errors = []
     for _, index, truth, prediction in findings.worst:
         row = rows[index]
         if feed.task.head == "token" and isinstance(row.values[0], list):
-            wrong = [
-                each for each in zip(row.values[0], truth, prediction, strict=True) if each[1] != each[2]
-            ]
+            wrong = [each for each in zip(row.values[0], truth, prediction, strict=True) if each[1] != each[2]]
             truth, prediction = ([f"{each[0]}: {each[side]}" for each in wrong] for side in (1, 2))
         text = " ‖ ".join(" ".join(value) if isinstance(value, list) else value for value in row.values[:-1])
         where = f"{Path(row.file).name}:{row.line}"
-        errors.append(
-            {"where": where, "text": _cell(text), "true": _cell(truth), "predicted": _cell(prediction)}
-        )
+        errors.append({"where": where, "text": _cell(text), "true": _cell(truth), "predicted": _cell(prediction)})
     return errors
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator
 
 BLUE, ORANGE, GREY = "#2563a8", "#d9730d", "#9aa3ad"
@@ -15,7 +16,7 @@ STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": matplotlib.cycler(color=[BLUE, ORANGE, "#2f8f5b", "#8a4fb0", GREY]),
+    "axes.prop_cycle": cycler(color=[BLUE, ORANGE, "#2f8f5b", "#8a4fb0", GREY]),
     "legend.frameon": False,
     "text.parse_math": False,
     "svg.fonttype": "none",
@@ -28,10 +29,7 @@ Series = Mapping[str, Sequence[tuple[float, float]]]
 @contextmanager
 def chart(output: Any, width: float = 4.8, height: float = 2.7, kind: str = "svg") -> Iterator[Any]:
     """Yields the axes, and saves the figure to `output`, a path or a file."""
-    with (
-        matplotlib.rc_context(STYLE),
-        warnings.catch_warnings(action="ignore"),
-    ):  # of glyphs that the browser has
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore"):  # of glyphs that the browser has
         figure = Figure(figsize=(width, height), dpi=150, layout="constrained")
         yield figure.subplots()
         figure.savefig(output, format=kind, metadata={"Date": None} if kind == "svg" else None)
@@ -42,12 +40,7 @@ def curves(title: str, series: Series, saved_step: int) -> bytes:
     with chart(svg) as axes:
         for name, points in series.items():
             if points:
-                axes.plot(
-                    *zip(*points, strict=True),
-                    label=name,
-                    marker="o" if len(points) < 40 else "",
-                    markersize=3,
-                )
+                axes.plot(*zip(*points, strict=True), label=name, marker="o" if len(points) < 40 else "", markersize=3)
         axes.axvline(saved_step, color=GREY, linestyle=":", label="saved model")
         axes.set(title=title, xlabel="step", xlim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
@@ -59,9 +52,7 @@ def paired_bars(title: str, names: Sequence[str], series: Mapping[str, Sequence[
     svg = io.BytesIO()
     with chart(svg, height=1.2 + 0.4 * len(names)) as axes:
         for shift, color, (label, values) in zip((-0.2, 0.2), (GREY, BLUE), series.items(), strict=True):
-            bars = axes.barh(
-                [row + shift for row in range(len(names))], values, 0.38, label=label, color=color
-            )
+            bars = axes.barh([row + shift for row in range(len(names))], values, 0.38, label=label, color=color)
             axes.bar_label(bars, fmt="{:.1%}", padding=2)
         axes.set(title=title, yticks=range(len(names)), yticklabels=names, xticks=[], xmargin=0.15)
         axes.spines["bottom"].set_visible(False)

@@ -42,9 +42,7 @@ class ProgressReport(Callback):
     def on_train_start(self, *_: Any) -> None:
         self.bar.start()
 
-    def on_train_batch_end(
-        self, trainer: Trainer, _: Any, outputs: Any, batch: MicroBatch, batch_idx: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, _: Any, outputs: Any, batch: MicroBatch, batch_idx: int) -> None:
         step, history, now = self.conductor.step, self.conductor.keeper.ledger.history, time.monotonic()
         if len(history) > self.read:
             for row in history[self.read :]:
@@ -52,9 +50,7 @@ class ProgressReport(Callback):
             self.read = len(history)
             speed = f"{self.latest['speed/tokens_per_s']:,.0f} tokens/s, data wait {self.latest['speed/data_wait']:.1%}"
             losses = [
-                f"{key.split('/')[1]} {value:.3f}"
-                for key, value in self.latest.items()
-                if key.startswith("train/")
+                f"{key.split('/')[1]} {value:.3f}" for key, value in self.latest.items() if key.startswith("train/")
             ]
             self.bar.update(self.row, description=speed)
             if now > self.next_line:
@@ -66,13 +62,12 @@ class ProgressReport(Callback):
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         metrics = {name: module.network.tasks[task_of(name)].metric for name in module.scores}
-        scores = [
-            f"{name} {metric} {figure(module.scores[name][metric])}" for name, metric in metrics.items()
-        ]
+        scores = [f"{name} {metric} {figure(module.scores[name][metric])}" for name, metric in metrics.items()]
         log.info(f"step {self.conductor.step}/{trainer.max_steps}: validation {', '.join(scores)}")
 
     def on_train_end(self, *_: Any) -> None:
         if not self.bar.disable:
             self.bar.stop()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()

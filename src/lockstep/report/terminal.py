@@ -89,9 +89,7 @@ def log_to_file(path: Path) -> None:
     log.addHandler(handler)
 
 
-def show_table(
-    title: str, columns: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1
-) -> None:
+def show_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for index, column in enumerate(columns):
         table.add_column(Text(column), justify="left" if index < text_columns else "right")
@@ -111,17 +109,9 @@ def figure(value: float | None) -> str:
 
 def score_table(metrics: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
     """Columns and rows, from what `metrics.json` holds."""
-    sets = [
-        (name, split, values)
-        for split in metrics
-        if split != "step"
-        for name, values in metrics[split].items()
-    ]
+    sets = [(name, split, values) for split in metrics if split != "step" for name, values in metrics[split].items()]
     keys = list(dict.fromkeys(key for *_, values in sets for key in values))
-    rows = [
-        [name, split, *(figure(values[k]) if k in values else "" for k in keys)]
-        for name, split, values in sets
-    ]
+    rows = [[name, split, *(figure(values[k]) if k in values else "" for k in keys)] for name, split, values in sets]
     return ["task", "split", *keys], rows
 
 

@@ -33,13 +33,9 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (OSError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
-        reason = (
-            getattr(error, "strerror", None) or "it is damaged, or holds more than tensors and plain values"
-        )
+        reason = getattr(error, "strerror", None) or "it is damaged, or holds more than tensors and plain values"
         raise InputError(f"Cannot read the checkpoint {path}: {reason}.") from None
     found = content.get("format") if isinstance(content, dict) else None
     if found != FORMAT:
-        raise InputError(
-            f"{path} has format {found}, and this Lockstep reads checkpoints of format {FORMAT}."
-        )
+        raise InputError(f"{path} has format {found}, and this Lockstep reads checkpoints of format {FORMAT}.")
     return content

@@ -60,29 +60,18 @@ class Conductor(Callback):
     def on_train_batch_start(self, trainer: Trainer, _: Any, batch: MicroBatch, batch_idx: int) -> None:
         self.watchdog.beat(f"computing step {batch.step + 1}, task {batch.task!r}", self._slow(batch.task))
 
-    def on_train_batch_end(
-        self, trainer: Trainer, _: Any, outputs: Any, batch: MicroBatch, batch_idx: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, _: Any, outputs: Any, batch: MicroBatch, batch_idx: int) -> None:
         self.keeper.ledger.enter(batch, outputs["task_loss"])
-        self.validation_due = (
-            batch.last and bool(self.module.val_sets) and self._due(self.val_every, batch.step + 1)
-        )
+        self.validation_due = batch.last and bool(self.module.val_sets) and self._due(self.val_every, batch.step + 1)
         validate_after_this_batch(trainer, self.validation_due)
         if not batch.last:
             return
         self.step = batch.step + 1
         self._seeking[batch.task] -= 1
-        self.watchdog.beat(
-            f"waiting for the others after step {self.step}, task {batch.task!r}", self._compiles
-        )
+        self.watchdog.beat(f"waiting for the others after step {self.step}, task {batch.task!r}", self._compiles)
         stop = self.ranks.highest(signals.received())
         saving = self._due(self.settings.checkpoint.every_n_steps, self.step)
-        if not (
-            stop
-            or saving
-            or self.validation_due
-            or self._due(self.settings.trainer.log_every_n_steps, self.step)
-        ):
+        if not (stop or saving or self.validation_due or self._due(self.settings.trainer.log_every_n_steps, self.step)):
             return self._await_data(restart_clock=False)
         self.keeper.ledger.settle(self.step, self.module.rate)
         if self.validation_due:
@@ -105,9 +94,7 @@ class Conductor(Callback):
         if now and self.settings.checkpoint.select == "best" and (best is None or now > tuple(best)):
             self.keeper.keep_model(self.step, now)
         if now and self.keeper.patience.runs_out(now[0]) and self.step < self.plan.steps:
-            log.info(
-                f"Stopping early at step {self.step}: no gain in {self.keeper.patience.waited} validations."
-            )
+            log.info(f"Stopping early at step {self.step}: no gain in {self.keeper.patience.waited} validations.")
             trainer.should_stop = True
         self._save(finished=trainer.should_stop or self.step == self.plan.steps)
 
@@ -143,9 +130,7 @@ class Conductor(Callback):
         raise Exit(128 + stop)
 
     def _take_leave(self, stop: signal.Signals) -> None:
-        log.info(
-            f"{stop.name}: saved step {self.step}. To continue, repeat the command with run_dir={self.run_dir}"
-        )
+        log.info(f"{stop.name}: saved step {self.step}. To continue, repeat the command with run_dir={self.run_dir}")
         if stop == signal.SIGUSR1 and (job := slurm_job()):
             _requeue(job)
 

@@ -21,15 +21,11 @@ from lockstep.runtime.zero import ZeroStrategy, zero_state
 class Keeper:
     """All ranks call every method, since DeepSpeed needs them all to put the weights together."""
 
-    def __init__(
-        self, run_dir: Path, identity: dict[str, Any], trainer: Trainer, module: MultiTaskModule
-    ) -> None:
+    def __init__(self, run_dir: Path, identity: dict[str, Any], trainer: Trainer, module: MultiTaskModule) -> None:
         self.run_dir, self.identity, self.trainer = run_dir, identity, trainer
         self.ranks, self.settings = module.ranks, module.settings
         self.ledger = Ledger(self.ranks, trainer.loggers)
-        self.patience = Patience(
-            self.settings.early_stopping.patience, self.settings.early_stopping.min_delta
-        )
+        self.patience = Patience(self.settings.early_stopping.patience, self.settings.early_stopping.min_delta)
         state = zero_state if isinstance(trainer.strategy, ZeroStrategy) else TrainingState
         self.state = state(module.network, trainer.optimizers[0], self.ranks.rank == 0)
         # The saved model speaks for itself: it may be newer than the checkpoint.
@@ -43,7 +39,7 @@ class Keeper:
 
     def keep_checkpoint(self, step: int, *, validation_due: bool, finished: bool) -> None:
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-        content = {
+        content: dict[str, Any] = {
             "global_step": step,
             "validation_due": validation_due,
             "finished": finished,
@@ -80,7 +76,5 @@ class Keeper:
 def _finite(weights: dict[str, Tensor], step: int) -> dict[str, Tensor]:
     for name, weight in weights.items():
         if not weight.isfinite().all():
-            raise LockstepError(
-                f"{name} is not finite after step {step}, so it was not saved. Lower optim.lr."
-            )
+            raise LockstepError(f"{name} is not finite after step {step}, so it was not saved. Lower optim.lr.")
     return weights

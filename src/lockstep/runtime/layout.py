@@ -83,8 +83,9 @@ def find_layout(settings: Settings, visible_gpus: int) -> Layout:
     wanted = len(listed) if listed else trainer.devices if isinstance(trainer.devices, int) else None
     nodes = trainer.num_nodes if isinstance(trainer.num_nodes, int) else None
 
-    launched = under_torchrun() or under_srun()
-    if launched:
+    local_rank: int | None
+    port: int | None
+    if under_torchrun() or under_srun():
         devices, node, local_rank, address, port = _launched(settings, wanted, nodes)
         nodes = launched_size() // devices
     else:
@@ -93,9 +94,7 @@ def find_layout(settings: Settings, visible_gpus: int) -> Layout:
     gpus = tuple(listed or range(devices)) if cuda else ()
     if gpus and max(gpus) >= visible_gpus:
         hint = " Ask for GPUs with --gres or --gpus-per-node, not --gpus-per-task." if under_srun() else ""
-        raise InputError(
-            f"trainer.devices: {max(gpus) + 1} GPUs are needed and {visible_gpus} are visible.{hint}"
-        )
+        raise InputError(f"trainer.devices: {max(gpus) + 1} GPUs are needed and {visible_gpus} are visible.{hint}")
     _check_precision(settings, cuda)
     return Layout(cuda, devices, nodes, node, local_rank, gpus, address, port)
 
@@ -108,14 +107,10 @@ def _launched(settings: Settings, devices: int | None, nodes: int | None) -> tup
     else:
         launcher, flag, local_rank = "srun", "--ntasks-per-node", _number("SLURM_LOCALID")
         per_node = size // _number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", default=1)
-        if not re.fullmatch(
-            rf"{per_node}(\(x\d+\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", str(per_node))
-        ):
+        if not re.fullmatch(rf"{per_node}(\(x\d+\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", str(per_node))):
             raise InputError("srun spread the tasks unevenly over the nodes. Use --ntasks-per-node.")
         if settings.strategy.name == "ddp_spawn":
-            raise InputError(
-                "strategy=ddp_spawn starts its own ranks, and srun already has. Use strategy=ddp."
-            )
+            raise InputError("strategy=ddp_spawn starts its own ranks, and srun already has. Use strategy=ddp.")
     if devices not in (None, per_node):
         raise InputError(
             f"trainer.devices is {devices}, but {launcher} started {per_node} per node. "
@@ -130,13 +125,7 @@ def _launched(settings: Settings, devices: int | None, nodes: int | None) -> tup
         raise InputError("Ranks must be numbered node by node. With srun, use --distribution=block.")
     address = os.environ.get("MASTER_ADDR") or (_first_host() if size > per_node else "127.0.0.1")
     step = _number("SLURM_JOB_ID") * 16 + _number("SLURM_STEP_ID") + 4 * _number("SLURM_RESTART_COUNT")
-    return (
-        per_node,
-        rank // per_node,
-        local_rank,
-        address,
-        _number("MASTER_PORT", default=20_000 + step % 12_000),
-    )
+    return (per_node, rank // per_node, local_rank, address, _number("MASTER_PORT", default=20_000 + step % 12_000))
 
 
 def _first_host() -> str:

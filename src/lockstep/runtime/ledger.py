@@ -69,9 +69,7 @@ class Ledger:
         speed = {
             "speed/seconds": seconds,
             "speed/tokens_per_s": sum(entry.tokens for entries, _ in pooled for entry in entries) / seconds,
-            "speed/data_wait": max(
-                sum(entry.wait_s for entry in entries) / spent for entries, spent in pooled
-            ),
+            "speed/data_wait": max(sum(entry.wait_s for entry in entries) / spent for entries, spent in pooled),
         }
         self.log({"step": step, "lr": lr, **loss, **speed})
 
@@ -94,12 +92,7 @@ class Ledger:
 
     def audit(self) -> dict[str, Any]:
         validations = sum("lr" not in row for row in self.history)
-        return {
-            "steps": dict(self.steps),
-            "ranks": self.per_rank,
-            "train_s": self.seconds,
-            "validations": validations,
-        }
+        return {"steps": dict(self.steps), "ranks": self.per_rank, "train_s": self.seconds, "validations": validations}
 
     def load(self, audit: dict[str, Any], history: list[dict[str, float]]) -> None:
         """Log the history again, so that the logs hold each step once however often the run was cut."""

@@ -94,9 +94,7 @@ class Ranks:
 
     def _cpu_share(self) -> int:
         """The CPUs that this rank has to itself, after affinity, a container's quota and its neighbours."""
-        mine = (
-            os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-        )
+        mine = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
         host = socket.gethostname()
         everyone = [(host, mine)] if self._group is None else self.gather((host, mine))
         neighbours = [cpus for name, cpus in everyone if name == host]

@@ -19,16 +19,7 @@ from lockstep.runtime.layout import slurm_job
 
 FORMAT = 1
 RECORD = "provenance.json"
-WRITES = (
-    "config.yaml",
-    "metrics.json",
-    "audit.json",
-    "report.html",
-    "model",
-    "checkpoints",
-    "csv",
-    "tensorboard",
-)
+WRITES = ("config.yaml", "metrics.json", "audit.json", "report.html", "model", "checkpoints", "csv", "tensorboard")
 LOCK_WAIT_S = 5  # for the ranks of a job that was just killed to go
 LIBRARIES = ("torch", "lightning", "torchmetrics", "transformers", "tokenizers", "hydra-core", "numpy")
 
@@ -49,18 +40,14 @@ def claim(run_dir: Path, identity: dict[str, Any], held: ExitStack) -> bool:
     if not (run_dir / "metrics.json").exists():
         held.enter_context(_lock(run_dir))
     if (run_dir / RECORD).exists():
-        saved = any(
-            (run_dir / name).exists() for name in ("checkpoints/last.ckpt", "model/model.safetensors")
-        )
+        saved = any((run_dir / name).exists() for name in ("checkpoints/last.ckpt", "model/model.safetensors"))
         if saved and (found := differences(read_json(run_dir / RECORD)["identity"], identity)):
             raise InputError(
                 f"The run in {run_dir} differs from this one in {found}. "
                 "Restore that to continue it, or choose another run_dir."
             )
     elif taken := [name for name in WRITES if (run_dir / name).exists()]:
-        raise InputError(
-            f"run_dir: {run_dir} is no run, and its {taken[0]} would be overwritten. Choose another."
-        )
+        raise InputError(f"run_dir: {run_dir} is no run, and its {taken[0]} would be overwritten. Choose another.")
     if (run_dir / "metrics.json").exists():
         return True
     write_json(run_dir / RECORD, {"format": FORMAT, "versions": versions(), "identity": identity})
@@ -73,9 +60,7 @@ def _lock(run_dir: Path) -> AbstractContextManager[Any]:
         run_dir.mkdir(parents=True, exist_ok=True)
         return FileLock(run_dir / ".lock").acquire(timeout=LOCK_WAIT_S)
     except Timeout:
-        raise InputError(
-            f"run_dir: another job is running in {run_dir}. Stop it, or choose another folder."
-        ) from None
+        raise InputError(f"run_dir: another job is running in {run_dir}. Stop it, or choose another folder.") from None
     except OSError as error:
         raise InputError(f"run_dir: cannot use {run_dir}: {error.strerror}.") from None
 

@@ -20,11 +20,7 @@ class TrainingState:
 
     def moments(self) -> dict[str, dict[str, Tensor]]:
         states = {name: self.optimizer.state.get(weight) for name, weight in self.parameters.items()}
-        return {
-            name: {k: v.cpu() for k, v in state.items()}
-            for name, state in states.items()
-            if state and self.first
-        }
+        return {name: {k: v.cpu() for k, v in state.items()} for name, state in states.items() if state and self.first}
 
     def restore(self, weights: dict[str, Tensor], moments: dict[str, dict[str, Tensor]]) -> None:
         with torch.no_grad():

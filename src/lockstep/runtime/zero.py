@@ -29,23 +29,12 @@ class ZeroStrategy(DeepSpeedStrategy):
     """Lightning's strategy without its demand for CUDA, on a process group that already exists."""
 
     def __init__(self, stage: int, half: bool, **options: Any) -> None:
-        stage = max(
-            stage, half
-        )  # stage 0 hides its float32 copy of 16-bit weights; stage 1 computes the same
-        zero = {
-            "stage": stage,
-            "reduce_bucket_size": BUCKET,
-            "allgather_bucket_size": BUCKET,
-            "overlap_comm": False,
-        }
+        stage = max(stage, half)  # stage 0 hides its float32 copy of 16-bit weights; stage 1 computes the same
+        zero = {"stage": stage, "reduce_bucket_size": BUCKET, "allgather_bucket_size": BUCKET, "overlap_comm": False}
         if stage == 3:
             # The order of modules changes with the task, so there is nothing to prefetch by.
             zero |= {"stage3_prefetch_bucket_size": 0, "stage3_max_reuse_distance": 0}
-        config = {
-            "zero_optimization": zero,
-            "zero_allow_untested_optimizer": True,
-            "train_micro_batch_size_per_gpu": 1,
-        }
+        config = {"zero_optimization": zero, "zero_allow_untested_optimizer": True, "train_micro_batch_size_per_gpu": 1}
         super().__init__(config=config, logging_level=logging.ERROR, **options)
 
     @property
@@ -74,9 +63,7 @@ class ZeroState(TrainingState):
     def weights(self) -> dict[str, Tensor]:
         from deepspeed.utils import safe_get_full_fp32_param
 
-        return {
-            name: self._whole(safe_get_full_fp32_param(weight)) for name, weight in self.parameters.items()
-        }
+        return {name: self._whole(safe_get_full_fp32_param(weight)) for name, weight in self.parameters.items()}
 
     def moments(self) -> dict[str, dict[str, Tensor]]:
         from deepspeed.utils import safe_get_full_optimizer_state
@@ -96,13 +83,9 @@ class ZeroState(TrainingState):
         step = max((state["step"] for state in moments.values()), default=torch.zeros(()))
         stage_3 = hasattr(self.optimizer, "fp32_partitioned_groups_flat")
         groups = self.adam.param_groups
-        for flat in (
-            self.optimizer.fp32_partitioned_groups_flat if stage_3 else (g["params"][0] for g in groups)
-        ):
+        for flat in self.optimizer.fp32_partitioned_groups_flat if stage_3 else (g["params"][0] for g in groups):
             zeros = {key: torch.zeros_like(flat) for key in MOMENTS}
-            self.adam.state[flat] = zeros | {
-                "step": step.to(device if groups[0]["fused"] else "cpu", copy=True)
-            }
+            self.adam.state[flat] = zeros | {"step": step.to(device if groups[0]["fused"] else "cpu", copy=True)}
         if not stage_3:
             self.optimizer._lazy_init_hp_params_optimizer_state()
         for name, parameter in self.parameters.items():

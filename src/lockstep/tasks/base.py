@@ -42,9 +42,7 @@ class Task(ABC):
     default_options: ClassVar[dict[str, Any]] = {}
     problem_type: ClassVar[str | None] = None  # tells `transformers.pipeline` how to read the logits
 
-    def __init__(
-        self, name: str, spec: TaskSpec, survey: Survey, tokenizer: Tokenizer, max_length: int
-    ) -> None:
+    def __init__(self, name: str, spec: TaskSpec, survey: Survey, tokenizer: Tokenizer, max_length: int) -> None:
         self.name, self.spec, self.survey = name, spec, survey
         self.tokenizer, self.max_length = tokenizer, max_length
         for key in spec.options.keys() - self.default_options.keys():
@@ -100,9 +98,7 @@ class Task(ABC):
             if not self.knows(label):
                 known = f"tasks.{self.name}.labels" if self.spec.labels else f"{self.name}'s training data"
                 hint = suggest(label, self.labels)
-                raise InputError(
-                    f"{found.first_seen[label]}: the label {label[:80]!r} is not in {known}. {hint}"
-                )
+                raise InputError(f"{found.first_seen[label]}: the label {label[:80]!r} is not in {known}. {hint}")
         return []
 
     def knows(self, label: str) -> bool:

@@ -7,15 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from torchmetrics import MeanMetric, Metric
+from torchmetrics import Metric
 
 from lockstep.data.batch import Batch, Example
 from lockstep.data.rows import Row
 from lockstep.seeds import generator_for
 from lockstep.tasks.base import Task
+from lockstep.tasks.scores import Mean
 
 
-class Perplexity(MeanMetric):
+class Perplexity(Mean):
     higher_is_better = False
 
     def compute(self) -> Tensor:
@@ -48,9 +49,7 @@ class MaskedLM(Task):
             windows = []
             for start in range(0, max(1, len(ids)), room):
                 part = ids[start : start + room]
-                wanted = [
-                    token == self.mask_id if predicting else token not in self.special for token in part
-                ]
+                wanted = [token == self.mask_id if predicting else token not in self.special for token in part]
                 windows.append(self.tokenizer.window(part, picks=np.flatnonzero(wanted).tolist()))
             maskable = sum(len(window.picks) for window in windows)
             masks = 0 if predicting or not maskable else max(1, round(self.share * maskable))

@@ -10,22 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
-from torchmetrics import MeanMetric, Metric
+from torchmetrics import Metric
 from torchmetrics.functional.text import squad
 
 from lockstep.data.batch import Batch, Example
 from lockstep.data.rows import Field, Row, Shape
 from lockstep.errors import InputError
 from lockstep.tasks.base import Task
+from lockstep.tasks.scores import Mean
 from lockstep.tasks.spec import TaskSpec
 
 UNANSWERABLE = "unanswerable"
 
 
-class AnswerScore(MeanMetric):
+class AnswerScore(Mean):
     """SQuAD's `exact_match` or `f1`, as a fraction."""
-
-    higher_is_better = True
 
     def __init__(self, score: str) -> None:
         super().__init__()
@@ -49,9 +48,7 @@ class QuestionAnswering(Task):
         super().__init__(*args)
         self.labels = []
         if not self.tokenizer.pretrained.is_fast:
-            raise self.error(
-                "kind", "qa needs character offsets, which this encoder's tokenizer does not give."
-            )
+            raise self.error("kind", "qa needs character offsets, which this encoder's tokenizer does not give.")
         for key, value in self.options.items():
             if not isinstance(value, int) or value < (key == "max_answer_length"):
                 raise self.error(f"options.{key}", f"{value!r} is not a number of tokens.")
@@ -83,17 +80,12 @@ class QuestionAnswering(Task):
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         questions = self.tokenizer.pieces([row.values[0] for row in rows])
         contexts = self.tokenizer.pretrained(
-            [row.values[1] for row in rows],
-            add_special_tokens=False,
-            return_offsets_mapping=True,
-            verbose=False,
+            [row.values[1] for row in rows], add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
         parts = zip(rows, questions, contexts["input_ids"], contexts["offset_mapping"], strict=True)
         return [self._example(*part) for part in parts]
 
-    def _example(
-        self, row: Row, question: list[int], ids: list[int], offsets: list[tuple[int, int]]
-    ) -> Example:
+    def _example(self, row: Row, question: list[int], ids: list[int], offsets: list[tuple[int, int]]) -> Example:
         _, context, answers = row.values
         room = self.max_length - self.tokenizer.special_tokens(2)
         truncated = len(question) > room // 2
@@ -104,9 +96,7 @@ class QuestionAnswering(Task):
         span = []
         if answers:
             text, begin = answers[0]
-            span = [
-                i for i, (left, right) in enumerate(offsets) if right > begin and left < begin + len(text)
-            ]
+            span = [i for i, (left, right) in enumerate(offsets) if right > begin and left < begin + len(text)]
         windows, target = [], []
         for start in starts:
             part = ids[start : start + room]
@@ -116,12 +106,7 @@ class QuestionAnswering(Task):
             windows.append(window._replace(picks=[nowhere, *window.picks]))
             inside = span and start <= span[0] and span[-1] < start + room
             target += [span[0] - start + 1, span[-1] - start + 1] if inside else [0, 0]
-        note = {
-            "context": context,
-            "offsets": offsets,
-            "starts": starts,
-            "answers": [a for a, _ in answers or []],
-        }
+        note = {"context": context, "offsets": offsets, "starts": starts, "answers": [a for a, _ in answers or []]}
         return Example.of(windows, target, len(windows), truncated, json.dumps(note))
 
     def _by_window(self, logits: Tensor, batch: Batch) -> Sequence[Tensor]:
@@ -129,9 +114,7 @@ class QuestionAnswering(Task):
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         padded = pad_sequence(list(self._by_window(logits, batch)), batch_first=True, padding_value=-math.inf)
-        return (
-            cross_entropy(padded, batch.tensor(batch.target.reshape(-1, 2), torch.long), reduction="sum") / 2
-        )
+        return cross_entropy(padded, batch.tensor(batch.target.reshape(-1, 2), torch.long), reduction="sum") / 2
 
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         windows = iter(self._by_window(logits, batch))
@@ -144,9 +127,7 @@ class QuestionAnswering(Task):
             opens, closes = logits.log_softmax(0).T
             nowhere = min(nowhere, float(opens[0] + closes[0]))
             spans = opens[1:, None] + closes[None, 1:]
-            allowed = (
-                torch.ones_like(spans, dtype=torch.bool).triu().tril(self.options["max_answer_length"] - 1)
-            )
+            allowed = torch.ones_like(spans, dtype=torch.bool).triu().tril(self.options["max_answer_length"] - 1)
             spans = spans.masked_fill(~allowed, -math.inf)
             if spans.numel() and spans.max() > best:
                 first, last = divmod(int(spans.argmax()), len(spans))

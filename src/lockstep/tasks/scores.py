@@ -1,10 +1,18 @@
 """The torchmetrics whose stock versions differ from scikit-learn's and SciPy's by more than 1e-6."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import MeanMetric, Metric
 from torchmetrics.classification import MulticlassConfusionMatrix
 from torchmetrics.utilities import dim_zero_cat
+
+
+class Mean(MeanMetric):
+    """The base of scores that are a mean over examples or tokens."""
+
+    higher_is_better: Any = True
 
 
 class Matthews(MulticlassConfusionMatrix):

@@ -27,9 +27,7 @@ class Section(BaseModel):
 class TaskSpec(Section):
     kind: str
     train: str | list[Any] | dict[str, Any]
-    val: Annotated[float, Field(gt=0, lt=1, strict=True)] | StrictStr | list[Any] | dict[str, Any] | None = (
-        None
-    )
+    val: Annotated[float, Field(gt=0, lt=1, strict=True)] | StrictStr | list[Any] | dict[str, Any] | None = None
     test: str | list[Any] | dict[str, Any] | None = None
     text: Column | Annotated[list[Column], Field(min_length=1, max_length=2)] | None = None
     label: Column | None = None

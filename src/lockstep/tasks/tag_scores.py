@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torchmetrics import MeanMetric, Metric
+from torchmetrics import Metric
+
+from lockstep.tasks.scores import Mean
 
 Sentences = Sequence[Sequence[str]]
 
@@ -24,9 +26,7 @@ def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
     return set(found)
 
 
-class TagAccuracy(MeanMetric):
-    higher_is_better = True
-
+class TagAccuracy(Mean):
     def update(self, predicted: Sentences, true: Sentences) -> None:  # type: ignore[override]
         pairs = zip(predicted, true, strict=True)
         super().update(torch.tensor([a == b for pair in pairs for a, b in zip(*pair, strict=True)]).double())

@@ -146,9 +146,7 @@ def _in_context(answers: list[tuple[str, int | None]], context: str) -> list[tup
         if text not in context:
             raise ValueError(f"the answer {_show(text)} is not in the context.")
         if start is not None and (start < 0 or not context.startswith(text, start)):
-            raise ValueError(
-                f"`answer_start` is {start}, but the context has {_show(text)} at {context.find(text)}."
-            )
+            raise ValueError(f"`answer_start` is {start}, but the context has {_show(text)} at {context.find(text)}.")
     return [(text, context.find(text) if start is None else start) for text, start in answers]
 
 

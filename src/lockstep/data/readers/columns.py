@@ -34,9 +34,7 @@ def matching(field: Field, names: Sequence[Any]) -> list[int]:
     defaults = (*usual, field.key) if field.shape in (Shape.WORDS, Shape.TAGS) else (field.key, *usual)
     for wanted in defaults if field.column is None else (str(field.column),):
         for spell in (str, _loosely):
-            if found := [
-                i for i, name in enumerate(names) if name is not None and spell(name) == spell(wanted)
-            ]:
+            if found := [i for i, name in enumerate(names) if name is not None and spell(name) == spell(wanted)]:
                 return found
     return []
 
@@ -60,18 +58,14 @@ def no_column(field: Field, names: Iterable[Any], where: str) -> InputError:
     known = [str(name) for name in names if name not in (None, "")]
     if field.column is None:
         return InputError(f"{where}: set `{field.key}` to a column. {suggest('', known)}")
-    return InputError(
-        f"{where}: no column {field.column!r} for `{field.key}`. {suggest(field.column, known)}"
-    )
+    return InputError(f"{where}: no column {field.column!r} for `{field.key}`. {suggest(field.column, known)}")
 
 
 def names_found(fields: Sequence[Field], cells: Sequence[Any]) -> int:
     return sum(bool(matching(field, cells)) for field in fields if not isinstance(field.column, int))
 
 
-def pick(
-    rows: Iterator[Cells], fields: Sequence[Field], header: bool | None, path: Path | str
-) -> Iterator[Cells]:
+def pick(rows: Iterator[Cells], fields: Sequence[Field], header: bool | None, path: Path | str) -> Iterator[Cells]:
     """The fields' cells from each row of a table. `rows` has no empty ones."""
     head = list(islice(rows, HEAD_ROWS))
     if not head:

@@ -35,9 +35,7 @@ def read_conll(path: Path, fields: Sequence[Field], options: ReadOptions) -> Ite
 
 def read_conllu(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
     _check_shapes(path, fields)
-    named = [
-        replace(f, column="form" if f.shape in INPUTS else "upos") if f.column is None else f for f in fields
-    ]
+    named = [replace(f, column="form" if f.shape in INPUTS else "upos") if f.column is None else f for f in fields]
     positions = [position(field, CONLLU_COLUMNS, str(path)) for field in named]
     for sentence in _sentences(path, options, universal=True):
         line, values = _columns(sentence, len(CONLLU_COLUMNS), positions, fields, path)
@@ -61,9 +59,7 @@ def _is_header(cells: list[str], fields: Sequence[Field]) -> bool:
 def _position(field: Field, first: list[str], header: bool, fields: Sequence[Field], where: str) -> int:
     if len(first) == 1:
         if not is_lone_input(fields):
-            raise InputError(
-                f"{where}: a word with no tag. Put a tab or a space between them, or set `delimiter`."
-            )
+            raise InputError(f"{where}: a word with no tag. Put a tab or a space between them, or set `delimiter`.")
         return 0
     if isinstance(field.column, int):
         return position(field, first, where)
@@ -72,9 +68,7 @@ def _position(field: Field, first: list[str], header: bool, fields: Sequence[Fie
     if not header and is_lone_input(fields):  # the task was trained on a format that has names
         return 0
     if not header:
-        raise InputError(
-            f"{where}: CoNLL columns have no names. Give `{field.key}` a number, or leave it out."
-        )
+        raise InputError(f"{where}: CoNLL columns have no names. Give `{field.key}` a number, or leave it out.")
     return position(field, first, where)
 
 
@@ -84,11 +78,7 @@ def _sentences(path: Path, options: ReadOptions, universal: bool) -> Iterator[Se
     for number, line in enumerate(read_lines(path, options.encoding), 1):
         # Only ASCII white space separates: a word may be a no-break space.
         line = line.rstrip(" \t\n")
-        if (
-            not line
-            or line.startswith("-DOCSTART-")
-            or (options.delimiter and not line.strip(options.delimiter))
-        ):
+        if not line or line.startswith("-DOCSTART-") or (options.delimiter and not line.strip(options.delimiter)):
             if sentence:
                 yield sentence
             sentence, size = [], 0
@@ -107,9 +97,7 @@ def _sentences(path: Path, options: ReadOptions, universal: bool) -> Iterator[Se
         yield sentence
 
 
-def _columns(
-    sentence: Sentence, width: int, positions: list[int], fields: Sequence[Field], path: Path
-) -> Cells:
+def _columns(sentence: Sentence, width: int, positions: list[int], fields: Sequence[Field], path: Path) -> Cells:
     for line, cells in sentence:
         if len(cells) != width:
             raise fault(path, line, f"expected {width} columns, but found {len(cells)}.")

@@ -37,11 +37,7 @@ def read_delimited(path: Path, fields: Sequence[Field], options: ReadOptions) ->
         # Prose holds commas, so such a file cannot do without quoting, and a broken quote is damage.
         quoted = len(delimiter) == 1
     lines = chain(head, lines)
-    rows = (
-        _quoted(lines, delimiter, _is_spaced(head, delimiter), path)
-        if quoted
-        else _unquoted(lines, delimiter)
-    )
+    rows = _quoted(lines, delimiter, _is_spaced(head, delimiter), path) if quoted else _unquoted(lines, delimiter)
     picked = pick(rows, fields, options.header, path)
     return _decimal_commas(picked, fields) if delimiter == ";" else picked
 
@@ -109,9 +105,7 @@ def _quoted(lines: Iterable[str], delimiter: str, spaced: bool, path: Path) -> I
         if "field limit" in str(error):
             raise fault(path, line, f"a cell is {TOO_LONG}, or its quote is never closed.") from None
         raise fault(
-            path,
-            line,
-            "a quoted cell does not end properly. Mend it, or set `quoting: none` to keep all quotes.",
+            path, line, "a quoted cell does not end properly. Mend it, or set `quoting: none` to keep all quotes."
         ) from None
 
 

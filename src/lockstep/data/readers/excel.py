@@ -37,9 +37,7 @@ def _choose_sheet(sheets: list[Any], fields: Sequence[Field], path: Path) -> Any
     named = not all(isinstance(field.column, int) for field in fields)
     if len(best) > 1 and (found[best[0]] or not named):
         titles = ", ".join(repr(sheet.title) for sheet in best)
-        raise InputError(
-            f"{path}: the data could be in any of the sheets {titles}. Save each in its own file."
-        )
+        raise InputError(f"{path}: the data could be in any of the sheets {titles}. Save each in its own file.")
     return best[0] if best else None
 
 

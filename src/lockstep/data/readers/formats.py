@@ -78,9 +78,7 @@ def _guess(head: list[str], fields: Sequence[Field], options: ReadOptions) -> st
 
 def _is_word_per_line(head: list[str]) -> bool:
     """Whether the lines are words, perhaps with tags, and not sentences."""
-    lines = [
-        line.strip(" \t") for line in head if not COMMENT.match(line) and not line.startswith("-DOCSTART-")
-    ]
+    lines = [line.strip(" \t") for line in head if not COMMENT.match(line) and not line.startswith("-DOCSTART-")]
     rows = [re.split("[ \t]+", line) for line in lines if line]
     if len({len(row) for row in rows}) != 1:
         return False

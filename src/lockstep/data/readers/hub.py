@@ -27,9 +27,7 @@ class HubSet:
         return self.commit, self.name, self.split
 
 
-def find(
-    repository: str, name: str | None, split: str | None, revision: str | None, streaming: bool
-) -> HubSet:
+def find(repository: str, name: str | None, split: str | None, revision: str | None, streaming: bool) -> HubSet:
     """Check that the set exists, and pin its commit so that every rank reads the same rows."""
     with _quietly(repository) as datasets:
         builder = datasets.load_dataset_builder(repository, name, revision=revision)

@@ -43,9 +43,7 @@ def _parse(text: str, path: Path, line: int) -> Any:
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
-        raise fault(
-            path, line + error.lineno - 1, f"not valid JSON: {error.msg} (column {error.colno})."
-        ) from None
+        raise fault(path, line + error.lineno - 1, f"not valid JSON: {error.msg} (column {error.colno}).") from None
     except RecursionError:
         raise fault(path, line, _TOO_DEEP) from None
     except ValueError:

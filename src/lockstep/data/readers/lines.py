@@ -33,9 +33,7 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
                 line = file.readline(MAX_ROW_CHARS + 1)
         except UnicodeDecodeError as error:
             # Decoding runs a block ahead of the lines handed out.
-            raise fault(
-                path, number + error.object.count(b"\n", 0, error.start), _not_text(encoding)
-            ) from None
+            raise fault(path, number + error.object.count(b"\n", 0, error.start), _not_text(encoding)) from None
 
 
 def read_start(path: Path, encoding: str | None, characters: int) -> str:

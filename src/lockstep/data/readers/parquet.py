@@ -19,9 +19,7 @@ def read_parquet(path: Path, fields: Sequence[Field], options: ReadOptions) -> I
             names = file.schema_arrow.names
             wanted = [names[position(field, names, str(path))] for field in fields]
             batches = file.iter_batches(1024, columns=list(dict.fromkeys(wanted)), use_threads=False)
-            rows = (
-                row for batch in batches for row in zip(*(batch[n].to_pylist() for n in wanted), strict=True)
-            )
+            rows = (row for batch in batches for row in zip(*(batch[n].to_pylist() for n in wanted), strict=True))
             for number, row in enumerate(rows, 1):
                 if any(cell is not None and cell != "" for cell in row):
                     yield number, row
