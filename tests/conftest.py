@@ -39,5 +39,9 @@ def lockstep(home):
 def trained(lockstep):
     """A finished run of every kind, which has learnt enough to get some rows right and some wrong."""
     return lockstep.train(
-        "trainer.max_steps=150", "optim.lr=3e-3", "optim.head_lr_factor=3", "trainer.val_check_interval=50"
+        "trainer.max_steps=300",
+        "optim.lr=1e-2",
+        "model.dropout=0",
+        "optim.head_lr_factor=3",
+        "trainer.val_check_interval=100",
     )

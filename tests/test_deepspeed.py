@@ -13,6 +13,7 @@ from tests.support.plugins import PROBE
 pytestmark = pytest.mark.full
 
 RUN = ("model.dropout=0", "mixing=round_robin", "trainer.max_steps=26", "trainer.val_check_interval=13", PROBE)
+RUN += ("optim.head_lr_factor=2", "checkpoint.select=last")
 ZERO = (*RUN, "strategy=deepspeed", "data.micro_batch_size=2")
 ROUNDING = 1e-4  # float32's, through 26 steps of Adam; the weights move by over 1e-2
 

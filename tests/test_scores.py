@@ -107,7 +107,7 @@ def test_the_saved_model_is_the_best_by_the_mean_of_main_scores(trained):
         "where/f1",
     ]
     best = max(rows, key=lambda row: sum(row[f"val/{key}"] for key in main) + 1 / (1 + row["val/cloze/loss"]))
-    assert [row["step"] for row in rows] == [50, 100, 150]
+    assert [row["step"] for row in rows] == [100, 200, 300]
     assert trained.metrics["step"] == best["step"]
     assert trained.metrics["val"]["amount"]["mse"] == pytest.approx(best["val/amount/mse"], abs=1e-6)
 

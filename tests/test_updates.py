@@ -91,7 +91,7 @@ def test_dropout_is_on_and_validation_does_not_disturb_it(lockstep):
 
 
 def test_float32_stays_close_across_layouts(lockstep):
-    options = (*RUN, "trainer.precision=32-true")
+    options = (*RUN, "trainer.precision=32-true", "optim.head_lr_factor=2")
     assert gap(lockstep.train(*options).weights, lockstep.train(*options, "trainer.devices=2").weights) < 1e-4
 
 

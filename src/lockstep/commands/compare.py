@@ -94,6 +94,6 @@ def _result(name: str, side: str, seed: int, run_dir: Path, earlier: Path | None
         "metric": saved["metric"],
         "higher_is_better": saved["higher_is_better"],
         "score": None if None in scores else sum(scores) / len(scores),
-        "own_steps": sum(each[name] for each in steps),
+        "own_steps": sum(each.get(name, 0) for each in steps),
         "all_steps": sum(sum(each.values()) for each in steps),
     }

@@ -6,7 +6,7 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 
@@ -64,7 +64,12 @@ def fit(
     leave_signals_alone(trainer)
     set_global_step(trainer, conductor.step)
     with signals.deferred():
-        trainer.fit(module, datamodule=data)
+        try:
+            trainer.fit(module, datamodule=data)
+        finally:
+            for logger in loggers:
+                if isinstance(logger, WandbLogger):  # it would wait for an orderly exit, which a rank never makes
+                    logger.experiment.finish()
 
 
 def _strategy(settings: Settings, ranks: Ranks) -> Strategy:

@@ -48,7 +48,7 @@ def save_weights(weights: Mapping[str, Tensor], folder: Path, facts: Mapping[str
             save_file(dict(weights), partial, {"format": "pt", "lockstep": json.dumps(facts)})
         except SafetensorError as error:
             raise LockstepError(f"Cannot write {folder / WEIGHTS}: {error}") from None
-        partial.chmod((folder / MANIFEST).stat().st_mode)  # safetensors makes it private
+        partial.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private
 
 
 def saved_facts(folder: Path) -> dict[str, Any] | None:

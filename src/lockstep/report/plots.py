@@ -38,6 +38,8 @@ def chart(output: Any, width: float = 4.8, height: float = 2.7, kind: str = "svg
 def curves(title: str, series: Series, saved_step: int) -> bytes:
     svg = io.BytesIO()
     with chart(svg) as axes:
+        axes.figure.set_layout_engine(None)  # fitting the margins would double the time, for every task
+        axes.figure.subplots_adjust(0.13, 0.17, 0.97, 0.89)
         for name, points in series.items():
             if points:
                 axes.plot(*zip(*points, strict=True), label=name, marker="o" if len(points) < 40 else "", markersize=3)

@@ -5,8 +5,10 @@ import os
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lockstep.errors import InputError
 from lockstep.runtime.state import MOMENTS, TrainingState
@@ -42,6 +44,10 @@ class ZeroStrategy(DeepSpeedStrategy):
         device = super().root_device
         return torch.device(device.type, device.index or 0)
 
+    def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Lightning has divided the loss by the number of micro-batches, and DeepSpeed would do so again."""
+        return super().backward(closure_loss, *args, scale_wrt_gas=False, **kwargs)
+
     def setup_environment(self) -> None:
         super(DeepSpeedStrategy, self).setup_environment()
 
@@ -56,6 +62,7 @@ class ZeroState(TrainingState):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.adam = self.optimizer.optimizer
+        self.stage_3 = hasattr(self.optimizer, "fp32_partitioned_groups_flat")
 
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to("cpu", copy=True) if self.first else torch.empty(0)
@@ -70,6 +77,7 @@ class ZeroState(TrainingState):
 
         if not self.adam.state:  # fp16 has skipped every step so far
             return {}
+        self._link_moments()
         step = {"step": next(iter(self.adam.state.values()))["step"].cpu()}
         return {
             name: step | {key: self._whole(safe_get_full_optimizer_state(weight, key)) for key in MOMENTS}
@@ -77,21 +85,30 @@ class ZeroState(TrainingState):
         }
 
     def restore(self, weights: dict[str, Tensor], moments: dict[str, dict[str, Tensor]]) -> None:
-        from deepspeed.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
-
         device = next(iter(self.parameters.values())).device
         step = max((state["step"] for state in moments.values()), default=torch.zeros(()))
-        stage_3 = hasattr(self.optimizer, "fp32_partitioned_groups_flat")
         groups = self.adam.param_groups
-        for flat in self.optimizer.fp32_partitioned_groups_flat if stage_3 else (g["params"][0] for g in groups):
+        for flat in self.optimizer.fp32_partitioned_groups_flat if self.stage_3 else (g["params"][0] for g in groups):
             zeros = {key: torch.zeros_like(flat) for key in MOMENTS}
             self.adam.state[flat] = zeros | {"step": step.to(device if groups[0]["fused"] else "cpu", copy=True)}
-        if not stage_3:
-            self.optimizer._lazy_init_hp_params_optimizer_state()
+        self._link_moments()
         for name, parameter in self.parameters.items():
-            safe_set_full_fp32_param(parameter, weights[name].to(device))
+            self._deal(parameter, weights[name].to(device), None)
             for key in MOMENTS if name in moments else ():
-                safe_set_full_optimizer_state(parameter, moments[name][key].to(device), key)
+                self._deal(parameter, moments[name][key].to(device), key)
+
+    def _link_moments(self) -> None:
+        """Stages 1 and 2 link parameters to their moments when only the first group has any."""
+        if not self.stage_3:
+            self.optimizer._relink_hp_params_optimizer_state()
+
+    def _deal(self, parameter: Any, whole: Tensor, moment: str | None) -> None:
+        if not self.stage_3:
+            return parameter.set_full_hp_param(whole, moment)
+        # Stage 3's own setter fails on a size that the ranks do not divide.
+        size, ranks = parameter.ds_tensor.numel(), dist.get_world_size()
+        parts = pad(whole.flatten(), (0, size * ranks - whole.numel())).view(ranks, size)
+        self.optimizer.set_local_hp_param(parts[dist.get_rank()], parameter, moment)
 
 
 def zero_state(network: torch.nn.Module, optimizer: Any, first: bool) -> TrainingState:
