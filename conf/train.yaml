@@ -19,7 +19,7 @@ timeout_s: 600 # a step that takes longer ends the job
 tasks: {}
 
 glue: # where the GLUE tasks read from
-  dir: null # a glue_data folder; null reads the hub
+  dir: null # a glue_data folder; null looks in data.root, its glue_data/ and its glue/, then reads the hub
   hub: nyu-mll/glue
 
 model:

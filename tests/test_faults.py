@@ -1,7 +1,9 @@
 """A fault ends the whole job with its cause, leaves no process, and leaves a checkpoint that resumes."""
 
 import re
+import shutil
 import socket
+import subprocess
 
 import pytest
 
@@ -70,3 +72,19 @@ def test_nodes_that_disagree_say_on_what(lockstep, tmp_path, difference):
     first, second = (node.finish(ok=False).output for node in nodes)
     assert "Ranks 0 and 1 disagree on" in first and difference in first
     assert "disagree" not in second
+
+
+@pytest.mark.full
+def test_a_disk_that_really_fills(lockstep, unbroken, tmp_path):
+    first = lockstep.train(*options(lockstep), ok=False, PROBE="SIGTERM 5 0")
+    room = sum(file.stat().st_size + 4096 for file in first.dir.rglob("*")) + 100_000  # too little for a checkpoint
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={room}", "tmpfs", tmp_path], check=True)
+    try:
+        run_dir = shutil.copytree(first.dir, tmp_path / "run")
+        broken = lockstep.train(*options(lockstep), run_dir=run_dir, ok=False)
+        assert "last.ckpt: No space left on device" in broken.output and "Traceback" not in broken.output
+        broken.assert_nothing_is_left()
+        subprocess.run(["mount", "-o", "remount,size=50m", tmp_path], check=True)
+        assert gap(lockstep.train(*options(lockstep), run_dir=run_dir).weights, unbroken.weights) == 0
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)

@@ -34,7 +34,7 @@ GLUE = {"cola": (8551, 1043), "sst2": (67349, 872), "mrpc": (3668, 408), "rte": 
 def test_every_set_trains_with_its_published_counts(lockstep, tmp_path):
     tasks = {name: task | {"train": train, "val": val} for name, (task, train, val, *_) in TASKS.items()}
     chosen = f"task=[{corpus.write_tasks(tmp_path / 'public.yaml', tasks)},{','.join(GLUE)}]"
-    options = ("glue.dir=glue", "mixing=round_robin", "trainer.max_steps=12", "trainer.limit_val_batches=0")
+    options = ("mixing=round_robin", "trainer.max_steps=12", "trainer.limit_val_batches=0")
     run = lockstep.run("train", *REAL, chosen, *options, run_dir=tmp_path / "run")
     table = {line.split()[0]: line.split() for line in run.output.split("Scores of")[0].splitlines() if line}
     for name, (train, val) in ({name: entry[3:] for name, entry in TASKS.items()} | GLUE).items():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 from hypothesis import given
@@ -17,7 +18,7 @@ from lockstep.runtime.layout import find_layout
 from lockstep.runtime.run_folder import default_run_dir
 from lockstep.settings import Settings
 from tests.support import corpus
-from tests.support.commands import gap
+from tests.support.commands import ROOT, gap
 
 OWN = {"own": {"kind": "mlm", "train": "x.txt"}}
 
@@ -147,3 +148,15 @@ def test_help_and_version(lockstep):
     for command in ("train", "evaluate", "predict", "export", "doctor", "compare"):
         assert command in lockstep.run("--help").output
         assert f"lockstep {command} " in lockstep.run(command, "--help").output
+
+
+def test_the_manuals_kind_and_policy_work_as_printed(lockstep, tmp_path):
+    kind, policy = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "forking.md").read_text(), re.DOTALL)
+    (tmp_path / "my_kinds.py").write_text(kind)
+    (tmp_path / "my_policies.py").write_text(policy)
+    options = (*lockstep.defaults, lockstep.tasks("amount", "pair"), "tasks.amount.kind=my_kinds.Median")
+    options += ("mixing=my_policies.warm_start", "mixing.until=0.3")
+    run = lockstep.run("train", *options, run_dir=tmp_path / "run", cwd=tmp_path)
+    assert run.metrics["val"]["amount"]["mae"] == pytest.approx(run.metrics["val"]["amount"]["loss"])
+    lockstep.run("export", "output=exported", run_dir=run.dir, cwd=tmp_path)
+    assert "No faults" in lockstep.run("doctor", *options, cwd=tmp_path).output

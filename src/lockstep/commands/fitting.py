@@ -32,6 +32,8 @@ def fit(
     options = settings.trainer
     val_sets = job.splits["val"] if options.limit_val_batches != 0 else {}
     module = MultiTaskModule(place(job.network, settings, ranks, training=True), settings, ranks, val_sets)
+    if checkpoint:  # before the strategy makes its own copies
+        job.network.load_weights(checkpoint["state_dict"])
     data = MultiTaskData(job.splits, job.plan, loading(settings, ranks), options.limit_val_batches)
     conductor = Conductor(module, job.plan, job.val_every, watchdog, run_dir, job.identity, checkpoint)
     callbacks: list[Callback] = [conductor, *ranks.in_turn(lambda: _instantiate("callbacks", settings.callbacks))]

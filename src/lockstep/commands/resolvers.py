@@ -5,7 +5,9 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-PACKAGE = Path(__file__).parents[1]
+PACKAGE = Path(__file__).resolve().parents[1]
+GLUE_PLACES = (".", "glue_data", "glue")  # below data.root
+GLUE_FOLDERS = ("CoLA", "SST-2", "MRPC", "QQP", "STS-B", "MNLI", "QNLI", "RTE", "WNLI")
 
 
 def example(name: str) -> str:
@@ -13,16 +15,22 @@ def example(name: str) -> str:
     return str(PACKAGE / "examples" / name)
 
 
+def _glue_folder(config: DictConfig) -> str | None:
+    if config.glue.dir is not None:
+        return str(config.glue.dir)
+    root = Path(str(config.data.root)).expanduser()
+    return next((place for place in GLUE_PLACES if any((root / place / name).is_dir() for name in GLUE_FOLDERS)), None)
+
+
 def glue(name: str, split: str, file: str, *, _root_: DictConfig) -> Any:
-    """The file in `glue.dir` if that is set, or else the hub's split."""
-    if _root_.glue.dir is not None:
-        return str(Path(str(_root_.glue.dir), file))
-    return {"hub": _root_.glue.hub, "name": name, "split": split}
+    """The file in a glue_data folder if there is one, or else the hub's split."""
+    folder = _glue_folder(_root_)
+    return {"hub": _root_.glue.hub, "name": name, "split": split} if folder is None else str(Path(folder, file))
 
 
 def glue_column(on_hub: Any, in_file: Any, *, _root_: DictConfig) -> Any:
     """The two distributions name some columns differently."""
-    return on_hub if _root_.glue.dir is None else in_file
+    return on_hub if _glue_folder(_root_) is None else in_file
 
 
 def register_resolvers() -> None:

@@ -6,7 +6,7 @@ import logging
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ SCHEMA = pa.schema(
     }
 )
 CHUNK_ROWS, CHUNK_CHARS = 1024, 1_000_000  # tokenised at a time
+OPEN_CHUNKS = 512
 
 
 class TokenFile:
@@ -50,16 +51,27 @@ class TokenFile:
             self.truncated, self._starts = int(sizes["truncated"]), sizes["starts"].tolist()
 
     @cached_property
-    def _reader(self) -> pa.RecordBatchFileReader:
-        return pa.ipc.open_file(pa.memory_map(str(self.path)))
+    def _columns(self) -> Callable[[int], dict[str, Callable[[int], Any]]]:
+        """Each chunk's cells by column and row. Opening a chunk costs more than reading a row, so some stay open."""
+        reader = pa.ipc.open_file(pa.memory_map(str(self.path)))
+        return lru_cache(OPEN_CHUNKS)(
+            lambda chunk: dict(zip(SCHEMA.names, map(_cells, reader.get_batch(chunk).columns), strict=True))
+        )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_reader"}
+        return {name: value for name, value in vars(self).items() if name != "_columns"}
 
     def __getitem__(self, index: int) -> Example:
         chunk = bisect_right(self._starts, index) - 1
-        (values,) = self._reader.get_batch(chunk).slice(index - self._starts[chunk], 1).to_pylist()
+        values = {name: cell(index - self._starts[chunk]) for name, cell in self._columns(chunk).items()}
         return Example(**values | {"file": self.files[values["file"]]})
+
+
+def _cells(column: pa.Array) -> Callable[[int], Any]:
+    if not pa.types.is_list(column.type):
+        return lambda row: column[row].as_py()
+    edges, values = column.offsets.to_numpy(), column.values.to_numpy()
+    return lambda row: values[edges[row] : edges[row + 1]].tolist()
 
 
 class Cache:

@@ -4,6 +4,7 @@ Lightning's launchers rerun the command line in each child, and kill a job whose
 after saving. So Lockstep starts the ranks itself, and Lightning sees them as launched from outside.
 """
 
+import errno
 import logging
 import multiprocessing
 import os
@@ -38,6 +39,8 @@ def exit_code(work: Callable[[], int | None], rank: int = 0) -> int:
     except Exception as error:
         if any(sign in str(error) for sign in LOST_PEER) and "gloo" in str(error):
             say(f"Rank {rank} lost contact with another rank, and stops.")
+        elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            say(f"Error on rank {rank}: {error}. Free some space, then repeat the command.")
         else:
             say(f"{traceback.format_exc()}Rank {rank} failed: {type(error).__name__}: {str(error)[:300]}")
     return 1

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -23,9 +22,7 @@ class TrainingState:
         return {name: {k: v.cpu() for k, v in state.items()} for name, state in states.items() if state and self.first}
 
     def restore(self, weights: dict[str, Tensor], moments: dict[str, dict[str, Tensor]]) -> None:
-        with torch.no_grad():
-            for name, parameter in self.parameters.items():
-                parameter.copy_(weights[name])
+        """The network has its `weights` already. They are here for optimizers that keep a copy."""
         names = {id(parameter): name for name, parameter in self.parameters.items()}
         ordered = [names[id(weight)] for group in self.optimizer.param_groups for weight in group["params"]]
         state = {
