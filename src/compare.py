@@ -1,9 +1,6 @@
 """`python -m src.compare`: the same as `lockstep compare`."""
 
 import sys
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parent))  # this checkout's code, installed or not
 
 from lockstep.commands.cli import main
 

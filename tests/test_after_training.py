@@ -69,6 +69,17 @@ def test_evaluate_scores_a_new_file(lockstep, trained, tmp_path):
     assert json.loads((tmp_path / "out.json").read_text())["test"]["pair"]["examples"] == 5
 
 
+def test_a_held_out_share_is_scored_again_until_its_file_changes(lockstep, tmp_path):
+    rows = corpus.rows("pair", "train")
+    file = corpus.write_rows(tmp_path / "rows.jsonl", rows)
+    run = lockstep.train(lockstep.tasks("pair"), f"tasks.pair.train={file}", "tasks.pair.val=0.3", "seed=5")
+    (tmp_path / "link.json").symlink_to(tmp_path / "scores.json")
+    lockstep.run("evaluate", f"output={tmp_path / 'link.json'}", run_dir=run.dir)
+    assert json.loads((tmp_path / "scores.json").read_text())["val"] == run.metrics["val"]
+    corpus.write_rows(file, rows[::-1])
+    assert "has changed since training" in lockstep.run("evaluate", run_dir=run.dir, ok=False).output
+
+
 def test_a_model_of_a_newer_format_is_refused(trained, tmp_path):
     copy = shutil.copytree(trained.dir / "model", tmp_path / "model")
     (copy / "tasks.json").write_text((copy / "tasks.json").read_text().replace('"format": 1', '"format": 2'))

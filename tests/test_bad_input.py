@@ -51,6 +51,7 @@ SETTINGS = {
     "trainer.use_distributed_sampler=true": r"would split it again",
     "trainer.val_check_interval=00:00:10:00": r"trainer.val_check_interval",
     "strategy=ddp trainer.strategy=ddp_spawn": r"differ",
+    "strategy.stage=1 trainer.strategy=deepspeed_stage_3": r"differ",
     "seed=1,2": r"add -m",
     "seed": r"Write key=value",
     "init_from=/no/run": r"init_from: /no/run holds no saved model",

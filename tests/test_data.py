@@ -87,9 +87,13 @@ def test_a_stream_of_11_lines_on_2_ranks_with_2_workers_gives_each_line_once_a_p
     assert not list(tmp_path.glob("cache/*.arrow"))
 
 
-def test_a_stream_that_ends_before_its_stated_length_says_so(eleven_lines):
-    with pytest.raises(InputError, match=r"ended before row 50"):
-        list(MixedLoader(eleven_lines("tasks.cloze.rows=50").splits["train"], batch_size=5, num_workers=1))
+def test_a_stream_that_ends_before_its_stated_length_says_so(eleven_lines, tmp_path):
+    with pytest.raises(InputError, match=r"has only 11"):
+        eleven_lines("tasks.cloze.rows=50")
+    feeds = eleven_lines("tasks.cloze.rows=10").splits["train"]
+    (tmp_path / "lines.txt").write_text("red\n")
+    with pytest.raises(InputError, match=r"ended before row 10"):
+        list(MixedLoader(feeds, batch_size=5, num_workers=1))
 
 
 def test_tasks_on_one_file_skip_their_own_empty_labels_and_hold_out_the_same_rows(lockstep, tmp_path):

@@ -149,6 +149,12 @@ def test_early_stopping_is_agreed_and_kept_across_a_resume(lockstep):
     assert sum(last.audit["steps"].values()) == 8
 
 
+def test_a_callback_on_one_rank_finishes_the_run_at_the_end_of_its_step(lockstep):
+    stats = "callbacks.stats._target_=lightning.pytorch.callbacks.DeviceStatsMonitor"
+    run = lockstep.train(*small(lockstep), "data.micro_batch_size=2", stats, PROBE="should-stop 2 1")
+    assert run.metrics["step"] == sum(run.audit["steps"].values()) == 3
+
+
 def test_a_checkpoint_never_runs_pickled_code(tmp_path):
     class Planted:
         def __reduce__(self):

@@ -44,6 +44,15 @@ def test_tasks_come_from_a_name_a_list_a_mix_or_a_path(tmp_path):
     assert list(settings("experiment=glue", "task=[rte,mrpc]").tasks) == ["rte", "mrpc"]
 
 
+def test_a_mix_may_adjust_a_task_but_not_define_it_again(tmp_path):
+    mix = tmp_path / "mix.yaml"
+    mix.write_text("# @package _global_\ndefaults: [intent, _self_]\ntasks: {intent: {prob: 1}}")
+    assert settings(f"task={mix}").tasks["intent"].prob == 1
+    mix.write_text(mix.read_text().replace("prob: 1", "kind: regression"))
+    with pytest.raises(InputError, match="'intent' is defined twice"):
+        settings(f"task={mix}")
+
+
 def test_no_key_needs_a_plus():
     found = settings("tasks.intent.prob=0.7", "strategy.stage=3", "+trainer.deterministic=true", "~tasks.ner")
     assert (found.tasks["intent"].prob, found.strategy.stage, found.trainer.deterministic) == (0.7, 3, True)
@@ -65,7 +74,8 @@ def test_any_path_is_a_value(path):
 
 @given(st.lists(st.sampled_from([*"a1 ,'[]\\é", "${oc.env:HOME}", "null"]), max_size=5).map("".join))
 def test_typed_text_stays_text(text):
-    assert settings(f"text=.{text}", schema=PredictSettings).text == f".{text}"
+    found = settings(f"text=.{text}", f"pair=.{text}", schema=PredictSettings)
+    assert found.text == found.pair == f".{text}"
 
 
 def test_a_task_file_without_its_package_line_says_so(tmp_path):
@@ -105,13 +115,15 @@ def test_steps_and_epochs(lockstep):
 
 
 def test_the_folder_of_a_slurm_job_survives_a_requeue(monkeypatch):
-    assert default_run_dir({}) != default_run_dir({})
+    assert default_run_dir("") != default_run_dir("")
     monkeypatch.setenv("SLURM_JOB_ID", "42")
-    first = default_run_dir({"seed": 0})
-    assert first == default_run_dir({"seed": 0}) != default_run_dir({"seed": 1})
+    first = default_run_dir(settings().digest())
+    assert (
+        first == default_run_dir(settings("data.cache_dir=x").digest()) != default_run_dir(settings("seed=1").digest())
+    )
     monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "40")
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "2")
-    assert first.name.startswith("job-42-") and default_run_dir({}).name.startswith("job-40_2-")
+    assert first.name.startswith("job-42-") and default_run_dir("").name.startswith("job-40_2-")
 
 
 def test_the_layout_follows_srun_and_refuses_what_contradicts_it(monkeypatch):

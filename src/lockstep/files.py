@@ -13,6 +13,10 @@ from lockstep.errors import LockstepError
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a sibling to write to, then put it in `path`'s place. One writer at a time per path."""
+    if path.exists() and not path.is_file():  # a pipe or a device, such as /dev/stdout
+        yield path
+        return
+    path = path.resolve()
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

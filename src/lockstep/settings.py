@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from lockstep.seeds import digest
 from lockstep.tasks.spec import Section, TaskSpec
 
 _PRECISIONS = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
@@ -150,6 +151,16 @@ class Settings(Section):
     def changed(self, **sections: Any) -> Self:
         """A copy with some keys changed, as in `changed(seed=1, trainer={"max_steps": 5})`."""
         return self.model_validate(_merged(self.model_dump(), sections))
+
+    def in_full_precision(self) -> Self:
+        precision = "64-true" if self.trainer.precision == "64-true" else "32-true"
+        return self.changed(trainer={"precision": precision}, model={"attention": "grouped"})
+
+    def digest(self) -> str:
+        """Names a default folder: the same for the same work, whatever the layout."""
+        return digest(
+            [self.decisive(), self.data.root, self.init_from, [(t.train, t.val, t.test) for t in self.tasks.values()]]
+        )
 
     def decisive(self) -> dict[str, Any]:
         """The settings that affect the result, by dotted key. Files count by their content instead."""

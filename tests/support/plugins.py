@@ -85,6 +85,8 @@ class Probe(Callback):
     def on_before_backward(self, trainer, module, loss):
         if (trainer.global_step, trainer.global_rank) != self.at:
             return
+        if self.action == "should-stop":
+            trainer.should_stop = True
         if self.action == "raise":
             raise ZeroDivisionError("planted")
         if self.action == "kill-all":

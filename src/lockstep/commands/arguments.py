@@ -13,7 +13,18 @@ from hydra.errors import HydraException
 from lockstep.errors import InputError
 
 # Their values are text, even if it looks like a number, a list or a sweep.
-VERBATIM = {"run_dir", "init_from", "ckpt_path", "data.root", "data.cache_dir", "input", "output", "text", "name"}
+VERBATIM = {
+    "run_dir",
+    "init_from",
+    "ckpt_path",
+    "data.root",
+    "data.cache_dir",
+    "input",
+    "output",
+    "text",
+    "pair",
+    "name",
+}
 FOLDER_KEYS = {"hydra.run.dir": "run_dir", "hydra.sweep.dir": "run_dir"}
 
 

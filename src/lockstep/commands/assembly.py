@@ -58,7 +58,7 @@ def assemble(settings: Settings) -> Job:
         pretrained.name = settings.model.encoder
     for name, task in tasks.items():
         if task.head == "masked_lm" and network.head(name).new:
-            log.info(f"{pretrained.name} has no masked-LM head, so {name} starts with a new one.")
+            log.info(f"{earlier or pretrained.name} has no masked-LM head, so {name} starts with a new one.")
     if settings.model.gradient_checkpointing:
         network.encoder.checkpoint_gradients()
 

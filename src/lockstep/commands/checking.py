@@ -1,5 +1,6 @@
 """Turn the tree of settings into typed `Settings`, or into one message that names the key."""
 
+import logging
 import re
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -7,9 +8,11 @@ from pydantic import BaseModel, ValidationError
 
 from lockstep.commands.arguments import Arguments
 from lockstep.commands.config import GROUPS, as_yaml, compose
-from lockstep.errors import InputError, suggest
+from lockstep.errors import Exit, InputError, suggest
 from lockstep.model.manifest import find_model, read_manifest
 from lockstep.settings import Settings
+
+log = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=Settings)
 
@@ -25,11 +28,8 @@ REFUSED = {
 def settings_from(arguments: Arguments, schema: type[S], base: dict[str, Any] | None = None) -> S:
     """With `--cfg`, this prints the settings and ends the command."""
     tree = compose(arguments, base)
-    if arguments.show:
-        print(as_yaml(tree))
-        raise SystemExit(0)
     if isinstance(tree["trainer"], dict):
-        _adopt_lightning_spelling(tree)
+        _adopt_lightning_spelling(tree, arguments.value("strategy.stage"))
     try:
         settings = schema.model_validate(tree)
     except ValidationError as error:
@@ -44,11 +44,16 @@ def settings_from(arguments: Arguments, schema: type[S], base: dict[str, Any] | 
             encoder = read_manifest(find_model(settings.init_from))["encoder"]
         except InputError as error:
             raise InputError(f"init_from: {error}") from None
+        if (arguments.value("model") or arguments.value("model.encoder")) and settings.model.encoder != encoder:
+            log.warning(f"init_from brings its own encoder, {encoder}, so {settings.model.encoder} is not used.")
         settings = settings.changed(model={"encoder": encoder})
+    if arguments.show:
+        print(as_yaml(settings.model_dump(mode="json")))
+        raise Exit(0)
     return settings
 
 
-def _adopt_lightning_spelling(tree: dict[str, Any]) -> None:
+def _adopt_lightning_spelling(tree: dict[str, Any], typed_stage: Any) -> None:
     if tree["trainer"].get("use_distributed_sampler") is False:
         del tree["trainer"]["use_distributed_sampler"]
     if (spelt := tree["trainer"].pop("strategy", None)) in (None, "auto"):
@@ -56,6 +61,8 @@ def _adopt_lightning_spelling(tree: dict[str, Any]) -> None:
     name, _, stage = str(spelt).removesuffix("_find_unused_parameters_true").partition("_stage_")
     if tree["strategy"]["name"] not in ("auto", name):
         raise InputError(f"strategy={tree['strategy']['name']} and trainer.strategy={spelt} differ. Give one.")
+    if stage and typed_stage is not None and str(typed_stage) != stage:
+        raise InputError(f"strategy.stage={typed_stage} and trainer.strategy={spelt} differ. Give one.")
     tree["strategy"] |= {"name": name} | ({"stage": stage} if stage else {})
 
 

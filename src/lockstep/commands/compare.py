@@ -21,7 +21,6 @@ from lockstep.commands.train import TRAIN
 from lockstep.errors import Exit, InputError
 from lockstep.files import read_json
 from lockstep.model.manifest import read_manifest
-from lockstep.runtime.run_folder import digest
 from lockstep.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -42,8 +41,7 @@ def run(arguments: Arguments) -> int:
     names = [name for name, spec in base.tasks.items() if spec.val is not None and spec.prob != 0]
     if len(base.tasks) < 2 or not names:
         raise InputError("compare needs a mix of two or more tasks, at least one of them with a `val` set.")
-    sources = {name: [spec.train, spec.val] for name, spec in base.tasks.items()}
-    folder = base.run_dir or Path("outputs", f"compare-{digest([base.decisive(), sources])}").absolute()
+    folder = base.run_dir or Path("outputs", f"compare-{base.digest()}").absolute()
     results = []
     for seed in dict.fromkeys(asked.seeds):
         mix = _train(base.changed(seed=seed, run_dir=folder / f"mixed-seed{seed}"))

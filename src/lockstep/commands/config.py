@@ -5,7 +5,7 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -154,9 +154,20 @@ class _Files:
                 raise InputError(f"task={entry}: the file's first line must be `# @package _global_`.")
             if not isinstance(alone.get("tasks"), DictConfig):
                 raise InputError(f"task={entry}: the file needs a `tasks:` mapping of names to tasks.")
-            for name in alone.tasks:
+            for name, file in self._definitions(option, str(entry)):
                 if name in homes:
-                    raise InputError(f"The task {name!r} is defined twice: by task={homes[name]} and task={entry}.")
-                homes[name] = entry
+                    raise InputError(f"The task {name!r} is defined twice: in {homes[name]} and in {file}.")
+                homes[name] = file
             options.append(option)
         return options
+
+    def _definitions(self, option: str, shown: str) -> Iterator[tuple[str, str]]:
+        """The tasks that a file and its defaults give a `kind`. A mix may adjust a task's other keys."""
+        file = self.folder / "task" / f"{option.removesuffix('.yaml')}.yaml"
+        content: Any = OmegaConf.to_container(OmegaConf.load(file)) if file.is_file() else {}
+        for default in content.get("defaults", []):
+            if isinstance(default, str) and default != "_self_":
+                yield from self._definitions(default.removeprefix("/task/"), default)
+        for name, task in (content.get("tasks") or {}).items():
+            if isinstance(task, dict) and "kind" in task:
+                yield name, shown

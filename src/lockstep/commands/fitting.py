@@ -7,6 +7,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 
@@ -36,10 +37,10 @@ def fit(
         job.network.load_weights(checkpoint["state_dict"])
     data = MultiTaskData(job.splits, job.plan, loading(settings, ranks), options.limit_val_batches)
     conductor = Conductor(module, job.plan, job.val_every, watchdog, run_dir, job.identity, checkpoint)
-    callbacks: list[Callback] = [conductor, *ranks.in_turn(lambda: _instantiate("callbacks", settings.callbacks))]
+    callbacks: list[Callback] = [*ranks.in_turn(lambda: _instantiate("callbacks", settings.callbacks)), conductor]
     if ranks.rank == 0:
-        callbacks.insert(1, ProgressReport(conductor, options.enable_progress_bar))
-    loggers = ranks.in_turn(lambda: _loggers(settings, run_dir) if ranks.rank == 0 else [])
+        callbacks.append(ProgressReport(conductor, options.enable_progress_bar))
+    loggers = ranks.in_turn(lambda: _loggers(settings, run_dir) if ranks.rank == 0 else [DummyLogger()])
     strategy = _strategy(settings, ranks)
     trainer = Trainer(
         accelerator="cuda" if ranks.layout.cuda else "cpu",
@@ -56,7 +57,7 @@ def fit(
         limit_val_batches=1.0 if val_sets else 0,
         num_sanity_val_steps=-1 if conductor.validation_due else options.num_sanity_val_steps,
         callbacks=callbacks,
-        logger=loggers or False,
+        logger=loggers,
         log_every_n_steps=1,
         enable_checkpointing=False,
         enable_progress_bar=False,

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from lockstep.commands.assembly import loading, place, preparer
 from lockstep.commands.evaluate import EvaluateSettings
-from lockstep.commands.predict import PredictSettings
+from lockstep.commands.predict import READING, PredictSettings
 from lockstep.commands.saved import SavedSettings, check_output
 from lockstep.data.feeds import StreamFeed
 from lockstep.data.prepare import source_for
@@ -28,8 +28,7 @@ from lockstep.runtime.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
-LOCATING = ("train", "val", "test", "text", "label", "batch_size", "streaming", "encoding")
-READING = ("format", "delimiter", "quoting", "header")
+LOCATING = ("train", "val", "test", "text", "label", "batch_size", "streaming")
 
 
 def _network(settings: SavedSettings, ranks: Ranks) -> Network:
@@ -70,6 +69,8 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> None:
 
 
 def predict(settings: PredictSettings, ranks: Ranks) -> None:
+    if settings.text is not None:
+        settings = settings.in_full_precision()
     network = ranks.on_all(lambda: _network(settings, ranks))
     name = str(settings.name)
     if settings.text is None:
@@ -83,7 +84,7 @@ def predict(settings: PredictSettings, ranks: Ranks) -> None:
             stream = stack.enter_context(stack.enter_context(replacing(settings.output)).open("w", encoding="utf-8"))
         for result in results:
             if ranks.rank == 0:
-                stream.write(json.dumps(result) + "\n")
+                stream.write(json.dumps(result, default=lambda array: array.tolist()) + "\n")
     if settings.output:
         log.info(f"The predictions are in {settings.output}")
 
@@ -94,6 +95,10 @@ def _input_feed(network: Network, settings: PredictSettings) -> StreamFeed:
     # The training file's format says nothing about this one, unless they are files of one type.
     alike = isinstance(task.spec.train, str) and Path(task.spec.train).suffix == Path(str(settings.input)).suffix
     spec = task.spec.model_copy(update={key: None for key in READING if not alike and key not in settings.reader_keys})
+    if spec.encoding and "encoding" not in settings.reader_keys:
+        log.warning(
+            f"reading the input as {spec.encoding}, as in training. To change that, set tasks.{task.name}.encoding."
+        )
     roots = [Path.cwd(), settings.data.root]  # a typed path is first looked for where it was typed
     root = next((root for root in roots if (root / str(settings.input)).exists()), roots[0])
     rows = Selection(source_for(spec, settings.input, root), tuple(task.input_fields(spec)), unlabelled=True)

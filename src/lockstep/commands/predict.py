@@ -14,6 +14,8 @@ from lockstep.commands.saved import SavedSettings, saved_settings
 from lockstep.errors import InputError, suggest
 from lockstep.settings import Place
 
+READING = ("format", "delimiter", "quoting", "header", "encoding")
+
 
 class PredictSettings(SavedSettings):
     name: str | None = None
@@ -32,11 +34,7 @@ def run(arguments: Arguments) -> int:
         raise InputError(f"name: {problem}. {suggest(name or '', settings.tasks)}")
     if (settings.input is None) == (settings.text is None):
         raise InputError("Give either input=FILE or text='…'.")
-    typed = [
-        key
-        for key in ("format", "delimiter", "quoting", "header")
-        if arguments.value(f"tasks.{name}.{key}") is not None
-    ]
+    typed = [key for key in READING if arguments.value(f"tasks.{name}.{key}") is not None]
     return launch(
         "lockstep.commands.inference:predict", settings.model_copy(update={"name": name, "reader_keys": tuple(typed)})
     )

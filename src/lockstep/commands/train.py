@@ -16,7 +16,7 @@ from lockstep.commands.arguments import Arguments, setting
 from lockstep.commands.checking import settings_from
 from lockstep.commands.launch import launch, launch_apart
 from lockstep.errors import InputError
-from lockstep.runtime.run_folder import digest
+from lockstep.seeds import digest
 from lockstep.settings import Settings
 
 log = logging.getLogger(__name__)

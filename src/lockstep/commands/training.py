@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 def train(settings: Settings, ranks: Ranks) -> None:
     job = prepare(settings, ranks)
-    run_dir = ranks.on_first(lambda: settings.run_dir or run_folder.default_run_dir(settings.model_dump()))
+    run_dir = ranks.on_first(lambda: settings.run_dir or run_folder.default_run_dir(settings.digest()))
     with ExitStack() as held:
         if ranks.on_first(lambda: run_folder.claim(run_dir, job.identity, held)):
             log.info(f"The run in {run_dir} has finished, and is left as it is.")
@@ -85,6 +85,8 @@ def _checkpoint(run_dir: Path, settings: Settings, job: Job) -> dict[str, Any]:
         raise InputError(f"ckpt_path: its run differs in {found}. To start from its weights, use init_from.")
     if checkpoint["finished"]:
         raise InputError("ckpt_path: its run has finished. To train on from its model, use init_from.")
+    if checkpoint["audit"]["validations"] and settings.checkpoint.select == "best":
+        log.warning("a checkpoint holds no earlier model, so the best is chosen among the steps still to come.")
     return checkpoint
 
 
@@ -101,6 +103,7 @@ def _describe(job: Job, settings: Settings, ranks: Ranks, run_dir: Path, checkpo
 
 def _finish(job: Job, settings: Settings, ranks: Ranks, run_dir: Path, watchdog: Watchdog) -> None:
     """Score the model as it was saved. `metrics.json` comes last, and marks the run as finished."""
+    settings = settings.in_full_precision()  # as `evaluate`, `predict` and an exported model will run
     watchdog.beat("loading the saved model", slow=True)
     network = place(ranks.on_all(lambda: load_network(run_dir / "model")), settings, ranks)
     splits = {split: job.splits[split] for split in ("val", "test")}

@@ -75,6 +75,10 @@ class Preparer:
                 raise task.error("val", "a share cannot be held out of a single row.")
             holdout = Holdout(rows, min(max(1, round(spec.val * rows)), rows - 1), self.seed)
             whole = self._select(task.name, spec, spec.train)
+            if whole.fingerprint != task.survey.fingerprint:
+                raise task.error(
+                    "val", f"{whole.source} has changed since training, so its held-out rows are not known."
+                )
             return {task.name: replace(whole, holdout=holdout, held_out=split == "val")}
         if location is None:
             return {}
@@ -85,7 +89,10 @@ class Preparer:
     def _survey(self, rows: Selection, kind: type[Task], stated_rows: int | None) -> Survey:
         if stated_rows is None:
             return self.cache.survey(rows, kind)
-        return replace(self.cache.survey(rows, kind, min(stated_rows, STREAM_SAMPLE)), rows=stated_rows)
+        sample = self.cache.survey(rows, kind, STREAM_SAMPLE)
+        if sample.rows < stated_rows and sample.rows + sample.skipped < STREAM_SAMPLE:
+            raise InputError(f"`rows` is {stated_rows:,}, and {rows.source} has only {sample.rows:,}.")
+        return replace(sample, rows=stated_rows)
 
     def _feed(self, task: Task, rows: Selection, split: str) -> TaskFeed:
         survey = self._survey(rows, type(task), task.spec.rows if split == "train" else None)

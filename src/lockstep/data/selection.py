@@ -67,7 +67,7 @@ class Selection:
     def survey(self, kind: type[Task], limit: int | None = None) -> Survey:
         """Read the rows once, in constant memory. Every fault in the file shows here."""
         counts: Counter[str] = Counter()
-        found, squares = Survey(), 0.0
+        found, squares = Survey(self.fingerprint), 0.0
         for row in islice(self._rows(), limit):
             label = row.values[-1]
             if label is None:

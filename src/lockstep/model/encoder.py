@@ -17,6 +17,7 @@ from lockstep.model.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 
+MAX_COMPILED_SHAPES = 128  # buckets, in training and in evaluation; torch gives up after 8
 FILLER_LENGTH = 16  # of the sequences that fill a pack up to its bucket
 
 
@@ -100,7 +101,8 @@ class Encoder(nn.Module):
             self.kernel, self.compiled = kernel, compile_mode is not None
         self.train(training)
         if self.compiled:
-            for layer in self._layers():
+            torch._dynamo.config.recompile_limit = MAX_COMPILED_SHAPES
+            for layer in self._layers() or [self.model.encoder]:
                 layer.compile(mode=compile_mode, dynamic=False if compile_mode == "reduce-overhead" else None)
 
     @torch.no_grad()

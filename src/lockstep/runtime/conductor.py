@@ -22,6 +22,7 @@ from lockstep.runtime.watchdog import LOADING, Watchdog
 log = logging.getLogger(__name__)
 
 SEEKING_STEPS = 32
+END = 1  # below every signal's number
 
 
 class Conductor(Callback):
@@ -46,6 +47,7 @@ class Conductor(Callback):
         taken = plan.counts(self.step)
         streams = [name for name, task in module.network.tasks.items() if task.spec.streaming and taken[name]]
         self._seeking = Counter(dict.fromkeys(streams, SEEKING_STEPS))
+        self._asked_to_end = self._over = False
         self._compiles = bool(self.settings.model.compile)
 
     def on_fit_start(self, trainer: Trainer, _: Any) -> None:
@@ -62,22 +64,25 @@ class Conductor(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, _: Any, outputs: Any, batch: MicroBatch, batch_idx: int) -> None:
         self.keeper.ledger.enter(batch, outputs["task_loss"])
-        self.validation_due = batch.last and bool(self.module.val_sets) and self._due(self.val_every, batch.step + 1)
-        validate_after_this_batch(trainer, self.validation_due)
+        # Another callback may want to end the run. That has to wait for the end of the step, and for all ranks.
+        self._asked_to_end, trainer.should_stop = self._asked_to_end or trainer.should_stop, False
+        validate_after_this_batch(trainer, False)
         if not batch.last:
             return
         self.step = batch.step + 1
         self._seeking[batch.task] -= 1
         self.watchdog.beat(f"waiting for the others after step {self.step}, task {batch.task!r}", self._compiles)
-        stop = self.ranks.highest(signals.received())
-        saving = self._due(self.settings.checkpoint.every_n_steps, self.step)
-        if not (stop or saving or self.validation_due or self._due(self.settings.trainer.log_every_n_steps, self.step)):
+        stop = self._agree(trainer)
+        self.validation_due = bool(self.module.val_sets) and self._due(self.val_every)
+        validate_after_this_batch(trainer, self.validation_due)
+        intervals = (self.settings.checkpoint.every_n_steps, self.settings.trainer.log_every_n_steps)
+        if not (stop or self.validation_due or any(map(self._due, intervals))):
             return self._await_data(restart_clock=False)
         self.keeper.ledger.settle(self.step, self.module.rate)
         if self.validation_due:
             self._leave_if(stop)
         else:
-            self._save(finished=self.step == self.plan.steps, stop=stop)
+            self._save(stop)
 
     def on_validation_batch_start(self, trainer: Trainer, _: Any, batch: MicroBatch, *__: Any) -> None:
         self.watchdog.beat(f"validating after step {self.step}, task {batch.task!r}", self._compiles)
@@ -95,22 +100,29 @@ class Conductor(Callback):
             self.keeper.keep_model(self.step, now)
         if now and self.keeper.patience.runs_out(now[0]) and self.step < self.plan.steps:
             log.info(f"Stopping early at step {self.step}: no gain in {self.keeper.patience.waited} validations.")
-            trainer.should_stop = True
-        self._save(finished=trainer.should_stop or self.step == self.plan.steps)
+            self._over = True
+        self._save(self._agree(trainer))
 
-    def _due(self, every: int | None, step: int) -> bool:
-        return step == self.plan.steps or (every is not None and step % every == 0)
+    def _agree(self, trainer: Trainer) -> int:
+        """Returns the signal that any rank has had, or 0. With no signal, it settles whether the run is over."""
+        word = self.ranks.highest(signals.received() or END * (self._asked_to_end or trainer.should_stop))
+        self._over = trainer.should_stop = self._over or word == END or self.step == self.plan.steps
+        return 0 if word == END else word
+
+    def _due(self, every: int | None) -> bool:
+        return self._over or (every is not None and self.step % every == 0)
 
     def _slow(self, task: str) -> bool:
         return self._compiles or self._seeking[task] > 0
 
-    def _save(self, finished: bool, stop: int = 0) -> None:
+    def _save(self, stop: int) -> None:
+        finished = self._over
         self.watchdog.beat(f"saving step {self.step}")
         if finished and self.keeper.best is None:  # `select` is last, or there is nothing to choose by
             self.keeper.keep_model(self.step, None)
         if not finished:
             self._leave_if(stop)
-        if finished or self._due(self.settings.checkpoint.every_n_steps, self.step):
+        if self._due(self.settings.checkpoint.every_n_steps):
             self.keeper.keep_checkpoint(self.step, validation_due=False, finished=finished)
         self._await_data()
 

@@ -95,6 +95,8 @@ def find_layout(settings: Settings, visible_gpus: int) -> Layout:
     if gpus and max(gpus) >= visible_gpus:
         hint = " Ask for GPUs with --gres or --gpus-per-node, not --gpus-per-task." if under_srun() else ""
         raise InputError(f"trainer.devices: {max(gpus) + 1} GPUs are needed and {visible_gpus} are visible.{hint}")
+    if settings.strategy.name == "deepspeed" and gpus != tuple(range(len(gpus))):
+        raise InputError("trainer.devices: DeepSpeed uses the first GPUs. Choose them with CUDA_VISIBLE_DEVICES.")
     _check_precision(settings, cuda)
     return Layout(cuda, devices, nodes, node, local_rank, gpus, address, port)
 

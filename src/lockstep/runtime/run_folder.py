@@ -1,7 +1,5 @@
 """The run's one folder: its name, its lock, and the record of what decides its result."""
 
-import hashlib
-import json
 import secrets
 import time
 from collections.abc import Mapping
@@ -24,14 +22,10 @@ LOCK_WAIT_S = 5  # for the ranks of a job that was just killed to go
 LIBRARIES = ("torch", "lightning", "torchmetrics", "transformers", "tokenizers", "hydra-core", "numpy")
 
 
-def digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:8]
-
-
-def default_run_dir(settings: Any) -> Path:
+def default_run_dir(digest: str) -> Path:
     """Under SLURM it is the same after a requeue. Elsewhere it is new each time."""
     if job := slurm_job():
-        return Path("outputs", f"job-{job}-{digest(settings)}").absolute()
+        return Path("outputs", f"job-{job}-{digest}").absolute()
     return Path("outputs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}").absolute()
 
 

@@ -24,6 +24,7 @@ HeadType = Literal["sequence", "token", "span", "masked_lm"]
 class Survey:
     """What one read through a source found. The training source's survey is saved with the model."""
 
+    fingerprint: str = ""
     rows: int = 0
     skipped: int = 0  # rows with an empty label
     counts: dict[str, int] = field(default_factory=dict)  # how often each label occurs

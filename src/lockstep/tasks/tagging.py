@@ -20,7 +20,7 @@ from lockstep.tasks.tag_scores import TagAccuracy, TagF1
 
 UNSEEN = -100  # a tag that training never had: no loss, and scored as missed
 OPENS_INSIDE = "opens an entity with I-"
-NOISE = 0.01  # share of sentences that may do so by mistake
+NOISE = 0.01  # share of entities that may do so by mistake
 
 
 class Tagging(Task):
@@ -33,7 +33,8 @@ class Tagging(Task):
         self.weights = self.class_weights()
         self.entities = all(re.fullmatch(r"O|[BIES](-.+)?", tag) for tag in self.labels)
         # Files in which entities may open with I- (the older IOB1 scheme) have no rule to keep.
-        strict = self.entities and self.survey.traits.get(OPENS_INSIDE, 0) <= NOISE * self.survey.rows
+        opened = sum(count for tag, count in self.survey.counts.items() if tag[:1] in ("B", "S"))
+        strict = self.entities and self.survey.traits.get(OPENS_INSIDE, 0) <= NOISE * opened
         self.moves = allowed_moves(self.labels) if strict and self.options["constrained"] else None
         self.metric = self.spec.metric or ("f1" if self.entities else "accuracy")
 
