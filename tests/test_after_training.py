@@ -128,7 +128,7 @@ def test_the_report_opens_in_chromium_and_users_text_stays_text(odd_names, tmp_p
 
 def test_users_text_stays_text_in_the_terminal_and_the_model_card(lockstep, odd_names, tmp_path):
     run, options = odd_names
-    assert LABELS[2] in lockstep.run("doctor", *lockstep.defaults, *options, ok=False).output
+    assert repr(LABELS[2]) in lockstep.run("doctor", *lockstep.defaults, *options, ok=False).output
     assert "'[red]'" in lockstep.train(*options, "tasks.colour.class_weights={red:2}", ok=False).output
     lockstep.run("export", f"output={tmp_path}", run_dir=run.dir)
     assert "\\<script\\>" in (tmp_path / "colour" / "README.md").read_text()

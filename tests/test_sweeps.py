@@ -36,9 +36,9 @@ def test_a_sweep_under_ddp_spawn(lockstep, tmp_path):
 
 def test_compare_gives_each_side_its_budget_and_reuses_runs(lockstep, tmp_path):
     options = (*lockstep.defaults, lockstep.tasks("amount", "pair"), "tasks.pair.prob=0.75", "tasks.amount.metric=mse")
-    lockstep.run("compare", *options, "trainer.max_steps=8", "seeds=[3]", run_dir=tmp_path)
+    lockstep.run("compare", *options, "trainer.max_steps=24", "seeds=[3]", run_dir=tmp_path)
     output = lockstep.run(
-        "compare", *options, "trainer.max_steps=8", "seeds=[3,4]", "then_alone=true", run_dir=tmp_path
+        "compare", *options, "trainer.max_steps=24", "seeds=[3,4]", "then_alone=true", run_dir=tmp_path
     ).output
     assert (output.count("Reusing"), output.count("Training")) == (3, 7)
     runs = {
@@ -46,7 +46,7 @@ def test_compare_gives_each_side_its_budget_and_reuses_runs(lockstep, tmp_path):
     }
     mixed, alone, after = (runs["amount", side, 4] for side in ("mixed", "alone", "mixed, then alone"))
     assert mixed["own_steps"] == alone["own_steps"] == alone["all_steps"] == after["own_steps"] / 2
-    assert (mixed["all_steps"], after["all_steps"]) == (8, 8 + alone["all_steps"])
+    assert (mixed["all_steps"], after["all_steps"]) == (24, 24 + alone["all_steps"])
     assert (
         alone["score"] == json.loads((tmp_path / "amount-alone-seed4/metrics.json").read_text())["val"]["amount"]["mse"]
     )
