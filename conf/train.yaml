@@ -44,7 +44,7 @@ optim:
   warmup: 0.1 # share of the steps
   weight_decay: 0.01
   betas: [0.9, 0.999]
-  eps: 1e-6
+  eps: 1e-7
   fused: auto # on for the CPU; true turns it on for a GPU too
 
 strategy:
@@ -62,7 +62,7 @@ trainer:
   check_val_every_n_epoch: 1 # null validates at the end only
   limit_train_batches: null # shortens an epoch to this many steps, or to this share
   limit_val_batches: null # global batches per set during training; the final scores use all
-  gradient_clip_val: 1.0
+  gradient_clip_val: 0.1 # low, so that tasks with large gradients do not drown the others
   log_every_n_steps: 10
   enable_progress_bar: true
 

@@ -33,7 +33,7 @@ LAYOUTS = {
 def reference(lockstep):
     job = lockstep.job(*RUN)
     initial = {name: weight.detach().clone() for name, weight in job.network.named_parameters()}
-    final = plain_loop(job, lockstep.settings(*RUN).optim)
+    final = plain_loop(job, lockstep.settings(*RUN))
     assert gap(initial, final) > 1e-2
     return final
 
@@ -66,6 +66,13 @@ def test_probabilities_one_and_zero_train_like_the_first_task_alone(lockstep):
     assert mixed.metrics["step"] == single.metrics["step"]
     assert mixed.audit["steps"] == {"pair": 9}
     assert mixed.metrics["val"]["amount"]["examples"] == corpus.VAL_ROWS
+
+
+def test_clipping_does_not_undo_a_loss_weight(lockstep):
+    options = (*EXACT, lockstep.tasks("amount", "pair"), "mixing=round_robin", "trainer.max_steps=6")
+    options += ("trainer.gradient_clip_val=0.001", "optim.eps=1e-10")  # every step is clipped
+    light, heavy = (lockstep.train(*options, f"tasks.pair.loss_weight={weight}") for weight in (1, 10))
+    assert gap(light.weights, heavy.weights) > 1e-3
 
 
 def test_two_rows_on_four_ranks_train_as_on_one(lockstep, tmp_path):

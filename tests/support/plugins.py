@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -36,7 +37,7 @@ class Troubled(Classification):
             if os.environ.get("TROUBLE") == "hang" and os.environ["RANK"] == "1":
                 time.sleep(3600)
             if os.environ.get("TROUBLE") == "nan" and example.line == 5:
-                return example.with_(note="nan")
+                return replace(example, note="nan")
         return example
 
     def encode(self, rows):

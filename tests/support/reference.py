@@ -61,7 +61,8 @@ def mean_loss(model, task, examples):
     return functional.cross_entropy(logits, target.long(), weights)
 
 
-def plain_loop(job, optim):
+def plain_loop(job, settings):
+    optim = settings.optim
     models, parameters = stock_models(job.network)
     groups = [
         {
@@ -81,8 +82,9 @@ def plain_loop(job, optim):
         for parameter in parameters.values():
             parameter.grad = torch.zeros_like(parameter)
         examples = batch.collate(range(len(batch.ids))).examples
-        (mean_loss(models[draw.task], task, examples) * task.spec.loss_weight).backward()
-        torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0)
+        weight = task.spec.loss_weight
+        (mean_loss(models[draw.task], task, examples) * weight).backward()
+        torch.nn.utils.clip_grad_norm_(parameters.values(), settings.trainer.gradient_clip_val * weight)
         optimizer.step()
         scheduler.step()
     return {name: parameter.detach() for name, parameter in parameters.items()}

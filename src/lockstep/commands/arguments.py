@@ -69,10 +69,14 @@ def parse(argv: list[str], command: str, description: str) -> Arguments:
     return Arguments(overrides, found.config_dir, found.config_name, multirun, bool(found.cfg))
 
 
+def literal(text: str) -> str:
+    """Keep `${` from being read as an interpolation."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
 def setting(key: str, text: object) -> str:
     """An override whose value stays text, whatever it holds."""
-    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", str(text))
-    return f"{key}={QuotedString(literal, Quote.single).with_quotes()}"
+    return f"{key}={QuotedString(literal(str(text)), Quote.single).with_quotes()}"
 
 
 def _tidy(word: str, multirun: bool) -> str:

@@ -16,7 +16,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lockstep.commands.arguments import Arguments
+from lockstep.commands.arguments import Arguments, literal
 from lockstep.commands.resolvers import PACKAGE, register_resolvers
 from lockstep.errors import InputError, suggest
 
@@ -61,12 +61,12 @@ def _is_choice(override: Override) -> bool:
 
 
 def _escaped(value: Any) -> Any:
-    """Keep `${` in saved text, such as a label, from being read as an interpolation."""
+    """Saved text, such as a label, stays text."""
     if isinstance(value, Mapping):
         return {key: _escaped(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [_escaped(each) for each in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    return literal(value) if isinstance(value, str) else value
 
 
 def as_yaml(tree: Mapping[str, Any]) -> str:

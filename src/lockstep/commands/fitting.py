@@ -53,7 +53,6 @@ def fit(
         max_epochs=1,
         accumulate_grad_batches=data.loader.micro_batches,
         use_distributed_sampler=False,
-        gradient_clip_val=options.gradient_clip_val if isinstance(strategy, ZeroStrategy) else None,
         limit_val_batches=1.0 if val_sets else 0,
         num_sanity_val_steps=-1 if conductor.validation_due else options.num_sanity_val_steps,
         callbacks=callbacks,

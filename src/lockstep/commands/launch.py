@@ -79,5 +79,5 @@ def _rank(work: str, settings: Settings, layout: Layout) -> int:
     if not layout.cuda:
         reuse_freed_memory()
     code = function(settings, ranks)
-    ranks.part()
+    ranks.disband()
     return code or 0

@@ -1,7 +1,7 @@
 """Tokenised examples, and the batch that a rank makes of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -49,9 +49,6 @@ class Example:
             ids += window.ids
             types += window.types
         return cls(ids, types, [len(window.ids) for window in windows], picks, target, weight, truncated, note)
-
-    def with_(self, **changes: Any) -> "Example":
-        return replace(self, **changes)
 
 
 class Batch:

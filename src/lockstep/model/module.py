@@ -13,6 +13,7 @@ from lockstep.model.network import Network
 from lockstep.model.optimizer import adamw, schedule
 from lockstep.model.scoring import Scoreboard, Scores, task_of
 from lockstep.runtime.ranks import Ranks
+from lockstep.runtime.zero import ZeroStrategy
 from lockstep.seeds import seed_for
 from lockstep.settings import Settings
 
@@ -24,8 +25,9 @@ class MultiTaskModule(LightningModule):
         self.scores: Scores = {}  # of the latest validation
         self.rate = 0.0  # the encoder's, at the latest step
         # DeepSpeed clips, and gives idle heads zero gradients, by itself.
-        self._deepspeed = settings.strategy.name == "deepspeed"
-        self._idle = {task: [] if self._deepspeed else network.idle_parameters(task) for task in network.tasks}
+        deepspeed = settings.strategy.name == "deepspeed"
+        self._idle = {task: [] if deepspeed else network.idle_parameters(task) for task in network.tasks}
+        self._clip = 0.0  # the most that this step's gradient norm may be; 0 is no limit
 
     def configure_optimizers(self) -> Optimizer:
         fused = self.settings.optim.fused
@@ -39,6 +41,12 @@ class MultiTaskModule(LightningModule):
         self.rate = self.settings.optim.lr * share
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = group["peak_lr"] * share
+        # The limit follows the task's weight, or clipping would undo it.
+        clip = (self.settings.trainer.gradient_clip_val or 0.0) * self.network.tasks[batch.task].spec.loss_weight
+        if isinstance(self.trainer.strategy, ZeroStrategy):
+            self.trainer.strategy.clip_at(clip)
+        else:
+            self._clip = clip
         device = self.ranks.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         generator.manual_seed(seed_for(self.settings.seed, "dropout", batch.step, batch.part, self.ranks.rank))
@@ -53,8 +61,8 @@ class MultiTaskModule(LightningModule):
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         # Lightning's own clipping refuses a fused optimizer under mixed precision.
-        if (limit := self.settings.trainer.gradient_clip_val) and not self._deepspeed:
-            torch.nn.utils.clip_grad_norm_(self.parameters(), limit, foreach=True)
+        if self._clip:
+            torch.nn.utils.clip_grad_norm_(self.parameters(), self._clip, foreach=True)
 
     def on_validation_epoch_start(self) -> None:
         self._scoreboard = Scoreboard(self.network.tasks, self.val_sets, self.ranks)

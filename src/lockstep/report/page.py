@@ -104,11 +104,7 @@ def _errors(findings: Findings, feed: TaskFeed) -> list[dict[str, str]]:
 
 
 def _cell(value: Any) -> str:
-    text = (
-        ", ".join(map(str, value))
-        if isinstance(value, list)
-        else figure(value)
-        if isinstance(value, float)
-        else str(value)
-    )
+    if isinstance(value, float):
+        return figure(value)
+    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
     return text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "…"

@@ -41,7 +41,7 @@ class Ranks:
         self._group = dist.new_group(backend="gloo", timeout=PATIENCE)
         self.cpus = self._cpu_share()
 
-    def part(self) -> None:
+    def disband(self) -> None:
         """Leave together, so that no rank takes another's exit for a fault."""
         if self._group is not None:
             self.highest(0)

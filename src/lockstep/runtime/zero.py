@@ -48,6 +48,11 @@ class ZeroStrategy(DeepSpeedStrategy):
         """Lightning has divided the loss by the number of micro-batches, and DeepSpeed would do so again."""
         return super().backward(closure_loss, *args, scale_wrt_gas=False, **kwargs)
 
+    def clip_at(self, norm: float) -> None:
+        """Set the next update's limit. The engine reads it at stage 0, and the optimizer at the others."""
+        engine: Any = self.deepspeed_engine
+        engine._config.gradient_clipping = engine.optimizer.clip_grad = norm
+
     def setup_environment(self) -> None:
         super(DeepSpeedStrategy, self).setup_environment()
 

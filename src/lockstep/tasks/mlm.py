@@ -1,6 +1,7 @@
 """Masked language modelling. Long texts run in windows, and the head sees masked positions only."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -65,7 +66,7 @@ class MaskedLM(Task):
         target, fate = ids[picks], generator.random(len(picks))
         random = generator.integers(self.vocabulary, size=len(picks))
         ids[picks] = np.select([fate < 0.8, fate < 0.9], [self.mask_id, random], default=target)
-        return example.with_(ids=ids, picks=picks, target=target)
+        return replace(example, ids=ids, picks=picks, target=target)
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         return cross_entropy(logits, batch.tensor(batch.target, torch.long), reduction="sum")
