@@ -52,7 +52,7 @@ class Work:
         sets = {name: self._read(name) for name in GLUE}
         self.plan = Plan({name: len(rows) for name, rows in sets.items()}, batch_size, steps=options.steps)
         counts, shares = self.plan.counts(options.steps), self.plan.mean_shares()
-        self.groups = {name: self._pick(rows, counts[name]) for name, rows in sets.items()}
+        self.groups = {name: self._pick(rows, counts[name]) for name, rows in sets.items() if counts[name]}
         tasks = {}
         for name, groups in self.groups.items():
             rows = [
