@@ -46,6 +46,13 @@ def assert_same_run(run, other):
         assert (mine["examples"], mine["tokens"]) == (theirs["examples"], theirs["tokens"])
 
 
+def test_the_csv_log_is_written_as_the_run_goes(lockstep):
+    options = (lockstep.tasks("pair"), "trainer.max_steps=24", "trainer.log_every_n_steps=2", PROBE)
+    run = lockstep.train(*options, ok=False, PROBE="kill-all 7 0")
+    assert not (run.dir / LAST).exists()
+    assert [row["step"] for row in logged(run)] == ["2", "4", "6"]
+
+
 def test_killed_twice_on_three_ranks_with_dropout_ends_bit_identical(lockstep):
     first = lockstep.train(*THREE, ok=False, PROBE="kill-all 10 1")
     assert saved_step(first) == 8

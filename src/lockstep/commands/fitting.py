@@ -88,7 +88,8 @@ def _loggers(settings: Settings, run_dir: Path) -> list[Logger]:
     for old in run_dir.glob("tensorboard/events.out.tfevents.*"):
         old.unlink()
     own = _instantiate("loggers", settings.loggers, save_dir=str(run_dir))
-    return [CSVLogger(run_dir, "csv", ""), TensorBoardLogger(run_dir, "tensorboard", "", default_hp_metric=False), *own]
+    csv = CSVLogger(run_dir, "csv", "", flush_logs_every_n_steps=1)  # its default waits for a row at step 99, 199, …
+    return [csv, TensorBoardLogger(run_dir, "tensorboard", "", default_hp_metric=False), *own]
 
 
 def _instantiate(key: str, targets: dict[str, dict[str, Any]], **defaults: Any) -> list[Any]:
