@@ -55,6 +55,12 @@ def test_compare_gives_each_side_its_budget_and_reuses_runs(lockstep, tmp_path):
     assert (tmp_path / "comparison.png").read_bytes().startswith(b"\x89PNG") and "steps on task" in output
 
 
+def test_compare_shows_each_runs_progress_on_a_terminal(lockstep, tmp_path):
+    options = (*lockstep.defaults, lockstep.tasks("amount", "pair"), "trainer.max_steps=8", "seeds=1")
+    output = lockstep.run("compare", *options, run_dir=tmp_path, TTY_COMPATIBLE=1, TERM="xterm").output
+    assert "0/8" in output and "Scores of the saved model" not in output
+
+
 @pytest.mark.parametrize(
     ("gains", "verdict"), [([4, 5, 6], "helps"), ([-4, -5, -6], "hurts"), ([1, 2, 9], "within noise")]
 )

@@ -44,7 +44,7 @@ def launch(work: str, settings: Settings) -> int:
 
 
 def launch_apart(work: str, settings: Settings, quiet: bool = False) -> int:
-    """Launch from a new process, so that this one can go on to launch more. `quiet` shows only faults."""
+    """Launch from a new process, so that this one can go on to launch more. `quiet` hides all messages but faults."""
     if launched_size() > 1:
         raise InputError(
             "This command starts several runs, each with its own ranks. Run it without srun or torchrun, "

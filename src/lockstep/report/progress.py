@@ -32,7 +32,7 @@ class ProgressReport(Callback):
             console=console,
             transient=True,
             auto_refresh=False,  # a thread that holds the terminal's lock would not survive a worker's fork
-            disable=not (bar and console.is_terminal and log.isEnabledFor(logging.INFO)),
+            disable=not (bar and console.is_terminal),
         )
         self.row = self.bar.add_task("", total=conductor.plan.steps, completed=conductor.step)
         self.latest: dict[str, float] = {}
