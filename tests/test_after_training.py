@@ -88,7 +88,8 @@ def test_a_model_of_a_newer_format_is_refused(trained, tmp_path):
 
 
 def test_pipelines_serve_the_exported_folders(lockstep, trained, tmp_path):
-    lockstep.run("export", f"output={tmp_path}", run_dir=trained.dir)
+    output = lockstep.run("export", f"output={tmp_path}", run_dir=trained.dir).output
+    assert all(line.startswith("Wrote ") for line in output.splitlines())
     assert {folder.name for folder in tmp_path.iterdir()} == set(corpus.TASKS)
     ours = package.load(trained.dir)
 
