@@ -77,7 +77,7 @@ def quiet_libraries() -> None:
     transformers_logging.disable_progress_bar()
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    # Saving a transformers model imports DeepSpeed if it is installed, which resets its level but not a filter.
+    # DeepSpeed loads later, also to save a transformers model, and then resets its level but not a filter.
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)

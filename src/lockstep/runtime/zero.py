@@ -23,7 +23,6 @@ def load_deepspeed(cuda: bool) -> None:
         import deepspeed
     except ImportError:
         raise InputError('strategy=deepspeed needs its extra: pip install ".[deepspeed]"') from None
-    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles for three minutes
 
 
