@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from transformers import pipeline
@@ -37,6 +38,14 @@ def test_a_moved_model_predicts_with_no_network_encoder_or_data(lockstep, tmp_pa
     assert {file.suffix for file in moved.iterdir()} == {".json", ".safetensors"}
     output = lockstep.run("predict", "text=1, red", run_dir=moved, HF_HUB_OFFLINE=1).output
     assert json.loads(output) == pytest.approx(expected)
+
+
+def test_four_threads_get_the_answers_that_one_gets(trained):
+    model = package.load(trained.dir)
+    requests = [(name, [row["text"]]) for name in ("colour", "places") for row in corpus.rows(name, "val")] * 8
+    expected = [model.predict(*request) for request in requests]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda request: model.predict(*request), requests)) == expected
 
 
 def test_seven_rows_on_two_ranks_are_seven_lines_in_order(lockstep, trained, tmp_path):

@@ -115,6 +115,11 @@ def test_masked_lm_is_refused_on_xlnet_and_announced_without_a_pretrained_head(l
     assert "no masked-LM head" in caplog.text
 
 
+def test_no_model_asks_the_hub_for_kernels(job_of):
+    models = [module for module in job_of("bert").network.modules() if hasattr(module, "use_kernels")]
+    assert len(models) == 1 + len(KINDS) and not any(model.use_kernels for model in models)
+
+
 def test_the_length_limit_is_the_models_own(job_of):
     assert [job_of(family).network.tasks["pair"].max_length for family in ("bert", "roberta", "xlnet")] == [48, 47, 128]
 

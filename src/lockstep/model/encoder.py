@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,23 @@ log = logging.getLogger(__name__)
 MAX_COMPILED_SHAPES = 128  # buckets, in training and in evaluation; torch gives up after 8
 FILLER_LENGTH = 16  # of the sequences that fill a pack up to its bucket
 
+# Hands a call's `wanted` argument from the last attention block to its output layer. Each thread has its own.
+_wanted: ContextVar[Tensor | None] = ContextVar("wanted", default=None)
+
+
+def _note_wanted(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    if not torch.compiler.is_compiling():
+        _wanted.set(kwargs.get("wanted"))
+
+
+def _keep_wanted(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+    wanted = None if torch.compiler.is_compiling() else _wanted.get()
+    return None if wanted is None else tuple(part.index_select(1, wanted) for part in inputs)
+
 
 class Encoder(nn.Module):
+    """It keeps no state of a call, so several threads may use it at once."""
+
     def __init__(self, pretrained: Pretrained) -> None:
         super().__init__()
         self.pretrained = pretrained
@@ -36,20 +52,17 @@ class Encoder(nn.Module):
         self.uses_types = takes_types and "token_type_ids" in pretrained.tokenizer.pretrained.model_input_names
         self.kernel: str | None = None  # None runs padded
         self.compiled = False
-        self._wanted: Tensor | None = None
         # After the last attention, no token affects another. The rest of that layer runs on the wanted ones.
         last = self._layers()[-1:]
-        tail = getattr(getattr(last[0], "attention", None), "output", None) if last else None
-        self._trims = tail is not None and self.family in packing.FAMILIES
-        if tail is not None and self._trims:
-            tail.register_forward_pre_hook(self._keep_wanted)
+        attention: Any = getattr(last[0], "attention", None) if last else None
+        self._trims = hasattr(attention, "output") and self.family in packing.FAMILIES
+        if self._trims:
+            attention.register_forward_pre_hook(_note_wanted, with_kwargs=True)
+            attention.output.register_forward_pre_hook(_keep_wanted)
 
     def _layers(self) -> list[nn.Module]:
         stack = getattr(self.model, "encoder", None) or getattr(self.model, "transformer", None)
         return list(getattr(stack, "layer", []))
-
-    def _keep_wanted(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        return None if self._wanted is None else tuple(part.index_select(1, self._wanted) for part in inputs)
 
     def forward(self, batch: Batch, wanted: np.ndarray) -> Tensor:
         """[len(wanted), hidden size], where `wanted` holds places in `batch.ids`."""
@@ -69,7 +82,6 @@ class Encoder(nn.Module):
         ids = np.full_like(places, self.pretrained.tokenizer.pretrained.pad_token_id or 0)
         types = np.zeros_like(places)
         ids[real], types[real] = batch.ids, batch.types
-        self._wanted = None
         hidden = self.model(**self._inputs(batch, ids, types, places), attention_mask=batch.tensor(real, torch.long))[0]
         return hidden.flatten(0, 1).index_select(0, batch.tensor(np.flatnonzero(real)[wanted]))
 
@@ -79,10 +91,11 @@ class Encoder(nn.Module):
         ids, types = np.pad(batch.ids, (0, spare)), np.pad(batch.types, (0, spare))
         places = np.arange(len(ids)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
         index = batch.tensor(wanted)
-        self._wanted = index if self._trims and not self.compiled and len(wanted) else None
+        trimmed = self._trims and not self.compiled and len(wanted) > 0
         inputs = self._inputs(batch, ids[None], types[None], places[None])
-        hidden = self.model(**inputs, pack=packing.KERNELS[kernel](batch, lengths))[0].squeeze(0)
-        return hidden.index_select(0, index) if self._wanted is None else hidden
+        pack = packing.KERNELS[kernel](batch, lengths)
+        hidden = self.model(**inputs, pack=pack, wanted=index if trimmed else None)[0].squeeze(0)
+        return hidden if trimmed else hidden.index_select(0, index)
 
     def pack(self, kernel: str = "grouped", compile_mode: str | None = None) -> None:
         """Run on packed tokens from now on, if a trial gives what padding gives. Otherwise say so."""

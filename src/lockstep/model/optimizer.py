@@ -20,7 +20,7 @@ def adamw(network: Network, optim: Optim, fused: bool) -> AdamW:
         [{"params": group, "peak_lr": lr, "weight_decay": decay} for (lr, decay), group in groups.items()],
         betas=optim.betas,
         eps=optim.eps,
-        fused=fused,
+        fused=fused or None,  # False would also turn `foreach` off
     )
 
 

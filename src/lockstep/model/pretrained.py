@@ -63,7 +63,12 @@ class Pretrained:
             return model, {name for name, _ in model.named_parameters()}
         with self._loading():
             model, found = auto_class.from_pretrained(
-                self.name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True
+                self.name,
+                config=config,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                use_kernels=False,  # or on a GPU, transformers downloads binaries to replace some layers
             )
         return model, {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
 
