@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers import AutoModel, AutoTokenizer, DataCollatorWithPadding, Trainer, TrainerCallback, TrainingArguments
 
-from lockstep.runtime.allocator import reuse_freed_memory
+from lockstep.distributed.allocator import reuse_freed_memory
 
 
 class MultiTask(nn.Module):

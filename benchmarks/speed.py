@@ -23,10 +23,10 @@ from transformers import AutoTokenizer
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.measuring import TRAIN, measure
-from lockstep.data.readers import read
-from lockstep.data.rows import Field, Shape
-from lockstep.data.sources import locate
 from lockstep.mixing import Plan
+from lockstep.readers import read
+from lockstep.readers.rows import Field, Shape
+from lockstep.readers.sources import locate
 from lockstep.report import plots
 
 GLUE = {  # folder: text columns, label column

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 import torch
 
-from lockstep.data.batch import Batch
-from lockstep.data.rows import Row
 from lockstep.errors import InputError
 from lockstep.mixing import Draw
 from lockstep.model import packing
 from lockstep.model.dropout import dropout
 from lockstep.model.exporting import export_task
 from lockstep.model.saving import load_network, save_description, save_weights
+from lockstep.readers.rows import Row
+from lockstep.tasks.batch import Batch
 from tests.support import encoders
 
 KINDS = ("pair", "colours", "amount", "places", "where", "cloze")

@@ -8,14 +8,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lockstep.data.batch import Batch
-from lockstep.data.module import Loading
-from lockstep.data.rows import Row
+from lockstep.datamodule import Loading
+from lockstep.distributed.ranks import Ranks
 from lockstep.mixing import Draw
-from lockstep.model.predictor import predict_inputs
 from lockstep.model.scoring import Scoreboard, infer
-from lockstep.runtime.ranks import Ranks
+from lockstep.readers.rows import Row
+from lockstep.serving.predictor import predict_inputs
 from lockstep.tasks.base import sorted_labels
+from lockstep.tasks.batch import Batch
 from lockstep.tasks.tag_paths import allowed_moves, best_path
 from tests.support import corpus
 

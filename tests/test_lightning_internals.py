@@ -6,8 +6,8 @@ import signal
 import pytest
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
+from lockstep.distributed.lightning_internals import leave_signals_alone, set_global_step, validate_after_this_batch
 from lockstep.mixing import MixedLoader
-from lockstep.runtime.lightning_internals import leave_signals_alone, set_global_step, validate_after_this_batch
 from tests.test_loader import DATA, Recorder, trainer
 
 

@@ -7,8 +7,8 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
+from lockstep.distributed.lightning_internals import set_global_step
 from lockstep.mixing import MixedLoader
-from lockstep.runtime.lightning_internals import set_global_step
 
 DATA = {"low": range(10), "high": range(100, 123)}
 

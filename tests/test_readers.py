@@ -13,11 +13,11 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from lockstep.data.limits import MAX_JSON_DEPTH, MAX_ROW_CHARS
-from lockstep.data.readers import delimited, json_records, read
-from lockstep.data.rows import Field, Shape
-from lockstep.data.sources import ReadOptions, locate
 from lockstep.errors import InputError
+from lockstep.readers import delimited, json_records, read
+from lockstep.readers.limits import MAX_JSON_DEPTH, MAX_ROW_CHARS
+from lockstep.readers.rows import Field, Shape
+from lockstep.readers.sources import ReadOptions, locate
 
 TEXT = Field("text", Shape.TEXT)
 CLASSES = [TEXT, Field("label", Shape.LABEL)]

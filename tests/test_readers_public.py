@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from lockstep.data.readers import read
-from lockstep.data.rows import Field, Shape
-from lockstep.data.sources import locate
+from lockstep.readers import read
+from lockstep.readers.rows import Field, Shape
+from lockstep.readers.sources import locate
 
 pytestmark = pytest.mark.full
 DATA = Path(__file__).parents[2] / "shared" / "data"

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from lockstep.data import sources
-from lockstep.data.readers import read
-from lockstep.data.rows import Field, Shape
-from lockstep.data.sources import ReadOptions, locate
 from lockstep.errors import InputError
+from lockstep.readers import read, sources
+from lockstep.readers.rows import Field, Shape
+from lockstep.readers.sources import ReadOptions, locate
 
 TEXT = [Field("text", Shape.TEXT)]
 CLASSES = [*TEXT, Field("label", Shape.LABEL)]

@@ -9,8 +9,8 @@ import psutil
 import pytest
 import torch
 
+from lockstep.checkpoints import LAST, load_checkpoint
 from lockstep.errors import InputError
-from lockstep.runtime.checkpoints import LAST, load_checkpoint
 from tests.support import corpus
 from tests.support.commands import EXACT, gap, wait_for
 from tests.support.plugins import PROBE

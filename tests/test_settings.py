@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lockstep as package
-from lockstep.commands.arguments import parse
-from lockstep.commands.checking import settings_from
-from lockstep.commands.config import CONF
 from lockstep.commands.predict import PredictSettings
+from lockstep.config.arguments import parse
+from lockstep.config.checking import settings_from
+from lockstep.config.composing import CONF
+from lockstep.distributed.layout import find_layout
 from lockstep.errors import InputError
-from lockstep.runtime.layout import find_layout
-from lockstep.runtime.run_folder import default_run_dir
+from lockstep.run_folder import default_run_dir
 from lockstep.settings import Settings
 from tests.support import corpus
 from tests.support.commands import ROOT, gap

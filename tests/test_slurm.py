@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from lockstep.runtime.checkpoints import LAST, load_checkpoint
+from lockstep.checkpoints import LAST, load_checkpoint
 from tests.support.cluster import running_cluster
 from tests.support.commands import ROOT, Run, gap, wait_for
 from tests.support.plugins import PROBE

@@ -142,8 +142,8 @@ class Commands:
         return f"task=[{','.join(str(self.home / f'{name}.yaml') for name in names)}]"
 
     def settings(self, *overrides):
-        from lockstep.commands.arguments import parse
-        from lockstep.commands.checking import settings_from
+        from lockstep.config.arguments import parse
+        from lockstep.config.checking import settings_from
         from lockstep.settings import Settings
 
         words = [*self.defaults, f"data.cache_dir={self.home / 'cache'}", *map(str, overrides)]
@@ -151,6 +151,6 @@ class Commands:
 
     def job(self, *overrides):
         """The parts of a run, built in this process."""
-        from lockstep.commands.assembly import assemble
+        from lockstep.assembly import assemble
 
         return assemble(self.settings(*overrides))

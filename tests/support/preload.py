@@ -7,4 +7,4 @@ set_up_messages(0)
 import torch.utils.tensorboard  # noqa: E402, F401
 import transformers.models.bert.modeling_bert  # noqa: E402, F401
 
-import lockstep.commands.training  # noqa: E402, F401
+import lockstep.training  # noqa: E402, F401

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NoReturn
 
 import lockstep
+from lockstep.distributed import signals
 from lockstep.errors import InputError, suggest
-from lockstep.runtime import signals
 
 COMMANDS = {
     "train": "train a mix of tasks, score it and save a model",
@@ -28,9 +28,9 @@ USAGE = "\n".join(
 
 def main(argv: list[str] | None = None) -> NoReturn:
     signals.listen()
+    from lockstep.distributed.layout import launched_rank
+    from lockstep.distributed.processes import exit_code, leave
     from lockstep.report.terminal import set_up_messages
-    from lockstep.runtime.layout import launched_rank
-    from lockstep.runtime.processes import exit_code, leave
 
     set_up_messages(launched_rank())
     sys.path.append(str(Path.cwd()))  # where a user's own kinds and policies are looked for
@@ -50,7 +50,7 @@ def _run(argv: list[str]) -> int:
     elif name not in COMMANDS:
         raise InputError(f"There is no command {name!r}. {suggest(name, COMMANDS)}")
     else:
-        from lockstep.commands.arguments import parse
+        from lockstep.config.arguments import parse
 
         command = importlib.import_module(f"lockstep.commands.{name}")
         return command.run(parse(rest, name, command.__doc__ or ""))

@@ -14,12 +14,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from lockstep.commands.arguments import Arguments
-from lockstep.commands.checking import settings_from
-from lockstep.commands.launch import launch_apart
 from lockstep.commands.train import TRAIN
+from lockstep.config.arguments import Arguments
+from lockstep.config.checking import settings_from
 from lockstep.errors import Exit, InputError
 from lockstep.files import read_json
+from lockstep.launch import launch_apart
 from lockstep.model.manifest import read_manifest
 from lockstep.settings import Settings
 

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lockstep.commands.assembly import Job, assemble
-from lockstep.commands.fitting import fit
-from lockstep.commands.training import prepare
+from lockstep.assembly import Job, assemble
+from lockstep.checkpoints import LAST, load_checkpoint
 from lockstep.data.inspection import Verdict, inspect_data
+from lockstep.distributed.ranks import Ranks
+from lockstep.distributed.watchdog import Watchdog
+from lockstep.fitting import fit
 from lockstep.report.overview import show_overview
 from lockstep.report.terminal import show_table, silenced
-from lockstep.runtime.checkpoints import LAST, load_checkpoint
-from lockstep.runtime.ranks import Ranks
-from lockstep.runtime.watchdog import Watchdog
 from lockstep.settings import Mixing, Settings
+from lockstep.training import prepare
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ FLOAT32_FAMILIES = {"modernbert"}  # they compute partly in float32 whatever the
 def diagnose(settings: Settings, ranks: Ranks) -> int:
     job = prepare(settings, ranks)
     show_overview(job.splits, job.plan)
-    verdicts = ranks.on_first(lambda: list(inspect_data(job.splits)))
+    verdicts = ranks.on_rank_zero(lambda: list(inspect_data(job.splits)))
     settings = settings.changed(early_stopping={"patience": None}, checkpoint={"every_n_steps": None})
     settings = settings.model_copy(update={"loggers": {}, "callbacks": {}})
     log.info(f"Comparing a few steps on one process and on {_layout_name(ranks)}.")
@@ -47,14 +47,14 @@ def diagnose(settings: Settings, ranks: Ranks) -> int:
 
 
 def _layout_name(ranks: Ranks) -> str:
-    return f"{ranks.size} ranks" if ranks.size > 1 else "micro-batches"
+    return f"{ranks.world_size} ranks" if ranks.world_size > 1 else "micro-batches"
 
 
 def _trial(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     """Train in a scratch folder. Rank 0 gets the last checkpoint."""
     with silenced(), tempfile.TemporaryDirectory() as folder:
-        job = ranks.in_turn(lambda: assemble(settings))
-        with Watchdog(settings.timeout_s, ranks.rank, ranks.size) as watchdog:
+        job = ranks.rank_zero_first(lambda: assemble(settings))
+        with Watchdog(settings.timeout_s, ranks.rank, ranks.world_size) as watchdog:
             fit(job, settings, ranks, Path(folder), {}, watchdog)
         return load_checkpoint(Path(folder) / LAST) if ranks.rank == 0 else {}
 
@@ -75,12 +75,12 @@ def _compare_weights(settings: Settings, ranks: Ranks, job: Job) -> list[Verdict
     steps = max(4, 2 * len(job.plan.active))
     exact = settings.changed(
         model={"dropout": 0.0, "attention": "grouped", "compile": None},
-        data={"batch_size": 2 * ranks.size + 3},  # small, and it does not divide
+        data={"batch_size": 2 * ranks.world_size + 3},  # small, and it does not divide
         tasks={name: {"prob": None if name in job.plan.active else 0.0, "batch_size": None} for name in settings.tasks},
         trainer={"precision": "32-true" if deepspeed else "64-true", "max_steps": steps, "val_check_interval": steps},
     ).changed(trainer={"limit_val_batches": 2, "log_every_n_steps": 1})
     exact = exact.model_copy(update={"mixing": Mixing(policy="round_robin")})  # so that every task is tried
-    split = _trial(exact if ranks.size > 1 else exact.changed(data={"micro_batch_size": 2}), ranks)
+    split = _trial(exact if ranks.world_size > 1 else exact.changed(data={"micro_batch_size": 2}), ranks)
 
     def judge() -> Iterator[Verdict]:
         whole = _trial_alone(exact.changed(data={"micro_batch_size": 16, "num_workers": 0}), ranks)
@@ -102,7 +102,7 @@ def _compare_weights(settings: Settings, ranks: Ranks, job: Job) -> list[Verdict
                 return
         yield Verdict("ok", "losses", "equal in training and validation")
 
-    return ranks.on_first(lambda: list(judge()))
+    return ranks.on_rank_zero(lambda: list(judge()))
 
 
 def _compare_speed(settings: Settings, ranks: Ranks, job: Job) -> list[Verdict]:
@@ -114,8 +114,8 @@ def _compare_speed(settings: Settings, ranks: Ranks, job: Job) -> list[Verdict]:
     def judge() -> Verdict:
         speed, wait = _pace(many)
         finding = f"{speed:,.0f} tokens/s"
-        if ranks.size > 1:
-            per_device = settings.data.micro_batch_size or math.ceil(settings.data.batch_size / ranks.size)
+        if ranks.world_size > 1:
+            per_device = settings.data.micro_batch_size or math.ceil(settings.data.batch_size / ranks.world_size)
             alone = timed.changed(data={"micro_batch_size": per_device}) if ranks.layout.cuda else timed
             finding += f", a speed-up of {speed / _pace(_trial_alone(alone, ranks))[0]:.2f} over one process"
         loads = [rank["tokens"] for rank in many["audit"]["ranks"]]
@@ -126,13 +126,13 @@ def _compare_speed(settings: Settings, ranks: Ranks, job: Job) -> list[Verdict]:
             "uneven loads: give each rank more rows": 1 - sum(loads) / (len(loads) * max(loads)),
         }
         limit, share = max(limits.items(), key=lambda item: item[1])
-        if ranks.size > 1 and not ranks.layout.cuda and ranks.layout.nodes == 1:
+        if ranks.world_size > 1 and not ranks.layout.cuda and ranks.layout.nodes == 1:
             limit = "the cores, which CPU ranks only divide" + (f", and {limit}" if share > 0.15 else "")
         elif share <= 0.15:
             limit = "computation"
         return Verdict("warning" if share > 0.15 else "ok", "speed", f"{finding}; limited by {limit}")
 
-    return [ranks.on_first(judge)]
+    return [ranks.on_rank_zero(judge)]
 
 
 def _pace(checkpoint: dict[str, Any]) -> tuple[float, float]:
@@ -143,7 +143,7 @@ def _pace(checkpoint: dict[str, Any]) -> tuple[float, float]:
 
 
 def _exchange_time(job: Job, ranks: Ranks) -> float:
-    if ranks.size == 1:
+    if ranks.world_size == 1:
         return 0.0
     gradients = torch.zeros(sum(parameter.numel() for parameter in job.network.parameters()), device=ranks.device)
     times = []

@@ -6,9 +6,9 @@ It reads and tokenises the data, compares a few steps on one process with the sa
 and times both. It fills the caches, so a later run needs no network. It exits non-zero on a fault.
 """
 
-from lockstep.commands.arguments import Arguments
-from lockstep.commands.checking import settings_from
-from lockstep.commands.launch import launch
+from lockstep.config.arguments import Arguments
+from lockstep.config.checking import settings_from
+from lockstep.launch import launch
 from lockstep.settings import Settings
 
 

@@ -8,9 +8,9 @@
 
 from typing import Literal
 
-from lockstep.commands.arguments import Arguments
-from lockstep.commands.launch import launch
 from lockstep.commands.saved import SavedSettings, check_output, saved_settings
+from lockstep.config.arguments import Arguments
+from lockstep.launch import launch
 from lockstep.settings import Place
 
 

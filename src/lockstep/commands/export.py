@@ -5,8 +5,8 @@ lockstep export run_dir=R output=DIR [name=TASK]
 
 import logging
 
-from lockstep.commands.arguments import Arguments
 from lockstep.commands.saved import SavedSettings, saved_settings
+from lockstep.config.arguments import Arguments
 from lockstep.errors import InputError, suggest
 from lockstep.files import read_json
 from lockstep.report.terminal import quiet_libraries

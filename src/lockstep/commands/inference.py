@@ -8,23 +8,23 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TextIO
 
-from lockstep.commands.assembly import loading, place, preparer
+from lockstep.assembly import loading, place, preparer
 from lockstep.commands.evaluate import EvaluateSettings
 from lockstep.commands.predict import READING, PredictSettings
 from lockstep.commands.saved import SavedSettings, check_output
 from lockstep.data.feeds import StreamFeed
 from lockstep.data.prepare import source_for
 from lockstep.data.selection import Selection
+from lockstep.distributed.ranks import Ranks
+from lockstep.distributed.watchdog import Watchdog
 from lockstep.errors import InputError
 from lockstep.files import replacing, write_json
 from lockstep.model.network import Network
-from lockstep.model.predictor import predict_inputs
 from lockstep.model.saving import load_network, saved_facts
 from lockstep.model.scoring import infer
 from lockstep.report.findings import examine
 from lockstep.report.terminal import show_scores
-from lockstep.runtime.ranks import Ranks
-from lockstep.runtime.watchdog import Watchdog
+from lockstep.serving.predictor import predict_inputs
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def _network(settings: SavedSettings, ranks: Ranks) -> Network:
 
 
 def evaluate(settings: EvaluateSettings, ranks: Ranks) -> None:
-    network = ranks.on_all(lambda: _network(settings, ranks))
+    network = ranks.on_every_rank(lambda: _network(settings, ranks))
 
     def read() -> Any:
         splits = preparer(settings).splits({name: network.tasks[name] for name in settings.tasks}, (settings.split,))
@@ -59,25 +59,25 @@ def evaluate(settings: EvaluateSettings, ranks: Ranks) -> None:
         )
         return splits
 
-    splits = ranks.in_turn(read)
-    with Watchdog(settings.timeout_s, ranks.rank, ranks.size) as watchdog:
+    splits = ranks.rank_zero_first(read)
+    with Watchdog(settings.timeout_s, ranks.rank, ranks.world_size) as watchdog:
         scores, _ = examine(network, splits, loading(settings, ranks), settings.trainer.precision, ranks, watchdog)
     metrics = {"step": (saved_facts(settings.model_dir) or {})["step"], **scores}
     show_scores(metrics)
     if output := settings.output:
-        ranks.on_first(lambda: write_json(output, metrics))
+        ranks.on_rank_zero(lambda: write_json(output, metrics))
 
 
 def predict(settings: PredictSettings, ranks: Ranks) -> None:
     if settings.text is not None:
         settings = settings.in_full_precision()
-    network = ranks.on_all(lambda: _network(settings, ranks))
+    network = ranks.on_every_rank(lambda: _network(settings, ranks))
     name = str(settings.name)
     if settings.text is None:
-        results = _file_results(network, ranks.in_turn(lambda: _input_feed(network, settings)), settings, ranks)
+        results = _file_results(network, ranks.rank_zero_first(lambda: _input_feed(network, settings)), settings, ranks)
     else:
         typed = settings.text if settings.pair is None else (settings.text, settings.pair)
-        results = iter(ranks.on_first(lambda: predict_inputs(network, name, [typed])))
+        results = iter(ranks.on_rank_zero(lambda: predict_inputs(network, name, [typed])))
     with ExitStack() as stack:
         stream: TextIO = sys.stdout
         if settings.output and ranks.rank == 0:
@@ -110,11 +110,11 @@ def _file_results(
     network: Network, feed: StreamFeed, settings: PredictSettings, ranks: Ranks
 ) -> Iterator[dict[str, Any]]:
     """On rank 0, every row's result in order. The other ranks work and yield nothing."""
-    with Watchdog(settings.timeout_s, ranks.rank, ranks.size) as watchdog:
+    with Watchdog(settings.timeout_s, ranks.rank, ranks.world_size) as watchdog:
         batches = watchdog.following(loading(settings, ranks).in_order({feed.task.name: feed}), "predicting")
         for batch, logits in infer(network, batches, settings.trainer.precision):
             decoded = zip(batch.ids, feed.task.decode(logits, batch.data), batch.data.examples, strict=False)
             mine = {row: result | {"line": example.line} for row, result, example in decoded}
-            everyone = {row: result for part in ranks.collect(mine) for row, result in part.items()}
+            everyone = {row: result for part in ranks.gather(mine) for row, result in part.items()}
             watchdog.beat("writing predictions", slow=True)  # whatever reads the output may be slow
             yield from (everyone[row] for row in sorted(everyone))

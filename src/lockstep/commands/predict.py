@@ -8,10 +8,10 @@ task's text columns and no labels. Name other columns with tasks.TASK.text=, and
 the same way. For question answering, `text` is the question and `pair` the context.
 """
 
-from lockstep.commands.arguments import Arguments
-from lockstep.commands.launch import launch
 from lockstep.commands.saved import SavedSettings, saved_settings
+from lockstep.config.arguments import Arguments
 from lockstep.errors import InputError, suggest
+from lockstep.launch import launch
 from lockstep.settings import Place
 
 READING = ("format", "delimiter", "quoting", "header", "encoding")

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
 
-from lockstep.commands.arguments import Arguments
-from lockstep.commands.checking import settings_from
+from lockstep.config.arguments import Arguments
+from lockstep.config.checking import settings_from
 from lockstep.errors import InputError
 from lockstep.model.manifest import find_model, read_manifest
 from lockstep.settings import Settings

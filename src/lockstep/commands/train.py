@@ -12,16 +12,16 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from lockstep.commands.arguments import Arguments, setting
-from lockstep.commands.checking import settings_from
-from lockstep.commands.launch import launch, launch_apart
+from lockstep.config.arguments import Arguments, setting
+from lockstep.config.checking import settings_from
 from lockstep.errors import InputError
+from lockstep.launch import launch, launch_apart
 from lockstep.seeds import digest
 from lockstep.settings import Settings
 
 log = logging.getLogger(__name__)
 
-TRAIN = "lockstep.commands.training:train"
+TRAIN = "lockstep.training:train"
 
 
 def run(arguments: Arguments) -> int:

@@ -14,12 +14,12 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 
-from lockstep.data.batch import Example
-from lockstep.data.rows import Row
 from lockstep.data.selection import Selection
 from lockstep.errors import InputError
 from lockstep.files import read_json, replacing, write_json
+from lockstep.readers.rows import Row
 from lockstep.tasks.base import Survey, Task
+from lockstep.tasks.batch import Example
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ class Cache:
 def _code(kind: type[Task]) -> str:
     """A hash of the code that reads and encodes, so that editing it rebuilds the cache."""
     package = Path(__file__).parents[1]
-    files = {*package.glob("data/**/*.py"), *package.glob("tasks/*.py")}
+    files = {file for folder in ("readers", "tasks", "data") for file in (package / folder).glob("*.py")}
     files |= {Path(inspect.getfile(base)) for base in kind.__mro__ if issubclass(base, Task)}
     return hashlib.sha256(b"".join(sorted(file.read_bytes() for file in files))).hexdigest()
 

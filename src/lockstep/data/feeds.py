@@ -3,17 +3,18 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 
-from lockstep.data.batch import Batch, Example
 from lockstep.data.cache import TokenFile
-from lockstep.data.rows import Row
 from lockstep.data.selection import Selection
 from lockstep.errors import InputError
 from lockstep.mixing.feeds import Feed, GlobalBatch
 from lockstep.mixing.plan import Draw
-from lockstep.seeds import generator_for
+from lockstep.readers.rows import Row
+from lockstep.seeds import generator_for, seed_for
 from lockstep.tasks.base import Survey, Task
+from lockstep.tasks.batch import Batch, Example
 
 
 class TaskFeed(Feed):
@@ -33,7 +34,12 @@ class TaskFeed(Feed):
     ) -> Callable[[Sequence[int]], Batch]:
         # Evaluation has no seed, so what `augment` does there never changes.
         key = ("evaluation",) if draw.seed is None else (draw.seed, self.task.name, draw.pass_index)
-        return lambda part: Batch([self.task.augment(example_at(p), (*key, ids[p])) for p in part])
+
+        def drawn(position: int) -> Example:
+            example = self.task.augment(example_at(position), (*key, ids[position]))
+            return replace(example, key=seed_for("dropout", *key, ids[position]))
+
+        return lambda positions: Batch([drawn(position) for position in positions])
 
 
 class CachedFeed(TaskFeed):

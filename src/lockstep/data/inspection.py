@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.prepare import STREAM_SAMPLE, Splits
-from lockstep.data.rows import Row
+from lockstep.readers.rows import Row
 from lockstep.tasks.base import Task
 
 OVERLAP_FAULT = 0.2  # share of a validation or test set

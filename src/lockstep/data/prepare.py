@@ -10,8 +10,8 @@ from typing import Any
 from lockstep.data.cache import Cache
 from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed
 from lockstep.data.selection import Holdout, Selection
-from lockstep.data.sources import ReadOptions, Source, locate
 from lockstep.errors import InputError, suggest
+from lockstep.readers.sources import ReadOptions, Source, locate
 from lockstep.tasks.base import Survey, Task, kind_of
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.tokenizer import Tokenizer

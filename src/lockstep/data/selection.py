@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
-from lockstep.data.limits import MAX_LABELS
-from lockstep.data.readers import read
-from lockstep.data.rows import Field, Row
-from lockstep.data.sources import Source
 from lockstep.errors import InputError
+from lockstep.readers import read
+from lockstep.readers.limits import MAX_LABELS
+from lockstep.readers.rows import Field, Row
+from lockstep.readers.sources import Source
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Survey, Task
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from lockstep.data.batch import Batch, Example
 from lockstep.errors import InputError
 from lockstep.model import packing
 from lockstep.model.dropout import speed_up_dropout
 from lockstep.model.pretrained import Pretrained
+from lockstep.tasks.batch import Batch, Example
 
 log = logging.getLogger(__name__)
 

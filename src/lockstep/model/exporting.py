@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lockstep.errors import InputError, LockstepError
 from lockstep.model.network import Network
-from lockstep.model.scoring import task_of
+from lockstep.model.selection import task_of
 from lockstep.report.terminal import score_table
 
 PIPELINES = {"sequence": "text-classification", "token": "token-classification", "masked_lm": "fill-mask"}

@@ -12,10 +12,10 @@ import transformers
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
-from lockstep.data.batch import Batch
 from lockstep.model.encoder import Encoder
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Batch
 
 AUTO_CLASSES = {
     "sequence": ("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"),

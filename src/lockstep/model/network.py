@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from lockstep.data.batch import Batch
 from lockstep.model.encoder import Encoder
 from lockstep.model.heads import Head
 from lockstep.model.pretrained import Pretrained
 from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Batch
 
 
 class Network(nn.Module):

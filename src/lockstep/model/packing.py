@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from lockstep.data.batch import Batch
 from lockstep.model.dropout import draws_fast, dropout
+from lockstep.tasks.batch import Batch
 
 ATTENTION = "lockstep_packed"
 FAMILIES = {"bert", "roberta", "xlm-roberta", "camembert", "distilbert", "electra", "albert"}

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lockstep.distributed.ranks import Ranks
 from lockstep.mixing import MicroBatch
 from lockstep.model.network import Network
-from lockstep.runtime.ranks import Ranks
 from lockstep.tasks.base import Task
 
 Scores = dict[str, dict[str, Any]]  # "task" or "task/set" -> score name -> value
@@ -34,7 +34,7 @@ class Scoreboard:
 
     def _gather(self, state: Tensor, group: Any = None) -> list[Tensor]:
         """torchmetrics' own sync aborts on the empty state of a rank that got no examples."""
-        return [part for part in self.ranks.gather(state) if part.numel()] or [state]
+        return [part for part in self.ranks.all_gather(state) if part.numel()] or [state]
 
     def update(self, batch: MicroBatch, logits: Tensor) -> None:
         if not batch.ids:
@@ -50,7 +50,7 @@ class Scoreboard:
                     metric.update(*inputs)
 
     def compute(self) -> Scores:
-        all_sums = self.ranks.gather(self.sums)
+        all_sums = self.ranks.all_gather(self.sums)
         scores: Scores = {}
         for name, metrics in self.metrics.items():
             examples, loss, weight = (math.fsum(column) for column in zip(*(s[name] for s in all_sums), strict=True))

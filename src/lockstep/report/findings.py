@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lockstep.data.batch import Batch
-from lockstep.data.module import Loading
 from lockstep.data.prepare import Splits
+from lockstep.datamodule import Loading
+from lockstep.distributed.ranks import Ranks
+from lockstep.distributed.watchdog import Watchdog
 from lockstep.mixing import MicroBatch
 from lockstep.model.network import Network
 from lockstep.model.scoring import Scoreboard, Scores, infer
-from lockstep.runtime.ranks import Ranks
-from lockstep.runtime.watchdog import Watchdog
 from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Batch
 
 WORST = 10
 
@@ -70,5 +70,5 @@ def examine(
             if split == "val":
                 findings[batch.task].add(board.tasks[batch.task], batch, logits)
         scores[split] = board.compute()
-    by_rank = ranks.collect(findings)
+    by_rank = ranks.gather(findings)
     return scores, {name: Findings.merged([each[name] for each in by_rank]) for name in findings}

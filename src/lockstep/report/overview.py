@@ -2,7 +2,7 @@
 
 from lockstep.data.prepare import Splits
 from lockstep.mixing import Plan
-from lockstep.model.scoring import task_of
+from lockstep.model.selection import task_of
 from lockstep.report.terminal import show_table
 
 

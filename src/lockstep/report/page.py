@@ -13,7 +13,7 @@ from lockstep.data.feeds import TaskFeed
 from lockstep.data.prepare import Splits
 from lockstep.files import write_text
 from lockstep.mixing import Plan
-from lockstep.model.scoring import task_of
+from lockstep.model.selection import task_of
 from lockstep.report import plots
 from lockstep.report.findings import Findings
 from lockstep.report.terminal import figure, score_table

@@ -9,11 +9,11 @@ import numpy as np
 from torch import Tensor
 from torchmetrics import Metric
 
-from lockstep.data.batch import Batch, Example
-from lockstep.data.rows import Field, Row, Shape
 from lockstep.errors import InputError, suggest
 from lockstep.imports import resolve
+from lockstep.readers.rows import Field, Row, Shape
 from lockstep.tasks import KINDS
+from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.tokenizer import Tokenizer
 
@@ -39,6 +39,9 @@ class Task(ABC):
 
     head: ClassVar[HeadType] = "sequence"
     label_shape: ClassVar[Shape | None] = Shape.LABEL
+    # What `Example.target` has a fixed number of values for. Unless that is the whole example, the loss must be
+    # a sum over windows, and a long example's windows may then go to different micro-batches.
+    targets_per: ClassVar[Literal["example", "window", "pick"]] = "example"
     default_metric: ClassVar[str] = "loss"
     default_options: ClassVar[dict[str, Any]] = {}
     problem_type: ClassVar[str | None] = None  # tells `transformers.pipeline` how to read the logits

@@ -8,8 +8,8 @@ from torch.nn.functional import cross_entropy
 from torchmetrics import Metric
 from torchmetrics.classification import BinaryF1Score, MulticlassAccuracy, MulticlassF1Score
 
-from lockstep.data.batch import Batch, Example
-from lockstep.data.rows import Row
+from lockstep.readers.rows import Row
+from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.scores import Matthews
 from lockstep.tasks.sequence import SequenceTask
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torchmetrics import Metric
 
-from lockstep.data.batch import Batch, Example
-from lockstep.data.rows import Row
+from lockstep.readers.rows import Row
 from lockstep.seeds import generator_for
 from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.scores import Mean
 
 
@@ -28,6 +28,7 @@ class MaskedLM(Task):
     """The number of masks follows from an example's length, so every rank knows a step's total."""
 
     head = "masked_lm"
+    targets_per = "pick"
     label_shape = None
     default_options: ClassVar = {"mask_share": 0.15}
 

@@ -9,8 +9,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torchmetrics import Metric
 from torchmetrics.classification import MultilabelExactMatch, MultilabelF1Score
 
-from lockstep.data.batch import Batch, Example
-from lockstep.data.rows import Row, Shape
+from lockstep.readers.rows import Row, Shape
+from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.sequence import SequenceTask
 
 

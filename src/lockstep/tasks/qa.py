@@ -13,10 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 from torchmetrics import Metric
 from torchmetrics.functional.text import squad
 
-from lockstep.data.batch import Batch, Example
-from lockstep.data.rows import Field, Row, Shape
 from lockstep.errors import InputError
+from lockstep.readers.rows import Field, Row, Shape
 from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.scores import Mean
 from lockstep.tasks.spec import TaskSpec
 
@@ -40,6 +40,7 @@ class QuestionAnswering(Task):
     """Each window picks its classification token, which stands for "not here", then its context."""
 
     head = "span"
+    targets_per = "window"
     label_shape = Shape.ANSWERS
     default_metric = "f1"
     default_options: ClassVar = {"overlap": 128, "max_answer_length": 30}

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 from torchmetrics import MeanSquaredError, Metric
 
-from lockstep.data.batch import Batch, Example
-from lockstep.data.rows import Row, Shape
+from lockstep.readers.rows import Row, Shape
+from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.scores import Correlation
 from lockstep.tasks.sequence import SequenceTask
 

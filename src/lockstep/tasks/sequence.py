@@ -3,9 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from lockstep.data.batch import Example
-from lockstep.data.rows import Row
+from lockstep.readers.rows import Row
 from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Example
 
 
 class SequenceTask(Task):

@@ -39,6 +39,7 @@ class TaskSpec(Section):
     metric: str | None = None
     labels: list[Name] | None = None
     class_weights: Literal["balanced"] | list[Weight] | dict[Name, Weight] | None = None
+    head: dict[str, Any] | None = None  # {_target_: the user's own head, and its further arguments}
     options: dict[str, Any] = {}  # the kind's own settings
 
     streaming: bool = False

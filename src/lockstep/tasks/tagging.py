@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torchmetrics import Metric
 
-from lockstep.data.batch import Batch, Example, Window
-from lockstep.data.rows import Field, Row, Shape
 from lockstep.errors import InputError
+from lockstep.readers.rows import Field, Row, Shape
 from lockstep.tasks.base import Survey, Task
+from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.tag_paths import allowed_moves, best_path, may_follow
 from lockstep.tasks.tag_scores import TagAccuracy, TagF1
@@ -25,6 +25,7 @@ NOISE = 0.01  # share of entities that may do so by mistake
 
 class Tagging(Task):
     head = "token"
+    targets_per = "pick"
     label_shape = Shape.TAGS
     default_options: ClassVar = {"constrained": True}
 

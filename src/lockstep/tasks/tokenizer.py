@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from lockstep.data.batch import Window
+from lockstep.tasks.batch import Window
 
 
 class Tokenizer:

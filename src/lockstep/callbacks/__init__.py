@@ -1,0 +1,1 @@
+"""Lightning callbacks, with one job each."""

@@ -1,0 +1,1 @@
+"""From the command line and `conf/` to typed settings, with Hydra."""

@@ -1,0 +1,1 @@
+"""Ranks, their launchers and signals, and the strategies that they train under."""

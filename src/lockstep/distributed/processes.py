@@ -1,0 +1,97 @@
+"""Start processes, pass signals on to them, and end them all when one fails.
+
+Lightning's launchers rerun the command line in each child, and kill a job whose ranks leave with 143
+after saving. So Lockstep starts the ranks itself, and Lightning sees them as launched from outside.
+"""
+
+import errno
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import wait
+from typing import Any, NoReturn
+
+from lockstep.distributed import signals
+from lockstep.errors import Exit, InputError, LockstepError
+
+GRACE_S = 3  # for the other ranks to print their side of a fault
+SAVED_GRACE_S = 60  # for them to follow a rank that left after a signal
+FIRST_RANK_S = 10  # for rank 0 to report an error that all ranks have
+LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
+
+
+def exit_code(work: Callable[[], int | None], rank: int = 0) -> int:
+    """Do `work`, and turn its failure into a message: short for known causes, a traceback for bugs."""
+    try:
+        return work() or 0
+    except Exit as stop:
+        return stop.code
+    except LockstepError as error:
+        if rank and (error.on_all_ranks or isinstance(error, InputError)):
+            time.sleep(FIRST_RANK_S)  # the launcher ends this rank first if rank 0 said the same
+        if not (rank and error.on_all_ranks):
+            say(f"Error on rank {rank}: {error}" if rank else f"Error: {error}")
+    except Exception as error:
+        if any(sign in str(error) for sign in LOST_PEER) and "gloo" in str(error):
+            say(f"Rank {rank} lost contact with another rank, and stops.")
+        elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            say(f"Error on rank {rank}: {error}. Free some space, then repeat the command.")
+        else:
+            say(f"{traceback.format_exc()}Rank {rank} failed: {type(error).__name__}: {str(error)[:300]}")
+    return 1
+
+
+def say(message: str) -> None:
+    """Report a fault on the terminal and in `train.log`."""
+    logging.getLogger("lockstep").error(message)
+
+
+def leave(code: int) -> NoReturn:
+    """End at once: after a fault, an orderly shutdown would wait for ranks and workers that never answer."""
+    logging.shutdown()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
+
+
+def _child(work: Callable[[], int | None], rank: int) -> None:
+    signals.die_with_parent()
+    signals.listen()
+    leave(exit_code(work, rank))
+
+
+def supervise(works: Sequence[Callable[[], int | None]], fork: bool, first_rank: int = 0) -> int:
+    """Run each of `works` in a process of its own. Returns 0, or the first failure's exit code."""
+    context: Any = multiprocessing.get_context("fork" if fork else "spawn")
+    children = [context.Process(target=_child, args=(work, first_rank + i)) for i, work in enumerate(works)]
+    running = {}
+    code, deadline = 0, None
+    sys.stdout.flush()
+    with signals.forwarded(lambda: [child.pid for child in children if child.pid and child.exitcode is None]):
+        try:
+            for rank, child in enumerate(children, first_rank):
+                child.start()
+                running[rank] = child
+            while running and (deadline is None or time.monotonic() < deadline):
+                # A dead rank's workers may hold its sentinel open, so look at the exit codes as well.
+                wait([child.sentinel for child in running.values()], timeout=0.2)
+                for rank, child in list(running.items()):
+                    if (status := child.exitcode) is None:
+                        continue
+                    del running[rank]
+                    if status < 0:
+                        hint = " It may have run out of memory." if status == -signal.SIGKILL else ""
+                        say(f"Error: rank {rank} was killed by {signal.Signals(-status).name}.{hint}")
+                    if status and not code:
+                        code = status if status > 0 else 128 - status
+                        deadline = time.monotonic() + (SAVED_GRACE_S if status > 128 else GRACE_S)
+        finally:
+            for child in running.values():
+                child.kill()
+                child.join()
+    return code

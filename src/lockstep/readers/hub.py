@@ -1,0 +1,107 @@
+"""Data sets on the Hugging Face hub, or in a local folder laid out like one."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from lockstep.errors import InputError, suggest
+from lockstep.readers.columns import Cells, position
+from lockstep.readers.rows import Field
+
+
+@dataclass(frozen=True)
+class HubSet:
+    repository: str
+    name: str | None
+    split: str
+    commit: str | None  # None for a local folder, whose files are hashed instead
+    streaming: bool
+
+    @property
+    def identity(self) -> tuple[str | None, ...]:
+        return self.commit, self.name, self.split
+
+
+def find(repository: str, name: str | None, split: str | None, revision: str | None, streaming: bool) -> HubSet:
+    """Check that the set exists, and pin its commit so that every rank reads the same rows."""
+    with _quietly(repository) as datasets:
+        builder = datasets.load_dataset_builder(repository, name, revision=revision)
+    splits = [str(known) for known in builder.config.data_files or builder.info.splits or ()]
+    if split is None and len(splits) != 1:
+        raise InputError(f"The data set {repository} needs a `split`. {suggest('', splits)}")
+    split = split or splits[0]
+    for part in split.split("+"):
+        if splits and part.partition("[")[0].strip() not in splits:
+            raise InputError(f"The data set {repository} has no split {part!r}. {suggest(part, splits)}")
+    return HubSet(repository, name, split, None if Path(repository).is_dir() else builder.hash, streaming)
+
+
+def read_hub(source: HubSet, fields: Sequence[Field], where: str, version: str) -> Iterator[Cells]:
+    with _quietly(where) as datasets:
+        # `datasets` caches a local folder by name and would serve stale rows, so each version has its own.
+        cache = str(Path(datasets.config.HF_DATASETS_CACHE, "lockstep", version)) if version else None
+        dataset = datasets.load_dataset(
+            source.repository,
+            source.name,
+            split=source.split,
+            revision=source.commit,
+            streaming=source.streaming,
+            cache_dir=cache,
+        )
+        # Plain iteration would divide a stream among loader workers, which the caller does itself.
+        batches = dataset.iter(batch_size=1024)
+    features = dataset.features or {}
+    numbers = count(1)
+    while True:
+        with _quietly(where):
+            if (batch := next(batches, None)) is None:
+                return
+            names = list(batch)
+            wanted = [names[position(field, names, where)] for field in fields]
+            columns = [[_named(cell, features.get(name)) for cell in batch[name]] for name in wanted]
+        for row, number in zip(zip(*columns, strict=True), numbers, strict=False):
+            if any(cell is not None and cell != "" for cell in row):
+                yield number, row
+
+
+def _named(cell: Any, feature: Any) -> Any:
+    """A class label's name in place of its number."""
+    if isinstance(cell, list):
+        inner = getattr(feature, "feature", None)
+        return [_named(item, inner) for item in cell]
+    if isinstance(cell, int) and hasattr(feature, "names"):
+        return None if cell < 0 else feature.names[cell]
+    return cell
+
+
+@contextmanager
+def _quietly(where: str) -> Iterator[Any]:
+    """The `datasets` module with its bars and warnings off, and its failures as one short message."""
+    import datasets
+    from huggingface_hub import utils as hub_utils
+
+    had_bars = not datasets.are_progress_bars_disabled()
+    had_hub_bars = not hub_utils.are_progress_bars_disabled()
+    level = logging.root.manager.disable
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            logging.disable(logging.ERROR)
+            datasets.disable_progress_bars()
+            hub_utils.disable_progress_bars()
+            yield datasets
+        except InputError:
+            raise
+        except Exception as error:  # `datasets` has no base class for its failures
+            cause = " ".join(str(error.__cause__ or error).split())[:300]
+            raise InputError(f"The data set {where} cannot be loaded: {cause}") from None
+        finally:
+            logging.disable(level)
+            if had_bars:
+                datasets.enable_progress_bars()
+            if had_hub_bars:
+                hub_utils.enable_progress_bars()

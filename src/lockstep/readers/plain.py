@@ -1,0 +1,32 @@
+"""Plain text: a row per line, or a row per file with its folder as the label."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from lockstep.errors import InputError
+from lockstep.readers.columns import INPUTS, Cells, is_lone_input
+from lockstep.readers.limits import MAX_ROW_CHARS
+from lockstep.readers.lines import read_lines, read_start
+from lockstep.readers.options import ReadOptions
+from lockstep.readers.rows import Field, Shape
+
+
+def read_text(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
+    if not is_lone_input(fields):
+        raise InputError(
+            f"{path} reads as plain text, one column, but the task needs {len(fields)}. "
+            "Set `delimiter` for a table, or `format: folder` if each file's folder is its label."
+        )
+    lines = enumerate(read_lines(path, options.encoding), 1)
+    rows = ((number, [line.removesuffix("\n")]) for number, line in lines if line.strip())
+    if options.header:
+        next(rows, None)
+    return rows
+
+
+def read_document(path: Path, label: str, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
+    if not is_lone_input(fields[:1]) or any(f.shape in (*INPUTS, Shape.TAGS, Shape.ANSWERS) for f in fields[1:]):
+        raise InputError(f"{path}: a folder per class gives only one text and one label for each file.")
+    text = read_start(path, options.encoding, MAX_ROW_CHARS + 1)
+    if text.strip():
+        yield 1, [text, *[label] * (len(fields) - 1)]

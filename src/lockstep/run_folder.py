@@ -1,0 +1,106 @@
+"""The run's one folder: its name, its lock, and the record of what decides its result."""
+
+import secrets
+import time
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+import lockstep
+from lockstep.distributed.layout import slurm_job
+from lockstep.errors import InputError
+from lockstep.files import read_json, write_json
+from lockstep.model.manifest import read_manifest
+from lockstep.model.selection import selection_score
+
+FORMAT = 1
+RECORD = "provenance.json"
+WRITES = ("config.yaml", "metrics.json", "audit.json", "report.html", "model", "checkpoints", "csv", "tensorboard")
+LOCK_WAIT_S = 5  # for the ranks of a job that was just killed to go
+LIBRARIES = ("torch", "lightning", "torchmetrics", "transformers", "tokenizers", "hydra-core", "numpy")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run.
+
+    Attributes:
+        dir: Its folder, which `lockstep.load` opens.
+    """
+
+    dir: Path
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The content of `metrics.json`, as in `metrics["val"]["intent"]["accuracy"]`."""
+        return read_json(self.dir / "metrics.json")
+
+    @property
+    def score(self) -> float | None:
+        """The saved model's `val/score`, or None if no task that was trained has a validation set."""
+        tasks, trained = read_manifest(self.dir / "model")["tasks"], read_json(self.dir / "audit.json")["steps"]
+        main_metrics = {name: (tasks[name]["metric"], tasks[name]["higher_is_better"]) for name in trained}
+        selection = selection_score(self.metrics["val"], main_metrics)
+        return selection.score if selection else None
+
+
+def default_run_dir(digest: str) -> Path:
+    """Under SLURM it is the same after a requeue. Elsewhere it is new each time."""
+    if job := slurm_job():
+        return Path("outputs", f"job-{job}-{digest}").absolute()
+    return Path("outputs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}").absolute()
+
+
+def claim(run_dir: Path, identity: dict[str, Any], held: ExitStack) -> bool:
+    """Lock the folder for this run until `held` closes. Returns whether the run has already finished."""
+    if not (run_dir / "metrics.json").exists():
+        held.enter_context(_lock(run_dir))
+    if (run_dir / RECORD).exists():
+        saved = any((run_dir / name).exists() for name in ("checkpoints/last.ckpt", "model/model.safetensors"))
+        if saved and (found := differences(read_json(run_dir / RECORD)["identity"], identity)):
+            raise InputError(
+                f"The run in {run_dir} differs from this one in {found}. "
+                "Restore that to continue it, or choose another run_dir."
+            )
+    elif taken := [name for name in WRITES if (run_dir / name).exists()]:
+        raise InputError(f"run_dir: {run_dir} is no run, and its {taken[0]} would be overwritten. Choose another.")
+    if (run_dir / "metrics.json").exists():
+        return True
+    write_json(run_dir / RECORD, {"format": FORMAT, "versions": versions(), "identity": identity})
+    return False
+
+
+def _lock(run_dir: Path) -> AbstractContextManager[Any]:
+    """The system drops the lock when its holder dies, so a killed job never blocks the next."""
+    try:
+        run_dir.mkdir(parents=True, exist_ok=True)
+        return FileLock(run_dir / ".lock").acquire(timeout=LOCK_WAIT_S)
+    except Timeout:
+        raise InputError(f"run_dir: another job is running in {run_dir}. Stop it, or choose another folder.") from None
+    except OSError as error:
+        raise InputError(f"run_dir: cannot use {run_dir}: {error.strerror}.") from None
+
+
+def versions() -> dict[str, str]:
+    return {"lockstep": lockstep.__version__} | {library: version(library) for library in LIBRARIES}
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """Name what differs between two identities, or return nothing.
+
+    A setting that only one of them has came with another release, and is not a difference.
+    """
+    found = []
+    for key in sorted(before.keys() | now.keys(), key=lambda key: (key != "tasks", key)):
+        if before.get(key) == now.get(key):
+            continue
+        if key.startswith("content of "):
+            found.append(f"the {key}")
+        elif (key in before and key in now) or key.startswith(("tasks.", "mixing.")):
+            found.append(f"{key} ({before.get(key)!r:.60} against {now.get(key)!r:.60})")
+    return ", ".join(found[:4]) + (f" and {len(found) - 4} more" if len(found) > 4 else "")

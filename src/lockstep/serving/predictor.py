@@ -1,0 +1,59 @@
+"""Prediction from Python: what `lockstep.load` returns."""
+
+from collections.abc import Iterable, Sequence
+from os import PathLike
+from typing import Any
+
+import torch
+
+from lockstep.errors import InputError, suggest
+from lockstep.model.network import Network
+from lockstep.model.saving import load_network
+from lockstep.readers.rows import Field, Row, Shape
+from lockstep.tasks.batch import Batch
+
+Input = str | Sequence[str]
+
+
+class Predictor:
+    def __init__(self, path: str | PathLike[str], device: str = "cpu") -> None:
+        self.network = load_network(path).to(device)
+        self.network.encoder.pack()
+
+    @property
+    def tasks(self) -> dict[str, list[str]]:
+        """Each task's labels."""
+        return {name: task.labels for name, task in self.network.tasks.items()}
+
+    def predict(self, task: str, inputs: Iterable[Input], batch_size: int = 32) -> list[dict[str, Any]]:
+        """One result per input, with its `prediction` and, where the kind has one, its `score`.
+
+        An input is a text, a pair of texts, a (question, context) pair, or for tagging a list of words.
+        """
+        if task not in self.network.tasks:
+            raise InputError(f"The model has no task {task!r}. {suggest(task, self.network.tasks)}")
+        return predict_inputs(self.network, task, [inputs] if isinstance(inputs, str) else list(inputs), batch_size)
+
+
+@torch.no_grad()
+def predict_inputs(network: Network, name: str, inputs: list[Input], batch_size: int = 32) -> list[dict[str, Any]]:
+    task, device = network.tasks[name], next(network.parameters()).device
+    fields = task.input_fields(task.spec)
+    rows = [Row((*_values(each, fields, name), None), "input", line) for line, each in enumerate(inputs, 1)]
+    results = []
+    for start in range(0, len(rows), batch_size):
+        batch = Batch(task.encode(rows[start : start + batch_size]))
+        logits = network(name, batch.to(device)).to("cpu", torch.float64)
+        results += task.decode(logits, batch.to(torch.device("cpu")))
+    return results
+
+
+def _values(given: Any, fields: list[Field], task: str) -> list[Any]:
+    parts = list(given) if isinstance(given, list | tuple) else [given]
+    if all(isinstance(part, str) for part in parts):
+        if fields[0].shape is Shape.WORDS:
+            return [given.split() if isinstance(given, str) else parts]
+        if len(parts) == len(fields):
+            return parts
+    wanted = "a pair of texts" if len(fields) == 2 else "one text"
+    raise InputError(f"The task {task!r} takes {wanted} per input, and got {given!r:.80}.")

@@ -1,0 +1,93 @@
+"""Tokenised examples, and the batch that a rank makes of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+
+class Window(NamedTuple):
+    """One input of the encoder, special tokens included."""
+
+    ids: Sequence[int]
+    types: Sequence[int]
+    picks: Sequence[int] = ()  # the positions that a token-level head reads
+
+
+@dataclass
+class Example:
+    """One row, tokenised. Its windows lie end to end in `ids`, and `picks` index into that."""
+
+    ids: Any
+    types: Any
+    lengths: Any
+    picks: Any
+    target: Any  # numbers, whose meaning is the kind's
+    weight: float  # this example's part of the count that divides the summed loss
+    truncated: bool = False
+    note: str = ""  # whatever else the kind needs for decoding
+    file: str = ""
+    line: int = 0
+    row_weight: float = 1.0  # from the task's `weight` column
+    key: int = 0  # a 63-bit seed for this draw of this row, the same on any layout. It keys the dropout masks.
+    first_window: int = 0  # above 0 if this is a later part of an example whose windows were parted
+
+    @classmethod
+    def of(
+        cls,
+        windows: Sequence[Window],
+        target: Sequence[float] = (),
+        weight: float = 1.0,
+        truncated: bool = False,
+        note: str = "",
+    ) -> "Example":
+        ids: list[int] = []
+        types: list[int] = []
+        picks: list[int] = []
+        for window in windows:
+            picks += [len(ids) + pick for pick in window.picks]
+            ids += window.ids
+            types += window.types
+        return cls(ids, types, [len(window.ids) for window in windows], picks, target, weight, truncated, note)
+
+
+class Batch:
+    """Examples end to end, with no padding.
+
+    Sizes stay on the host, so that nothing has to wait for the device to learn a shape. It is no
+    dataclass, so that Lightning's precision plugins do not round the targets.
+    """
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        self.examples = examples
+        self.device = torch.device("cpu")
+        self.ids = self._joined("ids", np.int64)
+        self.types = self._joined("types", np.int64)
+        self.lengths = self._joined("lengths", np.int64)  # of each window
+        self.starts = np.cumsum(self.lengths) - self.lengths
+        offsets = np.cumsum([0] + [len(example.ids) for example in examples[:-1]])
+        self.picks_per_example = [len(example.picks) for example in examples]
+        self.picks = self._joined("picks", np.int64) + np.repeat(offsets, self.picks_per_example)
+        self.weight = float(sum(example.weight for example in examples))
+
+    def _joined(self, name: str, dtype: type) -> np.ndarray:
+        return np.concatenate([np.asarray(getattr(example, name), dtype=dtype) for example in self.examples])
+
+    def to(self, device: torch.device, **_: Any) -> "Batch":
+        self.device = device
+        return self
+
+    def tensor(self, values: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Copy host values to the batch's device without waiting for it."""
+        tensor = torch.as_tensor(values, dtype=dtype)
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    @cached_property
+    def target(self) -> np.ndarray:
+        """All the examples' targets, end to end."""
+        return self._joined("target", np.float64)
