@@ -2,7 +2,8 @@
 
 import argparse
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,6 +27,7 @@ VERBATIM = {
     "name",
 }
 FOLDER_KEYS = {"hydra.run.dir": "run_dir", "hydra.sweep.dir": "run_dir"}
+REMOVE = object()  # the value of `~key`
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Arguments:
     config_name: str = "train"
     multirun: bool = False
     show: bool = False
+    values: Mapping[str, Any] = field(default_factory=dict)  # from Python, by dotted key
 
     def plus(self, *overrides: str) -> "Arguments":
         return replace(self, overrides=(*self.overrides, *overrides))
@@ -42,9 +45,15 @@ class Arguments:
     def parsed(self) -> list[Override]:
         return OverridesParser.create().parse_overrides(list(self.overrides))
 
+    def changes(self) -> list[tuple[str, Any]]:
+        """Every dotted key that was given and its value, in order."""
+        typed = [(each.key_or_group, REMOVE if each.is_delete() else each.value()) for each in self.parsed()]
+        return [*typed, *self.values.items()]
+
     def value(self, key: str) -> Any:
-        """The last value typed for `key`, or None."""
-        return {override.key_or_group: override.value() for override in self.parsed()}.get(key)
+        """The last value given for `key`, or None."""
+        value = dict(self.changes()).get(key)
+        return None if value is REMOVE else value
 
 
 class _Parser(argparse.ArgumentParser):
@@ -71,7 +80,20 @@ def parse(argv: list[str], command: str, description: str) -> Arguments:
 
 def literal(text: str) -> str:
     """Keep `${` from being read as an interpolation."""
+    if text == "???":  # OmegaConf's mark for a missing value, which it has no escape for
+        return "${oc.select:_,'???'}"
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def escaped(value: Any) -> Any:
+    """`value` as plain containers whose text, such as a label, OmegaConf leaves as it is."""
+    if hasattr(value, "tolist"):  # a NumPy number or array
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key.item() if hasattr(key, "item") else key: escaped(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [escaped(each) for each in value]
+    return literal(str(value)) if isinstance(value, str | Path) else value
 
 
 def setting(key: str, text: object) -> str:

@@ -2,11 +2,13 @@
 
 import logging
 import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from lockstep.config.arguments import Arguments
+from lockstep.config.arguments import Arguments, escaped
 from lockstep.config.composing import GROUPS, as_yaml, compose
 from lockstep.errors import Exit, InputError, suggest
 from lockstep.model.manifest import find_model, read_manifest
@@ -51,6 +53,31 @@ def settings_from(arguments: Arguments, schema: type[S], base: dict[str, Any] | 
         print(as_yaml(settings.model_dump(mode="json")))
         raise Exit(0)
     return settings
+
+
+def settings_of(tasks: Mapping[str, Any] | str | Path | Sequence[str | Path] | None = None, **keys: Any) -> Settings:
+    """The settings that the command line would give, from Python values. Text stays as it is: `${…}` is not resolved.
+
+    Args:
+        tasks: each task's name and keys; or a task file's name or path, or a list of them, as for `task=`;
+            or None for the tasks of the experiment, or else the default ones.
+        keys: the top-level keys of `conf/train.yaml`. A string picks a group's option, as in `model="tiny"`, and a
+            mapping is merged into its section, as in `trainer={"max_steps": 5}`. A dotted key sets one value.
+    """
+    if tasks is not None and "task" in keys:
+        raise InputError("Both tasks and task are given. Give one.")
+    defined = isinstance(tasks, Mapping)
+    if tasks is not None:
+        keys["task"] = [] if defined else tasks
+    values: dict[str, Any] = {}
+    for key, value in keys.items():
+        if isinstance(value, Mapping) and key != "task":
+            values |= {f"{key}.{name}": escaped(each) for name, each in value.items()}
+        elif key in GROUPS:
+            values[key] = list(value) if isinstance(value, tuple) else value
+        else:
+            values[key] = escaped(value)
+    return settings_from(Arguments(values=values), Settings, {"tasks": tasks} if defined else None)
 
 
 def _adopt_lightning_spelling(tree: dict[str, Any], typed_stage: Any) -> None:

@@ -11,13 +11,13 @@ from typing import Any
 
 import hydra
 import yaml
-from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lockstep.config.arguments import Arguments, literal
-from lockstep.config.resolvers import PACKAGE, register_resolvers
+from lockstep.config.arguments import REMOVE, Arguments, escaped
+from lockstep.config.isolation import own_hydra
+from lockstep.config.resolvers import PACKAGE
 from lockstep.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
@@ -25,27 +25,25 @@ log = logging.getLogger(__name__)
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] / "conf"  # a wheel, or a checkout
 GROUPS = sorted(folder.name for folder in CONF.iterdir() if folder.is_dir())
 
-register_resolvers()
-
 
 def compose(arguments: Arguments, base: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """`base`, if given, replaces the chosen tasks and lies between the files and the typed values."""
-    overrides = arguments.parsed()
-    choices = {o.key_or_group: None if o.is_delete() else o.value() for o in overrides if _is_choice(o)}
-    values = [override for override in overrides if not _is_choice(override)]
+    changes = arguments.changes()
+    choices = {key: None if value is REMOVE else value for key, value in changes if _is_choice(key, value)}
+    values = [(key, value) for key, value in changes if not _is_choice(key, value)]
     if "." in str(choices.get("mixing")):  # an import path
-        values += Arguments((f"mixing.policy={choices.pop('mixing')}",)).parsed()
-    if any(override.key_or_group == "mixing.policy" for override in values):
+        values.append(("mixing.policy", choices.pop("mixing")))
+    if "mixing.policy" in dict(values):
         choices.setdefault("mixing", "custom")
     try:
-        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        with tempfile.TemporaryDirectory() as folder, own_hydra(Path(folder)), warnings.catch_warnings(action="ignore"):
             config = _Files(Path(folder), arguments).compose(choices)
-        OmegaConf.set_struct(config, False)
-        if base is not None:
-            config.tasks = {}
-            config.merge_with(_escaped(base))
-        _apply(config, values)
-        tree: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+            OmegaConf.set_struct(config, False)
+            if base is not None:
+                config.tasks = {}
+                config.merge_with(escaped(base))
+            _apply(config, values)
+            tree: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         reason = " ".join(re.sub(r'in "[^"]*?([^"/]*/[^"/]*)"', r"in \1", str(error)).split("\n\n")[0].split())
         raise InputError(f"The settings cannot be read: {reason[:400]}") from None
@@ -56,33 +54,23 @@ def compose(arguments: Arguments, base: Mapping[str, Any] | None = None) -> dict
     return tree
 
 
-def _is_choice(override: Override) -> bool:
-    return override.key_or_group in GROUPS and not isinstance(override.value(), dict)
-
-
-def _escaped(value: Any) -> Any:
-    """Saved text, such as a label, stays text."""
-    if isinstance(value, Mapping):
-        return {key: _escaped(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_escaped(each) for each in value]
-    return literal(value) if isinstance(value, str) else value
+def _is_choice(key: str, value: Any) -> bool:
+    return key in GROUPS and not isinstance(value, dict)
 
 
 def as_yaml(tree: Mapping[str, Any]) -> str:
-    return OmegaConf.to_yaml(_escaped(tree))
+    return OmegaConf.to_yaml(escaped(tree))
 
 
-def _apply(config: DictConfig, overrides: list[Override]) -> None:
+def _apply(config: DictConfig, values: list[tuple[str, Any]]) -> None:
     """No key needs a `+`. Wrong ones are caught afterwards, when the tree is checked."""
     known = list(config.tasks) if isinstance(config.tasks, DictConfig) else []
-    defined = [override.key_or_group for override in overrides]
-    for override in overrides:
-        key, value = override.key_or_group, override.value()
+    defined = dict(values)
+    for key, value in values:
         section, name, *rest = [*key.split("."), "", ""]
         if section == "tasks" and rest[0] and name not in known and f"tasks.{name}.kind" not in defined:
             raise InputError(f"{key}: there is no task {name!r}. {suggest(name, known)}")
-        if override.is_delete():
+        if value is REMOVE:
             parent, _, leaf = key.rpartition(".")
             if leaf not in (node := OmegaConf.select(config, parent, default={})):
                 raise InputError(f"~{key}: there is no such key to remove.")
@@ -115,11 +103,10 @@ class _Files:
 
     def compose(self, choices: dict[str, Any]) -> DictConfig:
         picked = {group: self._option(group, choice) for group, choice in choices.items() if group != "task"}
-        with hydra.initialize_config_dir(str(self.folder), version_base="1.3"):
-            if "task" in choices:
-                entries = choices["task"] if isinstance(choices["task"], list) else [choices["task"]]
-                picked["task"] = f"[{','.join(self._task_files([entry for entry in entries if entry is not None]))}]"
-            config = hydra.compose(self.name, [f"{k}={v}" for k, v in picked.items()], return_hydra_config=True)
+        if "task" in choices:
+            entries = choices["task"] if isinstance(choices["task"], list) else [choices["task"]]
+            picked["task"] = f"[{','.join(self._task_files([entry for entry in entries if entry is not None]))}]"
+        config = hydra.compose(self.name, [f"{k}={v}" for k, v in picked.items()], return_hydra_config=True)
         used = {f"{group}/{choice}" for group, choice in config.hydra.runtime.choices.items()}
         used |= {f"task/{name}" for name in picked.get("task", "[]")[1:-1].split(",")} | {self.name}
         for name in sorted(used & self.shadowed.keys()):
