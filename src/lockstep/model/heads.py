@@ -1,7 +1,4 @@
-"""A head is the family's own `AutoModelFor…` class with the encoder taken out.
-
-So it has that class's layers under that class's names, and exports with the same logits.
-"""
+"""Heads turn the encoder's hidden states into a task's logits."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -48,33 +45,24 @@ class _StandIn(nn.Module):
 
 
 class Head(nn.Module):
-    """`new` names the parameters that are not pretrained."""
+    """Chooses and pools the hidden states that a task needs. A subclass builds `model`, which makes them logits."""
 
-    def __init__(self, task: Task, encoder: Encoder, seed: int) -> None:
+    model: Any
+    own: list[str]  # the parameters of `model` that the encoder does not share
+    new: set[str]  # those of them that are not pretrained
+
+    def __init__(self, task: Task, encoder: Encoder) -> None:
         super().__init__()
-        self.kind, config = task.head, encoder.pretrained.config
-        self.auto_class, families = (getattr(transformers, name) for name in AUTO_CLASSES[task.head])
-        if type(config) not in families:
-            raise task.error("kind", f"the {config.model_type} family has no {task.head.replace('_', ' ')} head.")
-        outputs = {} if task.head == "masked_lm" else {"num_labels": task.outputs, "problem_type": None}
-        # Its encoder is thrown away, so one layer of it is enough.
-        self.model, missing = encoder.pretrained.build(self.auto_class, num_hidden_layers=1, **outputs)
-        setattr(self.model, self.model.base_model_prefix, _StandIn(self.model.base_model, task.head == "sequence"))
+        self.task_name, self.kind, config = task.name, task.head, encoder.pretrained.config
         self.pooling = getattr(config, "classifier_pooling", None) or getattr(config, "summary_type", "first")
-        if task.head != "masked_lm":  # a fine-tuned encoder's output layer was for other labels
-            missing |= set(self.output_names())
-        elif getattr(config, "tie_word_embeddings", True):
-            self.model.get_output_embeddings().weight = encoder.model.get_input_embeddings().weight
-        shared = set(map(id, encoder.parameters()))
-        self.own = [name for name, weight in self.model.named_parameters() if id(weight) not in shared]
-        self.new = missing & set(self.own)
-        for name in self.new:
-            if (weight := self.model.get_parameter(name)).dim() > 1:
-                generator = torch.Generator().manual_seed(seed_for(seed, "head", task.name, name))
-                nn.init.normal_(weight, std=INIT_STD, generator=generator)
+
+    @property
+    def auto_class(self) -> Any:
+        """The `transformers` class that the task is exported as."""
+        return getattr(transformers, AUTO_CLASSES[self.kind][0])
 
     def output_names(self) -> tuple[str, str]:
-        """The weight and bias of the layer that gives the logits."""
+        """The weight and bias of the last linear layer."""
         layer = [name for name, module in self.model.named_modules() if isinstance(module, nn.Linear)][-1]
         return f"{layer}.weight", f"{layer}.bias"
 
@@ -87,8 +75,44 @@ class Head(nn.Module):
         return batch.starts + batch.lengths - 1 if self.pooling == "last" else batch.starts
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """The logits, from the `hidden` states at the places that `reads(batch)` gave."""
         if self.kind == "sequence" and self.pooling == "mean":
             hidden = torch.stack([window.mean(0) for window in hidden.split(batch.lengths.tolist())])
+        return self.logits(hidden)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Map [rows, hidden size] to [rows, outputs]. A row is a window for sequence heads, else a pick."""
+        raise NotImplementedError
+
+
+class FamilyHead(Head):
+    """The default head: the family's own `AutoModelFor…` class with the encoder taken out.
+
+    So it has that class's layers under that class's names, and exports with the same logits.
+    """
+
+    def __init__(self, task: Task, encoder: Encoder, seed: int) -> None:
+        super().__init__(task, encoder)
+        config = encoder.pretrained.config
+        if type(config) not in getattr(transformers, AUTO_CLASSES[task.head][1]):
+            raise task.error("kind", f"the {config.model_type} family has no {task.head.replace('_', ' ')} head.")
+        outputs = {} if task.head == "masked_lm" else {"num_labels": task.outputs, "problem_type": None}
+        # Its encoder is thrown away, so one layer of it is enough.
+        self.model, missing = encoder.pretrained.build(self.auto_class, num_hidden_layers=1, **outputs)
+        setattr(self.model, self.model.base_model_prefix, _StandIn(self.model.base_model, task.head == "sequence"))
+        if task.head != "masked_lm":  # a fine-tuned encoder's output layer was for other labels
+            missing |= set(self.output_names())
+        elif getattr(config, "tie_word_embeddings", True):
+            self.model.get_output_embeddings().weight = encoder.model.get_input_embeddings().weight
+        shared = set(map(id, encoder.parameters()))
+        self.own = [name for name, weight in self.model.named_parameters() if id(weight) not in shared]
+        self.new = missing & set(self.own)
+        for name in self.new:
+            if (weight := self.model.get_parameter(name)).dim() > 1:
+                generator = torch.Generator().manual_seed(seed_for(seed, "head", task.name, name))
+                nn.init.normal_(weight, std=INIT_STD, generator=generator)
+
+    def logits(self, hidden: Tensor) -> Tensor:
         # Each hidden state goes through as a sequence of one token.
         output = self.model(inputs_embeds=hidden[:, None], attention_mask=hidden.new_ones(len(hidden), 1))
         if self.kind == "span":

@@ -5,23 +5,30 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from lockstep.model.custom_head import CustomHead
 from lockstep.model.encoder import Encoder
-from lockstep.model.heads import Head
+from lockstep.model.heads import FamilyHead, Head
 from lockstep.model.pretrained import Pretrained
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
 
 
 class Network(nn.Module):
+    """The encoder of `pretrained`, and a head for each of `tasks`. `seed` decides the heads' first weights."""
+
     def __init__(self, pretrained: Pretrained, tasks: Mapping[str, Task], seed: int = 0) -> None:
         super().__init__()
         self.tasks = dict(sorted(tasks.items()))
         self.encoder = Encoder(pretrained)
-        # The prefix keeps a task called `type` or `train` clear of a module's own attributes.
-        self.heads = nn.ModuleDict({f"for_{name}": Head(self.tasks[name], self.encoder, seed) for name in self.tasks})
+        self.heads = nn.ModuleDict()
+        for name, task in self.tasks.items():
+            head_class = FamilyHead if task.spec.head is None else CustomHead
+            # The prefix keeps a task called `type` or `train` clear of a module's own attributes.
+            self.heads[f"for_{name}"] = head_class(task, self.encoder, seed)
         self.train()  # `from_pretrained` leaves dropout off
 
     def head(self, task: str) -> Head:
+        """The head of the task with this name."""
         head = self.heads[f"for_{task}"]
         assert isinstance(head, Head)
         return head
@@ -33,14 +40,16 @@ class Network(nn.Module):
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
     def new_parameters(self) -> list[nn.Parameter]:
+        """The heads' parameters that are not pretrained."""
         return [self.head(task).model.get_parameter(name) for task in self.tasks for name in self.head(task).new]
 
     def idle_parameters(self, task: str) -> list[nn.Parameter]:
-        """Those of the heads that sit out a step of `task`."""
+        """The parameters of the other tasks' heads, which a step of `task` does not use."""
         heads = [self.head(other) for other in self.tasks if other != task]
         return [head.model.get_parameter(name) for head in heads for name in head.own]
 
     @torch.no_grad()
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Copy in `weights`, which has a tensor for each name in `named_parameters`."""
         for name, parameter in self.named_parameters():
             parameter.copy_(weights[name])

@@ -18,12 +18,12 @@ from lockstep.files import replacing, write_json
 from lockstep.model.manifest import FORMAT, MANIFEST, WEIGHTS, find_model, read_manifest
 from lockstep.model.network import Network
 from lockstep.model.pretrained import Pretrained
-from lockstep.tasks.base import Survey, kind_of
+from lockstep.tasks.base import Survey, Task, kind_of
 from lockstep.tasks.spec import TaskSpec
 
 
 def save_description(network: Network, folder: Path, seed: int) -> None:
-    """Everything but the weights. It does not change during a run."""
+    """Write the tasks, the encoder's configuration and the tokenizer to `folder`. A run does not change them."""
     pretrained = network.encoder.pretrained
     tasks = {
         name: {
@@ -42,7 +42,7 @@ def save_description(network: Network, folder: Path, seed: int) -> None:
 
 
 def save_weights(weights: Mapping[str, Tensor], folder: Path, facts: Mapping[str, Any]) -> None:
-    """`facts` (the step and its standing) go inside the same file, so the two cannot disagree."""
+    """Write `weights` to `folder`. `facts` (the step and its score) go in the same file, so the two always agree."""
     with replacing(folder / WEIGHTS) as partial:
         try:
             save_file(dict(weights), partial, {"format": "pt", "lockstep": json.dumps(facts)})
@@ -52,6 +52,7 @@ def save_weights(weights: Mapping[str, Tensor], folder: Path, facts: Mapping[str
 
 
 def saved_facts(folder: Path) -> dict[str, Any] | None:
+    """The `facts` that `save_weights` wrote to `folder`, or None if it holds no weights."""
     if not (folder / WEIGHTS).exists():
         return None
     with safe_open(folder / WEIGHTS, "pt") as file:
@@ -59,6 +60,7 @@ def saved_facts(folder: Path) -> dict[str, Any] | None:
 
 
 def weights_digest(module: torch.nn.Module) -> str:
+    """A checksum of the parameters of `module`, which is on the CPU."""
     checksum = 0
     for parameter in module.parameters():
         checksum = zlib.crc32(parameter.detach().contiguous().numpy().data, checksum)
@@ -72,6 +74,20 @@ def _weights(folder: Path) -> dict[str, Tensor]:
         raise InputError(f"{folder / WEIGHTS} is damaged: {error}") from None
 
 
+def _check_custom_head(network: Network, name: str, weights: Mapping[str, Tensor], folder: Path) -> None:
+    """Refuse the saved weights of a user's head whose code now builds other parameters."""
+    if (spec := network.tasks[name].spec.head) is None:
+        return
+    prefix = f"heads.for_{name}.model."
+    saved = {key.removeprefix(prefix): weight.shape for key, weight in weights.items() if key.startswith(prefix)}
+    built = {key: weight.shape for key, weight in network.head(name).model.named_parameters()}
+    if differing := saved.items() ^ built.items():
+        raise InputError(
+            f"tasks.{name}.head: {spec['_target_']} has changed since {folder} was saved: "
+            f"its parameter {min(differing)[0]} does not match."
+        )
+
+
 def load_network(path: str | PathLike[str]) -> Network:
     """The saved network of a run folder or a `model/` folder, in evaluation mode."""
     folder = find_model(path)
@@ -83,29 +99,42 @@ def load_network(path: str | PathLike[str]) -> Network:
         tasks[name] = kind_of(name, spec)(name, spec, survey, pretrained.tokenizer, saved["max_length"])
     with torch.random.fork_rng(devices=[]):
         network = Network(pretrained, tasks).to(next(iter(weights.values())).dtype)
+    for name in tasks:
+        _check_custom_head(network, name, weights, folder)
     network.load_weights(weights)
     return network.eval()
 
 
 @torch.no_grad()
 def start_from(network: Network, folder: Path) -> list[str]:
-    """Take a saved model's encoder, and the heads of tasks with the same name, kind and labels.
+    """Copy into `network` the encoder saved in `folder`, and the heads of tasks that are defined alike.
 
-    Other heads borrow what lies below a saved head's output layer, such as a pooler. Returns the
-    tasks whose heads were taken whole.
+    Alike means the same name, kind, labels and `head` key. Other default heads borrow what lies below a saved
+    default head's output layer, such as a pooler. Returns the tasks whose heads were taken whole.
     """
     weights, saved = _weights(folder), read_manifest(folder)["tasks"]
     for name, parameter in network.encoder.named_parameters():
         parameter.copy_(weights[f"encoder.{name}"])
+    default_heads = [name for name in saved if saved[name]["spec"].get("head") is None]
     kept = []
     for name, task in network.tasks.items():
         head = network.head(name)
-        same = name in saved and (saved[name]["spec"]["kind"], saved[name]["labels"]) == (task.spec.kind, task.labels)
-        outputs = () if same or task.head == "masked_lm" else head.output_names()
-        for part in set(head.own) - set(outputs):
-            keys = [f"heads.for_{donor}.model.{part}" for donor in ([name] if same else saved)]
+        if name in saved and _alike(task, saved[name]):
+            _check_custom_head(network, name, weights, folder)
+            donors, parts = [name], set(head.own)
+            kept.append(name)
+        elif task.spec.head is None:
+            donors, parts = default_heads, set(head.own) - set(() if task.head == "masked_lm" else head.output_names())
+        else:
+            continue
+        for part in parts:
+            keys = [f"heads.for_{donor}.model.{part}" for donor in donors]
             if key := next((key for key in keys if key in weights), None):
                 head.model.get_parameter(part).copy_(weights[key])
                 head.new.discard(part)
-        kept += [name] * same
     return kept
+
+
+def _alike(task: Task, saved: Mapping[str, Any]) -> bool:
+    spec = task.spec.model_dump(mode="json", include={"kind", "head"})
+    return task.labels == saved["labels"] and all(saved["spec"].get(key) == value for key, value in spec.items())
