@@ -31,6 +31,7 @@ SCHEMA = pa.schema(
         "picks": pa.list_(pa.int32()),
         "target": pa.list_(pa.float64()),
         "weight": pa.float64(),
+        "row_weight": pa.float64(),
         "truncated": pa.bool_(),
         "note": pa.string(),
         "file": pa.int32(),  # a place in the source's list of files, so that the files may move
@@ -84,7 +85,7 @@ class Cache:
         return Survey(**read_json(path))
 
     def tokens(self, rows: Selection, task: Task) -> TokenFile:
-        weighting = (task.spec.class_weights, task.survey.counts if task.spec.class_weights else None)
+        weighting = task.spec.class_weights and (task.spec.class_weights, task.label_counts(weighted=True).tolist())
         encoding = (task.tokenizer.fingerprint, task.max_length, task.labels, task.options, weighting)
         files = [str(rows.source)] if rows.source.dataset else [str(file) for file in rows.source.files]
         key = (rows.key, type(task).__qualname__, _code(type(task)), encoding)

@@ -48,7 +48,7 @@ class Preparer:
         """The task, with its labels and statistics taken from its training data."""
         kind = kind_of(name, spec)
         with _about(f"tasks.{name}.train"):
-            survey = self._survey(self._select(name, spec, spec.train), kind, spec.rows)
+            survey = self._survey(self._select(name, spec, spec.train, training=True), kind, spec.rows)
         task = kind(name, spec, survey, tokenizer, max_length)
         if task.metric not in (known := ["loss", *task.metrics()]):
             raise task.error("metric", f"{task.metric!r} is unknown. {suggest(task.metric, known)}")
@@ -63,9 +63,10 @@ class Preparer:
                         feeds[split][name] = self._feed(task, rows, split)
         return feeds
 
-    def _select(self, name: str, spec: TaskSpec, location: Any) -> Selection:
+    def _select(self, name: str, spec: TaskSpec, location: Any, training: bool = False) -> Selection:
         fields = tuple(kind_of(name, spec).fields(spec))
-        return Selection(source_for(spec, location, self.root), fields, spec.streaming)
+        weight = spec.weight if training else None
+        return Selection(source_for(spec, location, self.root), fields, spec.streaming, weight=weight)
 
     def _selections(self, task: Task, split: str) -> dict[str, Selection]:
         spec, location = task.spec, getattr(task.spec, split)
@@ -74,7 +75,7 @@ class Preparer:
             if rows < 2:
                 raise task.error("val", "a share cannot be held out of a single row.")
             holdout = Holdout(rows, min(max(1, round(spec.val * rows)), rows - 1), self.seed)
-            whole = self._select(task.name, spec, spec.train)
+            whole = self._select(task.name, spec, spec.train, training=split == "train")
             if whole.fingerprint != task.survey.fingerprint:
                 raise task.error(
                     "val", f"{whole.source} has changed since training, so its held-out rows are not known."
@@ -84,7 +85,7 @@ class Preparer:
             return {}
         if split != "train" and isinstance(location, dict) and "hub" not in location:
             return {f"{task.name}/{key}": self._select(task.name, spec, each) for key, each in location.items()}
-        return {task.name: self._select(task.name, spec, location)}
+        return {task.name: self._select(task.name, spec, location, training=split == "train")}
 
     def _survey(self, rows: Selection, kind: type[Task], stated_rows: int | None) -> Survey:
         if stated_rows is None:

@@ -10,7 +10,7 @@ from itertools import islice
 from lockstep.errors import InputError
 from lockstep.readers import read
 from lockstep.readers.limits import MAX_LABELS
-from lockstep.readers.rows import Field, Row
+from lockstep.readers.rows import Field, Row, Shape
 from lockstep.readers.sources import Source
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Survey, Task
@@ -43,6 +43,7 @@ class Selection:
     holdout: Holdout | None = None
     held_out: bool = False
     unlabelled: bool = False  # for prediction: every row counts, and its label is None
+    weight: int | str | None = None  # the column that gives `Row.weight`
 
     def __iter__(self) -> Iterator[Row]:
         if self.unlabelled:
@@ -50,7 +51,10 @@ class Selection:
         return (row for row in self._rows() if row.values[-1] is not None)
 
     def _rows(self) -> Iterator[Row]:
-        rows = read(self.source, self.fields)
+        if self.weight is None:
+            rows = read(self.source, self.fields)
+        else:
+            rows = map(_weighted, read(self.source, (*self.fields, Field("weight", Shape.NUMBER, self.weight))))
         if (holdout := self.holdout) is None:
             return rows
         return (row for index, row in enumerate(rows) if (index in holdout) == self.held_out)
@@ -62,30 +66,33 @@ class Selection:
     @property
     def key(self) -> str:
         """Everything that decides which values come out."""
-        return repr((self.fingerprint, self.fields, self.holdout, self.held_out, self.unlabelled))
+        return repr((self.fingerprint, self.fields, self.holdout, self.held_out, self.unlabelled, self.weight))
 
     def survey(self, kind: type[Task], limit: int | None = None) -> Survey:
         """Read the rows once, in constant memory. Every fault in the file shows here."""
         counts: Counter[str] = Counter()
-        found, squares = Survey(self.fingerprint), 0.0
+        found, squares, total = Survey(self.fingerprint), 0.0, 0.0
         for row in islice(self._rows(), limit):
             label = row.values[-1]
             if label is None:
                 found.skipped += 1
                 continue
             found.rows += 1
+            total += row.weight
             if self.unlabelled or kind.label_shape is None:
                 continue
-            if isinstance(label, float):  # Welford's running mean and variance
+            if isinstance(label, float) and row.weight:  # Welford's running mean and variance
                 change = label - found.mean
-                found.mean += change / found.rows
-                squares += change * (label - found.mean)
+                found.mean += row.weight * change / total
+                squares += row.weight * change * (label - found.mean)
                 if not math.isfinite(squares):
                     raise InputError(f"{row.where}: {label:g} is too large a number to learn from.")
             for name in kind.labels_in(label):
                 if name not in counts:
                     found.first_seen[name] = row.where
                 counts[name] += 1
+                if self.weight is not None:
+                    found.weighted_counts[name] = found.weighted_counts.get(name, 0.0) + row.weight
             for trait in kind.traits_of(label):
                 found.traits[trait] = found.traits.get(trait, 0) + 1
             if len(counts) > MAX_LABELS:
@@ -95,5 +102,16 @@ class Selection:
                 )
         if not found.rows:
             raise InputError(f"{self.source} has no labelled rows: all {found.skipped:,} labels are empty.")
-        found.counts, found.std = dict(counts), math.sqrt(squares / found.rows)
+        if not 0 < total < math.inf:
+            raise InputError(f"{self.source}: the column that `weight` names adds up to {total:g}.")
+        found.counts, found.std = dict(counts), math.sqrt(squares / total)
         return found
+
+
+def _weighted(row: Row) -> Row:
+    """Move the last value to `Row.weight`, so that the label is last again."""
+    *values, weight = row.values
+    if values[-1] is not None and (weight is None or weight < 0):
+        found = "the cell is empty" if weight is None else f"{weight:g} is negative"
+        raise InputError(f"{row.where}: in `weight`, {found}. A weight is a number from 0 up.")
+    return row._replace(values=tuple(values), weight=weight or 0.0)

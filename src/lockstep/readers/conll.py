@@ -45,6 +45,8 @@ def read_conllu(path: Path, fields: Sequence[Field], options: ReadOptions) -> It
 
 
 def _check_shapes(path: Path, fields: Sequence[Field]) -> None:
+    if any(field.key == "weight" for field in fields):
+        raise InputError(f"{path} is CoNLL, which has no column for a sentence's `weight`.")
     if any(field.shape not in (*INPUTS, Shape.TAGS) for field in fields):
         raise InputError(f"{path} is CoNLL, which has a tag per word. It suits `kind: tagging`.")
 

@@ -66,7 +66,7 @@ def _guess(head: list[str], fields: Sequence[Field], options: ReadOptions) -> st
         headers = rows if not is_lone_input(fields) else rows[:1] * (len(set(map(len, rows))) == 1)
         if any(len(row) > 1 and names_found(fields, row) == len(fields) for row in headers):
             return "csv"
-    if fields[-1].shape is Shape.TAGS:
+    if any(field.shape is Shape.TAGS for field in fields):
         sentences = all("\t" in line and " " in line.partition("\t")[0] for line in filled[:3])
         return "csv" if sentences else "conll"
     if options.delimiter and any(options.delimiter in line for line in filled):

@@ -32,6 +32,7 @@ class Row(NamedTuple):
     values: tuple[Any, ...]
     file: str
     line: int
+    weight: float = 1.0  # from the task's `weight` column
 
     @property
     def where(self) -> str:

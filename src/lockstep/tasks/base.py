@@ -32,6 +32,7 @@ class Survey:
     traits: dict[str, int] = field(default_factory=dict)  # how many rows have each of the kind's traits
     mean: float = 0.0  # of labels that are numbers
     std: float = 0.0
+    weighted_counts: dict[str, float] = field(default_factory=dict)  # like `counts`, if rows have weights
 
 
 class Task(ABC):
@@ -45,6 +46,9 @@ class Task(ABC):
     default_metric: ClassVar[str] = "loss"
     default_options: ClassVar[dict[str, Any]] = {}
     problem_type: ClassVar[str | None] = None  # tells `transformers.pipeline` how to read the logits
+    # Which of the task keys `weight` and `label_smoothing` this kind honours. A subclass that has its own `loss`
+    # or `encode` must list them again.
+    loss_keys: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, name: str, spec: TaskSpec, survey: Survey, tokenizer: Tokenizer, max_length: int) -> None:
         self.name, self.spec, self.survey = name, spec, survey
@@ -118,9 +122,10 @@ class Task(ABC):
         named = self.spec.labels and not any(name.isdecimal() for name in self.spec.labels)
         return bool(named and label.isdecimal() and len(label) < 10 and int(label) < len(self.labels))
 
-    def label_counts(self) -> np.ndarray:
+    def label_counts(self, weighted: bool = False) -> np.ndarray:
+        """How often training has each label. If `weighted`, a row counts by its weight."""
         counts = np.zeros(len(self.labels))
-        for label, count in self.survey.counts.items():
+        for label, count in ((weighted and self.survey.weighted_counts) or self.survey.counts).items():
             counts[self.label_id(label, Row((), "the training data", 0))] += count
         return counts
 
@@ -130,8 +135,8 @@ class Task(ABC):
         if given is None:
             return np.ones(len(self.labels))
         if isinstance(given, str):
-            counts = self.label_counts()
-            return counts.sum() / (len(counts) * np.maximum(counts, 1))
+            counts = self.label_counts(weighted=True)
+            return counts.sum() / (len(counts) * np.where(counts > 0, counts, 1))
         if isinstance(given, dict):
             for label in given.keys() - self.label_ids.keys():
                 raise self.error("class_weights", f"{label!r} is no label. {suggest(label, self.labels)}")
@@ -182,4 +187,15 @@ def kind_of(name: str, spec: TaskSpec) -> type[Task]:
     kind = resolve(spec.kind, KINDS, f"tasks.{name}.kind")
     if not (isinstance(kind, type) and issubclass(kind, Task)):
         raise InputError(f"tasks.{name}.kind: {spec.kind!r} is not a subclass of lockstep.tasks.base.Task.")
+    for key, used, methods in (
+        ("weight", spec.weight is not None, {"loss", "encode"}),
+        ("label_smoothing", spec.label_smoothing > 0, {"loss"}),
+    ):
+        # The nearest class that lists the keys, or that replaces a method which has to apply this one.
+        nearest = next(vars(base) for base in kind.__mro__ if vars(base).keys() & {"loss_keys", *methods})
+        if used and key not in nearest.get("loss_keys", ()):
+            raise InputError(
+                f"tasks.{name}.{key}: the kind {spec.kind} does not apply it. "
+                "Remove the key. A kind of your own that applies it must list it in `loss_keys`."
+            )
     return kind

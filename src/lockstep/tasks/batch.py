@@ -53,6 +53,11 @@ class Example:
             types += window.types
         return cls(ids, types, [len(window.ids) for window in windows], picks, target, weight, truncated, note)
 
+    def weighted(self, row_weight: float) -> "Example":
+        """Give a new example its row's weight, which also multiplies its part of the count. Returns the example."""
+        self.row_weight, self.weight = row_weight, self.weight * row_weight
+        return self
+
 
 class Batch:
     """Examples end to end, with no padding.
@@ -86,6 +91,18 @@ class Batch:
         if self.device.type == "cuda":
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)
+
+    def weighted_sum(self, losses: torch.Tensor, per_example: Sequence[int] | int = 1) -> torch.Tensor:
+        """The sum of `losses`, each multiplied by its example's `row_weight`.
+
+        Args:
+            losses: One loss per example, window or pick, in the batch's order.
+            per_example: How many of them belong to each example.
+        """
+        weights = np.array([example.row_weight for example in self.examples])
+        if (weights == 1).all():
+            return losses.sum()
+        return (losses * self.tensor(np.repeat(weights, per_example), losses.dtype)).sum()
 
     @cached_property
     def target(self) -> np.ndarray:

@@ -17,6 +17,7 @@ from lockstep.tasks.sequence import SequenceTask
 class Classification(SequenceTask):
     default_metric = "accuracy"
     problem_type = "single_label_classification"
+    loss_keys = ("weight", "label_smoothing")
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -29,8 +30,9 @@ class Classification(SequenceTask):
         return [label], self.weights[label]
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        weights = batch.tensor(self.weights, logits.dtype)
-        return cross_entropy(logits, batch.tensor(batch.target, torch.long), weights, reduction="sum")
+        target, weights = batch.tensor(batch.target, torch.long), batch.tensor(self.weights, logits.dtype)
+        losses = cross_entropy(logits, target, weights, reduction="none", label_smoothing=self.spec.label_smoothing)
+        return batch.weighted_sum(losses)
 
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         scores, best = logits.softmax(-1).max(-1)

@@ -31,6 +31,7 @@ class MaskedLM(Task):
     targets_per = "pick"
     label_shape = None
     default_options: ClassVar = {"mask_share": 0.15}
+    loss_keys = ("weight", "label_smoothing")
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -55,14 +56,16 @@ class MaskedLM(Task):
                 windows.append(self.tokenizer.window(part, picks=np.flatnonzero(wanted).tolist()))
             maskable = sum(len(window.picks) for window in windows)
             masks = 0 if predicting or not maskable else max(1, round(self.share * maskable))
-            examples.append(Example.of(windows, weight=masks))
+            examples.append(Example.of(windows, weight=masks).weighted(row.weight))
         return examples
 
     def augment(self, example: Example, key: tuple[int | str, ...]) -> Example:
+        if not example.row_weight:
+            return replace(example, picks=[])
         if not example.weight:
             return example
         generator = generator_for(*key)
-        picks = np.sort(generator.choice(example.picks, int(example.weight), replace=False))
+        picks = np.sort(generator.choice(example.picks, round(example.weight / example.row_weight), replace=False))
         ids = np.array(example.ids)
         target, fate = ids[picks], generator.random(len(picks))
         random = generator.integers(self.vocabulary, size=len(picks))
@@ -70,7 +73,9 @@ class MaskedLM(Task):
         return replace(example, ids=ids, picks=picks, target=target)
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        return cross_entropy(logits, batch.tensor(batch.target, torch.long), reduction="sum")
+        target = batch.tensor(batch.target, torch.long)
+        losses = cross_entropy(logits, target, reduction="none", label_smoothing=self.spec.label_smoothing)
+        return batch.weighted_sum(losses, batch.picks_per_example)
 
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         scores, tokens = (part.split(batch.picks_per_example) for part in logits.softmax(-1).max(-1))

@@ -20,6 +20,7 @@ class Multilabel(SequenceTask):
     label_shape = Shape.LABELS
     default_metric = "f1"
     problem_type = "multi_label_classification"
+    loss_keys = ("weight", "label_smoothing")
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -38,7 +39,9 @@ class Multilabel(SequenceTask):
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         marks, weights = (batch.tensor(values, logits.dtype) for values in (self._marks(batch), self.weights))
-        return binary_cross_entropy_with_logits(logits, marks, pos_weight=weights, reduction="sum")
+        marks = marks + self.spec.label_smoothing * (0.5 - marks)  # each label is a choice between two classes
+        losses = binary_cross_entropy_with_logits(logits, marks, pos_weight=weights, reduction="none")
+        return batch.weighted_sum(losses.sum(1))
 
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         return [

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from torchmetrics import Metric
 from torchmetrics.functional.text import squad
@@ -44,6 +43,7 @@ class QuestionAnswering(Task):
     label_shape = Shape.ANSWERS
     default_metric = "f1"
     default_options: ClassVar = {"overlap": 128, "max_answer_length": 30}
+    loss_keys = ("weight", "label_smoothing")
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -108,14 +108,19 @@ class QuestionAnswering(Task):
             inside = span and start <= span[0] and span[-1] < start + room
             target += [span[0] - start + 1, span[-1] - start + 1] if inside else [0, 0]
         note = {"context": context, "offsets": offsets, "starts": starts, "answers": [a for a, _ in answers or []]}
-        return Example.of(windows, target, len(windows), truncated, json.dumps(note))
+        return Example.of(windows, target, len(windows), truncated, json.dumps(note)).weighted(row.weight)
 
     def _by_window(self, logits: Tensor, batch: Batch) -> Sequence[Tensor]:
         return logits.split(np.diff(np.searchsorted(batch.picks, [*batch.starts, len(batch.ids)])).tolist())
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         padded = pad_sequence(list(self._by_window(logits, batch)), batch_first=True, padding_value=-math.inf)
-        return cross_entropy(padded, batch.tensor(batch.target.reshape(-1, 2), torch.long), reduction="sum") / 2
+        log_probs = padded.log_softmax(1)  # [windows, positions, start and end]
+        losses = -log_probs.gather(1, batch.tensor(batch.target.reshape(-1, 1, 2), torch.long)).squeeze(1)
+        if smoothing := self.spec.label_smoothing:  # over each window's own positions, and not its padding
+            real = padded != -math.inf
+            losses = (1 - smoothing) * losses - smoothing * log_probs.where(real, 0).sum(1) / real.sum(1)
+        return batch.weighted_sum(losses.mean(1), [len(example.lengths) for example in batch.examples])
 
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         windows = iter(self._by_window(logits, batch))

@@ -17,6 +17,7 @@ class Regression(SequenceTask):
     label_shape = Shape.NUMBER
     default_metric = "pearson"
     problem_type = "regression"
+    loss_keys = ("weight",)
 
     @property
     def outputs(self) -> int:
@@ -35,7 +36,8 @@ class Regression(SequenceTask):
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         factor, offset = self.output_scale
-        return (logits[:, 0] - batch.tensor((batch.target - offset) / factor, logits.dtype)).square().sum()
+        errors = logits[:, 0] - batch.tensor((batch.target - offset) / factor, logits.dtype)
+        return batch.weighted_sum(errors.square())
 
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         return [{"prediction": value} for value in self._values(logits).tolist()]

@@ -24,7 +24,7 @@ class SequenceTask(Task):
             target, weight = ([], 1.0) if row.values[-1] is None else self.target(row)
             truncated = sum(map(len, pieces)) > room
             window = self.tokenizer.window(*(_longest_first(pieces, room) if truncated else pieces))
-            examples.append(Example.of([window], target, weight, truncated))
+            examples.append(Example.of([window], target, weight, truncated).weighted(row.weight))
         return examples
 
 

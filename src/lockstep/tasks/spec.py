@@ -31,6 +31,7 @@ class TaskSpec(Section):
     test: str | list[Any] | dict[str, Any] | None = None
     text: Column | Annotated[list[Column], Field(min_length=1, max_length=2)] | None = None
     label: Column | None = None
+    weight: Column | None = None  # the column of each training row's weight
 
     prob: Weight | None = None
     loss_weight: Weight = 1.0
@@ -39,6 +40,7 @@ class TaskSpec(Section):
     metric: str | None = None
     labels: list[Name] | None = None
     class_weights: Literal["balanced"] | list[Weight] | dict[Name, Weight] | None = None
+    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
     head: dict[str, Any] | None = None  # {_target_: the user's own head, and its further arguments}
     options: dict[str, Any] = {}  # the kind's own settings
 

@@ -28,6 +28,7 @@ class Tagging(Task):
     targets_per = "pick"
     label_shape = Shape.TAGS
     default_options: ClassVar = {"constrained": True}
+    loss_keys = ("weight", "label_smoothing")
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -69,7 +70,8 @@ class Tagging(Task):
             names = [tag if i == UNSEEN else self.labels[i] for tag, i in zip(tags, target, strict=True)]
             weight = float(sum(self.weights[tag] for tag in target if tag != UNSEEN))
             windows = self._windows([pieces[word] for word in row.values[0]])
-            examples.append(Example.of(windows, target, weight, note=json.dumps(names) * (UNSEEN in target)))
+            note = json.dumps(names) * (UNSEEN in target)
+            examples.append(Example.of(windows, target, weight, note=note).weighted(row.weight))
         return examples
 
     def _windows(self, words: list[list[int]]) -> list[Window]:
@@ -88,7 +90,11 @@ class Tagging(Task):
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         target, weights = batch.tensor(batch.target, torch.long), batch.tensor(self.weights, logits.dtype)
-        return cross_entropy(logits, target, weights, ignore_index=UNSEEN, reduction="sum")
+        smoothing = self.spec.label_smoothing
+        losses = cross_entropy(
+            logits, target, weights, ignore_index=UNSEEN, reduction="none", label_smoothing=smoothing
+        )
+        return batch.weighted_sum(losses, batch.picks_per_example)
 
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         results = []
