@@ -116,6 +116,8 @@ def faulty(fault):
         (faulty("counts"), "changes its buffer shift"),
         (faulty("random_buffer"), "only parameters are saved"),
         (faulty("centres"), "depend on other rows"),
+        (faulty("centres_in_training"), "depend on other rows"),
+        (faulty("noise"), "draws random numbers"),
     ],
 )
 def test_a_head_that_cannot_work_is_refused_by_name(network_with, head, message):

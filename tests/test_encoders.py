@@ -19,7 +19,7 @@ from lockstep.tasks.batch import Batch
 from tests.support import encoders
 
 KINDS = ("pair", "colours", "amount", "places", "where", "cloze")
-NO_CHECKPOINTING = {"albert", "xlm", "xlnet"}
+NO_CHECKPOINTING = {"albert", "mpnet", "xlm", "xlnet"}
 STOCK_LOGITS = """
 import json, sys, torch, transformers
 worst = 0.0

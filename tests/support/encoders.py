@@ -26,6 +26,7 @@ FAMILIES = {
     "electra": SIZE | {"embedding_size": 8},
     "deberta-v2": SIZE | {"pooler_hidden_size": 16, "relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
     "modernbert": SIZE | {"classifier_pooling": "mean", "local_attention": 8, "cls_token_id": 2, "sep_token_id": 3},
+    "mpnet": SIZE,
 }
 
 

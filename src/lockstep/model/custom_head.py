@@ -13,8 +13,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from lockstep.errors import InputError
 from lockstep.imports import resolve
+from lockstep.model.dropout import KeyedDropout
 from lockstep.model.encoder import Encoder
 from lockstep.model.heads import Head
+from lockstep.model.masks import Masks
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
 
@@ -41,7 +43,8 @@ class CustomHead(Head):
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             self.model = build(key)
             self._check_state(again=build(key), reseeded=build(key + 1))
-            self._check_rows()
+            self._check_rows(self.model)
+            self._check_rows(build(key).train())
         self.own = [name for name, _ in self.model.named_parameters()]
         self.new = set(self.own)
 
@@ -89,15 +92,17 @@ class CustomHead(Head):
         for name, module in model.named_modules():
             if isinstance(module, _BatchNorm):
                 raise self._error(f"has a BatchNorm ({name}), whose result depends on the layout. Use LayerNorm.")
-        self._run(model.eval(), self._trial_states())  # lazy layers get their weights here
+        self._run(model.eval())  # lazy layers get their weights here
         return model
 
-    def _trial_states(self) -> Tensor:
-        return torch.randn(TRIAL_ROWS, self.hidden_size, generator=torch.Generator().manual_seed(0))
-
-    def _run(self, model: nn.Module, hidden: Tensor) -> Tensor:
+    def _run(self, model: nn.Module, rows: slice = slice(None)) -> Tensor:
+        """The logits for these `rows` of a fixed trial input, with keyed dropout."""
+        generator = torch.Generator().manual_seed(0)
+        hidden = torch.randn(TRIAL_ROWS, self.hidden_size, generator=generator)[rows]
+        seeds = torch.randint(2**62, [TRIAL_ROWS], generator=generator)[rows]
         try:
-            logits = model(hidden.clone())
+            with KeyedDropout(Masks(seeds) if model.training else None):
+                logits = model(hidden)
         except Exception as error:
             raise self._error(f"fails on hidden states of shape {list(hidden.shape)}: {error}") from None
         got = list(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
@@ -107,28 +112,33 @@ class CustomHead(Head):
 
     def _check_state(self, again: nn.Module, reseeded: nn.Module) -> None:
         """Only parameters are saved, so they must decide the result. The arguments are two more builds."""
-        hidden, weights = self._trial_states(), dict(self.model.named_parameters())
+        weights = dict(self.model.named_parameters())
         for name, weight in again.named_parameters():
             if not torch.equal(weight, weights[name]):
                 raise self._error(f"starts {name} differently each time. Draw it with torch's default generator.")
         buffers = copy.deepcopy(dict(again.named_buffers()))
-        self._run(again.train(), hidden)
+        self._run(again.train())
         for name, buffer in again.named_buffers():
             if name not in buffers or not torch.equal(buffer, buffers[name]):
                 raise self._error(f"changes its buffer {name} as it runs, and only parameters are saved.")
         reseeded.load_state_dict(weights, strict=False)
-        if not _close(self._run(reseeded, hidden), self._run(self.model, hidden)):
+        if not _close(self._run(reseeded), self._run(self.model)):
             raise self._error(
                 "gives other logits when it is built again with the same parameters, and only parameters are saved. "
                 "Make its random tensors parameters, and draw nothing in evaluation mode."
             )
 
-    def _check_rows(self) -> None:
+    def _check_rows(self, model: nn.Module) -> None:
         """A micro-batch may hold any of the rows, and none at all if no token is picked."""
-        hidden = self._trial_states()
-        sizes = [1, TRIAL_ROWS - 1] if self.kind == "sequence" else [0, 1, TRIAL_ROWS - 1]
-        parts = [self._run(self.model, part) for part in hidden.split(sizes)]
-        if not _close(torch.cat(parts), self._run(self.model, hidden)):
+        cuts = [slice(1), slice(1, None)] if self.kind == "sequence" else [slice(0), slice(1), slice(1, None)]
+        state = torch.get_rng_state()
+        parts = [self._run(model, rows) for rows in cuts]
+        if not torch.equal(torch.get_rng_state(), state):
+            raise self._error(
+                "draws random numbers that would depend on the layout. "
+                "Only nn.Dropout and F.dropout, on tensors whose first dimension is the rows, are keyed by example."
+            )
+        if not _close(torch.cat(parts), self._run(model)):
             raise self._error("lets one row's logits depend on other rows, so its result would depend on the layout.")
 
 

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from transformers import AutoModel
 
 from lockstep.errors import InputError
 from lockstep.model import packing
-from lockstep.model.dropout import speed_up_dropout
+from lockstep.model.dropout import KeyedDropout, checkpoint_contexts, current, replace_dropout
+from lockstep.model.masks import Masks, XLNetMasks, token_seeds
 from lockstep.model.pretrained import Pretrained
 from lockstep.tasks.batch import Batch, Example
 
@@ -20,6 +22,8 @@ log = logging.getLogger(__name__)
 
 MAX_COMPILED_SHAPES = 128  # buckets, in training and in evaluation; torch gives up after 8
 FILLER_LENGTH = 16  # of the sequences that fill a pack up to its bucket
+HALF_ROUNDING = 3e-2  # the relative difference in hidden states that 16-bit rounding may cause
+ATTENTION_DROPOUT = ("attention_probs_dropout_prob", "attention_dropout")  # its keys in the packed families' configs
 
 # Hands a call's `wanted` argument from the last attention block to its output layer. Each thread has its own.
 _wanted: ContextVar[Tensor | None] = ContextVar("wanted", default=None)
@@ -32,11 +36,15 @@ def _note_wanted(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
 
 def _keep_wanted(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
     wanted = None if torch.compiler.is_compiling() else _wanted.get()
-    return None if wanted is None else tuple(part.index_select(1, wanted) for part in inputs)
+    if wanted is None:
+        return None
+    if current.masks is not None:
+        current.masks.states = current.masks.states.index_select(1, wanted)
+    return tuple(part.index_select(1, wanted) for part in inputs)
 
 
 class Encoder(nn.Module):
-    """It keeps no state of a call, so several threads may use it at once."""
+    """The base model of `pretrained`. It keeps no state of a call, so several threads may use it at once."""
 
     def __init__(self, pretrained: Pretrained) -> None:
         super().__init__()
@@ -46,12 +54,13 @@ class Encoder(nn.Module):
             self.model.pooler = None  # each head has its own copy
         if pretrained.weights and (missing := missing & dict(self.model.named_parameters()).keys()):
             raise InputError(f"model.encoder: {pretrained.name!r} has no weights for {min(missing)}.")
-        speed_up_dropout(self.model)
+        replace_dropout(self.model)
         self.family = pretrained.config.model_type
         takes_types = "token_type_ids" in inspect.signature(self.model.forward).parameters
         self.uses_types = takes_types and "token_type_ids" in pretrained.tokenizer.pretrained.model_input_names
         self.kernel: str | None = None  # None runs padded
         self.compiled = False
+        self._padded_attention = self.model.config._attn_implementation
         # After the last attention, no token affects another. The rest of that layer runs on the wanted ones.
         last = self._layers()[-1:]
         attention: Any = getattr(last[0], "attention", None) if last else None
@@ -82,7 +91,13 @@ class Encoder(nn.Module):
         ids = np.full_like(places, self.pretrained.tokenizer.pretrained.pad_token_id or 0)
         types = np.zeros_like(places)
         ids[real], types[real] = batch.ids, batch.types
-        hidden = self.model(**self._inputs(batch, ids, types, places), attention_mask=batch.tensor(real, torch.long))[0]
+        inputs, masks = self._inputs(batch, ids, types, places), None
+        if self.training:
+            seeds = np.ones_like(places)
+            seeds[real] = token_seeds(batch, "encoder")
+            masks = (XLNetMasks if self.family == "xlnet" else Masks)(batch.tensor(seeds))
+        with KeyedDropout(masks):
+            hidden = self.model(**inputs, attention_mask=batch.tensor(real, torch.long))[0]
         return hidden.flatten(0, 1).index_select(0, batch.tensor(np.flatnonzero(real)[wanted]))
 
     def _packed(self, batch: Batch, wanted: np.ndarray, kernel: str) -> Tensor:
@@ -94,20 +109,30 @@ class Encoder(nn.Module):
         trimmed = self._trims and not self.compiled and len(wanted) > 0
         inputs = self._inputs(batch, ids[None], types[None], places[None])
         pack = packing.KERNELS[kernel](batch, lengths)
-        hidden = self.model(**inputs, pack=pack, wanted=index if trimmed else None)[0].squeeze(0)
+        masks = Masks(batch.tensor(np.pad(token_seeds(batch, "encoder"), (0, spare))[None])) if self.training else None
+        with KeyedDropout(masks, functions=False):
+            hidden = self.model(**inputs, pack=pack, wanted=index if trimmed else None)[0].squeeze(0)
         return hidden if trimmed else hidden.index_select(0, index)
 
     def pack(self, kernel: str = "grouped", compile_mode: str | None = None) -> None:
-        """Run on packed tokens from now on, if a trial gives what padding gives. Otherwise say so."""
+        """Run on packed tokens from now on, if a trial gives what padding gives. Otherwise say so, and run padded.
+
+        Args:
+            kernel: The attention kernel, a key of `packing.KERNELS`.
+            compile_mode: A mode of `torch.compile` for the layers. Once they are compiled, further calls do nothing.
+        """
+        if self.compiled or (kernel, compile_mode) == (self.kernel, None):
+            return
         if self.family not in packing.FAMILIES:
             log.info(f"This encoder ({self.family}) runs padded: packing is not available for its family.")
             return
-        stock, training = self.model.config._attn_implementation, self.training
+        training = self.training
+        self.kernel, self.model.config._attn_implementation = None, self._padded_attention
         self.eval()
         try:
-            self._try_packing(kernel, packing.register(compiled=compile_mode is not None))
+            self._try_packing(kernel, packing.UNCOMPILED_ATTENTION if compile_mode else packing.ATTENTION)
         except (AssertionError, RuntimeError, TypeError) as error:
-            self.model.config._attn_implementation = stock
+            self.model.config._attn_implementation = self._padded_attention
             reason = str(error).partition("\n")[0][:160]
             log.warning(f"Packed input failed its trial, so the encoder runs padded: {reason}")
         else:
@@ -118,20 +143,52 @@ class Encoder(nn.Module):
             for layer in self._layers() or [self.model.encoder]:
                 layer.compile(mode=compile_mode, dynamic=False if compile_mode == "reduce-overhead" else None)
 
-    @torch.no_grad()
-    def _try_packing(self, kernel: str, attention: str) -> None:
+    def _trial_examples(self) -> list[Example]:
+        """Three short examples of different lengths."""
         tokenizer = self.pretrained.tokenizer
         ids = [token % len(tokenizer.pretrained) for token in range(1005, 1013)]
         windows = [tokenizer.window(ids[:1]), tokenizer.window(ids[1:3], ids[3:5]), tokenizer.window(ids[5:])]
-        batch = Batch([Example.of(windows)]).to(self.model.device)
+        return [replace(Example.of([window]), key=key) for key, window in enumerate(windows, 1)]
+
+    @torch.no_grad()
+    def _try_packing(self, kernel: str, attention: str) -> None:
+        batch = Batch(self._trial_examples()).to(self.model.device)
         wanted, half = np.arange(1, len(batch.ids)), kernel == "flash"
         with torch.autocast(batch.device.type, torch.bfloat16, enabled=half):
             padded = self._padded(batch, wanted)
             self.model.config._attn_implementation = attention
             packed = self._packed(batch, wanted, kernel)
-        assert (packed - padded).norm() <= (3e-2 if half else 1e-4) * padded.norm(), "the hidden states differ"
+        assert (packed - padded).norm() <= (HALF_ROUNDING if half else 1e-4) * padded.norm(), "the hidden states differ"
+
+    def keyed_dropout_gap(self) -> str | None:
+        """Why some dropout masks depend on the layout, or None if all are keyed by example. Call it after `pack`."""
+        config = self.model.config
+        if self.kernel == "flash" and any(getattr(config, key, 0) for key in ATTENTION_DROPOUT):
+            return "the flash kernel draws its own masks for attention dropout (model.attention=grouped does not)"
+        if self.kernel or self._padded_masks_are_keyed():
+            return None
+        if self.family in ("deberta", "deberta-v2"):
+            return "DeBERTa draws one mask per micro-batch for its relative position embeddings"
+        return f"the {self.family} family has dropout that could not be keyed by example"
+
+    @torch.no_grad()
+    def _padded_masks_are_keyed(self) -> bool:
+        """Whether a batch in training mode gives the same hidden states twice, and one example at a time."""
+        examples, device, training = self._trial_examples(), self.model.device, self.training
+        batches = [Batch(part).to(device) for part in (examples, examples, *([example] for example in examples))]
+        self.train()
+        try:
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                first, second, *alone = (self._padded(batch, np.arange(len(batch.ids))) for batch in batches)
+        except RuntimeError:  # families that pool tokens cannot take such short input
+            return False
+        finally:
+            self.train(training)
+        return torch.equal(first, second) and bool((torch.cat(alone) - first).norm() <= HALF_ROUNDING * first.norm())
 
     def checkpoint_gradients(self) -> None:
+        """Recompute each layer during the backward pass, to save memory."""
         if not self.model.supports_gradient_checkpointing:
             raise InputError(f"model.gradient_checkpointing: the {self.family} family does not have it.")
-        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": checkpoint_contexts})
+        self.model.disable_input_require_grads()  # only reentrant checkpoints need that hook, and it cannot be pickled

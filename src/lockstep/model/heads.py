@@ -9,7 +9,9 @@ import transformers
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
+from lockstep.model.dropout import KeyedDropout
 from lockstep.model.encoder import Encoder
+from lockstep.model.masks import Masks, token_seeds
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
@@ -78,7 +80,12 @@ class Head(nn.Module):
         """The logits, from the `hidden` states at the places that `reads(batch)` gave."""
         if self.kind == "sequence" and self.pooling == "mean":
             hidden = torch.stack([window.mean(0) for window in hidden.split(batch.lengths.tolist())])
-        return self.logits(hidden)
+        masks = None
+        if self.training:
+            rows = batch.starts if self.kind == "sequence" else batch.picks
+            masks = Masks(batch.tensor(token_seeds(batch, f"head {self.task_name}")[rows]))
+        with KeyedDropout(masks):
+            return self.logits(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Map [rows, hidden size] to [rows, outputs]. A row is a window for sequence heads, else a pick."""

@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from lockstep.model.dropout import draws_fast, dropout
+from lockstep.model.dropout import attention_weights, current
+from lockstep.model.masks import drop_attention
 from lockstep.tasks.batch import Batch
 
 ATTENTION = "lockstep_packed"
+UNCOMPILED_ATTENTION = "lockstep_packed_outside_graph"  # for compiled layers: its shapes vary too much to compile
 FAMILIES = {"bert", "roberta", "xlm-roberta", "camembert", "distilbert", "electra", "albert"}
 GROUP_COST = 4096  # what one more attention call costs, in pairs of tokens
 
@@ -31,7 +33,11 @@ def similar_lengths(lengths: np.ndarray) -> list[list[int]]:
 
 
 class GroupedAttention:
-    """Runs sequences of similar length together. It works on any device and type, with dropout."""
+    """Runs sequences of similar length together. It works on any device and type, with keyed dropout.
+
+    It is built once per forward pass, for the device of `batch` and the `lengths` of the packed sequences.
+    Each layer calls it with its queries, keys and values, each [tokens, heads, size].
+    """
 
     def __init__(self, batch: Batch, lengths: np.ndarray) -> None:
         starts = np.cumsum(lengths) - lengths
@@ -48,26 +54,24 @@ class GroupedAttention:
     def __call__(self, qkv: Sequence[Tensor], dropout: float, scale: float | None) -> Tensor:
         sizes = [rows * length for rows, length in self.shapes]
         groups = zip(*(part.index_select(0, self.spread).split(sizes) for part in qkv), strict=True)
+        offsets: Sequence[Tensor | None] = [None] * len(sizes)
+        if dropout and current.masks is not None:
+            offsets = current.masks.next_offsets().flatten().index_select(0, self.spread).split(sizes)
         outputs = []
-        for group, shape, mask in zip(groups, self.shapes, self.masks, strict=True):
+        for group, shape, mask, starts in zip(groups, self.shapes, self.masks, offsets, strict=True):
             query, key, value = (part.unflatten(0, shape).transpose(1, 2) for part in group)
-            outputs.append(_attend(query, key, value, mask, dropout, scale).transpose(1, 2).flatten(0, 1))
+            if starts is None:
+                output = scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
+            else:
+                output = drop_attention(attention_weights(query, key, mask, scale), starts.view(shape), dropout) @ value
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self.gather)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, scale: float | None) -> Tensor:
-    if not (p and draws_fast(query)):
-        return scaled_dot_product_attention(query, key, value, mask, p, scale=scale)
-    # With dropout torch has no fused kernel for the CPU, and spelling it out allows the faster mask.
-    scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.transpose(2, 3)
-    if mask is not None:
-        scores = scores + torch.zeros_like(mask, dtype=scores.dtype).masked_fill_(~mask, -torch.inf)
-    return dropout(scores.softmax(-1), p) @ value
-
-
 class FlashAttention:
-    """One call of the variable-length kernel, for CUDA in 16 bits.
+    """One call of the variable-length kernel, for CUDA in 16 bits. It draws its own dropout masks, which are not keyed.
 
+    It is used like `GroupedAttention`.
     It calls the operator behind `torch.nn.attention.varlen`, as that wrapper has no dropout.
     """
 
@@ -99,14 +103,12 @@ def _attention(
     return pack([part.squeeze(0).transpose(0, 1) for part in (query, key, value)], dropout, scaling)[None], None
 
 
+# On import, so that a packed encoder also runs in a process that unpickles it.
+AttentionInterface.register(ATTENTION, _attention)
+AttentionInterface.register(UNCOMPILED_ATTENTION, torch.compiler.disable(_attention))
+
+
 def bucket(tokens: int) -> int:
     """Round up to one of four sizes per doubling, so that compiled code meets few shapes."""
     step = max(64, 1 << max(0, tokens.bit_length() - 3))
     return -(-tokens // step) * step
-
-
-def register(compiled: bool) -> str:
-    """The name of the attention function. Its shapes vary, so it stays outside compiled code."""
-    name = f"{ATTENTION}_outside_graph" if compiled else ATTENTION
-    AttentionInterface.register(name, torch.compiler.disable(_attention) if compiled else _attention)
-    return name
