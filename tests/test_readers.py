@@ -288,7 +288,13 @@ FAULTS = {
     "tags.jsonl": (jsonl({"tokens": ["a", "b"], "tags": ["O"]}), TAGGING, "line 1: 2 words, but 1 tags"),
     "no-tag.conll": ("a\tO\nb\n", TAGGING, "line 2: expected 2 columns"),
     "prose.txt": ("just words\n", CLASSES, "plain text"),
-    "offset.jsonl": (answered([{"text": "Rome", "answer_start": 2}]), QA, "line 1: `answer_start` is 2"),
+    "offset.jsonl": (
+        jsonl(
+            {"question": "?", "context": "In Rome" + " or not" * 9, "answers": [{"text": "Rome", "answer_start": 40}]}
+        ),
+        QA,
+        "line 1: `answer_start` is 40",
+    ),
     "absent.jsonl": (answered("Paris"), QA, "line 1: the answer 'Paris' is not in the context"),
     "long.txt": ("a\n" + LONG, [TEXT], "line 2: the line is longer than the limit"),
     "long.csv": ('text,label\n"' + ("x" * 999 + "\n") * 1001, CLASSES, "line 2: a cell is longer"),

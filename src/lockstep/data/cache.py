@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import logging
+import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
@@ -16,7 +17,7 @@ from filelock import FileLock
 
 from lockstep.data.selection import Selection
 from lockstep.errors import InputError
-from lockstep.files import read_json, replacing, write_json
+from lockstep.files import read_json, replacing, write_json, write_text
 from lockstep.readers.rows import Row
 from lockstep.tasks.base import Survey, Task
 from lockstep.tasks.batch import Example
@@ -88,19 +89,39 @@ class Cache:
         weighting = task.spec.class_weights and (task.spec.class_weights, task.label_counts(weighted=True).tolist())
         encoding = (task.tokenizer.fingerprint, task.max_length, task.labels, task.options, weighting)
         files = [str(rows.source)] if rows.source.dataset else [str(file) for file in rows.source.files]
-        key = (rows.key, type(task).__qualname__, _code(type(task)), encoding)
+        key = (rows.key, type(task).__qualname__, _code(type(task)), encoding, sorted(task.survey.traits))
         return TokenFile(self._entry(key, ".arrow", lambda path: _build(path, rows, task, files)), files)
 
     def _entry(self, key: tuple[Any, ...], suffix: str, build: Callable[[Path], None]) -> Path:
+        """The entry's path. It is built if it is missing, or if it does not match the checksum that is written last."""
         path = self.folder / (hashlib.sha256(repr(key).encode()).hexdigest()[:32] + suffix)
-        if not path.exists():
+        if not _is_whole(path):
             try:
                 with FileLock(path.with_suffix(".lock")):
-                    if not path.exists():
+                    if not _is_whole(path):
+                        if path.with_suffix(".crc").exists():
+                            log.warning(f"the cache entry {path} is damaged, and is built again.")
                         build(path)
+                        write_text(path.with_suffix(".crc"), _checksum(path))
             except OSError as error:
                 raise InputError(f"data.cache_dir: cannot use {self.folder}: {error.strerror}.") from None
         return path
+
+
+def _checksum(path: Path) -> str:
+    checksum = 0
+    for part in [path, path.with_suffix(".npz")] if path.suffix == ".arrow" else [path]:
+        with part.open("rb") as file:
+            while block := file.read(2**20):
+                checksum = zlib.crc32(block, checksum)
+    return f"{checksum:08x}"
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        return path.with_suffix(".crc").read_bytes() == _checksum(path).encode()
+    except OSError:
+        return False
 
 
 @cache
@@ -139,7 +160,6 @@ def _build(path: Path, rows: Selection, task: Task, files: list[str]) -> None:
             weights.append(np.array(columns["weight"], dtype=np.float64))
             starts.append(starts[-1] + len(chunk))
             truncated += sum(columns["truncated"])
-        # The sizes land first, so an Arrow file that exists always has them.
         with replacing(path.with_suffix(".npz")) as sizes, sizes.open("wb") as file:
             joined: dict[str, Any] = {"tokens": np.concatenate(tokens), "weights": np.concatenate(weights)}
             np.savez(file, starts=starts, truncated=truncated, **joined)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Literal, NamedTuple
 
+from lockstep.data.doubts import doubts_about
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.prepare import STREAM_SAMPLE, Splits
 from lockstep.readers.rows import Row
@@ -22,7 +23,13 @@ class Verdict(NamedTuple):
 
 
 def inspect_data(splits: Splits) -> Iterator[Verdict]:
+    """A verdict on each task's labels, truncation, and overlap between training and held-out rows."""
     for name, feed in splits["train"].items():
+        doubts = doubts_about(feed.task)
+        for doubt in doubts:
+            yield Verdict("FAULT" if doubt.grave else "warning", f"{name}: {doubt.subject}", doubt.finding)
+        if any(doubt.grave for doubt in doubts):
+            continue  # the other checks would only report its effects
         if feed.task.labels:
             yield _labels(feed.task)
         cut = f"{feed.truncated:.1%} of rows are cut at {feed.task.max_length} tokens"
@@ -45,7 +52,7 @@ def _labels(task: Task) -> Verdict:
         return Verdict("warning", subject, f"{alike[0]} differ only in case or spacing")
     if rare := [label for label, count in counts.items() if count < RARE_LABEL]:
         return Verdict("warning", subject, f"{len(rare)} occur under {RARE_LABEL} times, such as {rare[0]!r}")
-    commonest = max(counts.values()) / sum(counts.values())
+    commonest = max(counts.values()) / max(1, sum(counts.values()))
     return Verdict("ok", subject, f"{len(counts)} labels; the commonest has {commonest:.0%}")
 
 

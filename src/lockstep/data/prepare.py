@@ -4,13 +4,16 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lockstep.data.cache import Cache
 from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed
+from lockstep.data.label_fields import CERTAIN_SEPARATORS, fields_of, joined_label
 from lockstep.data.selection import Holdout, Selection
 from lockstep.errors import InputError, suggest
+from lockstep.readers.rows import Shape
 from lockstep.readers.sources import ReadOptions, Source, locate
 from lockstep.tasks.base import Survey, Task, kind_of
 from lockstep.tasks.spec import TaskSpec
@@ -34,7 +37,7 @@ def _about(key: str) -> Iterator[None]:
 
 
 def source_for(spec: TaskSpec, location: Any, root: Path) -> Source:
-    options = ReadOptions(spec.format, spec.delimiter, spec.quoting, spec.encoding, spec.header)
+    options = ReadOptions(spec.format, spec.delimiter, spec.quoting, spec.encoding, spec.header, spec.group)
     return locate(location, root, options, spec.streaming)
 
 
@@ -49,6 +52,11 @@ class Preparer:
         kind = kind_of(name, spec)
         with _about(f"tasks.{name}.train"):
             survey = self._survey(self._select(name, spec, spec.train, training=True), kind, spec.rows)
+            if kind.label_shape is Shape.LABELS and not spec.separator:
+                found = survey.counts.keys() - set(spec.labels or ())
+                if joined := joined_label(found, set(spec.labels or found), CERTAIN_SEPARATORS):
+                    rows = self._select(name, spec, spec.train, training=True, separator=joined[1])
+                    survey = replace(self._survey(rows, kind, spec.rows), separator=joined[1])
         task = kind(name, spec, survey, tokenizer, max_length)
         if task.metric not in (known := ["loss", *task.metrics()]):
             raise task.error("metric", f"{task.metric!r} is unknown. {suggest(task.metric, known)}")
@@ -63,20 +71,23 @@ class Preparer:
                         feeds[split][name] = self._feed(task, rows, split)
         return feeds
 
-    def _select(self, name: str, spec: TaskSpec, location: Any, training: bool = False) -> Selection:
-        fields = tuple(kind_of(name, spec).fields(spec))
+    def _select(
+        self, name: str, spec: TaskSpec, location: Any, training: bool = False, separator: str = ""
+    ) -> Selection:
+        fields = fields_of(name, spec, separator)
         weight = spec.weight if training else None
         return Selection(source_for(spec, location, self.root), fields, spec.streaming, weight=weight)
 
     def _selections(self, task: Task, split: str) -> dict[str, Selection]:
         spec, location = task.spec, getattr(task.spec, split)
+        select = partial(self._select, task.name, spec, training=split == "train", separator=task.survey.separator)
         if isinstance(spec.val, float) and split != "test":
             rows = task.survey.rows + task.survey.skipped
             if rows < 2:
                 raise task.error("val", "a share cannot be held out of a single row.")
             holdout = Holdout(rows, min(max(1, round(spec.val * rows)), rows - 1), self.seed)
-            whole = self._select(task.name, spec, spec.train, training=split == "train")
-            if whole.fingerprint != task.survey.fingerprint:
+            whole = select(spec.train)
+            if task.survey.fingerprint not in (whole.fingerprint, whole.source.commit_fingerprint()):
                 raise task.error(
                     "val", f"{whole.source} has changed since training, so its held-out rows are not known."
                 )
@@ -84,8 +95,8 @@ class Preparer:
         if location is None:
             return {}
         if split != "train" and isinstance(location, dict) and "hub" not in location:
-            return {f"{task.name}/{key}": self._select(task.name, spec, each) for key, each in location.items()}
-        return {task.name: self._select(task.name, spec, location, training=split == "train")}
+            return {f"{task.name}/{key}": select(each) for key, each in location.items()}
+        return {task.name: select(location)}
 
     def _survey(self, rows: Selection, kind: type[Task], stated_rows: int | None) -> Survey:
         if stated_rows is None:
@@ -100,7 +111,11 @@ class Preparer:
         for warning in task.check_labels(task.survey if split == "train" else survey)[:5]:
             log.warning(warning)
         if survey.skipped:
-            log.warning(f"{task.name} skips {survey.skipped:,} rows of {rows.source} whose label is empty.")
+            log.warning(f"{task.name} skips {survey.skipped:,} rows of {rows.source} that have no label.")
+        for remark, count in survey.remarks.items():
+            log.warning(
+                f"{task.name}: {count:,} of {survey.rows:,} rows {remark}. The first: {survey.first_seen[remark]}."
+            )
         if rows.streaming:
             return StreamFeed(task, rows, survey)
         return CachedFeed(task, rows, survey, self.cache.tokens(rows, task))

@@ -10,7 +10,7 @@ from itertools import islice
 from lockstep.errors import InputError
 from lockstep.readers import read
 from lockstep.readers.limits import MAX_LABELS
-from lockstep.readers.rows import Field, Row, Shape
+from lockstep.readers.rows import Field, Marks, Row, Shape
 from lockstep.readers.sources import Source
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Survey, Task
@@ -93,6 +93,12 @@ class Selection:
                 counts[name] += 1
                 if self.weight is not None:
                     found.weighted_counts[name] = found.weighted_counts.get(name, 0.0) + row.weight
+            for name in label.absent if isinstance(label, Marks) and kind.label_shape is Shape.LABELS else ():
+                found.first_seen.setdefault(name, row.where)
+                counts[name] += 0
+            for remark in row.remarks:
+                found.first_seen.setdefault(remark, row.where)
+                found.remarks[remark] = found.remarks.get(remark, 0) + 1
             for trait in kind.traits_of(label):
                 found.traits[trait] = found.traits.get(trait, 0) + 1
             if len(counts) > MAX_LABELS:

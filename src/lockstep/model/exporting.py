@@ -1,25 +1,23 @@
 """One task as its family's own `AutoModelFor…` class, with tokenizer, label names and a model card."""
 
 import copy
-import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from tokenizers.pre_tokenizers import ByteLevel, Sequence
 
 from lockstep.errors import InputError, LockstepError
+from lockstep.model.model_card import CARD, MARK, MOVES, render_card, write_card
 from lockstep.model.network import Network
-from lockstep.model.selection import task_of
-from lockstep.report.terminal import score_table
-
-PIPELINES = {"sequence": "text-classification", "token": "token-classification", "masked_lm": "fill-mask"}
-MARK = "Fine-tuned with Lockstep"
+from lockstep.tasks.base import Task
+from lockstep.tasks.tagging import Tagging
 
 
 def check_target(folder: Path) -> None:
     """Only an earlier export may be overwritten."""
-    card = folder / "README.md"
+    card = folder / CARD
     ours = card.is_file() and MARK.encode() in card.read_bytes()
     if folder.exists() and not ours and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"output: {folder} exists and is no earlier export. Choose another folder.")
@@ -27,6 +25,7 @@ def check_target(folder: Path) -> None:
 
 @torch.no_grad()
 def plain_model(network: Network, name: str) -> Any:
+    """The task `name` as a model of plain `transformers`, with the same logits."""
     task, head = network.tasks[name], network.head(name)
     changes: dict[str, Any] = {}
     if task.head != "masked_lm":
@@ -48,29 +47,36 @@ def plain_model(network: Network, name: str) -> Any:
     return model.eval()
 
 
-def export_task(network: Network, name: str, folder: Path, encoder: str, metrics: dict[str, Any]) -> None:
-    task, model = network.tasks[name], plain_model(network, name)
+def plain_tokenizer(task: Task) -> Any:
+    """A tokenizer that gives the tokens that training saw."""
     tokenizer = copy.deepcopy(task.tokenizer.pretrained)
     tokenizer.model_max_length = task.max_length
-    own = {
-        split: {key: values for key, values in metrics.get(split, {}).items() if task_of(key) == name}
-        for split in ("val", "test")
-    }
-    environment = Environment(loader=PackageLoader("lockstep.model", "."), undefined=StrictUndefined, trim_blocks=True)
-    environment.filters["text"] = lambda text: re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(str(text).split()))
-    card = environment.get_template("model_card.md.jinja").render(
-        mark=MARK,
-        task=task,
-        others=[other for other in network.tasks if other != name],
-        encoder=Path(encoder).name if Path(encoder).is_absolute() else encoder,
-        pipeline=PIPELINES.get(task.head),
-        auto_class=network.head(name).auto_class.__name__,
-        scores=score_table(own),
-    )
+    tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = "right"
+    if isinstance(task, Tagging) and tokenizer.is_fast:  # tagging puts a space before every word, the first too
+        steps = tokenizer.backend_tokenizer.pre_tokenizer
+        for step in steps if isinstance(steps, Sequence) else [steps]:
+            if isinstance(step, ByteLevel):
+                step.add_prefix_space = tokenizer.add_prefix_space = tokenizer.init_kwargs["add_prefix_space"] = True
+    return tokenizer
+
+
+def export_task(network: Network, name: str, folder: Path, encoder: str, metrics: dict[str, Any]) -> None:
+    """Write one task as a folder that plain `transformers` loads.
+
+    Args:
+        network: The trained network.
+        name: The task.
+        folder: Where to write. A model card that was edited there is kept.
+        encoder: The name of the encoder that training started from, for the card.
+        metrics: The content of the run's `metrics.json`, or nothing.
+    """
+    task, model = network.tasks[name], plain_model(network, name)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "README.md").write_text(card, encoding="utf-8")
+        write_card(folder, render_card(network, name, encoder, metrics))
         model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
+        plain_tokenizer(task).save_pretrained(folder)
+        if isinstance(task, Tagging) and task.moves is not None:
+            np.save(folder / MOVES, task.moves)
     except OSError as error:
         raise LockstepError(f"Cannot write {folder}: {error.strerror}.") from None

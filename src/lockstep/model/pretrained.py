@@ -1,6 +1,7 @@
 """A pretrained encoder's configuration and tokenizer, from the hub or a folder."""
 
 import copy
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 from lockstep.errors import InputError
 from lockstep.tasks.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 DEFAULT_MAX_LENGTH = 128
 # Families whose first position is the padding id + 1.
@@ -28,6 +31,13 @@ class Pretrained:
         if self.config.is_encoder_decoder or len(tokenizer) <= len(set(tokenizer.all_special_ids)):
             raise InputError(f"model.encoder: {name!r} is not a BERT-like encoder with its tokenizer files.")
         self.tokenizer = Tokenizer(tokenizer)
+        self._stored_tokens = getattr(self.config, "vocab_size", None)
+        needed = max(tokenizer.get_vocab().values()) + 1
+        if weights and self._stored_tokens and needed > self._stored_tokens:
+            log.info(
+                f"The embeddings of {name} grow by {needed - self._stored_tokens}, for its tokenizer's added tokens."
+            )
+            self.config.vocab_size = needed
         if dropout is not None:
             for key, value in self.config.to_dict().items():
                 if "dropout" in key and not isinstance(value, bool):
@@ -61,6 +71,8 @@ class Pretrained:
         if not self.weights:
             model = auto_class.from_config(config, dtype=torch.float32)
             return model, {name for name, _ in model.named_parameters()}
+        if grows := getattr(config, "vocab_size", None) != self._stored_tokens:
+            config.vocab_size = self._stored_tokens
         with self._loading():
             model, found = auto_class.from_pretrained(
                 self.name,
@@ -70,9 +82,20 @@ class Pretrained:
                 output_loading_info=True,
                 use_kernels=False,  # or on a GPU, transformers downloads binaries to replace some layers
             )
+        if grows:
+            _grow_embeddings(model, self.config.vocab_size)
         return model, {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
 
     def configured(self, **changes: Any) -> Any:
         config = copy.deepcopy(self.config)
         config.update(changes)
         return config
+
+
+@torch.no_grad()
+def _grow_embeddings(model: Any, tokens: int) -> None:
+    """Each new token starts as the mean of the others, which is the same on every rank."""
+    stored = model.config.vocab_size
+    model.resize_token_embeddings(tokens, mean_resizing=False)
+    for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        layer.weight[stored:] = layer.weight[:stored].double().mean(0)

@@ -1,14 +1,15 @@
-"""Rows out of any source. Each format's module finds the cells, and `cells` gives them their shape."""
+"""Rows out of any source. Each format's module finds the cells, and `shaping` gives them their shape."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from lockstep.errors import InputError
-from lockstep.readers.cells import shaped
 from lockstep.readers.formats import read_file
 from lockstep.readers.hub import read_hub
 from lockstep.readers.plain import read_document
 from lockstep.readers.rows import Field, Row
+from lockstep.readers.shaping import shaped
 
 if TYPE_CHECKING:
     from lockstep.readers.sources import Source
@@ -24,12 +25,12 @@ def read(source: "Source", fields: Sequence[Field]) -> Iterator[Row]:
 
 
 def _rows(source: "Source", fields: Sequence[Field]) -> Iterator[Row]:
+    options = source.options
     if source.dataset:
         version = source.fingerprint() if source.files and not source.dataset.streaming else ""
-        yield from shaped(read_hub(source.dataset, fields, str(source), version), fields, str(source))
+        cells = partial(read_hub, source.dataset, where=str(source), version=version)
+        yield from shaped(cells, fields, str(source), options.group)
         return
     for path, label in zip(source.files, source.classes, strict=True):
-        if label is None:
-            yield from shaped(read_file(path, fields, source.options), fields, str(path))
-        else:
-            yield from shaped(read_document(path, label, fields, source.options), fields, str(path))
+        reader = partial(read_file, path) if label is None else partial(read_document, path, label)
+        yield from shaped(partial(reader, options=options), fields, str(path), options.group)

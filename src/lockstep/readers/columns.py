@@ -14,11 +14,22 @@ Cells = tuple[int, Sequence[Any]]  # a line number, and what the file holds ther
 INPUTS = (Shape.TEXT, Shape.WORDS)
 HEAD_ROWS = 50  # how far to look for a header or a delimiter
 
+# The columns that a field takes if the task names none, in order of preference. "" stands for the field's own key.
+# A tagging file often has both `text` and `tokens`, and its tags go with the tokens.
 _USUAL_NAMES = {
-    Shape.WORDS: ("tokens", "words"),
-    Shape.TAGS: ("tags", "ner_tags", "labels"),
-    Shape.LABELS: ("labels", "tags"),
-    Shape.ANSWERS: ("answers", "answer"),
+    Shape.WORDS: ("tokens", "words", "", "token", "word"),
+    Shape.TAGS: ("tags", "ner_tags", "labels", "", "ner_tag", "tag", "entities", "ents", "spans"),
+    Shape.LABEL: ("", "cats", "accept"),
+    Shape.LABELS: ("", "labels", "tags", "cats", "accept"),
+    Shape.ANSWERS: ("", "answers", "answer"),
+    Shape.GROUP: (
+        *(
+            f"{unit}{end}"
+            for unit in ("sentence", "sent")
+            for end in (" id", "id", " #", "#", " idx", " no", " num", "")
+        ),
+        *("sentence number", "sentence index", "sid", "", "doc id", "document id", "id"),
+    ),
 }
 
 
@@ -29,9 +40,7 @@ def is_lone_input(fields: Sequence[Field]) -> bool:
 
 def matching(field: Field, names: Sequence[Any]) -> list[int]:
     """The columns called as the field asks. Case and spacing count only when there is an exact match."""
-    usual = _USUAL_NAMES.get(field.shape, ())
-    # A tagging file often has both `text` and `tokens`, and its tags go with the tokens.
-    defaults = (*usual, field.key) if field.shape in (Shape.WORDS, Shape.TAGS) else (field.key, *usual)
+    defaults = [name or field.key for name in _USUAL_NAMES.get(field.shape, ("",))]
     for wanted in defaults if field.column is None else (str(field.column),):
         for spell in (str, _loosely):
             if found := [i for i, name in enumerate(names) if name is not None and spell(name) == spell(wanted)]:

@@ -3,33 +3,38 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 
 from lockstep.errors import InputError
-from lockstep.readers.columns import INPUTS, Cells, is_lone_input, names_found, position
+from lockstep.readers.columns import HEAD_ROWS, INPUTS, Cells, is_lone_input, names_found, position
+from lockstep.readers.conll_columns import Columns, Lines, Sentence
 from lockstep.readers.limits import MAX_ROW_CHARS
 from lockstep.readers.lines import TOO_LONG, fault, read_lines
 from lockstep.readers.options import ReadOptions
 from lockstep.readers.rows import Field, Shape
 
 CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
-# A hashtag is a word, so outside CoNLL-U only the `# key = value` form is a comment.
-COMMENT = re.compile(r"# [\w. ]+ = |# new(doc|par)$|# id \S+\s+domain=")
-
-Sentence = list[tuple[int, list[str]]]
+# These are comments in any file. `Lines` decides on other lines that start with `#`, as a hashtag is a word.
+COMMENT = re.compile(r"# [\w. ]+ = |# new(doc|par)$|# id \S+\s+domain=|#(begin|end) document\b")
 
 
 def read_conll(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
     _check_shapes(path, fields)
-    width, positions = 0, []
-    for sentence in _sentences(path, options, universal=False):
-        if not width:
-            line, first = sentence[0]
-            width = len(first)
-            header = _is_header(first, fields) if options.header is None else options.header
-            positions = [_position(field, first, header, fields, f"{path}, line {line}") for field in fields]
-            if not (sentence := sentence[header:]):
-                continue
+    sentences = _sentences(path, options, universal=False)
+    if not (raw := list(islice(sentences, HEAD_ROWS))):
+        return
+    lines = Lines(raw)
+    if not (head := list(filter(None, map(lines.words, raw)))):
+        return
+    line, first = head[0][0]
+    header = _is_header(first, fields) if options.header is None else options.header
+    head[0] = head[0][header:]
+    width = len(first) if header else lines.width
+    for sentence in head:
+        _check_width(sentence, width, path)
+    positions = _positions(fields, first, header, Columns(head, width, f"{path}, line {line}"))
+    for sentence in filter(None, chain(head, map(lines.words, sentences))):
         yield _columns(sentence, width, positions, fields, path)
 
 
@@ -45,8 +50,9 @@ def read_conllu(path: Path, fields: Sequence[Field], options: ReadOptions) -> It
 
 
 def _check_shapes(path: Path, fields: Sequence[Field]) -> None:
-    if any(field.key == "weight" for field in fields):
-        raise InputError(f"{path} is CoNLL, which has no column for a sentence's `weight`.")
+    for field in fields:
+        if field.key in ("weight", "group"):
+            raise InputError(f"{path} reads as CoNLL, which takes no `{field.key}`. For a table, set `format: csv`.")
     if any(field.shape not in (*INPUTS, Shape.TAGS) for field in fields):
         raise InputError(f"{path} is CoNLL, which has a tag per word. It suits `kind: tagging`.")
 
@@ -58,20 +64,23 @@ def _is_header(cells: list[str], fields: Sequence[Field]) -> bool:
     return bool(re.fullmatch(r"(word|token|text)s? (.+ )?(\w*tag|label)s?", " ".join(cells), re.IGNORECASE))
 
 
-def _position(field: Field, first: list[str], header: bool, fields: Sequence[Field], where: str) -> int:
-    if len(first) == 1:
-        if not is_lone_input(fields):
+def _positions(fields: Sequence[Field], first: list[str], header: bool, columns: Columns) -> list[int]:
+    where = columns.where
+    positions: list[int] = []
+    for field in fields:
+        if len(first) == 1 and not is_lone_input(fields):
             raise InputError(f"{where}: a word with no tag. Put a tab or a space between them, or set `delimiter`.")
-        return 0
-    if isinstance(field.column, int):
-        return position(field, first, where)
-    if field.column is None and not (header and names_found([field], first)):
-        return 0 if field.shape in INPUTS else len(first) - 1
-    if not header and is_lone_input(fields):  # the task was trained on a format that has names
-        return 0
-    if not header:
-        raise InputError(f"{where}: CoNLL columns have no names. Give `{field.key}` a number, or leave it out.")
-    return position(field, first, where)
+        if len(first) == 1:
+            positions.append(0)
+        elif isinstance(field.column, int) or (header and (field.column or names_found([field], first))):
+            positions.append(position(field, first, where))
+        elif field.column is None or is_lone_input(fields):  # to predict, names from another format do not matter
+            positions.append(columns.words() if field.shape in INPUTS else columns.tags(positions[0]))
+        else:
+            raise InputError(f"{where}: CoNLL columns have no names. Give `{field.key}` a number, or leave it out.")
+    if len(set(positions)) < len(positions) and fields[0].column is None:
+        raise InputError(f"{where}: column {positions[0]} cannot be both words and tags. Set `text` to a number.")
+    return positions
 
 
 def _sentences(path: Path, options: ReadOptions, universal: bool) -> Iterator[Sentence]:
@@ -99,10 +108,14 @@ def _sentences(path: Path, options: ReadOptions, universal: bool) -> Iterator[Se
         yield sentence
 
 
-def _columns(sentence: Sentence, width: int, positions: list[int], fields: Sequence[Field], path: Path) -> Cells:
+def _check_width(sentence: Sentence, width: int, path: Path) -> None:
     for line, cells in sentence:
         if len(cells) != width:
             raise fault(path, line, f"expected {width} columns, but found {len(cells)}.")
+
+
+def _columns(sentence: Sentence, width: int, positions: list[int], fields: Sequence[Field], path: Path) -> Cells:
+    _check_width(sentence, width, path)
     columns = [[cells[i] for _, cells in sentence] for i in positions]
     pairs = zip(fields, columns, strict=True)
     return sentence[0][0], [" ".join(column) if f.shape is Shape.TEXT else column for f, column in pairs]

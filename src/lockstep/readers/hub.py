@@ -1,11 +1,14 @@
 """Data sets on the Hugging Face hub, or in a local folder laid out like one."""
 
+import hashlib
+import json
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import count
+from functools import cached_property
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +24,20 @@ class HubSet:
     split: str
     commit: str | None  # None for a local folder, whose files are hashed instead
     streaming: bool
+    urls: tuple[str, ...] = ()  # of the split's data files
 
-    @property
-    def identity(self) -> tuple[str | None, ...]:
-        return self.commit, self.name, self.split
+    @cached_property
+    def content(self) -> str:
+        """A hash of the rows. A stream is too long for that, so it has its first rows and its files' git ids."""
+        from huggingface_hub import HfFileSystem
+
+        digest = hashlib.sha256()
+        for batch in islice(_batches(self, self.repository, ""), 1 if self.streaming else None):
+            digest.update(json.dumps(batch, default=lambda value: type(value).__name__).encode())
+        with _quietly(self.repository):
+            for url in self.urls if self.streaming else ():
+                digest.update((HfFileSystem().info(url)["blob_id"] if url.startswith("hf://") else url).encode())
+        return digest.hexdigest()
 
 
 def find(repository: str, name: str | None, split: str | None, revision: str | None, streaming: bool) -> HubSet:
@@ -35,13 +48,35 @@ def find(repository: str, name: str | None, split: str | None, revision: str | N
     if split is None and len(splits) != 1:
         raise InputError(f"The data set {repository} needs a `split`. {suggest('', splits)}")
     split = split or splits[0]
+    urls: list[str] = []
     for part in split.split("+"):
         if splits and part.partition("[")[0].strip() not in splits:
             raise InputError(f"The data set {repository} has no split {part!r}. {suggest(part, splits)}")
-    return HubSet(repository, name, split, None if Path(repository).is_dir() else builder.hash, streaming)
+        urls += (builder.config.data_files or {}).get(part.partition("[")[0].strip(), ())
+    commit = None if Path(repository).is_dir() else builder.hash
+    return HubSet(repository, name, split, commit, streaming, tuple(urls))
 
 
 def read_hub(source: HubSet, fields: Sequence[Field], where: str, version: str) -> Iterator[Cells]:
+    """The fields' cells. `where` names the set in messages, and `version` keys the cache of a local folder."""
+    numbers = count(1)
+    signed: set[str] = set()  # columns in which -1 is an ordinary number
+    for batch in _batches(source, where, version):
+        names, columns = list(batch), []
+        for field in fields:
+            column = batch[name := names[position(field, names, where)]]
+            if any(isinstance(cell, float) and cell < 0 and cell != -1 for cell in column):
+                signed.add(name)
+            if field.key == "label" and name not in signed:  # as in the unlabelled test set of STS-B
+                column = [None if isinstance(cell, float) and cell == -1 else cell for cell in column]
+            columns.append(column)
+        for row, number in zip(zip(*columns, strict=True), numbers, strict=False):
+            if any(cell is not None and cell != "" for cell in row):
+                yield number, row
+
+
+def _batches(source: HubSet, where: str, version: str) -> Iterator[dict[str, list[Any]]]:
+    """Each column's cells, for 1,024 rows at a time, with class labels as their names."""
     with _quietly(where) as datasets:
         # `datasets` caches a local folder by name and would serve stale rows, so each version has its own.
         cache = str(Path(datasets.config.HF_DATASETS_CACHE, "lockstep", version)) if version else None
@@ -56,17 +91,12 @@ def read_hub(source: HubSet, fields: Sequence[Field], where: str, version: str) 
         # Plain iteration would divide a stream among loader workers, which the caller does itself.
         batches = dataset.iter(batch_size=1024)
     features = dataset.features or {}
-    numbers = count(1)
     while True:
         with _quietly(where):
             if (batch := next(batches, None)) is None:
                 return
-            names = list(batch)
-            wanted = [names[position(field, names, where)] for field in fields]
-            columns = [[_named(cell, features.get(name)) for cell in batch[name]] for name in wanted]
-        for row, number in zip(zip(*columns, strict=True), numbers, strict=False):
-            if any(cell is not None and cell != "" for cell in row):
-                yield number, row
+            named = {name: [_named(cell, features.get(name)) for cell in cells] for name, cells in batch.items()}
+        yield named
 
 
 def _named(cell: Any, feature: Any) -> Any:

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import InputError
+from lockstep.readers.annotation_tools import flattened
+from lockstep.readers.cells import UNLABELLED
 from lockstep.readers.columns import INPUTS, Cells, is_lone_input, matching, no_column, position
 from lockstep.readers.limits import MAX_JSON_CHARS, MAX_JSON_DEPTH, MAX_ROW_CHARS
 from lockstep.readers.lines import fault, read_lines, read_start
@@ -65,6 +67,8 @@ def _nests(value: Any) -> bool:
 def _records(document: Any, path: Path) -> Iterator[Any]:
     if isinstance(document, dict) and isinstance(document.get("data"), list):
         document = document["data"]
+    elif isinstance(document, dict) and document.keys() == {"classes", "annotations"}:  # a list of spaCy's tuples
+        document = document["annotations"]
     for number, record in enumerate(document if isinstance(document, list) else [document], 1):
         if not (isinstance(record, dict) and isinstance(record.get("paragraphs"), list)):
             yield record
@@ -112,13 +116,23 @@ def _pick(records: Iterable[tuple[int, Any]], fields: Sequence[Field], path: Pat
                 keys.append(None)
         return keys
 
-    for line, record in records:
+    label = next((field for field in fields if field.key == "label"), None)
+    numbered = all(isinstance(field.column, int) for field in fields)
+    for line, found in records:
+        try:
+            record, labelled = (found, True) if numbered else flattened(found, label)
+        except ValueError as error:
+            raise fault(path, line, error) from None
         if isinstance(record, dict):
             if any(value is not None and value != "" for value in record.values()):
-                yield line, [None if key is None else record[key] for key in keys_for(tuple(record))]
+                cells = [None if key is None else record[key] for key in keys_for(tuple(record))]
+                yield (
+                    line,
+                    [c if labelled or f is not label else UNLABELLED for f, c in zip(fields, cells, strict=True)],
+                )
         elif record is None or record == "" or record == []:
             continue
-        elif isinstance(record, list) and all(isinstance(field.column, int) for field in fields):
+        elif isinstance(record, list) and numbered:
             yield line, [record[position(field, record, f"{path}, line {line}")] for field in fields]
         elif isinstance(record, str | list) and is_lone_input(fields):
             yield line, [record]

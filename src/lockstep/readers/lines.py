@@ -1,14 +1,17 @@
-"""Text out of a file, gzipped or not, never more of it at once than the limits allow."""
+"""Text out of a file, compressed or not, never more of it at once than the limits allow."""
 
-import gzip
-import zlib
+import io
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+from fsspec.compression import compr
+
 from lockstep.errors import InputError
 from lockstep.readers.limits import MAX_ROW_CHARS
+from lockstep.readers.options import COMPRESSIONS, format_by_name
 
 TOO_LONG = f"longer than the limit of {MAX_ROW_CHARS:,} characters"
 
@@ -28,12 +31,14 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
             while line:
                 if len(line) > MAX_ROW_CHARS and line[MAX_ROW_CHARS] != "\n":
                     raise fault(path, number, f"the line is {TOO_LONG}.")
+                if "\0" * 8 in line:
+                    raise fault(path, number, "the file is damaged: it holds a run of zero bytes.")
                 yield line
                 number += 1
                 line = file.readline(MAX_ROW_CHARS + 1)
         except UnicodeDecodeError as error:
             # Decoding runs a block ahead of the lines handed out.
-            raise fault(path, number + error.object.count(b"\n", 0, error.start), _not_text(encoding)) from None
+            raise fault(path, number + error.object.count(b"\n", 0, error.start), _not_text(encoding, error)) from None
 
 
 def read_start(path: Path, encoding: str | None, characters: int) -> str:
@@ -43,21 +48,40 @@ def read_start(path: Path, encoding: str | None, characters: int) -> str:
 
 @contextmanager
 def _opened(path: Path, encoding: str | None) -> Iterator[IO[str]]:
+    compression = COMPRESSIONS.get(path.suffix.lower())
     try:
         with path.open("rb") as raw:
-            zipped = raw.read(2) == b"\x1f\x8b" or path.suffix.lower() == ".gz"
-        with (gzip.open if zipped else open)(path, "rt", encoding=encoding or "utf-8") as file:
-            yield file
+            compression = "gzip" if raw.peek(2).startswith(b"\x1f\x8b") else compression
+            if compression not in compr or ".tar" in path.suffixes or path.suffix == ".tgz":
+                raise InputError(f"{path} cannot be read while it is packed this way. Unpack it.")
+            member = {"filename": _only_member(path)} if compression == "zip" else {}
+            with io.TextIOWrapper(compr[compression](raw, mode="rb", **member), encoding or "utf-8") as file:
+                yield file
+    except InputError:
+        raise
     except UnicodeError as error:
         before = error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
-        raise fault(path, before + 1, _not_text(encoding)) from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is not a whole gzip file: {error}.") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+        raise fault(path, before + 1, _not_text(encoding, error)) from None
+    except Exception as error:  # each compression has its own
+        if isinstance(error, OSError) and error.strerror:
+            raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+        if compression is None:
+            raise
+        raise InputError(f"{path} is not a whole {compression} file: {str(error)[:150]}.") from None
 
 
-def _not_text(encoding: str | None) -> str:
+def _only_member(path: Path) -> str:
+    """The one data file in a zip archive. Reading several could mix test rows into training."""
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not name.endswith("/") and not Path(name).name.startswith(".")]
+    if len(names) != 1 or format_by_name(Path(names[0])) in ("parquet", "excel"):
+        raise InputError(f"{path} holds {', '.join(names)[:100] or 'nothing'}, and not one text file. Unpack it.")
+    return names[0]
+
+
+def _not_text(encoding: str | None, error: UnicodeError | None = None) -> str:
+    if getattr(error, "reason", "") == "unexpected end of data":
+        return "the file ends in the middle of a character. It is cut short, or needs the task's `encoding`."
     return (
         f"this is not {encoding or 'UTF-8'} text. "
         "Save the file as UTF-8, or set the task's `encoding` (such as cp1252 or utf-16)."

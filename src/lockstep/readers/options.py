@@ -13,7 +13,18 @@ _SUFFIXES = {name: name for name in ("csv", "tsv", "jsonl", "json", "parquet", "
     **dict.fromkeys(("xlsx", "xlsm", "xls", "ods"), "excel"),
     **dict.fromkeys(("iob", "iob2", "bio"), "conll"),
 }
-_FORMATS = _SUFFIXES | {"excel": "excel", "squad": "json", "text": "text", "txt": "text", "folder": "folder"}
+_FORMATS = (
+    _SUFFIXES | {name: name for name in ("excel", "text", "fasttext", "folder")} | {"squad": "json", "txt": "text"}
+)
+COMPRESSIONS = {
+    ".gz": "gzip",
+    ".bz2": "bz2",
+    ".xz": "xz",
+    ".lzma": "lzma",
+    ".zip": "zip",
+    ".zst": "zstd",
+    ".lz4": "lz4",
+}
 _QUOTING = {
     **dict.fromkeys(("csv", "true", "minimal", "all", "nonnumeric", "0", "1", "2"), "csv"),
     **dict.fromkeys(("none", "false", "3"), "none"),
@@ -30,6 +41,7 @@ class ReadOptions:
     quoting: str | bool | int | None = None
     encoding: str | None = None
     header: bool | None = None
+    group: str | int | None = None
 
     def __post_init__(self) -> None:
         for key, spellings in (("format", _FORMATS), ("quoting", _QUOTING)):
@@ -53,4 +65,5 @@ class ReadOptions:
 
 def format_by_name(path: Path) -> str | None:
     """None where the name does not tell, as with `.txt`, which people use for everything."""
-    return _SUFFIXES.get(Path(path.name.lower().removesuffix(".gz")).suffix[1:])
+    name = path.stem if path.suffix.lower() in COMPRESSIONS else path.name
+    return _SUFFIXES.get(Path(name).suffix[1:].lower())

@@ -1,5 +1,6 @@
-"""Plain text: a row per line, or a row per file with its folder as the label."""
+"""Plain text: a row per line, with or without fastText's labels, or a row per file with its folder as the label."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from lockstep.readers.limits import MAX_ROW_CHARS
 from lockstep.readers.lines import read_lines, read_start
 from lockstep.readers.options import ReadOptions
 from lockstep.readers.rows import Field, Shape
+
+FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 
 
 def read_text(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
@@ -22,6 +25,16 @@ def read_text(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iter
     if options.header:
         next(rows, None)
     return rows
+
+
+def read_fasttext(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
+    if not is_lone_input(fields[:1]) or len(fields) > 2 or any(field.key != "label" for field in fields[1:]):
+        raise InputError(f"{path} is in fastText's format, which gives only one text and its labels for each line.")
+    for number, line in enumerate(read_lines(path, options.encoding), 1):
+        if line.strip():
+            labels = FASTTEXT_LABEL.findall(line)
+            label = labels[0] if len(labels) == 1 and fields[-1].shape is not Shape.LABELS else labels or None
+            yield number, [FASTTEXT_LABEL.sub("", line).strip(), label][: len(fields)]
 
 
 def read_document(path: Path, label: str, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:

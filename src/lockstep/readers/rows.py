@@ -1,8 +1,11 @@
 """What a task asks of a reader, and what it gets back."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
+
+Span = tuple[int, int, str]  # an entity's first character, the one after its last, and its type
 
 
 class Shape(Enum):
@@ -15,15 +18,28 @@ class Shape(Enum):
     WORDS = auto()  # list[str]
     TAGS = auto()  # list[str], one per word; None when empty
     ANSWERS = auto()  # list[tuple[text, start]]; [] when unanswerable, None when not given
+    GROUP = auto()  # the id that adjacent rows of one example share; it is not among a row's values
 
 
 @dataclass(frozen=True)
 class Field:
-    """One value of each row. `column` is a name, a number from 0, or None for the format's default."""
+    """One value of each row.
 
-    key: str  # the task key that chose the column, for messages: "text" or "label"
+    Attributes:
+        key: The task key that chose the column, for messages: "text" or "label".
+        shape: What to make of the cell.
+        column: A name, a number from 0, None for the format's default, or a tuple with a column per label.
+        names: The task's `labels`, which name the positions of a 0/1 vector and tags that are numbers.
+        skip: Cells that mark a row as unlabelled.
+        separators: What may stand between two labels in a cell.
+    """
+
+    key: str
     shape: Shape
-    column: str | int | None = None
+    column: str | int | tuple[str | int, ...] | None = None
+    names: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
+    separators: tuple[str, ...] = (",", ";", "|")
 
 
 class Row(NamedTuple):
@@ -33,7 +49,32 @@ class Row(NamedTuple):
     file: str
     line: int
     weight: float = 1.0  # from the task's `weight` column
+    remarks: tuple[str, ...] = ()  # what the reader had to mend, for a warning that counts such rows
 
     @property
     def where(self) -> str:
         return f"{self.file}, line {self.line}"
+
+
+class Words(list[str]):
+    """Words that were cut out of one text, each at its `offsets`."""
+
+    def __init__(self, text: str, offsets: list[tuple[int, int]]) -> None:
+        super().__init__(text[start:end] for start, end in offsets)
+        self.text, self.offsets = text, offsets
+
+
+class Tags(list[str]):
+    """A tag per word, with the entities in characters. Scores count the `spans`, which tags may only approximate."""
+
+    def __init__(self, tags: Iterable[str], spans: Iterable[Span]) -> None:
+        super().__init__(tags)
+        self.spans = sorted(spans)
+
+
+class Marks(list[str]):
+    """The labels that a row has, from a cell that also lists the `absent` ones."""
+
+    def __init__(self, marks: dict[str, bool]) -> None:
+        super().__init__(label for label, marked in marks.items() if marked)
+        self.absent = [label for label, marked in marks.items() if not marked]

@@ -35,9 +35,19 @@ class Source:
 
     def fingerprint(self, sampled: bool = False) -> str:
         """A hash of the contents and the options. `sampled` looks only at the ends of each file."""
+        dataset = self.dataset
+        return self._hash(sampled, dataset and dataset.commit and dataset.content)
+
+    def commit_fingerprint(self) -> str | None:
+        """For a data set on the hub, the fingerprint that release 1 recorded, which followed its commit."""
+        return self._hash(False, self.dataset.commit) if self.dataset and self.dataset.commit else None
+
+    def _hash(self, sampled: bool, version: object) -> str:
         contents = [(format_by_name(path), _hash_file(path, sampled)) for path in self.files]
-        identity = (astuple(self.options), contents, self.classes, self.dataset and self.dataset.identity)
-        return hashlib.sha256(repr(identity).encode()).hexdigest()
+        options = astuple(self.options)
+        options = options[:-1] if self.options.group is None else options  # as before there was a `group`
+        dataset = self.dataset and (version, self.dataset.name, self.dataset.split)
+        return hashlib.sha256(repr((options, contents, self.classes, dataset)).encode()).hexdigest()
 
 
 def locate(spec: Any, root: Path, options: ReadOptions = _DETECT, streaming: bool = False) -> Source:

@@ -1,12 +1,22 @@
-"""The table before training: what each task brings, and how much of the run it gets."""
+"""What is shown before training: each task's size and share of the run, an example, and doubts about its data."""
 
+import logging
+from pathlib import Path
+
+from lockstep.data.doubts import doubts_about
+from lockstep.data.feeds import TaskFeed
 from lockstep.data.prepare import Splits
 from lockstep.mixing import Plan
 from lockstep.model.selection import task_of
 from lockstep.report.terminal import show_table
 
+log = logging.getLogger(__name__)
+
+MAX_LINE = 200  # characters of an example
+
 
 def show_overview(splits: Splits, plan: Plan) -> None:
+    """Log the table of tasks, each task's first example, and a warning for each doubt about its data."""
     steps = plan.counts(plan.steps)
     rows = [
         [
@@ -24,3 +34,25 @@ def show_overview(splits: Splits, plan: Plan) -> None:
     ]
     columns = ["task", "kind", "rows", "skipped", "val", "labels", "steps", "passes", "truncated"]
     show_table(f"{plan.steps:,} steps, {plan.epoch_steps:,} to an epoch", columns, rows, text_columns=2)
+    for feed in splits["train"].values():
+        log.info(_example(feed))
+        for doubt in doubts_about(feed.task):
+            log.warning(f"{feed.task.name}: {doubt.finding}")
+
+
+def _example(feed: TaskFeed) -> str:
+    """The first training row, as the model gets it."""
+    task, row = feed.task, next(iter(feed.rows))
+    example = task.encode([row])[0]
+    tokens = task.tokenizer.pretrained.convert_ids_to_tokens([int(token) for token in example.ids])
+    lines: dict[str, str] = {"tokens": " ".join(map(str, tokens))}
+    if task.label_shape:
+        label = row.values[-1] if (truth := task.truth(example)) is None else truth
+        if task.head == "token" and isinstance(label, list) and len(label) == len(example.picks):
+            lines["tags"] = " ".join(f"{tokens[pick]}/{tag}" for pick, tag in zip(example.picks, label, strict=True))
+        else:
+            lines["label"] = repr(label)
+    if task.spec.weight is not None:
+        lines["weight"] = f"{row.weight:g}"
+    shown = [f"  {key}: {text[:MAX_LINE]}{'…' * (len(text) > MAX_LINE)}" for key, text in lines.items()]
+    return "\n".join([f"Example of {task.name} ({Path(row.file).name}, line {row.line}):", *shown])

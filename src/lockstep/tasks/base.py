@@ -1,5 +1,6 @@
 """What a task kind provides: its columns, encoding, loss, decoding and metrics."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.tokenizer import Tokenizer
 
 HeadType = Literal["sequence", "token", "span", "masked_lm"]
+# What spreadsheets, data frames and data sets write where a row has no label.
+MISSING = re.compile(r"-1|-9+|-100|#(N/A|[A-Z/0]+[!?])|<NA>|None|(?i:n/?a|nan|null)|\\N|\?")
 
 
 @dataclass
@@ -33,6 +36,8 @@ class Survey:
     mean: float = 0.0  # of labels that are numbers
     std: float = 0.0
     weighted_counts: dict[str, float] = field(default_factory=dict)  # like `counts`, if rows have weights
+    remarks: dict[str, int] = field(default_factory=dict)  # how many rows the reader mended, in each way
+    separator: str = ""  # what joins labels in this data, besides the usual separators
 
 
 class Task(ABC):
@@ -57,7 +62,8 @@ class Task(ABC):
             hint = suggest(key, self.default_options) if self.default_options else "This kind has none."
             raise self.error(f"options.{key}", f"unknown option. {hint}")
         self.options = self.default_options | spec.options
-        self.labels = list(spec.labels or sorted_labels(survey.counts))
+        columns = spec.label_column if isinstance(spec.label_column, tuple) else ()
+        self.labels = list(spec.labels or map(str, columns or sorted_labels(survey.counts)))
         self.label_ids = {label: index for index, label in enumerate(self.labels)}
         if len(self.label_ids) < len(self.labels):
             raise self.error("labels", "a label is listed twice.")
@@ -72,7 +78,7 @@ class Task(ABC):
 
     @classmethod
     def fields(cls, spec: TaskSpec) -> list[Field]:
-        label = [Field("label", cls.label_shape, spec.label)] if cls.label_shape else []
+        label = [Field("label", cls.label_shape, spec.label_column)] if cls.label_shape else []
         return cls.input_fields(spec) + label
 
     @classmethod
@@ -106,6 +112,8 @@ class Task(ABC):
             if not self.knows(label):
                 known = f"tasks.{self.name}.labels" if self.spec.labels else f"{self.name}'s training data"
                 hint = suggest(label, self.labels)
+                if MISSING.fullmatch(label):
+                    hint = f"If it marks an unlabelled row, list it in tasks.{self.name}.skip_labels."
                 raise InputError(f"{found.first_seen[label]}: the label {label[:80]!r} is not in {known}. {hint}")
         return []
 

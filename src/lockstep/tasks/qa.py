@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+import regex
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -14,6 +15,7 @@ from torchmetrics.functional.text import squad
 
 from lockstep.errors import InputError
 from lockstep.readers.rows import Field, Row, Shape
+from lockstep.readers.words import UNSPACED
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.scores import Mean
@@ -23,7 +25,7 @@ UNANSWERABLE = "unanswerable"
 
 
 class AnswerScore(Mean):
-    """SQuAD's `exact_match` or `f1`, as a fraction."""
+    """SQuAD's `exact_match` or `f1`, as a fraction. In scripts without spaces, each character counts as a word."""
 
     def __init__(self, score: str) -> None:
         super().__init__()
@@ -31,8 +33,15 @@ class AnswerScore(Mean):
 
     def update(self, predicted: list[str], true: list[list[str]]) -> None:  # type: ignore[override]
         for answer, answers in zip(predicted, true, strict=True):
+            if regex.search(UNSPACED, "".join(answers)):
+                answer, answers = _by_character(answer), list(map(_by_character, answers))
             target: Any = {"id": "0", "answers": {"text": answers or [""]}}
             super().update(squad({"id": "0", "prediction_text": answer}, target)[self.score].double() / 100)
+
+
+def _by_character(text: str) -> str:
+    """SQuAD's rules drop only ASCII punctuation, so the rest is dropped here."""
+    return regex.sub(UNSPACED, r" \g<0> ", regex.sub(r"\p{P}", "", text))
 
 
 class QuestionAnswering(Task):
@@ -63,7 +72,7 @@ class QuestionAnswering(Task):
 
     @classmethod
     def fields(cls, spec: TaskSpec) -> list[Field]:
-        column = "answers" if spec.label is None else spec.label
+        column = "answers" if spec.label is None else spec.label_column
         return [*cls.input_fields(spec), Field("label", Shape.ANSWERS, column)]
 
     @classmethod

@@ -1,8 +1,9 @@
-"""The torchmetrics whose stock versions differ from scikit-learn's and SciPy's by more than 1e-6."""
+"""Scores in float64. The stock torchmetrics compute Matthews' and Spearman's coefficients in float32."""
 
 from typing import Any
 
 import torch
+from scipy import stats
 from torch import Tensor
 from torchmetrics import MeanMetric, Metric
 from torchmetrics.classification import MulticlassConfusionMatrix
@@ -45,10 +46,4 @@ class Correlation(Metric):
         sides = dim_zero_cat(self.pairs).T
         if (sides.amax(1) == sides.amin(1)).any():
             return torch.tensor(torch.nan)
-        return torch.corrcoef(torch.stack([_ranks(side) for side in sides]) if self.ranked else sides)[0, 1]
-
-
-def _ranks(values: Tensor) -> Tensor:
-    """Ties share their mean rank."""
-    _, group, sizes = values.unique(return_inverse=True, return_counts=True)
-    return (sizes.cumsum(0) - (sizes.double() - 1) / 2)[group]
+        return torch.tensor((stats.spearmanr if self.ranked else stats.pearsonr)(*sides.numpy(force=True)).statistic)

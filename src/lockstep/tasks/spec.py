@@ -30,7 +30,8 @@ class TaskSpec(Section):
     val: Annotated[float, Field(gt=0, lt=1, strict=True)] | StrictStr | list[Any] | dict[str, Any] | None = None
     test: str | list[Any] | dict[str, Any] | None = None
     text: Column | Annotated[list[Column], Field(min_length=1, max_length=2)] | None = None
-    label: Column | None = None
+    label: Column | Annotated[list[Column], Field(min_length=1)] | None = None  # a list has a column per label
+    group: Column | None = None  # the column whose equal, adjacent values make one example
     weight: Column | None = None  # the column of each training row's weight
 
     prob: Weight | None = None
@@ -39,6 +40,8 @@ class TaskSpec(Section):
     max_length: PositiveInt | None = None
     metric: str | None = None
     labels: list[Name] | None = None
+    skip_labels: list[Name] | None = None  # cells that mark a row as unlabelled
+    separator: Annotated[str, Field(min_length=1)] | None = None  # between the labels in a cell
     class_weights: Literal["balanced"] | list[Weight] | dict[Name, Weight] | None = None
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
     head: dict[str, Any] | None = None  # {_target_: the user's own head, and its further arguments}
@@ -59,6 +62,13 @@ class TaskSpec(Section):
         if self.rows and (not self.streaming or isinstance(self.val, float)):
             raise ValueError("`rows` needs `streaming: true`, and a `val` that is not a share")
         return self
+
+    @property
+    def label_column(self) -> int | str | tuple[int | str, ...] | None:
+        """`label` as a reader takes it. A list of one is that column."""
+        if not isinstance(self.label, list):
+            return self.label
+        return tuple(self.label) if len(self.label) > 1 else self.label[0]
 
     @property
     def text_columns(self) -> list[int | str | None]:

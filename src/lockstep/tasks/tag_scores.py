@@ -7,23 +7,11 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lockstep.readers.rows import Tags
 from lockstep.tasks.scores import Mean
+from lockstep.tasks.tag_schemes import entities
 
 Sentences = Sequence[Sequence[str]]
-
-
-def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
-    """(type, first word, last word) of each entity, by the lenient rules of the CoNLL script."""
-    found: list[tuple[str, int, int]] = []
-    open_type = None
-    for position, tag in enumerate(tags):
-        prefix, _, kind = tag.partition("-")
-        if prefix in ("I", "E") and kind == open_type:
-            found[-1] = (kind, found[-1][1], position)
-        elif prefix != "O":
-            found.append((kind, position, position))
-        open_type = kind if prefix in ("B", "I") else None
-    return set(found)
 
 
 class TagAccuracy(Mean):
@@ -33,7 +21,7 @@ class TagAccuracy(Mean):
 
 
 class TagF1(Metric):
-    """Over whole entities if `by_entity`. Otherwise over words, as for classification."""
+    """Over whole entities if `by_entity`, in characters where the data has spans. Otherwise over words."""
 
     higher_is_better = True
     counts: Tensor
@@ -48,7 +36,7 @@ class TagF1(Metric):
     def _items(self, tags: Sequence[str]) -> set[tuple[int, object]]:
         """What has to be found in a sentence, each with the column that it counts in."""
         if self.by_entity:
-            return {(0, entity) for entity in entities(tags)}
+            return {(0, entity) for entity in (tags.spans if isinstance(tags, Tags) else entities(tags))}
         return {(self.columns.get(tag, -1), position) for position, tag in enumerate(tags)}
 
     def update(self, predicted: Sentences, true: Sentences) -> None:

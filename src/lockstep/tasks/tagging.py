@@ -1,26 +1,30 @@
 """One tag per word, read from the word's first piece. Long sentences run in windows."""
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torchmetrics import Metric
 
 from lockstep.errors import InputError
-from lockstep.readers.rows import Field, Row, Shape
+from lockstep.readers.rows import Field, Row, Shape, Tags, Words
+from lockstep.readers.words import split_at_spaces, split_words
 from lockstep.tasks.base import Survey, Task
 from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.tag_paths import allowed_moves, best_path, may_follow
+from lockstep.tasks.tag_paths import allowed_moves, best_path
+from lockstep.tasks.tag_schemes import entities, mark_entities, may_follow, may_precede, role_and_type
 from lockstep.tasks.tag_scores import TagAccuracy, TagF1
 
 UNSEEN = -100  # a tag that training never had: no loss, and scored as missed
 OPENS_INSIDE = "opens an entity with I-"
-NOISE = 0.01  # share of entities that may do so by mistake
+MARKS_END, LEAVES_OPEN = "ends an entity with E- or S-", "ends an entity with B- or I-"
+SPANS = "has character spans"
+NOISE = 0.01  # share of entities that may break a rule by mistake
 
 
 class Tagging(Task):
@@ -33,12 +37,24 @@ class Tagging(Task):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.weights = self.class_weights()
-        self.entities = all(re.fullmatch(r"O|[BIES](-.+)?", tag) for tag in self.labels)
-        # Files in which entities may open with I- (the older IOB1 scheme) have no rule to keep.
-        opened = sum(count for tag, count in self.survey.counts.items() if tag[:1] in ("B", "S"))
-        strict = self.entities and self.survey.traits.get(OPENS_INSIDE, 0) <= NOISE * opened
-        self.moves = allowed_moves(self.labels) if strict and self.options["constrained"] else None
+        self.entities = mark_entities({tag: self.survey.counts.get(tag, 0) for tag in self.labels}) or self.raw_text
+        self.moves = self._moves() if self.entities and self.options["constrained"] else None
         self.metric = self.spec.metric or ("f1" if self.entities else "accuracy")
+
+    @property
+    def raw_text(self) -> bool:
+        """Whether training had character spans, so that a text is cut by `split_words` and not at white space."""
+        return SPANS in self.survey.traits
+
+    def _moves(self) -> np.ndarray | None:
+        """The moves between tags, under those rules that the training data keeps."""
+        traits, rules = self.survey.traits, []
+        opened = sum(count for tag, count in self.survey.counts.items() if role_and_type(tag)[0] in "BS")
+        if traits.get(OPENS_INSIDE, 0) <= NOISE * opened:
+            rules.append(may_follow)
+        if MARKS_END in traits and traits.get(LEAVES_OPEN, 0) <= NOISE * traits[MARKS_END]:
+            rules.append(may_precede)
+        return allowed_moves(self.labels, rules) if rules else None
 
     @classmethod
     def input_fields(cls, spec: TaskSpec) -> list[Field]:
@@ -48,7 +64,13 @@ class Tagging(Task):
 
     @classmethod
     def traits_of(cls, label: Any) -> Iterable[str]:
-        return [] if all(map(may_follow, ["O", *label], label)) else [OPENS_INSIDE]
+        traits = {
+            OPENS_INSIDE: not all(map(may_follow, ["O", *label], label)),
+            LEAVES_OPEN: not all(map(may_precede, label, [*label[1:], "O"])),
+            MARKS_END: any(role_and_type(tag)[0] in "ES" for tag in label),
+            SPANS: isinstance(label, Tags),
+        }
+        return [trait for trait, found in traits.items() if found]
 
     def check_labels(self, found: Survey) -> list[str]:
         if found is self.survey:
@@ -59,19 +81,34 @@ class Tagging(Task):
             if not self.knows(tag)
         ]
 
+    def words_of(self, text: str) -> Words:
+        """Cut a text into words with their character offsets, as the training data was cut."""
+        return split_words(text) if self.raw_text else split_at_spaces(text)
+
     def encode(self, rows: Sequence[Row]) -> list[Example]:
-        words = list({word for row in rows for word in row.values[0]})
+        sentences = [
+            self.words_of(words.text) if isinstance(words, Words) and tags is None else words
+            for words, tags in (row.values[:2] for row in rows)
+        ]
+        distinct = list({word for words in sentences for word in words})
         # The space makes byte-level tokenizers treat each word as they would inside a sentence.
-        pieces = dict(zip(words, self.tokenizer.pieces([f" {word}" for word in words]), strict=True))
+        pieces = dict(zip(distinct, self.tokenizer.pieces([f" {word}" for word in distinct]), strict=True))
         examples = []
-        for row in rows:
-            tags = row.values[1] or []
+        for row, words in zip(rows, sentences, strict=True):
+            tags = [] if row.values[1] is None else row.values[1]
             target = [self.label_id(tag, row) if self.knows(tag) else UNSEEN for tag in tags]
-            names = [tag if i == UNSEEN else self.labels[i] for tag, i in zip(tags, target, strict=True)]
             weight = float(sum(self.weights[tag] for tag in target if tag != UNSEEN))
-            windows = self._windows([pieces[word] for word in row.values[0]])
-            note = json.dumps(names) * (UNSEEN in target)
-            examples.append(Example.of(windows, target, weight, note=note).weighted(row.weight))
+            note: dict[str, Any] = {}
+            if UNSEEN in target:
+                note["tags"] = [tag if i == UNSEEN else self.labels[i] for tag, i in zip(tags, target, strict=True)]
+            if isinstance(words, Words) and (self.raw_text or isinstance(tags, Tags)):
+                note["offsets"] = words.offsets
+            if isinstance(tags, Tags):
+                note["spans"] = tags.spans
+            windows = self._windows([pieces[word] for word in words])
+            examples.append(
+                Example.of(windows, target, weight, note=json.dumps(note) if note else "").weighted(row.weight)
+            )
         return examples
 
     def _windows(self, words: list[list[int]]) -> list[Window]:
@@ -98,18 +135,34 @@ class Tagging(Task):
 
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         results = []
-        for sentence in logits.log_softmax(-1).split(batch.picks_per_example):
+        for example, sentence in zip(
+            batch.examples, logits.log_softmax(-1).split(batch.picks_per_example), strict=True
+        ):
             path = best_path(sentence.numpy(), self.moves)
             scores = sentence[range(len(path)), path].exp().tolist()
-            results.append({"prediction": [self.labels[tag] for tag in path], "score": scores})
+            result = {"prediction": [self.labels[tag] for tag in path], "score": scores}
+            results.append(result | {key: value for key, value in _note(example).items() if key == "offsets"})
         return results
 
     def metrics(self) -> dict[str, Metric]:
         return {"f1": TagF1(self.labels, self.entities), "accuracy": TagAccuracy()}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[list[str]], list[list[str]]]:
-        predicted = [decoded["prediction"] for decoded in self.decode(logits, batch)]
-        return predicted, [self.truth(example) for example in batch.examples]
+        predicted, true = [], []
+        for example, decoded in zip(batch.examples, self.decode(logits, batch), strict=True):
+            found, wanted, note = decoded["prediction"], self.truth(example), _note(example)
+            if "spans" in note:
+                at = note["offsets"]
+                found = Tags(found, ((at[first][0], at[last][1], kind) for kind, first, last in entities(found)))
+                wanted = Tags(wanted, map(tuple, note["spans"]))
+            predicted.append(found)
+            true.append(wanted)
+        return predicted, true
 
     def truth(self, example: Example) -> list[str]:
-        return json.loads(example.note) if example.note else [self.labels[int(tag)] for tag in example.target]
+        return _note(example).get("tags") or [self.labels[int(tag)] for tag in example.target]
+
+
+def _note(example: Example) -> dict[str, Any]:
+    """The `tags` by name if one is unseen, and for raw text the words' `offsets` and the true `spans`."""
+    return json.loads(example.note) if example.note.startswith("{") else {}

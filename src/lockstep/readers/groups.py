@@ -1,0 +1,74 @@
+"""Tables with a word per row, joined into sentences."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, groupby, islice, pairwise
+from typing import Any
+
+from lockstep.errors import InputError
+from lockstep.readers.cells import is_scalar
+from lockstep.readers.columns import Cells, is_lone_input
+from lockstep.readers.limits import MAX_ROW_CHARS, SAMPLE_ROWS
+from lockstep.readers.lines import TOO_LONG, fault
+from lockstep.readers.rows import Field, Shape
+
+CellReader = Callable[[Sequence[Field]], Iterator[Cells]]
+Keyed = tuple[Any, int, Sequence[Any]]  # a sentence's id, and one word's line and cells
+
+
+def grouped(read: CellReader, fields: Sequence[Field], file: str, group: str | int | None) -> Iterator[Cells]:
+    """A row per sentence.
+
+    With no `group`, a table of single words is joined by a column with a usual name for a sentence's id, or else
+    at its empty rows. A file to predict on need not have the `group` column.
+    """
+    by_id = [*fields, Field("group", Shape.GROUP, group)]
+    if group is not None and not is_lone_input(fields):
+        return _sentences(_by_id(read(by_id), file), fields, file)
+    rows = read(fields)
+    head = list(islice(rows, SAMPLE_ROWS))
+    if len(head) > 1 and sum(_is_word(cells[0]) for _, cells in head) >= 0.9 * len(head):
+        with suppress(InputError):  # there is no such column
+            ids = [key for key, *_ in islice(_by_id(read(by_id), file), SAMPLE_ROWS)]
+            if any(before == after for before, after in pairwise(ids)):
+                return _sentences(_by_id(read(by_id), file), fields, file)
+        gaps = sum(after[0] > before[0] + 1 for before, after in pairwise(head))
+        if gaps > len(head) / 100:
+            # Within a run of adjacent lines, the line number less the row number is constant.
+            runs = ((line - number, line, cells) for number, (line, cells) in enumerate(chain(head, rows)))
+            return _sentences(runs, fields, file)
+    return chain(head, rows)
+
+
+def _is_word(cell: Any) -> bool:
+    return is_scalar(cell) and len(str(cell).split()) < 2 and not str(cell).startswith(("['", '["'))
+
+
+def _by_id(rows: Iterable[Cells], file: str) -> Iterator[Keyed]:
+    """Some tables give the id only beside a sentence's first word."""
+    key = None
+    for line, (*cells, given) in rows:
+        key = key if given is None or not str(given).strip() else given
+        if key is None:
+            raise fault(file, line, "the first row has no value for `group`.")
+        yield key, line, cells
+
+
+def _sentences(rows: Iterable[Keyed], fields: Sequence[Field], file: str) -> Iterator[Cells]:
+    for _, members in groupby(rows, key=lambda row: row[0]):
+        lines, table, size = [], [], 0
+        for _, line, cells in members:
+            lines.append(line)
+            table.append(cells)
+            if (size := size + len(str(cells[0])) + 1) > MAX_ROW_CHARS:
+                raise fault(file, lines[0], f"the sentence is {TOO_LONG}. Does `group` name the right column?")
+        sentence = []
+        for field, column in zip(fields, zip(*table, strict=True), strict=True):
+            if field.shape in (Shape.WORDS, Shape.TAGS):
+                sentence.append(list(column))
+                continue
+            given = [cell for cell in column if cell not in (None, "")] or [None]
+            if any(cell != given[0] for cell in given):
+                raise fault(file, lines[0], f"the rows of this sentence differ in `{field.key}`.")
+            sentence.append(given[0])
+        yield lines[0], sentence

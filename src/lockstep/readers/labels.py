@@ -1,0 +1,107 @@
+"""Label cells: names, lists of names, 0/1 vectors and mappings from names to 0 or 1."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from lockstep.readers.cells import as_label, as_list, is_scalar, parsed, show
+from lockstep.readers.rows import Field, Marks, Shape
+
+_BITS = {**dict.fromkeys(("1", "1.", "1.0", "true"), True), **dict.fromkeys(("0", "0.", "0.0", "false"), False)}
+_MARKS = _BITS | dict.fromkeys(("yes", "y", "x"), True) | dict.fromkeys(("no", "n", ""), False)
+
+
+class LabelCells:
+    """Reads one file's label column.
+
+    `[0, 1]` may be a vector or two label numbers, so the file's first cells decide which it holds.
+
+    Args:
+        field: The label field, whose shape is LABEL or LABELS.
+        head: The first cells of the column.
+    """
+
+    def __init__(self, field: Field, head: Sequence[Any]) -> None:
+        self.field = field
+        self.separator = re.compile("|".join(map(re.escape, field.separators)))
+        self.width = self._vector_width([cell for cell in head if cell not in (None, "", [], "[]")])
+
+    def _vector_width(self, cells: list[Any]) -> int:
+        """The length of the column's 0/1 vectors, or 0 if it holds none."""
+        vectors = {_bits(cell) for cell in cells}
+        if len(widths := set(map(len, vectors))) != 1 or not (width := widths.pop()):
+            return 0
+        one_hot = all(sum(vector) == 1 for vector in vectors)
+        if any(isinstance(cell, str) and cell.strip().isdecimal() for cell in cells):  # codes, unless as in 011
+            return width * (self.field.shape is Shape.LABELS and not all(vector[0] for vector in vectors))
+        if self.field.shape is Shape.LABEL and not one_hot:
+            return 0
+        if width == 2 and one_hot:
+            return 2 * (len(self.field.names) == 2 if self.field.names else len(vectors) == 2)
+        return width
+
+    def several(self, cell: Any) -> list[str]:
+        """A cell's labels."""
+        if isinstance(cell := parsed(cell), dict):
+            return self.several(cell["choices"]) if isinstance(cell.get("choices"), list) else _marked(cell)
+        if self.width and cell not in (None, "", [], "[]"):
+            return self._vector(cell)
+        if (items := as_list(cell)) is None:
+            text = as_label(cell) or ""
+            items = self.separator.split(text[1:-1] if text[:1] + text[-1:] in ("[]", "{}") else text)
+        labels = list(filter(None, map(as_label, items)))
+        if _looks_like_a_vector(labels):
+            raise ValueError(f"{show(cell)} looks like a vector. Then every row needs one of 0s and 1s, of one length.")
+        return list(dict.fromkeys(labels))
+
+    def one(self, cell: Any) -> str | None:
+        """A cell's only label, or None if it has none."""
+        cell = parsed(cell)
+        printed = isinstance(cell, str) and cell.lstrip().startswith(("['", '["', "[]")) and as_list(cell) is not None
+        if is_scalar(cell) and not (self.width or printed):
+            return as_label(cell)
+        if len(labels := self.several(cell)) > 1:
+            raise ValueError(
+                f"expected one value, but found {show(list(labels))}. For several, set `kind: multilabel`."
+            )
+        return labels[0] if labels else None
+
+    def _vector(self, cell: Any) -> Marks:
+        if len(bits := _bits(cell)) != self.width:
+            raise ValueError(f"expected a vector of {self.width} 0s and 1s, as above, but found {show(cell)}.")
+        names = self.field.names or tuple(map(str, range(self.width)))
+        if len(names) != self.width:
+            raise ValueError(f"the vector has {self.width} places, and `labels` has {len(names)} names.")
+        return Marks(dict(zip(names, bits, strict=True)))
+
+
+def _bits(cell: Any) -> tuple[bool, ...]:
+    """A vector of two or more 0s and 1s, in any spelling. Empty for any other cell."""
+    if isinstance(cell, str):
+        text = cell.strip()
+        if len(text) > 2 and not text.strip("01"):
+            cell = list(text)
+        else:
+            with suppress(ValueError):
+                cell = as_list(text) or re.split(r"[\s,;|]+", text.strip("[](){} "))
+    if not isinstance(cell, list | tuple) or len(cell) < 2:
+        return ()
+    items = [str(item).strip().lower() for item in cell]
+    return tuple(_BITS[item] for item in items) if all(item in _BITS for item in items) else ()
+
+
+def _looks_like_a_vector(labels: list[str]) -> bool:
+    """Whether these are marks or probabilities by position, which would be misread as label numbers."""
+    if len(labels) < 2 or not all(re.fullmatch(r"-?[01](\.\d*)?", label) for label in labels):
+        return False
+    return any(label.startswith("0.") for label in labels) or len(labels) > max(2, len(set(labels)))
+
+
+def _marked(cell: dict[Any, Any]) -> Marks:
+    marks = {}
+    for name, value in cell.items():
+        if (mark := (as_label(value) or "").lower()) not in _MARKS:
+            raise ValueError(f"{show(name)} is {show(value)}, and should be 0 or 1.")
+        marks[str(name).strip()] = _MARKS[mark]
+    return Marks(marks)

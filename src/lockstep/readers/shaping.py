@@ -1,0 +1,118 @@
+"""From the cells that a file holds to rows whose values have the shapes that the fields ask for."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
+
+from lockstep.readers.answers import as_answers, located
+from lockstep.readers.cells import UNLABELLED, as_label, as_number, as_text, is_scalar
+from lockstep.readers.columns import Cells
+from lockstep.readers.groups import CellReader, grouped
+from lockstep.readers.labels import LabelCells
+from lockstep.readers.limits import SAMPLE_ROWS
+from lockstep.readers.lines import fault
+from lockstep.readers.rows import Field, Row, Shape, Words
+from lockstep.readers.words import as_tags, as_words, span_items, tags_from_spans
+
+_CONVERTERS: dict[Shape, Callable[[Any], Any]] = {
+    Shape.TEXT: as_text,
+    Shape.NUMBER: as_number,
+    Shape.WORDS: as_words,
+    Shape.ANSWERS: as_answers,
+}
+
+
+def shaped(read: CellReader, fields: Sequence[Field], file: str, group: str | int | None = None) -> Iterator[Row]:
+    """One file's rows.
+
+    Args:
+        read: Gives the file's cells for any fields.
+        fields: The values that each row must have.
+        file: The file's name, for messages.
+        group: The column that joins rows of one word each into sentences.
+    """
+    rows = grouped(read, fields, file, group) if fields[0].shape is Shape.WORDS else _with_label_columns(read, fields)
+    sampled = any(field.shape in (Shape.LABEL, Shape.LABELS, Shape.TAGS) for field in fields)
+    head = list(islice(rows, SAMPLE_ROWS * sampled))
+    converters = [
+        _converter(field, [cells[i] for _, cells in head if not _is_skipped(cells[i], field)])
+        for i, field in enumerate(fields)
+    ]
+    for line, cells in chain(head, rows):
+        values: list[Any] = []
+        try:
+            for field, convert, cell in zip(fields, converters, cells, strict=True):
+                values.append(None if _is_skipped(cell, field) else convert(cell))
+        except ValueError as error:
+            raise fault(file, line, f"in `{fields[len(values)].key}`, {error}") from None
+        try:
+            remarks = _match_to_texts(values, fields)
+        except ValueError as error:
+            raise fault(file, line, error) from None
+        yield Row(tuple(values), file, line, remarks=tuple(remarks))
+
+
+def _is_skipped(cell: Any, field: Field) -> bool:
+    if field.skip and is_scalar(cell):
+        with suppress(ValueError):
+            return cell is UNLABELLED or as_label(cell) in field.skip
+    return cell is UNLABELLED
+
+
+def _with_label_columns(read: CellReader, fields: Sequence[Field]) -> Iterator[Cells]:
+    """Read a field that has a column per label as one cell, which maps each label to its mark."""
+    for at, field in enumerate(fields):
+        if isinstance(field.column, tuple):
+            names, stop = list(map(str, field.column)), at + len(field.column)
+            if len(field.names) == len(names) and set(field.names) != set(names):
+                names = list(field.names)
+            rows = read([*fields[:at], *(replace(field, column=each) for each in field.column), *fields[at + 1 :]])
+            return ((line, [*c[:at], _marks(names, c[at:stop], field), *c[stop:]]) for line, c in rows)
+    return read(fields)
+
+
+def _marks(names: list[str], cells: Sequence[Any], field: Field) -> Any:
+    return UNLABELLED if any(_is_skipped(cell, field) for cell in cells) else dict(zip(names, cells, strict=True))
+
+
+class _SpanItems(list[Any]):
+    """A tag cell that holds character spans."""
+
+
+def _converter(field: Field, head: list[Any]) -> Callable[[Any], Any]:
+    if field.shape in (Shape.LABEL, Shape.LABELS):
+        cells = LabelCells(field, head)
+        return cells.one if field.shape is Shape.LABEL else cells.several
+    if field.shape is not Shape.TAGS:
+        return _CONVERTERS[field.shape]
+    # An empty list is a text with no entities in a file of spans, and an unlabelled row in a file of tags.
+    has_tags = False
+    with suppress(ValueError):
+        has_tags = any(cell and span_items(cell) is None for cell in head)
+
+    def convert(cell: Any) -> Any:
+        items = span_items(cell)
+        return as_tags(cell, field.names) if items is None or (has_tags and not items) else _SpanItems(items)
+
+    return convert
+
+
+def _match_to_texts(values: list[Any], fields: Sequence[Field]) -> list[str]:
+    """Fit tags to the words before them, and answers to the context before them, in place. Returns remarks."""
+    remarks: list[str] = []
+    for i, field in enumerate(fields[1:], 1):
+        text, label = values[i - 1 : i + 1]
+        if isinstance(label, _SpanItems):
+            if isinstance(text, Words):
+                values[i - 1], values[i], remarks = tags_from_spans(text.text, label)
+            elif label:
+                raise ValueError("character spans need raw text, not a list of words. Set `text` to its column.")
+            else:
+                values[i] = None
+        elif field.shape is Shape.TAGS and label and len(label) != len(text):
+            raise ValueError(f"{len(text)} words, but {len(label)} tags.")
+        elif field.shape is Shape.ANSWERS and label:
+            values[i], remarks = located(label, text)
+    return remarks

@@ -1,0 +1,65 @@
+"""Entities out of tags in any usual scheme: IO, IOB1, IOB2, IOE, BIOES, BILOU, BMES, or types with no prefix."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+_ROLES = dict(zip("BIESLUMW", "BIESESIS", strict=True))
+_SPELLINGS = (
+    re.compile(r"(?P<role>[BIESLUMW])(?:[-_](?P<type>.+))?", re.IGNORECASE),
+    re.compile(r"(?P<type>.+)[-_](?P<role>[BIESLUMW])"),
+)
+_OUTSIDE = ("O", "o", "0")
+
+
+def _match(tag: str) -> re.Match[str] | None:
+    return next(filter(None, (spelling.fullmatch(tag) for spelling in _SPELLINGS)), None)
+
+
+@lru_cache(maxsize=8192)
+def role_and_type(tag: str) -> tuple[str, str]:
+    """A tag's role, which is B(egin), I(nside), E(nd), S(ingle) or O(utside), and its entity's type.
+
+    A tag with no role is inside, so that a run of it is one entity.
+    """
+    if tag in _OUTSIDE:
+        return "O", ""
+    match = _match(tag)
+    return (_ROLES[match["role"].upper()], match["type"] or "") if match else ("I", tag)
+
+
+def mark_entities(counts: Mapping[str, float]) -> bool:
+    """Whether tags that occur this often mark entities, and are not classes of words such as parts of speech."""
+    if all(tag.lstrip("-").isdecimal() for tag in counts):
+        return False
+    roles = {match["role"].upper() if (match := _match(tag)) else "" for tag in counts if tag not in _OUTSIDE}
+    commonest = max(counts, key=counts.__getitem__)
+    return ("" not in roles and bool(roles & set("BIES"))) or commonest in ("O", "o")
+
+
+def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
+    """(type, first word, last word) of each entity, by the lenient rules of the CoNLL script."""
+    found: list[tuple[str, int, int]] = []
+    open_type = None
+    for position, (role, kind) in enumerate(map(role_and_type, tags)):
+        if role in "IE" and kind == open_type:
+            found[-1] = (kind, found[-1][1], position)
+        elif role != "O":
+            found.append((kind, position, position))
+        open_type = kind if role in "BI" else None
+    return set(found)
+
+
+def _continues(before: str, tag: str) -> bool:
+    (role_before, type_before), (role, kind) = role_and_type(before), role_and_type(tag)
+    return role_before in "BI" and role in "IE" and type_before == kind
+
+
+def may_follow(before: str, tag: str) -> bool:
+    """The rule of schemes that mark beginnings: `I-x` and `E-x` only continue a `B-x` or an `I-x`."""
+    return role_and_type(tag)[0] not in "IE" or _continues(before, tag)
+
+
+def may_precede(tag: str, after: str) -> bool:
+    """The rule of schemes that mark ends: a `B-x` or an `I-x` goes on with an `I-x` or an `E-x`."""
+    return role_and_type(tag)[0] not in "BI" or _continues(tag, after)
