@@ -8,6 +8,8 @@ defaults:
   - logger: default
   - speed: null
   - experiment: null
+  - hparams_search: null
+  - cluster: null
   - debug: null
 
 seed: 0

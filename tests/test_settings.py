@@ -78,12 +78,6 @@ def test_typed_text_stays_text(text):
     assert found.text == found.pair == f".{text}"
 
 
-def test_a_task_file_without_its_package_line_says_so(tmp_path):
-    (tmp_path / "bare.yaml").write_text(json.dumps({"tasks": OWN}))
-    with pytest.raises(InputError, match="# @package _global_"):
-        settings(f"task={tmp_path / 'bare.yaml'}")
-
-
 def test_a_users_file_with_a_shipped_name_wins_and_says_so(tmp_path, caplog):
     (tmp_path / "task").mkdir()
     corpus.write_tasks(tmp_path / "task" / "mixed.yaml", OWN)

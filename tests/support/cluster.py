@@ -52,6 +52,14 @@ class Cluster:
         assert not (check and result.returncode), result.stderr
         return result.stdout.strip()
 
+    def start(self, *command, cwd, log, **environment):
+        """Start a command that submits jobs and waits for them."""
+        words = [*self.enter, f"--wd={cwd}", *map(str, command)]
+        with log.open("w") as output:
+            return subprocess.Popen(
+                words, env=self.environment | environment, stdout=output, stderr=output, start_new_session=True
+            )
+
     def daemon(self, *command):
         return subprocess.Popen([*self.enter, *command], env=self.environment, stderr=subprocess.DEVNULL)
 

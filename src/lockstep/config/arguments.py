@@ -11,6 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from lockstep.config.verbatim import typed_value
 from lockstep.errors import InputError
 
 # Their values are text, even if it looks like a number, a list or a sweep.
@@ -32,28 +33,51 @@ REMOVE = object()  # the value of `~key`
 
 @dataclass(frozen=True)
 class Arguments:
+    """What a command was given.
+
+    Attributes:
+        overrides: the `key=value` words, in Hydra's syntax.
+        config_dir: the user's own folder of config files.
+        config_name: the top-level file.
+        multirun: whether `-m` was given.
+        show: the value of `--cfg`, which asks to print the settings and stop.
+        values: further values by dotted key, from Python.
+        command: the command's name, or nothing in Python.
+    """
+
     overrides: tuple[str, ...] = ()
     config_dir: Path | None = None
     config_name: str = "train"
     multirun: bool = False
-    show: bool = False
-    values: Mapping[str, Any] = field(default_factory=dict)  # from Python, by dotted key
+    show: str | None = None
+    values: Mapping[str, Any] = field(default_factory=dict)
+    command: str = ""
 
     def plus(self, *overrides: str) -> "Arguments":
         return replace(self, overrides=(*self.overrides, *overrides))
 
-    def parsed(self) -> list[Override]:
-        return OverridesParser.create().parse_overrides(list(self.overrides))
-
     def changes(self) -> list[tuple[str, Any]]:
         """Every dotted key that was given and its value, in order."""
-        typed = [(each.key_or_group, REMOVE if each.is_delete() else each.value()) for each in self.parsed()]
-        return [*typed, *self.values.items()]
+        return [*map(_change, self.overrides), *self.values.items()]
 
     def value(self, key: str) -> Any:
         """The last value given for `key`, or None."""
         value = dict(self.changes()).get(key)
         return None if value is REMOVE else value
+
+
+def key_of(word: str) -> str:
+    """The dotted key of an override."""
+    return word.partition("=")[0].lstrip("+~")
+
+
+def value_of(word: str) -> Override:
+    """An override as Hydra parses it, but under a stand-in key: Hydra takes only ASCII in a key."""
+    return OverridesParser.create().parse_override(f"key={word.partition('=')[2]}")
+
+
+def _change(word: str) -> tuple[str, Any]:
+    return key_of(word), REMOVE if word.startswith("~") else typed_value(key_of(word), word.partition("=")[2])
 
 
 class _Parser(argparse.ArgumentParser):
@@ -62,20 +86,21 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: list[str], command: str, description: str) -> Arguments:
+    """Read `argv`, the words after `command`. `description` is the text of `--help`."""
     parser = _Parser(
         f"lockstep {command}", description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--config-dir", "-cd", type=Path, help="a folder of your own, laid out like conf/")
     parser.add_argument("--config-name", "-cn", default="train", help="the top-level file (default: train)")
-    parser.add_argument("--cfg", "-c", choices=["job", "all"], help="print the settings and stop")
+    parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="print the settings and stop")
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # they always are
     if command == "train":
         parser.add_argument("--multirun", "-m", action="store_true", help="sweep: -m seed=0,1 optim.lr=1e-4,3e-5")
     found = parser.parse_intermixed_args(argv)
     multirun = getattr(found, "multirun", False)
     overrides = tuple(_tidy(word, multirun) for word in found.overrides)
-    return Arguments(overrides, found.config_dir, found.config_name, multirun, bool(found.cfg))
+    return Arguments(overrides, found.config_dir, found.config_name, multirun, found.cfg, command=command)
 
 
 def literal(text: str) -> str:
@@ -108,10 +133,12 @@ def _tidy(word: str, multirun: bool) -> str:
     key = FOLDER_KEYS.get(key, key)
     word = key + equals + value
     try:
-        override = OverridesParser.create().parse_override(word)
+        override = value_of(word)
     except HydraException:
         if value.startswith("[") and value.endswith("]") and key.lstrip("+") not in VERBATIM:
             return f"{key}=[{','.join(setting('', item.strip())[1:] for item in value[1:-1].split(','))}]"
+        return setting(key, value)
+    if override.is_sweep_override() and key_of(key).startswith(("hydra.", "hydra/")):  # a search space, or a list
         return setting(key, value)
     if override.is_sweep_override() and multirun and key != "run_dir":
         return word

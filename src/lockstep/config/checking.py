@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -28,8 +29,19 @@ REFUSED = {
 
 
 def settings_from(arguments: Arguments, schema: type[S], base: dict[str, Any] | None = None) -> S:
-    """With `--cfg`, this prints the settings and ends the command."""
-    tree = compose(arguments, base)
+    """The checked settings of a command. With `--cfg`, this prints them and ends the command.
+
+    Args:
+        arguments: the command line.
+        schema: `Settings`, or the command's subclass of it.
+        base: settings that replace the chosen tasks, and lie between the files and the typed values.
+    """
+    return checked(compose(arguments, base), arguments, schema)
+
+
+def checked(tree: dict[str, Any], arguments: Arguments, schema: type[S]) -> S:
+    """As `settings_from`, for a tree that is composed already."""
+    _read_shares(tree)
     if isinstance(tree["trainer"], dict):
         _adopt_lightning_spelling(tree, arguments.value("strategy.stage"))
     try:
@@ -78,6 +90,17 @@ def settings_of(tasks: Mapping[str, Any] | str | Path | Sequence[str | Path] | N
         else:
             values[key] = escaped(value)
     return settings_from(Arguments(values=values), Settings, {"tasks": tasks} if defined else None)
+
+
+def _read_shares(tree: dict[str, Any]) -> None:
+    """`val: "0.1"` and `val: 10%` are shares, unless a file has that name."""
+    if not (isinstance(tree["tasks"], dict) and isinstance(tree["data"], dict)):
+        return
+    for task in tree["tasks"].values():
+        val = task.get("val") if isinstance(task, dict) else None
+        found = isinstance(val, str) and re.fullmatch(r"\s*(\d*\.?\d+(?:[eE]-?\d+)?)\s*(%?)\s*", val)
+        if found and not Path(str(tree["data"].get("root")), found[0]).expanduser().exists():
+            task["val"] = float(Decimal(found[1]) / (100 if found[2] else 1))
 
 
 def _adopt_lightning_spelling(tree: dict[str, Any], typed_stage: Any) -> None:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import hydra
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
@@ -16,6 +17,7 @@ from hydra.version import VersionBase
 from omegaconf.basecontainer import BaseContainer
 
 from lockstep.config.resolvers import register_resolvers
+from lockstep.config.yaml_files import FileConfigSource
 
 
 @contextmanager
@@ -28,8 +30,10 @@ def own_hydra(folder: Path) -> Iterator[None]:
     instances, resolvers = Singleton._instances, BaseContainer._resolvers
     store = copy.copy(ConfigStore.instance())
     store.repo = {name: node for name, node in store.repo.items() if name.startswith(("hydra", "_dummy"))}
+    sources = copy.copy(SourcesRegistry.instance())
+    sources.types = sources.types | {"file": FileConfigSource}
     kept = {kind: each for kind, each in instances.items() if kind not in (GlobalHydra, JobRuntime, VersionBase)}
-    Singleton._instances = kept | {ConfigStore: store}  # type: ignore[assignment,dict-item]
+    Singleton._instances = kept | {ConfigStore: store, SourcesRegistry: sources}  # type: ignore[assignment]
     BaseContainer._resolvers = dict(resolvers)
     try:
         register_resolvers()

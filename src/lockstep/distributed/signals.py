@@ -16,7 +16,7 @@ from functools import cache
 from typing import Any
 
 STOPS = (signal.SIGINT, signal.SIGUSR1, signal.SIGTERM)
-SHOW_STACK = signal.SIGUSR2
+SHOW_STACK = signal.SIGURG if "SUBMITIT_EXECUTOR" in os.environ else signal.SIGUSR2  # submitit's time-out is SIGUSR2
 PR_SET_PDEATHSIG = 1
 
 _received = 0
@@ -41,11 +41,13 @@ def listen() -> None:
 
 
 def received() -> int:
+    """The number of the signal that asked this process to stop, or 0."""
     return _received
 
 
 @contextmanager
 def deferred() -> Iterator[None]:
+    """In this context SIGTERM and the first Ctrl-C only set the flag that `received` reads."""
     global _deferred
     _deferred = True
     try:
@@ -55,13 +57,15 @@ def deferred() -> Iterator[None]:
 
 
 @contextmanager
-def forwarded(targets: Callable[[], list[int]]) -> Iterator[None]:
+def forwarded(targets: Callable[[], list[int]], send: int | None = None) -> Iterator[None]:
+    """In this context, pass stop signals on to the process ids that `targets` returns; as `send`, if it is given."""
+
     def forward(number: int, _: Any) -> None:
         global _received
         _received = number  # for children that start later
         for pid in targets():
             with suppress(ProcessLookupError):
-                os.kill(pid, number)
+                os.kill(pid, send or number)
 
     before = {number: signal.signal(number, forward) for number in STOPS}
     try:
@@ -72,15 +76,17 @@ def forwarded(targets: Callable[[], list[int]]) -> Iterator[None]:
 
 
 def die_with_parent() -> None:
+    """Have Linux kill this process when its parent ends."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 @cache
 def shield_workers() -> None:
-    """Make loader workers heed only their parent, or a signal to the group would kill them before the save.
+    """Make loader workers ignore stop signals except from their parent.
 
-    They are born with the signals blocked, which leaves no moment in which one can land.
+    Otherwise a signal to the process group would kill them before the save. The signals are blocked during the
+    fork, so that none arrives before the worker is ready.
     """
     faulthandler.register(SHOW_STACK, file=2)
     if sys.platform == "linux":
