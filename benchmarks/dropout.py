@@ -7,7 +7,7 @@ texts, without the optimizer. The variants take turns, and each figure is a medi
 """
 
 import argparse
-import statistics
+import random
 import tempfile
 import time
 from collections.abc import Callable
@@ -46,12 +46,21 @@ def minilm() -> Encoder:
     return encoder
 
 
-def step_seconds(encoder: Encoder, batch: Batch, variant: str) -> float:
-    with patch.object(masks, "drop_rows", VARIANTS[variant]):
+def step_seconds(encoder: Encoder, batch: Batch, variant: str) -> tuple[float, float]:
+    """The whole step's time, and the part of it that the forward pass spends in dropout."""
+    in_dropout = []
+
+    def timed(values: Tensor, offsets: Tensor, p: float) -> Tensor:
+        start = time.process_time()
+        output = VARIANTS[variant](values, offsets, p)
+        in_dropout.append(time.process_time() - start)
+        return output
+
+    with patch.object(masks, "drop_rows", timed):
         encoder.zero_grad()
         start = time.process_time()
         encoder(batch, batch.starts).sum().backward()
-        return time.process_time() - start
+        return time.process_time() - start, sum(in_dropout)
 
 
 def main() -> None:
@@ -64,15 +73,16 @@ def main() -> None:
     encoder = minilm()
     lengths = np.linspace(0.5, 1.5, 32) * arguments.tokens
     examples = [Example.of([Window([5] * length, [0] * length)]) for length in lengths.round().astype(int)]
-    seconds: dict[str, list[float]] = {variant: [] for variant in VARIANTS}
+    seconds: dict[str, list[tuple[float, float]]] = {variant: [] for variant in VARIANTS}
     for step in range(1 + arguments.rounds):
         batch = Batch([replace(example, key=1 + 32 * step + row) for row, example in enumerate(examples)])
-        for variant in VARIANTS:
+        for variant in random.Random(step).sample(list(VARIANTS), len(VARIANTS)):
             seconds[variant].append(step_seconds(encoder, batch, variant))
-    print(f"{'dropout':32}{'ms per step':>12}{'against keyed':>15}")
-    for variant, times in seconds.items():
-        ratios = np.divide(times, seconds["keyed"])[1:]  # the first round warms up
-        print(f"{variant:32}{1000 * statistics.median(times[1:]):12.0f}{statistics.median(ratios):15.3f}")
+    print(f"{'dropout':32}{'step, ms':>10}{'against keyed':>15}{'in dropout, ms':>16}")
+    for variant, times in seconds.items():  # the first round only warms up
+        whole, in_dropout = 1000 * np.median(times[1:], axis=0)
+        ratio = np.median(np.divide(times, seconds["keyed"])[1:, 0])
+        print(f"{variant:32}{whole:10.0f}{ratio:15.3f}{in_dropout:16.1f}")
 
 
 if __name__ == "__main__":

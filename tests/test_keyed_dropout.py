@@ -116,6 +116,20 @@ def test_an_examples_windows_keep_their_masks_when_parted(job_of, packed):
     assert gap(torch.cat([logits(1, 0), logits(2, 1)]), whole) < 1e-9 < 1e-3 < gap(whole[:2], whole[2:4])
 
 
+@pytest.mark.parametrize("mixed", [False, True])
+def test_bf16_uses_the_same_masks_packed_and_padded(job_of, mixed):
+    job = job_of("bert", kinds=["places"])
+    network, batch = job.network, drawn(job, "places").collate(range(6))
+    exact = network("places", batch)
+    padded = network.to(torch.float32 if mixed else torch.bfloat16)
+    packed = copy.deepcopy(network).float()
+    packed.encoder.pack()
+    for each in (padded, packed.to(padded.encoder.model.dtype)):
+        with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
+            assert (each("places", batch) - exact).norm() < 0.05 * exact.norm()
+    assert (padded.eval()("places", batch) - exact).norm() > 0.3 * exact.norm()
+
+
 def test_examples_with_no_key_get_new_masks_from_torchs_generator(job_of):
     network = job_of("bert", kinds=["amount"]).network
     batch = Batch([Example.of([network.encoder.pretrained.tokenizer.window([7, 8, 9])])] * 2)

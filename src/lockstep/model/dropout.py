@@ -82,10 +82,16 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
 
 
 def _scaled_dot_product_attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0, **options: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
 ) -> Tensor:
-    if not dropout_p or options.get("is_causal") or options.get("enable_gqa"):
-        return functional.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, **options)
+    if not dropout_p or is_causal or options.get("enable_gqa"):
+        return functional.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
     return _dropout(attention_weights(query, key, attn_mask, options.get("scale")), dropout_p) @ value
 
 

@@ -178,7 +178,7 @@ class Encoder(nn.Module):
         batches = [Batch(part).to(device) for part in (examples, examples, *([example] for example in examples))]
         self.train()
         try:
-            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            with torch.random.fork_rng(devices=[]):
                 first, second, *alone = (self._padded(batch, np.arange(len(batch.ids))) for batch in batches)
         except RuntimeError:  # families that pool tokens cannot take such short input
             return False

@@ -104,21 +104,21 @@ def drop_rows(values: Tensor, offsets: Tensor, p: float) -> Tensor:
     """Dropout with a slice of the long mask per row. `offsets` has the shape of the first dimensions of `values`."""
     dropped = round(p * LEVELS)
     scale = LEVELS / max(LEVELS - dropped, 1)
-    # A 16-bit mask would round the scale by up to 0.4%. A Python number is applied in float32.
-    precise = values.dtype.itemsize >= 4
-    long_mask = _constant_long_mask(dropped, scale if precise else 1.0, values.dtype, values.device)
-    slices = long_mask.unfold(0, values.shape[offsets.dim() :].numel(), 1)
-    values = values * slices.index_select(0, offsets.flatten()).view(values.shape)
-    return values if precise else values * scale
+    slices = _constant_long_mask(dropped, values.device).unfold(0, values.shape[offsets.dim() :].numel(), 1)
+    kept = slices.index_select(0, offsets.flatten()).view(values.shape)
+    if values.is_cpu and values.dtype.itemsize >= 4:
+        return values * kept.to(values.dtype).mul_(scale)  # the CPU is slow to multiply mixed types
+    # A 16-bit mask would round the scale by up to 0.4%, while a Python number is applied in float32.
+    return values * kept * scale
 
 
 @torch.compiler.assume_constant_result  # or the compiler would trace the drawing, as it ignores `lru_cache`
-def _constant_long_mask(dropped: int, kept_value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return _long_mask(dropped, kept_value, dtype, device)
+def _constant_long_mask(dropped: int, device: torch.device) -> Tensor:
+    return _long_mask(dropped, device)
 
 
-@lru_cache(maxsize=8)
-def _long_mask(dropped: int, kept_value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The same in every run, since the examples' keys hold the run's seed. It takes 18 MB in float32."""
+@lru_cache(maxsize=32)
+def _long_mask(dropped: int, device: torch.device) -> Tensor:
+    """4 MB of bytes, 1 where a value is kept. It is the same in every run, as the examples' keys hold the seed."""
     kept = generator_for("dropout mask").integers(LEVELS, size=OFFSETS + WIDEST, dtype=np.uint16) >= dropped
-    return torch.from_numpy(kept).to(device, non_blocking=True).to(dtype) * kept_value
+    return torch.from_numpy(kept.view(np.uint8)).to(device, non_blocking=True)
