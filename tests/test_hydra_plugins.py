@@ -66,6 +66,12 @@ def test_what_cannot_work_is_refused_before_any_job(jobs, tmp_path, line):
     assert not jobs.started and not list(tmp_path.iterdir())
 
 
+def test_cfg_hydra_prints_the_plugins_keys(jobs, capsys):
+    assert not jobs("cluster=slurm hparams_search=optuna hydra.launcher.partition=a,b --cfg hydra")
+    shown = yaml.safe_load(capsys.readouterr().out)["hydra"]
+    assert (shown["launcher"]["partition"], shown["sweeper"]["n_trials"]) == ("a,b", 20)
+
+
 def test_only_train_submits_jobs():
     with pytest.raises(InputError, match="cluster: only the command `train`"):
         compose(parse(["cluster=slurm"], "compare", ""))

@@ -86,6 +86,7 @@ def test_names_stay_as_typed_also_through_config_yaml(tmp_path, where):
         "train": "x.csv",
         "labels": f"[{', '.join(NAMES)}]",
         "class_weights": "{no: 2, 010: 3, 1.10: 4, 1.1: 5, null: 6e-1, true: 7}",
+        "skip_labels": "[null, -1, 1.0]",
         "text": "[null, 3]",
         "label": "1.10",
         "header": "true",
@@ -100,6 +101,7 @@ def test_names_stay_as_typed_also_through_config_yaml(tmp_path, where):
     found = settings(*words[where])
     task = found.tasks["010"]
     assert (task.labels, task.text, task.label, task.header, task.test) == (NAMES, ["null", 3], "1.10", True, None)
+    assert task.skip_labels == ["null", "-1", "1.0"]
     assert task.class_weights == {"no": 2, "010": 3, "1.10": 4, "1.1": 5, "null": 0.6, "true": 7}
     (tmp_path / "config.yaml").write_text(as_yaml(found.model_dump(mode="json")))
     assert settings("--config-dir", tmp_path, "--config-name", "config") == found

@@ -12,7 +12,7 @@ from lockstep.commands.sweep import first_job, sweep
 from lockstep.commands.sweep_job import TRAIN
 from lockstep.config.arguments import Arguments
 from lockstep.config.checking import checked
-from lockstep.config.composing import as_yaml, composed, tree_of
+from lockstep.config.composing import composed, tree_of
 from lockstep.config.hydra_keys import is_sweep, plugin_settings
 from lockstep.launch import launch
 from lockstep.settings import Settings
@@ -21,7 +21,7 @@ from lockstep.settings import Settings
 def run(arguments: Arguments) -> int:
     with composed(first_job(arguments)) as config:
         if arguments.show == "hydra":
-            print(as_yaml(plugin_settings(config)))
+            print(plugin_settings(config))
             return 0
         if is_sweep(config, arguments):
             return sweep(config, arguments)

@@ -30,10 +30,9 @@ def is_sweep(config: DictConfig, arguments: Arguments) -> bool:
     return arguments.multirun or config.hydra.mode == RunMode.MULTIRUN
 
 
-def plugin_settings(config: DictConfig) -> dict[str, Any]:
-    """The keys of the launcher and the sweeper, for `--cfg hydra`."""
-    keys = ("launcher", "sweeper")
-    return {"hydra": {key: OmegaConf.to_container(config.hydra[key], resolve=True, enum_to_str=True) for key in keys}}
+def plugin_settings(config: DictConfig) -> str:
+    """The keys of the launcher and the sweeper as YAML, for `--cfg hydra`."""
+    return OmegaConf.to_yaml({"hydra": OmegaConf.masked_copy(config.hydra, ["launcher", "sweeper"])})
 
 
 def apply(config: DictConfig, key: str, value: Any) -> None:

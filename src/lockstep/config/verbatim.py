@@ -20,7 +20,7 @@ def is_name(place: Place, typed: str) -> bool:
     match place:
         case ("tasks", last) if last == KEY:
             return True
-        case ("tasks", _, "labels", last) if last == ITEM:
+        case ("tasks", _, "labels" | "skip_labels", last) if last == ITEM:
             return True
         case ("tasks", _, "class_weights", last) if last == KEY:
             return True
