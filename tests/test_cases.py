@@ -159,6 +159,12 @@ def test_the_same_sentences_however_they_are_written(case, name):
     assert f1 == pytest.approx(seqeval.f1_score([tags for _, tags in expected], [d["prediction"] for d in decoded]))
 
 
+def test_labels_may_name_the_types_of_spans(case):
+    train, _ = case("doccano_spans", labels=["PER", "LOC"])
+    assert train.task.labels == ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
+    assert truths(train) == truths(case("word_rows")[0])
+
+
 def test_a_tag_with_a_space(case):
     assert case("label_with_space")[0].task.labels == ["B-Full name", "B-LOC", "I-Full name", "I-LOC", "O"]
 

@@ -16,7 +16,7 @@ from lockstep.errors import InputError
 from lockstep.readers import hub, read
 from lockstep.readers.rows import Field, Shape
 from lockstep.readers.sources import ReadOptions, Source, locate
-from lockstep.readers.words import split_words
+from lockstep.readers.words import INSIDE_A_WORD, split_words, tags_from_spans
 from tests.test_readers import CLASSES, CLEAN, CSV, MULTI, QA, SCORES, TAGGING, jsonl, parquet, xlsx
 
 
@@ -114,7 +114,7 @@ LAYOUTS = {
     "ids.csv": lines("{s},{w},{t}", "sentence_id,words,labels\n", ""),
     "ids.tsv": lines("{s}\t{w}\t{t}", "sent_id\ttoken\ttag\n", ""),
     "kaggle.csv": lines("{once},{w},NN,{t}", "Sentence #,Word,POS,Tag\n", ""),
-    "gaps.csv": lines("{w},{t}", "word,tag\n", ",\n"),
+    "gaps.csv": lines("{w} ,{t}", "word,tag\n", ",\n"),
     "ids.jsonl": jsonl(*({"id": s, "word": word, "label": tag} for s, word, tag in WORD_ROWS)),
     "ids.xlsx": xlsx([["Sentence", "Word", "Tag"], *WORD_ROWS]),
     "ids.parquet": parquet(
@@ -213,6 +213,10 @@ def test_rows_that_an_annotator_skipped_or_rejected_have_no_label(values):
 def test_a_bad_span_is_named(values, record, message):
     with pytest.raises(InputError, match=f"line 1: .*{message}"):
         values("a.jsonl", jsonl(record), TAGGING)
+
+
+def test_two_spans_in_one_word_do_not_count_as_overlapping():
+    assert tags_from_spans("at 7pm", [[3, 4, "hour"], [4, 6, "half"]])[1:] == (["O", "B-half"], [INSIDE_A_WORD])
 
 
 @given(st.text("aé1\u0301 .'\n北のก😀"))

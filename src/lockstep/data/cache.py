@@ -77,6 +77,8 @@ def _cells(column: pa.Array) -> Callable[[int], Any]:
 
 
 class Cache:
+    """Surveys and tokenised rows in `folder`, each under a hash of all that decides its content."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

@@ -37,12 +37,21 @@ def _about(key: str) -> Iterator[None]:
 
 
 def source_for(spec: TaskSpec, location: Any, root: Path) -> Source:
+    """The files or data set at `location`, below `root`, to be read with the reader keys in `spec`."""
     options = ReadOptions(spec.format, spec.delimiter, spec.quoting, spec.encoding, spec.header, spec.group)
     return locate(location, root, options, spec.streaming)
 
 
 @dataclass(frozen=True)
 class Preparer:
+    """Builds tasks and their examples.
+
+    Attributes:
+        root: The folder at which relative paths start.
+        cache: Where surveys and tokens are kept.
+        seed: Picks the rows that a `val` share holds out.
+    """
+
     root: Path
     cache: Cache
     seed: int
@@ -63,6 +72,7 @@ class Preparer:
         return task
 
     def splits(self, tasks: Mapping[str, Task], splits: tuple[str, ...] = SPLITS) -> Splits:
+        """The checked and tokenised examples of `tasks`, for each of the named `splits`."""
         feeds: Splits = {split: {} for split in splits}
         for split in splits:
             for task in tasks.values():

@@ -53,8 +53,9 @@ def plain_tokenizer(task: Task) -> Any:
     tokenizer.model_max_length = task.max_length
     tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = "right"
     if isinstance(task, Tagging) and tokenizer.is_fast:  # tagging puts a space before every word, the first too
-        steps = tokenizer.backend_tokenizer.pre_tokenizer
-        for step in steps if isinstance(steps, Sequence) else [steps]:
+        splitter = tokenizer.backend_tokenizer.pre_tokenizer
+        steps: Any = splitter if isinstance(splitter, Sequence) else [splitter]
+        for step in steps:
             if isinstance(step, ByteLevel):
                 step.add_prefix_space = tokenizer.add_prefix_space = tokenizer.init_kwargs["add_prefix_space"] = True
     return tokenizer

@@ -25,7 +25,9 @@ def flattened(record: Any, label: Field | None) -> tuple[Any, bool]:
         case {"text": str()} if record.keys() & {"_input_hash", "spans", "accept", "ents"}:  # Prodigy, Doc.to_json
             # Their `tokens` are objects, and spans are in characters of `text`. Prodigy leaves out empty `spans`.
             flat = {key: value for key, value in record.items() if key != "tokens" or not _holds_objects(value)}
-            spans = {"spans": []} if label and label.shape is Shape.TAGS and "ents" not in record else {}
+            spans: dict[str, Any] = (
+                {"spans": []} if label and label.shape is Shape.TAGS and "ents" not in record else {}
+            )
             unwanted = ("ignore",) if label and label.column == "answer" else ("ignore", "reject")
             return spans | flat, record.get("answer") not in unwanted
     return record, True

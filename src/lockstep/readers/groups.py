@@ -65,7 +65,7 @@ def _sentences(rows: Iterable[Keyed], fields: Sequence[Field], file: str) -> Ite
         sentence = []
         for field, column in zip(fields, zip(*table, strict=True), strict=True):
             if field.shape in (Shape.WORDS, Shape.TAGS):
-                sentence.append(list(column))
+                sentence.append([cell.strip(" ") if isinstance(cell, str) else cell for cell in column])
                 continue
             given = [cell for cell in column if cell not in (None, "")] or [None]
             if any(cell != given[0] for cell in given):

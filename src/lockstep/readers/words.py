@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import regex
@@ -90,8 +91,8 @@ def tags_from_spans(text: str, items: Sequence[Any]) -> tuple[Words, Tags, list[
             remarks.append(INSIDE_A_WORD)
         if set(tags[first:stop]) == {"O"}:
             tags[first:stop] = [f"B-{name}", *[f"I-{name}"] * (stop - first - 1)]
-        else:
-            remarks.append(OVERLAPPING)
+    if any(after[0] < before[1] for before, after in pairwise(sorted(spans))):
+        remarks.append(OVERLAPPING)
     return words, Tags(tags, spans), list(dict.fromkeys(remarks))
 
 

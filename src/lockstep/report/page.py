@@ -34,6 +34,17 @@ def write_report(
     splits: Splits,
     findings: Mapping[str, Findings],
 ) -> None:
+    """Write `report.html`.
+
+    Args:
+        run_dir: The run's folder, which already holds `config.yaml`.
+        metrics: The content of `metrics.json`.
+        history: The logged values, a row per step that logged.
+        audit: The content of `audit.json`.
+        plan: The planned mix.
+        splits: The data, from which the worst errors are quoted.
+        findings: Each validation set's confusions and worst errors.
+    """
     steps = sum(audit["steps"].values())
     planned = plan.mean_shares()
     mix = {"planned": list(planned.values()), "real": [audit["steps"].get(task, 0) / steps for task in planned]}

@@ -41,7 +41,15 @@ class Survey:
 
 
 class Task(ABC):
-    """One task. A row's values are its inputs and then its label, which is None when predicting."""
+    """One task. A row's values are its inputs and then its label, which is None when predicting.
+
+    Args:
+        name: The task's name in the task file.
+        spec: Its keys.
+        survey: The labels and statistics of its training data.
+        tokenizer: The encoder's.
+        max_length: The most tokens in a window, special tokens included.
+    """
 
     head: ClassVar[HeadType] = "sequence"
     label_shape: ClassVar[Shape | None] = Shape.LABEL

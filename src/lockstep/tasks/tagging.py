@@ -1,7 +1,7 @@
 """One tag per word, read from the word's first piece. Long sentences run in windows."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -36,6 +36,9 @@ class Tagging(Task):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
+        if self.raw_text and self.spec.labels and "O" not in self.spec.labels:  # they name the spans' types
+            self.labels = ["O", *(f"{role}-{name}" for name in self.labels for role in "BI")]
+            self.label_ids = {tag: index for index, tag in enumerate(self.labels)}
         self.weights = self.class_weights()
         self.entities = mark_entities({tag: self.survey.counts.get(tag, 0) for tag in self.labels}) or self.raw_text
         self.moves = self._moves() if self.entities and self.options["constrained"] else None
@@ -48,7 +51,8 @@ class Tagging(Task):
 
     def _moves(self) -> np.ndarray | None:
         """The moves between tags, under those rules that the training data keeps."""
-        traits, rules = self.survey.traits, []
+        traits = self.survey.traits
+        rules: list[Callable[[str, str], bool]] = []
         opened = sum(count for tag, count in self.survey.counts.items() if role_and_type(tag)[0] in "BS")
         if traits.get(OPENS_INSIDE, 0) <= NOISE * opened:
             rules.append(may_follow)

@@ -1,4 +1,4 @@
-"""The encoder's tokenizer, with the special tokens laid bare so that kinds can cut their own windows."""
+"""The encoder's tokenizer, in two steps: texts to ids, and special tokens around a window of those ids."""
 
 import hashlib
 import json
@@ -11,6 +11,8 @@ from lockstep.tasks.batch import Window
 
 
 class Tokenizer:
+    """Wraps `pretrained`, a tokenizer of `transformers`."""
+
     def __init__(self, pretrained: Any) -> None:
         self.pretrained = pretrained
         self._templates = {1: self._template("a"), 2: self._template("a", "a")}
