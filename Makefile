@@ -14,9 +14,10 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
+	PYTHONPATH=src $(BIN)/lint-imports
 
-extras: .venv/.core  # DeepSpeed, Weights & Biases, and what the notebooks need
-	$(PIP) --editable '.[deepspeed,wandb,notebooks]'
+extras: .venv/.core  # DeepSpeed, Weights & Biases, Hydra's plugins, and what the notebooks need
+	$(PIP) --editable '.[deepspeed,wandb,submitit,optuna,notebooks]'
 
 .venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -114,7 +114,7 @@ class Work:
             "peak_mb": cost.peak_mb,
         }
 
-    def lockstep(self, ranks: int = 1, **environment: str) -> dict[str, float]:
+    def lockstep(self, ranks: int = 1, *overrides: str, **environment: str) -> dict[str, float]:
         options, run_dir = self.options, Path(tempfile.mkdtemp(dir=self.folder))
         settings = {
             "task": self.folder / "tasks.yaml",
@@ -128,7 +128,8 @@ class Work:
             "trainer.max_steps": options.steps,
             "trainer.log_every_n_steps": options.warm,
         }
-        cost = measure([*TRAIN, *(f"{k}={v}" for k, v in settings.items()), *options.overrides], **environment)
+        words = [f"{key}={value}" for key, value in settings.items()]
+        cost = measure([*TRAIN, *words, *options.overrides, *overrides], **environment)
         with (run_dir / "csv" / "metrics.csv").open() as file:
             timed = [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file)][1:]
         seconds = sum(row["speed/seconds"] for row in timed)
@@ -165,8 +166,8 @@ def report(results: dict[str, list[dict[str, float]]], chart: Path | None) -> No
             axes.invert_yaxis()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def arguments(description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--glue", type=Path, required=True, help="a glue_data folder")
     parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2")
@@ -179,7 +180,11 @@ def main() -> None:
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--scaling", action="store_true", help="2 ranks against 1, one thread each")
     parser.add_argument("--chart", type=Path)
-    options = parser.parse_intermixed_args()
+    return parser.parse_intermixed_args()
+
+
+def main() -> None:
+    options = arguments(__doc__)
     with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as two:
         work = Work(options, options.batch_size, Path(one))
         if options.scaling:

@@ -16,6 +16,7 @@ seed: 0
 run_dir: null # a new folder under outputs/; give an earlier one to continue that run
 init_from: null # a run or a model/ folder whose weights to start from
 ckpt_path: null # a checkpoint from elsewhere to continue; run_dir's own one wins
+exact: null # N cuts each batch into N pieces, for the same bits on up to N ranks; true is 8
 timeout_s: 600 # a step that takes longer ends the job
 
 tasks: {}
@@ -36,17 +37,20 @@ data:
   root: . # base of relative paths
   batch_size: 32 # examples per optimizer step, over all devices
   micro_batch_size: null # most examples on one device at once
+  micro_batch_tokens: 4096 # most tokens on one device at once; null is no limit
   num_workers: auto # per rank
   max_length: null # tokens per input; null is 128, or the encoder's limit if that is lower
   cache_dir: ${oc.env:LOCKSTEP_CACHE,${oc.env:XDG_CACHE_HOME,'~/.cache'}/lockstep}
 
-optim:
+optim: # keys that are not listed here go to the optimizer, as in optim._target_=torch.optim.SGD optim.momentum=0.9
+  _target_: torch.optim.AdamW
   lr: 1e-4 # the peak
   head_lr_factor: 30 # times higher for newly initialised layers
   warmup: 0.1 # share of the steps
+  schedule: linear # after the warm-up: linear, cosine, constant, or the import path of a function
   weight_decay: 0.01
-  betas: [0.9, 0.999]
-  eps: 1e-7
+  betas: null # [0.9, 0.999] for Adam and AdamW; the optimizer's own default otherwise
+  eps: null # 1e-7 for Adam and AdamW; the optimizer's own default otherwise
   fused: auto # on for the CPU; true turns it on for a GPU too
 
 strategy:

@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -45,3 +46,12 @@ def trained(lockstep):
         "optim.head_lr_factor=3",
         "trainer.val_check_interval=100",
     )
+
+
+@pytest.fixture
+def restored_messages():
+    """`lockstep.train` sends messages to the terminal. Other tests expect them in `caplog`."""
+    yield
+    logger = logging.getLogger("lockstep")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)

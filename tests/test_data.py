@@ -6,7 +6,7 @@ import signal
 import datasets
 import pytest
 
-from lockstep.datamodule import Loading
+from lockstep.data.loading import Loading
 from lockstep.errors import InputError
 from lockstep.mixing import MixedLoader
 from tests.support import corpus, encoders

@@ -7,11 +7,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from lockstep.model.scoring import Scoreboard, infer
 
 from lockstep.datamodule import Loading
 from lockstep.distributed.ranks import Ranks
 from lockstep.mixing import Draw
-from lockstep.model.scoring import Scoreboard, infer
 from lockstep.readers.rows import Row
 from lockstep.serving.predictor import predict_inputs
 from lockstep.tasks.base import sorted_labels

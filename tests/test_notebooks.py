@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.support.commands import ROOT
@@ -7,12 +9,17 @@ pytestmark = pytest.mark.full
 LAST_WORDS = {"quick_start": "prediction", "multi_gpu_mistakes": "Lockstep", "mixer_alone": "same batches: True"}
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_the_notebook_runs(path, tmp_path):
+def run_notebook(path, folder):
     import nbclient
     import nbformat
 
     notebook = nbformat.read(path, as_version=4)
-    nbclient.execute(notebook, cwd=tmp_path, timeout=600)
+    nbclient.execute(notebook, cwd=folder, timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert LAST_WORDS[path.stem] in str(outputs[-1])
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_the_notebook_is_committed_with_its_outputs_and_runs(path, tmp_path):
+    assert LAST_WORDS[path.stem] in str([cell.get("outputs") for cell in json.loads(path.read_text())["cells"]])
+    run_notebook(path, tmp_path)

@@ -13,8 +13,8 @@ from lockstep.commands.predict import PredictSettings
 from lockstep.config.arguments import parse
 from lockstep.config.checking import settings_from
 from lockstep.config.composing import CONF
-from lockstep.distributed.layout import find_layout
 from lockstep.errors import InputError
+from lockstep.placement import find_layout
 from lockstep.run_folder import default_run_dir
 from lockstep.settings import Settings
 from tests.support import corpus

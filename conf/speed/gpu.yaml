@@ -2,6 +2,8 @@
 # For Ampere GPUs or newer. None of this has run on a GPU yet: check it with `doctor` and the benchmark.
 trainer:
   precision: bf16-mixed
+data:
+  micro_batch_tokens: 32768
 model:
   attention: flash
 optim:

@@ -1,24 +1,34 @@
 """Multi-task fine-tuning whose result does not depend on the layout."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from lockstep import aliases
+from lockstep.errors import InputError, LockstepError
 
 if TYPE_CHECKING:
-    from os import PathLike
+    from lockstep.api import train
+    from lockstep.datamodule import MultiTaskDataModule
+    from lockstep.module import MultiTaskModule
+    from lockstep.run_folder import Run
+    from lockstep.serving.predictor import load
 
-    from lockstep.serving.predictor import Predictor
+__version__ = "0.2.0"
+__all__ = ["InputError", "LockstepError", "MultiTaskDataModule", "MultiTaskModule", "Run", "load", "train"]
 
-__version__ = "0.1.0"
+# They are imported on first use, so that the command line can set its signal handlers before torch loads.
+_HOMES = {
+    "MultiTaskDataModule": "datamodule",
+    "MultiTaskModule": "module",
+    "Run": "run_folder",
+    "load": "serving.predictor",
+    "train": "api",
+}
 
 aliases.install()
 
 
-def load(path: str | PathLike[str], device: str = "cpu") -> Predictor:
-    """Open a run folder or its `model/` for prediction."""
-    # Imported here so that the command line can set its signal handlers before torch loads.
-    from lockstep.serving.predictor import Predictor
-
-    return Predictor(path, device)
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"lockstep.{_HOMES[name]}"), name)

@@ -1,60 +1,190 @@
-"""The `LightningDataModule`: one mixed loader for training, one plain one for each other split."""
+"""The `LightningDataModule`: it reads, checks and tokenises the tasks, and serves one global batch per step."""
 
+import math
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, Trainer
 
-from lockstep.data.feeds import TaskFeed
-from lockstep.data.prepare import Splits
-from lockstep.mixing import Draw, MixedLoader, Plan
-from lockstep.mixing.loader import MicroBatches
-from lockstep.mixing.split import Split
+from lockstep.data.cache import Cache
+from lockstep.data.feeds import StreamFeed, TaskFeed
+from lockstep.data.loading import EvaluationLoader, Loading, TrainingLoader
+from lockstep.data.prepare import Preparer, source_for
+from lockstep.data.selection import Selection
+from lockstep.data.tables import as_file, with_files
+from lockstep.defaults import DEFAULT_PIECES, MICRO_BATCH_TOKENS
+from lockstep.errors import InputError, suggest
+from lockstep.mixing import Plan, Policy
+from lockstep.mixing.policies import find_policy
+from lockstep.model.manifest import find_model
+from lockstep.model.pretrained import Pretrained
+from lockstep.schema import check_task_names, checked_count, validated
+from lockstep.tasks.spec import TaskSpec
 
-
-@dataclass(frozen=True)
-class Loading:
-    """How one rank loads. None of it changes a result."""
-
-    batch_size: int
-    micro_batch_size: int | None = None
-    rank: int = 0
-    ranks: int = 1
-    num_workers: int = 0
-
-    def in_order(self, feeds: Mapping[str, TaskFeed], max_batches: int | None = None) -> MicroBatches:
-        """Every example once. All ranks get the same number of batches, of the same sets."""
-        draws = []
-        for name, feed in feeds.items():
-            batch_size = feed.task.spec.batch_size or self.batch_size
-            rows = len(feed) if max_batches is None else min(len(feed), max_batches * batch_size)
-            size = min(batch_size, self.micro_batch_size or batch_size) * self.ranks
-            draws += [Draw(name, rows, start, min(start + size, rows)) for start in range(0, rows, size)]
-        split = Split(self.rank, self.ranks, 1, self.micro_batch_size)
-        return MicroBatches(feeds, draws, split, num_workers=self.num_workers)
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-class MultiTaskData(LightningDataModule):
-    def __init__(self, splits: Splits, plan: Plan, loading: Loading, max_val_batches: int | None = None) -> None:
+def default_cache_dir() -> Path:
+    shared = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "lockstep")
+    return Path(os.environ.get("LOCKSTEP_CACHE", shared)).expanduser()
+
+
+class MultiTaskDataModule(LightningDataModule):
+    """The data of a mix of tasks. The constructor reads and checks all of it, so bad input fails at once.
+
+    A training batch is one optimizer step: a `Step`, with this rank's micro-batches of one task.
+    An epoch has as many steps as all tasks together have batches.
+
+    Args:
+        tasks: Each task's keys, as in a task file. Its `train`, `val` and `test` may also be a DataFrame,
+            a `datasets.Dataset` or a list of dicts.
+        encoder: A hub name or a folder. It gives the tokenizer here, and the weights in `MultiTaskModule`.
+        batch_size: Examples per optimizer step, over all devices.
+        micro_batch_size: The most examples on one device at once.
+        micro_batch_tokens: The most tokens on one device at once. None is no limit.
+        max_length: Tokens per input. None is 128, or the encoder's limit if that is lower.
+        mixing: The policy that divides the steps among tasks without a `prob`: a name, an import path or a function.
+        exact: Cut each batch into this many pieces, for the same bits on up to that many ranks. True is 8.
+        seed: Decides the order, the held-out rows, the heads' first weights and the dropout masks.
+        num_workers: Loader processes per rank.
+        init_from: A run or a `model/` folder to start from, in place of `encoder`.
+        predict: The unlabelled input of `Trainer.predict`, by task. The default is the test sets, or else the
+            validation sets.
+        root: The base of relative paths.
+        cache_dir: Where tokens are kept. The default is `$LOCKSTEP_CACHE`, or `~/.cache/lockstep`.
+
+    Attributes:
+        tasks: The `Task` of each name, with its labels.
+        splits: For "train", "val" and "test", the feed of each set.
+    """
+
+    def __init__(
+        self,
+        tasks: Mapping[str, Mapping[str, Any] | TaskSpec],
+        encoder: str | os.PathLike[str] = DEFAULT_ENCODER,
+        *,
+        batch_size: int = 32,
+        micro_batch_size: int | None = None,
+        micro_batch_tokens: int | None = MICRO_BATCH_TOKENS,
+        max_length: int | None = None,
+        mixing: str | Policy = "temperature",
+        exact: int | bool | None = None,
+        seed: int = 0,
+        num_workers: int = 0,
+        init_from: str | os.PathLike[str] | None = None,
+        predict: Mapping[str, Any] | None = None,
+        root: str | os.PathLike[str] = ".",
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
         super().__init__()
-        self.splits, self.loading, self.max_val_batches = splits, loading, max_val_batches
-        self.loader = MixedLoader(
-            splits["train"],
-            batch_size=plan.batch_size,
-            probs=plan.probs,
-            policy=plan.policy,
-            seed=plan.seed,
-            steps=plan.steps,
-            micro_batch_size=loading.micro_batch_size,
-            rank=loading.rank,
-            ranks=loading.ranks,
-            first_step=lambda: self.trainer.global_step if self.trainer else 0,
-            num_workers=loading.num_workers,
+        self.seed, self.policy = seed, find_policy(mixing) if isinstance(mixing, str) else mixing
+        self.loading = Loading(
+            checked_count("batch_size", batch_size),
+            checked_count("micro_batch_size", micro_batch_size),
+            num_workers=num_workers,
+            micro_batch_tokens=checked_count("micro_batch_tokens", micro_batch_tokens),
+            exact=checked_count("exact", DEFAULT_PIECES if exact is True else exact or None),
+        )
+        cache = Cache(Path(cache_dir).expanduser() if cache_dir else default_cache_dir())
+        check_task_names(tasks)
+        keys = {name: dict(task) if isinstance(task, TaskSpec) else task for name, task in tasks.items()}
+        specs = {n: validated(TaskSpec, task, f"tasks.{n}.") for n, task in with_files(keys, cache.folder).items()}
+
+        self.init_from = find_model(init_from) if init_from else None
+        self.pretrained = Pretrained(os.fspath(self.init_from or encoder), weights=not self.init_from)
+        self._preparer = Preparer(Path(root).expanduser().absolute(), cache, seed)
+        self.tasks = {}
+        for name, spec in specs.items():
+            key = f"tasks.{name}.max_length" if spec.max_length else "data.max_length"
+            length = self.pretrained.max_length(spec.max_length or max_length, key)
+            self.tasks[name] = self._preparer.task(name, spec, self.pretrained.tokenizer, length)
+        self.splits = self._preparer.splits(self.tasks)
+        self._to_predict = {name: self._unlabelled(name, source) for name, source in (predict or {}).items()}
+        self._loader: TrainingLoader | None = None
+        self._check_pieces()
+
+    def plan(self, steps: int | None = None) -> Plan:
+        """The task and the rows of each step, in a run of that many steps. The default is one epoch."""
+        specs = {name: task.spec for name, task in self.tasks.items()}
+        return Plan(
+            {name: len(feed) for name, feed in self.splits["train"].items()},
+            {name: spec.batch_size or self.loading.batch_size for name, spec in specs.items()},
+            probs={name: spec.prob for name, spec in specs.items() if spec.prob is not None},
+            policy=self.policy,
+            seed=self.seed,
+            steps=steps,
         )
 
-    def train_dataloader(self) -> MixedLoader:
-        return self.loader
+    def epoch_steps(self, limit_train_batches: float | None = None) -> int:
+        """The steps in an epoch. As in Lightning, a whole number limits them and a fraction is a share of them."""
+        steps = self.plan().epoch_steps
+        if isinstance(limit_train_batches, float):
+            return max(1, math.floor(limit_train_batches * steps))
+        return min(steps, limit_train_batches or steps)
+
+    def total_steps(self, trainer: Trainer) -> int:
+        """The optimizer steps that `trainer` will take. The mix and the schedule depend on this number."""
+        by_epochs = (trainer.max_epochs or -1) * self.epoch_steps(trainer.limit_train_batches)
+        if not (limits := [steps for steps in (trainer.max_steps, by_epochs) if steps >= 0]):
+            raise InputError("Set trainer.max_steps or trainer.max_epochs: the schedule needs the run's length.")
+        return min(limits)
+
+    def own_loading(self) -> Loading:
+        """The loading settings, with this rank's place in the attached `Trainer`."""
+        if self.trainer is None:
+            return self.loading
+        return replace(self.loading, rank=self.trainer.global_rank, world_size=self.trainer.world_size)
+
+    def train_dataloader(self) -> TrainingLoader:
+        trainer = self.trainer
+        plan = self.plan(self.total_steps(trainer) if trainer else None)
+        self._loader = TrainingLoader(
+            self.splits["train"], plan, self.own_loading(), lambda: trainer.global_step if trainer else 0
+        )
+        return self._loader
 
     def val_dataloader(self) -> Any:
-        return self.loading.in_order(self.splits["val"], self.max_val_batches)
+        return self._evaluation_loader(self.splits["val"], "limit_val_batches")
+
+    def test_dataloader(self) -> Any:
+        if not self.splits["test"]:
+            raise InputError("No task has a `test` set.")
+        return self._evaluation_loader(self.splits["test"], "limit_test_batches")
+
+    def predict_dataloader(self) -> Any:
+        if not (feeds := self._to_predict or self.splits["test"] or self.splits["val"]):
+            raise InputError("There is nothing to predict. Give MultiTaskDataModule(predict={task: rows}).")
+        return self._evaluation_loader(feeds, "limit_predict_batches")
+
+    def teardown(self, stage: str) -> None:
+        if self._loader is not None:
+            self._loader.close()
+        self._loader = None
+
+    def on_exception(self, exception: BaseException) -> None:
+        if isinstance(exception, KeyboardInterrupt | SystemExit):  # after a fault, a worker may never answer
+            self.teardown("fit")
+
+    def _evaluation_loader(self, feeds: Mapping[str, TaskFeed], limit: str) -> Any:
+        limited = repr(getattr(self.trainer, limit, 1.0)) != "1.0"
+        return EvaluationLoader(feeds, self.own_loading(), limited) if feeds else []
+
+    def _unlabelled(self, name: str, source: Any) -> StreamFeed:
+        if name not in self.tasks:
+            raise InputError(f"predict: there is no task {name!r}. {suggest(name, self.tasks)}")
+        task, path = self.tasks[name], as_file(source, f"predict.{name}", self._preparer.cache.folder)
+        fields = tuple(task.input_fields(task.spec))
+        rows = Selection(source_for(task.spec, path, self._preparer.root), fields, unlabelled=True)
+        return StreamFeed(task, rows, rows.survey(type(task)))
+
+    def _check_pieces(self) -> None:
+        """A smaller micro-batch would cut a piece, and so change the order of its sums."""
+        pieces, limit, largest = self.loading.exact, self.loading.micro_batch_size, max(self.plan().batch_size.values())
+        if pieces and limit and math.ceil(largest / pieces) > limit:
+            raise InputError(
+                f"exact={pieces} runs {math.ceil(largest / pieces)} examples at once, and micro_batch_size is {limit}. "
+                f"Set exact={math.ceil(largest / limit)}, or limit memory with micro_batch_tokens."
+            )

@@ -14,11 +14,10 @@ class InputError(LockstepError, ValueError):
     """A setting or a file is wrong. The message names the key, or the file and line."""
 
 
-class Exit(Exception):
+class Exit(SystemExit):
     """End with this exit code. The reason has been given already."""
 
-    def __init__(self, code: int) -> None:
-        self.code = code
+    code: int
 
 
 def suggest(wrong: object, known: Iterable[object]) -> str:

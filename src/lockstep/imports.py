@@ -15,3 +15,9 @@ def resolve(name: str, built_in: Mapping[str, str], key: str) -> Any:
         return pkgutil.resolve_name(built_in.get(name, name))
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"{key}: cannot import {name!r}: {error}") from None
+
+
+def import_path(thing: Any) -> str:
+    """The name that `resolve` takes for a class or a function. A name stays as it is."""
+    named = thing if hasattr(thing, "__qualname__") else type(thing)
+    return thing if isinstance(thing, str) else f"{named.__module__}.{named.__qualname__}"

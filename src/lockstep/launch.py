@@ -4,17 +4,23 @@ import os
 import pkgutil
 import socket
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 
 from lockstep.distributed import signals
 from lockstep.distributed.allocator import reuse_freed_memory
-from lockstep.distributed.layout import Layout, find_layout, launched_size
+from lockstep.distributed.layout import Layout, launched_size, under_srun
 from lockstep.distributed.processes import supervise
-from lockstep.distributed.watchdog import SLOW_START
+from lockstep.distributed.stall_timer import SLOW_START
 from lockstep.errors import InputError
+from lockstep.placement import find_layout
 from lockstep.report.terminal import QUIET, quiet_libraries, set_up_messages
 from lockstep.settings import Settings
+
+JOIN_S = 900  # the least that the ranks wait for each other to start
 
 
 def layout_of(settings: Settings) -> Layout:
@@ -29,7 +35,7 @@ def _forks(settings: Settings, layout: Layout) -> bool:
 
 
 def launch(work: str, settings: Settings) -> int:
-    """`work` is the import path of a function of `(settings, ranks)`. Returns the exit code."""
+    """`work` is the import path of a function of `(settings, layout)`. Returns the exit code."""
     layout = layout_of(settings)
     if layout.port is None:
         with socket.socket() as probe:
@@ -68,16 +74,33 @@ def _rank(work: str, settings: Settings, layout: Layout) -> int:
     quiet_libraries()
     import torch
 
-    from lockstep.distributed.ranks import Ranks
-
     signals.shield_workers()
-    ranks = Ranks(layout)
-    if ranks.world_size > 1 or settings.strategy.name == "deepspeed":
-        ranks.join(settings.timeout_s * (SLOW_START if settings.model.compile else 2))
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(ranks.cpus, torch.get_num_threads()))
     if not layout.cuda:
         reuse_freed_memory()
-    code = function(settings, ranks)
-    ranks.disband()
+    with joined(settings, layout) as layout:
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(min(layout.cpus, torch.get_num_threads()))
+        code = function(settings, layout)
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
     return code or 0
+
+
+@contextmanager
+def joined(settings: Settings, layout: Layout) -> Iterator[Layout]:
+    """Meet the other ranks in a process group. Yields `layout` with this rank's share of the CPUs filled in."""
+    import torch
+    import torch.distributed as dist
+
+    from lockstep.distributed.ranks import Ranks
+
+    if layout.cuda:
+        torch.cuda.set_device(layout.device)
+    if (layout.world_size > 1 or settings.strategy.name == "deepspeed") and not dist.is_initialized():
+        os.environ.update(layout.environment())
+        timeout_s = max(JOIN_S, settings.timeout_s * (SLOW_START if settings.model.compile else 2))
+        dist.init_process_group("nccl" if layout.cuda else "gloo", timeout=timedelta(seconds=timeout_s))
+    ranks = Ranks(layout.rank, layout.world_size)
+    cpus = ranks.cpu_share()
+    yield replace(layout, cpus=min(cpus, int(os.environ.get("SLURM_CPUS_PER_TASK", cpus))) if under_srun() else cpus)
+    ranks.all_reduce_max(0)  # leave together, so that no rank takes another's exit for a fault

@@ -1,86 +1,331 @@
 """The `LightningModule`: one update per global batch, whatever the layout."""
 
-from collections.abc import Iterable
-from typing import Any
+import logging
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lockstep import checkpoints
+from lockstep.callbacks import TrainingLog
+from lockstep.callbacks.peers import find_all
+from lockstep.data.budget import forward_passes
+from lockstep.data.loading import Loading, Step
+from lockstep.datamodule import MultiTaskDataModule
+from lockstep.distributed import lightning_internals
+from lockstep.distributed.backward import accumulate, accumulate_exactly
+from lockstep.distributed.exact import reproducible_kernels
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.zero import ZeroStrategy
+from lockstep.errors import InputError
+from lockstep.imports import import_path
 from lockstep.mixing import MicroBatch
-from lockstep.model.network import Network
-from lockstep.model.optimizer import adamw, schedule
-from lockstep.model.scoring import Scoreboard, Scores, task_of
+from lockstep.model.building import describe, network_from, new_network, save_model
+from lockstep.model.inference import infer
+from lockstep.model.optimizer import Optimization, Schedule
+from lockstep.model.saving import weights_digest
+from lockstep.model.scoreboard import Scoreboard, flatten
+from lockstep.model.selection import Scores, Selection, selection_score, task_of
 from lockstep.seeds import seed_for
-from lockstep.settings import Settings
+from lockstep.tasks.batch import Batch
+from lockstep.trainer_checks import check_trainer
+
+log = logging.getLogger(__name__)
 
 
 class MultiTaskModule(LightningModule):
-    def __init__(self, network: Network, settings: Settings, ranks: Ranks, val_sets: Iterable[str]) -> None:
+    """One encoder with a head per task. Train it with `trainer.fit(model, datamodule=data)`.
+
+    It logs `val/<task>/<score>`, their mean `val/score`, and `train/<task>/loss`. All ranks hold the same values.
+    The Trainer's `gradient_clip_val` is multiplied by the task's `loss_weight`.
+
+    Args:
+        data: Gives the encoder, the tasks and the seed. `load_from_checkpoint` passes a saved description instead.
+        lr: The peak learning rate.
+        optimizer: A subclass of `torch.optim.Optimizer`, or its import path.
+        optimizer_args: Its further arguments. Adam and AdamW get `eps=1e-7` unless these say otherwise.
+        schedule: "linear", "cosine", "constant", or a function `(step, steps) -> share of lr` or its import path.
+            Both numbers count from the end of the warm-up.
+        warmup: The share of the steps in which the rate rises to its peak.
+        weight_decay: For all weights but biases and norms.
+        head_lr_factor: Newly initialised layers get this many times the rate.
+        fused: Whether to use the optimizer's fused kernel, if it has one. "auto" does so on the CPU.
+        dropout: One value for every dropout. None keeps the encoder's own.
+        packed: Run without padding, where the encoder's family allows it.
+        attention: The kernel for packed input. "flash" needs a GPU and 16 bits.
+        compile: The mode of `torch.compile` for the encoder's layers, or None.
+        gradient_checkpointing: Recompute activations in the backward pass, to save memory.
+
+    Attributes:
+        network: The encoder and the heads.
+        scores: Each set's scores in the latest validation or test.
+        selection: The latest `val/score`, with the loss that breaks a tie.
+    """
+
+    def __init__(
+        self,
+        data: MultiTaskDataModule | Mapping[str, bytes],
+        lr: float = 1e-4,
+        *,
+        optimizer: str | type[Optimizer] = "torch.optim.AdamW",
+        optimizer_args: Mapping[str, Any] | None = None,
+        schedule: str | Schedule = "linear",
+        warmup: float = 0.1,
+        weight_decay: float = 0.01,
+        head_lr_factor: float = 30.0,
+        fused: bool | Literal["auto"] = "auto",
+        dropout: float | None = None,
+        packed: bool = True,
+        attention: Literal["grouped", "flash"] = "grouped",
+        compile: Literal["default", "reduce-overhead"] | None = None,
+        gradient_checkpointing: bool = False,
+    ) -> None:
         super().__init__()
-        self.network, self.settings, self.ranks, self.val_sets = network, settings, ranks, list(val_sets)
-        self.scores: Scores = {}  # of the latest validation
-        self.rate = 0.0  # the encoder's, at the latest step
-        # DeepSpeed clips, and gives idle heads zero gradients, by itself.
-        deepspeed = settings.strategy.name == "deepspeed"
-        self._idle = {task: [] if deepspeed else network.idle_parameters(task) for task in network.tasks}
-        self._clip = 0.0  # the most that this step's gradient norm may be; 0 is no limit
-
-    def configure_optimizers(self) -> Optimizer:
-        fused = self.settings.optim.fused
-        if fused == "auto":
-            fused = self.ranks.device.type == "cpu"
-        # In fp16 a fused optimizer unscales the gradients itself, too late for clipping.
-        return adamw(self.network, self.settings.optim, fused and self.settings.trainer.precision != "16-mixed")
-
-    def on_train_batch_start(self, batch: MicroBatch, batch_idx: int) -> None:
-        share = schedule(batch.step, self.trainer.max_steps, self.settings.optim.warmup)
-        self.rate = self.settings.optim.lr * share
-        for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = group["peak_lr"] * share
-        # The limit follows the task's weight, or clipping would undo it.
-        clip = (self.settings.trainer.gradient_clip_val or 0.0) * self.network.tasks[batch.task].spec.loss_weight
-        if isinstance(self.trainer.strategy, ZeroStrategy):
-            self.trainer.strategy.clip_at(clip)
+        self.save_hyperparameters(ignore="data")
+        arguments = dict(optimizer_args or {})
+        # A checkpoint may hold only plain values.
+        self.hparams.update(optimizer=import_path(optimizer), schedule=import_path(schedule), optimizer_args=arguments)
+        self.optimization = Optimization(optimizer, lr, head_lr_factor, weight_decay, warmup, schedule, arguments)
+        if isinstance(data, MultiTaskDataModule):
+            self.optimization.check()
+            self.network = new_network(data.pretrained, data.tasks, data.seed, dropout, data.init_from)
+            self.seed = data.seed
         else:
-            self._clip = clip
-        device = self.ranks.device
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        generator.manual_seed(seed_for(self.settings.seed, "dropout", batch.step, batch.part, self.ranks.rank))
+            self.network, self.seed = network_from(data)
+        if gradient_checkpointing:
+            self.network.encoder.checkpoint_gradients()
+        self.scores: Scores = {}
+        self.selection: Selection | None = None
+        self._validated_step: int | None = None
+        self._description: Mapping[str, bytes] | None = None
+        self._pinned: ExitStack | None = None
 
-    def training_step(self, batch: MicroBatch, batch_idx: int) -> dict[str, Tensor]:
-        task = self.network.tasks[batch.task]
-        loss = task.loss(self.network(batch.task, batch.data), batch.data) * batch.scale
-        total = loss * task.spec.loss_weight
-        if idle := self._idle[batch.task]:  # a zero gradient rather than none, as under DeepSpeed
-            total = total + 0 * torch.cat([parameter.view(-1)[:1] for parameter in idle]).sum()
-        return {"loss": total, "task_loss": loss.detach()}
+    def forward(self, task: str, batch: Batch) -> Tensor:
+        """The logits of one micro-batch."""
+        return self.network(task, batch)
 
-    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        # Lightning's own clipping refuses a fused optimizer under mixed precision.
-        if self._clip:
-            torch.nn.utils.clip_grad_norm_(self.parameters(), self._clip, foreach=True)
+    # Setting up
+
+    @property
+    def data(self) -> MultiTaskDataModule:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if not isinstance(data, MultiTaskDataModule):
+            raise InputError("Give the Trainer a MultiTaskDataModule, as in trainer.fit(model, datamodule=data).")
+        return data
+
+    @property
+    def ranks(self) -> Ranks:
+        return Ranks.of(self.trainer)
+
+    def check(self, trainer: Trainer, data: MultiTaskDataModule) -> None:
+        """Refuse a Trainer option or a callback that would break a guarantee, or do nothing."""
+        check_trainer(trainer, data, self.network, self.optimization, self.hparams["compile"])
+
+    def fingerprints(self, data: MultiTaskDataModule) -> dict[str, Any]:
+        """Hashes of the tokenizer, the encoder's weights and each set of rows. Call it before training."""
+        found = {
+            "tasks": sorted(data.tasks),
+            "content of the tokenizer": data.pretrained.tokenizer.fingerprint,
+            "content of the encoder": weights_digest(self.network.encoder),
+        }
+        for split, feeds in data.splits.items():
+            found |= {f"content of tasks.{name}.{split}": feed.rows.fingerprint for name, feed in feeds.items()}
+        return found
+
+    def configure_callbacks(self) -> list[Callback]:
+        """This is Lightning's first hook, so it runs before a callback copies the model or a checkpoint is loaded."""
+        self.check(self.trainer, self.data)
+        if self.trainer.precision == "64-true":
+            self.double()
+        lightning_internals.leave_buffers_unaveraged(self.trainer)
+        return [] if find_all(self.trainer, TrainingLog) else [TrainingLog()]
+
+    def setup(self, stage: str) -> None:
+        device, encoder = self.trainer.strategy.root_device, self.network.encoder
+        self._loading: Loading = self.data.own_loading()
+        lightning_internals.find_unused_parameters(self.trainer)
+        self.to(device)
+        if self.hparams["packed"] and encoder.kernel is None:
+            encoder.pack(self.hparams["attention"], self.hparams["compile"])
+        gap = encoder.keyed_dropout_gap() if stage == "fit" else None
+        if gap and not self._loading.exact:
+            log.warning(f"dropout masks depend on the layout here: {gap}")
+        if self._loading.exact:
+            self._pinned = ExitStack()
+            threads = self._pinned.enter_context(reproducible_kernels(device.type == "cuda"))
+            # Each piece runs on one core, so several can run at once. Not so if they share the global generator.
+            self._threads = threads if device.type == "cpu" and not gap else 1
+        if stage == "fit":
+            self.train()
+
+    def teardown(self, stage: str) -> None:
+        if self._pinned:
+            self._pinned.close()
+        self._pinned = None
+
+    def configure_optimizers(self) -> Any:
+        fused = self.device.type == "cpu" if self.hparams["fused"] == "auto" else self.hparams["fused"]
+        # In fp16 a fused optimizer unscales the gradients itself, too late for clipping.
+        optimizer = self.optimization.build(self.network, fused and self.trainer.precision != "16-mixed")
+        scheduler = self.optimization.scheduler(optimizer, self.data.total_steps(self.trainer))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    # Training
+
+    def training_step(self, batch: Step, batch_idx: int) -> dict[str, Any]:
+        """Run this rank's micro-batches. Each adds its summed loss, divided by the global batch's weight."""
+        self.trainer.optimizers[0].zero_grad()
+        self._task = task = self.network.tasks[batch.task]
+        weight, parts = self._global_weight(batch), {}
+
+        def loss_of(micro: MicroBatch) -> Tensor:
+            self._seed_global_generator(micro)
+            loss = task.loss(self(batch.task, micro.data), micro.data) * (micro.scale / weight if weight else 0.0)
+            parts.setdefault(micro.part, loss.detach())
+            return loss * task.spec.loss_weight
+
+        if pieces := self._loading.exact:
+            losses = [[partial(loss_of, micro) for micro in piece] for piece in batch.pieces]
+            accumulate_exactly(self.trainer, losses, pieces, self._threads)
+            # The gradients are set, so Lightning's own backward pass is given nothing to do.
+            loss = (sum(parts.values()) * task.spec.loss_weight * self.trainer.world_size).requires_grad_()
+        else:
+            micro_batches = list(batch)
+            micro_batches += [micro_batches[-1]._replace(scale=0.0)] * self._passes_missing(len(batch))
+            loss = accumulate(self.trainer, [partial(loss_of, micro) for micro in micro_batches])
+        return {"loss": loss, "task_losses": [parts[micro.part] for micro in batch]}
+
+    def optimizer_zero_grad(self, *_: Any) -> None:
+        """Lightning calls this after `training_step`, when the gradients of the earlier micro-batches are in."""
+
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        limit = (gradient_clip_val or 0.0) * self._task.spec.loss_weight  # or clipping would undo the weight
+        if isinstance(self.trainer.strategy, ZeroStrategy):
+            return self.trainer.strategy.clip_at(limit)
+        if limit and gradient_clip_algorithm == "value":
+            torch.nn.utils.clip_grad_value_(self.parameters(), limit, foreach=True)
+        elif limit:
+            torch.nn.utils.clip_grad_norm_(self.parameters(), limit, foreach=True)
+        # The other tasks' heads get a zero gradient rather than none, because DeepSpeed can do nothing else.
+        for parameter in self.network.idle_parameters(self._task.name):
+            if parameter.grad is None and parameter.requires_grad:
+                parameter.grad = torch.zeros_like(parameter)
+
+    def _global_weight(self, step: Step) -> float:
+        if step.weight is not None:
+            return step.weight
+        own = [example.weight for micro in step if micro.ids for example in micro.data.examples]
+        return math.fsum(weight for weights in self.ranks.all_gather(own) for weight in weights)
+
+    def _passes_missing(self, passes: int) -> int:
+        """DeepSpeed communicates in every pass, so a rank must run as many as the busiest one."""
+        return self.ranks.all_reduce_max(passes) - passes if isinstance(self.trainer.strategy, ZeroStrategy) else 0
+
+    def _seed_global_generator(self, micro: MicroBatch) -> None:
+        """For randomness that is not keyed by example, so that a resumed run repeats it."""
+        cuda = self.device.type == "cuda"
+        generator = torch.cuda.default_generators[self.device.index] if cuda else torch.default_generator
+        generator.manual_seed(seed_for(self.seed, "dropout", micro.step, micro.part))
+
+    # Evaluation and prediction
+
+    def _infer(self, steps: list[Step]) -> Iterator[tuple[MicroBatch, Tensor]]:
+        budget = self._loading.micro_batch_tokens
+        for step in steps:
+            passes = [data for micro in step for data in forward_passes(micro.data, budget)]
+            missing = self._passes_missing(len(passes))
+            yield from infer(self.network, step, max_tokens=budget)
+            for _ in range(missing):
+                self(task_of(step.task), passes[-1].to(self.device))
+
+    def _start_scoring(self, split: str) -> None:
+        self._board = Scoreboard(self.network.tasks, self.data.splits[split], self.ranks, bool(self._loading.exact))
+
+    def _score(self, batch: list[Step], batch_idx: int) -> None:
+        for micro, logits in self._infer(batch):
+            self._board.update(micro, logits)
+
+    def _log_scores(self, split: str) -> None:
+        self.scores = self._board.compute()
+        del self._board
+        tasks = (self.network.tasks[name] for name in self.data.plan().active)
+        self.selection = selection_score(self.scores, {t.name: (t.metric, t.higher_is_better) for t in tasks})
+        values = flatten(self.scores, split) | ({f"{split}/score": self.selection.score} if self.selection else {})
+        if self.trainer.state.fn == "fit":
+            values["step"] = self.global_step  # where loggers put these scores
+        # The values are equal on all ranks, so their maximum is each one's own.
+        tensors = {key: torch.tensor(value, dtype=torch.float64, device=self.device) for key, value in values.items()}
+        self.log_dict(tensors, sync_dist=True, reduce_fx="max")
 
     def on_validation_epoch_start(self) -> None:
-        self._scoreboard = Scoreboard(self.network.tasks, self.val_sets, self.ranks)
+        self._start_scoring("val")
 
-    def validation_step(self, batch: MicroBatch, *_: Any) -> None:
-        self._scoreboard.update(batch, self.network(task_of(batch.task), batch.data))
+    def validation_step(self, batch: list[Step], batch_idx: int) -> None:
+        self._score(batch, batch_idx)
 
     def on_validation_epoch_end(self) -> None:
-        self.scores = self._scoreboard.compute()
-        flat = flatten(self.scores).items()
-        self.trainer.callback_metrics.update({key: torch.tensor(value, dtype=torch.float64) for key, value in flat})
+        self._log_scores("val")
+        if not self.trainer.sanity_checking:
+            self._validated_step = self.global_step
 
+    def on_validation_end(self) -> None:
+        self.trainer.callback_metrics.pop("step", None)  # or `ModelCheckpoint` would name later files after it
 
-def flatten(scores: Scores) -> dict[str, float]:
-    """Validation scores under the names that loggers and callbacks see, such as `val/intent/accuracy`."""
-    return {
-        f"val/{name}/{key}": value
-        for name, values in scores.items()
-        for key, value in values.items()
-        if value is not None
-    }
+    def on_test_epoch_start(self) -> None:
+        self._start_scoring("test")
+
+    def test_step(self, batch: list[Step], batch_idx: int) -> None:
+        self._score(batch, batch_idx)
+
+    def on_test_epoch_end(self) -> None:
+        self._log_scores("test")
+
+    def predict_step(self, batch: list[Step], batch_idx: int) -> list[dict[str, Any]]:
+        """The results of a whole batch, in the input's order and the same on every rank, with `task` and `line`."""
+        results = {}
+        for micro, logits in self._infer(batch):
+            decoded = self.network.tasks[task_of(micro.task)].decode(logits, micro.data)
+            for row, example, result in zip(micro.ids, micro.data.examples, decoded, strict=False):
+                results[micro.step, row, example.first_window] = {"task": micro.task, "line": example.line} | result
+        everyone = {key: result for part in self.ranks.all_gather(results) for key, result in part.items()}
+        return [everyone[key] for key in sorted(everyone)]
+
+    # Saving and resuming
+
+    def whole_weights(self) -> dict[str, Tensor]:
+        """The network's weights by name. Under ZeRO all ranks must call it, and only rank 0 gets their values."""
+        state = self.trainer.strategy.lightning_module_state_dict() if self._trainer else self.state_dict()
+        return {name: state[f"network.{name}"].cpu() for name, _ in self.network.named_parameters()}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model to a folder that `lockstep.load` opens. Under ZeRO, all ranks must call it."""
+        weights = self.whole_weights()
+        if not (self._trainer and isinstance(self.trainer.strategy, ZeroStrategy) and self.global_rank):
+            save_model(self.network, weights, Path(path).expanduser(), self.seed, self.global_step)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._description = self._description or describe(self.network, self.seed)
+        checkpoint["hyper_parameters"]["data"] = self._description  # so `load_from_checkpoint` needs nothing else
+        position = lightning_internals.position_of(self.trainer, self._validated_step == self.global_step)
+        checkpoint |= {"format": checkpoints.FORMAT, "position": position._asdict()}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._trainer is None:
+            self.to(next(iter(checkpoint["state_dict"].values())).dtype)
+        elif self.trainer.state.fn == "fit":
+            if checkpoint["format"] == 1:
+                checkpoints.upgrade_format_1(checkpoint, self)
+            position = lightning_internals.Position(**checkpoint["position"])
+            self._validated_step = position.step if position.validated else None
+            checkpoint.pop("loops", None)
+            lightning_internals.resume_at(self.trainer, position)

@@ -1,5 +1,7 @@
 """The run's one folder: its name, its lock, and the record of what decides its result."""
 
+import json
+import re
 import secrets
 import time
 from collections.abc import Mapping
@@ -17,6 +19,7 @@ from lockstep.errors import InputError
 from lockstep.files import read_json, write_json
 from lockstep.model.manifest import read_manifest
 from lockstep.model.selection import selection_score
+from lockstep.tasks.spec import TaskSpec
 
 FORMAT = 1
 RECORD = "provenance.json"
@@ -91,16 +94,23 @@ def versions() -> dict[str, str]:
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """Name what differs between two identities, or return nothing.
-
-    A setting that only one of them has came with another release, and is not a difference.
-    """
-    found = []
+    """Name what differs between two identities, or return nothing."""
+    found, before, now = [], _with_lower_case_booleans(before), _with_lower_case_booleans(now)
     for key in sorted(before.keys() | now.keys(), key=lambda key: (key != "tasks", key)):
-        if before.get(key) == now.get(key):
-            continue
-        if key.startswith("content of "):
-            found.append(f"the {key}")
-        elif (key in before and key in now) or key.startswith(("tasks.", "mixing.")):
-            found.append(f"{key} ({before.get(key)!r:.60} against {now.get(key)!r:.60})")
+        old, new = (identity.get(key, _before_it_existed(key)) for identity in (before, now))
+        if old != new:
+            found.append(f"the {key}" if key.startswith("content of ") else f"{key} ({old!r:.60} against {new!r:.60})")
     return ", ".join(found[:4]) + (f" and {len(found) - 4} more" if len(found) > 4 else "")
+
+
+def _with_lower_case_booleans(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """Release 1 recorded the labels `true` and `false` as "True" and "False"."""
+    return json.loads(re.sub(r'(?<=[".])(True|False)"', lambda found: found[0].lower(), json.dumps(dict(identity))))
+
+
+def _before_it_existed(key: str) -> Any:
+    """The value that a setting had, in effect, in the releases that lacked it."""
+    section, *rest = key.split(".")
+    if section == "tasks" and len(rest) == 2 and (field := TaskSpec.model_fields.get(rest[1])):
+        return None if field.is_required() else field.get_default(call_default_factory=True)
+    return {"optim._target_": "torch.optim.AdamW", "optim.schedule": "linear"}.get(key)

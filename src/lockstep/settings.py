@@ -1,5 +1,6 @@
 """The types and limits of the settings. Their defaults and meanings are in `conf/`."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,9 +17,12 @@ from pydantic import (
     model_validator,
 )
 
+from lockstep.defaults import ADAM_DEFAULTS, DEFAULT_PIECES, MICRO_BATCH_TOKENS
+from lockstep.errors import InputError
 from lockstep.seeds import digest
 from lockstep.tasks.spec import Section, TaskSpec
 
+ADAMW = "torch.optim.AdamW"
 _PRECISIONS = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 
 Place = Annotated[
@@ -65,19 +69,36 @@ class Data(Section):
     root: Place
     batch_size: PositiveInt
     micro_batch_size: PositiveInt | None
+    micro_batch_tokens: PositiveInt | None = MICRO_BATCH_TOKENS
     num_workers: NonNegativeInt | Literal["auto"]
     max_length: PositiveInt | None
     cache_dir: Place
 
 
 class Optim(Section):
+    """Keys that are not listed here are the optimizer's arguments."""
+
+    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
+    target: str = Field(ADAMW, alias="_target_")
     lr: NonNegativeFloat
     head_lr_factor: NonNegativeFloat
+    schedule: str = "linear"
     warmup: Share
     weight_decay: NonNegativeFloat
-    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]]
-    eps: PositiveFloat
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], ...] | None
+    eps: PositiveFloat | tuple[float | None, ...] | None
     fused: bool | Literal["auto"]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fills_in_adams_defaults(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict) or keys.get("_target_", ADAMW) not in (ADAMW, "torch.optim.Adam"):
+            return keys
+        return keys | {key: value for key, value in ADAM_DEFAULTS.items() if keys.get(key) is None}
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.model_dump(include={"betas", "eps"}, exclude_none=True) | (self.model_extra or {})
 
 
 class Strategy(Section):
@@ -112,6 +133,18 @@ class Trainer(Section):
     detect_anomaly: bool = False
     profiler: Literal["simple", "advanced", "pytorch"] | None = None
 
+    def steps(self, epoch: int) -> int:
+        """The run's length, given the steps in an epoch."""
+        if not (steps := self.max_steps or (self.max_epochs or 0) * epoch):
+            raise InputError("Set trainer.max_steps or trainer.max_epochs: the schedule needs the run's length.")
+        return steps
+
+    def steps_between_validations(self, epoch: int) -> int | None:
+        """None validates only after the last step."""
+        if isinstance(self.val_check_interval, float):
+            return max(1, math.floor(self.val_check_interval * epoch))
+        return self.val_check_interval or (self.check_val_every_n_epoch or 0) * epoch or None
+
 
 class Checkpoint(Section):
     every_n_steps: PositiveInt | None
@@ -134,6 +167,9 @@ class Settings(Section):
     run_dir: Place | None
     init_from: Place | None
     ckpt_path: Place | None
+    exact: Annotated[
+        PositiveInt | None, BeforeValidator(lambda value: DEFAULT_PIECES if value is True else value or None)
+    ] = None
     timeout_s: PositiveFloat
     tasks: dict[str, TaskSpec]
     glue: Glue
@@ -170,7 +206,7 @@ class Settings(Section):
             section, *rest = key.split(".")
             if section == "tasks" and rest[1] in ("train", "val", "test") and not isinstance(value, float):
                 continue
-            if section not in _INDIFFERENT and key not in _INDIFFERENT:
+            if (section not in _INDIFFERENT and key not in _INDIFFERENT) or (self.exact and key in _ROUNDING):
                 flat[key] = value
         return flat
 
@@ -178,12 +214,14 @@ class Settings(Section):
 _INDIFFERENT = {
     *("run_dir", "ckpt_path", "init_from", "timeout_s", "glue", "strategy", "loggers", "callbacks", "optim.fused"),
     *("model.gradient_checkpointing", "model.packed", "model.attention", "model.compile"),
-    *("data.root", "data.micro_batch_size", "data.num_workers", "data.cache_dir"),
+    *("data.root", "data.micro_batch_size", "data.micro_batch_tokens", "data.num_workers", "data.cache_dir"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.log_every_n_steps"),
     *("trainer.enable_progress_bar", "trainer.num_sanity_val_steps", "trainer.enable_model_summary"),
     *("trainer.deterministic", "trainer.benchmark", "trainer.detect_anomaly", "trainer.profiler"),
     *("checkpoint.every_n_steps", "checkpoint.keep"),
 }
+# These change only the rounding, so they count only under `exact`.
+_ROUNDING = {"optim.fused", "model.packed", "model.attention", "data.micro_batch_tokens"}
 
 
 def _flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

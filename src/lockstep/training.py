@@ -1,68 +1,166 @@
-"""One rank's part of `train`: check, agree, open the folder, fit, score."""
+"""A training run, from its settings. `build` makes the Lightning objects, and `train` runs them on one rank."""
 
 import logging
-from contextlib import ExitStack
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 
-from lockstep import run_folder
-from lockstep.assembly import Job, assemble, loading, place
-from lockstep.checkpoints import LAST, load_checkpoint
+from lockstep import run_folder, trainer_parts
+from lockstep.callbacks import BestModel, Checkpointer, ProgressReport, RunFolder, SafeStop, TrainingLog, Watchdog
+from lockstep.checkpoints import LAST, CheckpointFiles, load_checkpoint
 from lockstep.config.composing import as_yaml
+from lockstep.datamodule import MultiTaskDataModule
+from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
-from lockstep.distributed.watchdog import Watchdog
 from lockstep.distributed.zero import load_deepspeed
 from lockstep.errors import InputError
-from lockstep.files import read_json, write_json, write_text
-from lockstep.fitting import fit
-from lockstep.model.saving import load_network, save_description, saved_facts
-from lockstep.report.findings import examine
+from lockstep.mixing import Plan
+from lockstep.mixing.policies import find_policy
+from lockstep.module import MultiTaskModule
 from lockstep.report.overview import show_overview
-from lockstep.report.page import write_report
-from lockstep.report.terminal import log_to_file, show_scores
+from lockstep.report.terminal import logging_to, show_scores
 from lockstep.settings import Settings
 
 log = logging.getLogger(__name__)
 
+ONE_CPU = Layout(cuda=False, devices=1)
+PASSED_ON = {"precision", "gradient_clip_val", "log_every_n_steps", "num_sanity_val_steps", "enable_model_summary"}
+PASSED_ON |= {"deterministic", "benchmark", "detect_anomaly", "profiler"}
 
-def train(settings: Settings, ranks: Ranks) -> None:
-    job = prepare(settings, ranks)
+
+@dataclass(frozen=True)
+class Job:
+    """All that `build` made. Nothing has been written to the run's folder yet."""
+
+    data: MultiTaskDataModule
+    model: MultiTaskModule
+    trainer: Trainer
+    folder: RunFolder
+    plan: Plan
+    val_every: int | None  # steps between validations
+    identity: dict[str, Any]  # all that decides the result: settings, and fingerprints of the contents
+
+    @property
+    def network(self) -> Any:
+        return self.model.network
+
+    @property
+    def splits(self) -> Any:
+        return self.data.splits
+
+
+def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = None) -> Job:
+    """The data, the model, the callbacks and the Trainer. Every check of the input happens here, before training."""
+    run_dir, optim, options = run_dir or settings.run_dir or Path(), settings.optim, settings.trainer
+    data = MultiTaskDataModule(
+        settings.tasks,
+        settings.model.encoder,
+        **settings.data.model_dump(exclude={"num_workers"}),
+        num_workers=layout.workers(settings.data.num_workers),
+        mixing=find_policy(settings.mixing.policy, **settings.mixing.model_extra or {}),
+        exact=settings.exact,
+        seed=settings.seed,
+        init_from=settings.init_from,
+    )
+    model = MultiTaskModule(
+        data,
+        optimizer=optim.target,
+        optimizer_args=optim.arguments,
+        **optim.model_dump(include={"lr", "schedule", "warmup", "weight_decay", "head_lr_factor", "fused"}),
+        **settings.model.model_dump(exclude={"encoder"}),
+    )
+
+    epoch = data.epoch_steps(options.limit_train_batches)
+    plan, val_every = data.plan(options.steps(epoch)), options.steps_between_validations(epoch)
+    plan.counts(plan.steps)  # asks the policy about every step now, not in the middle of the run
+    validates = bool(data.splits["val"]) and options.limit_val_batches != 0
+    identity = settings.decisive() | model.fingerprints(data)
+
+    loggers = trainer_parts.loggers(settings.loggers, run_dir)
+    callbacks: list[Callback] = [Watchdog(settings.timeout_s, run_dir), TrainingLog(replay_to=loggers)]
+    callbacks += trainer_parts.callbacks(settings.callbacks, run_dir)
+    if patience := settings.early_stopping.patience:
+        if not validates:
+            raise InputError("early_stopping.patience needs a task with a `val` set.")
+        callbacks.append(EarlyStopping("val/score", settings.early_stopping.min_delta, patience, mode="max"))
+    own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+    config = as_yaml(settings.model_dump(mode="json") | {"run_dir": str(run_dir)})
+    folder = RunFolder(run_dir, identity, config)
+    callbacks += [
+        BestModel(run_dir, settings.checkpoint.select),
+        ProgressReport(bar=options.enable_progress_bar and not own_bar),
+        SafeStop(),
+        Checkpointer(run_dir, settings.checkpoint.every_n_steps, settings.checkpoint.keep),
+        folder,
+    ]
+
+    with trainer_parts.misconfigurations_as_input_errors():
+        trainer = Trainer(
+            **trainer_parts.placement(layout, settings.strategy.name, settings.strategy.stage, options.precision),
+            **options.model_dump(include=PASSED_ON),
+            max_steps=plan.steps,
+            max_epochs=math.ceil(plan.steps / epoch),
+            limit_train_batches=epoch,
+            limit_val_batches=(options.limit_val_batches or 1.0) if validates else 0,
+            # An interval in steps that runs on across epochs.
+            val_check_interval=(val_every or plan.steps) if validates else 1.0,
+            check_val_every_n_epoch=None if validates else 1,
+            callbacks=callbacks,
+            logger=loggers,
+            enable_progress_bar=own_bar,
+            enable_autolog_hparams=False,  # they are in config.yaml
+            default_root_dir=run_dir,
+        )
+    trainer.strategy.checkpoint_io = CheckpointFiles()
+    model.check(trainer, data)
+    return Job(data, model, trainer, folder, plan, val_every, identity)
+
+
+def train(settings: Settings, layout: Layout) -> None:
+    """Train, or continue training, as one rank of `layout`."""
+    ranks = Ranks(layout.rank, layout.world_size)
     run_dir = ranks.on_rank_zero(lambda: settings.run_dir or run_folder.default_run_dir(settings.digest()))
-    with ExitStack() as held:
-        if ranks.on_rank_zero(lambda: run_folder.claim(run_dir, job.identity, held)):
+    job = build_on_all_ranks(settings, layout, run_dir)
+    try:
+        if job.folder.claim(ranks):
             log.info(f"The run in {run_dir} has finished, and is left as it is.")
-            return ranks.on_rank_zero(lambda: show_scores(read_json(run_dir / "metrics.json")))
-        checkpoint = ranks.on_every_rank(lambda: _checkpoint(run_dir, settings, job))
-        log_to_file(run_dir / "train.log")
-        ranks.on_rank_zero(lambda: _describe(job, settings, ranks, run_dir, checkpoint))
-        with Watchdog(settings.timeout_s, ranks.rank, ranks.world_size, run_dir) as watchdog:
-            if not checkpoint.get("finished"):
-                fit(job, settings, ranks, run_dir, checkpoint, watchdog)
-            _finish(job, settings, ranks, run_dir, watchdog)
+            return ranks.on_rank_zero(lambda: show_scores(run_folder.Run(run_dir).metrics))
+        ckpt_path, step = ranks.on_rank_zero(lambda: _checkpoint(run_dir, settings, job))
+        with logging_to(run_dir / "train.log"), _closing_loggers(job.trainer, run_dir):
+            where = f"{ranks.world_size} {'GPU' if layout.cuda else 'CPU rank'}{'s' * (ranks.world_size > 1)}"
+            log.info(f"Training {settings.model.encoder} on {where}, in {run_dir}")
+            ranks.on_rank_zero(lambda: show_overview(job.splits, job.plan))
+            if ckpt_path:
+                log.info(f"Resuming after step {step}.")
+            job.trainer.fit(job.model, datamodule=job.data, ckpt_path=ckpt_path)
+    finally:
+        job.folder.release()
 
 
-def prepare(settings: Settings, ranks: Ranks) -> Job:
+def build_on_all_ranks(settings: Settings, layout: Layout, run_dir: Path) -> Job:
+    """Rank 0 builds first and fills the caches. Then all compare what they built, since ranks that differ hang."""
+    ranks = Ranks(layout.rank, layout.world_size)
     if settings.strategy.name == "deepspeed":
-        ranks.on_every_rank(lambda: load_deepspeed(ranks.layout.cuda))
+        ranks.on_every_rank(lambda: load_deepspeed(layout.cuda))
     torch.manual_seed(settings.seed % 2**63)  # for users' own code; Lockstep's draws are all keyed
-    job = ranks.rank_zero_first(lambda: assemble(settings))
-    _agree(job, settings, ranks)
-    return job
-
-
-def _agree(job: Job, settings: Settings, ranks: Ranks) -> None:
-    """Ranks that differ would hang at the first step that only some of them take part in."""
-    layout = {
+    job = ranks.rank_zero_first(lambda: build(settings, layout, run_dir))
+    shared = {
         "run_dir": str(settings.run_dir),
         "strategy": settings.strategy.model_dump(),
+        "callbacks": sorted(settings.callbacks),
         "data.micro_batch_size": settings.data.micro_batch_size,
         "trainer.log_every_n_steps": settings.trainer.log_every_n_steps,
         "checkpoint.every_n_steps": settings.checkpoint.every_n_steps,
         "the planned steps per task": job.plan.counts(job.plan.steps),
     }
-    first, *others = ranks.all_gather(job.identity | layout | run_folder.versions())
+    first, *others = ranks.all_gather(job.identity | shared | run_folder.versions())
 
     def compare() -> None:
         for rank, other in enumerate(others, 1):
@@ -70,53 +168,33 @@ def _agree(job: Job, settings: Settings, ranks: Ranks) -> None:
                 raise InputError(f"Ranks 0 and {rank} disagree on {found}. All need the same settings and files.")
 
     ranks.on_rank_zero(compare)
+    return job
 
 
-def _checkpoint(run_dir: Path, settings: Settings, job: Job) -> dict[str, Any]:
-    """The run's own checkpoint wins, or every requeue would go back to `ckpt_path`."""
-    if not (run_dir / run_folder.RECORD).exists():
-        raise InputError(f"run_dir: {run_dir} is not the folder that rank 0 sees. Put it on a shared file system.")
+def _checkpoint(run_dir: Path, settings: Settings, job: Job) -> tuple[Path | None, int]:
+    """The checkpoint to resume and its step. The run's own wins, or every requeue would go back to `ckpt_path`."""
     if (run_dir / LAST).exists():
-        return load_checkpoint(run_dir / LAST)
+        return run_dir / LAST, load_checkpoint(run_dir / LAST)["global_step"]
     if settings.ckpt_path is None:
-        return {}
+        return None, 0
     checkpoint = load_checkpoint(settings.ckpt_path)
+    if "identity" not in checkpoint:
+        raise InputError("ckpt_path: it holds only weights, or comes from a Trainer of your own. Resume it there.")
     if found := run_folder.differences(checkpoint["identity"], job.identity):
         raise InputError(f"ckpt_path: its run differs in {found}. To start from its weights, use init_from.")
-    if checkpoint["finished"]:
+    if checkpoint.get("finished"):
         raise InputError("ckpt_path: its run has finished. To train on from its model, use init_from.")
     if checkpoint["audit"]["validations"] and settings.checkpoint.select == "best":
         log.warning("a checkpoint holds no earlier model, so the best is chosen among the steps still to come.")
-    return checkpoint
+    return settings.ckpt_path, checkpoint["global_step"]
 
 
-def _describe(job: Job, settings: Settings, ranks: Ranks, run_dir: Path, checkpoint: dict[str, Any]) -> None:
-    write_text(run_dir / "config.yaml", as_yaml(settings.model_dump(mode="json") | {"run_dir": str(run_dir)}))
-    if saved_facts(run_dir / "model") is None:
-        save_description(job.network, run_dir / "model", settings.seed)
-    where = f"{ranks.world_size} {'GPU' if ranks.layout.cuda else 'CPU rank'}{'s' * (ranks.world_size > 1)}"
-    log.info(f"Training {settings.model.encoder} on {where}, in {run_dir}")
-    show_overview(job.splits, job.plan)
-    if checkpoint:
-        log.info(f"Resuming after step {checkpoint['global_step']}.")
-
-
-def _finish(job: Job, settings: Settings, ranks: Ranks, run_dir: Path, watchdog: Watchdog) -> None:
-    """Score the model as it was saved. `metrics.json` comes last, and marks the run as finished."""
-    settings = settings.in_full_precision()  # as `evaluate`, `predict` and an exported model will run
-    watchdog.beat("loading the saved model", slow=True)
-    network = place(ranks.on_every_rank(lambda: load_network(run_dir / "model")), settings, ranks)
-    splits = {split: job.splits[split] for split in ("val", "test")}
-    scores, findings = examine(network, splits, loading(settings, ranks), settings.trainer.precision, ranks, watchdog)
-    watchdog.beat("writing the report", slow=True)
-
-    def write() -> None:
-        metrics = {"step": (saved_facts(run_dir / "model") or {})["step"], **scores}
-        last = load_checkpoint(run_dir / LAST)
-        write_json(run_dir / "audit.json", last["audit"])
-        write_report(run_dir, metrics, last["history"], last["audit"], job.plan, job.splits, findings)
-        write_json(run_dir / "metrics.json", metrics)
-        show_scores(metrics)
-        log.info(f"The model, the scores and report.html are in {run_dir}")
-
-    ranks.on_rank_zero(write)
+@contextmanager
+def _closing_loggers(trainer: Trainer, run_dir: Path) -> Iterator[None]:
+    """The logs start empty, and `TrainingLog` replays a checkpoint's history, so that they hold each step once."""
+    for old in run_dir.glob("tensorboard/events.out.tfevents.*") if trainer.is_global_zero else ():
+        old.unlink()
+    try:
+        yield
+    finally:
+        trainer_parts.finish_wandb(trainer)

@@ -151,6 +151,6 @@ class Commands:
 
     def job(self, *overrides):
         """The parts of a run, built in this process."""
-        from lockstep.assembly import assemble
+        from lockstep.training import build
 
-        return assemble(self.settings(*overrides))
+        return build(self.settings(*overrides))

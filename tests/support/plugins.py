@@ -76,7 +76,7 @@ class Probe(Callback):
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         assert all(part.training for part in module.network.modules())
         assert trainer.global_step == batch.step == self.steps_seen
-        self.steps_seen += batch.last
+        self.steps_seen += 1
 
     def on_validation_batch_end(self, trainer, module, *_):
         assert not any(part.training for part in module.network.modules())

@@ -3,6 +3,8 @@
 From Lockstep it takes only the initial weights and each step's tokenised examples.
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch.nn import functional
@@ -61,7 +63,8 @@ def mean_loss(model, task, examples):
     return functional.cross_entropy(logits, target.long(), weights)
 
 
-def plain_loop(job, settings):
+def plain_loop(job, settings, make_optimizer=None, decay=lambda done: 1 - done, after_step=None):
+    """The final weights. `after_step` is given the weights after each step."""
     optim = settings.optim
     models, parameters = stock_models(job.network)
     groups = [
@@ -72,10 +75,10 @@ def plain_loop(job, settings):
         }
         for name, parameter in parameters.items()
     ]
-    optimizer = torch.optim.AdamW(groups, betas=optim.betas, eps=optim.eps)
+    optimizer = (make_optimizer or partial(torch.optim.AdamW, betas=optim.betas, eps=optim.eps))(groups)
     steps, warm = len(job.plan), round(optim.warmup * len(job.plan))
     scheduler = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda s: min((s + 1) / warm, (steps - s) / (steps - warm))
+        optimizer, lambda s: (s + 1) / warm if s < warm else decay((s - warm) / (steps - warm))
     )
     for draw in job.plan:
         task, batch = job.network.tasks[draw.task], job.splits["train"][draw.task].load(draw)
@@ -87,4 +90,6 @@ def plain_loop(job, settings):
         torch.nn.utils.clip_grad_norm_(parameters.values(), settings.trainer.gradient_clip_val * weight)
         optimizer.step()
         scheduler.step()
+        if after_step:
+            after_step({name: parameter.detach().clone() for name, parameter in parameters.items()})
     return {name: parameter.detach() for name, parameter in parameters.items()}

@@ -5,12 +5,13 @@ import time
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from lockstep.callbacks.conductor import Conductor
-from lockstep.mixing import MicroBatch
-from lockstep.model.scoring import task_of
+from lockstep.callbacks.peers import find_all, require
+from lockstep.callbacks.training_log import TrainingLog
+from lockstep.model.selection import task_of
 from lockstep.report.terminal import figure
 
 log = logging.getLogger(__name__)
@@ -19,55 +20,66 @@ LINE_EVERY_S = 30
 
 
 class ProgressReport(Callback):
-    """It runs on rank 0, after the conductor."""
+    """Prints the speed, the losses and each validation's scores, on rank 0.
 
-    def __init__(self, conductor: Conductor, bar: bool) -> None:
-        self.conductor = conductor
+    Args:
+        bar: Whether to draw a progress bar too, where the output is a terminal.
+    """
+
+    def __init__(self, bar: bool = True) -> None:
+        self.draws_bar = bar
+        self._bar: Progress | None = None
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._steps, self._log = module.data.total_steps(trainer), require(trainer, TrainingLog, by=self)
+        self._latest: dict[str, float] = {}
+        self._rows_read, self._next_line, self._next_draw = len(self._log.history), 0.0, 0.0
         console = Console()
-        self.bar = Progress(
-            BarColumn(bar_width=16),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            TextColumn("{task.description}", markup=False),
-            console=console,
-            transient=True,
-            auto_refresh=False,  # a thread that holds the terminal's lock would not survive a worker's fork
-            disable=not (bar and console.is_terminal),
-        )
-        self.row = self.bar.add_task("", total=conductor.plan.steps, completed=conductor.step)
-        self.latest: dict[str, float] = {}
-        self.read = 0
-        self.next_line = self.next_draw = 0.0
+        if self.draws_bar and console.is_terminal and trainer.is_global_zero:
+            self._bar = Progress(
+                BarColumn(bar_width=16),
+                MofNCompleteColumn(),
+                TimeRemainingColumn(),
+                TextColumn("{task.description}", markup=False),
+                console=console,
+                transient=True,
+                auto_refresh=False,  # a thread that holds the terminal's lock would not survive a worker's fork
+            )
+            self._row = self._bar.add_task("", total=self._steps, completed=trainer.global_step)
+            self._bar.start()
 
-    def on_train_start(self, *_: Any) -> None:
-        self.bar.start()
-
-    def on_train_batch_end(self, trainer: Trainer, _: Any, outputs: Any, batch: MicroBatch, batch_idx: int) -> None:
-        step, history, now = self.conductor.step, self.conductor.keeper.ledger.history, time.monotonic()
-        if len(history) > self.read:
-            for row in history[self.read :]:
-                self.latest |= row
-            self.read = len(history)
-            speed = f"{self.latest['speed/tokens_per_s']:,.0f} tokens/s, data wait {self.latest['speed/data_wait']:.1%}"
-            losses = [
-                f"{key.split('/')[1]} {value:.3f}" for key, value in self.latest.items() if key.startswith("train/")
-            ]
-            self.bar.update(self.row, description=speed)
-            if now > self.next_line:
-                log.info(f"step {step}/{trainer.max_steps}: {speed}; loss {', '.join(sorted(losses))}")
-                self.next_line = now + LINE_EVERY_S
-        if now > self.next_draw:
-            self.bar.update(self.row, completed=step, refresh=True)
-            self.next_draw = now + 0.2
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        rows, now = [row for row in self._log.history[self._rows_read :] if "lr" in row], time.monotonic()
+        self._rows_read = len(self._log.history)
+        if rows and trainer.is_global_zero:
+            for row in rows:
+                self._latest |= row
+            latest = self._latest
+            speed = f"{latest['speed/tokens_per_s']:,.0f} tokens/s, data wait {latest['speed/data_wait']:.1%}"
+            losses = [f"{key.split('/')[1]} {value:.3f}" for key, value in latest.items() if key.startswith("train/")]
+            if self._bar:
+                self._bar.update(self._row, description=speed)
+            if now > self._next_line:
+                log.info(f"step {trainer.global_step}/{self._steps}: {speed}; loss {', '.join(sorted(losses))}")
+                self._next_line = now + LINE_EVERY_S
+        if self._bar and now > self._next_draw:
+            self._bar.update(self._row, completed=trainer.global_step, refresh=True)
+            self._next_draw = now + 0.2
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        metrics = {name: module.network.tasks[task_of(name)].metric for name in module.scores}
-        scores = [f"{name} {metric} {figure(module.scores[name][metric])}" for name, metric in metrics.items()]
-        log.info(f"step {self.conductor.step}/{trainer.max_steps}: validation {', '.join(scores)}")
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and trainer.is_global_zero:
+            metrics = {name: module.network.tasks[task_of(name)].metric for name in module.scores}
+            scores = [f"{name} {metric} {figure(module.scores[name][metric])}" for name, metric in metrics.items()]
+            log.info(f"step {trainer.global_step}/{self._steps}: validation {', '.join(scores)}")
 
-    def on_train_end(self, *_: Any) -> None:
-        if not self.bar.disable:
-            self.bar.stop()
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        self.on_exception()
+        reasons = [each.stopping_reason_message for each in find_all(trainer, EarlyStopping)]
+        if trainer.global_step < self._steps and trainer.is_global_zero:
+            reason = next(filter(None, reasons), "a callback asked for it.").removesuffix(" Signaling Trainer to stop.")
+            log.info(f"Stopping early at step {trainer.global_step}: {reason}")
 
     def on_exception(self, *_: Any) -> None:
-        self.on_train_end()
+        if self._bar:
+            self._bar.stop()
+        self._bar = None

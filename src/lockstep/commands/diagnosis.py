@@ -12,16 +12,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lockstep.assembly import Job, assemble
+from lockstep.callbacks import Checkpointer, TrainingLog, Watchdog
 from lockstep.checkpoints import LAST, load_checkpoint
 from lockstep.data.inspection import Verdict, inspect_data
+from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
-from lockstep.distributed.watchdog import Watchdog
-from lockstep.fitting import fit
 from lockstep.report.overview import show_overview
 from lockstep.report.terminal import show_table, silenced
 from lockstep.settings import Mixing, Settings
-from lockstep.training import prepare
+from lockstep.training import Job, build, build_on_all_ranks
 
 log = logging.getLogger(__name__)
 
@@ -29,16 +28,16 @@ WARM_STEPS, TIMED_STEPS = 3, 9
 FLOAT32_FAMILIES = {"modernbert"}  # they compute partly in float32 whatever the precision
 
 
-def diagnose(settings: Settings, ranks: Ranks) -> int:
-    job = prepare(settings, ranks)
+def diagnose(settings: Settings, layout: Layout) -> int:
+    ranks, job = _ranks(layout), build_on_all_ranks(settings, layout, settings.run_dir or Path())
     show_overview(job.splits, job.plan)
     verdicts = ranks.on_rank_zero(lambda: list(inspect_data(job.splits)))
     settings = settings.changed(early_stopping={"patience": None}, checkpoint={"every_n_steps": None})
     settings = settings.model_copy(update={"loggers": {}, "callbacks": {}})
     log.info(f"Comparing a few steps on one process and on {_layout_name(ranks)}.")
-    verdicts += _compare_weights(settings, ranks, job)
+    verdicts += _compare_weights(settings, layout, job)
     log.info("Timing them.")
-    verdicts += _compare_speed(settings, ranks, job)
+    verdicts += _compare_speed(settings, layout, job)
     verdicts.append(Verdict("ok", "caches", f"the encoder is on disk, and the tokens are in {settings.data.cache_dir}"))
     show_table("Findings", ["", "check", "finding"], verdicts, text_columns=3)
     faults = sum(verdict.level == "FAULT" for verdict in verdicts)
@@ -50,18 +49,25 @@ def _layout_name(ranks: Ranks) -> str:
     return f"{ranks.world_size} ranks" if ranks.world_size > 1 else "micro-batches"
 
 
-def _trial(settings: Settings, ranks: Ranks) -> dict[str, Any]:
-    """Train in a scratch folder. Rank 0 gets the last checkpoint."""
+def _ranks(layout: Layout) -> Ranks:
+    return Ranks(layout.rank, layout.world_size)
+
+
+def _trial(settings: Settings, layout: Layout) -> dict[str, Any]:
+    """Train in a scratch folder, with no model saved or scored. Rank 0 gets the last checkpoint."""
     with silenced(), tempfile.TemporaryDirectory() as folder:
-        job = ranks.rank_zero_first(lambda: assemble(settings))
-        with Watchdog(settings.timeout_s, ranks.rank, ranks.world_size) as watchdog:
-            fit(job, settings, ranks, Path(folder), {}, watchdog)
-        return load_checkpoint(Path(folder) / LAST) if ranks.rank == 0 else {}
+        job = _ranks(layout).rank_zero_first(lambda: build(settings, layout, Path(folder)))
+        trainer: Any = job.trainer
+        trainer.callbacks = [
+            each for each in trainer.callbacks if isinstance(each, Watchdog | TrainingLog | Checkpointer)
+        ]
+        trainer.fit(job.model, datamodule=job.data)
+        return load_checkpoint(Path(folder) / LAST) if layout.rank == 0 else {}
 
 
-def _trial_alone(settings: Settings, ranks: Ranks) -> dict[str, Any]:
-    layout = replace(ranks.layout, devices=1, nodes=1, node=0, local_rank=0, gpus=ranks.layout.gpus[:1])
-    alone, threads = Ranks(layout), torch.get_num_threads()
+def _trial_alone(settings: Settings, layout: Layout) -> dict[str, Any]:
+    alone = replace(layout, devices=1, nodes=1, node=0, local_rank=0, gpus=layout.gpus[:1], cpus=Ranks().cpu_share())
+    threads = torch.get_num_threads()
     torch.set_num_threads(alone.cpus)
     try:
         return _trial(settings.changed(strategy={"name": "auto"}), alone)
@@ -69,25 +75,35 @@ def _trial_alone(settings: Settings, ranks: Ranks) -> dict[str, Any]:
         torch.set_num_threads(threads)
 
 
-def _compare_weights(settings: Settings, ranks: Ranks, job: Job) -> list[Verdict]:
+def _compare_weights(settings: Settings, layout: Layout, job: Job) -> list[Verdict]:
+    ranks = _ranks(layout)
     deepspeed = settings.strategy.name == "deepspeed"
     tolerance = 1e-4 if deepspeed or job.network.encoder.family in FLOAT32_FAMILIES else 1e-9
+    precision = "32-true" if deepspeed else "64-true"
+    if settings.exact:
+        tolerance, precision = 0.0, settings.trainer.precision
+    # Dropout stays on, unless its masks cannot be the same on every layout.
+    if settings.model.packed:
+        job.network.encoder.pack()
+    unkeyed = None if settings.exact else job.network.encoder.keyed_dropout_gap()
     steps = max(4, 2 * len(job.plan.active))
-    exact = settings.changed(
-        model={"dropout": 0.0, "attention": "grouped", "compile": None},
+    trial = settings.changed(
+        model={"attention": "grouped", "compile": None} | ({"dropout": 0.0} if unkeyed else {}),
         data={"batch_size": 2 * ranks.world_size + 3},  # small, and it does not divide
         tasks={name: {"prob": None if name in job.plan.active else 0.0, "batch_size": None} for name in settings.tasks},
-        trainer={"precision": "32-true" if deepspeed else "64-true", "max_steps": steps, "val_check_interval": steps},
+        trainer={"precision": precision, "max_steps": steps, "val_check_interval": steps},
     ).changed(trainer={"limit_val_batches": 2, "log_every_n_steps": 1})
-    exact = exact.model_copy(update={"mixing": Mixing(policy="round_robin")})  # so that every task is tried
-    split = _trial(exact if ranks.world_size > 1 else exact.changed(data={"micro_batch_size": 2}), ranks)
+    trial = trial.model_copy(update={"mixing": Mixing(policy="round_robin")})  # so that every task is tried
+    sizes = (None, None) if settings.exact else (settings.data.micro_batch_size if ranks.world_size > 1 else 2, 16)
+    split = _trial(trial.changed(data={"micro_batch_size": sizes[0]}), layout)
 
     def judge() -> Iterator[Verdict]:
-        whole = _trial_alone(exact.changed(data={"micro_batch_size": 16, "num_workers": 0}), ranks)
+        whole = _trial_alone(trial.changed(data={"micro_batch_size": sizes[1], "num_workers": 0}), layout)
         gap = max(
             float((weight - whole["state_dict"][name]).abs().max()) for name, weight in split["state_dict"].items()
         )
-        finding = f"one process and {_layout_name(ranks)} differ by {gap:.0e} after {steps} steps"
+        dropout = f"dropout off, since {unkeyed}" if unkeyed else "dropout on"
+        finding = f"one process and {_layout_name(ranks)} differ by {gap:.0e} after {steps} steps, with {dropout}"
         yield Verdict("ok" if gap <= tolerance else "FAULT", "weights", f"{finding} (limit {tolerance:.0e})")
         losses = (
             (key, value, other.get(key, math.nan))
@@ -105,19 +121,22 @@ def _compare_weights(settings: Settings, ranks: Ranks, job: Job) -> list[Verdict
     return ranks.on_rank_zero(lambda: list(judge()))
 
 
-def _compare_speed(settings: Settings, ranks: Ranks, job: Job) -> list[Verdict]:
+def _compare_speed(settings: Settings, layout: Layout, job: Job) -> list[Verdict]:
+    ranks = _ranks(layout)
     options = {"max_steps": WARM_STEPS + TIMED_STEPS, "limit_val_batches": 0, "log_every_n_steps": WARM_STEPS}
     timed = settings.changed(trainer=options)
-    many = _trial(timed, ranks)
-    exchange_s = _exchange_time(job, ranks)
+    many = _trial(timed, layout)
+    exchange_s = _exchange_time(job, layout)
 
     def judge() -> Verdict:
         speed, wait = _pace(many)
         finding = f"{speed:,.0f} tokens/s"
         if ranks.world_size > 1:
             per_device = settings.data.micro_batch_size or math.ceil(settings.data.batch_size / ranks.world_size)
-            alone = timed.changed(data={"micro_batch_size": per_device}) if ranks.layout.cuda else timed
-            finding += f", a speed-up of {speed / _pace(_trial_alone(alone, ranks))[0]:.2f} over one process"
+            alone = (
+                timed.changed(data={"micro_batch_size": per_device}) if layout.cuda and not settings.exact else timed
+            )
+            finding += f", a speed-up of {speed / _pace(_trial_alone(alone, layout))[0]:.2f} over one process"
         loads = [rank["tokens"] for rank in many["audit"]["ranks"]]
         exchange = exchange_s * speed * options["max_steps"] / sum(loads)
         limits = {
@@ -126,7 +145,7 @@ def _compare_speed(settings: Settings, ranks: Ranks, job: Job) -> list[Verdict]:
             "uneven loads: give each rank more rows": 1 - sum(loads) / (len(loads) * max(loads)),
         }
         limit, share = max(limits.items(), key=lambda item: item[1])
-        if ranks.world_size > 1 and not ranks.layout.cuda and ranks.layout.nodes == 1:
+        if ranks.world_size > 1 and not layout.cuda and layout.nodes == 1:
             limit = "the cores, which CPU ranks only divide" + (f", and {limit}" if share > 0.15 else "")
         elif share <= 0.15:
             limit = "computation"
@@ -142,10 +161,10 @@ def _pace(checkpoint: dict[str, Any]) -> tuple[float, float]:
     return speed, wait
 
 
-def _exchange_time(job: Job, ranks: Ranks) -> float:
-    if ranks.world_size == 1:
+def _exchange_time(job: Job, layout: Layout) -> float:
+    if layout.world_size == 1:
         return 0.0
-    gradients = torch.zeros(sum(parameter.numel() for parameter in job.network.parameters()), device=ranks.device)
+    gradients = torch.zeros(sum(parameter.numel() for parameter in job.network.parameters()), device=layout.device)
     times = []
     for _ in range(3):
         start = time.perf_counter()

@@ -5,14 +5,13 @@ import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin
-
-from pydantic import BaseModel, ValidationError
+from typing import Any, TypeVar
 
 from lockstep.config.arguments import Arguments, escaped
 from lockstep.config.composing import GROUPS, as_yaml, compose
-from lockstep.errors import Exit, InputError, suggest
+from lockstep.errors import Exit, InputError
 from lockstep.model.manifest import find_model, read_manifest
+from lockstep.schema import check_task_names, validated
 from lockstep.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -44,15 +43,10 @@ def checked(tree: dict[str, Any], arguments: Arguments, schema: type[S]) -> S:
     _read_shares(tree)
     if isinstance(tree["trainer"], dict):
         _adopt_lightning_spelling(tree, arguments.value("strategy.stage"))
-    try:
-        settings = schema.model_validate(tree)
-    except ValidationError as error:
-        raise InputError(_explain(error, schema)) from None
+    settings = validated(schema, tree, refused=REFUSED, groups=GROUPS)
     if not settings.tasks:
         raise InputError("There are no tasks. Choose some with task=.")
-    for name in settings.tasks:
-        if not re.fullmatch(r"\w[\w-]{0,63}", name):
-            raise InputError(f"tasks.{name}: a task's name is up to 64 letters, digits, _ and -.")
+    check_task_names(settings.tasks)
     if settings.init_from:
         try:
             encoder = read_manifest(find_model(settings.init_from))["encoder"]
@@ -114,37 +108,3 @@ def _adopt_lightning_spelling(tree: dict[str, Any], typed_stage: Any) -> None:
     if stage and typed_stage is not None and str(typed_stage) != stage:
         raise InputError(f"strategy.stage={typed_stage} and trainer.strategy={spelt} differ. Give one.")
     tree["strategy"] |= {"name": name} | ({"stage": stage} if stage else {})
-
-
-def _explain(error: ValidationError, schema: type[BaseModel]) -> str:
-    # A misspelt key also makes the right one missing, and the misspelling is the cause.
-    problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-    first = problems[0]
-    key, section = _locate(first["loc"], schema)
-    if key in REFUSED:
-        return f"{key} is not available: {REFUSED[key]}"
-    if first["type"] == "extra_forbidden":
-        known = [*section.model_fields, *(GROUPS if section is schema else ())]
-        return f"{key} is not a setting. {suggest(first['loc'][-1], known)}"
-    if first["type"] == "missing":
-        return f"{key} is missing."
-    if first["type"] == "value_error":
-        return f"{key}: {first['msg'].removeprefix('Value error, ')}."
-    reasons = [p["msg"] for p in problems if _locate(p["loc"], schema)[0] == key]
-    wanted = dict.fromkeys(re.sub(r"^Input should be |, unable to .*| or instance of .*", "", each) for each in reasons)
-    return f"{key} is {first['input']!r:.80}; it should be {', or '.join(wanted)}."
-
-
-def _locate(location: tuple[int | str, ...], schema: type[BaseModel]) -> tuple[str, type[BaseModel]]:
-    """The dotted key of an error, without the names of a union's members, and the section that it is in."""
-    parts, node, section = [], schema, schema
-    for part in location:
-        if get_origin(node) is dict:
-            node = get_args(node)[1]
-        elif isinstance(node, type) and issubclass(node, BaseModel):
-            section, field = node, node.model_fields.get(str(part))
-            node = field.annotation if field else None  # type: ignore[assignment]
-        else:
-            break
-        parts.append(str(part))
-    return ".".join(parts), section

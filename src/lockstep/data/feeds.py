@@ -2,9 +2,10 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import Any, NamedTuple
 
 from lockstep.data.cache import TokenFile
 from lockstep.data.selection import Selection
@@ -17,7 +18,19 @@ from lockstep.tasks.base import Survey, Task
 from lockstep.tasks.batch import Batch, Example
 
 
+class Drawn(NamedTuple):
+    """What every rank learns about a global batch without tokenising it."""
+
+    draw: Draw
+    ids: list[int]
+    costs: list[int]  # of each row: its tokens or, in a stream, its characters
+    weight: float | None = None  # what the summed loss is divided by; a stream's is known only after tokenising
+    rows: Sequence[Row] = ()  # of a stream
+
+
 class TaskFeed(Feed):
+    """Every rank calls `read` for the whole global batch, and then `examples` for its own rows."""
+
     def __init__(self, task: Task, rows: Selection, survey: Survey) -> None:
         self.task, self.rows, self.survey = task, rows, survey
 
@@ -29,17 +42,29 @@ class TaskFeed(Feed):
     def truncated(self) -> float:
         """The share of rows that `max_length` cuts."""
 
-    def _collator(
-        self, draw: Draw, ids: list[int], example_at: Callable[[int], Example]
-    ) -> Callable[[Sequence[int]], Batch]:
+    @abstractmethod
+    def read(self, draw: Draw) -> Drawn: ...
+
+    @abstractmethod
+    def _tokenised(self, drawn: Drawn, positions: Sequence[int]) -> list[Example]: ...
+
+    def examples(self, drawn: Drawn, positions: Sequence[int]) -> list[Example]:
+        """The examples at these positions of the global batch, augmented and with their dropout keys."""
+        draw = drawn.draw
         # Evaluation has no seed, so what `augment` does there never changes.
-        key = ("evaluation",) if draw.seed is None else (draw.seed, self.task.name, draw.pass_index)
+        prefix = ("evaluation",) if draw.seed is None else (draw.seed, self.task.name, draw.pass_index)
+        keys = [(*prefix, drawn.ids[position]) for position in positions]
+        return [
+            replace(self.task.augment(example, key), key=seed_for("dropout", *key))
+            for example, key in zip(self._tokenised(drawn, positions), keys, strict=True)
+        ]
 
-        def drawn(position: int) -> Example:
-            example = self.task.augment(example_at(position), (*key, ids[position]))
-            return replace(example, key=seed_for("dropout", *key, ids[position]))
-
-        return lambda positions: Batch([drawn(position) for position in positions])
+    def load(self, draw: Draw) -> GlobalBatch:
+        """The whole global batch, for `MixedLoader`."""
+        drawn = self.read(draw)
+        examples = self.examples(drawn, range(len(drawn.ids)))
+        costs, weight = [len(example.ids) for example in examples], math.fsum(example.weight for example in examples)
+        return GlobalBatch(drawn.ids, costs, weight, lambda positions: Batch([examples[p] for p in positions]))
 
 
 class CachedFeed(TaskFeed):
@@ -51,17 +76,20 @@ class CachedFeed(TaskFeed):
     def truncated(self) -> float:
         return self.file.truncated / len(self)
 
-    def load(self, draw: Draw) -> GlobalBatch:
+    def read(self, draw: Draw) -> Drawn:
         ids = draw.ids.tolist()
-        collate = self._collator(draw, ids, lambda position: self.file[ids[position]])
-        return GlobalBatch(ids, self.file.tokens[ids].tolist(), math.fsum(self.file.weights[ids]), collate)
+        return Drawn(draw, ids, self.file.tokens[ids].tolist(), math.fsum(self.file.weights[ids]))
+
+    def _tokenised(self, drawn: Drawn, positions: Sequence[int]) -> list[Example]:
+        return [self.file[drawn.ids[position]] for position in positions]
 
 
 class StreamFeed(TaskFeed):
-    """Reads forwards, one shuffle buffer at a time, and tokenises only the steps that it is asked for.
+    """Reads forwards, one shuffle buffer at a time.
 
-    Every process follows the same order and takes its own part, as with cached data. So no rank runs
-    dry, and the position in the stream follows from the step.
+    Each rank reads the rows once, in the same order, so the place in the stream follows from the step and no rank
+    runs dry. A row is tokenised only by the worker that loads it. A resumed run reads, without tokenising, from the
+    start of the pass up to its place.
     """
 
     def __init__(self, task: Task, rows: Selection, survey: Survey) -> None:
@@ -70,20 +98,27 @@ class StreamFeed(TaskFeed):
         self._at: tuple[float, int] = (math.inf, 0)  # the pass and the number of the buffer that is held
         self._buffer: list[tuple[int, Row]] = []
         self._reader: Iterator[tuple[int, Row]] = iter(())
+        self._stamps = self._file_stamps()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An open file cannot be sent to another process, so a copy starts again from the top."""
+        return vars(self) | {"_at": (math.inf, 0), "_buffer": [], "_reader": iter(())}
 
     @property
     def truncated(self) -> float:
         sample = self.task.encode(list(islice(self.rows, 256)))
         return sum(example.truncated for example in sample) / len(sample)
 
-    def load(self, draw: Draw) -> GlobalBatch:
+    def read(self, draw: Draw) -> Drawn:
         drawn = [self._fill(draw, place // self._size)[place % self._size] for place in range(draw.start, draw.stop)]
         ids, rows = [index for index, _ in drawn], [row for _, row in drawn]
-        examples = self.task.encode(rows)
-        for example, row in zip(examples, rows, strict=True):
-            example.file, example.line = row.file, row.line
-        costs, count = [len(example.ids) for example in examples], math.fsum(e.weight for e in examples)
-        return GlobalBatch(ids, costs, count, self._collator(draw, ids, examples.__getitem__))
+        inputs = len(self.task.input_fields(self.task.spec))
+        return Drawn(draw, ids, [len(str(row.values[:inputs])) for row in rows], rows=rows)
+
+    def _tokenised(self, drawn: Drawn, positions: Sequence[int]) -> list[Example]:
+        rows = [drawn.rows[position] for position in positions]
+        examples = zip(self.task.encode(rows), rows, strict=True)
+        return [replace(example, file=row.file, line=row.line) for example, row in examples]
 
     def _fill(self, draw: Draw, number: int) -> list[tuple[int, Row]]:
         held_pass, held = self._at
@@ -92,13 +127,31 @@ class StreamFeed(TaskFeed):
         if draw.pass_index != held_pass or number < held:
             self._reader, held = enumerate(self.rows), -1
         skip, size = (number - held - 1) * self._size, min(self._size, len(self) - number * self._size)
-        buffer = list(islice(self._reader, skip, skip + size))
+        try:
+            buffer = list(islice(self._reader, skip, skip + size))
+        except InputError:
+            self._refuse_changed_files()
+            raise
         if len(buffer) < size:
             raise InputError(
                 f"{self.rows.source} ended before row {len(self):,}: it has changed, "
                 f"or tasks.{self.task.name}.rows is too high."
             )
+        self._refuse_changed_files()
         if draw.seed is not None:
             generator_for(draw.seed, "order", draw.task, draw.pass_index, number).shuffle(buffer)
         self._at, self._buffer = (draw.pass_index, number), buffer
         return buffer
+
+    def _file_stamps(self) -> list[tuple[int, int] | None]:
+        """Any write moves a file's change time, even if the writer then restores the modification time."""
+        stats = (file.stat() if file.exists() else None for file in self.rows.source.files)
+        return [stat and (stat.st_size, stat.st_ctime_ns) for stat in stats]
+
+    def _refuse_changed_files(self) -> None:
+        for file, before, now in zip(self.rows.source.files, self._stamps, self._file_stamps(), strict=True):
+            if now != before:
+                raise InputError(
+                    f"{file} has changed during the run, and the task {self.task.name} streams it. "
+                    "Restore it and repeat the command, or train on a copy that stays as it is."
+                )

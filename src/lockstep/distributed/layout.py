@@ -1,12 +1,9 @@
-"""Where this process stands in the job, from the settings and from whatever launched it."""
+"""Where this process stands in the job, and what its launcher says about that."""
 
 import os
-import re
-import subprocess
 from dataclasses import dataclass
 
-from lockstep.errors import InputError
-from lockstep.settings import Settings
+MAX_AUTO_WORKERS = 4
 
 
 @dataclass(frozen=True)
@@ -19,6 +16,11 @@ class Layout:
     gpus: tuple[int, ...] = ()  # the visible GPU of each local rank
     address: str = "127.0.0.1"
     port: int | None = None
+    cpus: int = 1  # that this rank has to itself; known once the ranks have met
+
+    @property
+    def device(self) -> str:
+        return f"cuda:{self.gpus[self.local_rank or 0]}" if self.cuda else "cpu"
 
     @property
     def world_size(self) -> int:
@@ -27,6 +29,10 @@ class Layout:
     @property
     def rank(self) -> int:
         return self.node * self.devices + (self.local_rank or 0)
+
+    def workers(self, wanted: int | str) -> int:
+        """Loader workers for this rank. "auto" is none on the CPU, where they would take cores from the model."""
+        return wanted if isinstance(wanted, int) else min(MAX_AUTO_WORKERS, self.cpus - 1) * self.cuda
 
     def environment(self) -> dict[str, str]:
         """torchrun's variables, which torch, Lightning and DeepSpeed all read."""
@@ -42,7 +48,7 @@ class Layout:
         return {name: str(value) for name, value in values.items()}
 
 
-def _number(*names: str, default: int = 0) -> int:
+def env_number(*names: str, default: int = 0) -> int:
     return next((int(os.environ[name]) for name in names if os.environ.get(name)), default)
 
 
@@ -53,18 +59,18 @@ def under_torchrun() -> bool:
 
 def under_srun() -> bool:
     """An interactive shell is a job step too, but the command typed in it is not one of many."""
-    step = _number("SLURM_STEP_ID", "SLURM_STEPID", default=-1)
+    step = env_number("SLURM_STEP_ID", "SLURM_STEPID", default=-1)
     return 0 <= step < 2**31 and "SLURM_PTY_PORT" not in os.environ and not under_torchrun()
 
 
 def launched_rank() -> int:
-    return _number("RANK") if under_torchrun() else _number("SLURM_PROCID") if under_srun() else 0
+    return env_number("RANK") if under_torchrun() else env_number("SLURM_PROCID") if under_srun() else 0
 
 
 def launched_size() -> int:
     if under_torchrun():
-        return _number("WORLD_SIZE")
-    return _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", default=1) if under_srun() else 1
+        return env_number("WORLD_SIZE")
+    return env_number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", default=1) if under_srun() else 1
 
 
 def slurm_job() -> str | None:
@@ -72,87 +78,3 @@ def slurm_job() -> str | None:
     if "SLURM_ARRAY_TASK_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ.get("SLURM_JOB_ID")
-
-
-def find_layout(settings: Settings, visible_gpus: int) -> Layout:
-    trainer = settings.trainer
-    if trainer.accelerator in ("gpu", "cuda") and not visible_gpus:
-        raise InputError("trainer.accelerator: no GPU is visible here. Leave it at auto to use the CPU.")
-    cuda = trainer.accelerator != "cpu" and visible_gpus > 0
-    listed = trainer.devices if isinstance(trainer.devices, list) else None
-    wanted = len(listed) if listed else trainer.devices if isinstance(trainer.devices, int) else None
-    nodes = trainer.num_nodes if isinstance(trainer.num_nodes, int) else None
-
-    local_rank: int | None
-    port: int | None
-    if under_torchrun() or under_srun():
-        devices, node, local_rank, address, port = _launched(settings, wanted, nodes)
-        nodes = launched_size() // devices
-    else:
-        devices, nodes, local_rank = wanted or (visible_gpus if cuda else 1), nodes or 1, None
-        node, address, port = _by_hand(nodes)
-    gpus = tuple(listed or range(devices)) if cuda else ()
-    if gpus and max(gpus) >= visible_gpus:
-        hint = " Ask for GPUs with --gres or --gpus-per-node, not --gpus-per-task." if under_srun() else ""
-        raise InputError(f"trainer.devices: {max(gpus) + 1} GPUs are needed and {visible_gpus} are visible.{hint}")
-    if settings.strategy.name == "deepspeed" and gpus != tuple(range(len(gpus))):
-        raise InputError("trainer.devices: DeepSpeed uses the first GPUs. Choose them with CUDA_VISIBLE_DEVICES.")
-    _check_precision(settings, cuda)
-    return Layout(cuda, devices, nodes, node, local_rank, gpus, address, port)
-
-
-def _launched(settings: Settings, devices: int | None, nodes: int | None) -> tuple[int, int, int, str, int]:
-    size, rank = launched_size(), launched_rank()
-    if under_torchrun():
-        launcher, flag, local_rank = "the launcher", "--nproc_per_node", _number("LOCAL_RANK")
-        per_node = _number("LOCAL_WORLD_SIZE", "LOCAL_SIZE", default=devices or size)
-    else:
-        launcher, flag, local_rank = "srun", "--ntasks-per-node", _number("SLURM_LOCALID")
-        per_node = size // _number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", default=1)
-        if not re.fullmatch(rf"{per_node}(\(x\d+\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", str(per_node))):
-            raise InputError("srun spread the tasks unevenly over the nodes. Use --ntasks-per-node.")
-        if settings.strategy.name == "ddp_spawn":
-            raise InputError("strategy=ddp_spawn starts its own ranks, and srun already has. Use strategy=ddp.")
-    if devices not in (None, per_node):
-        raise InputError(
-            f"trainer.devices is {devices}, but {launcher} started {per_node} per node. "
-            f"Leave trainer.devices out, or use {flag}={devices}."
-        )
-    if nodes not in (None, size // per_node):
-        raise InputError(
-            f"trainer.num_nodes is {nodes}, but {launcher} started the job on {size // per_node}. "
-            "Leave trainer.num_nodes out, or change the job's node count."
-        )
-    if rank % per_node != local_rank:
-        raise InputError("Ranks must be numbered node by node. With srun, use --distribution=block.")
-    address = os.environ.get("MASTER_ADDR") or (_first_host() if size > per_node else "127.0.0.1")
-    step = _number("SLURM_JOB_ID") * 16 + _number("SLURM_STEP_ID") + 4 * _number("SLURM_RESTART_COUNT")
-    return (per_node, rank // per_node, local_rank, address, _number("MASTER_PORT", default=20_000 + step % 12_000))
-
-
-def _first_host() -> str:
-    hosts = os.environ.get("SLURM_STEP_NODELIST") or os.environ["SLURM_JOB_NODELIST"]
-    return subprocess.check_output(["scontrol", "show", "hostnames", hosts], text=True).split()[0]
-
-
-def _by_hand(nodes: int) -> tuple[int, str, int | None]:
-    if nodes == 1:
-        if _number("SLURM_JOB_NUM_NODES") > 1:
-            raise InputError("This job has several nodes, and the command would use one. Start it with srun.")
-        return 0, "127.0.0.1", None
-    if not {"NODE_RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-        raise InputError(
-            f"trainer.num_nodes is {nodes}: start the command with srun or torchrun, "
-            "or on each node with NODE_RANK, MASTER_ADDR and MASTER_PORT set."
-        )
-    return _number("NODE_RANK"), os.environ["MASTER_ADDR"], _number("MASTER_PORT")
-
-
-def _check_precision(settings: Settings, cuda: bool) -> None:
-    precision = settings.trainer.precision
-    if precision == "16-mixed" and not cuda:
-        raise InputError("trainer.precision: 16-mixed needs a GPU. On the CPU, use bf16-mixed.")
-    if precision == "64-true" and settings.strategy.name == "deepspeed":
-        raise InputError("trainer.precision: DeepSpeed has no float64.")
-    if settings.model.attention == "flash" and not (cuda and precision.endswith("16-mixed")):
-        raise InputError("model.attention: flash needs a GPU and trainer.precision=bf16-mixed or 16-mixed.")

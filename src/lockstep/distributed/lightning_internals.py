@@ -1,9 +1,71 @@
 """Every use of Lightning's private parts. `tests/test_lightning_internals.py` pins them."""
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+
+
+class Position(NamedTuple):
+    """Where a checkpoint was written. None of it depends on the layout."""
+
+    step: int  # optimizer steps done
+    epoch: int  # epochs whose end has been handled
+    batch: int  # steps done since then
+    validated: bool  # whether a validation has followed the last step
+    stopping: bool = False  # whether something has asked for the run to end
+
+
+def position_of(trainer: Trainer, validated: bool) -> Position:
+    epochs, batches = trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_loop.batch_progress.current
+    batch = batches.processed if epochs.started > epochs.processed else 0
+    return Position(trainer.global_step, epochs.processed, batch, validated, trainer.should_stop)
+
+
+def resume_at(trainer: Trainer, position: Position) -> None:
+    """Make the next `fit` continue from `position`, with the validation and the epoch's end that were still due.
+
+    Lightning's own restart skips or repeats those, depending on the hook in which the checkpoint was written.
+    """
+    loop: Any = trainer.fit_loop.epoch_loop
+    epochs = trainer.fit_loop.epoch_progress
+    for counters, value in ((epochs.total, position.epoch), (epochs.current, position.epoch)):
+        _set(counters, value)
+    _set(loop.batch_progress.total, position.step)
+    loop._batches_that_stepped = position.step
+    set_global_step(trainer, position.step)
+    if not position.batch:
+        trainer.should_stop = position.stopping
+        return
+    if position.step == trainer.max_steps:  # or `fit` would return at once
+        set_global_step(trainer, position.step - 1)
+
+    def start_inside_the_epoch(fetcher: Any) -> None:
+        del loop.on_run_start
+        set_global_step(trainer, position.step)
+        _set(loop.batch_progress.current, position.batch)
+        loop.batch_progress.is_last_batch = position.batch >= trainer.num_training_batches
+        trainer.should_stop = position.stopping
+        loop.on_run_start(fetcher)
+        if not position.validated:
+            loop._batches_that_stepped -= 1
+            loop.on_advance_end(fetcher)  # validates, if that is due
+
+    loop.on_run_start = start_inside_the_epoch
+
+
+def _set(counters: Any, value: int) -> None:
+    vars(counters).update(dict.fromkeys(vars(counters), value))
+
+
+def set_global_step(trainer: Trainer, step: int) -> None:
+    _set(trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total, step)
+
+
+def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """What `trainer.save_checkpoint` would write. All ranks must call it."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
 def leave_signals_alone(trainer: Trainer) -> None:
@@ -13,11 +75,27 @@ def leave_signals_alone(trainer: Trainer) -> None:
     private.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
 
 
-def set_global_step(trainer: Trainer, step: int) -> None:
-    """Batches count from 0 again, so a change in accumulation cannot put them out of line with the steps."""
-    trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+def find_unused_parameters(trainer: Trainer) -> None:
+    """Tell DDP that some heads sit out each step. That also keeps its buckets fixed, and so the order of its sums."""
+    getattr(trainer.strategy, "_ddp_kwargs", {}).update(find_unused_parameters=True, static_graph=False)
+
+
+def validates_by_the_clock(trainer: Trainer) -> bool:
+    return trainer._val_check_time_interval is not None
+
+
+def leave_buffers_unaveraged(trainer: Trainer) -> None:
+    """An encoder's buffers are whole numbers, such as positions, which a moving average would round down."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, WeightAveraging):
+            callback._use_buffers = False
+
+
+def swa_first_epoch(callback: StochasticWeightAveraging) -> float:
+    """Its `swa_epoch_start`: an epoch's number from 1, or a share of the epochs."""
+    return callback._swa_epoch_start
 
 
 def validate_after_this_batch(trainer: Trainer, due: bool) -> None:
-    """Lightning's own interval counts micro-batches, which depend on the layout."""
+    """Override Lightning's validation interval, for a loop over `MixedLoader`, whose batches are micro-batches."""
     trainer.val_check_batch = 1 if due else sys.maxsize

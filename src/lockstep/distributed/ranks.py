@@ -1,51 +1,46 @@
-"""This process among its peers: its device, its share of the CPUs, and talk between ranks on the host."""
+"""Collectives on Python values. They run on the host, so they never wait for a GPU."""
 
 import os
 import socket
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from lockstep.distributed.layout import Layout, under_srun
 from lockstep.errors import LockstepError
 
 T = TypeVar("T")
 
-JOIN_S = 900
-PATIENCE = timedelta(days=1)  # for a peer that downloads or tokenises; in training the watchdog rules
+HOST_TIMEOUT = timedelta(days=1)  # a peer may be downloading or tokenising; in training the watchdog ends a stall
 
 
+@lru_cache(maxsize=1)
+def _host_group(world: Any) -> Any:
+    return dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
+
+
+@dataclass(frozen=True)
 class Ranks:
-    """`Ranks()` is a process on its own. Joining is needed for more, and for DeepSpeed."""
+    """This process and its peers. `Ranks()` is a process on its own. All ranks must call each method."""
 
-    def __init__(self, layout: Layout | None = None) -> None:
-        self.layout = layout or Layout(cuda=False, devices=1)
-        self.rank, self.world_size = self.layout.rank, self.layout.world_size
-        gpus = self.layout.gpus
-        self.device = torch.device("cuda", gpus[self.layout.local_rank or 0]) if gpus else torch.device("cpu")
-        self._group: Any = None
-        self.cpus = self._cpu_share()
-        if gpus:
-            torch.cuda.set_device(self.device)
+    rank: int = 0
+    world_size: int = 1
 
-    def join(self, timeout_s: float) -> None:
-        os.environ.update(self.layout.environment())
-        backend = "nccl" if self.layout.cuda else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(seconds=max(JOIN_S, timeout_s)))
-        self._group = dist.new_group(backend="gloo", timeout=PATIENCE)
-        self.cpus = self._cpu_share()
+    @classmethod
+    def of(cls, trainer: Any) -> "Ranks":
+        """The ranks of a Lightning `Trainer`."""
+        return cls(trainer.global_rank, trainer.world_size) if dist.is_initialized() else cls()
 
-    def disband(self) -> None:
-        """Leave together, so that no rank takes another's exit for a fault."""
-        if self._group is not None:
-            self.all_reduce_max(0)
-            dist.destroy_process_group()
+    @property
+    def _group(self) -> Any:
+        return _host_group(dist.group.WORLD)
 
     def all_gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -64,6 +59,7 @@ class Ranks:
         return values
 
     def all_reduce_max(self, number: int) -> int:
+        """The highest of the ranks' numbers."""
         if self.world_size == 1:
             return number
         tensor = torch.tensor(number)
@@ -92,17 +88,14 @@ class Ranks:
             raise failure
         return result
 
-    def _cpu_share(self) -> int:
+    def cpu_share(self) -> int:
         """The CPUs that this rank has to itself, after affinity, a container's quota and its neighbours."""
         mine = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
         host = socket.gethostname()
-        everyone = [(host, mine)] if self._group is None else self.all_gather((host, mine))
-        neighbours = [cpus for name, cpus in everyone if name == host]
+        neighbours = [cpus for name, cpus in self.all_gather((host, mine)) if name == host]
         users = Counter(cpu for cpus in neighbours for cpu in cpus)
         share = sum(1 / users[cpu] for cpu in mine)
         with suppress(OSError, ValueError):
             quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
             share = min(share, int(quota) / int(period) / len(neighbours))
-        if under_srun():
-            share = min(share, int(os.environ.get("SLURM_CPUS_PER_TASK", len(mine))))
         return max(1, int(share + 1e-6))

@@ -47,13 +47,20 @@ def received() -> int:
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """In this context SIGTERM and the first Ctrl-C only set the flag that `received` reads."""
-    global _deferred
+    """In this context the stop signals only set the flag that `received` reads. A second Ctrl-C still ends the process.
+
+    The caller's own handlers come back afterwards. Outside the main thread, Python can set no handlers.
+    """
+    global _deferred, _received
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, _note) for number in STOPS if in_main_thread}
     _deferred = True
     try:
         yield
     finally:
-        _deferred = False
+        _deferred, _received = False, 0
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 @contextmanager

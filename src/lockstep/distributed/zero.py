@@ -2,15 +2,17 @@
 
 import logging
 import os
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import DeepSpeedStrategy
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy, Strategy
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lockstep.distributed.state import MOMENTS, TrainingState
 from lockstep.errors import InputError
 
 BUCKET = 20_000_000  # numbers per message; DeepSpeed's default suits models a hundred times larger
@@ -27,30 +29,36 @@ def load_deepspeed(cuda: bool) -> None:
 
 
 class ZeroStrategy(DeepSpeedStrategy):
-    """Lightning's strategy without its demand for CUDA, on a process group that already exists."""
+    """Lightning's DeepSpeed strategy, with two changes: it also runs on the CPU, and it writes ordinary checkpoints.
 
-    def __init__(self, stage: int, half: bool, **options: Any) -> None:
-        stage = max(stage, half)  # stage 0 hides its float32 copy of 16-bit weights; stage 1 computes the same
-        zero = {"stage": stage, "reduce_bucket_size": BUCKET, "allgather_bucket_size": BUCKET, "overlap_comm": False}
+    A checkpoint is one file with whole tensors, which any strategy and any number of ranks can resume.
+
+    Args:
+        stage: The ZeRO stage, from 0 to 3.
+        half: Whether the precision is 16 bits.
+        options: Further arguments of `DeepSpeedStrategy`.
+    """
+
+    restore_checkpoint_after_setup = False  # the weights are loaded whole, before DeepSpeed partitions them
+    lightning_restore_optimizer = True
+    save_checkpoint = Strategy.save_checkpoint
+    load_checkpoint = Strategy.load_checkpoint
+
+    def __init__(self, stage: int = 2, half: bool = False, **options: Any) -> None:
+        self.stage = max(stage, half)  # stage 0 hides its float32 copy of 16-bit weights; stage 1 computes the same
+        zero = {"stage": self.stage, "reduce_bucket_size": BUCKET, "allgather_bucket_size": BUCKET}
+        zero |= {"overlap_comm": False}
         if stage == 3:
             # The order of modules changes with the task, so there is nothing to prefetch by.
             zero |= {"stage3_prefetch_bucket_size": 0, "stage3_max_reuse_distance": 0}
         config = {"zero_optimization": zero, "zero_allow_untested_optimizer": True, "train_micro_batch_size_per_gpu": 1}
         super().__init__(config=config, logging_level=logging.ERROR, **options)
+        self._groups: list[list[Any]] = []  # the optimizer's parameters, before ZeRO replaces them with flat tensors
 
     @property
     def root_device(self) -> torch.device:
         device = super().root_device
         return torch.device(device.type, device.index or 0)
-
-    def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """Lightning has divided the loss by the number of micro-batches, and DeepSpeed would do so again."""
-        return super().backward(closure_loss, *args, scale_wrt_gas=False, **kwargs)
-
-    def clip_at(self, norm: float) -> None:
-        """Set the next update's limit. The engine reads it at stage 0, and the optimizer at the others."""
-        engine: Any = self.deepspeed_engine
-        engine._config.gradient_clipping = engine.optimizer.clip_grad = norm
 
     def setup_environment(self) -> None:
         super(DeepSpeedStrategy, self).setup_environment()
@@ -59,62 +67,108 @@ class ZeroStrategy(DeepSpeedStrategy):
         self.set_world_ranks()
         self._init_deepspeed_distributed()
 
+    def setup(self, trainer: Trainer) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Since DeepSpeed handles gradient clipping")  # see `clip_at`
+            super().setup(trainer)
 
-class ZeroState(TrainingState):
-    """Gathers the ranks' float32 partitions into whole tensors, and deals them out again."""
+    def _init_optimizers(self) -> Any:
+        optimizer, scheduler = super()._init_optimizers()
+        self._groups = [list(group["params"]) for group in optimizer.param_groups]
+        return optimizer, scheduler
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.adam = self.optimizer.optimizer
-        self.stage_3 = hasattr(self.optimizer, "fp32_partitioned_groups_flat")
+    def clip_at(self, norm: float) -> None:
+        """Set the next update's limit. The engine reads it at stage 0, and the optimizer at the others."""
+        engine: Any = self.deepspeed_engine
+        engine._config.gradient_clipping = engine.optimizer.clip_grad = norm
 
-    def _whole(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().to("cpu", copy=True) if self.first else torch.empty(0)
-
-    def weights(self) -> dict[str, Tensor]:
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """All ranks call it, and rank 0 gets the whole float32 weights."""
         from deepspeed.utils import safe_get_full_fp32_param
 
-        return {name: self._whole(safe_get_full_fp32_param(weight)) for name, weight in self.parameters.items()}
+        assert self.lightning_module
+        if not (self.stage and self.optimizers):
+            return self.lightning_module.state_dict()
+        whole = {id(weight): self._kept(safe_get_full_fp32_param(weight)) for weight in self._parameters()}
+        state = self.lightning_module.state_dict(keep_vars=True)
+        return {name: whole.get(id(tensor), tensor) for name, tensor in state.items()}
 
-    def moments(self) -> dict[str, dict[str, Tensor]]:
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        Strategy.load_model_state_dict(self, checkpoint, strict)
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        """The state that the plain optimizer would have. All ranks call it, and rank 0 gets the whole tensors."""
         from deepspeed.utils import safe_get_full_optimizer_state
 
-        if not self.adam.state:  # fp16 has skipped every step so far
-            return {}
-        self._link_moments()
-        step = {"step": next(iter(self.adam.state.values()))["step"].cpu()}
-        return {
-            name: step | {key: self._whole(safe_get_full_optimizer_state(weight, key)) for key in MOMENTS}
-            for name, weight in self.parameters.items()
-        }
+        if not self.stage:
+            return optimizer.state_dict()
+        plain, state, groups = self._relinked(), {}, []
+        for number, (group, parameters) in enumerate(zip(plain.param_groups, self._groups, strict=True)):
+            flat = self._flat_tensors(number)[0]
+            indices = list(range(start := sum(map(len, self._groups[:number])), start + len(parameters)))
+            groups.append(group | {"params": indices})
+            for index, parameter in zip(indices, parameters, strict=True):
+                state[index] = {
+                    key: self._kept(safe_get_full_optimizer_state(parameter, key))
+                    if torch.is_tensor(value) and value.shape == flat.shape
+                    else value.clone() if torch.is_tensor(value) else value
+                    for key, value in plain.state.get(flat, {}).items()
+                }  # fmt: skip
+        return {"state": {index: each for index, each in state.items() if each}, "param_groups": groups}
 
-    def restore(self, weights: dict[str, Tensor], moments: dict[str, dict[str, Tensor]]) -> None:
-        device = next(iter(self.parameters.values())).device
-        step = max((state["step"] for state in moments.values()), default=torch.zeros(()))
-        groups = self.adam.param_groups
-        for flat in self.optimizer.fp32_partitioned_groups_flat if self.stage_3 else (g["params"][0] for g in groups):
-            zeros = {key: torch.zeros_like(flat) for key in MOMENTS}
-            self.adam.state[flat] = zeros | {"step": step.to(device if groups[0]["fused"] else "cpu", copy=True)}
-        self._link_moments()
-        for name, parameter in self.parameters.items():
-            self._deal(parameter, weights[name].to(device), None)
-            for key in MOMENTS if name in moments else ():
-                self._deal(parameter, moments[name][key].to(device), key)
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if not self.stage:
+            return Strategy.load_optimizer_state_dict(self, checkpoint)
+        (saved,), plain, device = checkpoint["optimizer_states"], self._relinked(), self.root_device
+        for number, (group, saved_group) in enumerate(zip(plain.param_groups, saved["param_groups"], strict=True)):
+            group["lr"] = saved_group["lr"]
+            state = next((saved["state"][index] for index in saved_group["params"] if index in saved["state"]), {})
+            for flat in self._flat_tensors(number) if state else ():
+                plain.state[flat] = {key: _like(value, flat, group.get("fused")) for key, value in state.items()}
+        self._relinked()
+        assert self.lightning_module
+        names = {id(weight): name for name, weight in self.lightning_module.named_parameters()}
+        for index, parameter in enumerate(self._parameters()):
+            self._scatter(parameter, checkpoint["state_dict"][names[id(parameter)]].to(device), None)
+            for key, value in saved["state"].get(index, {}).items():
+                if torch.is_tensor(value) and value.dim():
+                    self._scatter(parameter, value.to(device), key)
 
-    def _link_moments(self) -> None:
-        """Stages 1 and 2 link parameters to their moments when only the first group has any."""
-        if not self.stage_3:
-            self.optimizer._relink_hp_params_optimizer_state()
+    def _parameters(self) -> list[Any]:
+        return [parameter for group in self._groups for parameter in group]
 
-    def _deal(self, parameter: Any, whole: Tensor, moment: str | None) -> None:
-        if not self.stage_3:
-            return parameter.set_full_hp_param(whole, moment)
+    def _kept(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to("cpu", copy=True) if self.is_global_zero else torch.empty(0)
+
+    def _flat_tensors(self, group: int) -> list[Tensor]:
+        """This rank's float32 partitions of a parameter group. The plain optimizer keeps its state under them."""
+        zero: Any = self.optimizers[0]
+        if self.stage < 3:
+            return [zero.single_partition_of_fp32_groups[group]]
+        return [
+            flat for i, flat in enumerate(zero.fp32_partitioned_groups_flat) if zero.sub_group_to_group_id[i] == group
+        ]
+
+    def _relinked(self) -> Any:
+        """The plain optimizer. Stages 1 and 2 link parameters to its state too early, so this links them again."""
+        zero: Any = self.optimizers[0]
+        if self.stage < 3:
+            zero._relink_hp_params_optimizer_state()
+        return zero.optimizer
+
+    def _scatter(self, parameter: Any, whole: Tensor, state_key: str | None) -> None:
+        """Keep this rank's part of a weight, or of one of its optimizer's tensors."""
+        if self.stage < 3:
+            return parameter.set_full_hp_param(whole, state_key)
         # Stage 3's own setter fails on a size that the ranks do not divide.
         size, ranks = parameter.ds_tensor.numel(), dist.get_world_size()
         parts = pad(whole.flatten(), (0, size * ranks - whole.numel())).view(ranks, size)
-        self.optimizer.set_local_hp_param(parts[dist.get_rank()], parameter, moment)
+        zero: Any = self.optimizers[0]
+        zero.set_local_hp_param(parts[dist.get_rank()], parameter, state_key)
 
 
-def zero_state(network: torch.nn.Module, optimizer: Any, first: bool) -> TrainingState:
-    """Stage 0 in float32 partitions nothing, and keeps the plain optimizer."""
-    return (ZeroState if hasattr(optimizer, "optimizer") else TrainingState)(network, optimizer, first)
+def _like(value: Any, flat: Tensor, fused: bool | None) -> Any:
+    """A saved entry of an optimizer's state, for a flat partition: zeros to be filled in, or a copy of a scalar."""
+    if not torch.is_tensor(value):
+        return value
+    return torch.zeros_like(flat) if value.dim() else value.to(flat.device if fused else "cpu", copy=True)

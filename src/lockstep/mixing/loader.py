@@ -1,49 +1,69 @@
-"""One loader, with one pool of workers, for all tasks."""
+"""`MixedLoader`: the mixer for any data set and any `LightningModule`."""
 
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader, Dataset
 
-from lockstep.errors import InputError, LockstepError
+from lockstep.errors import InputError
 from lockstep.mixing.feeds import DatasetFeed, Feed
-from lockstep.mixing.plan import Draw, Plan
+from lockstep.mixing.plan import Plan
 from lockstep.mixing.policies import Policy
 from lockstep.mixing.split import Split
+from lockstep.mixing.workers import map_in_workers
 
 
 class MicroBatch(NamedTuple):
-    """One rank's part of a step.
+    """The examples that one device holds at once.
 
-    Multiply the loss *summed* over `data` by `scale`. The usual means over ranks and over
-    micro-batches then give the global batch's mean.
+    Attributes:
+        task: The task's name.
+        data: The collated examples.
+        scale: `MixedLoader` sets it so that the loss *summed* over `data`, times `scale`, gives the global batch's
+            mean after the usual means over ranks and micro-batches. It is 0 for a stand-in.
+        ids: The examples' numbers. It is empty for a stand-in, which a rank without examples runs to stay in step.
+        step: The optimizer step, from 0.
+        part: The number of this micro-batch within the step.
+        last: Whether it is this rank's last micro-batch of the step.
+        wait_s: The time that the consumer spent waiting for it.
     """
 
     task: str
     data: Any
     scale: float
-    ids: list[int]  # empty if `data` is a stand-in that only keeps the ranks in step; `scale` is then 0
+    ids: list[int]
     step: int
-    part: int  # which micro-batch of the step
+    part: int
     last: bool
-    wait_s: float = 0.0  # time that the consumer spent waiting for it
+    wait_s: float = 0.0
 
 
-class _Steps(Dataset[list[MicroBatch] | LockstepError]):
-    def __init__(self, feeds: Mapping[str, Feed], draws: Plan | Sequence[Draw], split: Split) -> None:
-        self.feeds, self.draws, self.split = feeds, draws, split
+@dataclass(eq=False)
+class _MicroBatches:
+    feeds: Mapping[str, Feed]
+    plan: Plan
+    split: Split
+    first_step: Callable[[], int]
+    options: dict[str, Any]
 
-    def __getitem__(self, step: int) -> list[MicroBatch] | LockstepError:
-        draw = self.draws[step]
-        try:
-            batch = self.feeds[draw.task].load(draw)
-        except LockstepError as error:
-            return error  # raised in a worker, it would arrive wrapped in a traceback
+    def __len__(self) -> int:
+        """The full length, also after a resume: Lightning would stop early on a count of batches left."""
+        return len(self.plan) * self.split.micro_batches
+
+    def __iter__(self) -> Iterator[MicroBatch]:
+        # This body runs at the first next(), by when Lightning has restored the step.
+        asked = time.perf_counter()
+        for step in map_in_workers(self._load, range(self.first_step(), len(self.plan)), **self.options):
+            for batch in step:
+                yield batch._replace(wait_s=time.perf_counter() - asked)
+                asked = time.perf_counter()
+
+    def _load(self, step: int) -> list[MicroBatch]:
+        draw = self.plan[step]
+        batch = self.feeds[draw.task].load(draw)
         parts = self.split(batch.costs)
         scale = self.split.ranks * len(parts) / batch.weight if batch.weight else 0.0
         cheapest = min(range(len(batch.ids)), key=batch.costs.__getitem__)
@@ -61,57 +81,25 @@ class _Steps(Dataset[list[MicroBatch] | LockstepError]):
         ]
 
 
-def _unchanged(item: Any) -> Any:
-    return item
-
-
-class MicroBatches:
-    """This rank's micro-batches for a sequence of draws. `options` go to the `DataLoader`."""
-
-    def __init__(
-        self,
-        feeds: Mapping[str, Feed],
-        draws: Plan | Sequence[Draw],
-        split: Split,
-        first_step: Callable[[], int] = lambda: 0,
-        **options: Any,
-    ) -> None:
-        self._steps = _Steps(feeds, draws, split)
-        self._first_step = first_step
-        self._options = options
-        if options.get("num_workers") and sys.platform == "linux":
-            options.setdefault("multiprocessing_context", "fork")  # also inside a rank that was spawned
-
-    def __len__(self) -> int:
-        """The full length, also after a resume: Lightning would stop early on a count of batches left."""
-        return len(self._steps.draws) * self._steps.split.micro_batches
-
-    def __iter__(self) -> Iterator[MicroBatch]:
-        # This body runs at the first next(), by when Lightning has restored the step.
-        asked = time.perf_counter()
-        loader: Any = DataLoader(
-            self._steps,
-            batch_size=None,
-            sampler=range(self._first_step(), len(self._steps.draws)),
-            collate_fn=_unchanged,
-            generator=torch.Generator(),  # or the loader would draw from the generator that dropout uses
-            **self._options,
-        )
-        for step in loader:
-            if isinstance(step, LockstepError):
-                raise step
-            for batch in step:
-                yield batch._replace(wait_s=time.perf_counter() - asked)
-                asked = time.perf_counter()
-
-
 class MixedLoader(CombinedLoader):
     """A `CombinedLoader` with `mode="random"`: each step is one task's batch, the same task on every rank.
 
-    It yields `(MicroBatch, batch_idx, 0)`. `batch_size` is global, and `rank` and `ranks` default to the
-    process group's. Under Lightning set `use_distributed_sampler=False` and
-    `accumulate_grad_batches=loader.micro_batches`. To resume, pass `first_step=lambda: trainer.global_step`.
-    Other keywords, such as `num_workers`, go to the one `DataLoader` that serves all tasks.
+    It yields `(MicroBatch, batch_idx, 0)`. Under Lightning set `accumulate_grad_batches=loader.micro_batches`.
+
+    Args:
+        datasets: Each task's map-style data set, or its `Feed`.
+        mode: Only "random".
+        batch_size: Examples per optimizer step over all ranks: one number, or one per task.
+        probs: The share of the steps that some or all tasks get.
+        policy: Divides the remaining steps among the other tasks. The default is `Temperature()`.
+        seed: Decides the order of tasks and examples.
+        steps: The number of optimizer steps. The default is one epoch.
+        micro_batch_size: The most examples on one device at once.
+        rank: This process's rank. The default is the process group's.
+        ranks: The number of ranks. The default is the process group's.
+        collate_fn: Makes a micro-batch's `data` from a list of examples.
+        first_step: Returns the step to start at. To resume, pass `lambda: trainer.global_step`.
+        options: Further arguments of the one `DataLoader` that serves all tasks, such as `num_workers`.
     """
 
     def __init__(
@@ -145,7 +133,7 @@ class MixedLoader(CombinedLoader):
         largest = max(min(self.plan.batch_size[task], rows[task]) for task in self.plan.active)
         split = Split.fitting(largest, rank, ranks, micro_batch_size)
         self.micro_batches = split.micro_batches
-        self._batches = MicroBatches(feeds, self.plan, split, first_step, **options)
+        self._batches = _MicroBatches(feeds, self.plan, split, first_step, options)
         super().__init__(self._batches, mode="min_size")
 
     @property

@@ -5,9 +5,14 @@ rows ÷ batch size, and the weights need not sum to 1. A policy with a true `con
 asked once rather than at every step.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
+
+from lockstep.errors import InputError
+from lockstep.imports import resolve
 
 Policy = Callable[[Mapping[str, float], int, int], Mapping[str, float]]
 
@@ -75,3 +80,15 @@ POLICIES = {
     "annealed": f"{__name__}.Annealed",
     "round_robin": f"{__name__}.RoundRobin",
 }
+
+
+def find_policy(name: str, **options: Any) -> Policy:
+    """The policy with this name or import path. `options` are its class's or its function's further arguments."""
+    found = resolve(name, POLICIES, "mixing.policy")
+    try:
+        policy: Any = found(**options) if inspect.isclass(found) else partial(found, **options)
+        inspect.signature(policy).bind({}, 0, 1)
+    except (TypeError, ValueError) as error:
+        given = ", ".join(f"mixing.{key}={value}" for key, value in options.items()) or "no arguments"
+        raise InputError(f"mixing: {name} cannot be used with {given}: {error}.") from None
+    return policy

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 
 def balance(costs: Sequence[int], bins: int, capacity: int) -> list[list[int]]:
-    """Deal positions into bins of at most `capacity`, dearest first, each to the lightest bin with room."""
+    """Deal positions into bins of at most `capacity`, costliest first, each to the lightest bin with room."""
     contents: list[list[int]] = [[] for _ in range(bins)]
     lightest = [(0, index) for index in range(bins)]
     for position in sorted(range(len(costs)), key=lambda position: -costs[position]):

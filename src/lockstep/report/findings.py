@@ -2,19 +2,20 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from lockstep.data.loading import Loading
 from lockstep.data.prepare import Splits
-from lockstep.datamodule import Loading
 from lockstep.distributed.ranks import Ranks
-from lockstep.distributed.watchdog import Watchdog
 from lockstep.mixing import MicroBatch
+from lockstep.model.inference import infer
 from lockstep.model.network import Network
-from lockstep.model.scoring import Scoreboard, Scores, infer
+from lockstep.model.scoreboard import Scoreboard
+from lockstep.model.selection import Scores
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
 
@@ -58,14 +59,14 @@ class Findings:
 
 
 def examine(
-    network: Network, splits: Splits, loading: Loading, precision: str, ranks: Ranks, watchdog: Watchdog
+    network: Network, splits: Splits, loading: Loading, precision: str, ranks: Ranks, beat: Callable[[str], None]
 ) -> tuple[dict[str, Scores], Mapping[str, Findings]]:
-    """The scores of each split, and on rank 0 the findings of each validation set."""
+    """The scores of each split, and on rank 0 the findings of each validation set. `beat` hears of each batch."""
     scores, findings = {}, {name: Findings() for name in splits.get("val", {})}
     for split, feeds in splits.items():
-        board = Scoreboard(network.tasks, feeds, ranks)
-        batches = watchdog.following(loading.in_order(feeds), f"scoring {split}")
-        for batch, logits in infer(network, batches, precision):
+        board = Scoreboard(network.tasks, feeds, ranks, bool(loading.exact))
+        for batch, logits in infer(network, loading.in_order(feeds), precision, loading.micro_batch_tokens):
+            beat(f"scoring {split}, task {batch.task!r}")
             board.update(batch, logits)
             if split == "val":
                 findings[batch.task].add(board.tasks[batch.task], batch, logits)

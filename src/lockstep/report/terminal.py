@@ -30,6 +30,10 @@ _NOISE = (
     ".*The `srun` command is available on your system but is not used.*",
     ".*Experiment logs directory .* exists and is not empty.*",
     ".*GPU available but not used.*",
+    ".*is smaller than the logging interval.*",
+    ".*SWA is currently only supported every epoch.*",  # it replaces the scheduler, as it should
+    ".*`lr_scheduler.step\\(\\)` before `optimizer.step\\(\\)`.*",  # after a step that fp16 skipped, or under ZeRO
+    ".*Checkpoint directory .* exists and is not empty.*",
     ".*`gradient_checkpointing_enable` is deprecated.*",  # its successor is newer than the oldest release we take
     ".*`torch.distributed.\\w+` is deprecated.*",
 )
@@ -83,12 +87,20 @@ def quiet_libraries() -> None:
         warnings.filterwarnings("ignore", message)
 
 
-def log_to_file(path: Path) -> None:
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    """Copy messages to a file, from the ones before it on. After a failure it stays open for the reason."""
+    for earlier in log.handlers[1:]:
+        log.removeHandler(earlier)
     handler = logging.FileHandler(path, encoding="utf-8", delay=True)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     for record in _backlog if log.isEnabledFor(logging.INFO) else ():
         handler.handle(record)
     log.addHandler(handler)
+    yield
+    log.removeHandler(handler)
+    handler.close()
+    _backlog.clear()
 
 
 def show_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:

@@ -4,18 +4,31 @@ from collections.abc import Iterable, Sequence
 from os import PathLike
 from typing import Any
 
-import torch
-
+from lockstep.data.budget import fitting
+from lockstep.defaults import MICRO_BATCH_TOKENS
 from lockstep.errors import InputError, suggest
+from lockstep.mixing import MicroBatch
+from lockstep.model.inference import infer
 from lockstep.model.network import Network
 from lockstep.model.saving import load_network
 from lockstep.readers.rows import Field, Row, Shape
-from lockstep.tasks.batch import Batch
 
 Input = str | Sequence[str]
 
 
+def load(path: str | PathLike[str], device: str = "cpu") -> "Predictor":
+    """Open a trained model for prediction.
+
+    Args:
+        path: A run's folder, or a `model/` folder.
+        device: Where it runs, such as "cpu" or "cuda".
+    """
+    return Predictor(path, device)
+
+
 class Predictor:
+    """A trained model. Several threads may use it at once."""
+
     def __init__(self, path: str | PathLike[str], device: str = "cpu") -> None:
         self.network = load_network(path).to(device)
         self.network.encoder.pack()
@@ -35,17 +48,16 @@ class Predictor:
         return predict_inputs(self.network, task, [inputs] if isinstance(inputs, str) else list(inputs), batch_size)
 
 
-@torch.no_grad()
 def predict_inputs(network: Network, name: str, inputs: list[Input], batch_size: int = 32) -> list[dict[str, Any]]:
-    task, device = network.tasks[name], next(network.parameters()).device
+    task = network.tasks[name]
     fields = task.input_fields(task.spec)
     rows = [Row((*_values(each, fields, name), None), "input", line) for line, each in enumerate(inputs, 1)]
-    results = []
-    for start in range(0, len(rows), batch_size):
-        batch = Batch(task.encode(rows[start : start + batch_size]))
-        logits = network(name, batch.to(device)).to("cpu", torch.float64)
-        results += task.decode(logits, batch.to(torch.device("cpu")))
-    return results
+    batches = (
+        MicroBatch(name, data, scale=1.0, ids=ids, step=0, part=0, last=True)
+        for start in range(0, len(rows), batch_size)
+        for ids, data in fitting(list(enumerate(task.encode(rows[start : start + batch_size]))), MICRO_BATCH_TOKENS)
+    )
+    return [result for batch, logits in infer(network, batches) for result in task.decode(logits, batch.data)]
 
 
 def _values(given: Any, fields: list[Field], task: str) -> list[Any]:

@@ -75,6 +75,8 @@ class Task(ABC):
         self.label_ids = {label: index for index, label in enumerate(self.labels)}
         if len(self.label_ids) < len(self.labels):
             raise self.error("labels", "a label is listed twice.")
+        # YAML writes these two in lower case, and Python's and pandas' files with a capital.
+        self.label_ids = {k.title(): i for k, i in self.label_ids.items() if k in ("true", "false")} | self.label_ids
         inputs = len(self.input_fields(spec))
         if max_length < tokenizer.special_tokens(min(inputs, 2)) + inputs:
             raise self.error("max_length", f"{max_length} leaves no room for text beside the special tokens.")

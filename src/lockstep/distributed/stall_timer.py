@@ -1,27 +1,37 @@
-"""End a job that has stopped making progress, and say where each rank stood."""
+"""A timer that ends a job which has stopped making progress, and says what each rank was doing."""
 
 import multiprocessing
 import os
 import shutil
+import signal
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lockstep.distributed.processes import leave, say
 from lockstep.distributed.signals import SHOW_STACK
+from lockstep.errors import LockstepError
 
 SLOW_START = 20  # times the limit, for a step that compiles or has to find its place in a stream
 ROLL_CALL_S = 3
 LOADING = "waiting for data"
 
 
-class Watchdog:
-    """A context in which `beat` must be called at least every `timeout_s` seconds."""
+def _raise_stall(*_: Any) -> None:
+    raise LockstepError("The run made no progress within timeout_s.")
+
+
+class StallTimer:
+    """A context in which `beat` must be called at least every `timeout_s` seconds.
+
+    After a stall, a process on its own gets an exception. One of several ranks exits, since it may be stuck in a
+    collective.
+    """
 
     def __init__(self, timeout_s: float, rank: int, ranks: int, folder: Path | None = None) -> None:
         self.timeout_s, self.rank, self.ranks = timeout_s, rank, ranks
@@ -29,30 +39,33 @@ class Watchdog:
         self._done = threading.Event()
         self.beat("starting", slow=True)
 
-    def beat(self, doing: str, slow: bool = False) -> None:
+    def beat(self, doing: str | Callable[[], str], slow: bool = False) -> None:
+        """Restart the timer. `doing` describes what follows, and `slow` allows it `SLOW_START` times as long."""
         self._state = doing, time.monotonic(), self.timeout_s * (SLOW_START if slow else 1)
 
-    def following(self, batches: Iterable[Any], doing: str) -> Iterator[Any]:
-        """Beat at each of `batches`."""
-        for batch in batches:
-            self.beat(f"{doing}, task {batch.task!r}")
-            yield batch
-
-    def __enter__(self) -> "Watchdog":
+    def __enter__(self) -> "StallTimer":
         if self.roll and self.rank == 0:
             shutil.rmtree(self.roll, ignore_errors=True)
+        self._raises = self.ranks == 1 and threading.current_thread() is threading.main_thread()
+        if self._raises:
+            self._handler = signal.signal(signal.SIGALRM, _raise_stall)
         threading.Thread(target=self._watch, daemon=True).start()
         return self
 
     def __exit__(self, *_: Any) -> None:
         self._done.set()
+        if self._raises:
+            signal.signal(signal.SIGALRM, self._handler)
 
     def _watch(self) -> None:
         while not self._done.wait(min(0.5, self.timeout_s / 4)):
             doing, since, limit = self._state
             if time.monotonic() - since > limit:
-                self._report(doing, limit)
-                leave(1)
+                self._report(doing if isinstance(doing, str) else doing(), limit)
+                if self._raises and not self._done.is_set():
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
+                if not (self._raises and self._done.wait(ROLL_CALL_S)):
+                    leave(1)
 
     def _report(self, doing: str, limit: float) -> None:
         frame = sys._current_frames()[threading.main_thread().ident or 0]
@@ -61,7 +74,7 @@ class Watchdog:
         if doing.startswith(LOADING):
             for worker in multiprocessing.active_children():
                 os.kill(worker.pid or 0, SHOW_STACK)
-        # The ranks time out together. One that does not even get this far is frozen or gone.
+        # All live ranks time out at about the same moment and leave a file. A rank without one is frozen or dead.
         with suppress(OSError):
             if self.roll:
                 self.roll.mkdir(exist_ok=True)

@@ -1,0 +1,5 @@
+"""Defaults that the settings and the Python classes share. `conf/train.yaml` explains them."""
+
+ADAM_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-7}
+DEFAULT_PIECES = 8  # for `exact=true`
+MICRO_BATCH_TOKENS = 4096

@@ -1,0 +1,102 @@
+"""Gradient sums whose bits do not depend on the number of ranks.
+
+Floating-point sums differ only because their order does. So the global batch is cut into the same N pieces on any
+layout, and their gradients are always added as ((0 + g0) + g1) + ... Rank r of R computes pieces r, r + R, and so on.
+After each round of R pieces, the ranks exchange slices, and each adds up one slice of the model in piece order.
+A step sends one gradient per round and rank, and one more to share the result.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+Gradients = Sequence[Tensor | None]
+
+
+@contextmanager
+def reproducible_kernels(cuda: bool) -> Iterator[int]:
+    """Use kernels whose results do not depend on the cores at hand. Yields the threads that were in use before."""
+    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    torch.set_num_threads(1)  # another thread count would cut a matrix product in other places
+    if cuda:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    try:
+        yield threads
+    finally:
+        torch.set_num_threads(threads)
+        torch.use_deterministic_algorithms(deterministic)
+
+
+def gradient_of(losses: Sequence[Callable[[], Tensor]], parameters: Sequence[nn.Parameter]) -> Gradients:
+    """The gradient of one piece: the sum over its micro-batches, in order. It leaves `.grad` alone."""
+    total: list[Tensor | None] = [None] * len(parameters)
+    for compute in losses:
+        loss = compute()
+        with torch.autocast(loss.device.type, enabled=False):
+            parts = torch.autograd.grad(loss, parameters, allow_unused=True)
+        total = [b if a is None else a if b is None else a + b for a, b in zip(total, parts, strict=True)]
+    return total
+
+
+def set_gradients(
+    parameters: Sequence[nn.Parameter],
+    own_pieces: Sequence[Callable[[], Gradients]],
+    pieces: int,
+    world_size: int,
+    threads: int = 1,
+) -> None:
+    """Set every parameter's `.grad` to the sum over all ranks' pieces.
+
+    Args:
+        parameters: The same on all ranks.
+        own_pieces: For each of this rank's pieces, a function that computes its gradient.
+        pieces: The number of pieces over all ranks.
+        world_size: The number of ranks.
+        threads: How many of this rank's pieces to compute at once.
+    """
+    sizes = [parameter.numel() for parameter in parameters]
+    flat = parameters[0].new_zeros(math.ceil(sum(sizes) / world_size) * world_size)
+    views = [view.view_as(each) for view, each in zip(flat[: sum(sizes)].split(sizes), parameters, strict=True)]
+    gradients = _computed(own_pieces, threads)
+    if world_size == 1:
+        for gradient in gradients:
+            _add(views, gradient)
+    else:
+        own_slice, received = flat.new_zeros(len(flat) // world_size), torch.empty_like(flat)
+        for _ in range(math.ceil(pieces / world_size)):
+            flat.zero_()
+            _add(views, next(gradients, ()))  # a rank with no piece in the last round sends zeros
+            dist.all_to_all_single(received, flat)
+            for piece in received.view(world_size, -1):
+                own_slice += piece
+        dist.all_gather(list(flat.chunk(world_size)), own_slice)
+    for parameter, view in zip(parameters, views, strict=True):
+        parameter.grad = view
+
+
+def _add(totals: Sequence[Tensor], gradient: Gradients) -> None:
+    for total, part in zip(totals, gradient, strict=False):
+        if part is not None:
+            total += part
+
+
+def _computed(pieces: Sequence[Callable[[], Gradients]], threads: int) -> Iterator[Gradients]:
+    """Each piece's gradient, in order. At most `threads` are held at once."""
+    if threads == 1:
+        yield from (compute() for compute in pieces)
+        return
+    with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        running = [pool.submit(compute) for compute in pieces[:threads]]
+        for compute in pieces[threads:]:
+            gradient = running.pop(0).result()
+            running.append(pool.submit(compute))
+            yield gradient
+        while running:
+            yield running.pop(0).result()

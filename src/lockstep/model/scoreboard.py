@@ -1,0 +1,82 @@
+"""Scores that count every example once and are equal on all ranks."""
+
+import math
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep.distributed.ranks import Ranks
+from lockstep.mixing import MicroBatch
+from lockstep.model.selection import Scores, task_of
+from lockstep.tasks.base import Task
+
+
+class Scoreboard:
+    """The loss and the metrics of some evaluation sets. Each rank updates its own, and `compute` joins them.
+
+    Args:
+        tasks: The tasks, by name.
+        sets: The names of the sets: "task" or "task/set".
+        ranks: All of them must call `compute`.
+        exact: Update the metrics on every rank with every micro-batch, in an order that no layout changes.
+            The ranks then exchange the metrics' inputs after each batch.
+    """
+
+    def __init__(self, tasks: Mapping[str, Task], sets: Iterable[str], ranks: Ranks, exact: bool = False) -> None:
+        self.ranks, self.exact = ranks, exact
+        self.tasks = {name: tasks[task_of(name)] for name in sets}
+        # Examples, loss and weight. Fractions add without rounding, so their order does not matter.
+        self.sums: dict[str, list[Any]] = {name: [0, 0, 0] for name in self.tasks}
+        self.metrics = {name: task.metrics() for name, task in self.tasks.items()}
+        self._inputs: dict[int, tuple[Any, ...]] = {}  # of the current batch, by micro-batch
+        for metrics in self.metrics.values():
+            for metric in metrics.values():
+                metric.set_dtype(torch.float64)
+                metric.dist_sync_fn = self._all_gather
+
+    def _all_gather(self, state: Tensor, group: Any = None) -> list[Tensor]:
+        """torchmetrics' own sync aborts on the empty state of a rank that got no examples."""
+        return [state] if self.exact else [part for part in self.ranks.all_gather(state) if part.numel()] or [state]
+
+    def update(self, batch: MicroBatch, logits: Tensor) -> None:
+        """Count a micro-batch, with the logits that `infer` gave for it."""
+        task, metrics, data = self.tasks[batch.task], self.metrics[batch.task], batch.data
+        with torch.autocast("cpu", enabled=False):
+            if batch.ids:
+                examples = sum(not example.first_window for example in data.examples)
+                for index, value in enumerate((examples, float(task.loss(logits, data)), data.weight)):
+                    self.sums[batch.task][index] += Fraction(value) if math.isfinite(value) else value
+                if metrics and len(logits):
+                    self._inputs[batch.part] = task.metric_inputs(logits, data)
+            if self.exact and not batch.last:
+                return
+            by_rank = self.ranks.all_gather(self._inputs) if self.exact else [self._inputs]
+            self._inputs = {}
+            for _, inputs in sorted(item for each in by_rank for item in each.items()):
+                for metric in metrics.values():
+                    metric.update(*inputs)
+
+    def compute(self) -> Scores:
+        """Each set's `examples`, `loss` and metrics. An undefined score is None."""
+        all_sums = self.ranks.all_gather(self.sums)
+        scores: Scores = {}
+        for name, metrics in self.metrics.items():
+            examples, loss, weight = map(sum, zip(*(sums[name] for sums in all_sums), strict=True))
+            values = {"loss": float(loss / weight) if weight else math.nan}
+            values |= {key: float(metric.compute()) if weight else math.nan for key, metric in metrics.items()}
+            scores[name] = {"examples": int(examples)}
+            scores[name] |= {key: value if math.isfinite(value) else None for key, value in values.items()}
+        return scores
+
+
+def flatten(scores: Scores, split: str = "val") -> dict[str, float]:
+    """The defined scores under the names that loggers and callbacks see, such as `val/intent/accuracy`."""
+    return {
+        f"{split}/{name}/{key}": value
+        for name, values in scores.items()
+        for key, value in values.items()
+        if value is not None
+    }

@@ -1,0 +1,93 @@
+"""Work out the `Layout` from the settings and the launcher's environment, and refuse a contradiction between them."""
+
+import os
+import re
+import subprocess
+
+from lockstep.distributed.layout import Layout, env_number, launched_rank, launched_size, under_srun, under_torchrun
+from lockstep.errors import InputError
+from lockstep.settings import Settings
+
+
+def find_layout(settings: Settings, visible_gpus: int) -> Layout:
+    trainer = settings.trainer
+    if trainer.accelerator in ("gpu", "cuda") and not visible_gpus:
+        raise InputError("trainer.accelerator: no GPU is visible here. Leave it at auto to use the CPU.")
+    cuda = trainer.accelerator != "cpu" and visible_gpus > 0
+    listed = trainer.devices if isinstance(trainer.devices, list) else None
+    wanted = len(listed) if listed else trainer.devices if isinstance(trainer.devices, int) else None
+    nodes = trainer.num_nodes if isinstance(trainer.num_nodes, int) else None
+
+    local_rank: int | None
+    port: int | None
+    if under_torchrun() or under_srun():
+        devices, node, local_rank, address, port = _launched(settings, wanted, nodes)
+        nodes = launched_size() // devices
+    else:
+        devices, nodes, local_rank = wanted or (visible_gpus if cuda else 1), nodes or 1, None
+        node, address, port = _by_hand(nodes)
+    gpus = tuple(listed or range(devices)) if cuda else ()
+    if gpus and max(gpus) >= visible_gpus:
+        hint = " Ask for GPUs with --gres or --gpus-per-node, not --gpus-per-task." if under_srun() else ""
+        raise InputError(f"trainer.devices: {max(gpus) + 1} GPUs are needed and {visible_gpus} are visible.{hint}")
+    if settings.strategy.name == "deepspeed" and gpus != tuple(range(len(gpus))):
+        raise InputError("trainer.devices: DeepSpeed uses the first GPUs. Choose them with CUDA_VISIBLE_DEVICES.")
+    _check_precision(settings, cuda)
+    return Layout(cuda, devices, nodes, node, local_rank, gpus, address, port)
+
+
+def _launched(settings: Settings, devices: int | None, nodes: int | None) -> tuple[int, int, int, str, int]:
+    size, rank = launched_size(), launched_rank()
+    if under_torchrun():
+        launcher, flag, local_rank = "the launcher", "--nproc_per_node", env_number("LOCAL_RANK")
+        per_node = env_number("LOCAL_WORLD_SIZE", "LOCAL_SIZE", default=devices or size)
+    else:
+        launcher, flag, local_rank = "srun", "--ntasks-per-node", env_number("SLURM_LOCALID")
+        per_node = size // env_number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", default=1)
+        if not re.fullmatch(rf"{per_node}(\(x\d+\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", str(per_node))):
+            raise InputError("srun spread the tasks unevenly over the nodes. Use --ntasks-per-node.")
+        if settings.strategy.name == "ddp_spawn":
+            raise InputError("strategy=ddp_spawn starts its own ranks, and srun already has. Use strategy=ddp.")
+    if devices not in (None, per_node):
+        raise InputError(
+            f"trainer.devices is {devices}, but {launcher} started {per_node} per node. "
+            f"Leave trainer.devices out, or use {flag}={devices}."
+        )
+    if nodes not in (None, size // per_node):
+        raise InputError(
+            f"trainer.num_nodes is {nodes}, but {launcher} started the job on {size // per_node}. "
+            "Leave trainer.num_nodes out, or change the job's node count."
+        )
+    if rank % per_node != local_rank:
+        raise InputError("Ranks must be numbered node by node. With srun, use --distribution=block.")
+    address = os.environ.get("MASTER_ADDR") or (_first_host() if size > per_node else "127.0.0.1")
+    step = env_number("SLURM_JOB_ID") * 16 + env_number("SLURM_STEP_ID") + 4 * env_number("SLURM_RESTART_COUNT")
+    return (per_node, rank // per_node, local_rank, address, env_number("MASTER_PORT", default=20_000 + step % 12_000))
+
+
+def _first_host() -> str:
+    hosts = os.environ.get("SLURM_STEP_NODELIST") or os.environ["SLURM_JOB_NODELIST"]
+    return subprocess.check_output(["scontrol", "show", "hostnames", hosts], text=True).split()[0]
+
+
+def _by_hand(nodes: int) -> tuple[int, str, int | None]:
+    if nodes == 1:
+        if env_number("SLURM_JOB_NUM_NODES") > 1:
+            raise InputError("This job has several nodes, and the command would use one. Start it with srun.")
+        return 0, "127.0.0.1", None
+    if not {"NODE_RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        raise InputError(
+            f"trainer.num_nodes is {nodes}: start the command with srun or torchrun, "
+            "or on each node with NODE_RANK, MASTER_ADDR and MASTER_PORT set."
+        )
+    return env_number("NODE_RANK"), os.environ["MASTER_ADDR"], env_number("MASTER_PORT")
+
+
+def _check_precision(settings: Settings, cuda: bool) -> None:
+    precision = settings.trainer.precision
+    if precision == "16-mixed" and not cuda:
+        raise InputError("trainer.precision: 16-mixed needs a GPU. On the CPU, use bf16-mixed.")
+    if precision == "64-true" and settings.strategy.name == "deepspeed":
+        raise InputError("trainer.precision: DeepSpeed has no float64.")
+    if settings.model.attention == "flash" and not (cuda and precision.endswith("16-mixed")):
+        raise InputError("model.attention: flash needs a GPU and trainer.precision=bf16-mixed or 16-mixed.")
