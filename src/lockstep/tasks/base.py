@@ -182,6 +182,10 @@ class Task(ABC):
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         """For each example, its `prediction` and, if the kind has one, its `score`."""
 
+    def probabilities(self, logits: Tensor) -> Tensor | None:
+        """For each example, the probability of each of `labels`. None if the kind has no such thing."""
+        return None
+
     def metrics(self) -> dict[str, Metric]:
         return {}
 

@@ -34,8 +34,11 @@ class Classification(SequenceTask):
         losses = cross_entropy(logits, target, weights, reduction="none", label_smoothing=self.spec.label_smoothing)
         return batch.weighted_sum(losses)
 
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1)
+
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
-        scores, best = logits.softmax(-1).max(-1)
+        scores, best = self.probabilities(logits).max(-1)
         return [
             {"prediction": self.labels[label], "score": score}
             for label, score in zip(best.tolist(), scores.tolist(), strict=True)

@@ -43,13 +43,16 @@ class Multilabel(SequenceTask):
         losses = binary_cross_entropy_with_logits(logits, marks, pos_weight=weights, reduction="none")
         return batch.weighted_sum(losses.sum(1))
 
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         return [
             {
-                "prediction": [self.labels[label] for label in (row > 0).nonzero().flatten().tolist()],
-                "score": row[row > 0].sigmoid().tolist(),
+                "prediction": [self.labels[label] for label in chosen.nonzero().flatten().tolist()],
+                "score": scores[chosen].tolist(),
             }
-            for row in logits
+            for chosen, scores in zip(logits > 0, self.probabilities(logits), strict=True)
         ]
 
     def metrics(self) -> dict[str, Metric]:
