@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -35,9 +36,28 @@ class Network(nn.Module):
 
     def forward(self, task: str, batch: Batch) -> Tensor:
         """Logits in float32 or better: a row per window for sequence heads, else a row per pick."""
-        head = self.head(task)
-        logits = head(self.encoder(batch, head.reads(batch)), batch)
-        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return self.forward_all({task: batch})[task]
+
+    def forward_all(self, batches: Mapping[str, Batch]) -> dict[str, Tensor]:
+        """Each task's logits, as `forward` gives them, from one pass of the encoder.
+
+        Args:
+            batches: A batch per task, all on one device. They must hold the same tokens; their picks and targets may
+                differ. The first batch's examples key the encoder's dropout, and each task's own key its head's.
+        """
+        (name, first), *others = batches.items()
+        reads = [self.head(task).reads(batch) for task, batch in batches.items()]
+        for other, batch in others:
+            if not first.same_tokens(batch):
+                raise ValueError(f"The tasks {name!r} and {other!r} read different tokens and cannot share a pass.")
+        if others:
+            wanted = np.unique(np.concatenate(reads))
+            shared = self.encoder(first, wanted)
+            states = [shared.index_select(0, first.tensor(np.searchsorted(wanted, places))) for places in reads]
+        else:
+            states = [self.encoder(first, reads[0])]
+        logits = {task: self.head(task)(hidden, batches[task]) for task, hidden in zip(batches, states, strict=True)}
+        return {task: each.to(torch.promote_types(each.dtype, torch.float32)) for task, each in logits.items()}
 
     def new_parameters(self) -> list[nn.Parameter]:
         """The heads' parameters that are not pretrained."""

@@ -81,6 +81,10 @@ class Batch:
     def _joined(self, name: str, dtype: type) -> np.ndarray:
         return np.concatenate([np.asarray(getattr(example, name), dtype=dtype) for example in self.examples])
 
+    def same_tokens(self, other: "Batch") -> bool:
+        """Whether the encoder's input is the same for `other`."""
+        return all(np.array_equal(getattr(self, name), getattr(other, name)) for name in ("lengths", "ids", "types"))
+
     def to(self, device: torch.device, **_: Any) -> "Batch":
         self.device = device
         return self

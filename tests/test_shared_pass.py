@@ -1,0 +1,41 @@
+"""`Network.forward_all` gives what one pass per task gives."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from lockstep.readers.rows import Row
+from lockstep.tasks.batch import Batch
+from tests.support import encoders
+from tests.support.corpus import WORDS
+
+TEXTS = [WORDS[:3], WORDS[2:9], WORDS[5:6]]
+
+
+def batches_of(network, texts):
+    values = {"colours": [" ".join(words) for words in texts], "places": texts}
+    values["colour"] = values["colours"]
+    encoded = {name: network.tasks[name].encode([Row((v, None), "", 0) for v in values[name]]) for name in values}
+    return {
+        name: Batch([replace(e, key=key) for key, e in enumerate(examples, 1)]) for name, examples in encoded.items()
+    }
+
+
+@pytest.mark.parametrize("family", ["bert", "xlnet"])
+def test_one_pass_gives_each_tasks_logits_and_gradients_with_dropout(lockstep, tmp_path, family):
+    encoder = encoders.build(family, tmp_path)
+    job = lockstep.job(lockstep.tasks("colours", "places", "colour"), f"model.encoder={encoder}", "model.dropout=0.2")
+    network = job.network.double()
+    network.encoder.pack()
+    batches, passes = batches_of(network, TEXTS), []
+    network.encoder.register_forward_hook(lambda *_: passes.append(1))
+    shared = network.forward_all(batches)
+    assert len(passes) == 1
+    apart = {name: network(name, batch) for name, batch in batches.items()}
+    torch.testing.assert_close(shared, apart, rtol=0, atol=1e-12)
+    weights, losses = list(network.parameters()), [sum(x.square().sum() for x in y.values()) for y in (shared, apart)]
+    gradients = [torch.autograd.grad(loss, weights, materialize_grads=True) for loss in losses]
+    torch.testing.assert_close(*gradients, rtol=0, atol=1e-9)
+    with pytest.raises(ValueError, match="'colours' and 'places' read different tokens"):
+        network.forward_all(batches | {"places": batches_of(network, TEXTS[::-1])["places"]})
