@@ -16,6 +16,7 @@ seed: 0
 run_dir: null # a new folder under outputs/; give an earlier one to continue that run
 init_from: null # a run or a model/ folder whose weights to start from
 ckpt_path: null # a checkpoint from elsewhere to continue; run_dir's own one wins
+trust_code: false # let a saved model import code from its own folder
 exact: null # N cuts each batch into N pieces, for the same bits on up to N ranks; true is 8
 timeout_s: 600 # a step that takes longer ends the job
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from lockstep.errors import LockstepError
 
+RUN_RECORD = "provenance.json"  # marks a run's folder
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:

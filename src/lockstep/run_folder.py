@@ -16,14 +16,16 @@ from filelock import FileLock, Timeout
 import lockstep
 from lockstep.distributed.layout import slurm_job
 from lockstep.errors import InputError
-from lockstep.files import read_json, write_json
-from lockstep.model.manifest import read_manifest
+from lockstep.files import RUN_RECORD, read_json, write_json
+from lockstep.model.manifest import MANIFEST, WEIGHTS, read_manifest
 from lockstep.model.selection import selection_score
 from lockstep.tasks.spec import TaskSpec
 
 FORMAT = 1
-RECORD = "provenance.json"
+RECORD = RUN_RECORD
 WRITES = ("config.yaml", "metrics.json", "audit.json", "report.html", "model", "checkpoints", "csv", "tensorboard")
+MODEL_FILES = {MANIFEST, "README.md", "merges.txt", "*config.json", "*token*.json", "*vocab.*", "*.model", "*.codes"}
+MODEL_FILES |= {"*.safetensors", "*.onnx", "*.bin", "*.npy", "*.jinja"}
 LOCK_WAIT_S = 5  # for the ranks of a job that was just killed to go
 LIBRARIES = ("torch", "lightning", "torchmetrics", "transformers", "tokenizers", "hydra-core", "numpy")
 
@@ -76,6 +78,19 @@ def claim(run_dir: Path, identity: dict[str, Any], held: ExitStack) -> bool:
         return True
     write_json(run_dir / RECORD, {"format": FORMAT, "versions": versions(), "identity": identity})
     return False
+
+
+def owner_of(path: Path) -> Path | None:
+    """The run or saved model that `path` is a part of, or that it would replace a part of. Other names are free."""
+    if (path / MANIFEST).is_file() and (path / WEIGHTS).is_file():
+        return path
+    in_model = any((path.parent / name).is_file() for name in (WEIGHTS, "model.onnx", "pytorch_model.bin"))
+    if in_model and any(path.match(pattern) for pattern in MODEL_FILES):
+        return path.parent
+    for part in (path, *path.parents):
+        if part.name in (*WRITES, RECORD, "train.log", ".lock") and (part.parent / RECORD).is_file():
+            return part.parent
+    return None
 
 
 def _lock(run_dir: Path) -> AbstractContextManager[Any]:

@@ -170,6 +170,7 @@ class Settings(Section):
     exact: Annotated[
         PositiveInt | None, BeforeValidator(lambda value: DEFAULT_PIECES if value is True else value or None)
     ] = None
+    trust_code: bool = False
     timeout_s: PositiveFloat
     tasks: dict[str, TaskSpec]
     glue: Glue
@@ -213,7 +214,7 @@ class Settings(Section):
 
 _INDIFFERENT = {
     *("run_dir", "ckpt_path", "init_from", "timeout_s", "glue", "strategy", "loggers", "callbacks", "optim.fused"),
-    *("model.gradient_checkpointing", "model.packed", "model.attention", "model.compile"),
+    *("trust_code", "model.gradient_checkpointing", "model.packed", "model.attention", "model.compile"),
     *("data.root", "data.micro_batch_size", "data.micro_batch_tokens", "data.num_workers", "data.cache_dir"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.log_every_n_steps"),
     *("trainer.enable_progress_bar", "trainer.num_sanity_val_steps", "trainer.enable_model_summary"),

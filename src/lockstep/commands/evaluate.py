@@ -8,7 +8,7 @@
 
 from typing import Literal
 
-from lockstep.commands.saved import SavedSettings, check_output, saved_settings
+from lockstep.commands.saved import SavedSettings, check_output, data_files, saved_settings
 from lockstep.config.arguments import Arguments
 from lockstep.launch import launch
 from lockstep.settings import Place
@@ -21,5 +21,5 @@ class EvaluateSettings(SavedSettings):
 
 def run(arguments: Arguments) -> int:
     settings = saved_settings(arguments, EvaluateSettings)
-    check_output(settings.output)
+    check_output(settings.output, data_files(settings))
     return launch("lockstep.commands.inference:evaluate", settings)

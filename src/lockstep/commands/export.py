@@ -5,7 +5,7 @@ lockstep export run_dir=R output=DIR [name=TASK]
 
 import logging
 
-from lockstep.commands.saved import SavedSettings, saved_settings
+from lockstep.commands.saved import SavedSettings, check_output, data_files, saved_settings
 from lockstep.config.arguments import Arguments
 from lockstep.errors import InputError, suggest
 from lockstep.files import read_json
@@ -22,6 +22,7 @@ class ExportSettings(SavedSettings):
 
 def run(arguments: Arguments) -> int:
     settings = saved_settings(arguments, ExportSettings)
+    check_output(settings.output, data_files(settings), folder=True)
     if settings.name not in (None, *settings.tasks):
         raise InputError(f"name: the model has no task {settings.name!r}. {suggest(settings.name, settings.tasks)}")
     from lockstep.model.exporting import check_target, export_task
@@ -32,7 +33,7 @@ def run(arguments: Arguments) -> int:
     names = [settings.name] if settings.name else list(settings.tasks)
     for name in names:
         check_target(settings.output / name)
-    network = load_network(settings.model_dir)
+    network = load_network(settings.model_dir, settings.trust_code)
     scored = settings.model_dir.parent / "metrics.json"
     metrics = read_json(scored) if scored.is_file() else {}
     for name in names:

@@ -38,7 +38,7 @@ LOCATING = ("train", "val", "test", "text", "label", "batch_size", "streaming")
 
 def _network(settings: SavedSettings, layout: Layout) -> Network:
     """The saved network, with its tasks reading from wherever the settings now say."""
-    network = load_network(settings.model_dir)
+    network = load_network(settings.model_dir, settings.trust_code)
     for name, spec in settings.tasks.items():
         if name not in network.tasks:
             raise InputError(f"tasks.{name}: the saved model has no such task.")

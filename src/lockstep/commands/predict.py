@@ -8,7 +8,7 @@ task's text columns and no labels. Name other columns with tasks.TASK.text=, and
 the same way. For question answering, `text` is the question and `pair` the context.
 """
 
-from lockstep.commands.saved import SavedSettings, saved_settings
+from lockstep.commands.saved import SavedSettings, check_output, data_files, saved_settings
 from lockstep.config.arguments import Arguments
 from lockstep.errors import InputError, suggest
 from lockstep.launch import launch
@@ -28,6 +28,7 @@ class PredictSettings(SavedSettings):
 
 def run(arguments: Arguments) -> int:
     settings = saved_settings(arguments, PredictSettings)
+    check_output(settings.output, data_files(settings))
     name = next(iter(settings.tasks)) if settings.name is None and len(settings.tasks) == 1 else settings.name
     if name not in settings.tasks:
         problem = f"the model has no task {name!r}" if name else "say which task to use"

@@ -1,5 +1,6 @@
 """Find a saved model and read its list of tasks, without loading torch."""
 
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -28,3 +29,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if manifest.get("format") != FORMAT:
         raise InputError(f"{folder} has format {manifest.get('format')}, and this Lockstep reads {FORMAT}. Upgrade it.")
     return manifest
+
+
+def import_paths(manifest: Mapping[str, Any]) -> dict[str, str]:
+    """The kinds and heads that a manifest names, by the key that names each."""
+    specs = {name: saved["spec"] for name, saved in manifest["tasks"].items()}
+    heads = {
+        f"tasks.{name}.head": str(spec["head"].get("_target_")) for name, spec in specs.items() if spec.get("head")
+    }
+    return {f"tasks.{name}.kind": str(spec["kind"]) for name, spec in specs.items()} | heads

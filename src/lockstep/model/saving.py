@@ -15,11 +15,12 @@ from torch import Tensor
 
 from lockstep.errors import InputError, LockstepError
 from lockstep.files import replacing, write_json
-from lockstep.model.manifest import FORMAT, MANIFEST, WEIGHTS, find_model, read_manifest
+from lockstep.model.manifest import FORMAT, MANIFEST, WEIGHTS, find_model, import_paths, read_manifest
 from lockstep.model.network import Network
 from lockstep.model.pretrained import Pretrained
 from lockstep.tasks.base import Survey, Task, kind_of
 from lockstep.tasks.spec import TaskSpec
+from lockstep.trust import check_imports
 
 
 def save_description(network: Network, folder: Path, seed: int) -> None:
@@ -88,15 +89,31 @@ def _check_custom_head(network: Network, name: str, weights: Mapping[str, Tensor
         )
 
 
-def load_network(path: str | PathLike[str]) -> Network:
-    """The saved network of a run folder or a `model/` folder, in evaluation mode."""
-    folder = find_model(path)
-    weights = _weights(folder)
-    pretrained = Pretrained(str(folder), weights=False)
-    tasks = {}
-    for name, saved in read_manifest(folder)["tasks"].items():
+def load_description(folder: Path, source: Path, trust_code: bool = False) -> tuple[Pretrained, dict[str, Task]]:
+    """Read what `save_description` wrote to `folder`: the encoder without its weights, and the tasks.
+
+    Args:
+        folder: Holds the files.
+        source: The folder or checkpoint that the user gave, from which no code is imported.
+        trust_code: Import such code all the same.
+    """
+    manifest = read_manifest(folder)
+    check_imports(import_paths(manifest), source, trust_code)
+    pretrained, tasks = Pretrained(str(folder), weights=False), {}
+    for name, saved in manifest["tasks"].items():
         spec, survey = TaskSpec(**saved["spec"]), Survey(**saved["survey"])
         tasks[name] = kind_of(name, spec)(name, spec, survey, pretrained.tokenizer, saved["max_length"])
+    return pretrained, tasks
+
+
+def load_network(path: str | PathLike[str], trust_code: bool = False) -> Network:
+    """The saved network of a run folder or a `model/` folder, in evaluation mode.
+
+    With `trust_code`, its kinds and heads may be modules inside that folder.
+    """
+    folder = find_model(path)
+    pretrained, tasks = load_description(folder, Path(path), trust_code)
+    weights = _weights(folder)
     with torch.random.fork_rng(devices=[]):
         network = Network(pretrained, tasks).to(next(iter(weights.values())).dtype)
     for name in tasks:

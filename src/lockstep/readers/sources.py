@@ -13,7 +13,7 @@ from lockstep.errors import InputError, suggest
 from lockstep.readers import hub
 from lockstep.readers.options import ReadOptions, format_by_name
 
-__all__ = ["ReadOptions", "Source", "locate"]
+__all__ = ["ReadOptions", "Source", "files_at", "locate"]
 
 SAMPLE_BYTES = 16 * 2**20
 _DETECT = ReadOptions()
@@ -61,6 +61,18 @@ def locate(spec: Any, root: Path, options: ReadOptions = _DETECT, streaming: boo
     files, classes = zip(*found, strict=True)
     more = f" and {len(parts) - 1} more" if len(parts) > 1 else ""
     return Source(f"{parts[0]}{more}", options, files, classes)
+
+
+def files_at(place: Any, root: Path) -> list[Path]:
+    """The files on this machine that `place` names: a source, or lists and mappings of sources. Some may be gone."""
+    if isinstance(place, Mapping):
+        place = place["hub"] if "hub" in place else list(place.values())
+    if isinstance(place, list):
+        return [file for each in place for file in files_at(each, root)]
+    try:
+        return [file for file in locate(place, root).files if file.exists()]
+    except InputError:
+        return []
 
 
 def _locate_hub(spec: Mapping[str, Any], root: Path, options: ReadOptions, streaming: bool) -> Source:

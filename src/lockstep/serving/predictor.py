@@ -16,21 +16,22 @@ from lockstep.readers.rows import Field, Row, Shape
 Input = str | Sequence[str]
 
 
-def load(path: str | PathLike[str], device: str = "cpu") -> "Predictor":
+def load(path: str | PathLike[str], device: str = "cpu", trust_code: bool = False) -> "Predictor":
     """Open a trained model for prediction.
 
     Args:
         path: A run's folder, or a `model/` folder.
         device: Where it runs, such as "cpu" or "cuda".
+        trust_code: Let the model import its kinds and heads from modules inside its own folder.
     """
-    return Predictor(path, device)
+    return Predictor(path, device, trust_code)
 
 
 class Predictor:
     """A trained model. Several threads may use it at once."""
 
-    def __init__(self, path: str | PathLike[str], device: str = "cpu") -> None:
-        self.network = load_network(path).to(device)
+    def __init__(self, path: str | PathLike[str], device: str = "cpu", trust_code: bool = False) -> None:
+        self.network = load_network(path, trust_code).to(device)
         self.network.encoder.pack()
 
     @property
