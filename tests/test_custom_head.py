@@ -10,6 +10,9 @@ from lockstep.model.network import Network
 from lockstep.model.saving import load_network, save_description, save_weights, start_from
 from lockstep.serving.predictor import Predictor
 from tests.support import heads
+from tests.support.commands import EXACT, gap
+from tests.support.plugins import PROBE
+from tests.support.reference import plain_loop
 
 KINDS = ("pair", "colours", "amount", "places", "where", "cloze")
 MLP = {"_target_": "tests.support.heads.Mlp", "width": 6}
@@ -61,6 +64,16 @@ def test_every_kind_trains_saves_and_predicts_with_its_own_head(job, tmp_path):
 
 
 @pytest.mark.parametrize("head", [MLP, {"_target_": "tests.support.heads.lazy"}])
+def test_a_users_head_matches_a_plain_loop_and_resumes_exactly(lockstep):
+    options = [lockstep.tasks("pair", "places"), *EXACT, "trainer.max_steps=9", "optim.head_lr_factor=3", PROBE]
+    options += [f"tasks.{name}.head.{key}={value}" for name in ("pair", "places") for key, value in MLP.items()]
+    layout = ("trainer.devices=2", "data.micro_batch_size=2")
+    first = lockstep.train(*options, *layout, ok=False, PROBE="SIGTERM 4 1")
+    resumed = lockstep.train(*options, *layout, run_dir=first.dir)
+    assert gap(resumed.weights, lockstep.train(*options, *layout).weights) == 0
+    assert gap(resumed.weights, plain_loop(lockstep.job(*options), lockstep.settings(*options))) < 1e-9
+
+
 def test_first_weights_depend_on_the_seed_and_the_task_alone(network_with, head):
     torch.manual_seed(1)
     alone = network_with(pair=head)

@@ -120,6 +120,13 @@ def test_no_model_asks_the_hub_for_kernels(job_of):
     assert len(models) == 1 + len(KINDS) and not any(model.use_kernels for model in models)
 
 
+def test_adamw_is_never_told_to_run_one_tensor_at_a_time(lockstep):
+    model = lockstep.job(lockstep.tasks("pair")).model
+    for fused in (False, True):
+        defaults = model.optimization.build(model.network, fused).defaults
+        assert (defaults["fused"], defaults["foreach"]) == (fused or None, None)
+
+
 def test_the_length_limit_is_the_models_own(job_of):
     assert [job_of(family).network.tasks["pair"].max_length for family in ("bert", "roberta", "xlnet")] == [48, 47, 128]
 

@@ -7,11 +7,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from lockstep.model.scoring import Scoreboard, infer
 
-from lockstep.datamodule import Loading
+from lockstep.data.loading import Loading
 from lockstep.distributed.ranks import Ranks
 from lockstep.mixing import Draw
+from lockstep.model.inference import infer
+from lockstep.model.scoreboard import Scoreboard
 from lockstep.readers.rows import Row
 from lockstep.serving.predictor import predict_inputs
 from lockstep.tasks.base import sorted_labels

@@ -57,6 +57,15 @@ def test_two_nodes_requeued_twice_use_one_folder_and_end_as_if_unbroken(cluster,
     assert gap(run.weights, unbroken.weights) == 0
 
 
+def test_two_nodes_end_on_the_bits_of_one_process(cluster, submit, lockstep, tmp_path):
+    options = ("exact=4", "trainer.max_steps=12", "trainer.val_check_interval=4")
+    job = submit("multi_node", [ONE_EACH], *options)
+    alone = lockstep.train(lockstep.tasks("colour", "places"), *options)
+    assert cluster.wait(job) == ["COMPLETED"], (tmp_path / "out").read_text()
+    (run,) = runs_in(tmp_path)
+    assert (len(run.audit["ranks"]), gap(run.weights, alone.weights), run.metrics) == (2, 0, alone.metrics)
+
+
 @pytest.mark.parametrize(("file", "options"), [("single_node", ["--ntasks-per-node=2"]), ("deepspeed", [ONE_EACH])])
 def test_the_number_of_ranks_follows_the_allocation(cluster, submit, tmp_path, file, options):
     job = submit(file, options, "trainer.max_steps=3", PROBE, PROBE="mark -1 0")

@@ -3,12 +3,28 @@
 From Lockstep it takes only the initial weights and each step's tokenised examples.
 """
 
+import copy
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
+from transformers import BertModel
+
+
+class OwnHead(torch.nn.Module):
+    """A stock encoder under a copy of a user's head."""
+
+    def __init__(self, config, head, per_token):
+        super().__init__()
+        self.bert, self.head = BertModel(config, add_pooling_layer=False), copy.deepcopy(head)
+        self.per_token = per_token
+
+    def forward(self, *inputs):
+        hidden = self.bert(*inputs).last_hidden_state
+        return SimpleNamespace(logits=self.head(hidden if self.per_token else hidden[:, 0]))
 
 
 def stock_models(network):
@@ -16,10 +32,15 @@ def stock_models(network):
     initial, shared, models = dict(network.named_parameters()), {}, {}
     for name, task in network.tasks.items():
         labels = {} if task.head == "masked_lm" else {"num_labels": task.outputs}
-        model = network.head(name).auto_class.from_config(network.encoder.pretrained.configured(**labels)).double()
+        config, head = network.encoder.pretrained.configured(**labels), network.head(name)
+        model = (
+            OwnHead(config, head.model, task.head == "token") if task.spec.head else head.auto_class.from_config(config)
+        )
+        model.double()
         ours = {}
         for key, parameter in model.named_parameters(remove_duplicate=False):
-            in_head, in_encoder = (f"heads.for_{name}.model.{key}", f"encoder.model.{key.removeprefix('bert.')}")
+            in_head = f"heads.for_{name}.model.{key.removeprefix('head.')}"
+            in_encoder = f"encoder.model.{key.removeprefix('bert.')}"
             target = ours.setdefault(id(parameter), in_head if in_head in initial else in_encoder)
             owner, _, leaf = key.rpartition(".")
             if target not in shared:
@@ -67,10 +88,11 @@ def plain_loop(job, settings, make_optimizer=None, decay=lambda done: 1 - done, 
     """The final weights. `after_step` is given the weights after each step."""
     optim = settings.optim
     models, parameters = stock_models(job.network)
+    new = ("classifier", "qa_outputs", *(f"for_{name}." for name, task in job.network.tasks.items() if task.spec.head))
     groups = [
         {
             "params": [parameter],
-            "lr": optim.lr * (optim.head_lr_factor if "classifier" in name or "qa_outputs" in name else 1),
+            "lr": optim.lr * (optim.head_lr_factor if any(part in name for part in new) else 1),
             "weight_decay": optim.weight_decay * (parameter.dim() > 1),
         }
         for name, parameter in parameters.items()

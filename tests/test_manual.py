@@ -1,0 +1,44 @@
+"""The manual's code runs as it is printed."""
+
+import csv
+import re
+
+import pandas as pd
+import pytest
+
+import lockstep as package
+from tests.support import corpus
+from tests.support.commands import ROOT
+
+
+def code_in(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_the_kind_the_policy_the_schedule_and_the_head_of_the_forking_page(lockstep, tmp_path):
+    for name, code in zip(("kinds", "policies", "schedules", "heads"), code_in("forking.md"), strict=True):
+        (tmp_path / f"my_{name}.py").write_text(code)
+    options = [lockstep.tasks("amount", "pair"), "tasks.amount.kind=my_kinds.Median", "mixing=my_policies.warm_start"]
+    options += ["tasks.pair.head._target_=my_heads.Mlp", "tasks.pair.head.width=64", "optim.warmup=0"]
+    options += ["optim.schedule=my_schedules.halving", "trainer.max_steps=8", "trainer.log_every_n_steps=2"]
+    run = lockstep.train(*options, "mixing.until=0.3", "trainer.devices=2", cwd=tmp_path)
+    assert run.metrics["val"]["amount"]["mae"] == pytest.approx(run.metrics["val"]["amount"]["loss"])
+    assert run.weights["heads.for_pair.model.3.weight"].shape == (2, 64)
+    with (run.dir / "csv" / "metrics.csv").open() as file:
+        assert [float(row["lr"]) for row in csv.DictReader(file) if row["lr"]] == [1e-3, 5e-4, 2.5e-4, 1.25e-4]
+    assert (
+        "prediction" in lockstep.run("predict", "name=pair", "text=a", "pair=b", run_dir=run.dir, cwd=tmp_path).output
+    )
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("restored_messages")
+def test_the_api_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / "cache"))
+    pd.DataFrame(corpus.rows("colour", "val")).to_csv("tickets.csv", index=False)
+    exec("\n".join(code_in("api.md")), {})
+    for folder in ("out", "own", "full"):
+        assert package.load(folder).predict("intent", ["red"])[0]["prediction"] in corpus.COLOURS
+    assert (tmp_path / "full" / "report.html").exists()
