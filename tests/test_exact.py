@@ -72,9 +72,12 @@ def test_the_thread_count_does_not_change_the_bits(lockstep):
         (["exact=2", "model.compile=true"], 1, "exact: model.compile"),
     ],
 )
-def test_what_cannot_keep_the_bits_is_refused(lockstep, overrides, ranks, message):
+def test_what_cannot_keep_the_bits_is_refused(lockstep, monkeypatch, overrides, ranks, message):
+    layout = Layout(cuda=False, devices=ranks, local_rank=0, port=1)
+    for key, value in layout.environment().items():
+        monkeypatch.setenv(key, value)
     with pytest.raises(InputError, match=message):
-        build(lockstep.settings(lockstep.tasks("pair"), *overrides), Layout(cuda=False, devices=ranks))
+        build(lockstep.settings(lockstep.tasks("pair"), *overrides), layout)
 
 
 def test_settings_that_change_rounding_count_only_under_exact(lockstep):

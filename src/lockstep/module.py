@@ -184,7 +184,8 @@ class MultiTaskModule(LightningModule):
         """Run this rank's micro-batches. Each adds its summed loss, divided by the global batch's weight."""
         self.trainer.optimizers[0].zero_grad()
         self._task = task = self.network.tasks[batch.task]
-        weight, parts = self._global_weight(batch), {}
+        weight = self._global_weight(batch)
+        parts: dict[int, Tensor] = {}
 
         def loss_of(micro: MicroBatch) -> Tensor:
             self._seed_global_generator(micro)
@@ -196,7 +197,9 @@ class MultiTaskModule(LightningModule):
             losses = [[partial(loss_of, micro) for micro in piece] for piece in batch.pieces]
             accumulate_exactly(self.trainer, losses, pieces, self._threads)
             # The gradients are set, so Lightning's own backward pass is given nothing to do.
-            loss = (sum(parts.values()) * task.spec.loss_weight * self.trainer.world_size).requires_grad_()
+            loss = (
+                torch.stack([*parts.values()]).sum() * task.spec.loss_weight * self.trainer.world_size
+            ).requires_grad_()
         else:
             micro_batches = list(batch)
             micro_batches += [micro_batches[-1]._replace(scale=0.0)] * self._passes_missing(len(batch))

@@ -50,7 +50,7 @@ def _option_problems(trainer: Trainer) -> Iterator[str]:
     strategy = trainer.strategy
     if trainer.accumulate_grad_batches != 1:
         yield "accumulate_grad_batches: a batch is already one optimizer step. Set micro_batch_size instead."
-    if trainer.overfit_batches:
+    if trainer.overfit_batches:  # type: ignore[attr-defined]
         yield "overfit_batches: every step draws new rows. Train on a small file instead."
     if lightning_internals.validates_by_the_clock(trainer):
         yield "val_check_interval: each rank has its own clock, so a time would hang the job. Give a number of steps."

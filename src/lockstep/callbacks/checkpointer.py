@@ -39,7 +39,7 @@ class Checkpointer(Checkpoint):
 
     def save(self, trainer: Trainer, finished: bool = False) -> None:
         """All ranks must call it. If rank 0 cannot write, all of them raise."""
-        content = dump_checkpoint(trainer) | {"finished": finished}
+        content: dict[str, Any] = dump_checkpoint(trainer) | {"finished": finished}
 
         def write() -> None:
             refuse_non_finite(content["state_dict"], trainer.global_step)

@@ -40,10 +40,10 @@ class SafeStop(Checkpoint):
         if received := self._agree(trainer):
             self._save_and_exit(trainer, received)
 
-    def on_validation_batch_start(self, trainer: Trainer, module: Any, *_: Any, **__: Any) -> None:
+    def on_validation_batch_start(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking and (received := self._agree(trainer)):
             for callback in reversed(find_all(trainer, WeightAveraging)):
-                callback.on_validation_epoch_end(trainer, module)  # swaps the trained weights back in
+                callback.on_validation_epoch_end(trainer, pl_module)  # swaps the trained weights back in
             self._save_and_exit(trainer, received)
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:

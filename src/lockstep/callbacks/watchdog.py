@@ -53,7 +53,7 @@ class Watchdog(Callback):
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         self._between_steps(f"saving the model of step {trainer.global_step}")
 
-    def on_validation_batch_start(self, trainer: Trainer, module: Any, batch: list[Step], *_: Any, **__: Any) -> None:
+    def on_validation_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, *_: Any, **__: Any) -> None:
         tasks = ", ".join(repr(step.task) for step in batch)
         self.timer.beat(f"{trainer.state.stage} after step {trainer.global_step}, with {tasks}", self._compiles)
 

@@ -18,7 +18,8 @@ class Position(NamedTuple):
 
 
 def position_of(trainer: Trainer, validated: bool) -> Position:
-    epochs, batches = trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_loop.batch_progress.current
+    loop: Any = trainer.fit_loop
+    epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress.current
     batch = batches.processed if epochs.started > epochs.processed else 0
     return Position(trainer.global_step, epochs.processed, batch, validated, trainer.should_stop)
 
@@ -81,7 +82,7 @@ def find_unused_parameters(trainer: Trainer) -> None:
 
 
 def validates_by_the_clock(trainer: Trainer) -> bool:
-    return trainer._val_check_time_interval is not None
+    return trainer._val_check_time_interval is not None  # type: ignore[attr-defined]
 
 
 def leave_buffers_unaveraged(trainer: Trainer) -> None:

@@ -102,7 +102,8 @@ class ZeroStrategy(DeepSpeedStrategy):
 
         if not self.stage:
             return optimizer.state_dict()
-        plain, state, groups = self._relinked(), {}, []
+        state: dict[int, dict[str, Any]] = {}
+        plain, groups = self._relinked(), []
         for number, (group, parameters) in enumerate(zip(plain.param_groups, self._groups, strict=True)):
             flat = self._flat_tensors(number)[0]
             indices = list(range(start := sum(map(len, self._groups[:number])), start + len(parameters)))

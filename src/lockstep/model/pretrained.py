@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoTokenizer
+from transformers.utils import logging as transformers_logging
 
 from lockstep.errors import InputError
 from lockstep.tasks.tokenizer import Tokenizer
@@ -45,6 +46,9 @@ class Pretrained:
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
+        # transformers would list each weight that a head does not use as unexpected.
+        verbosity = transformers_logging.get_verbosity()
+        transformers_logging.set_verbosity_error()
         try:
             yield
         except Exception as error:  # the hub, the file system and each file format have their own
@@ -52,6 +56,8 @@ class Pretrained:
             if not Path(self.name).is_dir():
                 reason = f"it is no folder, and the hub did not give it ({reason})"
             raise InputError(f"model.encoder: cannot load {self.name!r}: {reason}") from None
+        finally:
+            transformers_logging.set_verbosity(verbosity)
 
     @property
     def first_position(self) -> int:
