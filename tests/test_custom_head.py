@@ -63,7 +63,6 @@ def test_every_kind_trains_saves_and_predicts_with_its_own_head(job, tmp_path):
         plain_model(loaded, "pair")
 
 
-@pytest.mark.parametrize("head", [MLP, {"_target_": "tests.support.heads.lazy"}])
 def test_a_users_head_matches_a_plain_loop_and_resumes_exactly(lockstep):
     options = [lockstep.tasks("pair", "places"), *EXACT, "trainer.max_steps=9", "optim.head_lr_factor=3", PROBE]
     options += [f"tasks.{name}.head.{key}={value}" for name in ("pair", "places") for key, value in MLP.items()]
@@ -74,6 +73,7 @@ def test_a_users_head_matches_a_plain_loop_and_resumes_exactly(lockstep):
     assert gap(resumed.weights, plain_loop(lockstep.job(*options), lockstep.settings(*options))) < 1e-9
 
 
+@pytest.mark.parametrize("head", [MLP, {"_target_": "tests.support.heads.lazy"}])
 def test_first_weights_depend_on_the_seed_and_the_task_alone(network_with, head):
     torch.manual_seed(1)
     alone = network_with(pair=head)
