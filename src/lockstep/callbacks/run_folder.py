@@ -20,6 +20,7 @@ from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
 from lockstep.files import write_json, write_text
 from lockstep.model.building import weights_sha256
+from lockstep.model.calibrating import calibrate, save_calibrations
 from lockstep.model.saving import load_network, saved_facts
 from lockstep.report.findings import examine
 from lockstep.report.page import write_report
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class RunFolder(Callback):
-    """Refuses a folder that is in use or holds another run. After training, it scores `model/` as it was saved.
+    """Refuses a folder that is in use or holds another run. After training, it calibrates and scores `model/`.
 
     It needs a `BestModel` on the same folder. `metrics.json` is written last, and marks the run as finished.
 
@@ -76,8 +77,14 @@ class RunFolder(Callback):
             raise InputError(
                 f"{self.dir} holds an unfinished run. To continue it, pass ckpt_path={str(self.dir / LAST)!r}."
             )
-        config = self.config or yaml.safe_dump(self.identity)
-        Ranks.of(trainer).on_rank_zero(lambda: write_text(self.dir / "config.yaml", config))
+
+        def write() -> None:
+            write_text(self.dir / "config.yaml", self.config or yaml.safe_dump(self.identity))
+            if saved_facts(self.dir / "model"):
+                # A run that was killed after calibrating left a calibration, which would not fit new weights.
+                save_calibrations(module.network.tasks, self.dir / "model")
+
+        Ranks.of(trainer).on_rank_zero(write)
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint["identity"] = self.identity
@@ -96,12 +103,14 @@ class RunFolder(Callback):
         if module.hparams["packed"]:
             network.encoder.pack()
         splits = {split: data.splits[split] for split in ("val", "test")}
+        calibrate(network, splits["val"], data.own_loading(), ranks, beat)
         scores, findings = examine(network, splits, data.own_loading(), "32-true", ranks, beat)
         beat("writing the report", slow=True)
 
         def write() -> None:
             record, plan = require(trainer, TrainingLog, by=self), data.plan(data.total_steps(trainer))
             metrics = {"step": (saved_facts(folder) or {})["step"], **scores}
+            save_calibrations(network.tasks, folder)
             write_json(self.dir / "audit.json", record.audit())
             write_report(self.dir, metrics, record.history, record.audit(), plan, data.splits, findings)
             write_json(self.dir / "metrics.json", metrics)

@@ -22,7 +22,7 @@ def is_name(place: Place, typed: str) -> bool:
             return True
         case ("tasks", _, "labels" | "skip_labels", last) if last == ITEM:
             return True
-        case ("tasks", _, "class_weights", last) if last == KEY:
+        case ("tasks", _, "class_weights", last) | ("tasks", _, "options", "threshold", last) if last == KEY:
             return True
         case ("tasks", _, key, *rest) if key in (*COLUMN_KEYS, "joins"):
             unset = not rest and typed in ("", "~", "null", "Null", "NULL")

@@ -66,6 +66,12 @@ class Ranks:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._group)
         return int(tensor)
 
+    def all_reduce_sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Add the other ranks' tensors to this one, which is on the CPU. Returns it."""
+        if self.world_size > 1:
+            dist.all_reduce(tensor, group=self._group)
+        return tensor
+
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Rank 0 does `work`, and all ranks get its result or its error."""
         return self.all_gather(self.on_every_rank(work if self.rank == 0 else lambda: None))[0]

@@ -12,6 +12,7 @@ from lockstep.errors import InputError, LockstepError
 from lockstep.model.model_card import CARD, MARK, MOVES, render_card, write_card
 from lockstep.model.network import Network
 from lockstep.tasks.base import Task
+from lockstep.tasks.multilabel import Multilabel
 from lockstep.tasks.tagging import Tagging
 
 
@@ -25,7 +26,7 @@ def check_target(folder: Path) -> None:
 
 @torch.no_grad()
 def plain_model(network: Network, name: str) -> Any:
-    """The task `name` as a model of plain `transformers`, with the same logits."""
+    """The task `name` as a model of plain `transformers`, with the same logits, divided by its temperature."""
     task, head = network.tasks[name], network.head(name)
     changes: dict[str, Any] = {}
     if task.head != "masked_lm":
@@ -35,10 +36,13 @@ def plain_model(network: Network, name: str) -> Any:
             "label2id": {label: index for index, label in enumerate(labels)},
             "problem_type": task.problem_type,
         }
+    if isinstance(task, Multilabel):
+        changes["thresholds"] = task.label_thresholds()
     model = head.auto_class.from_config(network.encoder.pretrained.configured(**changes), dtype=torch.float32)
     weights = {f"{model.base_model_prefix}.{key}": value for key, value in network.encoder.model.state_dict().items()}
     weights |= head.model.state_dict()
-    if (scale := task.output_scale) != (1.0, 0.0):  # folded in, so that the logits are in the labels' units
+    # Folded in, so that the logits are calibrated, or in the labels' units.
+    if (scale := [value / task.calibration.temperature for value in task.output_scale]) != [1.0, 0.0]:
         weight, bias = head.output_names()
         weights |= {weight: weights[weight] * scale[0], bias: weights[bias] * scale[0] + scale[1]}
     # Some classes build a pooler that they never read.

@@ -13,6 +13,7 @@ from lockstep.model.network import Network
 from lockstep.model.selection import task_of
 from lockstep.readers.words import WORD
 from lockstep.tasks.base import Task
+from lockstep.tasks.multilabel import Multilabel
 from lockstep.tasks.tag_schemes import role_and_type
 from lockstep.tasks.tagging import Tagging
 
@@ -44,6 +45,7 @@ def render_card(network: Network, name: str, encoder: str, metrics: dict[str, An
         options=_pipeline_options(task),
         auto_class=network.head(name).auto_class.__name__,
         tagging=isinstance(task, Tagging),
+        multilabel=isinstance(task, Multilabel),
         room=task.max_length - task.tokenizer.special_tokens(1),
         word_pattern=WORD,
         moves_file=MOVES,

@@ -19,6 +19,7 @@ from lockstep.model.manifest import FORMAT, MANIFEST, WEIGHTS, find_model, impor
 from lockstep.model.network import Network
 from lockstep.model.pretrained import Pretrained
 from lockstep.tasks.base import Survey, Task, kind_of
+from lockstep.tasks.calibration import Calibration
 from lockstep.tasks.spec import TaskSpec
 from lockstep.trust import check_imports
 
@@ -34,6 +35,7 @@ def save_description(network: Network, folder: Path, seed: int) -> None:
             "higher_is_better": task.higher_is_better,
             "survey": asdict(replace(task.survey, first_seen={})),
             "max_length": task.max_length,
+            "calibration": task.calibration.as_json(),
         }
         for name, task in network.tasks.items()
     }
@@ -103,6 +105,7 @@ def load_description(folder: Path, source: Path, trust_code: bool = False) -> tu
     for name, saved in manifest["tasks"].items():
         spec, survey = TaskSpec(**saved["spec"]), Survey(**saved["survey"])
         tasks[name] = kind_of(name, spec)(name, spec, survey, pretrained.tokenizer, saved["max_length"])
+        tasks[name].calibration = Calibration(**saved.get("calibration") or {})
     return pretrained, tasks
 
 

@@ -1,7 +1,7 @@
 """Scores that count every example once and are equal on all ranks."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -23,11 +23,20 @@ class Scoreboard:
         ranks: All of them must call `compute`.
         exact: Update the metrics on every rank with every micro-batch, in an order that no layout changes.
             The ranks then exchange the metrics' inputs after each batch.
+        tuned: The sets to score with their task's tuned thresholds. The others are scored as in training.
     """
 
-    def __init__(self, tasks: Mapping[str, Task], sets: Iterable[str], ranks: Ranks, exact: bool = False) -> None:
+    def __init__(
+        self,
+        tasks: Mapping[str, Task],
+        sets: Iterable[str],
+        ranks: Ranks,
+        exact: bool = False,
+        tuned: Container[str] = (),
+    ) -> None:
         self.ranks, self.exact = ranks, exact
         self.tasks = {name: tasks[task_of(name)] for name in sets}
+        self.tasks |= {name: task.uncalibrated() for name, task in self.tasks.items() if name not in tuned}
         # Examples, loss and weight. Fractions add without rounding, so their order does not matter.
         self.sums: dict[str, list[Any]] = {name: [0, 0, 0] for name in self.tasks}
         self.metrics = {name: task.metrics() for name, task in self.tasks.items()}

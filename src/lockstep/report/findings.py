@@ -2,24 +2,31 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lockstep.data.loading import Loading
+from lockstep.data.loading import Feeds, Loading
 from lockstep.data.prepare import Splits
 from lockstep.distributed.ranks import Ranks
 from lockstep.mixing import MicroBatch
 from lockstep.model.inference import infer
 from lockstep.model.network import Network
 from lockstep.model.scoreboard import Scoreboard
-from lockstep.model.selection import Scores
+from lockstep.model.selection import Scores, task_of
+from lockstep.readers.rows import Tags
+from lockstep.report.terminal import TUNED
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
+from lockstep.tasks.multilabel import Multilabel
+from lockstep.tasks.tag_schemes import entities
+from lockstep.tasks.tagging import Tagging
 
 WORST = 10
+
+Item = tuple[str, Any]  # something to be found in an example: its label, and its place if it has one
 
 
 class Mistake(NamedTuple):
@@ -27,49 +34,137 @@ class Mistake(NamedTuple):
     row: int
     truth: Any
     prediction: Any
+    confidence: float | None  # the model's probability for its wrong answer, or the highest of several
+
+
+class LabelScores(NamedTuple):
+    """A score with nothing to divide by is None."""
+
+    precision: float | None
+    recall: float | None
+    f1: float
+    support: int
 
 
 @dataclass
 class Findings:
-    confusions: Counter[tuple[str, str]] = field(default_factory=Counter)  # (true, predicted)
+    """What a task's predictions on one validation set show.
+
+    Attributes:
+        task: The task that made them, with its calibration.
+        confusions: Counts by true and predicted label.
+        counts: Counts by label or entity type, and by "right", "predicted" or "true".
+        worst: The wrong rows with the highest loss.
+    """
+
+    task: Task
+    confusions: Counter[tuple[str, str]] = field(default_factory=Counter)
+    counts: Counter[tuple[str, str]] = field(default_factory=Counter)
     worst: list[Mistake] = field(default_factory=list)
 
-    def add(self, task: Task, batch: MicroBatch, logits: Tensor) -> None:
-        examples = batch.data.examples
+    def add(self, batch: MicroBatch, logits: Tensor) -> None:
+        """Count a micro-batch, with the logits that `infer` gave for it."""
+        task, examples = self.task, batch.data.examples
         truths = [task.truth(example) for example in examples] if batch.ids else []
         if not truths or None in truths:
             return
         sizes = [len(example.lengths if task.head == "sequence" else example.picks) for example in examples]
-        predictions = [decoded["prediction"] for decoded in task.decode(logits, batch.data)]
-        for row, example, own, truth, prediction in zip(
-            batch.ids, examples, logits.split(sizes), truths, predictions, strict=True
+        for row, example, own, truth, decoded in zip(
+            batch.ids, examples, logits.split(sizes), truths, task.decode(logits, batch.data), strict=True
         ):
+            prediction, wrong = decoded["prediction"], truth != decoded["prediction"]
             if task.head == "token" and task.labels:
                 self.confusions.update(zip(truth, prediction, strict=True))
             elif task.labels and isinstance(truth, str):
                 self.confusions[truth, prediction] += 1
-            if truth != prediction:
-                self.worst.append(Mistake(float(task.loss(own, Batch([example]))), row, truth, prediction))
+            if task.labels:
+                found, wanted = _items(task, prediction), _items(task, truth)
+                if isinstance(task, Tagging) and task.entities:
+                    wrong = found != wanted
+                    if task.raw_text:  # scores count characters, which the tags only approximate
+                        found, wanted = (_items(task, side[0]) for side in task.metric_inputs(own, Batch([example])))
+                for side, items in (("right", found & wanted), ("predicted", found), ("true", wanted)):
+                    self.counts.update((label, side) for label, _ in items)
+            if wrong:
+                loss = float(task.loss(own, Batch([example])))
+                self.worst.append(Mistake(loss, row, truth, prediction, _confidence(task, own, truth, decoded)))
         self.worst = heapq.nlargest(WORST, self.worst)
 
-    @classmethod
-    def merged(cls, parts: list["Findings"]) -> "Findings":
-        worst = heapq.nlargest(WORST, (mistake for part in parts for mistake in part.worst))
-        return cls(sum((part.confusions for part in parts), Counter()), worst)
+    def join(self, ranks: Ranks) -> None:
+        """On rank 0, add what the other ranks found."""
+        for confusions, counts, worst in ranks.gather((self.confusions, self.counts, self.worst))[1:]:
+            self.confusions += confusions
+            self.counts += counts
+            self.worst = heapq.nlargest(WORST, self.worst + worst)
+
+    def label_scores(self) -> dict[str, LabelScores]:
+        """The scores of each label or entity type that is true or predicted at least once."""
+        scores = {}
+        for label in sorted({label for label, _ in self.counts}):
+            right, predicted, true = (self.counts[label, side] for side in ("right", "predicted", "true"))
+            precision, recall = (right / total if total else None for total in (predicted, true))
+            scores[label] = LabelScores(precision, recall, 2 * right / (predicted + true), true)
+        return scores
+
+
+def _items(task: Task, answer: Any) -> set[Item]:
+    """The entities, tagged words or labels in a true or predicted answer."""
+    if isinstance(task, Tagging) and task.entities:
+        if isinstance(answer, Tags):
+            return {(kind, (start, end)) for start, end, kind in answer.spans}
+        return {(kind, (first, last)) for kind, first, last in entities(answer)}
+    if task.head == "token":
+        return {(str(tag), position) for position, tag in enumerate(answer)}
+    labels = answer if isinstance(answer, list) else [answer]
+    return {(label, None) for label in labels if isinstance(label, str)}
+
+
+def _confidence(task: Task, logits: Tensor, truth: Any, decoded: dict[str, Any]) -> float | None:
+    prediction, score = decoded["prediction"], decoded.get("score")
+    if isinstance(task, Multilabel) and isinstance(truth, list) and isinstance(prediction, list):
+        scores = dict(zip(task.labels, task.probabilities(logits)[0].tolist(), strict=False))
+        wrong: Collection[str] = (set(truth) ^ set(prediction)) & scores.keys()
+        return max((scores[label] if label in prediction else 1 - scores[label] for label in wrong), default=None)
+    if task.head == "token" and isinstance(score, list):
+        return max(
+            (each for each, *tags in zip(score, truth, prediction, strict=False) if tags[0] != tags[1]), default=None
+        )
+    return score if isinstance(score, float) else None
 
 
 def examine(
     network: Network, splits: Splits, loading: Loading, precision: str, ranks: Ranks, beat: Callable[[str], None]
 ) -> tuple[dict[str, Scores], Mapping[str, Findings]]:
-    """The scores of each split, and on rank 0 the findings of each validation set. `beat` hears of each batch."""
-    scores, findings = {}, {name: Findings() for name in splits.get("val", {})}
+    """The scores of each split, and on rank 0 the findings of each validation set. `beat` hears of each batch.
+
+    Scores use the tuned thresholds, except on the rows that those were tuned on. Such a set is scored as in training,
+    and again with the thresholds in a further split, such as "val_tuned".
+    """
+    scores = {}
+    findings = {name: Findings(network.tasks[task_of(name)]) for name in splits.get("val", {})}
     for split, feeds in splits.items():
-        board = Scoreboard(network.tasks, feeds, ranks, bool(loading.exact))
+        seen = _seen_in_tuning(network, split, feeds)
+        boards = {split: Scoreboard(network.tasks, feeds, ranks, bool(loading.exact), tuned=feeds.keys() - seen)}
+        if seen:
+            boards[split + TUNED] = Scoreboard(network.tasks, seen, ranks, bool(loading.exact), tuned=seen)
         for batch, logits in infer(network, loading.in_order(feeds), precision, loading.micro_batch_tokens):
             beat(f"scoring {split}, task {batch.task!r}")
-            board.update(batch, logits)
+            for board in boards.values():
+                if batch.task in board.tasks:
+                    board.update(batch, logits)
             if split == "val":
-                findings[batch.task].add(board.tasks[batch.task], batch, logits)
-        scores[split] = board.compute()
-    by_rank = ranks.gather(findings)
-    return scores, {name: Findings.merged([each[name] for each in by_rank]) for name in findings}
+                findings[batch.task].add(batch, logits)
+        scores |= {name: board.compute() for name, board in boards.items()}
+    for each in findings.values():
+        each.join(ranks)
+    return scores, findings
+
+
+def _seen_in_tuning(network: Network, split: str, feeds: Feeds) -> list[str]:
+    """The sets that their task's thresholds were tuned on: validation sets, and others with the same content."""
+    return [
+        name
+        for name, feed in feeds.items()
+        if (calibration := network.tasks[task_of(name)].calibration).thresholds
+        and (split == "val" or (feed.rows.fingerprint in calibration.fingerprints and not feed.rows.holdout))
+    ]

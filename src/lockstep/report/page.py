@@ -3,7 +3,6 @@
 import base64
 from collections import Counter
 from collections.abc import Mapping
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +15,13 @@ from lockstep.mixing import Plan
 from lockstep.model.selection import task_of
 from lockstep.report import plots
 from lockstep.report.findings import Findings
-from lockstep.report.terminal import figure, score_table
+from lockstep.report.mistakes import quoted_errors
+from lockstep.report.terminal import score_notes, score_table
+from lockstep.tasks.multilabel import Multilabel
+from lockstep.tasks.tagging import Tagging
 
 MATRIX_LABELS = 20
 MAX_POINTS = 400
-MAX_TEXT = 400
 
 History = list[dict[str, float]]
 
@@ -43,7 +44,7 @@ def write_report(
         audit: The content of `audit.json`.
         plan: The planned mix.
         splits: The data, from which the worst errors are quoted.
-        findings: Each validation set's confusions and worst errors.
+        findings: Each validation set's counts per label, confusions and worst errors.
     """
     steps = sum(audit["steps"].values())
     planned = plan.mean_shares()
@@ -51,10 +52,7 @@ def write_report(
     tasks = []
     for name, feed in splits["train"].items():
         sets = [key for key in splits["val"] if task_of(key) == name]
-        details = [
-            {"name": key, **_matrix(findings[key].confusions), "errors": _errors(findings[key], splits["val"][key])}
-            for key in sets
-        ]
+        details = [_details(key, findings[key], splits["val"][key]) for key in sets]
         charts = _charts(name, feed.task.metric, sets, history, metrics["step"])
         tasks.append({"name": name, "kind": feed.task.spec.kind, "rows": len(feed), "charts": charts, "sets": details})
     environment = Environment(loader=PackageLoader("lockstep.report", "."), autoescape=True, undefined=StrictUndefined)
@@ -64,12 +62,27 @@ def write_report(
         step=metrics["step"],
         steps=steps,
         scores=score_table(metrics),
+        notes=score_notes(metrics),
         mix=plots.paired_bars("Share of steps", list(planned), mix),
         audit=audit,
         tasks=tasks,
         settings=(run_dir / "config.yaml").read_text(encoding="utf-8"),
     )
     write_text(run_dir / "report.html", page)
+
+
+def _details(name: str, findings: Findings, feed: TaskFeed) -> dict[str, Any]:
+    """What the page shows of one validation set."""
+    task = findings.task
+    return {
+        "name": name,
+        "unit": "entity type" if isinstance(task, Tagging) and task.entities else "label",
+        "label_scores": sorted(findings.label_scores().items(), key=lambda item: item[1].f1),
+        "thresholds": task.label_thresholds() if isinstance(task, Multilabel) else {},
+        "calibration": task.calibration,
+        "errors": quoted_errors(findings, feed),
+        **_matrix(findings.confusions),
+    }
 
 
 def _charts(task: str, metric: str, sets: list[str], history: History, step: int) -> dict[str, bytes]:
@@ -92,30 +105,8 @@ def _matrix(confusions: Counter[tuple[str, str]]) -> dict[str, Any]:
     for (true, _), count in confusions.items():
         totals[true] += count
     every = sorted({label for pair in confusions for label in pair})
-    confused = [label for pair, _ in confusions.most_common() if pair[0] != pair[1] for label in pair]
+    commonest = sorted(confusions, key=lambda pair: (-confusions[pair], pair))
+    confused = [label for pair in commonest if pair[0] != pair[1] for label in pair]
     labels = sorted(list(dict.fromkeys([*confused, *every]))[:MATRIX_LABELS])
     rows = [[(confusions[a, b], confusions[a, b] / max(1, totals[a])) for b in labels] for a in labels]
     return {"labels": labels, "hidden": len(every) - len(labels), "matrix": rows}
-
-
-def _errors(findings: Findings, feed: TaskFeed) -> list[dict[str, str]]:
-    """The texts come from the file again, as they were written."""
-    wanted = {mistake.row for mistake in findings.worst}
-    rows = {index: row for index, row in enumerate(islice(feed.rows, max(wanted, default=-1) + 1)) if index in wanted}
-    errors = []
-    for _, index, truth, prediction in findings.worst:
-        row = rows[index]
-        if feed.task.head == "token" and isinstance(row.values[0], list):
-            wrong = [each for each in zip(row.values[0], truth, prediction, strict=True) if each[1] != each[2]]
-            truth, prediction = ([f"{each[0]}: {each[side]}" for each in wrong] for side in (1, 2))
-        text = " ‖ ".join(" ".join(value) if isinstance(value, list) else value for value in row.values[:-1])
-        where = f"{Path(row.file).name}:{row.line}"
-        errors.append({"where": where, "text": _cell(text), "true": _cell(truth), "predicted": _cell(prediction)})
-    return errors
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return figure(value)
-    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
-    return text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "…"

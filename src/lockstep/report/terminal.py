@@ -20,6 +20,7 @@ log = logging.getLogger("lockstep")
 _backlog: deque[logging.LogRecord] = deque(maxlen=100)  # for the log file, which opens after the checks
 
 QUIET = "LOCKSTEP_QUIET"  # set in the environment, it leaves only errors
+TUNED = "_tuned"  # ends the name of a split whose scores use thresholds that were tuned on its own rows
 
 # Advice that does not apply here, or that is addressed to the libraries' own authors.
 _NOISE = (
@@ -129,7 +130,19 @@ def score_table(metrics: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]
     return ["task", "split", *keys], rows
 
 
+def score_notes(metrics: Mapping[str, Any]) -> list[str]:
+    """What a reader of `score_table` must know about scores that were tuned on their own rows."""
+    return [
+        f"{split} uses the saved thresholds, which were tuned on these same rows, so it is optimistic. "
+        f"{split.removesuffix(TUNED)} does not use them."
+        for split in metrics
+        if split.endswith(TUNED)
+    ]
+
+
 def show_scores(metrics: Mapping[str, Any]) -> None:
     columns, rows = score_table(metrics)
     if rows:
         show_table(f"Scores of the saved model (step {metrics['step']})", columns, rows, text_columns=2)
+    for note in score_notes(metrics):
+        log.info(note)

@@ -1,5 +1,6 @@
 """What a task kind provides: its columns, encoding, loss, decoding and metrics."""
 
+import copy
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,7 @@ from lockstep.imports import resolve
 from lockstep.readers.rows import Field, Row, Shape
 from lockstep.tasks import KINDS
 from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.calibration import Calibration, Calibrator
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.tokenizer import Tokenizer
 
@@ -62,6 +64,7 @@ class Task(ABC):
     # Which of the task keys `weight` and `label_smoothing` this kind honours. A subclass that has its own `loss`
     # or `encode` must list them again.
     loss_keys: ClassVar[tuple[str, ...]] = ()
+    calibration = Calibration()  # replaced at the end of a run, and when a saved model is loaded
 
     def __init__(self, name: str, spec: TaskSpec, survey: Survey, tokenizer: Tokenizer, max_length: int) -> None:
         self.name, self.spec, self.survey = name, spec, survey
@@ -185,6 +188,23 @@ class Task(ABC):
     def probabilities(self, logits: Tensor) -> Tensor | None:
         """For each example, the probability of each of `labels`. None if the kind has no such thing."""
         return None
+
+    def calibrator(self) -> Calibrator | None:
+        """A new calibrator for this task's validation rows, or None to leave the task as it was trained."""
+        return None
+
+    def wants_calibration(self, shipped_kind: type) -> bool:
+        """The `calibrate` option. It is on by default for `shipped_kind` itself, and off for a subclass of it."""
+        wanted = self.options.get("calibrate")
+        if not isinstance(wanted, bool | None):
+            raise self.error("options.calibrate", f"{wanted!r:.60} is neither true nor false.")
+        return type(self) is shipped_kind if wanted is None else wanted
+
+    def uncalibrated(self) -> "Task":
+        """A copy of this task that predicts as it did in training."""
+        task = copy.copy(self)
+        task.calibration = Calibration()
+        return task
 
     def metrics(self) -> dict[str, Metric]:
         return {}

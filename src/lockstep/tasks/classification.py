@@ -1,6 +1,6 @@
 """One label for a text or a pair."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,12 +10,16 @@ from torchmetrics.classification import BinaryF1Score, MulticlassAccuracy, Multi
 
 from lockstep.readers.rows import Row
 from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.calibration import Calibrator, TemperatureScaling
 from lockstep.tasks.scores import Matthews
 from lockstep.tasks.sequence import SequenceTask
 
 
 class Classification(SequenceTask):
+    """A softmax over the labels. A fitted temperature changes its probabilities, and never which label wins."""
+
     default_metric = "accuracy"
+    default_options: ClassVar = {"calibrate": None}
     problem_type = "single_label_classification"
     loss_keys = ("weight", "label_smoothing")
 
@@ -24,6 +28,7 @@ class Classification(SequenceTask):
         if len(self.labels) < 2:
             raise self.error("label", f"the only label is {self.labels}. List two or more under `labels`.")
         self.weights = self.class_weights()
+        self._calibrates = self.wants_calibration(Classification)
 
     def target(self, row: Row) -> tuple[list[float], float]:
         label = self.label_id(row.values[-1], row)
@@ -35,7 +40,10 @@ class Classification(SequenceTask):
         return batch.weighted_sum(losses)
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        return logits.softmax(-1)
+        return (logits / self.calibration.temperature).softmax(-1)
+
+    def calibrator(self) -> Calibrator | None:
+        return TemperatureScaling() if self._calibrates else None
 
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         scores, best = self.probabilities(logits).max(-1)

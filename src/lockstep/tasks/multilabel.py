@@ -1,6 +1,6 @@
 """Any number of labels for a text or a pair."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -9,8 +9,10 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torchmetrics import Metric
 from torchmetrics.classification import MultilabelExactMatch, MultilabelF1Score
 
+from lockstep.errors import suggest
 from lockstep.readers.rows import Row, Shape
 from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.calibration import DEFAULT_THRESHOLD, Calibrator, ThresholdTuning
 from lockstep.tasks.sequence import SequenceTask
 
 
@@ -19,6 +21,7 @@ class Multilabel(SequenceTask):
 
     label_shape = Shape.LABELS
     default_metric = "f1"
+    default_options: ClassVar = {"threshold": None, "calibrate": None}
     problem_type = "multi_label_classification"
     loss_keys = ("weight", "label_smoothing")
 
@@ -27,6 +30,35 @@ class Multilabel(SequenceTask):
         if len(self.labels) < 2:
             raise self.error("label", f"multilabel needs two or more labels, and found {self.labels}.")
         self.weights = self.class_weights()
+        self._calibrates = self.wants_calibration(Multilabel)
+        self._fixed_thresholds = self._read_thresholds()
+
+    def _read_thresholds(self) -> dict[str, float]:
+        """The `threshold` option, by label. A subclass that gives the option a default of its own also reads it."""
+        given = self.options.get("threshold")
+        if given is None or self.default_options["threshold"] is not None:
+            return {}
+        fixed = {}
+        for key, value in (given if isinstance(given, dict) else dict.fromkeys(self.labels, given)).items():
+            if (label := str(key)) not in self.label_ids:
+                raise self.error("options.threshold", f"{label!r} is no label. {suggest(label, self.labels)}")
+            if not (isinstance(value, float) and 0 < value < 1):
+                raise self.error("options.threshold", f"{value!r:.60} is not a number above 0 and below 1.")
+            fixed[self.labels[self.label_ids[label]]] = value
+        return fixed
+
+    def label_thresholds(self) -> dict[str, float]:
+        """The probability above which each label is predicted: the user's, or else the tuned one, or else 0.5."""
+        return dict.fromkeys(self.labels, DEFAULT_THRESHOLD) | self.calibration.thresholds | self._fixed_thresholds
+
+    def _chosen(self, logits: Tensor) -> Tensor:
+        return logits > logits.new_tensor(list(self.label_thresholds().values())).logit()
+
+    def calibrator(self) -> Calibrator | None:
+        if not self._calibrates or len(self._fixed_thresholds) == len(self.labels):
+            return None
+        # A threshold per label raises macro F1 by predicting rare labels more often, which can lower these two.
+        return ThresholdTuning(self.labels, self._fixed_thresholds, shared=self.metric in ("micro_f1", "accuracy"))
 
     def target(self, row: Row) -> tuple[list[float], float]:
         return sorted({self.label_id(label, row) for label in row.values[-1]}), 1.0
@@ -52,7 +84,7 @@ class Multilabel(SequenceTask):
                 "prediction": [self.labels[label] for label in chosen.nonzero().flatten().tolist()],
                 "score": scores[chosen].tolist(),
             }
-            for chosen, scores in zip(logits > 0, self.probabilities(logits), strict=True)
+            for chosen, scores in zip(self._chosen(logits), self.probabilities(logits), strict=True)
         ]
 
     def metrics(self) -> dict[str, Metric]:
@@ -64,7 +96,7 @@ class Multilabel(SequenceTask):
         }
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        return (logits > 0).long(), batch.tensor(self._marks(batch), torch.long)
+        return self._chosen(logits).long(), batch.tensor(self._marks(batch), torch.long)
 
     def truth(self, example: Example) -> list[str]:
         return [self.labels[int(label)] for label in example.target]

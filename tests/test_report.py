@@ -1,0 +1,108 @@
+"""The report's scores per label, against scikit-learn and seqeval, and how it shows errors."""
+
+import html
+import re
+
+import numpy as np
+import pytest
+import torch
+from seqeval.metrics import classification_report as entity_report
+from sklearn.metrics import classification_report
+from sklearn.preprocessing import MultiLabelBinarizer
+
+import lockstep as package
+from lockstep.mixing import MicroBatch
+from lockstep.readers.words import split_words
+from lockstep.report.findings import Findings
+from lockstep.report.mistakes import Piece, highlighted
+from lockstep.tasks.batch import Batch
+from tests.support import corpus
+
+
+def randomly_answered(lockstep, name, *options):
+    """The task, its findings on random logits, the logits, and the answers."""
+    job = lockstep.job(lockstep.tasks(name), *options)
+    feed = job.splits["val"][name]
+    batch = Batch(feed.task.encode(list(feed.rows)))
+    shape = (len(batch.picks) or len(batch.examples), feed.task.outputs)
+    logits, findings = torch.tensor(np.random.default_rng(0).normal(size=shape)), Findings(feed.task)
+    if feed.task.head == "token":  # or hardly any entity would be right
+        logits += 2 * torch.eye(shape[1])[batch.target.astype(int)]
+    findings.add(MicroBatch(name, batch, 1.0, list(range(len(batch.examples))), 0, 0, True), logits)
+    return feed.task, findings, logits, feed.task.decode(logits, batch)
+
+
+@pytest.mark.parametrize("name", ["colour", "colours", "places"])
+def test_scores_per_label_are_those_of_the_references(lockstep, name):
+    task, findings, _, answers = randomly_answered(lockstep, name)
+    sides = [row["label"] for row in corpus.rows(name, "val")], [answer["prediction"] for answer in answers]
+    if name == "colours":
+        sides = [MultiLabelBinarizer(classes=task.labels).fit_transform(side) for side in sides]
+    if name == "places":
+        expected = entity_report(*sides, output_dict=True)
+    else:
+        expected = classification_report(*sides, target_names=task.labels, output_dict=True, zero_division=0)
+    expected = {label: tuple(row.values()) for label, row in expected.items() if label[-3:] not in ("avg", "acy")}
+    assert findings.label_scores() == {label: pytest.approx(row) for label, row in expected.items()}
+    assert all(0 < scores.f1 < 1 for scores in findings.label_scores().values())
+
+
+def test_entity_types_count_characters_where_the_data_has_spans(lockstep, tmp_path):
+    rows = [{"text": "new oslo", "label": [[0, 3, "A"], [4, 7, "B"]]}] * 40  # no word ends where B does
+    file = corpus.write_rows(tmp_path / "a.jsonl", rows)
+    _, findings, *_ = randomly_answered(lockstep, "places", f"tasks.places.train={file}", f"tasks.places.val={file}")
+    scores = findings.label_scores()
+    assert scores["A"].recall > 0.3 and scores["B"] == (0, 0, 0, 40)
+
+
+@pytest.mark.parametrize("name", ["colour", "colours", "places"])
+def test_an_errors_confidence_is_that_of_its_surest_wrong_answer(lockstep, name):
+    task, findings, logits, answers = randomly_answered(lockstep, name)
+    assert len(findings.worst) == 10
+    for _, row, truth, prediction, confidence in findings.worst:
+        if name == "colour":
+            wrong = logits[row].softmax(0).tolist()
+        elif name == "colours":
+            sure = zip(task.labels, logits[row].abs().sigmoid().tolist(), strict=True)
+            wrong = [score for label, score in sure if (label in truth) != (label in prediction)]
+        else:
+            wrong = [answers[row]["score"][i] for i, tag in enumerate(truth) if tag != prediction[i]]
+        assert confidence == pytest.approx(max(wrong))
+
+
+def shown(pieces):
+    return "".join(f"[{text}|{label}{'!' * wrong}]" if label else text for text, label, wrong in pieces).strip()
+
+
+def test_entities_are_marked_in_the_text_as_it_was_written():
+    words = split_words("Ada (New York), Oslo.")
+    truth, prediction = ["B-P", "O", "B-L", "I-L", "O", "O", "B-L", "O"], ["B-P", "O", "B-L", "O", "O", "O", "O", "O"]
+    assert list(map(shown, highlighted(words, truth, prediction, by_entity=True))) == [
+        "[Ada|P] ([New York|L!]), [Oslo|L!].",
+        "[Ada|P] ([New|L!] York), Oslo.",
+    ]
+    sides = highlighted(["a", "walk"], ["DET", "NOUN"], ["DET", "VERB"], by_entity=False)
+    assert list(map(shown, sides)) == ["a [walk|NOUN!]", "a [walk|VERB!]"]
+
+
+def test_a_long_text_is_cut_around_its_errors():
+    truth = ["O"] * 500 + ["B-L"] + ["O"] * 500
+    true, predicted = highlighted(list(map(str, range(1001))), truth, ["O"] * 1001, by_entity=True)
+    assert Piece("500", "L", True) in true
+    assert shown(predicted) == " ".join(["…", *map(str, range(488, 513)), "…"])
+
+
+def test_highlighted_words_and_tags_stay_text(home, tmp_path, restored_messages):
+    word, kind = "<img src=x>", '"><script>'
+    rows = [{"text": [word, "cat"], "label": tags} for tags in ([f"B-{kind}", "O"], ["O", f"B-{kind}"])]
+    run = package.train(
+        {"names": {"kind": "tagging", "train": rows, "val": rows}},
+        model={"encoder": str(home / "bert")},
+        data={"cache_dir": home / "cache", "num_workers": 0},
+        trainer={"max_steps": 1, "accelerator": "cpu"},
+        run_dir=tmp_path,
+    )
+    page = (run.dir / "report.html").read_text()
+    assert "<script" not in page and "<img src=x" not in page and "&lt;img src=x&gt;" in page
+    assert kind in map(html.unescape, re.findall(r'<mark class="wrong span">.*?<b>(.*?)</b>', page))
+    assert "per entity type" in page and re.search(r"confidence 0\.\d{3}", page)
