@@ -196,10 +196,10 @@ def test_a_run_that_was_killed_before_its_scores_calibrates_again(lockstep, opti
     folder = shutil.copytree(run.dir, tmp_path / "run")
     shutil.rmtree(folder / "checkpoints")
     (folder / "metrics.json").unlink()
-    cut = lockstep.train(*options, run_dir=folder, ok=False, PROBE="SIGTERM 110 0")
-    assert saved(cut) == {"colour": None, "colours": None}
-    shutil.copy(run.dir / "model" / "tasks.json", folder / "model")
-    assert saved(lockstep.train(*options, run_dir=folder, ok=False, PROBE="SIGTERM 115 0")) == saved(cut)
+    for step in (2, 5):  # it starts again and then resumes, each time beside a calibration of other weights
+        shutil.copy(run.dir / "model" / "tasks.json", folder / "model")
+        cut = lockstep.train(*options, run_dir=folder, ok=False, PROBE=f"SIGTERM {step} 0")
+        assert saved(cut) == {"colour": None, "colours": None}
     resumed = lockstep.train(*options, run_dir=folder)
     assert saved(resumed) == saved(run) and resumed.metrics == run.metrics
 
