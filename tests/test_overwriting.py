@@ -1,14 +1,19 @@
-"""No command writes over a user's data, a run or a model."""
+"""No command writes over a user's data, a run or a model, and a moved project is followed."""
 
 import json
 import shutil
+from contextlib import ExitStack
 
 import pytest
 
-from lockstep.commands import evaluate, export, predict
-from lockstep.config.arguments import parse
+from lockstep import run_folder
+from lockstep.commands import compare, evaluate, export, predict
+from lockstep.commands.recorded import recorded_settings
+from lockstep.config.arguments import parse, setting
 from lockstep.errors import InputError
 from tests.support import corpus
+
+SETS = {"train": "data/part-*.jsonl", "val": "data/dev.jsonl"}
 
 
 @pytest.fixture(scope="module")
@@ -60,3 +65,47 @@ def test_a_new_name_in_the_runs_folder_may_be_written_again(lockstep, project):
     output.write_text("earlier")
     lockstep.run("evaluate", f"output={output}", run_dir=project / "run")
     assert json.loads(output.read_text())["val"] == json.loads((project / "run" / "metrics.json").read_text())["val"]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        *(b"", b'{"format": 1, "vers', b"\xff\x00", b"[]", b'{"tool": "other"}', b'{"identity": {}}'),
+        b'{"format": 1, "versions": {"other": "1"}, "identity": {}}',
+        b'{"format": 1, "versions": 2, "identity": "me"}',
+    ],
+)
+def test_a_folder_with_a_foreign_or_damaged_record_is_left_alone(tmp_path, record):
+    files = {"provenance.json": record, "config.yaml": b"mine: 1", "report.html": b"mine"}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    with ExitStack() as held, pytest.raises(InputError, match=r"^run_dir: .*provenance\.json .*another folder"):
+        run_folder.claim(tmp_path, {}, held)
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == files
+
+
+def test_compare_keeps_a_foreign_comparison_and_stays_out_of_a_model(lockstep, project, tmp_path):
+    (tmp_path / "comparison.json").write_text('{"mine": 1}')
+    for folder, message in ((tmp_path, "is no comparison"), (project / "run" / "model", "part of the run or model")):
+        with pytest.raises(InputError, match=message):
+            run(compare, *lockstep.defaults, f"run_dir={folder}")
+
+
+@pytest.mark.parametrize("absolute", [False, True])
+def test_a_moved_project_still_evaluates(lockstep, project, tmp_path, absolute):
+    old, new = tmp_path / "old ${x}", tmp_path / "deeper" / "new"
+    shutil.copytree(project / "data", old / "data")
+    sets = [setting(f"tasks.colour.{key}", old / path if absolute else path) for key, path in SETS.items()]
+    trained = lockstep.train(lockstep.tasks("colour"), *sets, "trainer.max_steps=2", run_dir="outputs/a", cwd=old)
+    new.parent.mkdir()
+    trained.dir = shutil.move(old, new) / "outputs" / "a"
+    lockstep.run("evaluate", "output=scores.json", run_dir=trained.dir, cwd=tmp_path)
+    assert json.loads((tmp_path / "scores.json").read_text())["val"] == trained.metrics["val"]
+    with pytest.raises(InputError, match="a task's data"):
+        run(evaluate, f"run_dir={trained.dir}", f"output={new / 'data' / 'part-1.jsonl'}")
+
+
+def test_a_run_that_moved_alone_reads_its_own_data_and_not_its_new_neighbours(project, tmp_path):
+    for name in ("run", "data"):
+        shutil.copytree(project / name, tmp_path / name)
+    assert recorded_settings(tmp_path / "run" / "model")["data"]["root"] == str(project)

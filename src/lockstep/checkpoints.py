@@ -1,7 +1,9 @@
 """Checkpoint files: Lightning's usual content, in plain tensors and containers, and the same under every strategy."""
 
+import os
 import pickle
 import shutil
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,11 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lockstep.errors import InputError, LockstepError
 from lockstep.files import replacing
+from lockstep.imports import import_path, resolve
+from lockstep.model.building import manifest_in
+from lockstep.model.manifest import import_paths
+from lockstep.model.optimizer import SCHEDULES
+from lockstep.trust import allow_imports, check_imports, is_installed
 
 FORMAT = 2
 LAST = Path("checkpoints", "last.ckpt")
@@ -37,8 +44,60 @@ def _write(content: dict[str, Any], path: Path) -> None:
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
+def check_intact(path: Path) -> None:
+    """Compare each tensor and the rest of a checkpoint with the CRC-32 that `torch.save` wrote, and torch ignores."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            has_checksums = any(entry.CRC for entry in archive.infolist())  # torch can be told to write none
+            intact = not has_checksums or archive.testzip() is None
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise InputError(f"Cannot read the checkpoint {path}: {error.strerror}.") from None
+    except Exception:  # a damaged header can make zipfile raise almost anything
+        intact = False
+    if not intact:
+        raise InputError(
+            f"Cannot read the checkpoint {path}: it is damaged. Replace it with a copy or with an earlier one, "
+            "or delete it to start again."
+        )
+
+
+def check_code(path: Any, given: Mapping[str, Any], trust_code: bool) -> None:
+    """Before `load_from_checkpoint`: refuse a damaged file, and one that would run code that the user did not choose.
+
+    Args:
+        path: The checkpoint.
+        given: The caller's own arguments, which replace the saved ones.
+        trust_code: Check only for damage, and let it import from its own folder.
+    """
+    if not isinstance(path, str | os.PathLike) or "://" in str(path):
+        if not trust_code:
+            raise InputError("Only a checkpoint in a local file can be checked. Download it, or set trust_code=True.")
+        return
+    if trust_code:
+        check_intact(Path(path))
+        return allow_imports(Path(path))
+    content = load_checkpoint(Path(path))
+    saved = content.get("hyper_parameters", {})
+    # Lightning would also take arguments from the keys of its early releases, which Lockstep never writes.
+    unusual = content.keys() & {"hparams", "module_arguments"} or content.get("hparams_name", "kwargs") != "kwargs"
+    if unusual or "data" not in {*saved, *given}:
+        raise InputError(f"{path} does not describe its model. Continue it with ckpt_path, or open its run's model/.")
+    names = {key: str(saved[key]) for key in ("optimizer", "schedule") if key in saved and key not in given}
+    tasks = {} if "data" in given else import_paths(manifest_in(saved["data"]))
+    check_imports(names | tasks, Path(path), trust_code)
+    try:
+        schedule = resolve(names.get("schedule", "linear"), SCHEDULES, "schedule")
+    except InputError:
+        return  # such as a lambda. Only further training needs it, and says so.
+    if is_installed(schedule) and import_path(schedule) not in SCHEDULES.values():
+        raise InputError(
+            f"schedule: {path} would call {names['schedule']}. If that is a schedule, set trust_code=True."
+        )
+
+
 def load_checkpoint(path: Path) -> dict[str, Any]:
     """Read a checkpoint of any released format. It runs no pickled code."""
+    check_intact(path)
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (OSError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
@@ -58,6 +117,19 @@ class CheckpointFiles(TorchCheckpointIO):
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
         return load_checkpoint(Path(path))
+
+
+class _CheckedFiles(TorchCheckpointIO):
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        if Path(path).is_file():
+            check_intact(Path(path))
+        return super().load_checkpoint(path, *args, **kwargs)
+
+
+def check_on_loading(trainer: lightning.Trainer) -> None:
+    """Make a Trainer that has Lightning's default checkpoint plugin refuse a damaged `ckpt_path`."""
+    if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+        trainer.strategy.checkpoint_io = _CheckedFiles()
 
 
 def refuse_non_finite(weights: Mapping[str, torch.Tensor], step: int) -> None:

@@ -23,6 +23,7 @@ from lockstep.model.manifest import find_model
 from lockstep.model.pretrained import Pretrained
 from lockstep.schema import check_task_names, checked_count, validated
 from lockstep.tasks.spec import TaskSpec
+from lockstep.trust import allow_imports
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -51,6 +52,7 @@ class MultiTaskDataModule(LightningDataModule):
         seed: Decides the order, the held-out rows, the heads' first weights and the dropout masks.
         num_workers: Loader processes per rank.
         init_from: A run or a `model/` folder to start from, in place of `encoder`.
+        trust_code: Let kinds and heads be imported from modules inside `init_from`.
         predict: The unlabelled input of `Trainer.predict`, by task. The default is the test sets, or else the
             validation sets.
         root: The base of relative paths.
@@ -75,6 +77,7 @@ class MultiTaskDataModule(LightningDataModule):
         seed: int = 0,
         num_workers: int = 0,
         init_from: str | os.PathLike[str] | None = None,
+        trust_code: bool = False,
         predict: Mapping[str, Any] | None = None,
         root: str | os.PathLike[str] = ".",
         cache_dir: str | os.PathLike[str] | None = None,
@@ -94,6 +97,8 @@ class MultiTaskDataModule(LightningDataModule):
         specs = {n: validated(TaskSpec, task, f"tasks.{n}.") for n, task in with_files(keys, cache.folder).items()}
 
         self.init_from = find_model(init_from) if init_from else None
+        if trust_code and init_from:
+            allow_imports(Path(init_from))
         self.pretrained = Pretrained(os.fspath(self.init_from or encoder), weights=not self.init_from)
         self._preparer = Preparer(Path(root).expanduser().absolute(), cache, seed)
         self.tasks = {}

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lockstep.errors import LockstepError
+from lockstep.errors import InputError, LockstepError
 
 RUN_RECORD = "provenance.json"  # marks a run's folder
 
@@ -42,5 +42,15 @@ def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
-def read_json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8"))
+def read_json(path: Path, *keys: str) -> Any:
+    """The content of a JSON file, which must have `keys` at its top."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError):
+        raise InputError(f"{path} is damaged: it is cut short, or is not JSON.") from None
+    for key in keys:
+        if not (isinstance(content, dict) and key in content):
+            raise InputError(f"{path} is damaged, or not written by Lockstep: it has no {key!r}.")
+    return content

@@ -2,17 +2,18 @@
 
 import os
 import pkgutil
-import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 
 from lockstep.distributed import signals
 from lockstep.distributed.allocator import reuse_freed_memory
 from lockstep.distributed.layout import Layout, launched_size, under_srun
+from lockstep.distributed.ports import published_port, reserved_port
 from lockstep.distributed.processes import supervise
 from lockstep.distributed.stall_timer import SLOW_START
 from lockstep.errors import InputError
@@ -37,16 +38,13 @@ def _forks(settings: Settings, layout: Layout) -> bool:
 def launch(work: str, settings: Settings) -> int:
     """`work` is the import path of a function of `(settings, layout)`. Returns the exit code."""
     layout = layout_of(settings)
-    if layout.port is None:
-        with socket.socket() as probe:
-            probe.bind((layout.address, 0))
-            layout = replace(layout, port=probe.getsockname()[1])
     if layout.local_rank is not None or layout.world_size == 1:
         return _rank(work, settings, layout)
     if fork := _forks(settings, layout):
         pkgutil.resolve_name(work)
-    ranks = [partial(_rank, work, settings, replace(layout, local_rank=local)) for local in range(layout.devices)]
-    return supervise(ranks, fork, layout.rank)
+    with nullcontext(layout.port) if layout.port else reserved_port() as port:
+        layouts = [replace(layout, local_rank=local, port=port) for local in range(layout.devices)]
+        return supervise([partial(_rank, work, settings, each) for each in layouts], fork, layout.rank)
 
 
 def launch_apart(work: str, settings: Settings, quiet: bool = False) -> int:
@@ -96,11 +94,24 @@ def joined(settings: Settings, layout: Layout) -> Iterator[Layout]:
 
     if layout.cuda:
         torch.cuda.set_device(layout.device)
-    if (layout.world_size > 1 or settings.strategy.name == "deepspeed") and not dist.is_initialized():
-        os.environ.update(layout.environment())
-        timeout_s = max(JOIN_S, settings.timeout_s * (SLOW_START if settings.model.compile else 2))
-        dist.init_process_group("nccl" if layout.cuda else "gloo", timeout=timedelta(seconds=timeout_s))
     ranks = Ranks(layout.rank, layout.world_size)
-    cpus = ranks.cpu_share()
+    with ExitStack() as meeting:
+        if (layout.world_size > 1 or settings.strategy.name == "deepspeed") and not dist.is_initialized():
+            timeout_s = max(JOIN_S, settings.timeout_s * (SLOW_START if settings.model.compile else 2))
+            layout = replace(layout, port=layout.port or meeting.enter_context(_free_port(settings, layout, timeout_s)))
+            os.environ.update(layout.environment())
+            dist.init_process_group("nccl" if layout.cuda else "gloo", timeout=timedelta(seconds=timeout_s))
+        cpus = ranks.cpu_share()  # a collective, so all ranks have the port afterwards
     yield replace(layout, cpus=min(cpus, int(os.environ.get("SLURM_CPUS_PER_TASK", cpus))) if under_srun() else cpus)
     ranks.all_reduce_max(0)  # leave together, so that no rank takes another's exit for a fault
+
+
+def _free_port(settings: Settings, layout: Layout, timeout_s: float) -> AbstractContextManager[int]:
+    """For a process on its own, or for the ranks that srun started."""
+    if layout.world_size == 1:
+        return reserved_port()
+    if settings.run_dir and layout.rank == 0:
+        with suppress(OSError):  # claiming the folder reports this later
+            settings.run_dir.mkdir(parents=True, exist_ok=True)
+    folders = [folder for folder in (settings.run_dir, Path.cwd(), settings.data.cache_dir) if folder]
+    return published_port(layout.rank, folders, timeout_s)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -145,6 +145,7 @@ class MultiTaskModule(LightningModule):
         self.check(self.trainer, self.data)
         if self.trainer.precision == "64-true":
             self.double()
+        checkpoints.check_on_loading(self.trainer)
         lightning_internals.leave_buffers_unaveraged(self.trainer)
         return [] if find_all(self.trainer, TrainingLog) else [TrainingLog()]
 
@@ -315,6 +316,13 @@ class MultiTaskModule(LightningModule):
         weights = self.whole_weights()
         if not (self._trainer and isinstance(self.trainer.strategy, ZeroStrategy) and self.global_rank):
             save_model(self.network, weights, Path(path).expanduser(), self.seed, self.global_step)
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, trust_code: bool = False, **kwargs: Any) -> Self:
+        """As in Lightning. Without `trust_code`, the checkpoint imports no code from its own folder or run."""
+        checkpoints.check_code(checkpoint_path, kwargs, trust_code)
+        plain = {} if trust_code else {"_instantiator": None}  # LightningCLI's would import what the file names
+        return super().load_from_checkpoint(checkpoint_path, *args, **plain | kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._description = self._description or describe(self.network, self.seed)

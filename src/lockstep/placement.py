@@ -8,6 +8,8 @@ from lockstep.distributed.layout import Layout, env_number, launched_rank, launc
 from lockstep.errors import InputError
 from lockstep.settings import Settings
 
+TORCH_PORT = 29500
+
 
 def find_layout(settings: Settings, visible_gpus: int) -> Layout:
     trainer = settings.trainer
@@ -36,7 +38,7 @@ def find_layout(settings: Settings, visible_gpus: int) -> Layout:
     return Layout(cuda, devices, nodes, node, local_rank, gpus, address, port)
 
 
-def _launched(settings: Settings, devices: int | None, nodes: int | None) -> tuple[int, int, int, str, int]:
+def _launched(settings: Settings, devices: int | None, nodes: int | None) -> tuple[int, int, int, str, int | None]:
     size, rank = launched_size(), launched_rank()
     if under_torchrun():
         launcher, flag, local_rank = "the launcher", "--nproc_per_node", env_number("LOCAL_RANK")
@@ -61,8 +63,8 @@ def _launched(settings: Settings, devices: int | None, nodes: int | None) -> tup
     if rank % per_node != local_rank:
         raise InputError("Ranks must be numbered node by node. With srun, use --distribution=block.")
     address = os.environ.get("MASTER_ADDR") or (_first_host() if size > per_node else "127.0.0.1")
-    step = env_number("SLURM_JOB_ID") * 16 + env_number("SLURM_STEP_ID") + 4 * env_number("SLURM_RESTART_COUNT")
-    return (per_node, rank // per_node, local_rank, address, env_number("MASTER_PORT", default=20_000 + step % 12_000))
+    port = env_number("MASTER_PORT", default=TORCH_PORT if under_torchrun() else 0)
+    return per_node, rank // per_node, local_rank, address, port or None  # without one, the ranks agree on a free one
 
 
 def _first_host() -> str:

@@ -1,6 +1,7 @@
 """The run's one folder: its name, its lock, and the record of what decides its result."""
 
 import json
+import os
 import re
 import secrets
 import time
@@ -24,6 +25,7 @@ from lockstep.tasks.spec import TaskSpec
 FORMAT = 1
 RECORD = RUN_RECORD
 WRITES = ("config.yaml", "metrics.json", "audit.json", "report.html", "model", "checkpoints", "csv", "tensorboard")
+WANDB_ID = "wandb_id.txt"
 MODEL_FILES = {MANIFEST, "README.md", "merges.txt", "*config.json", "*token*.json", "*vocab.*", "*.model", "*.codes"}
 MODEL_FILES |= {"*.safetensors", "*.onnx", "*.bin", "*.npy", "*.jinja"}
 LOCK_WAIT_S = 5  # for the ranks of a job that was just killed to go
@@ -43,7 +45,7 @@ class Run:
     @property
     def metrics(self) -> dict[str, Any]:
         """The content of `metrics.json`, as in `metrics["val"]["intent"]["accuracy"]`."""
-        return read_json(self.dir / "metrics.json")
+        return read_json(self.dir / "metrics.json", "step", "val")
 
     @property
     def score(self) -> float | None:
@@ -63,21 +65,47 @@ def default_run_dir(digest: str) -> Path:
 
 def claim(run_dir: Path, identity: dict[str, Any], held: ExitStack) -> bool:
     """Lock the folder for this run until `held` closes. Returns whether the run has already finished."""
+    _recorded_identity(run_dir)  # a folder that is no run must not get a lock file either
     if not (run_dir / "metrics.json").exists():
         held.enter_context(_lock(run_dir))
-    if (run_dir / RECORD).exists():
-        saved = any((run_dir / name).exists() for name in ("checkpoints/last.ckpt", "model/model.safetensors"))
-        if saved and (found := differences(read_json(run_dir / RECORD)["identity"], identity)):
-            raise InputError(
-                f"The run in {run_dir} differs from this one in {found}. "
-                "Restore that to continue it, or choose another run_dir."
-            )
-    elif taken := [name for name in WRITES if (run_dir / name).exists()]:
-        raise InputError(f"run_dir: {run_dir} is no run, and its {taken[0]} would be overwritten. Choose another.")
+    saved = any((run_dir / name).exists() for name in ("checkpoints/last.ckpt", f"model/{WEIGHTS}", "metrics.json"))
+    if saved and (found := differences(_recorded_identity(run_dir), identity)):
+        raise InputError(
+            f"The run in {run_dir} differs from this one in {found}. "
+            "Restore that to continue it, or choose another run_dir."
+        )
     if (run_dir / "metrics.json").exists():
         return True
+    _remove_partial_files(run_dir)
     write_json(run_dir / RECORD, {"format": FORMAT, "versions": versions(), "identity": identity})
     return False
+
+
+def _recorded_identity(run_dir: Path) -> dict[str, Any]:
+    """The identity of the run in the folder, if there is one. Refuses a folder whose files a run would replace."""
+    taken = [name for name in WRITES if os.path.lexists(run_dir / name)]  # first, as a run writes its record first
+    if not os.path.lexists(run_dir / RECORD):
+        if taken:
+            raise InputError(f"run_dir: {run_dir} is no run, and its {taken[0]} would be overwritten. Choose another.")
+        return {}
+    try:
+        record = read_json(run_dir / RECORD, "format", "versions", "identity")
+    except InputError as error:
+        raise InputError(f"run_dir: {error} Nothing was changed. Choose another folder.") from None
+    libraries, identity = record["versions"], record["identity"]
+    if not (isinstance(libraries, dict) and "lockstep" in libraries and isinstance(identity, dict)):
+        raise InputError(f"run_dir: {run_dir / RECORD} was not written by Lockstep. Choose another folder.")
+    if record["format"] != FORMAT:
+        raise InputError(f"{run_dir} has format {record['format']}, and this Lockstep reads {FORMAT}. Upgrade it.")
+    return identity
+
+
+def _remove_partial_files(run_dir: Path) -> None:
+    """Delete what a killed job was writing. safetensors has a temporary file of its own."""
+    patterns = [f".{name}.partial" for name in (*WRITES, RECORD, WANDB_ID)]
+    for pattern in (*patterns, "checkpoints/**/.*.partial", "model/.*.partial", "model/.tmp??????"):
+        for file in run_dir.glob(pattern):
+            file.unlink()
 
 
 def owner_of(path: Path) -> Path | None:
@@ -88,7 +116,7 @@ def owner_of(path: Path) -> Path | None:
     if in_model and any(path.match(pattern) for pattern in MODEL_FILES):
         return path.parent
     for part in (path, *path.parents):
-        if part.name in (*WRITES, RECORD, "train.log", ".lock") and (part.parent / RECORD).is_file():
+        if part.name in (*WRITES, RECORD, WANDB_ID, "train.log", ".lock") and (part.parent / RECORD).is_file():
             return part.parent
     return None
 

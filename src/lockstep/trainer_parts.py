@@ -1,6 +1,8 @@
 """The strategy, the loggers and the user's callbacks that `training.build` gives to the `Trainer`."""
 
-from collections.abc import Iterator, Mapping
+import os
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,8 @@ from lockstep.checkpoints import LAST
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.zero import ZeroStrategy
 from lockstep.errors import InputError
+from lockstep.files import write_text
+from lockstep.run_folder import WANDB_ID
 
 Targets = Mapping[str, Mapping[str, Any]]  # name -> {_target_: a class, and its arguments}
 
@@ -43,10 +47,34 @@ def placement(layout: Layout, strategy_name: str, zero_stage: int, precision: st
 def loggers(targets: Targets, run_dir: Path) -> list[Logger]:
     """CSV and TensorBoard logs in the run's folder, and then the user's loggers."""
     csv = CSVLogger(run_dir, "csv", "", flush_logs_every_n_steps=1)  # its default waits for a row at step 99, 199, …
-    own = [
-        _instantiate(f"loggers.{name}", {"save_dir": str(run_dir), **each}, Logger) for name, each in targets.items()
-    ]
+    own = [_logger(name, {"save_dir": str(run_dir), **each}, run_dir) for name, each in targets.items()]
     return [csv, TensorBoardLogger(run_dir, "tensorboard", "", default_hp_metric=False), *own]
+
+
+def _logger(name: str, target: dict[str, Any], run_dir: Path) -> Logger:
+    """A `WandbLogger` without an id of the user's gets the one that the folder recorded, or else a new one."""
+    logger = _instantiate(f"loggers.{name}", target, Logger)
+    if isinstance(logger, WandbLogger) and logger.version is None:
+        run_id = os.environ.get("WANDB_RUN_ID") or _wandb_id(run_dir) or secrets.token_hex(6)
+        return _instantiate(f"loggers.{name}", target | {"id": run_id}, Logger)
+    return logger
+
+
+def _wandb_id(run_dir: Path) -> str | None:
+    path = run_dir / WANDB_ID
+    return path.read_text(errors="replace").strip() if path.is_file() else None
+
+
+def starting_empty(loggers: Sequence[Logger], run_dir: Path) -> list[Logger]:
+    """The loggers that need a checkpoint's history again: all but a W&B run that is being continued."""
+    return [each for each in loggers if not (isinstance(each, WandbLogger) and each.version == _wandb_id(run_dir))]
+
+
+def record_wandb(trainer: Trainer, run_dir: Path) -> None:
+    """Write the W&B run's id to the folder, so that a resumed or requeued job continues that run."""
+    for logger in trainer.loggers:
+        if isinstance(logger, WandbLogger) and trainer.is_global_zero:
+            write_text(run_dir / WANDB_ID, f"{logger.version}\n")
 
 
 def finish_wandb(trainer: Trainer) -> None:

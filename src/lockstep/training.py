@@ -27,6 +27,7 @@ from lockstep.module import MultiTaskModule
 from lockstep.report.overview import show_overview
 from lockstep.report.terminal import logging_to, show_scores
 from lockstep.settings import Settings
+from lockstep.trust import allow_imports
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,8 @@ class Job:
 def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = None) -> Job:
     """The data, the model, the callbacks and the Trainer. Every check of the input happens here, before training."""
     run_dir, optim, options = run_dir or settings.run_dir or Path(), settings.optim, settings.trainer
+    if settings.trust_code and settings.ckpt_path:
+        allow_imports(settings.ckpt_path)
     data = MultiTaskDataModule(
         settings.tasks,
         settings.model.encoder,
@@ -68,6 +71,7 @@ def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = N
         exact=settings.exact,
         seed=settings.seed,
         init_from=settings.init_from,
+        trust_code=settings.trust_code,
     )
     model = MultiTaskModule(
         data,
@@ -84,7 +88,8 @@ def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = N
     identity = settings.decisive() | model.fingerprints(data)
 
     loggers = trainer_parts.loggers(settings.loggers, run_dir)
-    callbacks: list[Callback] = [Watchdog(settings.timeout_s, run_dir), TrainingLog(replay_to=loggers)]
+    record = TrainingLog(replay_to=trainer_parts.starting_empty(loggers, run_dir))
+    callbacks: list[Callback] = [Watchdog(settings.timeout_s, run_dir), record]
     callbacks += trainer_parts.callbacks(settings.callbacks, run_dir)
     if patience := settings.early_stopping.patience:
         if not validates:
@@ -194,6 +199,7 @@ def _closing_loggers(trainer: Trainer, run_dir: Path) -> Iterator[None]:
     """The logs start empty, and `TrainingLog` replays a checkpoint's history, so that they hold each step once."""
     for old in run_dir.glob("tensorboard/events.out.tfevents.*") if trainer.is_global_zero else ():
         old.unlink()
+    trainer_parts.record_wandb(trainer, run_dir)
     try:
         yield
     finally:

@@ -4,8 +4,9 @@ Saved files name kinds, heads, optimizers and schedules by import path. Such a p
 user's project or of an installed package. It may not lead into the folder that holds the saved files.
 """
 
+import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,6 +29,31 @@ def folders_of(path: Path) -> list[Path]:
 def allow_imports(path: Path) -> None:
     """Let Python find the modules that came with `path`, after all others."""
     sys.path += [str(folder) for folder in folders_of(path) if str(folder) not in sys.path]
+
+
+def search_current_folder(opened: Iterable[Path]) -> None:
+    """Let Python find the user's own modules in the current folder, unless that came with a saved model.
+
+    There, any module could stand in for an optional one that a library tries to import.
+
+    Args:
+        opened: The runs, models and checkpoints that the command opens and does not trust.
+    """
+    here, marks = Path.cwd(), (RUN_RECORD, "tasks.json", "model/tasks.json")
+    saved = [each for path in opened for each in folders_of(path) if any((each / mark).is_file() for mark in marks)]
+    if any(here.is_relative_to(folder) for folder in saved):
+        sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
+        os.environ["PYTHONSAFEPATH"] = "1"  # for the ranks that start a new interpreter
+    else:
+        sys.path.append(str(here))
+
+
+def is_installed(thing: object) -> bool:
+    """Whether a function or class belongs to Python or to an installed package, as against the user's project."""
+    module = str(getattr(thing, "__module__", None) or "builtins")
+    file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
+    package = module.partition(".")[0]
+    return package in {*sys.stdlib_module_names, "lockstep"} or bool({"site-packages", "dist-packages"} & {*file.parts})
 
 
 def check_imports(names: Mapping[str, str], path: Path, trust_code: bool) -> None:
@@ -60,7 +86,7 @@ def _files_to_run(parts: Sequence[str], folders: Sequence[Path]) -> Iterator[Pat
         if module := sys.modules.get(".".join(parts[: depth + 1])):
             search = list(getattr(module, "__path__", ()))
             continue
-        if not part.isidentifier():
+        if not part:
             return
         if depth:
             spec = PathFinder.find_spec(part, search)

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import WeightAveraging
 from lockstep.callbacks.peers import find_all
 from lockstep.checkpoints import refuse_non_finite
 from lockstep.distributed.ranks import Ranks
-from lockstep.model.saving import save_description, save_weights, saved_facts
+from lockstep.model.saving import read_weights, save_description, save_weights, saved_facts
 
 
 class BestModel(Callback):
@@ -30,6 +30,8 @@ class BestModel(Callback):
             facts = saved_facts(self.folder)
             if facts is None or not trainer.global_step:
                 save_description(module.network, self.folder, module.seed)
+            else:
+                read_weights(self.folder)  # notice damage now, and not after the last step
             return facts["standing"] if facts and trainer.global_step else None
 
         # Read the best score from `model/`, which may be newer than the checkpoint.

@@ -19,9 +19,8 @@ from lockstep.checkpoints import LAST
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
 from lockstep.files import write_json, write_text
-from lockstep.model.building import weights_sha256
 from lockstep.model.calibrating import calibrate, save_calibrations
-from lockstep.model.saving import load_network, saved_facts
+from lockstep.model.saving import load_network, saved_facts, weights_sha256
 from lockstep.report.findings import examine
 from lockstep.report.page import write_report
 from lockstep.report.terminal import show_scores

@@ -8,6 +8,7 @@ from typing import NoReturn
 import lockstep
 from lockstep.distributed import signals
 from lockstep.errors import InputError, suggest
+from lockstep.trust import search_current_folder
 
 COMMANDS = {
     "train": "train a mix of tasks, score it and save a model",
@@ -17,6 +18,7 @@ COMMANDS = {
     "doctor": "check the data and the layout before a long run",
     "compare": "find out whether mixing helps or hurts each task",
 }
+TRAINING = ("train", "doctor", "compare")  # the other commands open the model in `run_dir`
 USAGE = "\n".join(
     [
         "usage: lockstep COMMAND [key=value ...]\n",
@@ -29,12 +31,14 @@ USAGE = "\n".join(
 def main(argv: list[str] | None = None) -> NoReturn:
     signals.listen()
     from lockstep.distributed.layout import launched_rank
-    from lockstep.distributed.processes import exit_code, leave
+    from lockstep.distributed.processes import exit_code, flush_output, leave
     from lockstep.report.terminal import set_up_messages
 
     set_up_messages(launched_rank())
-    sys.path.append(str(Path.cwd()))  # where a user's own kinds and policies are looked for
-    code = exit_code(lambda: _run(sys.argv[1:] if argv is None else argv), launched_rank())
+    try:
+        code = exit_code(lambda: _run(sys.argv[1:] if argv is None else argv), launched_rank())
+    finally:
+        flush_output()
     if code:
         leave(code)
     sys.exit(0)
@@ -53,5 +57,9 @@ def _run(argv: list[str]) -> int:
         from lockstep.config.arguments import parse
 
         command = importlib.import_module(f"lockstep.commands.{name}")
-        return command.run(parse(rest, name, command.__doc__ or ""))
+        arguments = parse(rest, name, command.__doc__ or "")
+        keys = ["init_from", "ckpt_path", "teacher"] + ["run_dir"] * (name not in TRAINING)
+        opened = [Path(str(path)) for path in map(arguments.value, keys) if path]
+        search_current_folder([] if arguments.value("trust_code") is True else opened)
+        return command.run(arguments)
     return 0

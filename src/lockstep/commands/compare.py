@@ -21,6 +21,7 @@ from lockstep.errors import Exit, InputError
 from lockstep.files import read_json
 from lockstep.launch import launch_apart
 from lockstep.model.manifest import read_manifest
+from lockstep.run_folder import owner_of
 from lockstep.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ def run(arguments: Arguments) -> int:
     if len(base.tasks) < 2 or not names:
         raise InputError("compare needs a mix of two or more tasks, at least one of them with a `val` set.")
     folder = base.run_dir or Path("outputs", f"compare-{base.digest()}").absolute()
+    _check_folder(folder)
     results = []
     for seed in dict.fromkeys(asked.seeds):
         mix = _train(base.changed(seed=seed, run_dir=folder / f"mixed-seed{seed}"))
@@ -60,6 +62,19 @@ def run(arguments: Arguments) -> int:
     return 0
 
 
+def _check_folder(folder: Path) -> None:
+    """Only an earlier comparison's files may be replaced."""
+    if owner := owner_of(folder.resolve()):
+        raise InputError(f"run_dir: {folder} is part of the run or model in {owner}. Choose another folder.")
+    if taken := [name for name in ("comparison.json", "comparison.png") if (folder / name).exists()]:
+        try:
+            read_json(folder / "comparison.json", "summary", "runs")
+        except InputError:
+            raise InputError(
+                f"run_dir: {folder} is no comparison, and its {taken[0]} would be overwritten. Choose another."
+            ) from None
+
+
 def _train(settings: Settings) -> Path:
     """A finished run is opened too, so that changed settings or data are refused rather than reused."""
     assert settings.run_dir
@@ -72,7 +87,7 @@ def _train(settings: Settings) -> Path:
 
 def _alone(base: Settings, name: str, mix: Path) -> Settings:
     """The task gets the batches that it got in the mix, and about as many validations to choose from."""
-    audit = read_json(mix / "audit.json")
+    audit = read_json(mix / "audit.json", "steps", "validations")
     if not (steps := audit["steps"].get(name)):
         raise InputError(f"{name} got no steps in the mix. Train for longer, or raise its prob.")
     interval = math.ceil(steps / max(1, audit["validations"]))
@@ -82,9 +97,9 @@ def _alone(base: Settings, name: str, mix: Path) -> Settings:
 
 def _result(name: str, side: str, seed: int, run_dir: Path, earlier: Path | None = None) -> dict[str, Any]:
     saved = read_manifest(run_dir / "model")["tasks"][name]
-    sets = read_json(run_dir / "metrics.json")["val"].items()
+    sets = read_json(run_dir / "metrics.json", "val")["val"].items()
     scores = [values[saved["metric"]] for key, values in sets if key.partition("/")[0] == name]
-    steps = [read_json(run / "audit.json")["steps"] for run in (run_dir, earlier) if run]
+    steps = [read_json(run / "audit.json", "steps")["steps"] for run in (run_dir, earlier) if run]
     return {
         "task": name,
         "side": side,

@@ -1,10 +1,10 @@
 """Settings for the commands that start from a saved model."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from omegaconf import OmegaConf
-
+from lockstep.commands.recorded import places, recorded_settings
 from lockstep.config.arguments import Arguments
 from lockstep.config.checking import settings_from
 from lockstep.errors import InputError
@@ -30,39 +30,21 @@ def saved_settings(arguments: Arguments, schema: type[S]) -> S:
     if not (run_dir := arguments.value("run_dir")):
         raise InputError("run_dir is missing: give a run's folder, or its model/ folder.")
     folder = find_model(run_dir)
-    manifest = read_manifest(folder)
-    base: dict[str, Any] = {
-        "seed": manifest["seed"],
-        "tasks": {name: saved["spec"] for name, saved in manifest["tasks"].items()},
-    }
-    if data := _run_data(folder):
-        base["data"] = data
-    settings = settings_from(arguments, schema, base)
-    check_imports(import_paths(manifest), Path(run_dir), settings.trust_code)
+    settings = settings_from(arguments, schema, recorded_settings(folder))
+    check_imports(import_paths(read_manifest(folder)), Path(run_dir), settings.trust_code)
     # ZeRO shards an optimizer, and there is none here.
     return settings.changed(strategy={"name": settings.strategy.name.replace("deepspeed", "ddp")})
 
 
-def _run_data(model_dir: Path) -> dict[str, Any]:
-    """The data settings of the run that holds `model_dir`, if it is in one."""
-    folder = model_dir
-    if not ((folder.parent / "config.yaml").is_file() and (folder.parent / "provenance.json").is_file()):
-        return {}
-    data = OmegaConf.load(folder.parent / "config.yaml").data
-    found = {key: data[key] for key in ("root", "batch_size", "micro_batch_size")}
-    return found | ({"cache_dir": data.cache_dir} if Path(data.cache_dir).is_dir() else {})
-
-
-def data_files(settings: SavedSettings) -> tuple[Path, ...]:
+def data_files(settings: SavedSettings) -> Iterator[Path]:
     """The files of every set that the model was trained with, or that `settings` names now."""
-    saved = [task["spec"] for task in read_manifest(settings.model_dir)["tasks"].values()]
-    specs = [*saved, *map(dict, settings.tasks.values())]
-    roots = {settings.data.root, Path(_run_data(settings.model_dir).get("root", settings.data.root))}
-    places = [spec.get(split) for spec in specs for split in ("train", "val", "test")]
-    return tuple(file for root in roots for file in files_at(places, root))
+    recorded = recorded_settings(settings.model_dir)
+    sets = places(recorded["tasks"]) + places({name: dict(spec) for name, spec in settings.tasks.items()})
+    for root in {settings.data.root, Path(recorded["data"].get("root", settings.data.root))}:
+        yield from files_at(sets, root)
 
 
-def check_output(output: Path | None, inputs: tuple[Path, ...] = (), folder: bool = False) -> None:
+def check_output(output: Path | None, inputs: Iterable[Path] = (), folder: bool = False) -> None:
     """Refuse an `output` that would replace one of `inputs`, or a part of any run or saved model.
 
     Args:

@@ -6,6 +6,7 @@ import logging
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
@@ -41,6 +42,7 @@ SCHEMA = pa.schema(
 )
 CHUNK_ROWS, CHUNK_CHARS = 1024, 1_000_000  # tokenised at a time
 OPEN_CHUNKS = 512
+TABLES = "tables"  # the subfolder for data that was given in memory
 
 
 class TokenFile:
@@ -81,6 +83,7 @@ class Cache:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        _remove_partial_files(folder)
 
     def survey(self, rows: Selection, kind: type[Task], limit: int | None = None) -> Survey:
         key = (rows.key, rows.source.files, _code(kind), limit)
@@ -108,6 +111,15 @@ class Cache:
             except OSError as error:
                 raise InputError(f"data.cache_dir: cannot use {self.folder}: {error.strerror}.") from None
         return path
+
+
+def _remove_partial_files(folder: Path) -> None:
+    """Delete what killed jobs were writing. A live job holds its entry's lock, so its files stay."""
+    pattern = f".{'[0-9a-f]' * 32}.*.partial"
+    with suppress(OSError):
+        for file in (*folder.glob(pattern), *folder.glob(f"{TABLES}/{pattern}")):
+            with suppress(OSError), FileLock(file.with_name(f"{file.name.split('.')[1]}.lock"), timeout=0):
+                file.unlink()
 
 
 def _checksum(path: Path) -> str:

@@ -9,10 +9,11 @@ from typing import Any
 
 from filelock import FileLock
 
+from lockstep.data.cache import TABLES
 from lockstep.data.prepare import SPLITS
 from lockstep.errors import InputError
 from lockstep.files import replacing
-from lockstep.readers.hub import _named
+from lockstep.readers.hub import class_names
 
 
 def with_files(tasks: Mapping[str, Any], cache_dir: Path) -> dict[str, Any]:
@@ -42,13 +43,23 @@ def as_file(source: Any, key: str, cache_dir: Path) -> Any:
     digest = hashlib.sha256()
     for line in _lines(source, key):
         digest.update(line.encode())
-    path = cache_dir / "tables" / f"{digest.hexdigest()[:32]}.jsonl"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
-                file.writelines(_lines(source, key))
+    path = cache_dir / TABLES / f"{digest.hexdigest()[:32]}.jsonl"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not _matches_its_name(path):
+                with replacing(path) as partial, partial.open("wb") as file:
+                    file.writelines(line.encode() for line in _lines(source, key))
+    except OSError as error:
+        raise InputError(f"data.cache_dir: cannot use {cache_dir}: {error.strerror}.") from None
     return str(path)
+
+
+def _matches_its_name(path: Path) -> bool:
+    if not path.exists():
+        return False
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest().startswith(path.stem)
 
 
 def _lines(table: Any, key: str) -> Iterator[str]:
@@ -66,7 +77,7 @@ def records(table: Any, key: str) -> Iterator[Any]:
         return iter(table.astype(object).where(table.notna(), None).to_dict("records"))
     if hasattr(table, "features") and hasattr(table, "__len__"):
         rows = table.with_format(None)
-        return ({column: _named(cell, table.features[column]) for column, cell in row.items()} for row in rows)
+        return ({column: class_names(cell, table.features[column]) for column, cell in row.items()} for row in rows)
     if isinstance(table, list | tuple):
         return iter(table)
     raise InputError(f"{key} is a {type(table).__name__}. Give a path, a DataFrame, a Dataset or a list of dicts.")

@@ -8,11 +8,13 @@ import errno
 import logging
 import multiprocessing
 import os
+import select
 import signal
 import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import Any, NoReturn
 
@@ -28,7 +30,9 @@ LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pi
 def exit_code(work: Callable[[], int | None], rank: int = 0) -> int:
     """Do `work`, and turn its failure into a message: short for known causes, a traceback for bugs."""
     try:
-        return work() or 0
+        code = work() or 0
+        sys.stdout.flush()
+        return code
     except Exit as stop:
         return stop.code
     except LockstepError as error:
@@ -37,13 +41,31 @@ def exit_code(work: Callable[[], int | None], rank: int = 0) -> int:
         if not (rank and error.on_all_ranks):
             say(f"Error on rank {rank}: {error}" if rank else f"Error: {error}")
     except Exception as error:
-        if any(sign in str(error) for sign in LOST_PEER) and "gloo" in str(error):
+        lost_peer = any(sign in str(error) for sign in LOST_PEER) and "gloo" in str(error)
+        if (lost_peer or isinstance(error, BrokenPipeError)) and _output_is_closed():
+            return 128 + signal.SIGPIPE  # quietly, as other programs do in `… | head`
+        if lost_peer:
             say(f"Rank {rank} lost contact with another rank, and stops.")
         elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             say(f"Error on rank {rank}: {error}. Free some space, then repeat the command.")
         else:
             say(f"{traceback.format_exc()}Rank {rank} failed: {type(error).__name__}: {str(error)[:300]}")
     return 1
+
+
+def _output_is_closed() -> bool:
+    """Whether standard output is a pipe whose reader has gone."""
+    poll = select.poll()
+    poll.register(1, select.POLLERR | select.POLLHUP)
+    return bool(poll.poll(0))
+
+
+def flush_output() -> None:
+    """Flush standard output. What cannot be written is dropped, or Python would complain of it again at exit."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def say(message: str) -> None:
@@ -54,8 +76,9 @@ def say(message: str) -> None:
 def leave(code: int) -> NoReturn:
     """End at once: after a fault, an orderly shutdown would wait for ranks and workers that never answer."""
     logging.shutdown()
-    sys.stdout.flush()
-    sys.stderr.flush()
+    flush_output()
+    with suppress(OSError):
+        sys.stderr.flush()
     os._exit(code)
 
 

@@ -1,13 +1,13 @@
 """Build a network: for training, or from the description that a checkpoint holds."""
 
 import copy
-import hashlib
 import logging
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-import torch
 from filelock import FileLock
 from torch import Tensor
 
@@ -15,9 +15,8 @@ from lockstep.errors import InputError
 from lockstep.model.manifest import MANIFEST, WEIGHTS, read_manifest
 from lockstep.model.network import Network
 from lockstep.model.pretrained import Pretrained
-from lockstep.model.saving import save_description, save_weights, start_from
-from lockstep.tasks.base import Survey, Task, kind_of
-from lockstep.tasks.spec import TaskSpec
+from lockstep.model.saving import load_description, save_description, save_weights, start_from
+from lockstep.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
@@ -47,16 +46,25 @@ def describe(network: Network, seed: int) -> dict[str, bytes]:
 
 def network_from(description: Mapping[str, bytes]) -> tuple[Network, int]:
     """The network that `describe` described, with random weights, and its seed."""
-    with tempfile.TemporaryDirectory() as folder:
-        for name, content in description.items():
-            Path(folder, Path(name).name).write_bytes(content)
-        manifest, pretrained, tasks = read_manifest(Path(folder)), Pretrained(folder, weights=False), {}
-        for name, saved in manifest["tasks"].items():
-            spec, survey = TaskSpec(**saved["spec"]), Survey(**saved["survey"])
-            tasks[name] = kind_of(name, spec)(name, spec, survey, pretrained.tokenizer, saved["max_length"])
+    with _unpacked(description) as folder:
+        manifest, (pretrained, tasks) = read_manifest(folder), load_description(folder)
         network = Network(pretrained, tasks)
     pretrained.name = manifest["encoder"]
     return network, manifest["seed"]
+
+
+def manifest_in(description: Mapping[str, bytes]) -> dict[str, Any]:
+    """The content of the `tasks.json` that `network_from` would read."""
+    with _unpacked(description) as folder:
+        return read_manifest(folder)
+
+
+@contextmanager
+def _unpacked(description: Mapping[str, bytes]) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in description.items():
+            Path(folder, Path(name).name).write_bytes(content)
+        yield Path(folder)
 
 
 def save_model(network: Network, weights: Mapping[str, Tensor], folder: Path, seed: int, step: int) -> None:
@@ -67,12 +75,3 @@ def save_model(network: Network, weights: Mapping[str, Tensor], folder: Path, se
             raise InputError(f"{folder} exists and is no saved model. Choose another folder.")
         save_description(network, folder, seed)
         save_weights(weights, folder, {"step": step, "standing": None})
-
-
-def weights_sha256(weights: Mapping[str, Tensor]) -> str:
-    """The SHA-256 of each name and its tensor's bytes, in the order of the names."""
-    digest = hashlib.sha256()
-    for name in sorted(weights):
-        digest.update(name.encode())
-        digest.update(weights[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()

@@ -73,9 +73,9 @@ class CustomHead(Head):
             except TypeError:
                 raise InputError(f"{key}.{name}: only numbers, text, lists and mappings can be saved.") from None
         found = resolve(self.target, {}, f"{key}._target_")
-        # A saved model names its head too, so it must not be able to call just any function.
-        is_factory = inspect.isfunction(found) and set(SIZES) <= set(inspect.signature(found).parameters)
-        if not (is_factory or (inspect.isclass(found) and issubclass(found, nn.Module))):
+        # A saved model names its head too, so it must not be able to call just any function or class.
+        builds = inspect.isfunction(found) or (inspect.isclass(found) and issubclass(found, nn.Module))
+        if not (builds and set(SIZES) <= set(inspect.signature(found).parameters)):
             raise self._error("is neither an nn.Module class nor a function that takes `hidden_size` and `outputs`.")
         return found
 

@@ -11,6 +11,7 @@ from lockstep.files import read_json
 FORMAT = 1
 MANIFEST = "tasks.json"
 WEIGHTS = "model.safetensors"
+TASK_KEYS = {"spec", "labels", "metric", "higher_is_better", "survey", "max_length"}
 
 
 def find_model(path: str | PathLike[str]) -> Path:
@@ -22,13 +23,20 @@ def find_model(path: str | PathLike[str]) -> Path:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    try:
-        manifest = read_json(folder / MANIFEST)
-    except ValueError as error:
-        raise InputError(f"{folder / MANIFEST} is damaged: {error}") from None
-    if manifest.get("format") != FORMAT:
-        raise InputError(f"{folder} has format {manifest.get('format')}, and this Lockstep reads {FORMAT}. Upgrade it.")
+    """The content of `tasks.json` in `folder`."""
+    path = folder / MANIFEST
+    if (found := read_json(path, "format")["format"]) != FORMAT:
+        raise InputError(f"{folder} has format {found}, and this Lockstep reads {FORMAT}. Upgrade it.")
+    manifest = read_json(path, "encoder", "seed", "tasks")
+    if not (isinstance(manifest["tasks"], dict) and all(map(_is_saved_task, manifest["tasks"].values()))):
+        raise InputError(f"{path} is damaged: a task lacks some of its keys.")
     return manifest
+
+
+def _is_saved_task(task: Any) -> bool:
+    if not (isinstance(task, dict) and task.keys() >= TASK_KEYS and isinstance(spec := task["spec"], dict)):
+        return False
+    return "kind" in spec and isinstance(spec.get("head") or {}, dict)
 
 
 def import_paths(manifest: Mapping[str, Any]) -> dict[str, str]:

@@ -12,11 +12,13 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from lockstep.errors import InputError
+from lockstep.files import read_json
 from lockstep.tasks.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 DEFAULT_MAX_LENGTH = 128
+JSON_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 # Families whose first position is the padding id + 1.
 OFFSET_POSITIONS = {"roberta", "xlm-roberta", "camembert", "mpnet"}
 
@@ -31,6 +33,9 @@ class Pretrained:
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if self.config.is_encoder_decoder or len(tokenizer) <= len(set(tokenizer.all_special_ids)):
             raise InputError(f"model.encoder: {name!r} is not a BERT-like encoder with its tokenizer files.")
+        for key in ("_attn_implementation", "_experts_implementation"):
+            if "/" in str(getattr(self.config, key, None)):  # a hub repository, whose code transformers would run
+                setattr(self.config, key, None)
         self.tokenizer = Tokenizer(tokenizer)
         self._stored_tokens = getattr(self.config, "vocab_size", None)
         needed = max(tokenizer.get_vocab().values()) + 1
@@ -52,6 +57,8 @@ class Pretrained:
         try:
             yield
         except Exception as error:  # the hub, the file system and each file format have their own
+            for file in (Path(self.name, name) for name in JSON_FILES if Path(self.name, name).is_file()):
+                read_json(file)  # its message names the file, and transformers' often does not
             reason = str(error).strip().partition("\n")[0][:200]
             if not Path(self.name).is_dir():
                 reason = f"it is no folder, and the hub did not give it ({reason})"
@@ -75,7 +82,8 @@ class Pretrained:
         """A float32 model, and the names of its parameters that are not pretrained."""
         config = self.configured(**changes)
         if not self.weights:
-            model = auto_class.from_config(config, dtype=torch.float32)
+            with self._loading():
+                model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
             return model, {name for name, _ in model.named_parameters()}
         if grows := getattr(config, "vocab_size", None) != self._stored_tokens:
             config.vocab_size = self._stored_tokens
@@ -86,6 +94,7 @@ class Pretrained:
                 dtype=torch.float32,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
+                trust_remote_code=False,
                 use_kernels=False,  # or on a GPU, transformers downloads binaries to replace some layers
             )
         if grows:

@@ -1,8 +1,10 @@
 """The `model/` folder: safetensors, JSON and the tokenizer. It loads with no pickle and no network."""
 
+import hashlib
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from lockstep.errors import InputError, LockstepError
@@ -18,6 +20,7 @@ from lockstep.files import replacing, write_json
 from lockstep.model.manifest import FORMAT, MANIFEST, WEIGHTS, find_model, import_paths, read_manifest
 from lockstep.model.network import Network
 from lockstep.model.pretrained import Pretrained
+from lockstep.schema import validated
 from lockstep.tasks.base import Survey, Task, kind_of
 from lockstep.tasks.calibration import Calibration
 from lockstep.tasks.spec import TaskSpec
@@ -46,9 +49,10 @@ def save_description(network: Network, folder: Path, seed: int) -> None:
 
 def save_weights(weights: Mapping[str, Tensor], folder: Path, facts: Mapping[str, Any]) -> None:
     """Write `weights` to `folder`. `facts` (the step and its score) go in the same file, so the two always agree."""
+    metadata = {"format": "pt", "lockstep": json.dumps(facts), "sha256": weights_sha256(weights)}
     with replacing(folder / WEIGHTS) as partial:
         try:
-            save_file(dict(weights), partial, {"format": "pt", "lockstep": json.dumps(facts)})
+            save_file(dict(weights), partial, metadata)
         except SafetensorError as error:
             raise LockstepError(f"Cannot write {folder / WEIGHTS}: {error}") from None
         partial.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private
@@ -58,8 +62,37 @@ def saved_facts(folder: Path) -> dict[str, Any] | None:
     """The `facts` that `save_weights` wrote to `folder`, or None if it holds no weights."""
     if not (folder / WEIGHTS).exists():
         return None
-    with safe_open(folder / WEIGHTS, "pt") as file:
-        return json.loads(file.metadata()["lockstep"])
+    with _opened(folder) as file:
+        return json.loads((file.metadata() or {}).get("lockstep", '{"step": null, "standing": null}'))
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    """The weights in `folder`, checked against their checksum. Those of release 1 have none."""
+    with _opened(folder) as file:
+        weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        if (checksum := (file.metadata() or {}).get("sha256")) and checksum != weights_sha256(weights):
+            raise ValueError("its weights do not match their checksum")
+    return weights
+
+
+@contextmanager
+def _opened(folder: Path) -> Iterator[Any]:
+    try:
+        with safe_open(folder / WEIGHTS, "pt") as file:
+            yield file
+    except (SafetensorError, ValueError) as error:
+        raise InputError(f"{folder / WEIGHTS} is damaged: {error}. Restore it from a copy.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {folder / WEIGHTS}: {error.strerror or error}.") from None
+
+
+def weights_sha256(weights: Mapping[str, Tensor]) -> str:
+    """The SHA-256 of each name and its tensor's bytes, in the order of the names."""
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(name.encode())
+        digest.update(weights[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def weights_digest(module: torch.nn.Module) -> str:
@@ -68,13 +101,6 @@ def weights_digest(module: torch.nn.Module) -> str:
     for parameter in module.parameters():
         checksum = zlib.crc32(parameter.detach().contiguous().numpy().data, checksum)
     return f"{checksum:08x}"
-
-
-def _weights(folder: Path) -> dict[str, Tensor]:
-    try:
-        return load_file(folder / WEIGHTS)
-    except SafetensorError as error:
-        raise InputError(f"{folder / WEIGHTS} is damaged: {error}") from None
 
 
 def _check_custom_head(network: Network, name: str, weights: Mapping[str, Tensor], folder: Path) -> None:
@@ -91,19 +117,17 @@ def _check_custom_head(network: Network, name: str, weights: Mapping[str, Tensor
         )
 
 
-def load_description(folder: Path, source: Path, trust_code: bool = False) -> tuple[Pretrained, dict[str, Task]]:
-    """Read what `save_description` wrote to `folder`: the encoder without its weights, and the tasks.
+def load_description(folder: Path) -> tuple[Pretrained, dict[str, Task]]:
+    """The encoder without its weights, and the tasks, as `save_description` wrote them to `folder`.
 
-    Args:
-        folder: Holds the files.
-        source: The folder or checkpoint that the user gave, from which no code is imported.
-        trust_code: Import such code all the same.
+    It imports the tasks' kinds, so the caller first passes them to `trust.check_imports`.
     """
-    manifest = read_manifest(folder)
-    check_imports(import_paths(manifest), source, trust_code)
     pretrained, tasks = Pretrained(str(folder), weights=False), {}
-    for name, saved in manifest["tasks"].items():
-        spec, survey = TaskSpec(**saved["spec"]), Survey(**saved["survey"])
+    for name, saved in read_manifest(folder)["tasks"].items():
+        try:
+            spec, survey = validated(TaskSpec, saved["spec"], f"tasks.{name}."), Survey(**saved["survey"])
+        except (InputError, TypeError) as error:
+            raise InputError(f"{folder / MANIFEST} is damaged, or from a later Lockstep: {error}") from None
         tasks[name] = kind_of(name, spec)(name, spec, survey, pretrained.tokenizer, saved["max_length"])
         tasks[name].calibration = Calibration(**saved.get("calibration") or {})
     return pretrained, tasks
@@ -115,12 +139,16 @@ def load_network(path: str | PathLike[str], trust_code: bool = False) -> Network
     With `trust_code`, its kinds and heads may be modules inside that folder.
     """
     folder = find_model(path)
-    pretrained, tasks = load_description(folder, Path(path), trust_code)
-    weights = _weights(folder)
+    check_imports(import_paths(read_manifest(folder)), Path(path), trust_code)
+    pretrained, tasks = load_description(folder)
+    weights = read_weights(folder)
     with torch.random.fork_rng(devices=[]):
         network = Network(pretrained, tasks).to(next(iter(weights.values())).dtype)
     for name in tasks:
         _check_custom_head(network, name, weights, folder)
+    for name, parameter in network.named_parameters():
+        if name not in weights or weights[name].shape != parameter.shape:
+            raise InputError(f"{folder} is damaged: its weight {name} does not fit {MANIFEST} and config.json.")
     network.load_weights(weights)
     return network.eval()
 
@@ -132,7 +160,7 @@ def start_from(network: Network, folder: Path) -> list[str]:
     Alike means the same name, kind, labels and `head` key. Other default heads borrow what lies below a saved
     default head's output layer, such as a pooler. Returns the tasks whose heads were taken whole.
     """
-    weights, saved = _weights(folder), read_manifest(folder)["tasks"]
+    weights, saved = read_weights(folder), read_manifest(folder)["tasks"]
     for name, parameter in network.encoder.named_parameters():
         parameter.copy_(weights[f"encoder.{name}"])
     default_heads = [name for name in saved if saved[name]["spec"].get("head") is None]

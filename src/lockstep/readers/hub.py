@@ -95,15 +95,15 @@ def _batches(source: HubSet, where: str, version: str) -> Iterator[dict[str, lis
         with _quietly(where):
             if (batch := next(batches, None)) is None:
                 return
-            named = {name: [_named(cell, features.get(name)) for cell in cells] for name, cells in batch.items()}
+            named = {name: [class_names(cell, features.get(name)) for cell in cells] for name, cells in batch.items()}
         yield named
 
 
-def _named(cell: Any, feature: Any) -> Any:
-    """A class label's name in place of its number."""
+def class_names(cell: Any, feature: Any) -> Any:
+    """`cell` with each class label's name in place of its number. `feature` is its column's type in `datasets`."""
     if isinstance(cell, list):
         inner = getattr(feature, "feature", None)
-        return [_named(item, inner) for item in cell]
+        return [class_names(item, inner) for item in cell]
     if isinstance(cell, int) and hasattr(feature, "names"):
         return None if cell < 0 else feature.names[cell]
     return cell
