@@ -16,8 +16,8 @@ lint: .venv/.dev
 	$(BIN)/mypy src
 	PYTHONPATH=src $(BIN)/lint-imports
 
-extras: .venv/.core  # DeepSpeed, Weights & Biases, Hydra's plugins, and what the notebooks need
-	$(PIP) --editable '.[deepspeed,wandb,submitit,optuna,notebooks]'
+extras: .venv/.core  # DeepSpeed, Weights & Biases, Hydra's plugins, ONNX, the server, and what the notebooks need
+	$(PIP) --editable '.[deepspeed,wandb,submitit,optuna,onnx,serve,notebooks]'
 
 .venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -41,7 +41,7 @@ def test_training_micro_batches_fit_the_budget_and_hold_every_token_and_target_o
 
 def test_scoring_and_prediction_fit_the_budget_and_give_the_same_logits(job):
     network, sizes = job.network.double().eval(), []
-    hook = network.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[1].ids)))
+    hook = network.encoder.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0].ids)))
     feeds = {name: job.splits["val"][name] for name in ("places", "where")}
     for batch, logits in infer(network, Loading(7).in_order(feeds), max_tokens=BUDGET):
         assert max(sizes) <= BUDGET

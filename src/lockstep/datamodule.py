@@ -12,9 +12,9 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lockstep.data.cache import Cache
 from lockstep.data.feeds import StreamFeed, TaskFeed
 from lockstep.data.loading import EvaluationLoader, Loading, TrainingLoader
-from lockstep.data.prepare import Preparer, source_for
-from lockstep.data.selection import Selection
+from lockstep.data.prepare import Preparer
 from lockstep.data.tables import as_file, with_files
+from lockstep.data.unlabelled import unlabelled_feed
 from lockstep.defaults import DEFAULT_PIECES, MICRO_BATCH_TOKENS
 from lockstep.errors import InputError, suggest
 from lockstep.mixing import Plan, Policy
@@ -181,9 +181,7 @@ class MultiTaskDataModule(LightningDataModule):
         if name not in self.tasks:
             raise InputError(f"predict: there is no task {name!r}. {suggest(name, self.tasks)}")
         task, path = self.tasks[name], as_file(source, f"predict.{name}", self._preparer.cache.folder)
-        fields = tuple(task.input_fields(task.spec))
-        rows = Selection(source_for(task.spec, path, self._preparer.root), fields, unlabelled=True)
-        return StreamFeed(task, rows, rows.survey(type(task)))
+        return unlabelled_feed(task, path, self._preparer.root)
 
     def _check_pieces(self) -> None:
         """A smaller micro-batch would cut a piece, and so change the order of its sums."""

@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
 from lockstep.errors import InputError, suggest
@@ -21,3 +22,9 @@ def import_path(thing: Any) -> str:
     """The name that `resolve` takes for a class or a function. A name stays as it is."""
     named = thing if hasattr(thing, "__qualname__") else type(thing)
     return thing if isinstance(thing, str) else f"{named.__module__}.{named.__qualname__}"
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """Say how to install the optional part `extra`, if any of its `modules` is missing."""
+    if missing := [module for module in modules if not find_spec(module)]:
+        raise InputError(f"This needs {', '.join(missing)}. Install the extra: pip install 'lockstep-mtl[{extra}]'")

@@ -14,7 +14,8 @@ COMMANDS = {
     "train": "train a mix of tasks, score it and save a model",
     "evaluate": "score a saved model",
     "predict": "label a file or a typed text",
-    "export": "write one plain transformers model per task",
+    "export": "write plain transformers models, or one ONNX graph",
+    "serve": "answer HTTP requests with a saved model",
     "doctor": "check the data and the layout before a long run",
     "compare": "find out whether mixing helps or hurts each task",
 }

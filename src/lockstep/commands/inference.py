@@ -1,57 +1,74 @@
 """One rank's part of `evaluate` and `predict`."""
 
-import json
 import logging
 import sys
+from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import torch
 
 from lockstep.commands.evaluate import EvaluateSettings
-from lockstep.commands.predict import READING, PredictSettings
+from lockstep.commands.predict import PredictSettings
 from lockstep.commands.saved import SavedSettings, check_output
 from lockstep.data.cache import Cache
-from lockstep.data.feeds import StreamFeed
 from lockstep.data.loading import Loading
-from lockstep.data.prepare import Preparer, source_for
-from lockstep.data.selection import Selection
+from lockstep.data.prepare import Preparer
+from lockstep.data.unlabelled import FORMAT_KEYS
 from lockstep.distributed.exact import reproducible_kernels
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.stall_timer import StallTimer
 from lockstep.errors import InputError
-from lockstep.files import replacing, write_json
-from lockstep.model.inference import infer
+from lockstep.files import write_json
+from lockstep.mixing.workers import map_in_workers
+from lockstep.model.inference import AnyNetwork, open_network
+from lockstep.model.manifest import read_manifest
 from lockstep.model.network import Network
-from lockstep.model.saving import load_network, saved_facts
+from lockstep.model.saving import saved_facts
 from lockstep.report.findings import examine
 from lockstep.report.terminal import show_scores
-from lockstep.serving.predictor import predict_inputs
+from lockstep.serving.answering import RESULT_KEYS, Encoded, answer, check_top_k, encode
+from lockstep.serving.file_input import FileInput, Line
+from lockstep.serving.inputs import check_keep, queries_of
+from lockstep.serving.progress import progress_bar
+from lockstep.serving.writers import Record, output_format, write_results
+from lockstep.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
-LOCATING = ("train", "val", "test", "text", "label", "batch_size", "streaming")
+LOCATING = ("train", "val", "test", "text", "label", "group", "batch_size", "streaming")
 
 
-def _network(settings: SavedSettings, layout: Layout) -> Network:
-    """The saved network, with its tasks reading from wherever the settings now say."""
-    network = load_network(settings.model_dir, settings.trust_code)
+def adopt_specs(network: AnyNetwork, settings: SavedSettings) -> None:
+    """Make the network's tasks read from wherever the settings now say."""
     for name, spec in settings.tasks.items():
         if name not in network.tasks:
             raise InputError(f"tasks.{name}: the saved model has no such task.")
         task = network.tasks[name]
         for key, value in spec:
-            if key not in LOCATING + READING and value != getattr(task.spec, key):
+            if key not in LOCATING + FORMAT_KEYS and value != getattr(task.spec, key):
                 raise InputError(f"tasks.{name}.{key} was fixed by training, and cannot be changed here.")
         if len(spec.text_columns) != len(task.spec.text_columns) and task.head == "sequence":
             raise InputError(f"tasks.{name}.text: the task was trained on {len(task.spec.text_columns)} column(s).")
         task.spec = spec
-    network.to(layout.device, torch.float64 if settings.trainer.precision == "64-true" else None)
-    if settings.model.packed:
-        network.encoder.pack(settings.model.attention)
+
+
+def saved_network(settings: SavedSettings, layout: Layout) -> AnyNetwork:
+    """The saved network, as the settings ask for it, on this rank's device."""
+    network, trainer = open_network(settings.model_dir, settings.trust_code), settings.trainer
+    adopt_specs(network, settings)
+    if isinstance(network, Network):
+        network.to(layout.device, torch.float64 if trainer.precision == "64-true" else None)
+        if settings.model.packed:
+            network.encoder.pack(settings.model.attention)
+    elif trainer.precision != "32-true" or trainer.accelerator in ("gpu", "cuda"):
+        key = "accelerator" if trainer.precision == "32-true" else "precision"
+        raise InputError(f"trainer.{key}: an ONNX export runs on the CPU, in the precision that it was exported in.")
     return network
 
 
@@ -69,7 +86,7 @@ def _running(settings: SavedSettings, layout: Layout) -> Iterator[tuple[Loading,
 
 def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
     ranks = Ranks(layout.rank, layout.world_size)
-    network = ranks.on_every_rank(lambda: _network(settings, layout))
+    network = ranks.on_every_rank(lambda: saved_network(settings, layout))
 
     def read() -> Any:
         preparer = Preparer(settings.data.root, Cache(settings.data.cache_dir), settings.seed)
@@ -84,65 +101,75 @@ def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
     splits = ranks.rank_zero_first(read)
     with _running(settings, layout) as (loading, timer):
         scores, _ = examine(network, splits, loading, settings.trainer.precision, ranks, timer.beat)
-    metrics = {"step": (saved_facts(settings.model_dir) or {})["step"], **scores}
+    facts = saved_facts(settings.model_dir) or read_manifest(settings.model_dir)["onnx"]
+    metrics = {"step": facts["step"], **scores}
     show_scores(metrics)
     if output := settings.output:
         ranks.on_rank_zero(lambda: write_json(output, metrics))
 
 
 def predict(settings: PredictSettings, layout: Layout) -> None:
-    ranks = Ranks(layout.rank, layout.world_size)
+    ranks, several_tasks = Ranks(layout.rank, layout.world_size), settings.name is None
+    output_format(settings.output)
+    check_keep(settings.keep, ("line", "tasks") if several_tasks else ("line", *RESULT_KEYS))
     if settings.text is not None:
         settings = settings.in_full_precision()
-    network = ranks.on_every_rank(lambda: _network(settings, layout))
-    name = str(settings.name)
+    network = ranks.on_every_rank(lambda: saved_network(settings, layout))
+    tasks = {name: network.tasks[name] for name in ([settings.name] if settings.name else sorted(settings.tasks))}
     if settings.text is None:
-        results = _file_results(
-            network, ranks.rank_zero_first(lambda: _input_feed(network, settings)), settings, layout
-        )
+        lines = ranks.rank_zero_first(lambda: _file_input(tasks, settings))
+        results = _file_results(network, lines, settings, layout)
     else:
         typed = settings.text if settings.pair is None else (settings.text, settings.pair)
-        results = iter(ranks.on_rank_zero(lambda: predict_inputs(network, name, [typed])))
-    with ExitStack() as stack:
-        stream: TextIO = sys.stdout
-        if settings.output and ranks.rank == 0:
-            stream = stack.enter_context(stack.enter_context(replacing(settings.output)).open("w", encoding="utf-8"))
-        for result in results:
-            if ranks.rank == 0:
-                stream.write(json.dumps(result, default=lambda array: array.tolist()) + "\n")
+        queries = queries_of(tasks, [typed], every_task=not several_tasks)
+        check_top_k(settings.top_k, map(tasks.__getitem__, queries[0]))
+        results = (({}, result) for result in answer(network, encode(tasks, queries), settings.top_k))
+    if ranks.rank == 0:
+        write_results(results, settings.output, several_tasks)
+    else:
+        deque(results, maxlen=0)  # does this rank's share of the work
     if settings.output:
         log.info(f"The predictions are in {settings.output}")
 
 
-def _input_feed(network: Network, settings: PredictSettings) -> StreamFeed:
-    """The input is read as a stream, so it may be of any size and leaves nothing in the cache."""
-    task = network.tasks[str(settings.name)]
-    # The training file's format says nothing about this one, unless they are files of one type.
-    alike = isinstance(task.spec.train, str) and Path(task.spec.train).suffix == Path(str(settings.input)).suffix
-    spec = task.spec.model_copy(update={key: None for key in READING if not alike and key not in settings.reader_keys})
-    if spec.encoding and "encoding" not in settings.reader_keys:
-        log.warning(
-            f"reading the input as {spec.encoding}, as in training. To change that, set tasks.{task.name}.encoding."
-        )
+def _file_input(tasks: dict[str, Task], settings: PredictSettings) -> FileInput:
     roots = [Path.cwd(), settings.data.root]  # a typed path is first looked for where it was typed
     root = next((root for root in roots if (root / str(settings.input)).exists()), roots[0])
-    rows = Selection(source_for(spec, settings.input, root), tuple(task.input_fields(spec)), unlabelled=True)
-    check_output(settings.output, rows.source.files)
-    return StreamFeed(task, rows, rows.survey(type(task)))
+    lines = FileInput(tasks, str(settings.input), root, settings.typed_keys, settings.keep)
+    check_output(settings.output, lines.files)
+    check_top_k(settings.top_k, lines.tasks.values())
+    return lines
 
 
 def _file_results(
-    network: Network, feed: StreamFeed, settings: PredictSettings, layout: Layout
-) -> Iterator[dict[str, Any]]:
-    """On rank 0, every row's result in order. The other ranks work and yield nothing."""
-    ranks, mine = Ranks(layout.rank, layout.world_size), {}
-    with _running(settings, layout) as (loading, timer):
-        batches = loading.in_order({feed.task.name: feed})
-        for batch, logits in infer(network, batches, settings.trainer.precision, loading.micro_batch_tokens):
-            timer.beat(f"predicting, task {batch.task!r}")
-            decoded = zip(batch.ids, feed.task.decode(logits, batch.data), batch.data.examples, strict=False)
-            mine |= {row: result | {"line": example.line} for row, result, example in decoded}
-            if batch.last:
-                everyone, mine = {row: result for part in ranks.gather(mine) for row, result in part.items()}, {}
-                timer.beat("writing predictions", slow=True)  # whatever reads the output may be slow
-                yield from (everyone[row] for row in sorted(everyone))
+    network: AnyNetwork, lines: FileInput, settings: PredictSettings, layout: Layout
+) -> Iterator[tuple[Record, Record]]:
+    """On rank 0, every input's cells and results in order. The other ranks work and yield nothing.
+
+    The ranks take whole batches in turn, so a batch holds the same inputs on any number of ranks.
+    """
+    ranks, precision = Ranks(layout.rank, layout.world_size), settings.trainer.precision
+    size = min(task.spec.batch_size or settings.data.batch_size for task in lines.tasks.values())
+    # Results that are printed to the terminal show the progress themselves.
+    printing = settings.output is None and sys.stdout.isatty()
+    wants_bar = settings.trainer.enable_progress_bar and ranks.rank == 0 and not printing
+    with _running(settings, layout) as (loading, timer), progress_bar(len(lines), wants_bar) as advance:
+        limits = (None if loading.exact else loading.micro_batch_size, loading.micro_batch_tokens)
+        batches = _own_batches(iter(lines), size, ranks)
+        for cells, inputs in map_in_workers(partial(_encode, lines.tasks), batches, num_workers=loading.num_workers):
+            timer.beat(f"predicting, tasks {', '.join(lines.tasks)}")
+            mine = list(zip(cells, answer(network, inputs, settings.top_k, *limits, precision), strict=True))
+            everyone = [result for part in ranks.gather(mine) for result in part]
+            timer.beat("writing predictions", slow=True)  # whatever reads the output may be slow
+            yield from everyone
+            advance(len(everyone))
+
+
+def _own_batches(lines: Iterator[Line], size: int, ranks: Ranks) -> Iterator[list[Line]]:
+    """This rank's batch of each round. In the last round it may be empty."""
+    while taken := list(islice(lines, size * ranks.world_size)):
+        yield taken[ranks.rank * size :][:size]
+
+
+def _encode(tasks: dict[str, Task], lines: list[Line]) -> tuple[list[Record], list[Encoded]]:
+    return [{"line": line.number} | line.kept for line in lines], encode(tasks, [line.query for line in lines])

@@ -19,7 +19,7 @@ class SavedSettings(Settings):
     @property
     def model_dir(self) -> Path:
         assert self.run_dir
-        return find_model(self.run_dir)
+        return find_model(self.run_dir, onnx=True)
 
 
 S = TypeVar("S", bound=SavedSettings)
@@ -29,7 +29,7 @@ def saved_settings(arguments: Arguments, schema: type[S]) -> S:
     """The model's tasks and seed and the run's data settings, under whatever was typed. The layout is new."""
     if not (run_dir := arguments.value("run_dir")):
         raise InputError("run_dir is missing: give a run's folder, or its model/ folder.")
-    folder = find_model(run_dir)
+    folder = find_model(run_dir, onnx=True)
     settings = settings_from(arguments, schema, recorded_settings(folder))
     check_imports(import_paths(read_manifest(folder)), Path(run_dir), settings.trust_code)
     # ZeRO shards an optimizer, and there is none here.

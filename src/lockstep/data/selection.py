@@ -74,7 +74,7 @@ class Selection:
         found, squares, total = Survey(self.fingerprint), 0.0, 0.0
         for row in islice(self._rows(), limit):
             label = row.values[-1]
-            if label is None:
+            if label is None and not self.unlabelled:
                 found.skipped += 1
                 continue
             found.rows += 1

@@ -11,11 +11,21 @@ from lockstep.files import read_json
 FORMAT = 1
 MANIFEST = "tasks.json"
 WEIGHTS = "model.safetensors"
+GRAPH = "model.onnx"
 TASK_KEYS = {"spec", "labels", "metric", "higher_is_better", "survey", "max_length"}
 
 
-def find_model(path: str | PathLike[str]) -> Path:
-    """`path` is a run folder or a `model/` folder."""
+def is_onnx(folder: Path) -> bool:
+    """Whether `export format=onnx` wrote `folder`."""
+    return (folder / MANIFEST).is_file() and (folder / GRAPH).is_file() and not (folder / WEIGHTS).exists()
+
+
+def find_model(path: str | PathLike[str], onnx: bool = False) -> Path:
+    """`path` is a run folder or a `model/` folder. With `onnx`, it may also be an ONNX export."""
+    if is_onnx(folder := Path(path).expanduser()):
+        if not onnx:
+            raise InputError(f"{path} is an ONNX export, which can only predict. Give the run that it came from.")
+        return folder
     for folder in (Path(path).expanduser() / "model", Path(path).expanduser()):
         if (folder / MANIFEST).is_file() and (folder / WEIGHTS).is_file():
             return folder

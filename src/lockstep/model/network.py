@@ -1,6 +1,6 @@
 """One encoder and a head per task."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -28,6 +28,10 @@ class Network(nn.Module):
             self.heads[f"for_{name}"] = head_class(task, self.encoder, seed)
         self.train()  # `from_pretrained` leaves dropout off
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
     def head(self, task: str) -> Head:
         """The head of the task with this name."""
         head = self.heads[f"for_{task}"]
@@ -45,8 +49,12 @@ class Network(nn.Module):
             batches: A batch per task, all on one device. They must hold the same tokens; their picks and targets may
                 differ. The first batch's examples key the encoder's dropout, and each task's own key its head's.
         """
-        (name, first), *others = batches.items()
-        reads = [self.head(task).reads(batch) for task, batch in batches.items()]
+        return dict(zip(batches, self.forward_each(list(batches.items())), strict=True))
+
+    def forward_each(self, batches: Sequence[tuple[str, Batch]]) -> list[Tensor]:
+        """As `forward_all`, for (task, batch) pairs, so that one task may read the tokens in several ways."""
+        (name, first), *others = batches
+        reads = [self.head(task).reads(batch) for task, batch in batches]
         for other, batch in others:
             if not first.same_tokens(batch):
                 raise ValueError(f"The tasks {name!r} and {other!r} read different tokens and cannot share a pass.")
@@ -56,8 +64,8 @@ class Network(nn.Module):
             states = [shared.index_select(0, first.tensor(np.searchsorted(wanted, places))) for places in reads]
         else:
             states = [self.encoder(first, reads[0])]
-        logits = {task: self.head(task)(hidden, batches[task]) for task, hidden in zip(batches, states, strict=True)}
-        return {task: each.to(torch.promote_types(each.dtype, torch.float32)) for task, each in logits.items()}
+        logits = [self.head(task)(hidden, batch) for (task, batch), hidden in zip(batches, states, strict=True)]
+        return [each.to(torch.promote_types(each.dtype, torch.float32)) for each in logits]
 
     def new_parameters(self) -> list[nn.Parameter]:
         """The heads' parameters that are not pretrained."""

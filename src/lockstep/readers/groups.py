@@ -23,7 +23,7 @@ def grouped(read: CellReader, fields: Sequence[Field], file: str, group: str | i
     at its empty rows. A file to predict on need not have the `group` column.
     """
     by_id = [*fields, Field("group", Shape.GROUP, group)]
-    if group is not None and not is_lone_input(fields):
+    if group is not None and not is_lone_input([field for field in fields if field.shape is not Shape.CELL]):
         return _sentences(_by_id(read(by_id), file), fields, file)
     rows = read(fields)
     head = list(islice(rows, SAMPLE_ROWS))

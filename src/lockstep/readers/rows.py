@@ -18,6 +18,7 @@ class Shape(Enum):
     WORDS = auto()  # list[str]
     TAGS = auto()  # list[str], one per word; None when empty
     ANSWERS = auto()  # list[tuple[text, start]]; [] when unanswerable, None when not given
+    CELL = auto()  # whatever the file holds, to be copied to the output; None for NaN
     GROUP = auto()  # the id that adjacent rows of one example share; it is not among a row's values
 
 

@@ -21,6 +21,7 @@ _CONVERTERS: dict[Shape, Callable[[Any], Any]] = {
     Shape.NUMBER: as_number,
     Shape.WORDS: as_words,
     Shape.ANSWERS: as_answers,
+    Shape.CELL: lambda cell: None if cell != cell else cell,
 }
 
 

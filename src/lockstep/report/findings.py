@@ -12,8 +12,7 @@ from lockstep.data.loading import Feeds, Loading
 from lockstep.data.prepare import Splits
 from lockstep.distributed.ranks import Ranks
 from lockstep.mixing import MicroBatch
-from lockstep.model.inference import infer
-from lockstep.model.network import Network
+from lockstep.model.inference import AnyNetwork, infer
 from lockstep.model.scoreboard import Scoreboard
 from lockstep.model.selection import Scores, task_of
 from lockstep.readers.rows import Tags
@@ -133,7 +132,7 @@ def _confidence(task: Task, logits: Tensor, truth: Any, decoded: dict[str, Any])
 
 
 def examine(
-    network: Network, splits: Splits, loading: Loading, precision: str, ranks: Ranks, beat: Callable[[str], None]
+    network: AnyNetwork, splits: Splits, loading: Loading, precision: str, ranks: Ranks, beat: Callable[[str], None]
 ) -> tuple[dict[str, Scores], Mapping[str, Findings]]:
     """The scores of each split, and on rank 0 the findings of each validation set. `beat` hears of each batch.
 

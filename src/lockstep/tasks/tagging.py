@@ -19,6 +19,7 @@ from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.tag_paths import allowed_moves, best_path
 from lockstep.tasks.tag_schemes import entities, mark_entities, may_follow, may_precede, role_and_type
 from lockstep.tasks.tag_scores import TagAccuracy, TagF1
+from lockstep.tasks.tag_spans import described, entity_ranges, joined_by_spaces, split_off_punctuation
 
 UNSEEN = -100  # a tag that training never had: no loss, and scored as missed
 OPENS_INSIDE = "opens an entity with I-"
@@ -88,6 +89,25 @@ class Tagging(Task):
     def words_of(self, text: str) -> Words:
         """Cut a text into words with their character offsets, as the training data was cut."""
         return split_words(text) if self.raw_text else split_at_spaces(text)
+
+    def entity_words(self, words: list[str]) -> Words:
+        """The words from which the entities of an input are read. Raw text is cut at punctuation too."""
+        if not isinstance(words, Words):
+            return joined_by_spaces(words)
+        return split_words(words.text) if self.raw_text else split_off_punctuation(words.text)
+
+    def entities_in(self, words: Words, decoded: dict[str, Any]) -> list[dict[str, Any]] | None:
+        """The entities with their character offsets, from what `decode` gave for `words`.
+
+        Where tags are classes of words, such as parts of speech, each word is one. It is None if a subclass's
+        `decode` gives no tag and score for each word.
+        """
+        tags, scores = decoded.get("prediction"), decoded.get("score")
+        if not (isinstance(tags, list) and isinstance(scores, list) and len(tags) == len(scores) == len(words)):
+            return None
+        if not self.entities:
+            return described(words, [(tag, at, at) for at, tag in enumerate(tags)], scores)
+        return described(words, entity_ranges(words, tags, trim=not self.raw_text), scores)
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         sentences = [

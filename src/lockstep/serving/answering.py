@@ -1,0 +1,136 @@
+"""From rows to results. For each input, the tasks that read the same tokens share one pass of the encoder."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lockstep.data.budget import fitting
+from lockstep.defaults import MICRO_BATCH_TOKENS
+from lockstep.errors import InputError
+from lockstep.model.inference import AnyNetwork, infer_together
+from lockstep.readers.rows import Row, Words
+from lockstep.schema import checked_count
+from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.tagging import Tagging
+
+Result = dict[str, Any]
+Query = dict[str, Row]  # one input, as the unlabelled row of each task that is to answer it
+
+# What a shipped kind's result may hold. A kept column cannot have one of these names.
+RESULT_KEYS = ("prediction", "score", "scores", "offsets", "entities", "truncated")
+
+
+class Reading(NamedTuple):
+    """One way in which a task reads an input.
+
+    A tagging task that learnt from tokenised text reads raw text twice: cut at white space for its `prediction`, and
+    cut at punctuation too for its `entities`. Both readings are mostly the same tokens, and then share a pass.
+    """
+
+    task: str
+    for_entities: bool = False
+
+
+class Encoded(NamedTuple):
+    """One input, tokenised."""
+
+    examples: dict[Reading, Example]
+    entity_words: dict[str, Words]  # by tagging task
+
+
+def check_top_k(top_k: int | None, tasks: Iterable[Task]) -> None:
+    """Refuse a `top_k` that would do nothing for any of `tasks`."""
+    ranks_labels = {task.name: type(task).probabilities is not Task.probabilities for task in tasks}
+    if checked_count("top_k", top_k) and ranks_labels and not any(ranks_labels.values()):
+        raise InputError(
+            f"top_k needs a probability per label, as classification has. There is none for {', '.join(ranks_labels)}."
+        )
+
+
+def encode(tasks: Mapping[str, Task], queries: Sequence[Query]) -> list[Encoded]:
+    """Tokenise each query for each of its tasks."""
+    encoded = [Encoded({}, {}) for _ in queries]
+    rows: dict[Reading, list[tuple[Encoded, Row]]] = defaultdict(list)
+    for each, query in zip(encoded, queries, strict=True):
+        for name, row in query.items():
+            rows[Reading(name)].append((each, row))
+            if isinstance(task := tasks[name], Tagging):
+                each.entity_words[name] = words = task.entity_words(row.values[0])
+                if isinstance(row.values[0], Words) and not task.raw_text:
+                    rows[Reading(name, True)].append((each, row._replace(values=(list(words), *row.values[1:]))))
+    for reading, pairs in sorted(rows.items()):
+        examples = tasks[reading.task].encode([row for _, row in pairs])
+        for (each, row), example in zip(pairs, examples, strict=True):
+            example.file, example.line = row.file, row.line
+            each.examples[reading] = example
+    return encoded
+
+
+def answer(
+    network: AnyNetwork,
+    inputs: Sequence[Encoded],
+    top_k: int | None = None,
+    batch_size: int | None = None,
+    max_tokens: int | None = MICRO_BATCH_TOKENS,
+    precision: str = "32-true",
+) -> list[dict[str, Result]]:
+    """For each input, each of its tasks' results.
+
+    Args:
+        network: In evaluation mode, on its device.
+        inputs: What `encode` gave.
+        top_k: How many of the likeliest labels to list under `scores`.
+        batch_size: The most inputs in one pass.
+        max_tokens: The most tokens in one pass.
+        precision: As for `infer`.
+    """
+    results: list[dict[Reading, Result]] = [{} for _ in inputs]
+    for readings, numbers in _by_shared_tokens(inputs).items():
+        firsts = [(number, inputs[number].examples[readings[0]]) for number in numbers]
+        firsts.sort(key=lambda pair: len(pair[1].ids))  # inputs of similar length need less padding
+        for part, first in fitting(firsts, max_tokens, batch_size):
+            others = (Batch([inputs[number].examples[reading] for number in part]) for reading in readings[1:])
+            batches = [(reading.task, batch) for reading, batch in zip(readings, [first, *others], strict=True)]
+            all_logits = infer_together(network, batches, precision, max_tokens)
+            for reading, (name, batch), logits in zip(readings, batches, all_logits, strict=True):
+                for number, result in zip(part, _decode(network.tasks[name], logits, batch, top_k), strict=True):
+                    results[number][reading] = result
+    return [_by_task(network.tasks, each, found) for each, found in zip(inputs, results, strict=True)]
+
+
+def _by_shared_tokens(inputs: Sequence[Encoded]) -> dict[tuple[Reading, ...], list[int]]:
+    """Each set of readings that have the same tokens for some inputs, and the numbers of those inputs."""
+    groups = defaultdict(list)
+    for number, each in enumerate(inputs):
+        by_tokens = defaultdict(list)
+        for reading, example in each.examples.items():
+            tokens = (np.asarray(part, np.int64).tobytes() for part in (example.lengths, example.ids, example.types))
+            by_tokens[tuple(tokens)].append(reading)
+        for readings in by_tokens.values():
+            groups[tuple(readings)].append(number)
+    return groups
+
+
+def _decode(task: Task, logits: Any, batch: Batch, top_k: int | None) -> list[Result]:
+    results = [
+        {**result, "truncated": True} if example.truncated else dict(result)
+        for result, example in zip(task.decode(logits, batch), batch.examples, strict=True)
+    ]
+    if top_k and (probabilities := task.probabilities(logits)) is not None:
+        scores, labels = (part[:, :top_k].tolist() for part in probabilities.sort(descending=True, stable=True))
+        for result, row_labels, row_scores in zip(results, labels, scores, strict=True):
+            result["scores"] = {task.labels[label]: score for label, score in zip(row_labels, row_scores, strict=True)}
+    return results
+
+
+def _by_task(tasks: Mapping[str, Task], encoded: Encoded, results: dict[Reading, Result]) -> dict[str, Result]:
+    by_task = {reading.task: results[reading] for reading in encoded.examples if not reading.for_entities}
+    for name, result in by_task.items():
+        if isinstance(task := tasks[name], Tagging):
+            entities = task.entities_in(encoded.entity_words[name], results.get(Reading(name, True), result))
+            if entities is not None:
+                result.setdefault("entities", entities)
+    return by_task
