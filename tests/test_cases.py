@@ -300,7 +300,7 @@ def test_the_overview_shows_an_example_of_each_task_and_its_doubts(lockstep, tmp
     file = corpus.write_rows(tmp_path / "a.jsonl", rows)
     job = lockstep.job(f"tasks.flow.train={file}", "tasks.flow.val=null")
     with caplog.at_level("INFO"):
-        show_overview(job.splits, job.plan)
+        show_overview(job.splits, job.plan, job.data.training_feeds)
     assert "Example of flow (a.jsonl, line 1):\n  tokens: [CLS] red cat ##s [SEP]\n  label: 'x'" in caplog.text
     assert caplog.text.count("Example of") == len(corpus.TASKS) and "red/B-COL" in caplog.text
     assert "tasks.flow.skip_labels" in caplog.text

@@ -1,4 +1,4 @@
-"""`Network.forward_all` gives what one pass per task gives."""
+"""`Network.forward_each` gives what one pass per task gives."""
 
 from dataclasses import replace
 
@@ -30,7 +30,7 @@ def test_one_pass_gives_each_tasks_logits_and_gradients_with_dropout(lockstep, t
     network.encoder.pack()
     batches, passes = batches_of(network, TEXTS), []
     network.encoder.register_forward_hook(lambda *_: passes.append(1))
-    shared = network.forward_all(batches)
+    shared = dict(zip(batches, network.forward_each(list(batches.items())), strict=True))
     assert len(passes) == 1
     apart = {name: network(name, batch) for name, batch in batches.items()}
     torch.testing.assert_close(shared, apart, rtol=0, atol=1e-12)
@@ -38,4 +38,4 @@ def test_one_pass_gives_each_tasks_logits_and_gradients_with_dropout(lockstep, t
     gradients = [torch.autograd.grad(loss, weights, materialize_grads=True) for loss in losses]
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-9)
     with pytest.raises(ValueError, match="'colours' and 'places' read different tokens"):
-        network.forward_all(batches | {"places": batches_of(network, TEXTS[::-1])["places"]})
+        network.forward_each([("colours", batches["colours"]), ("places", batches_of(network, TEXTS[::-1])["places"])])

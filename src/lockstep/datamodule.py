@@ -11,6 +11,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 
 from lockstep.data.cache import Cache
 from lockstep.data.feeds import StreamFeed, TaskFeed
+from lockstep.data.joint import JointFeed
 from lockstep.data.loading import EvaluationLoader, Loading, TrainingLoader
 from lockstep.data.prepare import Preparer
 from lockstep.data.tables import as_file, with_files
@@ -22,6 +23,7 @@ from lockstep.mixing.policies import find_policy
 from lockstep.model.manifest import find_model
 from lockstep.model.pretrained import Pretrained
 from lockstep.schema import check_task_names, checked_count, validated
+from lockstep.tasks.joining import joint_groups, with_inherited_keys
 from lockstep.tasks.spec import TaskSpec
 from lockstep.trust import allow_imports
 
@@ -61,6 +63,8 @@ class MultiTaskDataModule(LightningDataModule):
     Attributes:
         tasks: The `Task` of each name, with its labels.
         splits: For "train", "val" and "test", the feed of each set.
+        groups: Each task that has steps of its own, with all that train in them: itself, and those that join it.
+        training_feeds: The feed that those steps draw from.
     """
 
     def __init__(
@@ -94,7 +98,9 @@ class MultiTaskDataModule(LightningDataModule):
         cache = Cache(Path(cache_dir).expanduser() if cache_dir else default_cache_dir())
         check_task_names(tasks)
         keys = {name: dict(task) if isinstance(task, TaskSpec) else task for name, task in tasks.items()}
-        specs = {n: validated(TaskSpec, task, f"tasks.{n}.") for n, task in with_files(keys, cache.folder).items()}
+        keys = with_inherited_keys(with_files(keys, cache.folder))
+        specs = {name: validated(TaskSpec, task, f"tasks.{name}.") for name, task in keys.items()}
+        self.groups = joint_groups(specs)
 
         self.init_from = find_model(init_from) if init_from else None
         if trust_code and init_from:
@@ -107,15 +113,19 @@ class MultiTaskDataModule(LightningDataModule):
             length = self.pretrained.max_length(spec.max_length or max_length, key)
             self.tasks[name] = self._preparer.task(name, spec, self.pretrained.tokenizer, length)
         self.splits = self._preparer.splits(self.tasks)
+        self.training_feeds: dict[str, TaskFeed | JointFeed] = {}
+        for host, names in self.groups.items():
+            feeds = {name: self.splits["train"][name] for name in names}
+            self.training_feeds[host] = JointFeed(feeds, cache) if len(feeds) > 1 else feeds[host]
         self._to_predict = {name: self._unlabelled(name, source) for name, source in (predict or {}).items()}
         self._loader: TrainingLoader | None = None
         self._check_pieces()
 
     def plan(self, steps: int | None = None) -> Plan:
         """The task and the rows of each step, in a run of that many steps. The default is one epoch."""
-        specs = {name: task.spec for name, task in self.tasks.items()}
+        specs = {name: self.tasks[name].spec for name in self.groups}
         return Plan(
-            {name: len(feed) for name, feed in self.splits["train"].items()},
+            {name: len(feed) for name, feed in self.training_feeds.items()},
             {name: spec.batch_size or self.loading.batch_size for name, spec in specs.items()},
             probs={name: spec.prob for name, spec in specs.items() if spec.prob is not None},
             policy=self.policy,
@@ -147,7 +157,7 @@ class MultiTaskDataModule(LightningDataModule):
         trainer = self.trainer
         plan = self.plan(self.total_steps(trainer) if trainer else None)
         self._loader = TrainingLoader(
-            self.splits["train"], plan, self.own_loading(), lambda: trainer.global_step if trainer else 0
+            self.training_feeds, plan, self.own_loading(), lambda: trainer.global_step if trainer else 0
         )
         return self._loader
 

@@ -30,6 +30,7 @@ from lockstep.imports import import_path
 from lockstep.mixing import MicroBatch
 from lockstep.model.building import describe, network_from, new_network, save_model
 from lockstep.model.inference import infer
+from lockstep.model.joint_losses import joint_losses
 from lockstep.model.optimizer import Optimization, Schedule
 from lockstep.model.saving import weights_digest
 from lockstep.model.scoreboard import Scoreboard, flatten
@@ -184,23 +185,24 @@ class MultiTaskModule(LightningModule):
     def training_step(self, batch: Step, batch_idx: int) -> dict[str, Any]:
         """Run this rank's micro-batches. Each adds its summed loss, divided by the global batch's weight."""
         self.trainer.optimizers[0].zero_grad()
-        self._task = task = self.network.tasks[batch.task]
-        weight = self._global_weight(batch)
-        parts: dict[int, Tensor] = {}
+        loss_weights = {name: self.network.tasks[name].spec.loss_weight for name in batch.tasks}
+        self._task, self._loss_weight = batch.task, max(loss_weights.values())
+        weights = self._global_weights(batch)
+        parts: dict[int, dict[str, Tensor]] = {}  # each micro-batch's part of each task's mean loss
 
-        def loss_of(micro: MicroBatch) -> Tensor:
+        def loss_of(micro: MicroBatch) -> Any:
             self._seed_global_generator(micro)
-            loss = task.loss(self(batch.task, micro.data), micro.data) * (micro.scale / weight if weight else 0.0)
-            parts.setdefault(micro.part, loss.detach())
-            return loss * task.spec.loss_weight
+            sums = self._summed_losses(batch.tasks, micro.data)
+            losses = {name: loss * (micro.scale / weights[name] if weights[name] else 0) for name, loss in sums.items()}
+            parts.setdefault(micro.part, {name: loss.detach() for name, loss in losses.items()})
+            return sum(loss * loss_weights[name] for name, loss in losses.items())
 
         if pieces := self._loading.exact:
             losses = [[partial(loss_of, micro) for micro in piece] for piece in batch.pieces]
             accumulate_exactly(self.trainer, losses, pieces, self._threads)
             # The gradients are set, so Lightning's own backward pass is given nothing to do.
-            loss = (
-                torch.stack([*parts.values()]).sum() * task.spec.loss_weight * self.trainer.world_size
-            ).requires_grad_()
+            weighted = [loss * loss_weights[name] for part in parts.values() for name, loss in part.items()]
+            loss = (torch.stack(weighted).sum() * self.trainer.world_size).requires_grad_()
         else:
             micro_batches = list(batch)
             micro_batches += [micro_batches[-1]._replace(scale=0.0)] * self._passes_missing(len(batch))
@@ -213,7 +215,7 @@ class MultiTaskModule(LightningModule):
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        limit = (gradient_clip_val or 0.0) * self._task.spec.loss_weight  # or clipping would undo the weight
+        limit = (gradient_clip_val or 0.0) * self._loss_weight  # or clipping would undo the weight
         if isinstance(self.trainer.strategy, ZeroStrategy):
             return self.trainer.strategy.clip_at(limit)
         if limit and gradient_clip_algorithm == "value":
@@ -221,15 +223,23 @@ class MultiTaskModule(LightningModule):
         elif limit:
             torch.nn.utils.clip_grad_norm_(self.parameters(), limit, foreach=True)
         # The other tasks' heads get a zero gradient rather than none, because DeepSpeed can do nothing else.
-        for parameter in self.network.idle_parameters(self._task.name):
+        for parameter in self.network.idle_parameters(self._task):
             if parameter.grad is None and parameter.requires_grad:
                 parameter.grad = torch.zeros_like(parameter)
 
-    def _global_weight(self, step: Step) -> float:
-        if step.weight is not None:
-            return step.weight
-        own = [example.weight for micro in step if micro.ids for example in micro.data.examples]
-        return math.fsum(weight for weights in self.ranks.all_gather(own) for weight in weights)
+    def _summed_losses(self, tasks: list[str], batch: Batch) -> dict[str, Tensor]:
+        if len(tasks) > 1:
+            return joint_losses(self.network, tasks, batch)
+        return {name: self.network.tasks[name].loss(self(name, batch), batch) for name in tasks}
+
+    def _global_weights(self, step: Step) -> dict[str, float]:
+        if step.weights is not None:
+            return step.weights
+        own = {
+            t: [each.weight for micro in step if micro.ids for each in micro.data.examples_of(t)] for t in step.tasks
+        }
+        by_rank = self.ranks.all_gather(own)
+        return {task: math.fsum(weight for each in by_rank for weight in each[task]) for task in step.tasks}
 
     def _passes_missing(self, passes: int) -> int:
         """DeepSpeed communicates in every pass, so a rank must run as many as the busiest one."""
@@ -262,7 +272,7 @@ class MultiTaskModule(LightningModule):
     def _log_scores(self, split: str) -> None:
         self.scores = self._board.compute()
         del self._board
-        tasks = (self.network.tasks[name] for name in self.data.plan().active)
+        tasks = (self.network.tasks[name] for host in self.data.plan().active for name in self.data.groups[host])
         self.selection = selection_score(self.scores, {t.name: (t.metric, t.higher_is_better) for t in tasks})
         values = flatten(self.scores, split) | ({f"{split}/score": self.selection.score} if self.selection else {})
         if self.trainer.state.fn == "fit":

@@ -141,7 +141,7 @@ def train(settings: Settings, layout: Layout) -> None:
         with logging_to(run_dir / "train.log"), _closing_loggers(job.trainer, run_dir):
             where = f"{ranks.world_size} {'GPU' if layout.cuda else 'CPU rank'}{'s' * (ranks.world_size > 1)}"
             log.info(f"Training {settings.model.encoder} on {where}, in {run_dir}")
-            ranks.on_rank_zero(lambda: show_overview(job.splits, job.plan))
+            ranks.on_rank_zero(lambda: show_overview(job.splits, job.plan, job.data.training_feeds))
             if ckpt_path:
                 log.info(f"Resuming after step {step}.")
             job.trainer.fit(job.model, datamodule=job.data, ckpt_path=ckpt_path)

@@ -84,8 +84,17 @@ def mean_loss(model, task, examples):
     return functional.cross_entropy(logits, target.long(), weights)
 
 
-def plain_loop(job, settings, make_optimizer=None, decay=lambda done: 1 - done, after_step=None):
-    """The final weights. `after_step` is given the weights after each step."""
+def plain_loop(job, settings, make_optimizer=None, decay=lambda done: 1 - done, after_step=None, step_loss=None):
+    """The final weights. `after_step` is given the weights after each step.
+
+    `step_loss(models, draw)` gives a step's loss, and the factor on the clipping limit.
+    """
+
+    def one_task(models, draw):
+        task, batch = job.network.tasks[draw.task], job.splits["train"][draw.task].load(draw)
+        examples, weight = batch.collate(range(len(batch.ids))).examples, task.spec.loss_weight
+        return mean_loss(models[draw.task], task, examples) * weight, weight
+
     optim = settings.optim
     models, parameters = stock_models(job.network)
     new = ("classifier", "qa_outputs", *(f"for_{name}." for name, task in job.network.tasks.items() if task.spec.head))
@@ -103,12 +112,10 @@ def plain_loop(job, settings, make_optimizer=None, decay=lambda done: 1 - done, 
         optimizer, lambda s: (s + 1) / warm if s < warm else decay((s - warm) / (steps - warm))
     )
     for draw in job.plan:
-        task, batch = job.network.tasks[draw.task], job.splits["train"][draw.task].load(draw)
         for parameter in parameters.values():
             parameter.grad = torch.zeros_like(parameter)
-        examples = batch.collate(range(len(batch.ids))).examples
-        weight = task.spec.loss_weight
-        (mean_loss(models[draw.task], task, examples) * weight).backward()
+        loss, weight = (step_loss or one_task)(models, draw)
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters.values(), settings.trainer.gradient_clip_val * weight)
         optimizer.step()
         scheduler.step()

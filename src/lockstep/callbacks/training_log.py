@@ -19,7 +19,7 @@ from lockstep.model.scoreboard import flatten
 
 
 class _Entry(NamedTuple):
-    """One micro-batch on one rank."""
+    """One task in one micro-batch on one rank."""
 
     step: int
     task: str
@@ -48,7 +48,7 @@ class TrainingLog(Callback):
         self.steps: Counter[str] = Counter()
         self.per_rank: list[dict[str, Any]] = []
         self.seconds = 0.0  # spent in training steps; validating and saving are left out
-        self._pending: list[tuple[Step, list[Tensor]]] = []
+        self._pending: list[tuple[Step, list[dict[str, Tensor]]]] = []
         self._since: float | None = None  # None while the clock is stopped
         self._lr = 0.0
 
@@ -95,14 +95,15 @@ class TrainingLog(Callback):
         """Log one row for the steps since the last. All ranks must call it, and all raise if a loss is not finite."""
         pending, self._pending, row = self._pending, [], {}
         if pending and self._since is not None:
-            losses = torch.stack([loss for _, each in pending for loss in each]).tolist()
-            batches = [batch for step, _ in pending for batch in step]
-            entries = [_entry(batch, loss) for batch, loss in zip(batches, losses, strict=True)]
+            losses = iter(torch.stack([x for _, parts in pending for part in parts for x in part.values()]).tolist())
+            entries = [
+                _entry(batch, task, next(losses)) for step, _ in pending for batch in step for task in step.tasks
+            ]
             now, wait_s = time.perf_counter(), sum(step.wait_s for step, _ in pending)
             by_rank = Ranks.of(trainer).all_gather((entries, wait_s, now - self._since))
             self._since = now
             row = {"step": trainer.global_step, "lr": self._lr}
-            row |= self._count(Counter(step.task for step, _ in pending), by_rank)
+            row |= self._count(Counter(task for step, _ in pending for task in step.tasks), by_rank)
             self.history.append(row)
             _log(trainer.loggers, row)
         if stop_clock:
@@ -137,15 +138,16 @@ def _log(loggers: Sequence[Logger], row: dict[str, float]) -> None:
         logger.log_metrics({key: float(value) for key, value in row.items() if key != "step"}, int(row["step"]))
 
 
-def _entry(batch: MicroBatch, loss: float) -> _Entry:
-    rows, examples = "", batch.data.examples if batch.ids else []
+def _entry(batch: MicroBatch, task: str, loss: float) -> _Entry:
+    rows = ""
     if not math.isfinite(loss):
         lines = defaultdict(list)
         for example in sorted(batch.data.examples, key=lambda example: example.line):
             lines[example.file].append(str(example.line))
         rows = "; ".join(f"{file}, lines {', '.join(numbers)}" for file, numbers in lines.items())[:600]
-    whole = sum(not example.first_window for example in examples)
-    return _Entry(batch.step, batch.task, whole, sum(len(example.ids) for example in examples), loss, rows)
+    whole = sum(not example.first_window for example in batch.data.examples_of(task)) if batch.ids else 0
+    tokens = len(batch.data.ids) if batch.ids and task == batch.task else 0  # joined tasks add no tokens of their own
+    return _Entry(batch.step, task, whole, tokens, loss, rows)
 
 
 def _refuse_non_finite(by_rank: list[list[_Entry]]) -> None:

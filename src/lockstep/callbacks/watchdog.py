@@ -37,7 +37,7 @@ class Watchdog(Callback):
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         taken = trainer.train_dataloader.plan.counts(trainer.global_step)  # type: ignore[union-attr]
-        self._seeking = {name for name, task in module.data.tasks.items() if task.spec.streaming and taken[name]}
+        self._seeking = {name for name, steps in taken.items() if steps and module.data.tasks[name].spec.streaming}
         self._between_steps("starting")
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Step, batch_idx: int) -> None:

@@ -39,7 +39,9 @@ class CompareSettings(Settings):
 def run(arguments: Arguments) -> int:
     asked = settings_from(arguments, CompareSettings)
     base = Settings.model_validate(asked.model_dump(exclude=OWN_KEYS))
-    names = [name for name, spec in base.tasks.items() if spec.val is not None and spec.prob != 0]
+    names = [
+        name for name, spec in base.tasks.items() if spec.val is not None and base.tasks[spec.joins or name].prob != 0
+    ]
     if len(base.tasks) < 2 or not names:
         raise InputError("compare needs a mix of two or more tasks, at least one of them with a `val` set.")
     folder = base.run_dir or Path("outputs", f"compare-{base.digest()}").absolute()
@@ -91,15 +93,19 @@ def _alone(base: Settings, name: str, mix: Path) -> Settings:
     if not (steps := audit["steps"].get(name)):
         raise InputError(f"{name} got no steps in the mix. Train for longer, or raise its prob.")
     interval = math.ceil(steps / max(1, audit["validations"]))
+    host = base.tasks[base.tasks[name].joins or name]
     alone = base.model_copy(update={"tasks": {name: base.tasks[name]}})
-    return alone.changed(tasks={name: {"prob": None}}, trainer={"max_steps": steps, "val_check_interval": interval})
+    return alone.changed(
+        tasks={name: {"prob": None, "joins": None, "batch_size": host.batch_size}},
+        trainer={"max_steps": steps, "val_check_interval": interval},
+    )
 
 
 def _result(name: str, side: str, seed: int, run_dir: Path, earlier: Path | None = None) -> dict[str, Any]:
     saved = read_manifest(run_dir / "model")["tasks"][name]
     sets = read_json(run_dir / "metrics.json", "val")["val"].items()
     scores = [values[saved["metric"]] for key, values in sets if key.partition("/")[0] == name]
-    steps = [read_json(run / "audit.json", "steps")["steps"] for run in (run_dir, earlier) if run]
+    runs = [run for run in (run_dir, earlier) if run]
     return {
         "task": name,
         "side": side,
@@ -107,6 +113,12 @@ def _result(name: str, side: str, seed: int, run_dir: Path, earlier: Path | None
         "metric": saved["metric"],
         "higher_is_better": saved["higher_is_better"],
         "score": None if None in scores else sum(scores) / len(scores),
-        "own_steps": sum(each.get(name, 0) for each in steps),
-        "all_steps": sum(sum(each.values()) for each in steps),
+        "own_steps": sum(read_json(run / "audit.json", "steps")["steps"].get(name, 0) for run in runs),
+        "all_steps": sum(map(_steps_of, runs)),
     }
+
+
+def _steps_of(run_dir: Path) -> int:
+    """The audit counts a step once for each task in it, so tasks that join another are left out."""
+    tasks, steps = read_manifest(run_dir / "model")["tasks"], read_json(run_dir / "audit.json", "steps")["steps"]
+    return sum(count for name, count in steps.items() if "joins" not in tasks[name]["spec"])

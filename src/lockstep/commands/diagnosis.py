@@ -30,7 +30,7 @@ FLOAT32_FAMILIES = {"modernbert"}  # they compute partly in float32 whatever the
 
 def diagnose(settings: Settings, layout: Layout) -> int:
     ranks, job = _ranks(layout), build_on_all_ranks(settings, layout, settings.run_dir or Path())
-    show_overview(job.splits, job.plan)
+    show_overview(job.splits, job.plan, job.data.training_feeds)
     verdicts = ranks.on_rank_zero(lambda: list(inspect_data(job.splits)))
     settings = settings.changed(early_stopping={"patience": None}, checkpoint={"every_n_steps": None})
     settings = settings.model_copy(update={"loggers": {}, "callbacks": {}})
@@ -90,7 +90,7 @@ def _compare_weights(settings: Settings, layout: Layout, job: Job) -> list[Verdi
     trial = settings.changed(
         model={"attention": "grouped", "compile": None} | ({"dropout": 0.0} if unkeyed else {}),
         data={"batch_size": 2 * ranks.world_size + 3},  # small, and it does not divide
-        tasks={name: {"prob": None if name in job.plan.active else 0.0, "batch_size": None} for name in settings.tasks},
+        tasks={name: {"prob": None if name in job.plan.active else 0.0, "batch_size": None} for name in job.plan.tasks},
         trainer={"precision": precision, "max_steps": steps, "val_check_interval": steps},
     ).changed(trainer={"limit_val_batches": 2, "log_every_n_steps": 1})
     trial = trial.model_copy(update={"mixing": Mixing(policy="round_robin")})  # so that every task is tried

@@ -13,6 +13,7 @@ from lockstep.errors import Exit, InputError
 from lockstep.model.manifest import find_model, read_manifest
 from lockstep.schema import check_task_names, validated
 from lockstep.settings import Settings
+from lockstep.tasks.joining import with_inherited_keys
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,8 @@ def settings_from(arguments: Arguments, schema: type[S], base: dict[str, Any] | 
 def checked(tree: dict[str, Any], arguments: Arguments, schema: type[S]) -> S:
     """As `settings_from`, for a tree that is composed already."""
     _read_shares(tree)
+    if isinstance(tree["tasks"], dict):
+        tree["tasks"] = with_inherited_keys(tree["tasks"])
     if isinstance(tree["trainer"], dict):
         _adopt_lightning_spelling(tree, arguments.value("strategy.stage"))
     settings = validated(schema, tree, refused=REFUSED, groups=GROUPS)

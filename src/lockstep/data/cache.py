@@ -90,6 +90,15 @@ class Cache:
         path = self._entry(key, ".json", lambda path: write_json(path, asdict(rows.survey(kind, limit))))
         return Survey(**read_json(path))
 
+    def labelled(self, rows: Selection) -> np.ndarray:
+        """For each row, whether it has a label."""
+
+        def build(path: Path) -> None:
+            with replacing(path) as partial:
+                np.fromiter((row.values[-1] is not None for row in rows.with_unlabelled()), bool).tofile(partial)
+
+        return np.fromfile(self._entry((rows.key, "labelled", _code(Task)), ".mask", build), bool)
+
     def tokens(self, rows: Selection, task: Task) -> TokenFile:
         weighting = task.spec.class_weights and (task.spec.class_weights, task.label_counts(weighted=True).tolist())
         encoding = (task.tokenizer.fingerprint, task.max_length, task.labels, task.options, weighting)
@@ -139,7 +148,7 @@ def _is_whole(path: Path) -> bool:
 
 
 @cache
-def _code(kind: type[Task]) -> str:
+def _code(kind: type) -> str:
     """A hash of the code that reads and encodes, so that editing it rebuilds the cache."""
     package = Path(__file__).parents[1]
     files = {file for folder in ("readers", "tasks", "data") for file in (package / folder).glob("*.py")}

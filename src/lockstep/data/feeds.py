@@ -2,11 +2,12 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
+from lockstep.data.budget import part_windows
 from lockstep.data.cache import TokenFile
 from lockstep.data.selection import Selection
 from lockstep.errors import InputError
@@ -24,12 +25,14 @@ class Drawn(NamedTuple):
     draw: Draw
     ids: list[int]
     costs: list[int]  # of each row: its tokens or, in a stream, its characters
-    weight: float | None = None  # what the summed loss is divided by; a stream's is known only after tokenising
+    # What each task's summed loss is divided by. For a stream it is known only after tokenising.
+    weights: dict[str, float] | None = None
     rows: Sequence[Row] = ()  # of a stream
+    members: Mapping[str, Any] = {}  # for joined tasks, each one's own `Drawn`
 
 
 class TaskFeed(Feed):
-    """Every rank calls `read` for the whole global batch, and then `examples` for its own rows."""
+    """Every rank calls `read` for the whole global batch, and then `inputs` for its own rows."""
 
     def __init__(self, task: Task, rows: Selection, survey: Survey) -> None:
         self.task, self.rows, self.survey = task, rows, survey
@@ -59,6 +62,17 @@ class TaskFeed(Feed):
             for example, key in zip(self._tokenised(drawn, positions), keys, strict=True)
         ]
 
+    def inputs(self, drawn: Drawn, positions: Sequence[int], max_tokens: int | None) -> list[tuple[int, Example]]:
+        """(row number, example) pairs. A long example is parted into `max_tokens`, where its loss allows that."""
+        # Scoring needs an example's logits whole. Masked LM is the exception: its logits would not fit.
+        parted = drawn.draw.seed is not None or (self.task.head == "masked_lm" and not self.rows.unlabelled)
+        limit = max_tokens if parted and self.task.targets_per != "example" else None
+        return [
+            (drawn.ids[position], part)
+            for position, example in zip(positions, self.examples(drawn, positions), strict=True)
+            for part in part_windows(example, limit, self.task.targets_per)
+        ]
+
     def load(self, draw: Draw) -> GlobalBatch:
         """The whole global batch, for `MixedLoader`."""
         drawn = self.read(draw)
@@ -78,7 +92,7 @@ class CachedFeed(TaskFeed):
 
     def read(self, draw: Draw) -> Drawn:
         ids = draw.ids.tolist()
-        return Drawn(draw, ids, self.file.tokens[ids].tolist(), math.fsum(self.file.weights[ids]))
+        return Drawn(draw, ids, self.file.tokens[ids].tolist(), {self.task.name: math.fsum(self.file.weights[ids])})
 
     def _tokenised(self, drawn: Drawn, positions: Sequence[int]) -> list[Example]:
         return [self.file[drawn.ids[position]] for position in positions]

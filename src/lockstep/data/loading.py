@@ -12,31 +12,36 @@ from functools import partial
 from itertools import islice, zip_longest
 from typing import Any
 
-from lockstep.data.budget import fitting, part_windows
+from lockstep.data.budget import fitting
 from lockstep.data.feeds import Drawn, TaskFeed
+from lockstep.data.joint import JointFeed
 from lockstep.defaults import MICRO_BATCH_TOKENS
 from lockstep.mixing import Draw, MicroBatch, Plan
 from lockstep.mixing.split import balance
 from lockstep.mixing.workers import map_in_workers
 
-Feeds = Mapping[str, TaskFeed]
+Feeds = Mapping[str, TaskFeed | JointFeed]
 
 
 class Step:
     """This rank's share of one global batch. It is Lightning's training batch, and iterates over micro-batches.
 
     Attributes:
-        task: The task's name.
+        task: The task that was drawn.
+        tasks: That task, and those that join it.
         step: The optimizer step, from 0.
         pieces: The micro-batches of each of this rank's pieces. Their `scale` is 1, or 0 for a stand-in.
-        weight: What the global batch's summed loss is divided by. For a stream it is None: add up the ranks' own.
+        weights: What each task's summed loss is divided by. For a stream it is None: add up the ranks' own.
         wait_s: The time that training waited for it.
     """
 
     last = True  # for callbacks that ask whether a batch ends its optimizer step
 
-    def __init__(self, task: str, step: int, pieces: list[list[MicroBatch]], weight: float | None) -> None:
-        self.task, self.step, self.pieces, self.weight, self.wait_s = task, step, pieces, weight, 0.0
+    def __init__(
+        self, tasks: list[str], step: int, pieces: list[list[MicroBatch]], weights: dict[str, float] | None
+    ) -> None:
+        self.task, self.tasks, self.step, self.pieces, self.weights = tasks[0], tasks, step, pieces, weights
+        self.wait_s = 0.0
 
     def __iter__(self) -> Iterator[MicroBatch]:
         return (batch for piece in self.pieces for batch in piece)
@@ -78,18 +83,10 @@ class Loading:
         capacity = math.ceil(len(drawn.ids) / count)
         if not self.exact:  # any count of rows is allowed that needs no further micro-batch
             capacity = math.ceil(capacity / max_examples) * max_examples if max_examples else len(drawn.ids)
-        # Scoring needs an example's logits whole. Masked LM is the exception: its logits would not fit.
-        training = drawn.draw.seed is not None
-        parted = training or (feed.task.head == "masked_lm" and not feed.rows.unlabelled)
-        part_at = self.micro_batch_tokens if parted and feed.task.targets_per != "example" else None
         pieces = []
         for piece, positions in list(enumerate(balance(drawn.costs, count, capacity)))[self.rank :: self.world_size]:
             loaded = positions or [drawn.costs.index(min(drawn.costs))]  # an empty piece runs a stand-in
-            examples = [
-                (drawn.ids[position], part)
-                for position, example in zip(loaded, feed.examples(drawn, loaded), strict=True)
-                for part in part_windows(example, part_at, feed.task.targets_per)
-            ]
+            examples = feed.inputs(drawn, loaded, self.micro_batch_tokens)
             groups = fitting(examples if positions else examples[:1], self.micro_batch_tokens, max_examples)
             batches = []
             for index, (ids, data) in enumerate(groups):
@@ -98,7 +95,7 @@ class Loading:
                 batches.append(MicroBatch(drawn.draw.task, data, float(real), ids * real, number, part, last=False))
             pieces.append(batches)
         pieces[-1][-1] = pieces[-1][-1]._replace(last=True)
-        return Step(drawn.draw.task, number, pieces, drawn.weight)
+        return Step(list(drawn.members) or [drawn.draw.task], number, pieces, drawn.weights)
 
 
 class TrainingLoader:

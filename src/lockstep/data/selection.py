@@ -47,10 +47,11 @@ class Selection:
 
     def __iter__(self) -> Iterator[Row]:
         if self.unlabelled:
-            return (row._replace(values=(*row.values, None)) for row in self._rows())
-        return (row for row in self._rows() if row.values[-1] is not None)
+            return (row._replace(values=(*row.values, None)) for row in self.with_unlabelled())
+        return (row for row in self.with_unlabelled() if row.values[-1] is not None)
 
-    def _rows(self) -> Iterator[Row]:
+    def with_unlabelled(self) -> Iterator[Row]:
+        """All rows on this side of the holdout, also those whose label is empty."""
         if self.weight is None:
             rows = read(self.source, self.fields)
         else:
@@ -72,7 +73,7 @@ class Selection:
         """Read the rows once, in constant memory. Every fault in the file shows here."""
         counts: Counter[str] = Counter()
         found, squares, total = Survey(self.fingerprint), 0.0, 0.0
-        for row in islice(self._rows(), limit):
+        for row in islice(self.with_unlabelled(), limit):
             label = row.values[-1]
             if label is None and not self.unlabelled:
                 found.skipped += 1

@@ -40,30 +40,31 @@ class Network(nn.Module):
 
     def forward(self, task: str, batch: Batch) -> Tensor:
         """Logits in float32 or better: a row per window for sequence heads, else a row per pick."""
-        return self.forward_all({task: batch})[task]
-
-    def forward_all(self, batches: Mapping[str, Batch]) -> dict[str, Tensor]:
-        """Each task's logits, as `forward` gives them, from one pass of the encoder.
-
-        Args:
-            batches: A batch per task, all on one device. They must hold the same tokens; their picks and targets may
-                differ. The first batch's examples key the encoder's dropout, and each task's own key its head's.
-        """
-        return dict(zip(batches, self.forward_each(list(batches.items())), strict=True))
+        return self.forward_each([(task, batch)])[0]
 
     def forward_each(self, batches: Sequence[tuple[str, Batch]]) -> list[Tensor]:
-        """As `forward_all`, for (task, batch) pairs, so that one task may read the tokens in several ways."""
+        """The logits of each (task, batch) pair, as `forward` gives them, from one pass of the encoder.
+
+        Args:
+            batches: All on one device. They must hold the same tokens; their picks and targets may differ. The first
+                batch's examples key the encoder's dropout, and each batch's own key its head's.
+        """
         (name, first), *others = batches
-        reads = [self.head(task).reads(batch) for task, batch in batches]
         for other, batch in others:
             if not first.same_tokens(batch):
                 raise ValueError(f"The tasks {name!r} and {other!r} read different tokens and cannot share a pass.")
-        if others:
+        return self.forward_shared(first, batches, [self.head(task).reads(batch) for task, batch in batches])
+
+    def forward_shared(
+        self, inputs: Batch, batches: Sequence[tuple[str, Batch]], reads: Sequence[np.ndarray]
+    ) -> list[Tensor]:
+        """Run the encoder on `inputs`, and each task's head on the hidden states at its `reads` in `inputs.ids`."""
+        if len(reads) > 1:
             wanted = np.unique(np.concatenate(reads))
-            shared = self.encoder(first, wanted)
-            states = [shared.index_select(0, first.tensor(np.searchsorted(wanted, places))) for places in reads]
+            shared = self.encoder(inputs, wanted)
+            states = [shared.index_select(0, inputs.tensor(np.searchsorted(wanted, places))) for places in reads]
         else:
-            states = [self.encoder(first, reads[0])]
+            states = [self.encoder(inputs, reads[0])]
         logits = [self.head(task)(hidden, batch) for (task, batch), hidden in zip(batches, states, strict=True)]
         return [each.to(torch.promote_types(each.dtype, torch.float32)) for each in logits]
 

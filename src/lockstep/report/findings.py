@@ -159,7 +159,7 @@ def examine(
     return scores, findings
 
 
-def _seen_in_tuning(network: Network, split: str, feeds: Feeds) -> list[str]:
+def _seen_in_tuning(network: AnyNetwork, split: str, feeds: Feeds) -> list[str]:
     """The sets that their task's thresholds were tuned on: validation sets, and others with the same content."""
     return [
         name

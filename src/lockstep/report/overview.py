@@ -1,10 +1,13 @@
 """What is shown before training: each task's size and share of the run, an example, and doubts about its data."""
 
 import logging
+from collections import defaultdict
 from pathlib import Path
 
 from lockstep.data.doubts import doubts_about
 from lockstep.data.feeds import TaskFeed
+from lockstep.data.joint import JointFeed
+from lockstep.data.loading import Feeds
 from lockstep.data.prepare import Splits
 from lockstep.mixing import Plan
 from lockstep.model.selection import task_of
@@ -15,9 +18,10 @@ log = logging.getLogger(__name__)
 MAX_LINE = 200  # characters of an example
 
 
-def show_overview(splits: Splits, plan: Plan) -> None:
+def show_overview(splits: Splits, plan: Plan, training_feeds: Feeds) -> None:
     """Log the table of tasks, each task's first example, and a warning for each doubt about its data."""
     steps = plan.counts(plan.steps)
+    host = {name: feed.task.spec.joins or name for name, feed in splits["train"].items()}
     rows = [
         [
             name,
@@ -26,8 +30,8 @@ def show_overview(splits: Splits, plan: Plan) -> None:
             f"{feed.survey.skipped:,}",
             f"{sum(len(each) for key, each in splits['val'].items() if task_of(key) == name):,}",
             len(feed.task.labels) or "",
-            f"{steps[name] / plan.steps:.1%}",
-            f"{steps[name] / plan.batches(name):.2f}",
+            f"{steps[name] / plan.steps:.1%}" if host[name] == name else f"with {host[name]}",
+            f"{steps[host[name]] / plan.batches(host[name]):.2f}",
             f"{'~' if feed.rows.streaming else ''}{feed.truncated:.1%}",
         ]
         for name, feed in splits["train"].items()
@@ -38,6 +42,30 @@ def show_overview(splits: Splits, plan: Plan) -> None:
         log.info(_example(feed))
         for doubt in doubts_about(feed.task):
             log.warning(f"{feed.task.name}: {doubt.finding}")
+    _show_joins(training_feeds, plan)
+
+
+def _show_joins(feeds: Feeds, plan: Plan) -> None:
+    """Name the tasks that could share a pass of the encoder and do not."""
+    on_rows = defaultdict(list)
+    for name in plan.active:
+        feed = feeds[name]
+        if isinstance(feed, JointFeed):
+            if twice := feed.share_read_twice():
+                names = _listed(list(feed.feeds))
+                log.info(f"{names} tokenise about {twice:.0%} of the rows differently, and take a pass each on those.")
+            feed = feed.feeds[name]
+        if feed.task.head in ("sequence", "token"):
+            on_rows[feed.rows.fingerprint, feed.rows.holdout, *feed.task.spec.text_columns].append(name)
+    for names in on_rows.values():
+        if len(names) > 1:
+            host, *others = sorted(names, key=lambda name: not isinstance(feeds[name], JointFeed))
+            keys = " ".join(f"tasks.{other}.joins={host}" for other in others)
+            log.info(f"{_listed(names)} train on the same texts. To run the encoder once for them, set {keys}")
+
+
+def _listed(names: list[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 def _example(feed: TaskFeed) -> str:

@@ -46,7 +46,7 @@ def write_report(
         splits: The data, from which the worst errors are quoted.
         findings: Each validation set's counts per label, confusions and worst errors.
     """
-    steps = sum(audit["steps"].values())
+    steps = sum(audit["steps"].get(task, 0) for task in plan.tasks)  # without the tasks that join these
     planned = plan.mean_shares()
     mix = {"planned": list(planned.values()), "real": [audit["steps"].get(task, 0) / steps for task in planned]}
     tasks = []

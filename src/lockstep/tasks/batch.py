@@ -1,7 +1,7 @@
 """Tokenised examples, and the batch that a rank makes of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -34,6 +34,8 @@ class Example:
     row_weight: float = 1.0  # from the task's `weight` column
     key: int = 0  # a 63-bit seed for this draw of this row, the same on any layout. It keys the dropout masks.
     first_window: int = 0  # above 0 if this is a later part of an example whose windows were parted
+    # In a step of joined tasks, this example is an input of the encoder, and these are the tasks that read it.
+    shared_by: dict[str, "Example"] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -80,6 +82,12 @@ class Batch:
 
     def _joined(self, name: str, dtype: type) -> np.ndarray:
         return np.concatenate([np.asarray(getattr(example, name), dtype=dtype) for example in self.examples])
+
+    def examples_of(self, task: str) -> list[Example]:
+        """The examples that `task` learns from. That is all of them, unless the step is of joined tasks."""
+        return [
+            each.shared_by.get(task, each) for each in self.examples if task in each.shared_by or not each.shared_by
+        ]
 
     def same_tokens(self, other: "Batch") -> bool:
         """Whether the encoder's input is the same for `other`."""

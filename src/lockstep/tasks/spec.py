@@ -34,6 +34,7 @@ class TaskSpec(Section):
     group: Column | None = None  # the column whose equal, adjacent values make one example
     weight: Column | None = None  # the column of each training row's weight
 
+    joins: str | None = None  # another task, in whose steps and on whose rows this one trains
     prob: Weight | None = None
     loss_weight: Weight = 1.0
     batch_size: PositiveInt | None = None

@@ -1,0 +1,124 @@
+"""Training rows for tasks that are joined: one draw serves all of them.
+
+A row is drawn if any of the tasks has a label for it. The tasks that tokenise it alike share one input of the
+encoder. Any other task, such as one that cuts a long row differently, gets an input of its own in the same step.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from lockstep.data.budget import part_windows
+from lockstep.data.cache import Cache
+from lockstep.data.feeds import CachedFeed, Drawn, StreamFeed, TaskFeed
+from lockstep.data.selection import Selection
+from lockstep.mixing import Draw
+from lockstep.readers.rows import Row
+from lockstep.tasks.batch import Example
+
+ABSENT = -1  # in place of a row's number, for a task that has no label for it
+
+
+@dataclass(frozen=True)
+class _SideBySide:
+    """Reads one source for several tasks. A row's last value is the tuple of each task's own row."""
+
+    selections: Sequence[Selection]
+
+    @property
+    def source(self) -> Any:
+        return self.selections[0].source
+
+    def __iter__(self) -> Iterator[Row]:
+        for rows in zip(*(each.with_unlabelled() for each in self.selections), strict=True):
+            if any(row.values[-1] is not None for row in rows):
+                yield rows[0]._replace(values=(*rows[0].values, rows))
+
+
+class JointFeed:
+    """Stands for the first of `feeds` in training, and gives the examples of all of them.
+
+    Args:
+        feeds: The training feed of each task, by name. The first is the one that the others join.
+        cache: Remembers which rows have a label.
+    """
+
+    def __init__(self, feeds: Mapping[str, TaskFeed], cache: Cache) -> None:
+        self.feeds = feeds
+        host, *others = feeds.values()
+        self.task, self._stream = host.task, None
+        for feed in others:
+            if feed.rows.fingerprint != host.rows.fingerprint:
+                raise feed.task.error("train", f"it joins {self.task.name}, and must have the same file.")
+            if not self.task.spec.rows and (own := _all_rows(feed)) != _all_rows(host):
+                raise feed.task.error("joins", f"it reads {own:,} rows, and {self.task.name} {_all_rows(host):,}.")
+        if isinstance(host, StreamFeed):
+            rows = self.task.spec.rows or int(_labelled(feeds, cache).any(0).sum())
+            together: Any = _SideBySide([feed.rows for feed in feeds.values()])
+            self._stream = StreamFeed(self.task, together, replace(host.survey, rows=rows))
+        else:
+            labelled = _labelled(feeds, cache)
+            # [task, joint row] -> the row's number in that task's own feed
+            self._own_ids = np.where(labelled, labelled.cumsum(1) - 1, ABSENT)[:, labelled.any(0)]
+
+    def __len__(self) -> int:
+        return self._own_ids.shape[1] if self._stream is None else len(self._stream)
+
+    def read(self, draw: Draw) -> Drawn:
+        """As `TaskFeed.read`, with each task's own view of the global batch in `members`."""
+        if self._stream is not None:
+            drawn, members = self._stream.read(draw), {}
+            for name, rows in zip(self.feeds, zip(*(row.values[-1] for row in drawn.rows), strict=True), strict=True):
+                ids = [ABSENT if row.values[-1] is None else i for i, row in zip(drawn.ids, rows, strict=True)]
+                members[name] = drawn._replace(ids=ids, rows=rows)
+            return drawn._replace(rows=(), members=members)
+        members, weights, costs = {}, {}, np.zeros(draw.stop - draw.start, int)
+        for (name, feed), own in zip(self.feeds.items(), self._own_ids[:, draw.ids], strict=True):
+            assert isinstance(feed, CachedFeed)
+            members[name] = Drawn(draw, own.tolist(), [])
+            weights[name] = math.fsum(feed.file.weights[own[own != ABSENT]])
+            costs = np.maximum(costs, feed.file.tokens[own] * (own != ABSENT))
+        return Drawn(draw, draw.ids.tolist(), costs.tolist(), weights, members=members)
+
+    def inputs(self, drawn: Drawn, positions: Sequence[int], max_tokens: int | None) -> list[tuple[int, Example]]:
+        """As `TaskFeed.inputs`. Each input's `shared_by` holds the examples of the tasks that read it."""
+        by_tokens: dict[tuple[Any, ...], dict[str, Example]] = {}
+        for name, feed in self.feeds.items():
+            own = drawn.members[name]
+            labelled = [position for position in positions if own.ids[position] != ABSENT]
+            for position, example in zip(labelled, feed.examples(own, labelled) if labelled else (), strict=True):
+                tokens = (position, tuple(example.ids), tuple(example.types), tuple(example.lengths))
+                by_tokens.setdefault(tokens, {})[name] = example
+        inputs = []
+        for (position, *_), examples in by_tokens.items():
+            targets_per = {name: self.feeds[name].task.targets_per for name in examples}
+            limit = None if "example" in targets_per.values() else max_tokens
+            parted = [part_windows(example, limit, targets_per[name]) for name, example in examples.items()]
+            for parts in zip(*parted, strict=True):
+                shared_by = dict(zip(examples, parts, strict=True))
+                inputs.append((drawn.ids[position], replace(parts[0], shared_by=shared_by)))
+        return inputs
+
+    def share_read_twice(self, sample: int = 256) -> float:
+        """The share of the first rows that the tasks tokenise differently, so that they take more than one pass."""
+        feeds, differing = list(self.feeds.values()), []
+        for row in islice(_SideBySide([feed.rows for feed in feeds]), sample):
+            own = [(feed.task, each) for feed, each in zip(feeds, row.values[-1], strict=True)]
+            examples = [
+                t.augment(t.encode([each])[0], ("evaluation",)) for t, each in own if each.values[-1] is not None
+            ]
+            differing.append(len({tuple(example.ids) for example in examples}) > 1)
+        return sum(differing) / len(differing)
+
+
+def _all_rows(feed: TaskFeed) -> int:
+    return feed.survey.rows + feed.survey.skipped
+
+
+def _labelled(feeds: Mapping[str, TaskFeed], cache: Cache) -> np.ndarray:
+    """[task, row]: whether the task has a label for that row of the source."""
+    return np.stack([cache.labelled(f.rows) if f.survey.skipped else np.ones(len(f), bool) for f in feeds.values()])
