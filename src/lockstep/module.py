@@ -260,7 +260,8 @@ class MultiTaskModule(LightningModule):
             missing = self._passes_missing(len(passes))
             yield from infer(self.network, step, max_tokens=budget)
             for _ in range(missing):
-                self(task_of(step.task), passes[-1].to(self.device))
+                # Not through `self`: ZeRO-3 hooks a collective to that call, and the other ranks do not make it.
+                self.network(task_of(step.task), passes[-1].to(self.device))
 
     def _start_scoring(self, split: str) -> None:
         self._board = Scoreboard(self.network.tasks, self.data.splits[split], self.ranks, bool(self._loading.exact))

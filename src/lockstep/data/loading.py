@@ -20,7 +20,8 @@ from lockstep.mixing import Draw, MicroBatch, Plan
 from lockstep.mixing.split import balance
 from lockstep.mixing.workers import map_in_workers
 
-Feeds = Mapping[str, TaskFeed | JointFeed]
+Feeds = Mapping[str, TaskFeed]
+TrainingFeeds = Mapping[str, TaskFeed | JointFeed]
 
 
 class Step:
@@ -67,7 +68,7 @@ class Loading:
     micro_batch_tokens: int | None = MICRO_BATCH_TOKENS
     exact: int | None = None
 
-    def steps(self, feeds: Feeds, draws: Iterable[tuple[int, Draw]]) -> Iterator[Step]:
+    def steps(self, feeds: TrainingFeeds, draws: Iterable[tuple[int, Draw]]) -> Iterator[Step]:
         """Load each (step number, draw). Streams are read in this process, and tokenised in the workers."""
         jobs = ((number, feeds[draw.task].read(draw)) for number, draw in draws)
         return map_in_workers(partial(self._load, feeds), jobs, num_workers=self.num_workers)
@@ -76,7 +77,7 @@ class Loading:
         """This rank's micro-batches for a pass over each set. Over all ranks, every example comes once."""
         return (batch for steps in EvaluationLoader(feeds, self) for step in steps for batch in step)
 
-    def _load(self, feeds: Feeds, job: tuple[int, Drawn]) -> Step:
+    def _load(self, feeds: TrainingFeeds, job: tuple[int, Drawn]) -> Step:
         number, drawn = job
         feed, count = feeds[drawn.draw.task], self.exact or self.world_size
         max_examples = None if self.exact else self.micro_batch_size
@@ -101,7 +102,7 @@ class Loading:
 class TrainingLoader:
     """Yields an epoch of `Step`s, from the step that `next_step` gives. Its workers live on between epochs."""
 
-    def __init__(self, feeds: Feeds, plan: Plan, loading: Loading, next_step: Callable[[], int]) -> None:
+    def __init__(self, feeds: TrainingFeeds, plan: Plan, loading: Loading, next_step: Callable[[], int]) -> None:
         self.feeds, self.plan, self.loading, self.next_step = feeds, plan, loading, next_step
         self.waiting_for: int | None = None  # the step that is being loaded now, for the watchdog's message
         self._steps: Iterator[Step] = iter(())

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from lockstep.errors import InputError
 from lockstep.imports import require_extra
-from lockstep.model.manifest import GRAPH, read_manifest
+from lockstep.model.manifest import GRAPH, import_paths, read_manifest
 from lockstep.model.packing import similar_lengths
 from lockstep.model.saving import load_description
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
+from lockstep.trust import check_imports
 
 PICKS = "picks"  # the input of masked LM: places in the flattened [windows, tokens]
 
@@ -54,10 +55,12 @@ class OnnxNetwork:
     @classmethod
     def load(cls, folder: Path, trust_code: bool = False) -> "OnnxNetwork":
         """Open a folder that `export format=onnx` wrote. With `trust_code`, its kinds may be modules inside it."""
-        facts = read_manifest(folder).get("onnx", {})
+        manifest = read_manifest(folder)
+        check_imports(import_paths(manifest), folder, trust_code)
+        facts = manifest.get("onnx", {})
         if facts.get("sha256") != graph_checksum(folder):
             raise InputError(f"{folder / GRAPH} is damaged, or has changed since its export. Export it again.")
-        return cls(folder / GRAPH, load_description(folder, folder, trust_code)[1], facts["quantized"])
+        return cls(folder / GRAPH, load_description(folder)[1], facts["quantized"])
 
     def __call__(self, task: str, batch: Batch) -> Tensor:
         return self.forward_each([(task, batch)])[0]

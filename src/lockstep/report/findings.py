@@ -139,7 +139,7 @@ def examine(
     Scores use the tuned thresholds, except on the rows that those were tuned on. Such a set is scored as in training,
     and again with the thresholds in a further split, such as "val_tuned".
     """
-    scores = {}
+    scores: dict[str, Scores] = {}
     findings = {name: Findings(network.tasks[task_of(name)]) for name in splits.get("val", {})}
     for split, feeds in splits.items():
         seen = _seen_in_tuning(network, split, feeds)

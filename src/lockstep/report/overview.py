@@ -7,7 +7,7 @@ from pathlib import Path
 from lockstep.data.doubts import doubts_about
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.joint import JointFeed
-from lockstep.data.loading import Feeds
+from lockstep.data.loading import TrainingFeeds
 from lockstep.data.prepare import Splits
 from lockstep.mixing import Plan
 from lockstep.model.selection import task_of
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 MAX_LINE = 200  # characters of an example
 
 
-def show_overview(splits: Splits, plan: Plan, training_feeds: Feeds) -> None:
+def show_overview(splits: Splits, plan: Plan, training_feeds: TrainingFeeds) -> None:
     """Log the table of tasks, each task's first example, and a warning for each doubt about its data."""
     steps = plan.counts(plan.steps)
     host = {name: feed.task.spec.joins or name for name, feed in splits["train"].items()}
@@ -45,15 +45,15 @@ def show_overview(splits: Splits, plan: Plan, training_feeds: Feeds) -> None:
     _show_joins(training_feeds, plan)
 
 
-def _show_joins(feeds: Feeds, plan: Plan) -> None:
+def _show_joins(feeds: TrainingFeeds, plan: Plan) -> None:
     """Name the tasks that could share a pass of the encoder and do not."""
     on_rows = defaultdict(list)
     for name in plan.active:
         feed = feeds[name]
         if isinstance(feed, JointFeed):
             if twice := feed.share_read_twice():
-                names = _listed(list(feed.feeds))
-                log.info(f"{names} tokenise about {twice:.0%} of the rows differently, and take a pass each on those.")
+                tasks = _listed(list(feed.feeds))
+                log.info(f"{tasks} tokenise about {twice:.0%} of the rows differently, and take a pass each on those.")
             feed = feed.feeds[name]
         if feed.task.head in ("sequence", "token"):
             on_rows[feed.rows.fingerprint, feed.rows.holdout, *feed.task.spec.text_columns].append(name)

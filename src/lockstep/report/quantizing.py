@@ -2,6 +2,7 @@
 
 import logging
 
+from lockstep.data.feeds import TaskFeed
 from lockstep.data.loading import Feeds, Loading
 from lockstep.data.prepare import Preparer
 from lockstep.distributed.ranks import Ranks
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 
 def show_cost(network: AnyNetwork, quantized: AnyNetwork, preparer: Preparer, batch_size: int) -> None:
     """Score both networks on the validation sets of the tasks of `quantized`, and print the scores side by side."""
-    feeds = {}
+    feeds: dict[str, TaskFeed] = {}
     for name, task in quantized.tasks.items():
         try:
             found = preparer.splits({name: task}, ("val",))["val"]
