@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, RobertaTokenizer
 
@@ -23,6 +24,7 @@ def answer(network, name, value):
 
 def exported(job, name, folder):
     """The names that the card's code defines."""
+    torch.manual_seed(0)
     for part in job.network.head(name).own:
         job.network.head(name).model.get_parameter(part).data.normal_(std=0.5)
     export_task(job.network.eval(), name, folder, "tiny", {})

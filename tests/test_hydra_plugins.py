@@ -37,7 +37,7 @@ REFUSED = {
     "-m hydra/sweeper=optuna": "nothing to search",
     "hparams_search=optuna hydra.sweeper.direction=minimize": "always maximised",
     "hparams_search=optuna hydra.sweeper.storage=sqlite:///a.db": "storage is not available",
-    "hparams_search=optuna hydra.sweeper.params.optim.rl=choice(1,2)": "optim.rl is not a setting",
+    "hparams_search=optuna hydra.sweeper.params.data.batch_sise=choice(1,2)": "data.batch_sise is not a setting",
     "hparams_search=optuna task=intent tasks.intent.val=null": "no task has a `val`",
 }
 

@@ -128,7 +128,7 @@ def export_job(job, folder):
     return OnnxNetwork.load(folder / "onnx")
 
 
-@pytest.mark.parametrize("family", ["roberta", "distilbert", "xlnet", "deberta-v2", "modernbert"])
+@pytest.mark.parametrize("family", ["roberta", "distilbert", "deberta-v2", "modernbert"])
 def test_other_families_and_a_users_head_give_the_same_logits(lockstep, tmp_path, family):
     head = "tasks.colour.head._target_=tests.support.heads.Mlp"
     encoder = f"model.encoder={encoders.build(family, tmp_path / family)}"

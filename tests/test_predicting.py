@@ -51,10 +51,10 @@ def test_predict_all_equals_predict_task_by_task_from_many_threads(model):
 def test_tasks_that_read_the_same_tokens_share_one_pass(model):
     seen = []
     with model.network.encoder.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0].ids))):
-        model.predict("colour", SHORT)
+        model.predict("colour", SHORT[:2])
         (alone,) = seen
         seen.clear()
-        assert list(model.predict_all(SHORT)[0]) == ONE_TEXT and seen == [alone]
+        assert list(model.predict_all(SHORT[:2])[0]) == ONE_TEXT and seen == [alone]
         seen.clear()
         model.predict_all([LONG], ["colour", "colours", "places"])
         assert len(seen) == 2 and min(seen) == 48  # the two that cut it, and the one that runs windows

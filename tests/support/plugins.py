@@ -69,9 +69,12 @@ class Probe(Callback):
         self.steps_seen = state["steps_seen"]
 
     def on_train_start(self, trainer, module):
-        if self.action == "mark" and trainer.is_global_zero:
-            mark = Path(trainer.default_root_dir, f"began-{trainer.global_step}")
-            mark.write_text(os.environ["SLURM_CPUS_PER_TASK"])
+        self.first_step = trainer.global_step
+
+    def on_train_batch_end(self, trainer, *_):
+        """After a whole step, every rank has begun to defer signals."""
+        if self.action == "mark" and trainer.is_global_zero and trainer.global_step == self.first_step + 1:
+            Path(trainer.default_root_dir, f"began-{self.first_step}").write_text(os.environ["SLURM_CPUS_PER_TASK"])
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         assert all(part.training for part in module.network.modules())

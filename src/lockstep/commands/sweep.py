@@ -188,7 +188,10 @@ class Jobs:
             outcomes = self._run(numbers)
             for number, outcome in zip(numbers, outcomes, strict=True):
                 score = self._report(number, batch[number], outcome)
-                results.append(JobReturn(status=JobStatus.COMPLETED, _return_value=score))
+                # A job with no score counts as the worst. Optuna's plugin crashes if a grid's last trial has none.
+                results.append(
+                    JobReturn(status=JobStatus.COMPLETED, _return_value=-math.inf if score is None else score)
+                )
             codes = [outcome.code for outcome in outcomes if outcome.code]
             failures += len(codes)
             if failures > self.failure_rate * len(batch) or any(outcome.stopped for outcome in outcomes):
