@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: train test lint extras
+.PHONY: train test lint extras gpu-check
 
 train: .venv/.core  # make train ARGS='trainer.devices=2'
 	$(BIN)/python -m src.train task=mixed $(ARGS)
@@ -15,6 +15,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
 	PYTHONPATH=src $(BIN)/lint-imports
+
+gpu-check: .venv/.dev  # every GPU path against the CPU, and the speed benchmark; needs no network once set up
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 extras: .venv/.core  # DeepSpeed, Weights & Biases, Hydra's plugins, ONNX, the server, and what the notebooks need
 	$(PIP) --editable '.[deepspeed,wandb,submitit,optuna,onnx,serve,notebooks]'

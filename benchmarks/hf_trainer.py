@@ -22,7 +22,9 @@ class MultiTask(nn.Module):
             self.encoder.compile(dynamic=True)
 
     def forward(self, task: int, labels: torch.Tensor, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
-        logits = self.heads[task](self.dropout(self.encoder(**inputs).pooler_output)).float()
+        output = self.encoder(**inputs)
+        pooled = output.pooler_output if "pooler_output" in output else output.last_hidden_state[:, 0]
+        logits = self.heads[task](self.dropout(pooled)).float()
         if logits.shape[1] == 1:
             return {"loss": nn.functional.mse_loss(logits[:, 0], labels.float())}
         return {"loss": nn.functional.cross_entropy(logits, labels.long())}

@@ -15,13 +15,17 @@ import random
 import statistics
 import sys
 import tempfile
+import timeit
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
+from benchmarks import synthetic
 from benchmarks.measuring import TRAIN, measure
 from lockstep.mixing import Plan
 from lockstep.readers import read
@@ -36,11 +40,12 @@ GLUE = {  # folder: text columns, label column
     "SST-2": (["sentence"], "label"),
     "STS-B": (["sentence1", "sentence2"], "score"),
 }
-TRAINER_ROWS = {  # name: grouped by length (and given Lockstep's allocator setting), compiled
-    "Trainer, dynamic padding": (False, False),
-    "Trainer, grouped by length": (True, False),
-    "Trainer, grouped and compiled": (True, True),
+TRAINER_ROWS = {  # the row's name, whether it is grouped by length (and given Lockstep's allocator), and compiled
+    "dynamic": ("Trainer, dynamic padding", False, False),
+    "grouped": ("Trainer, grouped by length", True, False),
+    "compiled": ("Trainer, grouped and compiled", True, True),
 }
+SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 
 
 class Work:
@@ -142,6 +147,22 @@ class Work:
         }
 
 
+def peak_flops(size: int = 2048) -> float:
+    """The cores' best rate in a large float32 product, by torch's default library or by oneDNN."""
+    values, best = torch.randn(size, size), 0.0
+    for matrix in [values, values.to_mkldnn()] if torch.backends.mkldnn.is_available() else [values]:
+        seconds = min(timeit.repeat(partial(torch.nn.functional.linear, matrix, matrix), number=1, repeat=5))
+        best = max(best, 2 * size**3 / seconds)
+    return best
+
+
+def flops_per_token(config: Any) -> int:
+    """Of a BERT's linear layers, forwards and backwards. After the last attention, Lockstep computes one token."""
+    hidden, inner = config.hidden_size, config.intermediate_size
+    after_attention = hidden**2 + 2 * hidden * inner
+    return 6 * (config.num_hidden_layers * (3 * hidden**2 + after_attention) - after_attention)
+
+
 def report(results: dict[str, list[dict[str, float]]], chart: Path | None) -> None:
     print("\n| | Real tokens/s: median (range) | Ratio | Computed ÷ real | Start and warm-up | Peak RAM | Data wait |")
     print("| --- |" + " ---: |" * 6)
@@ -177,6 +198,8 @@ def arguments(description: str) -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=35)
     parser.add_argument("--warm", type=int, default=5, help="steps left out of the timing")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--rows", nargs="+", choices=TRAINER_ROWS, default=list(TRAINER_ROWS), help="of the Trainer")
+    parser.add_argument("--family", help="random weights of this family, with the size and tokenizer of --encoder")
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--scaling", action="store_true", help="2 ranks against 1, one thread each")
     parser.add_argument("--chart", type=Path)
@@ -186,6 +209,13 @@ def arguments(description: str) -> argparse.Namespace:
 def main() -> None:
     options = arguments(__doc__)
     with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as two:
+        config = AutoConfig.from_pretrained(options.encoder)
+        if options.family:
+            tokenizer = AutoTokenizer.from_pretrained(
+                options.encoder, model_input_names=["input_ids", "attention_mask"]
+            )
+            sizes = {key: getattr(config, key) for key in SIZES}
+            options.encoder = str(synthetic.encoder(Path(one, "encoder"), options.family, tokenizer, **sizes))
         work = Work(options, options.batch_size, Path(one))
         if options.scaling:
             double = Work(options, 2 * options.batch_size, Path(two))
@@ -194,14 +224,19 @@ def main() -> None:
                 "Lockstep, 2 ranks": lambda: double.lockstep(2, OMP_NUM_THREADS="1"),
             }
         else:
-            rows = {name: lambda how=how: work.trainer(*how) for name, how in TRAINER_ROWS.items()}
+            rows = {name: partial(work.trainer, *how) for name, *how in map(TRAINER_ROWS.get, options.rows)}
             rows["Lockstep"] = work.lockstep
-        results = defaultdict(list)
+        results, peaks = defaultdict(list), []
         for _ in range(options.repeats):  # in turns, so that a drifting machine treats all rows alike
+            peaks.append(peak_flops())
             for name, row in rows.items():
                 results[name].append(row())
                 print(f"{name}: {results[name][-1]['speed']:,.0f} tokens/s", flush=True)
     report(results, options.chart)
+    if config.model_type == "bert" and not (options.family or options.scaling or torch.cuda.is_available()):
+        peak, speed = statistics.median(peaks), statistics.median(run["speed"] for run in results["Lockstep"])
+        share = speed * flops_per_token(config) / peak
+        print(f"\nLockstep's linear layers alone are {share:.0%} of the matrix-product peak, {peak / 1e9:.0f} GFLOP/s.")
 
 
 if __name__ == "__main__":

@@ -59,10 +59,11 @@ strategy:
   stage: 2 # DeepSpeed's ZeRO stage
 
 trainer:
-  accelerator: auto # a GPU if there is one
+  accelerator: auto # a CUDA GPU if there is one; or cpu, gpu, mps
   devices: auto # per node: the launcher's count, or every GPU, or one CPU process
   num_nodes: auto
   precision: 32-true # 64-true, bf16-mixed, 16-mixed
+  tf32: false # true rounds float32 matrix products to 10 bits on a GPU, which is faster
   max_steps: null # wins over max_epochs
   max_epochs: 5
   val_check_interval: null # steps, or a share of an epoch; null follows the next key

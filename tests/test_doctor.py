@@ -24,6 +24,13 @@ def test_a_loss_that_is_a_mean_per_rank_is_a_fault(lockstep):
         )
 
 
+def test_the_runs_own_precision_is_tried_in_validation_too(lockstep):
+    assert re.search(r"ok +settings +bf16-mixed, packed", doctor(lockstep, "trainer.precision=bf16-mixed"))
+    kind = "tasks.pair.kind=tests.support.plugins.WrongInHalfValidation"
+    output = doctor(lockstep, "trainer.precision=bf16-mixed", kind, ok=False)
+    assert re.search(r"FAULT +settings +with bf16-mixed.*val/pair/loss", output) and re.search(r"ok +weights", output)
+
+
 def test_validating_on_training_rows_is_a_fault_and_truncation_a_warning(lockstep):
     output = doctor(
         lockstep, f"tasks.pair.val={lockstep.home / 'pair.train.jsonl'}", "tasks.pair.max_length=8", ok=False

@@ -7,7 +7,9 @@ import sys
 import numpy as np
 import pytest
 import torch
+from transformers import pipeline
 
+import lockstep as package
 from lockstep.errors import InputError
 from lockstep.mixing import Draw
 from lockstep.model import packing
@@ -15,7 +17,7 @@ from lockstep.model.dropout import dropout
 from lockstep.model.exporting import export_task
 from lockstep.model.saving import load_network, save_description, save_weights
 from lockstep.readers.rows import Row
-from lockstep.tasks.batch import Batch
+from lockstep.tasks.batch import Batch, Example
 from tests.support import encoders
 
 KINDS = ("pair", "colours", "amount", "places", "where", "cloze")
@@ -41,7 +43,7 @@ def job_of(lockstep, tmp_path_factory):
     def job(family, *overrides):
         if not (folder / family).exists():
             encoders.build(family, folder / family)
-        kinds = [kind for kind in KINDS if (family, kind) != ("xlnet", "cloze")]
+        kinds = [kind for kind in KINDS if kind != "cloze" or family not in encoders.WITHOUT_MASKED_LM]
         return lockstep.job(lockstep.tasks(*kinds), f"model.encoder={folder / family}", "model.dropout=0", *overrides)
 
     return job
@@ -71,7 +73,7 @@ def test_gradients_do_not_depend_on_the_split_packing_or_checkpointing(job_of, f
             job.network.encoder.checkpoint_gradients()
     else:
         job.network.encoder.checkpoint_gradients()
-    tolerance = 1e-4 if family == "modernbert" else 1e-9
+    tolerance = 1e-4 if family in ("modernbert", "qwen3") else 1e-9
     assert (gradients(job, [[0], [1, 2, 3, 4, 5]]) - padded).abs().max() < tolerance < 0.1 < padded.abs().max()
 
 
@@ -92,6 +94,10 @@ def test_saved_and_exported_models_give_the_same_logits_without_lockstep(job_of,
             values = [texts[name][0].split()] if name == "places" else texts[name]
             batch = Batch(task.encode([Row((*values, None), "", 1)]))
             logits = network(name, batch) * task.output_scale[0] + task.output_scale[1]
+            if name == "amount" and family in encoders.DECODERS:
+                with pytest.raises(InputError, match="has no bias"):
+                    export_task(loaded, name, tmp_path / "refused", family, {})
+                continue
             export_task(loaded, name, tmp_path / f"{family}-{name}", family, {})
             auto_class = network.head(name).auto_class.__name__
             cases.append(
@@ -140,6 +146,29 @@ def test_a_wrong_packed_result_is_caught_and_padding_takes_over(job_of, monkeypa
     job.network.encoder.pack()
     assert "failed its trial" in caplog.text
     assert torch.equal(gradients(job, [range(6)]), before)
+
+
+def test_a_family_that_cannot_be_packed_computes_little_padding_and_names_what_it_ignores(job_of, caplog):
+    model, shapes = job_of("mpnet").network.encoder, []
+    model.pack(compile_mode="default")
+    assert "model.compile has no effect" in caplog.text and model.mode == "padded, in groups of similar length"
+    model.model.register_forward_pre_hook(lambda _, __, keys: shapes.append(keys["input_ids"].shape), with_kwargs=True)
+    batch = Batch([Example.of([model.pretrained.tokenizer.window([7] * length)]) for length in [3, 40] * 8])
+    model(batch, batch.starts)
+    assert shapes == [(8, 42), (8, 5)]
+
+
+@pytest.mark.parametrize("family", encoders.DECODERS)
+def test_a_decoder_trains_reads_the_last_token_and_exports_with_a_padding_token(lockstep, tmp_path, family):
+    options = (lockstep.tasks("colour", "pair", "places"), f"model.encoder={encoders.build(family, tmp_path / 'e')}")
+    run = lockstep.train(*options, "trainer.max_steps=3", "trainer.devices=2")
+    assert "depend on the layout" not in run.output and "Warning" not in run.output
+    texts = ["the red", "the blue cat", "the dog"]
+    *found, empty = package.load(run.dir).predict("colour", [*texts, ""])
+    assert len({each["score"] for each in (*found, empty)}) == 4
+    export_task(load_network(run.dir), "colour", tmp_path / "export", family, {})
+    stock = pipeline("text-classification", str(tmp_path / "export"))(texts, batch_size=3)
+    assert [each["score"] for each in stock] == pytest.approx([each["score"] for each in found], abs=1e-5)
 
 
 def test_attention_costs_what_each_sequence_needs():

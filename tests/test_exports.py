@@ -4,7 +4,6 @@ import re
 
 import pytest
 import torch
-import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, RobertaTokenizer
 

@@ -11,14 +11,15 @@ import torch
 
 from lockstep.mixing import Draw
 from lockstep.model import packing
+from lockstep.model.encoder import PASS_COST
 from lockstep.model.network import Network
 from lockstep.tasks.batch import Batch, Example
 from tests.support import encoders
 
 KINDS = ("pair", "colours", "amount", "places", "where", "cloze")
 WHOLE, SPLIT = [range(6)], [[4], [5, 0, 2], [3, 1]]
-# Whatever the type and the dropout, XLM's softmax and ModernBERT's rotary embeddings are computed in float32.
-IN_FLOAT32 = {"xlm": 1e-6, "modernbert": 1e-4}
+# Whatever the type and the dropout, XLM's softmax, rotary embeddings and Qwen3's norms are computed in float32.
+IN_FLOAT32 = {"xlm": 1e-6, "modernbert": 1e-4, "qwen3": 1e-4}
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,7 @@ def job_of(lockstep, tmp_path_factory):
     def job(family, *overrides, kinds=KINDS):
         if not (folder / family).exists():
             encoders.build(family, folder / family)
-        tasks = lockstep.tasks(*(kind for kind in kinds if (family, kind) != ("xlnet", "cloze")))
+        tasks = lockstep.tasks(*(kind for kind in kinds if kind != "cloze" or family not in encoders.WITHOUT_MASKED_LM))
         job = lockstep.job(tasks, f"model.encoder={folder / family}", "model.dropout=0.2", *overrides)
         job.network.double()
         return job
@@ -57,7 +58,8 @@ def gap(first, second):
 
 
 @pytest.mark.parametrize("family", encoders.FAMILIES)
-def test_gradients_with_dropout_do_not_depend_on_the_split_packing_or_checkpointing(job_of, family):
+def test_gradients_with_dropout_do_not_depend_on_the_split_packing_or_checkpointing(job_of, family, monkeypatch):
+    monkeypatch.setitem(PASS_COST, "cpu", 2)  # so that these short rows fall into several groups
     job = job_of(family)
     encoder = job.network.encoder
     if family == "deberta-v2":
@@ -81,7 +83,7 @@ def test_gradients_with_dropout_do_not_depend_on_the_split_packing_or_checkpoint
     assert gap(gradients(job, WHOLE, job.network.eval()), padded) > 0.1
 
 
-@pytest.mark.parametrize("family", ["bert", "modernbert"])
+@pytest.mark.parametrize("family", ["bert", "modernbert", "gpt2", "qwen3"])
 def test_padded_attention_is_torchs_own_but_for_the_mask(job_of, family):
     job = job_of(family, "model.dropout=1e-7", kinds=["places"])  # it rounds to no dropout, on the keyed path
     assert gap(gradients(job, WHOLE), gradients(job, WHOLE, job.network.eval())) < IN_FLOAT32.get(family, 1e-9)
@@ -171,7 +173,8 @@ def test_the_flash_kernel_is_named_only_with_attention_dropout(job_of, monkeypat
     monkeypatch.setitem(packing.KERNELS, "flash", packing.GroupedAttention)
     for p in (0.1, 0.0):
         pretrained = job_of(family, kinds=["amount"]).network.encoder.pretrained
-        setattr(pretrained.config, "attention_dropout" if family == "distilbert" else "attention_probs_dropout_prob", p)
+        key = "attention_dropout" if family in ("distilbert", "modernbert") else "attention_probs_dropout_prob"
+        setattr(pretrained.config, key, p)
         encoder = Network(pretrained, {}).double().encoder
         encoder.pack("flash")
         assert encoder.kernel == "flash" and ("flash" in (encoder.keyed_dropout_gap() or "")) == bool(p)

@@ -147,6 +147,13 @@ class MultiTaskDataModule(LightningDataModule):
             raise InputError("Set trainer.max_steps or trainer.max_epochs: the schedule needs the run's length.")
         return min(limits)
 
+    def fingerprints(self) -> dict[str, Any]:
+        """The tasks' names, and hashes of the tokenizer and of each set of rows."""
+        found = {"tasks": sorted(self.tasks), "content of the tokenizer": self.pretrained.tokenizer.fingerprint}
+        for split, feeds in self.splits.items():
+            found |= {f"content of tasks.{name}.{split}": feed.rows.fingerprint for name, feed in feeds.items()}
+        return found
+
     def own_loading(self) -> Loading:
         """The loading settings, with this rank's place in the attached `Trainer`."""
         if self.trainer is None:

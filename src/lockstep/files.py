@@ -24,7 +24,7 @@ def replacing(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield partial
-            with partial.open("rb") as written:
+            with partial.open("r+b") as written:
                 os.fsync(written.fileno())
             partial.replace(path)
         finally:

@@ -32,7 +32,7 @@ def layout_of(settings: Settings) -> Layout:
 
 def _forks(settings: Settings, layout: Layout) -> bool:
     """Forked ranks share this process's imports, which saves seconds. CUDA does not survive a fork."""
-    return sys.platform == "linux" and not layout.cuda and settings.strategy.name != "ddp_spawn"
+    return sys.platform == "linux" and layout.accelerator == "cpu" and settings.strategy.name != "ddp_spawn"
 
 
 def launch(work: str, settings: Settings) -> int:
@@ -94,13 +94,17 @@ def joined(settings: Settings, layout: Layout) -> Iterator[Layout]:
 
     if layout.cuda:
         torch.cuda.set_device(layout.device)
+        if settings.trainer.tf32:
+            torch.set_float32_matmul_precision("high")
     ranks = Ranks(layout.rank, layout.world_size)
     with ExitStack() as meeting:
         if (layout.world_size > 1 or settings.strategy.name == "deepspeed") and not dist.is_initialized():
             timeout_s = max(JOIN_S, settings.timeout_s * (SLOW_START if settings.model.compile else 2))
             layout = replace(layout, port=layout.port or meeting.enter_context(_free_port(settings, layout, timeout_s)))
             os.environ.update(layout.environment())
-            dist.init_process_group("nccl" if layout.cuda else "gloo", timeout=timedelta(seconds=timeout_s))
+            timeout = timedelta(seconds=timeout_s)
+            dist.distributed_c10d.default_pg_nccl_timeout = timeout  # for the copy of the group that DeepSpeed makes
+            dist.init_process_group("nccl" if layout.cuda else "gloo", timeout=timeout)
         cpus = ranks.cpu_share()  # a collective, so all ranks have the port afterwards
     yield replace(layout, cpus=min(cpus, int(os.environ.get("SLURM_CPUS_PER_TASK", cpus))) if under_srun() else cpus)
     ranks.all_reduce_max(0)  # leave together, so that no rank takes another's exit for a fault

@@ -21,14 +21,15 @@ from lockstep.data.budget import forward_passes
 from lockstep.data.loading import Loading, Step
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.distributed import lightning_internals
-from lockstep.distributed.backward import accumulate, accumulate_exactly
-from lockstep.distributed.exact import reproducible_kernels
+from lockstep.distributed.backward import accumulate, accumulate_exactly, zero_gradients
+from lockstep.distributed.exact import reproducible_kernels, sparse_gradients
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.zero import ZeroStrategy
 from lockstep.errors import InputError
 from lockstep.imports import import_path
 from lockstep.mixing import MicroBatch
 from lockstep.model.building import describe, network_from, new_network, save_model
+from lockstep.model.gradients import clip_gradients, fill_with_zeros
 from lockstep.model.inference import infer
 from lockstep.model.joint_losses import joint_losses
 from lockstep.model.optimizer import Optimization, Schedule
@@ -132,14 +133,7 @@ class MultiTaskModule(LightningModule):
 
     def fingerprints(self, data: MultiTaskDataModule) -> dict[str, Any]:
         """Hashes of the tokenizer, the encoder's weights and each set of rows. Call it before training."""
-        found = {
-            "tasks": sorted(data.tasks),
-            "content of the tokenizer": data.pretrained.tokenizer.fingerprint,
-            "content of the encoder": weights_digest(self.network.encoder),
-        }
-        for split, feeds in data.splits.items():
-            found |= {f"content of tasks.{name}.{split}": feed.rows.fingerprint for name, feed in feeds.items()}
-        return found
+        return data.fingerprints() | {"content of the encoder": weights_digest(self.network.encoder)}
 
     def configure_callbacks(self) -> list[Callback]:
         """This is Lightning's first hook, so it runs before a callback copies the model or a checkpoint is loaded."""
@@ -154,15 +148,19 @@ class MultiTaskModule(LightningModule):
         device, encoder = self.trainer.strategy.root_device, self.network.encoder
         self._loading: Loading = self.data.own_loading()
         lightning_internals.find_unused_parameters(self.trainer)
+        lightning_internals.allow_ddps_side_stream()
         self.to(device)
         if self.hparams["packed"] and encoder.kernel is None:
             encoder.pack(self.hparams["attention"], self.hparams["compile"])
+        if getattr(self.trainer.strategy, "stage", 0) == 3:
+            encoder.by_length = False  # ZeRO-3 communicates in each pass, and ranks have different numbers of groups
         gap = encoder.keyed_dropout_gap() if stage == "fit" else None
         if gap and not self._loading.exact:
             log.warning(f"dropout masks depend on the layout here: {gap}")
         if self._loading.exact:
             self._pinned = ExitStack()
             threads = self._pinned.enter_context(reproducible_kernels(device.type == "cuda"))
+            self._pinned.enter_context(sparse_gradients(encoder.model.get_input_embeddings()))
             # Each piece runs on one core, so several can run at once. Not so if they share the global generator.
             self._threads = threads if device.type == "cpu" and not gap else 1
         if stage == "fit":
@@ -184,7 +182,7 @@ class MultiTaskModule(LightningModule):
 
     def training_step(self, batch: Step, batch_idx: int) -> dict[str, Any]:
         """Run this rank's micro-batches. Each adds its summed loss, divided by the global batch's weight."""
-        self.trainer.optimizers[0].zero_grad()
+        zero_gradients(self.trainer, keep=self.network.encoder.graphed)
         loss_weights = {name: self.network.tasks[name].spec.loss_weight for name in batch.tasks}
         self._task, self._loss_weight = batch.task, max(loss_weights.values())
         weights = self._global_weights(batch)
@@ -218,14 +216,8 @@ class MultiTaskModule(LightningModule):
         limit = (gradient_clip_val or 0.0) * self._loss_weight  # or clipping would undo the weight
         if isinstance(self.trainer.strategy, ZeroStrategy):
             return self.trainer.strategy.clip_at(limit)
-        if limit and gradient_clip_algorithm == "value":
-            torch.nn.utils.clip_grad_value_(self.parameters(), limit, foreach=True)
-        elif limit:
-            torch.nn.utils.clip_grad_norm_(self.parameters(), limit, foreach=True)
-        # The other tasks' heads get a zero gradient rather than none, because DeepSpeed can do nothing else.
-        for parameter in self.network.idle_parameters(self._task):
-            if parameter.grad is None and parameter.requires_grad:
-                parameter.grad = torch.zeros_like(parameter)
+        clip_gradients(optimizer, limit, by_value=gradient_clip_algorithm == "value")
+        fill_with_zeros(self.network.idle_parameters(self._task))
 
     def _summed_losses(self, tasks: list[str], batch: Batch) -> dict[str, Tensor]:
         if len(tasks) > 1:
@@ -247,9 +239,8 @@ class MultiTaskModule(LightningModule):
 
     def _seed_global_generator(self, micro: MicroBatch) -> None:
         """For randomness that is not keyed by example, so that a resumed run repeats it."""
-        cuda = self.device.type == "cuda"
-        generator = torch.cuda.default_generators[self.device.index] if cuda else torch.default_generator
-        generator.manual_seed(seed_for(self.seed, "dropout", micro.step, micro.part))
+        generators = torch.default_generator if self.device.type == "cpu" else torch.get_device_module(self.device)
+        generators.manual_seed(seed_for(self.seed, "dropout", micro.step, micro.part))
 
     # Evaluation and prediction
 
@@ -279,7 +270,8 @@ class MultiTaskModule(LightningModule):
         if self.trainer.state.fn == "fit":
             values["step"] = self.global_step  # where loggers put these scores
         # The values are equal on all ranks, so their maximum is each one's own.
-        tensors = {key: torch.tensor(value, dtype=torch.float64, device=self.device) for key, value in values.items()}
+        dtype = torch.float32 if self.device.type == "mps" else torch.float64
+        tensors = {key: torch.tensor(value, dtype=dtype, device=self.device) for key, value in values.items()}
         self.log_dict(tensors, sync_dist=True, reduce_fx="max")
 
     def on_validation_epoch_start(self) -> None:

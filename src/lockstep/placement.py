@@ -15,7 +15,7 @@ def find_layout(settings: Settings, visible_gpus: int) -> Layout:
     trainer = settings.trainer
     if trainer.accelerator in ("gpu", "cuda") and not visible_gpus:
         raise InputError("trainer.accelerator: no GPU is visible here. Leave it at auto to use the CPU.")
-    cuda = trainer.accelerator != "cpu" and visible_gpus > 0
+    cuda = trainer.accelerator not in ("cpu", "mps") and visible_gpus > 0
     listed = trainer.devices if isinstance(trainer.devices, list) else None
     wanted = len(listed) if listed else trainer.devices if isinstance(trainer.devices, int) else None
     nodes = trainer.num_nodes if isinstance(trainer.num_nodes, int) else None
@@ -35,7 +35,24 @@ def find_layout(settings: Settings, visible_gpus: int) -> Layout:
     if settings.strategy.name == "deepspeed" and gpus != tuple(range(len(gpus))):
         raise InputError("trainer.devices: DeepSpeed uses the first GPUs. Choose them with CUDA_VISIBLE_DEVICES.")
     _check_precision(settings, cuda)
-    return Layout(cuda, devices, nodes, node, local_rank, gpus, address, port)
+    if mps := trainer.accelerator == "mps":
+        _check_mps(settings, devices * nodes)
+    return Layout(cuda, devices, nodes, node, local_rank, gpus, address, port, mps=mps)
+
+
+def _check_mps(settings: Settings, ranks: int) -> None:
+    import torch
+
+    refused = {
+        "trainer.devices above 1": ranks > 1,
+        "trainer.precision=64-true": settings.trainer.precision == "64-true",
+        "strategy=deepspeed": settings.strategy.name == "deepspeed",
+        "exact": settings.exact,
+    }
+    if key := next(filter(refused.get, refused), None):
+        raise InputError(f"trainer.accelerator: mps does not work with {key}.")
+    if not torch.backends.mps.is_available():
+        raise InputError("trainer.accelerator: mps needs a Mac with Apple's GPU. Leave it at auto to use the CPU.")
 
 
 def _launched(settings: Settings, devices: int | None, nodes: int | None) -> tuple[int, int, int, str, int | None]:
@@ -89,6 +106,8 @@ def _check_precision(settings: Settings, cuda: bool) -> None:
     precision = settings.trainer.precision
     if precision == "16-mixed" and not cuda:
         raise InputError("trainer.precision: 16-mixed needs a GPU. On the CPU, use bf16-mixed.")
+    if settings.trainer.tf32 and not cuda:
+        raise InputError("trainer.tf32 needs a CUDA GPU.")
     if precision == "64-true" and settings.strategy.name == "deepspeed":
         raise InputError("trainer.precision: DeepSpeed has no float64.")
     if settings.model.attention == "flash" and not (cuda and precision.endswith("16-mixed")):

@@ -107,13 +107,14 @@ class Strategy(Section):
 
 
 class Trainer(Section):
-    accelerator: Literal["auto", "cpu", "gpu", "cuda"]
+    accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"]
     devices: Annotated[
         PositiveInt | Literal["auto"] | Annotated[list[NonNegativeInt], Field(min_length=1)],
         BeforeValidator(lambda value: "auto" if value == -1 else value),
     ]
     num_nodes: PositiveInt | Literal["auto"]
     precision: Precision
+    tf32: bool = False
     max_steps: Limit
     max_epochs: Limit
     val_check_interval: CountOrShare | None
@@ -191,7 +192,7 @@ class Settings(Section):
 
     def in_full_precision(self) -> Self:
         precision = "64-true" if self.trainer.precision == "64-true" else "32-true"
-        return self.changed(trainer={"precision": precision}, model={"attention": "grouped"})
+        return self.changed(trainer={"precision": precision, "tf32": False}, model={"attention": "grouped"})
 
     def digest(self) -> str:
         """Names a default folder: the same for the same work, whatever the layout."""
@@ -219,10 +220,10 @@ _INDIFFERENT = {
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.log_every_n_steps"),
     *("trainer.enable_progress_bar", "trainer.num_sanity_val_steps", "trainer.enable_model_summary"),
     *("trainer.deterministic", "trainer.benchmark", "trainer.detect_anomaly", "trainer.profiler"),
-    *("checkpoint.every_n_steps", "checkpoint.keep"),
+    *("trainer.tf32", "checkpoint.every_n_steps", "checkpoint.keep"),
 }
 # These change only the rounding, so they count only under `exact`.
-_ROUNDING = {"optim.fused", "model.packed", "model.attention", "data.micro_batch_tokens"}
+_ROUNDING = {"optim.fused", "model.packed", "model.attention", "data.micro_batch_tokens", "trainer.tf32"}
 
 
 def _flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

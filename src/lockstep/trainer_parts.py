@@ -36,7 +36,7 @@ def placement(layout: Layout, strategy_name: str, zero_stage: int, precision: st
     else:
         strategy = SingleDeviceStrategy(layout.device)
     return {
-        "accelerator": "cuda" if layout.cuda else "cpu",
+        "accelerator": layout.accelerator,
         "devices": list(layout.gpus) or layout.devices,
         "num_nodes": layout.nodes,
         "strategy": strategy,

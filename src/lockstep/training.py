@@ -139,8 +139,8 @@ def train(settings: Settings, layout: Layout) -> None:
             return ranks.on_rank_zero(lambda: show_scores(run_folder.Run(run_dir).metrics))
         ckpt_path, step = ranks.on_rank_zero(lambda: _checkpoint(run_dir, settings, job))
         with logging_to(run_dir / "train.log"), _closing_loggers(job.trainer, run_dir):
-            where = f"{ranks.world_size} {'GPU' if layout.cuda else 'CPU rank'}{'s' * (ranks.world_size > 1)}"
-            log.info(f"Training {settings.model.encoder} on {where}, in {run_dir}")
+            where = ("CPU rank" if layout.accelerator == "cpu" else "GPU") + "s" * (ranks.world_size > 1)
+            log.info(f"Training {settings.model.encoder} on {ranks.world_size} {where}, in {run_dir}")
             ranks.on_rank_zero(lambda: show_overview(job.splits, job.plan, job.data.training_feeds))
             if ckpt_path:
                 log.info(f"Resuming after step {step}.")

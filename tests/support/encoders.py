@@ -27,13 +27,20 @@ FAMILIES = {
     "deberta-v2": SIZE | {"pooler_hidden_size": 16, "relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
     "modernbert": SIZE | {"classifier_pooling": "mean", "local_attention": 8, "cls_token_id": 2, "sep_token_id": 3},
     "mpnet": SIZE,
+    "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2},
+    "qwen3": SIZE | {"num_key_value_heads": 1, "head_dim": 8},
 }
+DECODERS = ("gpt2", "qwen3")  # as published, they have no padding token, and put no special tokens around a text
+WITHOUT_MASKED_LM = ("xlnet", *DECODERS)
 
 
 def tokenizer(family, lower=True):
     core = Tokenizer(models.WordPiece({token: i for i, token in enumerate(VOCABULARY)}, unk_token="[UNK]"))
     core.normalizer = normalizers.BertNormalizer(lowercase=lower)
     core.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    if family in DECODERS:
+        names = {"model_input_names": ["input_ids", "attention_mask"], "eos_token": "[SEP]"}
+        return PreTrainedTokenizerFast(tokenizer_object=core, **names)
     single, pair = "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1"
     if family == "xlnet":
         single, pair = "$A [SEP] [CLS]:2", "$A [SEP] $B:1 [SEP]:1 [CLS]:2"
@@ -46,7 +53,7 @@ def tokenizer(family, lower=True):
 
 def build(family, folder):
     positions = {} if family == "xlnet" else {"max_position_embeddings": 48}
-    ids = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
+    ids = {"pad_token_id": None if family in DECODERS else 0, "bos_token_id": 2, "eos_token_id": 3}
     config = AutoConfig.for_model(family, vocab_size=len(VOCABULARY), **ids, **positions, **FAMILIES[family])
     config.initializer_range = 0.2  # large enough that attention matters
     torch.manual_seed(0)

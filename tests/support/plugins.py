@@ -21,6 +21,22 @@ class MeanLoss(Classification):
         return super().loss(logits, batch) / len(logits)
 
 
+class Waiting(Classification):
+    def loss(self, logits, batch):
+        return super().loss(logits, batch) * bool(logits.isfinite().all())
+
+
+class OnTheHost(Classification):
+    def loss(self, logits, batch):
+        return super().loss(logits + torch.zeros(logits.shape), batch)
+
+
+class WrongInHalfValidation(Classification):
+    def loss(self, logits, batch):
+        in_half = not logits.requires_grad and torch.equal(logits, logits.bfloat16().to(logits.dtype))
+        return super().loss(logits, batch) * (1 + in_half)
+
+
 class Ranked(Classification):
     def metrics(self):
         return {"accuracy": BinaryAUROC(), "precision": BinaryAveragePrecision()}

@@ -78,7 +78,7 @@ class SafeStop(Checkpoint):
             log.info(
                 f"{name}: saved step {trainer.global_step}. To continue, repeat the command with run_dir={run_dir}"
             )
-            if number == signal.SIGUSR1 and (job := slurm_job()):
+            if number == signals.REQUEUE and (job := slurm_job()):
                 _requeue(job)
 
         Ranks.of(trainer).on_rank_zero(announce)

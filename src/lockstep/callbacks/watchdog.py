@@ -27,6 +27,7 @@ class Watchdog(Callback):
         timer = StallTimer(self.timeout_s, trainer.global_rank, trainer.world_size, self.run_dir)
         self.timer = self._running.enter_context(timer)
         self._compiles, self._trainer = bool(module.hparams["compile"]), trainer
+        self._task = ""
         self._seeking: set[str] = set()  # streams that were under way, and have not had a step since the resume
 
     def teardown(self, *_: Any, **__: Any) -> None:
@@ -41,7 +42,9 @@ class Watchdog(Callback):
         self._between_steps("starting")
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Step, batch_idx: int) -> None:
-        self._seeking.discard(batch.task)
+        # Another rank may still be finding its place in this stream, so the allowance lasts until the next step.
+        self._seeking.discard(self._task)
+        self._task = batch.task
         self.timer.beat(f"computing step {batch.step + 1}, task {batch.task!r}", self._slow())
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Step, batch_idx: int) -> None:

@@ -25,7 +25,8 @@ from lockstep.training import Job, build, build_on_all_ranks
 log = logging.getLogger(__name__)
 
 WARM_STEPS, TIMED_STEPS = 3, 9
-FLOAT32_FAMILIES = {"modernbert"}  # they compute partly in float32 whatever the precision
+FLOAT32_FAMILIES = {"modernbert", "qwen3", "xlm"}  # they compute partly in float32 whatever the precision
+LOSS_ROUNDING = {32: 1e-3, 16: 5e-2}  # by bits: the relative difference in a loss that rounding may cause
 
 
 def diagnose(settings: Settings, layout: Layout) -> int:
@@ -36,6 +37,8 @@ def diagnose(settings: Settings, layout: Layout) -> int:
     settings = settings.model_copy(update={"loggers": {}, "callbacks": {}})
     log.info(f"Comparing a few steps on one process and on {_layout_name(ranks)}.")
     verdicts += _compare_weights(settings, layout, job)
+    log.info("Training and validating with the precision and the kernels that the run will use.")
+    verdicts += _check_real_settings(settings, layout, job)
     log.info("Timing them.")
     verdicts += _compare_speed(settings, layout, job)
     verdicts.append(Verdict("ok", "caches", f"the encoder is on disk, and the tokens are in {settings.data.cache_dir}"))
@@ -54,7 +57,7 @@ def _ranks(layout: Layout) -> Ranks:
 
 
 def _trial(settings: Settings, layout: Layout) -> dict[str, Any]:
-    """Train in a scratch folder, with no model saved or scored. Rank 0 gets the last checkpoint."""
+    """Train in a scratch folder, with no model saved or scored. Rank 0 gets the last checkpoint, and the encoder."""
     with silenced(), tempfile.TemporaryDirectory() as folder:
         job = _ranks(layout).rank_zero_first(lambda: build(settings, layout, Path(folder)))
         trainer: Any = job.trainer
@@ -62,7 +65,7 @@ def _trial(settings: Settings, layout: Layout) -> dict[str, Any]:
             each for each in trainer.callbacks if isinstance(each, Watchdog | TrainingLog | Checkpointer)
         ]
         trainer.fit(job.model, datamodule=job.data)
-        return load_checkpoint(Path(folder) / LAST) if layout.rank == 0 else {}
+        return load_checkpoint(Path(folder) / LAST) | {"encoder": job.network.encoder} if layout.rank == 0 else {}
 
 
 def _trial_alone(settings: Settings, layout: Layout) -> dict[str, Any]:
@@ -73,6 +76,27 @@ def _trial_alone(settings: Settings, layout: Layout) -> dict[str, Any]:
         return _trial(settings.changed(strategy={"name": "auto"}), alone)
     finally:
         torch.set_num_threads(threads)
+
+
+def _short(settings: Settings, job: Job, ranks: Ranks) -> Settings:
+    """A few small steps in which every task comes up, and a validation."""
+    steps = max(4, 2 * len(job.plan.active))
+    trial = settings.changed(
+        data={"batch_size": 2 * ranks.world_size + 3},  # small, and it does not divide
+        tasks={name: {"prob": None if name in job.plan.active else 0.0, "batch_size": None} for name in job.plan.tasks},
+        trainer={"max_steps": steps, "val_check_interval": steps, "limit_val_batches": 2, "log_every_n_steps": 1},
+    )
+    return trial.model_copy(update={"mixing": Mixing(policy="round_robin")})
+
+
+def _differing_loss(one: dict[str, Any], other: dict[str, Any], relative: float, absolute: float) -> Any:
+    """The name and the two values of the first loss that differs between two trials, or None."""
+    for row, other_row in zip(one["history"], other["history"], strict=True):
+        for key in filter(lambda key: key.endswith("/loss"), row | other_row):
+            values = row.get(key, math.nan), other_row.get(key, math.nan)
+            if not math.isclose(*values, rel_tol=relative, abs_tol=absolute):
+                return key, *values
+    return None
 
 
 def _compare_weights(settings: Settings, layout: Layout, job: Job) -> list[Verdict]:
@@ -86,14 +110,11 @@ def _compare_weights(settings: Settings, layout: Layout, job: Job) -> list[Verdi
     if settings.model.packed:
         job.network.encoder.pack()
     unkeyed = None if settings.exact else job.network.encoder.keyed_dropout_gap()
-    steps = max(4, 2 * len(job.plan.active))
-    trial = settings.changed(
+    trial = _short(settings, job, ranks).changed(
         model={"attention": "grouped", "compile": None} | ({"dropout": 0.0} if unkeyed else {}),
-        data={"batch_size": 2 * ranks.world_size + 3},  # small, and it does not divide
-        tasks={name: {"prob": None if name in job.plan.active else 0.0, "batch_size": None} for name in job.plan.tasks},
-        trainer={"precision": precision, "max_steps": steps, "val_check_interval": steps},
-    ).changed(trainer={"limit_val_batches": 2, "log_every_n_steps": 1})
-    trial = trial.model_copy(update={"mixing": Mixing(policy="round_robin")})  # so that every task is tried
+        trainer={"precision": precision},
+    )
+    steps = trial.trainer.max_steps
     sizes = (None, None) if settings.exact else (settings.data.micro_batch_size if ranks.world_size > 1 else 2, 16)
     split = _trial(trial.changed(data={"micro_batch_size": sizes[0]}), layout)
 
@@ -105,18 +126,30 @@ def _compare_weights(settings: Settings, layout: Layout, job: Job) -> list[Verdi
         dropout = f"dropout off, since {unkeyed}" if unkeyed else "dropout on"
         finding = f"one process and {_layout_name(ranks)} differ by {gap:.0e} after {steps} steps, with {dropout}"
         yield Verdict("ok" if gap <= tolerance else "FAULT", "weights", f"{finding} (limit {tolerance:.0e})")
-        losses = (
-            (key, value, other.get(key, math.nan))
-            for row, other in zip(whole["history"], split["history"], strict=True)
-            for key, value in row.items()
-            if key.endswith("/loss")
-        )
-        for key, one, many in losses:
-            if not math.isclose(one, many, rel_tol=10 * tolerance, abs_tol=tolerance):
-                cause = "a kind's loss must be a sum over examples, and must not depend on the others in the batch"
-                yield Verdict("FAULT", "losses", f"{key} is {one:.6g} on one process and {many:.6g} split: {cause}")
-                return
-        yield Verdict("ok", "losses", "equal in training and validation")
+        if found := _differing_loss(whole, split, 10 * tolerance, tolerance):
+            cause = "a kind's loss must be a sum over examples, and must not depend on the others in the batch"
+            yield Verdict("FAULT", "losses", "{} is {:.6g} on one process and {:.6g} split: {}".format(*found, cause))
+        else:
+            yield Verdict("ok", "losses", "equal in training and validation")
+
+    return ranks.on_rank_zero(lambda: list(judge()))
+
+
+def _check_real_settings(settings: Settings, layout: Layout, job: Job) -> list[Verdict]:
+    """Compare the run's own precision, kernel and compiler with padded float32, and show any fallback."""
+    ranks, options = _ranks(layout), settings.trainer
+    short = _short(settings, job, ranks).changed(model={"dropout": 0.0})  # the flash kernel draws its own masks
+    real = _trial(short, layout)
+    plain = _trial(short.in_full_precision().changed(model={"packed": False, "compile": None}), layout)
+
+    def judge() -> Iterator[Verdict]:
+        how = f"{options.precision}, {real['encoder'].mode}"
+        limit = LOSS_ROUNDING[16 if "16" in options.precision or options.tf32 else 32]
+        if found := _differing_loss(real, plain, limit, limit):
+            yield Verdict("FAULT", "settings", "with {}, {} is {:.4g}, and padded it is {:.4g}".format(how, *found))
+        else:
+            yield Verdict("ok", "settings", f"{how}: losses within {limit:.1%} of padded float32")
+        yield from (Verdict("warning", "fallback", fallback) for fallback in real["encoder"].fallbacks)
 
     return ranks.on_rank_zero(lambda: list(judge()))
 

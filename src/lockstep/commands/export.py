@@ -43,13 +43,14 @@ def run(arguments: Arguments) -> int:
 
 
 def _export_transformers(settings: ExportSettings, names: list[str]) -> None:
-    from lockstep.model.exporting import check_target, export_task
+    from lockstep.model.exporting import check_exportable, check_target, export_task
     from lockstep.model.saving import load_network
 
     quiet_libraries()
+    network = load_network(settings.model_dir, settings.trust_code)
     for name in names:
         check_target(settings.output / name)
-    network = load_network(settings.model_dir, settings.trust_code)
+        check_exportable(network, name)
     scored = settings.model_dir.parent / "metrics.json"
     metrics = read_json(scored) if scored.is_file() else {}
     for name in names:

@@ -66,7 +66,7 @@ def saved_network(settings: SavedSettings, layout: Layout) -> AnyNetwork:
         network.to(layout.device, torch.float64 if trainer.precision == "64-true" else None)
         if settings.model.packed:
             network.encoder.pack(settings.model.attention)
-    elif trainer.precision != "32-true" or trainer.accelerator in ("gpu", "cuda"):
+    elif trainer.precision != "32-true" or trainer.accelerator not in ("auto", "cpu"):
         key = "accelerator" if trainer.precision == "32-true" else "precision"
         raise InputError(f"trainer.{key}: an ONNX export runs on the CPU, in the precision that it was exported in.")
     return network

@@ -14,6 +14,15 @@ from lockstep.distributed.zero import ZeroStrategy
 Loss = Callable[[], Tensor]  # runs one micro-batch forwards, and returns its part of the global batch's loss
 
 
+def zero_gradients(trainer: Trainer, keep: bool) -> None:
+    """Start a step. `keep` gives each gradient lasting memory, since CUDA graphs reuse theirs in the next pass."""
+    if not keep or isinstance(trainer.strategy, ZeroStrategy):
+        return trainer.optimizers[0].zero_grad()
+    for parameter in trainer.lightning_module.parameters():
+        if parameter.requires_grad:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
+
+
 def accumulate(trainer: Trainer, losses: Sequence[Loss]) -> Tensor:
     """Run all micro-batches but the last backwards, and return the loss for Lightning to run backwards.
 

@@ -34,6 +34,19 @@ def reproducible_kernels(cuda: bool) -> Iterator[int]:
         torch.use_deterministic_algorithms(deterministic)
 
 
+@contextmanager
+def sparse_gradients(table: nn.Module) -> Iterator[None]:
+    """A piece reads few rows of the embedding table. On the CPU, its gradient then holds only those."""
+    if not (isinstance(table, nn.Embedding) and table.weight.is_cpu):  # on a GPU, their number would be waited for
+        yield
+        return
+    before, table.sparse = table.sparse, True
+    try:
+        yield
+    finally:
+        table.sparse = before
+
+
 def gradient_of(losses: Sequence[Callable[[], Tensor]], parameters: Sequence[nn.Parameter]) -> Gradients:
     """The gradient of one piece: the sum over its micro-batches, in order. It leaves `.grad` alone."""
     total: list[Tensor | None] = [None] * len(parameters)
@@ -41,8 +54,13 @@ def gradient_of(losses: Sequence[Callable[[], Tensor]], parameters: Sequence[nn.
         loss = compute()
         with torch.autocast(loss.device.type, enabled=False):
             parts = torch.autograd.grad(loss, parameters, allow_unused=True)
-        total = [b if a is None else a if b is None else a + b for a, b in zip(total, parts, strict=True)]
-    return total
+        total = [b if a is None else a if b is None else _sum(a, b) for a, b in zip(total, parts, strict=True)]
+    # Repeated rows are added up here, so that the piece's gradient is one term in the sum over pieces.
+    return [part.coalesce() if part is not None and part.is_sparse else part for part in total]
+
+
+def _sum(first: Tensor, second: Tensor) -> Tensor:
+    return second + first if first.is_sparse else first + second  # torch adds a sparse tensor only on the right
 
 
 def set_gradients(

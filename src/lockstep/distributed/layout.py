@@ -17,10 +17,15 @@ class Layout:
     address: str = "127.0.0.1"
     port: int | None = None
     cpus: int = 1  # that this rank has to itself; known once the ranks have met
+    mps: bool = False  # Apple's GPU
+
+    @property
+    def accelerator(self) -> str:
+        return "cuda" if self.cuda else "mps" if self.mps else "cpu"
 
     @property
     def device(self) -> str:
-        return f"cuda:{self.gpus[self.local_rank or 0]}" if self.cuda else "cpu"
+        return f"cuda:{self.gpus[self.local_rank or 0]}" if self.cuda else self.accelerator
 
     @property
     def world_size(self) -> int:

@@ -3,6 +3,7 @@
 import sys
 from typing import Any, NamedTuple
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
@@ -79,6 +80,11 @@ def leave_signals_alone(trainer: Trainer) -> None:
 def find_unused_parameters(trainer: Trainer) -> None:
     """Tell DDP that some heads sit out each step. That also keeps its buckets fixed, and so the order of its sums."""
     getattr(trainer.strategy, "_ddp_kwargs", {}).update(find_unused_parameters=True, static_graph=False)
+
+
+def allow_ddps_side_stream() -> None:
+    """Lightning builds DDP on a CUDA stream of its own, and torch would warn of that in the first backward pass."""
+    torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
 
 
 def validates_by_the_clock(trainer: Trainer) -> bool:

@@ -55,6 +55,8 @@ def exit_code(work: Callable[[], int | None], rank: int = 0) -> int:
 
 def _output_is_closed() -> bool:
     """Whether standard output is a pipe whose reader has gone."""
+    if not hasattr(select, "poll"):  # Windows
+        return False
     poll = select.poll()
     poll.register(1, select.POLLERR | select.POLLHUP)
     return bool(poll.poll(0))
@@ -108,8 +110,9 @@ def supervise(works: Sequence[Callable[[], int | None]], fork: bool, first_rank:
                         continue
                     del running[rank]
                     if status < 0:
-                        hint = " It may have run out of memory." if status == -signal.SIGKILL else ""
-                        say(f"Error: rank {rank} was killed by {signal.Signals(-status).name}.{hint}")
+                        name = signal.Signals(-status).name
+                        hint = " It may have run out of memory." if name == "SIGKILL" else ""
+                        say(f"Error: rank {rank} was killed by {name}.{hint}")
                     if status and not code:
                         code = status if status > 0 else 128 - status
                         deadline = time.monotonic() + (SAVED_GRACE_S if status > 128 else GRACE_S)

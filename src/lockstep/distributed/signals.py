@@ -15,8 +15,10 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
-STOPS = (signal.SIGINT, signal.SIGUSR1, signal.SIGTERM)
-SHOW_STACK = signal.SIGURG if "SUBMITIT_EXECUTOR" in os.environ else signal.SIGUSR2  # submitit's time-out is SIGUSR2
+# Windows has neither SIGUSR1 nor SIGUSR2.
+REQUEUE = getattr(signal, "SIGUSR1", None)
+STOPS = tuple(filter(None, (signal.SIGINT, REQUEUE, signal.SIGTERM)))
+SHOW_STACK = getattr(signal, "SIGURG" if "SUBMITIT_EXECUTOR" in os.environ else "SIGUSR2", None)  # submitit takes USR2
 PR_SET_PDEATHSIG = 1
 
 _received = 0
@@ -28,7 +30,7 @@ def _note(number: int, _: Any) -> None:
     global _received, _received_at
     # One Ctrl-C can arrive twice, from the terminal and from the launcher.
     again = number == _received == signal.SIGINT and time.monotonic() - _received_at > 1
-    if again or not (_deferred or number == signal.SIGUSR1):
+    if again or not (_deferred or number == REQUEUE):
         os._exit(128 + number)
     if not _received:
         _received, _received_at = number, time.monotonic()
@@ -95,7 +97,8 @@ def shield_workers() -> None:
     Otherwise a signal to the process group would kill them before the save. The signals are blocked during the
     fork, so that none arrives before the worker is ready.
     """
-    faulthandler.register(SHOW_STACK, file=2)
+    if SHOW_STACK:
+        faulthandler.register(SHOW_STACK, file=2)
     if sys.platform == "linux":
         os.register_at_fork(
             before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, STOPS),

@@ -46,7 +46,8 @@ class StallTimer:
     def __enter__(self) -> "StallTimer":
         if self.roll and self.rank == 0:
             shutil.rmtree(self.roll, ignore_errors=True)
-        self._raises = self.ranks == 1 and threading.current_thread() is threading.main_thread()
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        self._raises = self.ranks == 1 and in_main_thread and hasattr(signal, "SIGALRM")  # Windows has none
         if self._raises:
             self._handler = signal.signal(signal.SIGALRM, _raise_stall)
         threading.Thread(target=self._watch, daemon=True).start()
@@ -71,7 +72,7 @@ class StallTimer:
         frame = sys._current_frames()[threading.main_thread().ident or 0]
         stack = "".join(traceback.format_stack(frame, limit=12))
         say(f"Error: rank {self.rank} stalled for {limit:g} s (timeout_s), {doing}. Its stack:\n{stack}")
-        if doing.startswith(LOADING):
+        if SHOW_STACK and doing.startswith(LOADING):
             for worker in multiprocessing.active_children():
                 os.kill(worker.pid or 0, SHOW_STACK)
         # All live ranks time out at about the same moment and leave a file. A rank without one is frozen or dead.

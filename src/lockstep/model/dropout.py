@@ -90,8 +90,12 @@ def _scaled_dot_product_attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    if not dropout_p or is_causal or options.get("enable_gqa"):
+    if not dropout_p:
         return functional.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
+    if is_causal:
+        attn_mask = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
+    if options.get("enable_gqa"):
+        key, value = (part.repeat_interleave(query.shape[-3] // part.shape[-3], -3) for part in (key, value))
     return _dropout(attention_weights(query, key, attn_mask, options.get("scale")), dropout_p) @ value
 
 

@@ -1,7 +1,12 @@
-"""The shared encoder. Packed or padded, it returns the hidden states of the tokens that a head asks for."""
+"""The shared encoder. It returns the hidden states of the tokens that a head asks for.
+
+It runs in one of three ways, with the same result: packed end to end, padded in groups of similar length, or padded
+to the longest window.
+"""
 
 import inspect
 import logging
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -21,6 +26,7 @@ from lockstep.tasks.batch import Batch, Example
 log = logging.getLogger(__name__)
 
 MAX_COMPILED_SHAPES = 128  # buckets, in training and in evaluation; torch gives up after 8
+PASS_COST = {"cpu": 64, "gpu": 4096}  # what one more padded pass costs, in tokens
 FILLER_LENGTH = 16  # of the sequences that fill a pack up to its bucket
 HALF_ROUNDING = 3e-2  # the relative difference in hidden states that 16-bit rounding may cause
 ATTENTION_DROPOUT = ("attention_probs_dropout_prob", "attention_dropout")  # its keys in the packed families' configs
@@ -43,6 +49,11 @@ def _keep_wanted(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]
     return tuple(part.index_select(1, wanted) for part in inputs)
 
 
+def _rounding(device: torch.device) -> float:
+    """The relative difference in hidden states that float32 may cause. TF32 rounds its products as 16 bits do."""
+    return HALF_ROUNDING if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32" else 1e-4
+
+
 class Encoder(nn.Module):
     """The base model of `pretrained`. It keeps no state of a call, so several threads may use it at once."""
 
@@ -59,7 +70,12 @@ class Encoder(nn.Module):
         takes_types = "token_type_ids" in inspect.signature(self.model.forward).parameters
         self.uses_types = takes_types and "token_type_ids" in pretrained.tokenizer.pretrained.model_input_names
         self.kernel: str | None = None  # None runs padded
-        self.compiled = False
+        self.by_length = False  # whether padded windows run in groups of similar length
+        self.compiled = self.graphed = False
+        self.fallbacks: list[str] = []  # what `pack` was asked for and could not do
+        self.causal = any(getattr(module, "is_causal", None) is True for module in self.model.modules())
+        if self.causal:
+            self.model.config.use_cache = False
         self._padded_attention = self.model.config._attn_implementation
         # After the last attention, no token affects another. The rest of that layer runs on the wanted ones.
         last = self._layers()[-1:]
@@ -71,11 +87,14 @@ class Encoder(nn.Module):
 
     def _layers(self) -> list[nn.Module]:
         stack = getattr(self.model, "encoder", None) or getattr(self.model, "transformer", None)
-        return list(getattr(stack, "layer", []))
+        return list(getattr(stack, "layer", None) or getattr(self.model, "layers", []))
 
     def forward(self, batch: Batch, wanted: np.ndarray) -> Tensor:
         """[len(wanted), hidden size], where `wanted` holds places in `batch.ids`."""
-        return self._packed(batch, wanted, self.kernel) if self.kernel else self._padded(batch, wanted)
+        if self.kernel:
+            return self._packed(batch, wanted, self.kernel)
+        cost = PASS_COST["cpu" if batch.device.type == "cpu" else "gpu"]
+        return self._padded(batch, wanted, packing.similar_lengths(batch.lengths, cost, 1) if self.by_length else ())
 
     def _inputs(self, batch: Batch, ids: np.ndarray, types: np.ndarray, places: np.ndarray) -> dict[str, Any]:
         inputs = {"input_ids": ids}
@@ -85,20 +104,25 @@ class Encoder(nn.Module):
             inputs["position_ids"] = places + self.pretrained.first_position
         return {name: batch.tensor(values) for name, values in inputs.items()}
 
-    def _padded(self, batch: Batch, wanted: np.ndarray) -> Tensor:
-        places = np.tile(np.arange(batch.lengths.max()), (len(batch.lengths), 1))
-        real = places < batch.lengths[:, None]
-        ids = np.full_like(places, self.pretrained.tokenizer.pretrained.pad_token_id or 0)
-        types = np.zeros_like(places)
-        ids[real], types[real] = batch.ids, batch.types
-        inputs, masks = self._inputs(batch, ids, types, places), None
-        if self.training:
-            seeds = np.ones_like(places)
-            seeds[real] = token_seeds(batch, "encoder")
-            masks = (XLNetMasks if self.family == "xlnet" else Masks)(batch.tensor(seeds))
-        with KeyedDropout(masks):
-            hidden = self.model(**inputs, attention_mask=batch.tensor(real, torch.long))[0]
-        return hidden.flatten(0, 1).index_select(0, batch.tensor(np.flatnonzero(real)[wanted]))
+    def _padded(self, batch: Batch, wanted: np.ndarray, groups: Sequence[list[int]] = ()) -> Tensor:
+        """One pass for each group of windows, or else one for all."""
+        seeds = token_seeds(batch, "encoder") if self.training else None
+        states: list[Tensor] = []
+        rows = np.empty_like(batch.ids)  # each token's row in the joined `states`
+        for windows in map(sorted, groups or [range(len(batch.lengths))]):
+            places = np.tile(np.arange(batch.lengths[windows].max()), (len(windows), 1))
+            real = places < batch.lengths[windows, None]
+            tokens = np.where(real, batch.starts[windows, None] + places, 0)
+            ids = np.where(real, batch.ids[tokens], self.pretrained.tokenizer.pretrained.pad_token_id or 0)
+            inputs, masks = self._inputs(batch, ids, batch.types[tokens] * real, places), None
+            if seeds is not None:
+                masks = (XLNetMasks if self.family == "xlnet" else Masks)(
+                    batch.tensor(np.where(real, seeds[tokens], 1))
+                )
+            rows[tokens[real]] = sum(map(len, states)) + np.flatnonzero(real)
+            with KeyedDropout(masks):
+                states.append(self.model(**inputs, attention_mask=batch.tensor(real, torch.long))[0].flatten(0, 1))
+        return torch.cat(states).index_select(0, batch.tensor(rows[wanted]))
 
     def _packed(self, batch: Batch, wanted: np.ndarray, kernel: str) -> Tensor:
         spare = packing.bucket(len(batch.ids)) - len(batch.ids) if self.compiled else 0
@@ -110,12 +134,16 @@ class Encoder(nn.Module):
         inputs = self._inputs(batch, ids[None], types[None], places[None])
         pack = packing.KERNELS[kernel](batch, lengths)
         masks = Masks(batch.tensor(np.pad(token_seeds(batch, "encoder"), (0, spare))[None])) if self.training else None
+        if self.graphed:  # or torch would take each layer for a new pass, and free the layer's input
+            torch.compiler.cudagraph_mark_step_begin()
         with KeyedDropout(masks, functions=False):
             hidden = self.model(**inputs, pack=pack, wanted=index if trimmed else None)[0].squeeze(0)
         return hidden if trimmed else hidden.index_select(0, index)
 
     def pack(self, kernel: str = "grouped", compile_mode: str | None = None) -> None:
-        """Run on packed tokens from now on, if a trial gives what padding gives. Otherwise say so, and run padded.
+        """Stop computing padding, in the fastest way that passes a trial against padded input.
+
+        A failed flash kernel falls back to the grouped one, and that to padded groups of similar length.
 
         Args:
             kernel: The attention kernel, a key of `packing.KERNELS`.
@@ -123,25 +151,33 @@ class Encoder(nn.Module):
         """
         if self.compiled or (kernel, compile_mode) == (self.kernel, None):
             return
-        if self.family not in packing.FAMILIES:
-            log.info(f"This encoder ({self.family}) runs padded: packing is not available for its family.")
-            return
-        training = self.training
-        self.kernel, self.model.config._attn_implementation = None, self._padded_attention
-        self.eval()
-        try:
-            self._try_packing(kernel, packing.UNCOMPILED_ATTENTION if compile_mode else packing.ATTENTION)
-        except (AssertionError, RuntimeError, TypeError) as error:
-            self.model.config._attn_implementation = self._padded_attention
-            reason = str(error).partition("\n")[0][:160]
-            log.warning(f"Packed input failed its trial, so the encoder runs padded: {reason}")
-        else:
-            self.kernel, self.compiled = kernel, compile_mode is not None
-        self.train(training)
-        if self.compiled:
+        if self.model.device.type == "cuda":
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and there are hundreds
+        self.kernel, self.by_length, self.fallbacks = None, True, []
+        for candidate in dict.fromkeys([kernel, "grouped"]) if self.family in packing.FAMILIES else ():
+            if not (fault := self._packing_fault(candidate, compile_mode is not None)):
+                self.kernel = candidate
+                break
+            self.fallbacks.append(f"Packed input failed its trial with {candidate} attention: {fault}")
+        if not self.kernel and (compile_mode or kernel != "grouped"):
+            key = "model.compile" if compile_mode else "model.attention"
+            self.fallbacks.append(f"{key} has no effect, since this encoder ({self.family}) is not packed")
+        for fallback in self.fallbacks:
+            log.warning(f"{fallback}. The encoder runs {self.mode}.")
+        if not (self.kernel or self.fallbacks):
+            log.info(f"This encoder runs {self.mode}: the {self.family} family cannot be packed.")
+        if self.kernel and compile_mode:
+            self.compiled, self.graphed = True, compile_mode == "reduce-overhead"
             torch._dynamo.config.recompile_limit = MAX_COMPILED_SHAPES
             for layer in self._layers() or [self.model.encoder]:
-                layer.compile(mode=compile_mode, dynamic=False if compile_mode == "reduce-overhead" else None)
+                layer.compile(mode=compile_mode, dynamic=False if self.graphed else None)
+
+    @property
+    def mode(self) -> str:
+        """How it runs, in words."""
+        if self.kernel:
+            return f"packed, with {self.kernel} attention" + " and compiled layers" * self.compiled
+        return "padded, in groups of similar length" if self.by_length else "padded"
 
     def _trial_examples(self) -> list[Example]:
         """Three short examples of different lengths."""
@@ -151,14 +187,25 @@ class Encoder(nn.Module):
         return [replace(Example.of([window]), key=key) for key, window in enumerate(windows, 1)]
 
     @torch.no_grad()
-    def _try_packing(self, kernel: str, attention: str) -> None:
-        batch = Batch(self._trial_examples()).to(self.model.device)
-        wanted, half = np.arange(1, len(batch.ids)), kernel == "flash"
-        with torch.autocast(batch.device.type, torch.bfloat16, enabled=half):
-            padded = self._padded(batch, wanted)
-            self.model.config._attn_implementation = attention
-            packed = self._packed(batch, wanted, kernel)
-        assert (packed - padded).norm() <= (HALF_ROUNDING if half else 1e-4) * padded.norm(), "the hidden states differ"
+    def _packing_fault(self, kernel: str, compiling: bool) -> str | None:
+        """Why `kernel` does not give what padding gives. If it does, the model is left set up for packed input."""
+        batch, config, training = Batch(self._trial_examples()).to(self.model.device), self.model.config, self.training
+        wanted, half, fault = np.arange(1, len(batch.ids)), kernel == "flash", None
+        self.eval()
+        try:
+            with torch.autocast(batch.device.type, torch.bfloat16, enabled=half):
+                config._attn_implementation = self._padded_attention
+                padded = self._padded(batch, wanted)
+                config._attn_implementation = packing.UNCOMPILED_ATTENTION if compiling else packing.ATTENTION
+                packed = self._packed(batch, wanted, kernel)
+            if not (packed - padded).norm() <= (HALF_ROUNDING if half else _rounding(batch.device)) * padded.norm():
+                fault = "the hidden states differ"
+        except (AssertionError, RuntimeError, TypeError) as error:
+            fault = str(error).partition("\n")[0][:160].rstrip(".") or type(error).__name__
+        if fault:
+            config._attn_implementation = self._padded_attention
+        self.train(training)
+        return fault
 
     def keyed_dropout_gap(self) -> str | None:
         """Why some dropout masks depend on the layout, or None if all are keyed by example. Call it after `pack`."""

@@ -24,9 +24,20 @@ def check_target(folder: Path) -> None:
         raise InputError(f"output: {folder} exists and is no earlier export. Choose another folder.")
 
 
+def check_exportable(network: Network, name: str) -> None:
+    """Refuse a task whose units its family's class cannot hold."""
+    task, head = network.tasks[name], network.head(name)
+    if task.output_scale[1] and not task.spec.head and head.output_names()[1] not in head.own:
+        raise InputError(
+            f"{name}: the {network.encoder.family} family's head has no bias, so its export could not give your units. "
+            "Use format=onnx, or name another task."
+        )
+
+
 @torch.no_grad()
 def plain_model(network: Network, name: str) -> Any:
     """The task `name` as a model of plain `transformers`, with the same logits, divided by its temperature."""
+    check_exportable(network, name)
     task, head = network.tasks[name], network.head(name)
     changes: dict[str, Any] = {}
     if task.head != "masked_lm":
@@ -44,7 +55,9 @@ def plain_model(network: Network, name: str) -> Any:
     # Folded in, so that the logits are calibrated, or in the labels' units.
     if (scale := [value / task.calibration.temperature for value in task.output_scale]) != [1.0, 0.0]:
         weight, bias = head.output_names()
-        weights |= {weight: weights[weight] * scale[0], bias: weights[bias] * scale[0] + scale[1]}
+        weights[weight] = weights[weight] * scale[0]
+        if bias in weights:
+            weights[bias] = weights[bias] * scale[0] + scale[1]
     # Some classes build a pooler that they never read.
     unused = {key: value for key, value in model.state_dict().items() if ".pooler." in key and task.head != "sequence"}
     model.load_state_dict(unused | weights)

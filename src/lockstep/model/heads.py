@@ -56,7 +56,9 @@ class Head(nn.Module):
     def __init__(self, task: Task, encoder: Encoder) -> None:
         super().__init__()
         self.task_name, self.kind, config = task.name, task.head, encoder.pretrained.config
-        self.pooling = getattr(config, "classifier_pooling", None) or getattr(config, "summary_type", "first")
+        own_pooling = getattr(config, "classifier_pooling", None) or getattr(config, "summary_type", "first")
+        self.causal = encoder.causal
+        self.pooling = "last" if self.causal else own_pooling  # in a decoder, only the last token has seen all others
 
     @property
     def auto_class(self) -> Any:
@@ -121,7 +123,9 @@ class FamilyHead(Head):
 
     def logits(self, hidden: Tensor) -> Tensor:
         # Each hidden state goes through as a sequence of one token.
-        output = self.model(inputs_embeds=hidden[:, None], attention_mask=hidden.new_ones(len(hidden), 1))
+        mask = hidden.new_ones(len(hidden), 1)
+        ids = {"input_ids": mask.long()} if self.causal else {}  # or a decoder's class warns that it sees no padding
+        output = self.model(inputs_embeds=hidden[:, None], attention_mask=mask, **ids)
         if self.kind == "span":
             return torch.cat([output.start_logits, output.end_logits], dim=1)
         return output.logits.flatten(1)

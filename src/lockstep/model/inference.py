@@ -47,7 +47,7 @@ def infer(
     for batch in batches:
         with torch.no_grad(), _autocast(device, precision):
             passes = forward_passes(batch.data, max_tokens)
-            logits = [network(task_of(batch.task), data.to(device)).to("cpu", torch.float64) for data in passes]
+            logits = [network(task_of(batch.task), data.to(device)).cpu().double() for data in passes]
         batch.data.to(torch.device("cpu"))
         yield batch, _joined(logits)
 
@@ -60,7 +60,7 @@ def infer_together(
     with torch.no_grad(), _autocast(device, precision):
         for parts in zip(*(forward_passes(batch, max_tokens) for _, batch in batches), strict=True):
             logits = network.forward_each([(task, part.to(device)) for task, part in zip(tasks, parts, strict=True)])
-            by_pass.append([each.to("cpu", torch.float64) for each in logits])
+            by_pass.append([each.cpu().double() for each in logits])
     for _, batch in batches:
         batch.to(torch.device("cpu"))
     return [_joined(parts) for parts in zip(*by_pass, strict=True)]

@@ -1,6 +1,7 @@
 """One encoder and a head per task."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -74,8 +75,11 @@ class Network(nn.Module):
 
     def idle_parameters(self, task: str) -> list[nn.Parameter]:
         """The parameters of the other tasks' heads, which a step of `task` does not use."""
-        heads = [self.head(other) for other in self.tasks if other != task]
-        return [head.model.get_parameter(name) for head in heads for name in head.own]
+        return [parameter for other, own in self._head_parameters.items() if other != task for parameter in own]
+
+    @cached_property
+    def _head_parameters(self) -> dict[str, list[nn.Parameter]]:
+        return {task: list(map(self.head(task).model.get_parameter, self.head(task).own)) for task in self.tasks}
 
     @torch.no_grad()
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:

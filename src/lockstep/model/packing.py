@@ -15,28 +15,37 @@ from lockstep.tasks.batch import Batch
 
 ATTENTION = "lockstep_packed"
 UNCOMPILED_ATTENTION = "lockstep_packed_outside_graph"  # for compiled layers: its shapes vary too much to compile
-FAMILIES = {"bert", "roberta", "xlm-roberta", "camembert", "distilbert", "electra", "albert"}
+FAMILIES = {"bert", "roberta", "xlm-roberta", "camembert", "distilbert", "electra", "albert", "modernbert"}
 GROUP_COST = 4096  # what one more attention call costs, in pairs of tokens
 
 
-def similar_lengths(lengths: np.ndarray) -> list[list[int]]:
-    """Group sequences, longest first, starting a new group when its padding would cost more than a call."""
-    groups: list[list[int]] = []
-    waste = longest = 0
-    for index in np.argsort(-lengths, kind="stable").tolist():
-        waste += longest**2 - int(lengths[index]) ** 2
-        if not groups or waste > GROUP_COST:
-            groups.append([])
-            waste, longest = 0, int(lengths[index])
-        groups[-1].append(index)
-    return groups
+def similar_lengths(lengths: np.ndarray, call_cost: int = GROUP_COST, power: int = 2) -> list[list[int]]:
+    """Group sequences, longest first, so that the padded groups and their calls together cost the least.
+
+    A sequence costs its length to this `power`: 2 in attention, and 1 in a whole encoder.
+    """
+    order = np.argsort(-lengths, kind="stable")
+    costs = lengths[order] ** power
+    edges = np.flatnonzero(np.diff(costs, prepend=-1, append=-1))  # where a group may start or end
+    # For each edge, the least cost of all before it, and the edge at which the last group then starts.
+    least, starts = np.zeros(len(edges)), [0]
+    for end in range(1, len(edges)):
+        totals = least[:end] + call_cost + costs[edges[:end]] * (edges[end] - edges[:end])
+        starts.append(int(totals.argmin()))
+        least[end] = totals[starts[end]]
+    groups, end = [], len(edges) - 1
+    while end:
+        groups.append(order[edges[starts[end]] : edges[end]].tolist())
+        end = starts[end]
+    return groups[::-1]
 
 
 class GroupedAttention:
     """Runs sequences of similar length together. It works on any device and type, with keyed dropout.
 
     It is built once per forward pass, for the device of `batch` and the `lengths` of the packed sequences.
-    Each layer calls it with its queries, keys and values, each [tokens, heads, size].
+    Each layer calls it with its queries, keys and values, each [tokens, heads, size]. With a `window`, a token sees
+    only those that are fewer places away than that.
     """
 
     def __init__(self, batch: Batch, lengths: np.ndarray) -> None:
@@ -51,7 +60,7 @@ class GroupedAttention:
         spread, kept = np.concatenate(places), np.flatnonzero(np.concatenate([mask.ravel() for mask in real]))
         self.spread, self.gather = batch.tensor(spread), batch.tensor(kept[np.argsort(spread[kept])])
 
-    def __call__(self, qkv: Sequence[Tensor], dropout: float, scale: float | None) -> Tensor:
+    def __call__(self, qkv: Sequence[Tensor], dropout: float, scale: float | None, window: int | None) -> Tensor:
         sizes = [rows * length for rows, length in self.shapes]
         groups = zip(*(part.index_select(0, self.spread).split(sizes) for part in qkv), strict=True)
         offsets: Sequence[Tensor | None] = [None] * len(sizes)
@@ -60,12 +69,21 @@ class GroupedAttention:
         outputs = []
         for group, shape, mask, starts in zip(groups, self.shapes, self.masks, offsets, strict=True):
             query, key, value = (part.unflatten(0, shape).transpose(1, 2) for part in group)
+            if window and shape[1] > window:
+                mask = _within(window, shape[1], mask, query.device)
             if starts is None:
                 output = scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
             else:
                 output = drop_attention(attention_weights(query, key, mask, scale), starts.view(shape), dropout) @ value
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self.gather)
+
+
+def _within(window: int, length: int, real: Tensor | None, device: torch.device) -> Tensor:
+    """The mask of a sliding window. Every token sees itself, so that padding is never left with no key."""
+    places = torch.arange(length, device=device)
+    distances = (places[:, None] - places).abs()
+    return distances < window if real is None else (real & (distances < window)) | (distances == 0)
 
 
 class FlashAttention:
@@ -79,9 +97,11 @@ class FlashAttention:
         self.edges = batch.tensor(np.concatenate([[0], np.cumsum(lengths)]), torch.int32)
         self.longest = int(lengths.max())
 
-    def __call__(self, qkv: Sequence[Tensor], dropout: float, scale: float | None) -> Tensor:
+    def __call__(self, qkv: Sequence[Tensor], dropout: float, scale: float | None, window: int | None) -> Tensor:
         sizes = (self.edges, self.edges, self.longest, self.longest)
-        return torch.ops.aten._flash_attention_forward(*qkv, *sizes, dropout, False, False, scale=scale)[0]
+        sides = {"window_size_left": window - 1, "window_size_right": window - 1} if window else {}
+        qkv = [part.to(qkv[-1].dtype) for part in qkv]  # rotary embeddings can leave queries and keys in float32
+        return torch.ops.aten._flash_attention_forward(*qkv, *sizes, dropout, False, False, scale=scale, **sides)[0]
 
 
 KERNELS = {"grouped": GroupedAttention, "flash": FlashAttention}
@@ -97,10 +117,12 @@ def _attention(
     pack: GroupedAttention | FlashAttention,
     dropout: float = 0.0,
     scaling: float | None = None,
+    sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """`transformers` gives [1, heads, tokens, size] and takes back [1, tokens, heads, size]."""
-    return pack([part.squeeze(0).transpose(0, 1) for part in (query, key, value)], dropout, scaling)[None], None
+    qkv = [part.squeeze(0).transpose(0, 1) for part in (query, key, value)]
+    return pack(qkv, dropout, scaling, sliding_window)[None], None
 
 
 # On import, so that a packed encoder also runs in a process that unpickles it.

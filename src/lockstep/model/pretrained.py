@@ -32,10 +32,14 @@ class Pretrained:
             self.config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if self.config.is_encoder_decoder or len(tokenizer) <= len(set(tokenizer.all_special_ids)):
-            raise InputError(f"model.encoder: {name!r} is not a BERT-like encoder with its tokenizer files.")
+            raise InputError(f"model.encoder: {name!r} is not a BERT-like or GPT-like model with its tokenizer files.")
         for key in ("_attn_implementation", "_experts_implementation"):
             if "/" in str(getattr(self.config, key, None)):  # a hub repository, whose code transformers would run
                 setattr(self.config, key, None)
+        # Decoders come with no padding token. An export needs one, to find each text's last token in a batch.
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
+        if getattr(self.config, "pad_token_id", None) is None:
+            self.config.pad_token_id = tokenizer.pad_token_id
         self.tokenizer = Tokenizer(tokenizer)
         self._stored_tokens = getattr(self.config, "vocab_size", None)
         needed = max(tokenizer.get_vocab().values()) + 1
@@ -45,8 +49,9 @@ class Pretrained:
             )
             self.config.vocab_size = needed
         if dropout is not None:
-            for key, value in self.config.to_dict().items():
-                if "dropout" in key and not isinstance(value, bool):
+            # The token heads of decoders use 0.1 unless `classifier_dropout` is set.
+            for key, value in ({"classifier_dropout": None} | self.config.to_dict()).items():
+                if ("dropout" in key or key.endswith("_pdrop")) and not isinstance(value, bool):
                     setattr(self.config, key, dropout)
 
     @contextmanager

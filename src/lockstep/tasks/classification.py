@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torchmetrics import Metric
-from torchmetrics.classification import BinaryF1Score, MulticlassAccuracy, MulticlassF1Score
 
 from lockstep.readers.rows import Row
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.calibration import Calibrator, TemperatureScaling
-from lockstep.tasks.scores import Matthews
+from lockstep.tasks.scores import F1, Accuracy, Matthews
 from lockstep.tasks.sequence import SequenceTask
 
 
@@ -54,11 +53,7 @@ class Classification(SequenceTask):
 
     def metrics(self) -> dict[str, Metric]:
         classes = len(self.labels)
-        return {
-            "accuracy": MulticlassAccuracy(classes, average="micro"),
-            "f1": BinaryF1Score() if classes == 2 else MulticlassF1Score(classes, average="macro"),
-            "mcc": Matthews(classes),
-        }
+        return {"accuracy": Accuracy(classes), "f1": F1(classes), "mcc": Matthews(classes)}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return logits.argmax(-1), batch.tensor(batch.target, torch.long)

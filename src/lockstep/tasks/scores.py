@@ -1,4 +1,7 @@
-"""Scores in float64. The stock torchmetrics compute Matthews' and Spearman's coefficients in float32."""
+"""Scores in float64, with memory that grows in line with the number of classes.
+
+The stock torchmetrics compute in float32, and build a matrix of classes by classes at each update.
+"""
 
 from typing import Any
 
@@ -6,7 +9,6 @@ import torch
 from scipy import stats
 from torch import Tensor
 from torchmetrics import MeanMetric, Metric
-from torchmetrics.classification import MulticlassConfusionMatrix
 from torchmetrics.utilities import dim_zero_cat
 
 
@@ -16,16 +18,46 @@ class Mean(MeanMetric):
     higher_is_better: Any = True
 
 
-class Matthews(MulticlassConfusionMatrix):
-    """In float64, and 0 when either side holds one class only."""
+class ClassCounts(Metric):
+    """The base of scores that follow from how often each class was right, predicted and true."""
 
     higher_is_better = True
+    counts: Tensor
+
+    def __init__(self, num_classes: int) -> None:
+        super().__init__()
+        self.add_state("counts", torch.zeros(3, num_classes, dtype=torch.long), dist_reduce_fx="sum")
+
+    def update(self, predicted: Tensor, true: Tensor) -> None:
+        """Each holds a class's number per row. `predicted` may instead hold a row of logits."""
+        predicted = predicted.argmax(1) if predicted.dim() > true.dim() else predicted
+        for row, classes in zip(self.counts, (true[predicted == true], predicted, true), strict=True):
+            row += classes.flatten().bincount(minlength=len(row))
+
+
+class Accuracy(ClassCounts):
+    def compute(self) -> Tensor:
+        right, _, true = self.counts.double().sum(1)
+        return right / true
+
+
+class F1(ClassCounts):
+    """The last class's for two classes, and otherwise the mean over those that are true or predicted."""
 
     def compute(self) -> Tensor:
-        matrix = self.confmat.double()
-        true, predicted, total = matrix.sum(1), matrix.sum(0), matrix.sum()
+        right, predicted, true = self.counts.double()
+        scores = 2 * right / (predicted + true)
+        return scores[1].nan_to_num() if len(scores) == 2 else scores.nanmean()
+
+
+class Matthews(ClassCounts):
+    """It is 0 when either side holds one class only."""
+
+    def compute(self) -> Tensor:
+        right, predicted, true = self.counts.double()
+        total = true.sum()
         spread = (total**2 - true @ true) * (total**2 - predicted @ predicted)
-        return (matrix.trace() * total - true @ predicted) / spread.sqrt().clamp(min=1)
+        return (right.sum() * total - true @ predicted) / spread.sqrt().clamp(min=1)
 
 
 class Correlation(Metric):

@@ -141,7 +141,7 @@ class Tagging(Task):
         ids: list[int] = []
         picks: list[int] = []
         for pieces in words:
-            pieces = pieces[:room] or [self.tokenizer.pretrained.unk_token_id]
+            pieces = pieces[:room] or [self.tokenizer.unknown]
             if len(ids) + len(pieces) > room:
                 windows.append(self.tokenizer.window(ids, picks=picks))
                 ids, picks = [], []

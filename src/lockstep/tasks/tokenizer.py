@@ -20,12 +20,20 @@ class Tokenizer:
     def _template(self, *texts: str) -> list[tuple[list[int] | None, list[int]]]:
         """Runs of (special ids, their types), with (None, [type]) where a text goes."""
         probe = self.pretrained(*texts, return_special_tokens_mask=True, return_token_type_ids=True)
-        tokens = zip(probe["special_tokens_mask"], probe["input_ids"], probe["token_type_ids"], strict=True)
+        # A decoder's tokenizer puts nothing between two texts, so only their numbers tell them apart.
+        specials = probe["special_tokens_mask"]
+        numbers = probe.sequence_ids() if probe.is_fast else [0] * len(specials)
+        tokens = zip(specials, numbers, probe["input_ids"], probe["token_type_ids"], strict=True)
         template: list[tuple[list[int] | None, list[int]]] = []
-        for special, run in groupby(tokens, key=lambda token: token[0]):
-            _, ids, types = map(list, zip(*run, strict=True))
+        for (special, _), run in groupby(tokens, key=lambda token: token[:2]):
+            *_, ids, types = map(list, zip(*run, strict=True))
             template.append((ids, types) if special else (None, types[:1]))
         return template
+
+    @property
+    def unknown(self) -> int:
+        """The id that stands for a word with no tokens."""
+        return self.pretrained.pad_token_id if self.pretrained.unk_token_id is None else self.pretrained.unk_token_id
 
     def special_tokens(self, texts: int) -> int:
         """How many special tokens go around one text, or two."""
@@ -51,6 +59,8 @@ class Tokenizer:
             else:
                 ids += special
                 types += kinds
+        if not ids:  # an empty text, and no special tokens
+            ids, types = [self.pretrained.pad_token_id], [0]
         return Window(ids, types, [start + pick for pick in picks])
 
     @cached_property

@@ -1,0 +1,127 @@
+"""The CUDA branches, on a simulated device, with no network. Mixing devices fails, and so does a wait in a step."""
+
+import json
+import re
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from lockstep.distributed.ports import reserved_port
+from tests.support import encoders
+from tests.support.commands import gap
+from tests.support.plugins import PROBE
+from tests.support.simulated_cuda.launching import build_guard, finish, start
+
+pytestmark = pytest.mark.skipif(
+    torch.version.cuda is not None or not shutil.which("g++"), reason="needs g++ and torch's CPU build"
+)
+
+RUN = ("mixing=round_robin", "trainer.max_steps=8", "checkpoint.select=last", "data.num_workers=0")
+RUN += ("trainer.log_every_n_steps=100", "optim.head_lr_factor=2")
+GPU, NO_WAITS = "trainer.accelerator=gpu", "callbacks.waits._target_=tests.support.simulated_cuda.device.NoWaits"
+FLOAT64 = "trainer.precision=64-true"
+
+
+@pytest.fixture(scope="module")
+def guard(tmp_path_factory):
+    return build_guard(tmp_path_factory.mktemp("guard"))
+
+
+@pytest.fixture(scope="module")
+def runs(lockstep, guard, tmp_path_factory):
+    """One launch runs them all. Each trains every kind, unless it names its tasks."""
+    folder, pair = tmp_path_factory.mktemp("simulated"), lockstep.tasks("pair", "places")
+    one, modern = (GPU, "trainer.devices=1"), encoders.build("modernbert", folder / "encoder")
+    trainings = {
+        "float64": [FLOAT64],
+        "float32": [NO_WAITS, "data.micro_batch_size=4"],
+        "bf16": [NO_WAITS, "trainer.precision=bf16-mixed"],
+        "fp16": ["trainer.precision=16-mixed"],
+        "fast": [NO_WAITS, "speed=gpu"],
+        "old": [pair, "speed=gpu", "$SIMULATE_OLD_GPU=1"],
+        "modern": [pair, NO_WAITS, "speed=gpu", f"model.encoder={modern}"],
+        "waiting": [pair, NO_WAITS, "tasks.pair.kind=tests.support.plugins.Waiting"],
+        "mixing": [pair, "tasks.pair.kind=tests.support.plugins.OnTheHost"],
+        "exact": [pair, NO_WAITS, "exact=2"],
+        "stopped": [FLOAT64, PROBE, "$PROBE=SIGTERM 3 0"],
+        "resumed": [FLOAT64, PROBE],
+    }
+    places = {name: folder / name.replace("resumed", "stopped") for name in trainings}
+    commands = {
+        name: ["train", *lockstep.defaults, *RUN, *one, *words, f"run_dir={places[name]}"]
+        for name, words in trainings.items()
+    }
+    asked = [f"run_dir={places['float64']}", f"input={lockstep.home / 'colour.val.jsonl'}"]
+    commands["predict"] = ["predict", *asked, *one, "data.num_workers=0", f"output={folder / 'predicted.jsonl'}"]
+    commands["doctor"] = ["doctor", *lockstep.defaults, *RUN, *one, pair, "speed=gpu", "$SIMULATE_OLD_GPU=1"]
+    results = finish(start(guard, list(commands.values()), **lockstep.environment))
+    found = {
+        name: SimpleNamespace(**result, dir=places.get(name)) for name, result in zip(commands, results, strict=True)
+    }
+    return SimpleNamespace(**found, folder=folder, asked=asked)
+
+
+def weights(run):
+    assert run.code == 0, run.output[-3000:]
+    assert "on 1 GPU" in run.output or "on 2 GPUs" in run.output
+    return load_file(run.dir / "model" / "model.safetensors")
+
+
+def val_losses(run):
+    assert run.code == 0, run.output[-3000:]
+    return {name: each["loss"] for name, each in json.loads((run.dir / "metrics.json").read_text())["val"].items()}
+
+
+@pytest.fixture(scope="module")
+def on_cpu(lockstep):
+    return lockstep.train(*RUN, FLOAT64)
+
+
+def test_every_kind_trains_and_resumes_to_the_cpus_weights_with_dropout_on(runs, on_cpu):
+    assert runs.stopped.code == 143 and "Resuming after step 4" in runs.resumed.output
+    assert gap(weights(runs.float64), on_cpu.weights) < 1e-9 and gap(weights(runs.resumed), on_cpu.weights) < 1e-9
+
+
+@pytest.mark.parametrize(("name", "rounding"), [("float32", 1e-4), ("bf16", 2e-2), ("fp16", 2e-2), ("fast", 5e-2)])
+def test_each_precision_gives_the_cpus_losses(runs, on_cpu, name, rounding):
+    assert val_losses(getattr(runs, name)) == pytest.approx(val_losses(on_cpu), abs=rounding)
+
+
+def test_a_wait_in_a_step_and_mixed_devices_are_caught(runs):
+    assert runs.waiting.code == 1 and "waits for the device" in runs.waiting.output
+    assert runs.mixing.code == 1 and "on the same device" in runs.mixing.output
+
+
+def test_the_optimizer_and_the_losses_use_the_kernels_that_suit_a_gpu(runs):
+    assert "_foreach_addcdiv_" in runs.float32.operators and "_fused_adamw_" in runs.fast.operators
+    assert "nll_loss2d_forward" not in runs.float32.operators  # it has no deterministic kernel
+
+
+def test_flash_attention_runs_and_falls_back_to_the_grouped_kernel(runs):
+    for run in (runs.fast, runs.modern):
+        assert run.code == 0 and "_flash_attention_backward" in run.operators and "failed" not in run.output
+    assert runs.old.code == 0 and "The encoder runs packed, with grouped attention" in runs.old.output
+    assert re.search(r"warning +fallback .*Ampere", runs.doctor.output), runs.doctor.output
+    assert re.search(r"ok +settings +bf16-mixed, packed, with grouped", runs.doctor.output)
+
+
+def test_prediction_gives_the_cpus_answers(lockstep, runs):
+    lockstep.run("predict", *runs.asked, f"output={runs.folder / 'cpu.jsonl'}")
+    files = [(runs.folder / name).read_text().splitlines() for name in ("predicted.jsonl", "cpu.jsonl")]
+    found, wanted = ([json.loads(line)["tasks"]["colour"] for line in lines] for lines in files)
+    assert runs.predict.operators and found == [pytest.approx(each) for each in wanted]
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_two_ranks_give_the_same_weights(lockstep, guard, runs, on_cpu, tmp_path, exact):
+    options = [lockstep.tasks("pair", "places"), "exact=2"] if exact else [FLOAT64]
+    command = ["train", *lockstep.defaults, *RUN, GPU, *options, f"run_dir={tmp_path}"]
+    with reserved_port() as port:
+        job = lockstep.environment | {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        ranks = [start(guard, [command], **job, RANK=rank, LOCAL_RANK=rank) for rank in (0, 1)]
+        (first,), _ = map(finish, ranks)
+    found = weights(SimpleNamespace(**first, dir=tmp_path))
+    assert gap(found, weights(runs.exact)) == 0 if exact else gap(found, on_cpu.weights) < 1e-9
