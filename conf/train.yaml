@@ -15,12 +15,18 @@ defaults:
 seed: 0
 run_dir: null # a new folder under outputs/; give an earlier one to continue that run
 init_from: null # a run or a model/ folder whose weights to start from
+keep_tasks: false # the other tasks of init_from stay in the new model, and are protected
+teacher: null # a run or a model/ folder to distil from
 ckpt_path: null # a checkpoint from elsewhere to continue; run_dir's own one wins
 trust_code: false # let a saved model import code from its own folder
 exact: null # N cuts each batch into N pieces, for the same bits on up to N ranks; true is 8
 timeout_s: 600 # a step that takes longer ends the job
 
 tasks: {}
+
+protection: # of the tasks that keep_tasks keeps
+  weight: 10.0 # how firmly they are held to the earlier model's logits; 0 is not at all
+  rehearse: true # they also get steps on their own training data, if it can still be found
 
 glue: # where the GLUE tasks read from
   dir: null # a glue_data folder; null looks in data.root, its glue_data/ and its glue/, then reads the hub
@@ -29,6 +35,10 @@ glue: # where the GLUE tasks read from
 model:
   encoder: ??? # a hub name or a folder
   dropout: null # one value for every dropout; null keeps the encoder's own
+  freeze: false # true trains only the heads; a number freezes the embeddings and that many lower layers
+  lora:
+    rank: null # train adapters of this rank, and not the encoder's weights; needs the lora extra
+    alpha: 8.0 # an adapter's output is multiplied by alpha / rank
   gradient_checkpointing: false
   packed: true # no padding, where the encoder's family allows it
   attention: grouped # or flash, on a GPU in 16 bits
@@ -46,7 +56,7 @@ data:
 optim: # keys that are not listed here go to the optimizer, as in optim._target_=torch.optim.SGD optim.momentum=0.9
   _target_: torch.optim.AdamW
   lr: 1e-4 # the peak
-  head_lr_factor: 30 # times higher for newly initialised layers
+  head_lr_factor: 30 # times higher for newly initialised layers and adapters
   warmup: 0.1 # share of the steps
   schedule: linear # after the warm-up: linear, cosine, constant, or the import path of a function
   weight_decay: 0.01

@@ -14,10 +14,10 @@ from safetensors.torch import load_file, save_file
 
 import lockstep as package
 from lockstep.checkpoints import LAST, load_checkpoint
-from lockstep.commands.recorded import recorded_settings
 from lockstep.data.cache import Cache
 from lockstep.data.tables import as_file
 from lockstep.errors import InputError
+from lockstep.model.recorded import recorded_settings
 from tests.support import commands
 from tests.support.commands import gap
 from tests.support.own_trainer import data_of, trainer_of

@@ -7,7 +7,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
+from lockstep.model.step_loss import StepLoss
 from lockstep.readers.rows import Row
 from lockstep.report.overview import show_overview
 from tests.support import corpus
@@ -97,11 +99,13 @@ def test_rows_that_fit_take_one_pass_of_the_encoder(lockstep, tmp_path):
     assert len(micro.data.ids) == job.splits["train"]["slots"].file.tokens.sum()
     calls = []
     job.network.encoder.register_forward_hook(lambda *_: calls.append(1))
-    losses = job.model.eval()._summed_losses(step.tasks, micro.data)
+    loss_of = StepLoss(job.network.eval(), step, Ranks(), seed=0)
+    loss_of(micro)
     assert len(calls) == 1
     alone = replace(job.plan[0], task="slots")
     batch = job.splits["train"]["slots"].load(alone).collate(range(7))
-    assert torch.isclose(losses["slots"], job.network.tasks["slots"].loss(job.network("slots", batch), batch))
+    summed = loss_of.parts[0]["slots"] * step.weights["slots"]
+    assert torch.isclose(summed, job.network.tasks["slots"].loss(job.network("slots", batch), batch))
 
 
 def test_tasks_that_could_be_joined_are_named_once(lockstep, joint, caplog):

@@ -8,9 +8,9 @@ import pytest
 
 from lockstep import run_folder
 from lockstep.commands import compare, evaluate, export, predict
-from lockstep.commands.recorded import recorded_settings
 from lockstep.config.arguments import parse, setting
 from lockstep.errors import InputError
+from lockstep.model.recorded import recorded_settings
 from tests.support import corpus
 
 SETS = {"train": "data/part-*.jsonl", "val": "data/dev.jsonl"}

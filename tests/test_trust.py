@@ -9,8 +9,8 @@ import torch
 
 import lockstep as package
 from lockstep.checkpoints import LAST, load_checkpoint
-from lockstep.commands.recorded import recorded_settings
 from lockstep.errors import InputError
+from lockstep.model.recorded import recorded_settings
 from tests.support import corpus
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -5,8 +5,10 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
 from lockstep.data.cache import Cache
@@ -20,9 +22,12 @@ from lockstep.defaults import DEFAULT_PIECES, MICRO_BATCH_TOKENS
 from lockstep.errors import InputError, suggest
 from lockstep.mixing import Plan, Policy
 from lockstep.mixing.policies import find_policy
+from lockstep.model.kept_tasks import kept_tasks
 from lockstep.model.manifest import find_model
 from lockstep.model.pretrained import Pretrained
+from lockstep.model.teaching import taught_feeds
 from lockstep.schema import check_task_names, checked_count, validated
+from lockstep.tasks.base import Task
 from lockstep.tasks.joining import joint_groups, with_inherited_keys
 from lockstep.tasks.spec import TaskSpec
 from lockstep.trust import allow_imports
@@ -54,7 +59,11 @@ class MultiTaskDataModule(LightningDataModule):
         seed: Decides the order, the held-out rows, the heads' first weights and the dropout masks.
         num_workers: Loader processes per rank.
         init_from: A run or a `model/` folder to start from, in place of `encoder`.
-        trust_code: Let kinds and heads be imported from modules inside `init_from`.
+        keep_tasks: The tasks of `init_from` that `tasks` does not name stay in the model, with frozen heads.
+        rehearse: Whether a kept task also gets steps on its own training data, if that can still be found.
+        teacher: A run or a `model/` folder to distil from, for the tasks that name no `teacher` of their own.
+        teacher_device: Where teachers run. They do so once, here.
+        trust_code: Let kinds and heads be imported from modules inside `init_from` or a teacher's folder.
         predict: The unlabelled input of `Trainer.predict`, by task. The default is the test sets, or else the
             validation sets.
         root: The base of relative paths.
@@ -62,6 +71,7 @@ class MultiTaskDataModule(LightningDataModule):
 
     Attributes:
         tasks: The `Task` of each name, with its labels.
+        kept: Those of them that `keep_tasks` added.
         splits: For "train", "val" and "test", the feed of each set.
         groups: Each task that has steps of its own, with all that train in them: itself, and those that join it.
         training_feeds: The feed that those steps draw from.
@@ -81,6 +91,10 @@ class MultiTaskDataModule(LightningDataModule):
         seed: int = 0,
         num_workers: int = 0,
         init_from: str | os.PathLike[str] | None = None,
+        keep_tasks: bool = False,
+        rehearse: bool = True,
+        teacher: str | os.PathLike[str] | None = None,
+        teacher_device: str | torch.device = "cpu",
         trust_code: bool = False,
         predict: Mapping[str, Any] | None = None,
         root: str | os.PathLike[str] = ".",
@@ -113,6 +127,14 @@ class MultiTaskDataModule(LightningDataModule):
             length = self.pretrained.max_length(spec.max_length or max_length, key)
             self.tasks[name] = self._preparer.task(name, spec, self.pretrained.tokenizer, length)
         self.splits = self._preparer.splits(self.tasks)
+        default = Path(teacher).expanduser() if teacher else None
+        taught, self._teachers = taught_feeds(
+            self.splits["train"], default, self._preparer, trust_code, torch.device(teacher_device)
+        )
+        self.splits["train"] |= taught
+        self.kept: dict[str, Task] = {}
+        if keep_tasks:
+            self._keep_earlier_tasks(rehearse, trust_code)
         self.training_feeds: dict[str, TaskFeed | JointFeed] = {}
         for host, names in self.groups.items():
             feeds = {name: self.splits["train"][name] for name in names}
@@ -121,13 +143,25 @@ class MultiTaskDataModule(LightningDataModule):
         self._loader: TrainingLoader | None = None
         self._check_pieces()
 
+    def _keep_earlier_tasks(self, rehearse: bool, trust_code: bool) -> None:
+        if self.init_from is None:
+            raise InputError("keep_tasks needs init_from: the model whose tasks are to stay.")
+        self.kept, splits = kept_tasks(self.init_from, self.tasks, self._preparer, rehearse, trust_code)
+        self.tasks |= self.kept
+        self.groups |= {name: [name] for name in splits["train"]}
+        for split, feeds in splits.items():
+            self.splits[split] |= feeds
+
     def plan(self, steps: int | None = None) -> Plan:
         """The task and the rows of each step, in a run of that many steps. The default is one epoch."""
         specs = {name: self.tasks[name].spec for name in self.groups}
+        probs = {name: spec.prob for name, spec in specs.items() if spec.prob is not None}
+        if len(probs) == len(specs.keys() - self.kept):  # no share is left over, so a kept task gets the mean one
+            probs |= dict.fromkeys(specs.keys() & self.kept, fmean(probs.values()))
         return Plan(
             {name: len(feed) for name, feed in self.training_feeds.items()},
             {name: spec.batch_size or self.loading.batch_size for name, spec in specs.items()},
-            probs={name: spec.prob for name, spec in specs.items() if spec.prob is not None},
+            probs=probs,
             policy=self.policy,
             seed=self.seed,
             steps=steps,
@@ -148,11 +182,11 @@ class MultiTaskDataModule(LightningDataModule):
         return min(limits)
 
     def fingerprints(self) -> dict[str, Any]:
-        """The tasks' names, and hashes of the tokenizer and of each set of rows."""
+        """The tasks' names, and hashes of the tokenizer, of each set of rows and of each teacher."""
         found = {"tasks": sorted(self.tasks), "content of the tokenizer": self.pretrained.tokenizer.fingerprint}
         for split, feeds in self.splits.items():
             found |= {f"content of tasks.{name}.{split}": feed.rows.fingerprint for name, feed in feeds.items()}
-        return found
+        return found | self._teachers
 
     def own_loading(self) -> Loading:
         """The loading settings, with this rank's place in the attached `Trainer`."""

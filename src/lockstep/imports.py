@@ -27,4 +27,4 @@ def import_path(thing: Any) -> str:
 def require_extra(extra: str, *modules: str) -> None:
     """Say how to install the optional part `extra`, if any of its `modules` is missing."""
     if missing := [module for module in modules if not find_spec(module)]:
-        raise InputError(f"This needs {', '.join(missing)}. Install the extra: pip install 'lockstep-mtl[{extra}]'")
+        raise InputError(f"This needs {', '.join(missing)}. In Lockstep's folder, run: pip install '.[{extra}]'")

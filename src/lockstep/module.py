@@ -1,7 +1,6 @@
 """The `LightningModule`: one update per global batch, whatever the layout."""
 
 import logging
-import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -20,6 +19,7 @@ from lockstep.callbacks.peers import find_all
 from lockstep.data.budget import forward_passes
 from lockstep.data.loading import Loading, Step
 from lockstep.datamodule import MultiTaskDataModule
+from lockstep.defaults import LORA_ALPHA, PROTECTION_WEIGHT
 from lockstep.distributed import lightning_internals
 from lockstep.distributed.backward import accumulate, accumulate_exactly, zero_gradients
 from lockstep.distributed.exact import reproducible_kernels, sparse_gradients
@@ -28,15 +28,17 @@ from lockstep.distributed.zero import ZeroStrategy
 from lockstep.errors import InputError
 from lockstep.imports import import_path
 from lockstep.mixing import MicroBatch
+from lockstep.model import adapting
 from lockstep.model.building import describe, network_from, new_network, save_model
 from lockstep.model.gradients import clip_gradients, fill_with_zeros
 from lockstep.model.inference import infer
-from lockstep.model.joint_losses import joint_losses
 from lockstep.model.optimizer import Optimization, Schedule
+from lockstep.model.protection import Protection
 from lockstep.model.saving import weights_digest
 from lockstep.model.scoreboard import Scoreboard, flatten
 from lockstep.model.selection import Scores, Selection, selection_score, task_of
-from lockstep.seeds import seed_for
+from lockstep.model.step_loss import StepLoss
+from lockstep.report.terminal import silenced
 from lockstep.tasks.batch import Batch
 from lockstep.trainer_checks import check_trainer
 
@@ -58,13 +60,17 @@ class MultiTaskModule(LightningModule):
             Both numbers count from the end of the warm-up.
         warmup: The share of the steps in which the rate rises to its peak.
         weight_decay: For all weights but biases and norms.
-        head_lr_factor: Newly initialised layers get this many times the rate.
+        head_lr_factor: Newly initialised layers and adapters get this many times the rate.
         fused: Whether to use the optimizer's fused kernel, if it has one. "auto" does so on the CPU.
         dropout: One value for every dropout. None keeps the encoder's own.
         packed: Run without padding, where the encoder's family allows it.
         attention: The kernel for packed input. "flash" needs a GPU and 16 bits.
         compile: The mode of `torch.compile` for the encoder's layers, or None.
         gradient_checkpointing: Recompute activations in the backward pass, to save memory.
+        freeze: True trains only the heads. A number freezes the embeddings and that many of the lower layers.
+        lora_rank: Train adapters of this rank in place of the encoder's weights. `save` merges them in.
+        lora_alpha: An adapter's output is multiplied by `lora_alpha / lora_rank`.
+        protection_weight: How firmly the tasks that `data` keeps are held to the earlier model's logits.
 
     Attributes:
         network: The encoder and the heads.
@@ -89,6 +95,10 @@ class MultiTaskModule(LightningModule):
         attention: Literal["grouped", "flash"] = "grouped",
         compile: Literal["default", "reduce-overhead"] | None = None,
         gradient_checkpointing: bool = False,
+        freeze: bool | int = False,
+        lora_rank: int | None = None,
+        lora_alpha: float = LORA_ALPHA,
+        protection_weight: float = PROTECTION_WEIGHT,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore="data")
@@ -102,6 +112,9 @@ class MultiTaskModule(LightningModule):
             self.seed = data.seed
         else:
             self.network, self.seed = network_from(data)
+        adapting.freeze(self.network.encoder, freeze)
+        if lora_rank:
+            adapting.add_adapters(self.network.encoder, lora_rank, lora_alpha, self.seed)
         if gradient_checkpointing:
             self.network.encoder.checkpoint_gradients()
         self.scores: Scores = {}
@@ -129,6 +142,8 @@ class MultiTaskModule(LightningModule):
 
     def check(self, trainer: Trainer, data: MultiTaskDataModule) -> None:
         """Refuse a Trainer option or a callback that would break a guarantee, or do nothing."""
+        for name in data.kept.keys() & self.network.tasks.keys():
+            self.network.freeze_head(name)
         check_trainer(trainer, data, self.network, self.optimization, self.hparams["compile"])
 
     def fingerprints(self, data: MultiTaskDataModule) -> dict[str, Any]:
@@ -150,10 +165,11 @@ class MultiTaskModule(LightningModule):
         lightning_internals.find_unused_parameters(self.trainer)
         lightning_internals.allow_ddps_side_stream()
         self.to(device)
-        if self.hparams["packed"] and encoder.kernel is None:
-            encoder.pack(self.hparams["attention"], self.hparams["compile"])
-        if getattr(self.trainer.strategy, "stage", 0) == 3:
-            encoder.by_length = False  # ZeRO-3 communicates in each pass, and ranks have different numbers of groups
+        self._protection = self._protect_kept_tasks() if stage == "fit" else None
+        for each in [encoder, *([self._protection.earlier.encoder] if self._protection else [])]:
+            if self.hparams["packed"] and each.kernel is None:
+                each.pack(self.hparams["attention"], self.hparams["compile"])
+            each.by_length &= not self._shards_weights
         gap = encoder.keyed_dropout_gap() if stage == "fit" else None
         if gap and not self._loading.exact:
             log.warning(f"dropout masks depend on the layout here: {gap}")
@@ -165,6 +181,15 @@ class MultiTaskModule(LightningModule):
             self._threads = threads if device.type == "cpu" and not gap else 1
         if stage == "fit":
             self.train()
+
+    def _protect_kept_tasks(self) -> Protection | None:
+        """The earlier model is no submodule, so no strategy wraps it and no checkpoint holds it."""
+        data, weight = self.data, self.hparams["protection_weight"]
+        if not (data.kept and weight and self.hparams["freeze"] is not True):
+            return None
+        with silenced():
+            earlier = new_network(data.pretrained, data.kept, self.seed, self.hparams["dropout"], data.init_from)
+        return Protection(earlier.to(self.device, self.dtype).requires_grad_(False), weight)
 
     def teardown(self, stage: str) -> None:
         if self._pinned:
@@ -183,29 +208,22 @@ class MultiTaskModule(LightningModule):
     def training_step(self, batch: Step, batch_idx: int) -> dict[str, Any]:
         """Run this rank's micro-batches. Each adds its summed loss, divided by the global batch's weight."""
         zero_gradients(self.trainer, keep=self.network.encoder.graphed)
-        loss_weights = {name: self.network.tasks[name].spec.loss_weight for name in batch.tasks}
-        self._task, self._loss_weight = batch.task, max(loss_weights.values())
-        weights = self._global_weights(batch)
-        parts: dict[int, dict[str, Tensor]] = {}  # each micro-batch's part of each task's mean loss
-
-        def loss_of(micro: MicroBatch) -> Any:
-            self._seed_global_generator(micro)
-            sums = self._summed_losses(batch.tasks, micro.data)
-            losses = {name: loss * (micro.scale / weights[name] if weights[name] else 0) for name, loss in sums.items()}
-            parts.setdefault(micro.part, {name: loss.detach() for name, loss in losses.items()})
-            return sum(loss * loss_weights[name] for name, loss in losses.items())
-
-        if pieces := self._loading.exact:
+        self._task = batch.task
+        self._loss_weight = max(self.network.tasks[name].spec.loss_weight for name in batch.tasks)
+        budget = None if self._shards_weights else self._loading.micro_batch_tokens
+        loss_of = StepLoss(self.network, batch, self.ranks, self.seed, budget, self._protection)
+        micro_batches, pieces = list(batch), self._loading.exact
+        micro_batches += [micro_batches[-1]._replace(scale=0.0)] * self._passes_missing(len(batch))
+        loss_of.look_ahead(micro_batches, hold_first=not pieces)
+        if pieces:
             losses = [[partial(loss_of, micro) for micro in piece] for piece in batch.pieces]
             accumulate_exactly(self.trainer, losses, pieces, self._threads)
             # The gradients are set, so Lightning's own backward pass is given nothing to do.
-            weighted = [loss * loss_weights[name] for part in parts.values() for name, loss in part.items()]
-            loss = (torch.stack(weighted).sum() * self.trainer.world_size).requires_grad_()
+            values = [loss for part in loss_of.parts.values() for loss in part.values()]
+            loss = (torch.stack(values).sum() * self.trainer.world_size).requires_grad_()
         else:
-            micro_batches = list(batch)
-            micro_batches += [micro_batches[-1]._replace(scale=0.0)] * self._passes_missing(len(batch))
             loss = accumulate(self.trainer, [partial(loss_of, micro) for micro in micro_batches])
-        return {"loss": loss, "task_losses": [parts[micro.part] for micro in batch]}
+        return {"loss": loss, "task_losses": [loss_of.parts[micro.part] for micro in batch]}
 
     def optimizer_zero_grad(self, *_: Any) -> None:
         """Lightning calls this after `training_step`, when the gradients of the earlier micro-batches are in."""
@@ -219,28 +237,14 @@ class MultiTaskModule(LightningModule):
         clip_gradients(optimizer, limit, by_value=gradient_clip_algorithm == "value")
         fill_with_zeros(self.network.idle_parameters(self._task))
 
-    def _summed_losses(self, tasks: list[str], batch: Batch) -> dict[str, Tensor]:
-        if len(tasks) > 1:
-            return joint_losses(self.network, tasks, batch)
-        return {name: self.network.tasks[name].loss(self(name, batch), batch) for name in tasks}
-
-    def _global_weights(self, step: Step) -> dict[str, float]:
-        if step.weights is not None:
-            return step.weights
-        own = {
-            t: [each.weight for micro in step if micro.ids for each in micro.data.examples_of(t)] for t in step.tasks
-        }
-        by_rank = self.ranks.all_gather(own)
-        return {task: math.fsum(weight for each in by_rank for weight in each[task]) for task in step.tasks}
+    @property
+    def _shards_weights(self) -> bool:
+        """ZeRO-3 communicates in each pass of the encoder, so no rank may add passes of its own."""
+        return getattr(self.trainer.strategy, "stage", 0) == 3
 
     def _passes_missing(self, passes: int) -> int:
         """DeepSpeed communicates in every pass, so a rank must run as many as the busiest one."""
         return self.ranks.all_reduce_max(passes) - passes if isinstance(self.trainer.strategy, ZeroStrategy) else 0
-
-    def _seed_global_generator(self, micro: MicroBatch) -> None:
-        """For randomness that is not keyed by example, so that a resumed run repeats it."""
-        generators = torch.default_generator if self.device.type == "cpu" else torch.get_device_module(self.device)
-        generators.manual_seed(seed_for(self.seed, "dropout", micro.step, micro.part))
 
     # Evaluation and prediction
 
@@ -255,7 +259,8 @@ class MultiTaskModule(LightningModule):
                 self.network(task_of(step.task), passes[-1].to(self.device))
 
     def _start_scoring(self, split: str) -> None:
-        self._board = Scoreboard(self.network.tasks, self.data.splits[split], self.ranks, bool(self._loading.exact))
+        sets, exact, size = self.data.splits[split], bool(self._loading.exact), self._loading.batch_size
+        self._board = Scoreboard(self.network.tasks, sets, self.ranks, exact, batch_size=size)
 
     def _score(self, batch: list[Step], batch_idx: int) -> None:
         for micro, logits in self._infer(batch):
@@ -310,9 +315,10 @@ class MultiTaskModule(LightningModule):
     # Saving and resuming
 
     def whole_weights(self) -> dict[str, Tensor]:
-        """The network's weights by name. Under ZeRO all ranks must call it, and only rank 0 gets their values."""
+        """The network's weights by name, adapters merged. Under ZeRO all ranks must call it, and rank 0 gets them."""
         state = self.trainer.strategy.lightning_module_state_dict() if self._trainer else self.state_dict()
-        return {name: state[f"network.{name}"].cpu() for name, _ in self.network.named_parameters()}
+        weights = {name: state[f"network.{name}"].cpu() for name, _ in self.network.named_parameters()}
+        return adapting.merged(self.network, weights)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to a folder that `lockstep.load` opens. Under ZeRO, all ranks must call it."""

@@ -24,7 +24,8 @@ from lockstep.tasks.spec import TaskSpec
 
 FORMAT = 1
 RECORD = RUN_RECORD
-WRITES = ("config.yaml", "metrics.json", "audit.json", "report.html", "model", "checkpoints", "csv", "tensorboard")
+WRITES: tuple[str, ...] = ("config.yaml", "metrics.json", "audit.json", "before.json", "report.html")
+WRITES += ("model", "checkpoints", "csv", "tensorboard")
 WANDB_ID = "wandb_id.txt"
 MODEL_FILES = {MANIFEST, "README.md", "merges.txt", "*config.json", "*token*.json", "*vocab.*", "*.model", "*.codes"}
 MODEL_FILES |= {"*.safetensors", "*.onnx", "*.bin", "*.npy", "*.jinja"}
@@ -70,10 +71,13 @@ def claim(run_dir: Path, identity: dict[str, Any], held: ExitStack) -> bool:
         held.enter_context(_lock(run_dir))
     saved = any((run_dir / name).exists() for name in ("checkpoints/last.ckpt", f"model/{WEIGHTS}", "metrics.json"))
     if saved and (found := differences(_recorded_identity(run_dir), identity)):
-        raise InputError(
-            f"The run in {run_dir} differs from this one in {found}. "
-            "Restore that to continue it, or choose another run_dir."
-        )
+        remedy = "Restore that to continue it, or choose another run_dir."
+        if (run_dir / "metrics.json").exists():
+            remedy = (
+                f"It has finished. To train on from its model, give init_from={run_dir} and another run_dir. "
+                "Steps and epochs then count from 0, with a new warm-up."
+            )
+        raise InputError(f"The run in {run_dir} differs from this one in {found}. {remedy}")
     if (run_dir / "metrics.json").exists():
         return True
     _remove_partial_files(run_dir)
@@ -141,7 +145,7 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     found, before, now = [], _with_lower_case_booleans(before), _with_lower_case_booleans(now)
     for key in sorted(before.keys() | now.keys(), key=lambda key: (key != "tasks", key)):
         old, new = (identity.get(key, _before_it_existed(key)) for identity in (before, now))
-        if old != new:
+        if old != new or (key == "model.freeze" and repr(old) != repr(new)):  # true and 1 differ there
             found.append(f"the {key}" if key.startswith("content of ") else f"{key} ({old!r:.60} against {new!r:.60})")
     return ", ".join(found[:4]) + (f" and {len(found) - 4} more" if len(found) > 4 else "")
 
@@ -156,4 +160,5 @@ def _before_it_existed(key: str) -> Any:
     section, *rest = key.split(".")
     if section == "tasks" and len(rest) == 2 and (field := TaskSpec.model_fields.get(rest[1])):
         return None if field.is_required() else field.get_default(call_default_factory=True)
-    return {"optim._target_": "torch.optim.AdamW", "optim.schedule": "linear"}.get(key)
+    earlier = {"optim._target_": "torch.optim.AdamW", "optim.schedule": "linear", "keep_tasks": False}
+    return (earlier | {"model.freeze": False}).get(key)

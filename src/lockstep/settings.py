@@ -13,11 +13,12 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    StrictBool,
     StrictInt,
     model_validator,
 )
 
-from lockstep.defaults import ADAM_DEFAULTS, DEFAULT_PIECES, MICRO_BATCH_TOKENS
+from lockstep.defaults import ADAM_DEFAULTS, DEFAULT_PIECES, LORA_ALPHA, MICRO_BATCH_TOKENS, PROTECTION_WEIGHT
 from lockstep.errors import InputError
 from lockstep.seeds import digest
 from lockstep.tasks.spec import Section, TaskSpec
@@ -40,10 +41,22 @@ Limit = Annotated[PositiveInt | None, BeforeValidator(lambda value: None if valu
 CountOrShare = Annotated[StrictInt, Field(gt=0)] | Annotated[float, Field(gt=0, le=1)]
 
 
+class Lora(Section):
+    rank: PositiveInt | None = None
+    alpha: PositiveFloat = LORA_ALPHA
+
+
+class Protection(Section):
+    weight: NonNegativeFloat = PROTECTION_WEIGHT
+    rehearse: bool = True
+
+
 class Model(Section):
     encoder: str
     dropout: Annotated[float, Field(ge=0, lt=1)] | None
     gradient_checkpointing: bool
+    freeze: StrictBool | NonNegativeInt = False
+    lora: Lora = Lora()
     packed: bool
     attention: Literal["grouped", "flash"]
     compile: Annotated[
@@ -55,6 +68,8 @@ class Model(Section):
     def _compiles_packed_input_only(self) -> "Model":
         if self.compile and not self.packed:
             raise ValueError("`compile` needs `packed`")
+        if self.lora.rank is None and self.lora != Lora():
+            raise ValueError("`lora.alpha` needs `lora.rank`")
         return self
 
 
@@ -167,6 +182,9 @@ class Settings(Section):
     seed: int
     run_dir: Place | None
     init_from: Place | None
+    keep_tasks: bool = False
+    protection: Protection = Protection()
+    teacher: Place | None = None
     ckpt_path: Place | None
     exact: Annotated[
         PositiveInt | None, BeforeValidator(lambda value: DEFAULT_PIECES if value is True else value or None)
@@ -185,6 +203,12 @@ class Settings(Section):
     early_stopping: EarlyStopping
     loggers: dict[str, dict[str, Any]]
     callbacks: dict[str, dict[str, Any]]
+
+    @model_validator(mode="after")
+    def _protects_kept_tasks_only(self) -> Self:
+        if self.protection != Protection() and not self.keep_tasks:
+            raise ValueError("`protection` needs `keep_tasks`")
+        return self
 
     def changed(self, **sections: Any) -> Self:
         """A copy with some keys changed, as in `changed(seed=1, trainer={"max_steps": 5})`."""
@@ -206,16 +230,21 @@ class Settings(Section):
         flat = {}
         for key, value in _flattened(settings).items():
             section, *rest = key.split(".")
-            if section == "tasks" and rest[1] in ("train", "val", "test") and not isinstance(value, float):
+            if section == "tasks" and rest[1] in _SOURCES and not isinstance(value, float):
+                continue
+            if (section == "protection" and not self.keep_tasks) or (
+                key == "model.lora.alpha" and not self.model.lora.rank
+            ):
                 continue
             if (section not in _INDIFFERENT and key not in _INDIFFERENT) or (self.exact and key in _ROUNDING):
                 flat[key] = value
         return flat
 
 
+_SOURCES = ("train", "val", "test", "unlabelled", "teacher")
 _INDIFFERENT = {
     *("run_dir", "ckpt_path", "init_from", "timeout_s", "glue", "strategy", "loggers", "callbacks", "optim.fused"),
-    *("trust_code", "model.gradient_checkpointing", "model.packed", "model.attention", "model.compile"),
+    *("teacher", "trust_code", "model.gradient_checkpointing", "model.packed", "model.attention", "model.compile"),
     *("data.root", "data.micro_batch_size", "data.micro_batch_tokens", "data.num_workers", "data.cache_dir"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.log_every_n_steps"),
     *("trainer.enable_progress_bar", "trainer.num_sanity_val_steps", "trainer.enable_model_summary"),

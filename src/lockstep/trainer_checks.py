@@ -36,6 +36,10 @@ def check_trainer(
     problems = [*_option_problems(trainer), *_exact_problems(trainer, data.loading.exact, compile)]
     if trainer.state.fn in (None, "fit"):
         problems += _callback_problems(trainer, data)
+        for name in data.plan().active:
+            if not any(map(network.can_learn, data.groups[name])):
+                remedy = "Set rehearse=False" if name in data.kept else "Freeze fewer layers"
+                problems.append(f"model.freeze leaves the task {name} nothing to train. {remedy}.")
         if getattr(trainer.strategy, "stage", 0) and not optimization.is_elementwise():
             problems.append(
                 f"optim._target_: {optimization.optimizer} needs whole tensors, which ZeRO cuts up. Use strategy=ddp."

@@ -71,6 +71,10 @@ def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = N
         exact=settings.exact,
         seed=settings.seed,
         init_from=settings.init_from,
+        keep_tasks=settings.keep_tasks,
+        rehearse=settings.protection.rehearse and settings.model.freeze is not True,
+        teacher=settings.teacher,
+        teacher_device=layout.device,
         trust_code=settings.trust_code,
     )
     model = MultiTaskModule(
@@ -78,7 +82,10 @@ def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = N
         optimizer=optim.target,
         optimizer_args=optim.arguments,
         **optim.model_dump(include={"lr", "schedule", "warmup", "weight_decay", "head_lr_factor", "fused"}),
-        **settings.model.model_dump(exclude={"encoder"}),
+        **settings.model.model_dump(exclude={"encoder", "lora"}),
+        lora_rank=settings.model.lora.rank,
+        lora_alpha=settings.model.lora.alpha,
+        protection_weight=settings.protection.weight,
     )
 
     epoch = data.epoch_steps(options.limit_train_batches)

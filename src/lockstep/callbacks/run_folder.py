@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,12 @@ from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
 from lockstep.files import write_json, write_text
 from lockstep.model.calibrating import calibrate, save_calibrations
+from lockstep.model.network import Network
 from lockstep.model.saving import load_network, saved_facts, weights_sha256
+from lockstep.model.selection import Scores, task_of
 from lockstep.report.findings import examine
 from lockstep.report.page import write_report
-from lockstep.report.terminal import show_scores
+from lockstep.report.terminal import show_changes, show_scores
 
 log = logging.getLogger(__name__)
 
@@ -102,8 +105,10 @@ class RunFolder(Callback):
         if module.hparams["packed"]:
             network.encoder.pack()
         splits = {split: data.splits[split] for split in ("val", "test")}
-        calibrate(network, splits["val"], data.own_loading(), ranks, beat)
+        to_calibrate = {key: feed for key, feed in splits["val"].items() if task_of(key) not in data.kept}
+        calibrate(network, to_calibrate, data.own_loading(), ranks, beat)
         scores, findings = examine(network, splits, data.own_loading(), "32-true", ranks, beat)
+        before = _scores_before(data, network, ranks, beat) if data.kept else {}
         beat("writing the report", slow=True)
 
         def write() -> None:
@@ -112,8 +117,12 @@ class RunFolder(Callback):
             save_calibrations(network.tasks, folder)
             write_json(self.dir / "audit.json", record.audit())
             write_report(self.dir, metrics, record.history, record.audit(), plan, data.splits, findings)
+            if data.kept:
+                write_json(self.dir / "before.json", before)
             write_json(self.dir / "metrics.json", metrics)
             show_scores(metrics)
+            if data.kept:
+                show_changes(before, scores["val"], {name: task.metric for name, task in network.tasks.items()})
             log.info(f"The model, the scores and report.html are in {self.dir}")
             log.info(f"SHA-256 of the weights: {weights_sha256(dict(network.named_parameters()))}")
 
@@ -126,9 +135,19 @@ class RunFolder(Callback):
         self.release()
 
 
+def _scores_before(data: Any, network: Network, ranks: Ranks, beat: Callable[[str], None]) -> Scores:
+    """The earlier model's scores, on the validation sets of those tasks that it had with the same labels."""
+    earlier = ranks.on_every_rank(lambda: load_network(data.init_from)).to(network.device)
+    earlier.encoder.pack()
+    same = {name for name, task in network.tasks.items() if name in earlier.tasks and task.is_like(earlier.tasks[name])}
+    sets = {key: feed for key, feed in data.splits["val"].items() if task_of(key) in same}
+    return examine(earlier, {"val": sets}, data.own_loading(), "32-true", ranks, beat)[0]["val"]
+
+
 def _identity(trainer: Trainer, module: Any) -> dict[str, Any]:
     data = module.data
-    deciding = ("lr", "optimizer", "optimizer_args", "schedule", "warmup", "weight_decay", "head_lr_factor", "dropout")
+    deciding = ["lr", "optimizer", "optimizer_args", "schedule", "warmup", "weight_decay", "head_lr_factor", "dropout"]
+    deciding += ["freeze", "lora_rank", "lora_alpha", "protection_weight"]
     identity = module.fingerprints(data) | {key: module.hparams[key] for key in deciding}
     identity |= {"seed": data.seed, "batch_size": data.loading.batch_size, "exact": data.loading.exact}
     identity |= {"steps": data.total_steps(trainer), "gradient_clip_val": trainer.gradient_clip_val}

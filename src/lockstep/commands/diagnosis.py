@@ -80,10 +80,10 @@ def _trial_alone(settings: Settings, layout: Layout) -> dict[str, Any]:
 
 def _short(settings: Settings, job: Job, ranks: Ranks) -> Settings:
     """A few small steps in which every task comes up, and a validation."""
-    steps = max(4, 2 * len(job.plan.active))
+    steps, listed = max(4, 2 * len(job.plan.active)), settings.tasks.keys() & job.plan.tasks
     trial = settings.changed(
         data={"batch_size": 2 * ranks.world_size + 3},  # small, and it does not divide
-        tasks={name: {"prob": None if name in job.plan.active else 0.0, "batch_size": None} for name in job.plan.tasks},
+        tasks={name: {"prob": None if name in job.plan.active else 0.0, "batch_size": None} for name in listed},
         trainer={"max_steps": steps, "val_check_interval": steps, "limit_val_batches": 2, "log_every_n_steps": 1},
     )
     return trial.model_copy(update={"mixing": Mixing(policy="round_robin")})
@@ -127,7 +127,7 @@ def _compare_weights(settings: Settings, layout: Layout, job: Job) -> list[Verdi
         finding = f"one process and {_layout_name(ranks)} differ by {gap:.0e} after {steps} steps, with {dropout}"
         yield Verdict("ok" if gap <= tolerance else "FAULT", "weights", f"{finding} (limit {tolerance:.0e})")
         if found := _differing_loss(whole, split, 10 * tolerance, tolerance):
-            cause = "a kind's loss must be a sum over examples, and must not depend on the others in the batch"
+            cause = "a kind's loss must be a sum over examples. If it depends on the others, set `loss_over`"
             yield Verdict("FAULT", "losses", "{} is {:.6g} on one process and {:.6g} split: {}".format(*found, cause))
         else:
             yield Verdict("ok", "losses", "equal in training and validation")

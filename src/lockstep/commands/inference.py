@@ -34,7 +34,7 @@ from lockstep.report.findings import examine
 from lockstep.report.terminal import show_scores
 from lockstep.serving.answering import RESULT_KEYS, Encoded, answer, check_top_k, encode
 from lockstep.serving.file_input import FileInput, Line
-from lockstep.serving.inputs import check_keep, queries_of
+from lockstep.serving.inputs import check_keep, in_role, queries_of
 from lockstep.serving.progress import progress_bar
 from lockstep.serving.writers import Record, output_format, write_results
 from lockstep.tasks.base import Task
@@ -53,7 +53,7 @@ def adopt_specs(network: AnyNetwork, settings: SavedSettings) -> None:
         for key, value in spec:
             if key not in LOCATING + FORMAT_KEYS and value != getattr(task.spec, key):
                 raise InputError(f"tasks.{name}.{key} was fixed by training, and cannot be changed here.")
-        if len(spec.text_columns) != len(task.spec.text_columns) and task.head == "sequence":
+        if task.head == "sequence" and len(task.input_fields(spec)) != len(task.input_fields(task.spec)):
             raise InputError(f"tasks.{name}.text: the task was trained on {len(task.spec.text_columns)} column(s).")
         task.spec = spec
 
@@ -116,6 +116,7 @@ def predict(settings: PredictSettings, layout: Layout) -> None:
         settings = settings.in_full_precision()
     network = ranks.on_every_rank(lambda: saved_network(settings, layout))
     tasks = {name: network.tasks[name] for name in ([settings.name] if settings.name else sorted(settings.tasks))}
+    tasks = in_role(tasks, settings.role)
     if settings.text is None:
         lines = ranks.rank_zero_first(lambda: _file_input(tasks, settings))
         results = _file_results(network, lines, settings, layout)

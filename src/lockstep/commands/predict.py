@@ -5,7 +5,8 @@
 
 Without `name`, every task that fits the input answers. There is one result per input, in order. `output` is
 CSV, TSV or Parquet if its name says so, and otherwise JSON lines, as on the terminal. `top_k` adds the likeliest
-labels with their probabilities, and `keep` copies columns of the input.
+labels with their probabilities, and `keep` copies columns of the input. With role=passage, an embedding task takes the
+inputs as passages, and not as queries.
 
 The file needs the tasks' text columns and no labels. Name other columns with tasks.TASK.text=, and override
 reader keys in the same way. For question answering, `text` is the question and `pair` the context.
@@ -32,6 +33,7 @@ class PredictSettings(SavedSettings):
     pair: str | None = None
     output: Place | None = None
     top_k: PositiveInt | None = None
+    role: str | None = None
     keep: Columns = ()
     typed_keys: dict[str, list[str]] = Field(default_factory=dict)  # by task: those typed, as against saved with it
 

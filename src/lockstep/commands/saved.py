@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from lockstep.commands.recorded import places, recorded_settings
 from lockstep.config.arguments import Arguments
 from lockstep.config.checking import settings_from
 from lockstep.errors import InputError
 from lockstep.model.manifest import find_model, import_paths, read_manifest
+from lockstep.model.recorded import places, recorded_settings
 from lockstep.readers.sources import files_at
 from lockstep.run_folder import owner_of
 from lockstep.settings import Settings

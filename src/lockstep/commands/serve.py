@@ -41,7 +41,8 @@ def run(arguments: Arguments) -> int:
 
     from lockstep.commands.inference import saved_network
     from lockstep.serving.answering import Query, answer, encode
-    from lockstep.serving.server import make_app
+    from lockstep.serving.inputs import in_role
+    from lockstep.serving.server import Options, make_app
 
     layout = layout_of(settings.changed(trainer={"devices": 1}) if settings.trainer.devices == "auto" else settings)
     if layout.world_size > 1 or settings.exact:
@@ -53,8 +54,9 @@ def run(arguments: Arguments) -> int:
     tasks = {name: network.tasks[name] for name in sorted(settings.tasks)}
     limits = (data.micro_batch_size or data.batch_size, data.micro_batch_tokens)
 
-    def work(queries: list[Query], top_k: int | None) -> list[Any]:
-        return answer(network, encode(tasks, queries), top_k, *limits, settings.trainer.precision)
+    def work(queries: list[Query], options: Options) -> list[Any]:
+        inputs = encode(in_role(tasks, options.role), queries)
+        return answer(network, inputs, options.top_k, *limits, settings.trainer.precision)
 
     app = make_app(tasks, work, settings.max_inputs, settings.max_bytes)
     with _listen(settings.host, settings.port) as listener:

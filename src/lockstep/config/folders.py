@@ -128,4 +128,4 @@ def refuse_missing_plugin(config: str) -> None:
     """If the config that Hydra did not find is that of a plugin, name the extra that installs the plugin."""
     if found := re.fullmatch(r"hydra/launcher/(submitit)_(?:slurm|local)|hydra/sweeper/(optuna)", config):
         extra = found[1] or found[2]
-        raise InputError(f"{config} needs a plugin of Hydra. Install it with: pip install 'lockstep-mtl[{extra}]'")
+        raise InputError(f"{config} needs a plugin of Hydra. In Lockstep's folder, run: pip install '.[{extra}]'")

@@ -49,6 +49,9 @@ def part_windows(example: Example, max_tokens: int | None, targets_per: str = "e
                 lengths=example.lengths[start:stop],
                 picks=picks[inside] - tokens.start,
                 target=own_target,
+                teacher=None
+                if example.teacher is None
+                else example.teacher[inside if len(picks) else slice(start, stop)],
                 weight=0.0 if start else example.weight,
                 first_window=example.first_window + start,
             )

@@ -40,6 +40,7 @@ SCHEMA = pa.schema(
         "line": pa.int64(),
     }
 )
+LOGITS = pa.schema({"logits": pa.list_(pa.float32())})
 CHUNK_ROWS, CHUNK_CHARS = 1024, 1_000_000  # tokenised at a time
 OPEN_CHUNKS = 512
 TABLES = "tables"  # the subfolder for data that was given in memory
@@ -105,6 +106,23 @@ class Cache:
         files = [str(rows.source)] if rows.source.dataset else [str(file) for file in rows.source.files]
         key = (rows.key, type(task).__qualname__, _code(type(task)), encoding, sorted(task.survey.traits))
         return TokenFile(self._entry(key, ".arrow", lambda path: _build(path, rows, task, files)), files)
+
+    def logits(
+        self,
+        rows: Selection,
+        task: Task,
+        teacher: Any,
+        compute: Callable[[Task, Selection], Iterable[list[np.ndarray]]],
+    ) -> Path:
+        """An Arrow file with each row's logits, which `compute` gives in chunks. `teacher` names their source."""
+
+        def build(path: Path) -> None:
+            with replacing(path) as partial, pa.ipc.new_file(str(partial), LOGITS) as writer:
+                for chunk in compute(task, rows):
+                    writer.write_batch(pa.record_batch([[each.ravel() for each in chunk]], schema=LOGITS))
+
+        student = (task.name, task.labels, task.output_scale, sorted(task.survey.traits), _code(type(task)))
+        return self._entry((rows.key, teacher, student), ".logits", build)
 
     def _entry(self, key: tuple[Any, ...], suffix: str, build: Callable[[Path], None]) -> Path:
         """The entry's path. It is built if it is missing, or if it does not match the checksum that is written last."""

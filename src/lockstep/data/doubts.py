@@ -7,6 +7,7 @@ from lockstep.data.label_fields import CERTAIN_SEPARATORS, POSSIBLE_SEPARATORS, 
 from lockstep.data.prepare import STREAM_SAMPLE
 from lockstep.readers.rows import Shape
 from lockstep.tasks.base import MISSING, Task
+from lockstep.tasks.ranking import UNRANKED
 
 ENOUGH_ROWS = 10  # fewer rows prove nothing
 ONE_WORD = 1.2  # mean words per sentence
@@ -24,6 +25,10 @@ class Doubt(NamedTuple):
 
 def doubts_about(task: Task) -> list[Doubt]:
     """The doubts that the survey of the training data raises. It reads no file."""
+    if _rows(task) >= ENOUGH_ROWS and task.survey.traits.get(UNRANKED, 0) > _rows(task) / 2:
+        finding = "most queries have one candidate, or only equally relevant ones, so any order is right"
+        remedy = f"Put each query's rows next to each other, and check tasks.{task.name}.group"
+        return [Doubt("candidates", f"{finding}. {remedy}.", grave=True)]
     if task.label_shape is Shape.TAGS:
         return list(_about_tags(task))
     return list(_about_labels(task)) if task.label_shape in (Shape.LABEL, Shape.LABELS) else []

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from lockstep.data.budget import part_windows
 from lockstep.data.cache import TokenFile
 from lockstep.data.selection import Selection
+from lockstep.data.taught import TaughtFile
 from lockstep.errors import InputError
 from lockstep.mixing.feeds import Feed, GlobalBatch
 from lockstep.mixing.plan import Draw
@@ -66,7 +67,7 @@ class TaskFeed(Feed):
         """(row number, example) pairs. A long example is parted into `max_tokens`, where its loss allows that."""
         # Scoring needs an example's logits whole. Masked LM is the exception: its logits would not fit.
         parted = drawn.draw.seed is not None or (self.task.head == "masked_lm" and not self.rows.unlabelled)
-        limit = max_tokens if parted and self.task.targets_per != "example" else None
+        limit = max_tokens if parted and self.task.targets_per != "example" and self.task.loss_over != "batch" else None
         return [
             (drawn.ids[position], part)
             for position, example in zip(positions, self.examples(drawn, positions), strict=True)
@@ -82,7 +83,7 @@ class TaskFeed(Feed):
 
 
 class CachedFeed(TaskFeed):
-    def __init__(self, task: Task, rows: Selection, survey: Survey, file: TokenFile) -> None:
+    def __init__(self, task: Task, rows: Selection, survey: Survey, file: TokenFile | TaughtFile) -> None:
         super().__init__(task, rows, survey)
         self.file = file
 

@@ -25,7 +25,11 @@ def fields_of(name: str, spec: TaskSpec, found_separator: str = "") -> tuple[Fie
     *inputs, last = fields = kind.fields(spec)
     shape = last.shape if kind.label_shape else None
     for key, unusable, problem in (
-        ("group", spec.group is not None and fields[0].shape is not Shape.WORDS, "does not join rows"),
+        (
+            "group",
+            spec.group is not None and not {Shape.WORDS, Shape.CANDIDATES} & {f.shape for f in fields},
+            "does not join rows",
+        ),
         (
             "label",
             isinstance(spec.label_column, tuple) and shape not in (Shape.LABEL, Shape.LABELS),

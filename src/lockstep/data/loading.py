@@ -31,6 +31,7 @@ class Step:
         task: The task that was drawn.
         tasks: That task, and those that join it.
         step: The optimizer step, from 0.
+        size: The number of rows in the global batch.
         pieces: The micro-batches of each of this rank's pieces. Their `scale` is 1, or 0 for a stand-in.
         weights: What each task's summed loss is divided by. For a stream it is None: add up the ranks' own.
         wait_s: The time that training waited for it.
@@ -39,10 +40,10 @@ class Step:
     last = True  # for callbacks that ask whether a batch ends its optimizer step
 
     def __init__(
-        self, tasks: list[str], step: int, pieces: list[list[MicroBatch]], weights: dict[str, float] | None
+        self, tasks: list[str], step: int, size: int, pieces: list[list[MicroBatch]], weights: dict[str, float] | None
     ) -> None:
         self.task, self.tasks, self.step, self.pieces, self.weights = tasks[0], tasks, step, pieces, weights
-        self.wait_s = 0.0
+        self.size, self.wait_s = size, 0.0
 
     def __iter__(self) -> Iterator[MicroBatch]:
         return (batch for piece in self.pieces for batch in piece)
@@ -96,7 +97,7 @@ class Loading:
                 batches.append(MicroBatch(drawn.draw.task, data, float(real), ids * real, number, part, last=False))
             pieces.append(batches)
         pieces[-1][-1] = pieces[-1][-1]._replace(last=True)
-        return Step(list(drawn.members) or [drawn.draw.task], number, pieces, drawn.weights)
+        return Step(list(drawn.members) or [drawn.draw.task], number, len(drawn.ids), pieces, drawn.weights)
 
 
 class TrainingLoader:

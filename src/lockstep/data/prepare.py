@@ -28,7 +28,7 @@ Splits = dict[str, dict[str, TaskFeed]]  # split -> "task" or "task/set" -> exam
 
 
 @contextmanager
-def _about(key: str) -> Iterator[None]:
+def about(key: str) -> Iterator[None]:
     """Name the setting in errors that know only the file."""
     try:
         yield
@@ -59,7 +59,7 @@ class Preparer:
     def task(self, name: str, spec: TaskSpec, tokenizer: Tokenizer, max_length: int) -> Task:
         """The task, with its labels and statistics taken from its training data."""
         kind = kind_of(name, spec)
-        with _about(f"tasks.{name}.train"):
+        with about(f"tasks.{name}.train"):
             survey = self._survey(self._select(name, spec, spec.train, training=True), kind, spec.rows)
             if kind.label_shape is Shape.LABELS and not spec.separator:
                 found = survey.counts.keys() - set(spec.labels or ())
@@ -76,7 +76,7 @@ class Preparer:
         feeds: Splits = {split: {} for split in splits}
         for split in splits:
             for task in tasks.values():
-                with _about(f"tasks.{task.name}.{split}"):
+                with about(f"tasks.{task.name}.{split}"):
                     for name, rows in self._selections(task, split).items():
                         feeds[split][name] = self._feed(task, rows, split)
         return feeds
@@ -95,9 +95,10 @@ class Preparer:
             rows = task.survey.rows + task.survey.skipped
             if rows < 2:
                 raise task.error("val", "a share cannot be held out of a single row.")
-            holdout = Holdout(rows, min(max(1, round(spec.val * rows)), rows - 1), self.seed)
+            seed = self.seed if task.survey.seed is None else task.survey.seed
+            holdout = Holdout(rows, min(max(1, round(spec.val * rows)), rows - 1), seed)
             whole = select(spec.train)
-            if task.survey.fingerprint not in (whole.fingerprint, whole.source.commit_fingerprint()):
+            if not whole.has_content(task.survey.fingerprint):
                 raise task.error(
                     "val", f"{whole.source} has changed since training, so its held-out rows are not known."
                 )
@@ -121,7 +122,7 @@ class Preparer:
         for warning in task.check_labels(task.survey if split == "train" else survey)[:5]:
             log.warning(warning)
         if survey.skipped:
-            log.warning(f"{task.name} skips {survey.skipped:,} rows of {rows.source} that have no label.")
+            log.warning(f"{task.name} skips {survey.skipped:,} rows of {rows.source} that have {task.skipped_when}.")
         for remark, count in survey.remarks.items():
             log.warning(
                 f"{task.name}: {count:,} of {survey.rows:,} rows {remark}. The first: {survey.first_seen[remark]}."

@@ -64,6 +64,10 @@ class Selection:
     def fingerprint(self) -> str:
         return self.source.fingerprint(sampled=self.streaming)
 
+    def has_content(self, fingerprint: str) -> bool:
+        """Whether a saved model's `fingerprint`, from any release, is of this source."""
+        return fingerprint in (self.fingerprint, self.source.commit_fingerprint())
+
     @property
     def key(self) -> str:
         """Everything that decides which values come out."""

@@ -15,6 +15,8 @@ from lockstep.errors import InputError
 from lockstep.files import replacing
 from lockstep.readers.hub import class_names
 
+SOURCES = (*SPLITS, "unlabelled")
+
 
 def with_files(tasks: Mapping[str, Any], cache_dir: Path) -> dict[str, Any]:
     """`tasks`, with each DataFrame, `datasets.Dataset` and list of dicts replaced by the path of a file."""
@@ -22,7 +24,9 @@ def with_files(tasks: Mapping[str, Any], cache_dir: Path) -> dict[str, Any]:
     for name, task in tasks.items():
         if not isinstance(task, Mapping):
             raise InputError(f"tasks.{name} must be a mapping of keys such as `kind` and `train`.")
-        files = {key: as_file(task[key], f"tasks.{name}.{key}", cache_dir) for key in SPLITS if key in task}
+        files = {key: as_file(task[key], f"tasks.{name}.{key}", cache_dir) for key in SOURCES if key in task}
+        if isinstance(task.get("teacher"), os.PathLike):
+            files["teacher"] = os.fspath(task["teacher"])
         changed[name] = {**task, **files}
     return changed
 

@@ -54,6 +54,7 @@ class ZeroStrategy(DeepSpeedStrategy):
         config = {"zero_optimization": zero, "zero_allow_untested_optimizer": True, "train_micro_batch_size_per_gpu": 1}
         super().__init__(config=config, logging_level=logging.ERROR, **options)
         self._groups: list[list[Any]] = []  # the optimizer's parameters, before ZeRO replaces them with flat tensors
+        self._frozen: dict[int, Tensor] = {}  # whole copies, from before ZeRO cuts them up or rounds them to 16 bits
 
     @property
     def root_device(self) -> torch.device:
@@ -68,6 +69,9 @@ class ZeroStrategy(DeepSpeedStrategy):
         self._init_deepspeed_distributed()
 
     def setup(self, trainer: Trainer) -> None:
+        assert self.lightning_module
+        frozen = (weight for weight in self.lightning_module.parameters() if not weight.requires_grad)
+        self._frozen = {id(weight): self._kept(weight) for weight in frozen} | self._frozen
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Since DeepSpeed handles gradient clipping")  # see `clip_at`
             super().setup(trainer)
@@ -90,6 +94,7 @@ class ZeroStrategy(DeepSpeedStrategy):
         if not (self.stage and self.optimizers):
             return self.lightning_module.state_dict()
         whole = {id(weight): self._kept(safe_get_full_fp32_param(weight)) for weight in self._parameters()}
+        whole |= self._frozen
         state = self.lightning_module.state_dict(keep_vars=True)
         return {name: whole.get(id(tensor), tensor) for name, tensor in state.items()}
 

@@ -12,10 +12,11 @@ from filelock import FileLock
 from torch import Tensor
 
 from lockstep.errors import InputError
+from lockstep.model.inheriting import keep_fine_tuned_outputs, start_from
 from lockstep.model.manifest import MANIFEST, WEIGHTS, read_manifest
 from lockstep.model.network import Network
 from lockstep.model.pretrained import Pretrained
-from lockstep.model.saving import load_description, save_description, save_weights, start_from
+from lockstep.model.saving import load_description, save_description, save_weights
 from lockstep.tasks.base import Task
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,8 @@ def new_network(
         kept = start_from(network, init_from)
         log.info(f"Starting from {init_from / WEIGHTS}, with the heads of: {', '.join(kept) or 'no task'}.")
         pretrained.name = read_manifest(init_from)["encoder"]
+    else:
+        keep_fine_tuned_outputs(network)
     for name, task in tasks.items():
         if task.head == "masked_lm" and not task.spec.head and network.head(name).new:
             log.info(f"{init_from or pretrained.name} has no masked-LM head, so {name} starts with a new one.")

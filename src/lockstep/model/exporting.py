@@ -9,10 +9,13 @@ import torch
 from tokenizers.pre_tokenizers import ByteLevel, Sequence
 
 from lockstep.errors import InputError, LockstepError
+from lockstep.model.heads import PoolingHead
 from lockstep.model.model_card import CARD, MARK, MOVES, render_card, write_card
 from lockstep.model.network import Network
+from lockstep.model.vector_export import write_modules
 from lockstep.tasks.base import Task
 from lockstep.tasks.multilabel import Multilabel
+from lockstep.tasks.ranking import Ranking
 from lockstep.tasks.tagging import Tagging
 
 
@@ -40,8 +43,8 @@ def plain_model(network: Network, name: str) -> Any:
     check_exportable(network, name)
     task, head = network.tasks[name], network.head(name)
     changes: dict[str, Any] = {}
-    if task.head != "masked_lm":
-        labels = task.labels or ([name] if task.outputs == 1 else [f"LABEL_{i}" for i in range(task.outputs)])
+    if task.head != "masked_lm" and not task.pools_only:
+        labels = [name] if task.outputs == 1 else task.labels or [f"LABEL_{i}" for i in range(task.outputs)]
         changes = {
             "id2label": dict(enumerate(labels)),
             "label2id": {label: index for index, label in enumerate(labels)},
@@ -49,8 +52,11 @@ def plain_model(network: Network, name: str) -> Any:
         }
     if isinstance(task, Multilabel):
         changes["thresholds"] = task.label_thresholds()
+    if isinstance(task, Ranking):  # or `CrossEncoder` would put its logits through a sigmoid
+        changes["sentence_transformers"] = {"activation_fn": "torch.nn.modules.linear.Identity"}
     model = head.auto_class.from_config(network.encoder.pretrained.configured(**changes), dtype=torch.float32)
-    weights = {f"{model.base_model_prefix}.{key}": value for key, value in network.encoder.model.state_dict().items()}
+    prefix = "" if task.pools_only else f"{model.base_model_prefix}."
+    weights = {prefix + key: value for key, value in network.encoder.model.state_dict().items()}
     weights |= head.model.state_dict()
     # Folded in, so that the logits are calibrated, or in the labels' units.
     if (scale := [value / task.calibration.temperature for value in task.output_scale]) != [1.0, 0.0]:
@@ -59,7 +65,7 @@ def plain_model(network: Network, name: str) -> Any:
         if bias in weights:
             weights[bias] = weights[bias] * scale[0] + scale[1]
     # Some classes build a pooler that they never read.
-    unused = {key: value for key, value in model.state_dict().items() if ".pooler." in key and task.head != "sequence"}
+    unused = {key: value for key, value in model.state_dict().items() if key.startswith(f"{prefix}pooler.")}
     model.load_state_dict(unused | weights)
     return model.eval()
 
@@ -94,6 +100,8 @@ def export_task(network: Network, name: str, folder: Path, encoder: str, metrics
         write_card(folder, render_card(network, name, encoder, metrics))
         model.save_pretrained(folder)
         plain_tokenizer(task).save_pretrained(folder)
+        if isinstance(head := network.head(name), PoolingHead):
+            write_modules(task, head, model.config.hidden_size, folder)
         if isinstance(task, Tagging) and task.moves is not None:
             np.save(folder / MOVES, task.moves)
     except OSError as error:

@@ -74,14 +74,15 @@ class Head(nn.Module):
         """The places in `batch.ids` whose hidden states this head needs."""
         if self.kind != "sequence":
             return batch.picks
-        if self.pooling == "mean":
+        if self.pooling in ("mean", "max"):
             return np.arange(len(batch.ids))
         return batch.starts + batch.lengths - 1 if self.pooling == "last" else batch.starts
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         """The logits, from the `hidden` states at the places that `reads(batch)` gave."""
-        if self.kind == "sequence" and self.pooling == "mean":
-            hidden = torch.stack([window.mean(0) for window in hidden.split(batch.lengths.tolist())])
+        if self.kind == "sequence" and self.pooling in ("mean", "max"):
+            pool = torch.mean if self.pooling == "mean" else torch.amax
+            hidden = torch.stack([pool(window, 0) for window in hidden.split(batch.lengths.tolist())])
         masks = None
         if self.training:
             rows = batch.starts if self.kind == "sequence" else batch.picks
@@ -92,6 +93,30 @@ class Head(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """Map [rows, hidden size] to [rows, outputs]. A row is a window for sequence heads, else a pick."""
         raise NotImplementedError
+
+
+class PoolingHead(Head):
+    """It has no weights. It pools and normalises as the task's options say, or else as the encoder's own files do."""
+
+    def __init__(self, task: Task, encoder: Encoder, seed: int) -> None:
+        super().__init__(task, encoder)
+        own = getattr(encoder.pretrained.config, "sentence_pooling", None) or {}
+        if own.get("unsupported") and not task.options.get("pooling"):
+            problem = f"the encoder has {own['unsupported'][0]}, which Lockstep cannot follow"
+            raise task.error("options.pooling", f"{problem}. To train without it, set this key.")
+        self.pooling = task.options.get("pooling") or own.get("pooling") or ("last" if self.causal else "mean")
+        self.normalize = (
+            own.get("normalize", True) if task.options.get("normalize") is None else task.options["normalize"]
+        )
+        self.model, self.own, self.new = nn.Identity(), [], set()
+
+    @property
+    def auto_class(self) -> Any:
+        return transformers.AutoModel
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        hidden = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
+        return nn.functional.normalize(hidden) if self.normalize else hidden
 
 
 class FamilyHead(Head):
@@ -109,7 +134,7 @@ class FamilyHead(Head):
         # Its encoder is thrown away, so one layer of it is enough.
         self.model, missing = encoder.pretrained.build(self.auto_class, num_hidden_layers=1, **outputs)
         setattr(self.model, self.model.base_model_prefix, _StandIn(self.model.base_model, task.head == "sequence"))
-        if task.head != "masked_lm":  # a fine-tuned encoder's output layer was for other labels
+        if task.head != "masked_lm":  # a fine-tuned encoder's output layer may be for other labels
             missing |= set(self.output_names())
         elif getattr(config, "tie_word_embeddings", True):
             self.model.get_output_embeddings().weight = encoder.model.get_input_embeddings().weight

@@ -14,6 +14,7 @@ from lockstep.model.selection import task_of
 from lockstep.readers.words import WORD
 from lockstep.tasks.base import Task
 from lockstep.tasks.multilabel import Multilabel
+from lockstep.tasks.ranking import Ranking
 from lockstep.tasks.tag_schemes import role_and_type
 from lockstep.tasks.tagging import Tagging
 
@@ -41,7 +42,11 @@ def render_card(network: Network, name: str, encoder: str, metrics: dict[str, An
         task=task,
         others=[other for other in network.tasks if other != name],
         encoder=Path(encoder).name if Path(encoder).is_absolute() else encoder,
-        pipeline=PIPELINES.get(task.head),
+        pipeline="sentence-similarity"
+        if task.pools_only
+        else "text-ranking"
+        if isinstance(task, Ranking)
+        else PIPELINES.get(task.head),
         options=_pipeline_options(task),
         auto_class=network.head(name).auto_class.__name__,
         tagging=isinstance(task, Tagging),

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lockstep.model.custom_head import CustomHead
 from lockstep.model.encoder import Encoder
-from lockstep.model.heads import FamilyHead, Head
+from lockstep.model.heads import FamilyHead, Head, PoolingHead
 from lockstep.model.pretrained import Pretrained
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
@@ -24,7 +24,7 @@ class Network(nn.Module):
         self.encoder = Encoder(pretrained)
         self.heads = nn.ModuleDict()
         for name, task in self.tasks.items():
-            head_class = FamilyHead if task.spec.head is None else CustomHead
+            head_class = PoolingHead if task.pools_only else FamilyHead if task.spec.head is None else CustomHead
             # The prefix keeps a task called `type` or `train` clear of a module's own attributes.
             self.heads[f"for_{name}"] = head_class(task, self.encoder, seed)
         self.train()  # `from_pretrained` leaves dropout off
@@ -70,8 +70,19 @@ class Network(nn.Module):
         return [each.to(torch.promote_types(each.dtype, torch.float32)) for each in logits]
 
     def new_parameters(self) -> list[nn.Parameter]:
-        """The heads' parameters that are not pretrained."""
-        return [self.head(task).model.get_parameter(name) for task in self.tasks for name in self.head(task).new]
+        """The parameters that are not pretrained: those of new heads, and of adapters."""
+        adapters = [parameter for name, parameter in self.encoder.named_parameters() if ".lora_" in name]
+        return adapters + [
+            self.head(task).model.get_parameter(name) for task in self.tasks for name in self.head(task).new
+        ]
+
+    def freeze_head(self, task: str) -> None:
+        for parameter in self._head_parameters[task]:
+            parameter.requires_grad_(False)
+
+    def can_learn(self, task: str) -> bool:
+        """Whether a step of `task` has any weight to change."""
+        return any(each.requires_grad for each in (*self.encoder.parameters(), *self._head_parameters[task]))
 
     def idle_parameters(self, task: str) -> list[nn.Parameter]:
         """The parameters of the other tasks' heads, which a step of `task` does not use."""

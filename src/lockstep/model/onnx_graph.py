@@ -56,6 +56,8 @@ def _logits(head: Head, hidden: Tensor, mask: Tensor, picks: Tensor | None) -> T
         return head.logits(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
     if head.pooling == "mean":
         return head.logits((hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+    if head.pooling == "max":
+        return head.logits(hidden.masked_fill(mask[..., None] == 0, -torch.inf).amax(1))
     if head.pooling == "last":
         return head.logits(hidden[torch.arange(hidden.shape[0]), mask.sum(1) - 1])
     return head.logits(hidden[:, 0])

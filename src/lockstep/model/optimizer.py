@@ -50,7 +50,7 @@ class Optimization:
         """Biases and norms get no weight decay, and newly initialised layers get a higher rate."""
         new = set(map(id, network.new_parameters()))
         groups: dict[str, dict[str, Any]] = {}
-        for parameter in network.parameters():
+        for parameter in filter(lambda each: each.requires_grad, network.parameters()):
             is_new, decays = id(parameter) in new, parameter.dim() > 1
             name = ("new" if is_new else "pretrained") + ("" if decays else "_no_decay")
             lr = self.lr * (self.head_lr_factor if is_new else 1.0)

@@ -13,6 +13,7 @@ from transformers.utils import logging as transformers_logging
 
 from lockstep.errors import InputError
 from lockstep.files import read_json
+from lockstep.model.pooling import own_pooling
 from lockstep.tasks.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,8 @@ class Pretrained:
         with self._loading():
             self.config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            if weights:  # a saved model has it in its config
+                self.config.sentence_pooling = own_pooling(name)
         if self.config.is_encoder_decoder or len(tokenizer) <= len(set(tokenizer.all_special_ids)):
             raise InputError(f"model.encoder: {name!r} is not a BERT-like or GPT-like model with its tokenizer files.")
         for key in ("_attn_implementation", "_experts_implementation"):

@@ -103,7 +103,7 @@ def weights_digest(module: torch.nn.Module) -> str:
     return f"{checksum:08x}"
 
 
-def _check_custom_head(network: Network, name: str, weights: Mapping[str, Tensor], folder: Path) -> None:
+def check_custom_head(network: Network, name: str, weights: Mapping[str, Tensor], folder: Path) -> None:
     """Refuse the saved weights of a user's head whose code now builds other parameters."""
     if (spec := network.tasks[name].spec.head) is None:
         return
@@ -145,44 +145,9 @@ def load_network(path: str | PathLike[str], trust_code: bool = False) -> Network
     with torch.random.fork_rng(devices=[]):
         network = Network(pretrained, tasks).to(next(iter(weights.values())).dtype)
     for name in tasks:
-        _check_custom_head(network, name, weights, folder)
+        check_custom_head(network, name, weights, folder)
     for name, parameter in network.named_parameters():
         if name not in weights or weights[name].shape != parameter.shape:
             raise InputError(f"{folder} is damaged: its weight {name} does not fit {MANIFEST} and config.json.")
     network.load_weights(weights)
     return network.eval()
-
-
-@torch.no_grad()
-def start_from(network: Network, folder: Path) -> list[str]:
-    """Copy into `network` the encoder saved in `folder`, and the heads of tasks that are defined alike.
-
-    Alike means the same name, kind, labels and `head` key. Other default heads borrow what lies below a saved
-    default head's output layer, such as a pooler. Returns the tasks whose heads were taken whole.
-    """
-    weights, saved = read_weights(folder), read_manifest(folder)["tasks"]
-    for name, parameter in network.encoder.named_parameters():
-        parameter.copy_(weights[f"encoder.{name}"])
-    default_heads = [name for name in saved if saved[name]["spec"].get("head") is None]
-    kept = []
-    for name, task in network.tasks.items():
-        head = network.head(name)
-        if name in saved and _alike(task, saved[name]):
-            _check_custom_head(network, name, weights, folder)
-            donors, parts = [name], set(head.own)
-            kept.append(name)
-        elif task.spec.head is None:
-            donors, parts = default_heads, set(head.own) - set(() if task.head == "masked_lm" else head.output_names())
-        else:
-            continue
-        for part in parts:
-            keys = [f"heads.for_{donor}.model.{part}" for donor in donors]
-            if key := next((key for key in keys if key in weights), None):
-                head.model.get_parameter(part).copy_(weights[key])
-                head.new.discard(part)
-    return kept
-
-
-def _alike(task: Task, saved: Mapping[str, Any]) -> bool:
-    spec = task.spec.model_dump(mode="json", include={"kind", "head"})
-    return task.labels == saved["labels"] and all(saved["spec"].get(key) == value for key, value in spec.items())

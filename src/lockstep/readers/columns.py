@@ -11,7 +11,7 @@ from lockstep.readers.lines import fault
 from lockstep.readers.rows import Field, Shape
 
 Cells = tuple[int, Sequence[Any]]  # a line number, and what the file holds there
-INPUTS = (Shape.TEXT, Shape.WORDS)
+INPUTS = (Shape.TEXT, Shape.WORDS, Shape.CANDIDATES)
 HEAD_ROWS = 50  # how far to look for a header or a delimiter
 
 # The columns that a field takes if the task names none, in order of preference. "" stands for the field's own key.
@@ -21,6 +21,7 @@ _USUAL_NAMES = {
     Shape.TAGS: ("tags", "ner_tags", "labels", "", "ner_tag", "tag", "entities", "ents", "spans"),
     Shape.LABEL: ("", "cats", "accept"),
     Shape.LABELS: ("", "labels", "tags", "cats", "accept"),
+    Shape.RELEVANCE: ("", "labels", "relevance"),
     Shape.ANSWERS: ("", "answers", "answer"),
     Shape.GROUP: (
         *(

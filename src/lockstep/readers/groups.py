@@ -1,4 +1,4 @@
-"""Tables with a word per row, joined into sentences."""
+"""Tables in which adjacent rows make one example: a sentence's words, or a query's candidates."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -24,20 +24,33 @@ def grouped(read: CellReader, fields: Sequence[Field], file: str, group: str | i
     """
     by_id = [*fields, Field("group", Shape.GROUP, group)]
     if group is not None and not is_lone_input([field for field in fields if field.shape is not Shape.CELL]):
-        return _sentences(_by_id(read(by_id), file), fields, file)
+        return _joined(_by_id(read(by_id), file), fields, file)
     rows = read(fields)
     head = list(islice(rows, SAMPLE_ROWS))
     if len(head) > 1 and sum(_is_word(cells[0]) for _, cells in head) >= 0.9 * len(head):
         with suppress(InputError):  # there is no such column
             ids = [key for key, *_ in islice(_by_id(read(by_id), file), SAMPLE_ROWS)]
             if any(before == after for before, after in pairwise(ids)):
-                return _sentences(_by_id(read(by_id), file), fields, file)
+                return _joined(_by_id(read(by_id), file), fields, file)
         gaps = sum(after[0] > before[0] + 1 for before, after in pairwise(head))
         if gaps > len(head) / 100:
             # Within a run of adjacent lines, the line number less the row number is constant.
             runs = ((line - number, line, cells) for number, (line, cells) in enumerate(chain(head, rows)))
-            return _sentences(runs, fields, file)
+            return _joined(runs, fields, file)
     return chain(head, rows)
+
+
+def queries(read: CellReader, fields: Sequence[Field], file: str, group: str | int | None) -> Iterator[Cells]:
+    """A row per query. With no `group`, or in a file to predict on that lacks it, the query's text joins the rows."""
+    by_id = [*fields, Field("group", Shape.GROUP, group)]
+    if group is not None:
+        try:
+            next(_by_id(read(by_id), file), None)
+            return _joined(_by_id(read(by_id), file), fields, file, "query")
+        except InputError:
+            if any(field.shape is Shape.RELEVANCE for field in fields):
+                raise
+    return _joined(((cells[0], line, cells) for line, cells in read(fields)), fields, file, "query")
 
 
 def _is_word(cell: Any) -> bool:
@@ -54,21 +67,25 @@ def _by_id(rows: Iterable[Cells], file: str) -> Iterator[Keyed]:
         yield key, line, cells
 
 
-def _sentences(rows: Iterable[Keyed], fields: Sequence[Field], file: str) -> Iterator[Cells]:
+def _joined(rows: Iterable[Keyed], fields: Sequence[Field], file: str, unit: str = "sentence") -> Iterator[Cells]:
     for _, members in groupby(rows, key=lambda row: row[0]):
         lines, table, size = [], [], 0
         for _, line, cells in members:
             lines.append(line)
             table.append(cells)
-            if (size := size + len(str(cells[0])) + 1) > MAX_ROW_CHARS:
-                raise fault(file, lines[0], f"the sentence is {TOO_LONG}. Does `group` name the right column?")
-        sentence = []
+            if (size := size + len(str(cells[unit == "query"])) + 1) > MAX_ROW_CHARS:
+                raise fault(file, lines[0], f"the {unit} is {TOO_LONG}. Does `group` name the right column?")
+        example: list[Any] = []
         for field, column in zip(fields, zip(*table, strict=True), strict=True):
-            if field.shape in (Shape.WORDS, Shape.TAGS):
-                sentence.append([cell.strip(" ") if isinstance(cell, str) else cell for cell in column])
-                continue
             given = [cell for cell in column if cell not in (None, "")] or [None]
-            if any(cell != given[0] for cell in given):
-                raise fault(file, lines[0], f"the rows of this sentence differ in `{field.key}`.")
-            sentence.append(given[0])
-        yield lines[0], sentence
+            if field.shape in (Shape.WORDS, Shape.TAGS):
+                example.append([cell.strip(" ") if isinstance(cell, str) else cell for cell in column])
+            elif field.shape in (Shape.CANDIDATES, Shape.RELEVANCE):
+                example.append(list(column))
+            elif all(cell == given[0] for cell in given):
+                example.append(given[0])
+            elif field.shape is Shape.CELL and unit == "query":  # such as each candidate's id
+                example.append(list(column))
+            else:
+                raise fault(file, lines[0], f"the rows of this {unit} differ in `{field.key}`.")
+        yield lines[0], example

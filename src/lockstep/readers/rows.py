@@ -18,6 +18,9 @@ class Shape(Enum):
     WORDS = auto()  # list[str]
     TAGS = auto()  # list[str], one per word; None when empty
     ANSWERS = auto()  # list[tuple[text, start]]; [] when unanswerable, None when not given
+    TEXTS = auto()  # list[str], from a text or a list of texts; None when empty
+    CANDIDATES = auto()  # list[str], from the adjacent rows of one query
+    RELEVANCE = auto()  # list[float], one per candidate; None when none is above 0
     CELL = auto()  # whatever the file holds, to be copied to the output; None for NaN
     GROUP = auto()  # the id that adjacent rows of one example share; it is not among a row's values
 

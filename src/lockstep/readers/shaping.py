@@ -9,10 +9,11 @@ from typing import Any
 from lockstep.readers.answers import as_answers, located
 from lockstep.readers.cells import UNLABELLED, as_label, as_number, as_text, is_scalar
 from lockstep.readers.columns import Cells
-from lockstep.readers.groups import CellReader, grouped
+from lockstep.readers.groups import CellReader, grouped, queries
 from lockstep.readers.labels import LabelCells
 from lockstep.readers.limits import SAMPLE_ROWS
 from lockstep.readers.lines import fault
+from lockstep.readers.lists import as_candidates, as_relevance, as_texts
 from lockstep.readers.rows import Field, Row, Shape, Words
 from lockstep.readers.words import as_tags, as_words, span_items, tags_from_spans
 
@@ -21,6 +22,9 @@ _CONVERTERS: dict[Shape, Callable[[Any], Any]] = {
     Shape.NUMBER: as_number,
     Shape.WORDS: as_words,
     Shape.ANSWERS: as_answers,
+    Shape.TEXTS: as_texts,
+    Shape.CANDIDATES: as_candidates,
+    Shape.RELEVANCE: as_relevance,
     Shape.CELL: lambda cell: None if cell != cell else cell,
 }
 
@@ -32,9 +36,14 @@ def shaped(read: CellReader, fields: Sequence[Field], file: str, group: str | in
         read: Gives the file's cells for any fields.
         fields: The values that each row must have.
         file: The file's name, for messages.
-        group: The column that joins rows of one word each into sentences.
+        group: The column that joins rows of one word each into sentences, or the rows of a query's candidates.
     """
-    rows = grouped(read, fields, file, group) if fields[0].shape is Shape.WORDS else _with_label_columns(read, fields)
+    if fields[0].shape is Shape.WORDS:
+        rows = grouped(read, fields, file, group)
+    elif any(field.shape is Shape.CANDIDATES for field in fields):
+        rows = queries(read, fields, file, group)
+    else:
+        rows = _with_label_columns(read, fields)
     sampled = any(field.shape in (Shape.LABEL, Shape.LABELS, Shape.TAGS) for field in fields)
     head = list(islice(rows, SAMPLE_ROWS * sampled))
     converters = [
@@ -114,6 +123,8 @@ def _match_to_texts(values: list[Any], fields: Sequence[Field]) -> list[str]:
                 values[i] = None
         elif field.shape is Shape.TAGS and label and len(label) != len(text):
             raise ValueError(f"{len(text)} words, but {len(label)} tags.")
+        elif field.shape is Shape.RELEVANCE and label and len(label) != len(text):
+            raise ValueError(f"{len(text)} candidates, but {len(label)} labels. Each candidate needs its relevance.")
         elif field.shape is Shape.ANSWERS and label:
             values[i], remarks = located(label, text)
     return remarks

@@ -4,6 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -67,11 +68,11 @@ class Findings:
         truths = [task.truth(example) for example in examples] if batch.ids else []
         if not truths or None in truths:
             return
-        sizes = [len(example.lengths if task.head == "sequence" else example.picks) for example in examples]
+        sizes = task.rows_per_example(batch.data)
         for row, example, own, truth, decoded in zip(
             batch.ids, examples, logits.split(sizes), truths, task.decode(logits, batch.data), strict=True
         ):
-            prediction, wrong = decoded["prediction"], truth != decoded["prediction"]
+            prediction, wrong = decoded["prediction"], task.is_wrong(example, decoded["prediction"])
             if task.head == "token" and task.labels:
                 self.confusions.update(zip(truth, prediction, strict=True))
             elif task.labels and isinstance(truth, str):
@@ -143,9 +144,12 @@ def examine(
     findings = {name: Findings(network.tasks[task_of(name)]) for name in splits.get("val", {})}
     for split, feeds in splits.items():
         seen = _seen_in_tuning(network, split, feeds)
-        boards = {split: Scoreboard(network.tasks, feeds, ranks, bool(loading.exact), tuned=feeds.keys() - seen)}
+        board_for = partial(
+            Scoreboard, network.tasks, ranks=ranks, exact=bool(loading.exact), batch_size=loading.batch_size
+        )
+        boards = {split: board_for(feeds, tuned=feeds.keys() - seen)}
         if seen:
-            boards[split + TUNED] = Scoreboard(network.tasks, seen, ranks, bool(loading.exact), tuned=seen)
+            boards[split + TUNED] = board_for(seen, tuned=seen)
         for batch, logits in infer(network, loading.in_order(feeds), precision, loading.micro_batch_tokens):
             beat(f"scoring {split}, task {batch.task!r}")
             for board in boards.values():

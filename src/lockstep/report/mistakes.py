@@ -9,6 +9,7 @@ from lockstep.data.feeds import TaskFeed
 from lockstep.readers.rows import Words
 from lockstep.report.findings import Findings
 from lockstep.report.terminal import figure
+from lockstep.tasks.ranking import Ranking
 from lockstep.tasks.tag_schemes import entities
 from lockstep.tasks.tagging import Tagging
 
@@ -41,6 +42,9 @@ def quoted_errors(findings: Findings, feed: TaskFeed) -> list[dict[str, Any]]:
         if task.head == "token" and isinstance(row.values[0], list):
             by_entity = isinstance(task, Tagging) and task.entities
             text, sides = "", highlighted(row.values[0], truth, prediction, by_entity)
+        elif isinstance(task, Ranking):
+            chosen = (task.candidates(row)[task.label_ids.get(side, side)] for side in (truth, prediction))
+            text, sides = row.values[0], [[Piece(_cut(candidate))] for candidate in chosen]
         elif task.labels:
             sides = [_labels(truth, prediction), _labels(prediction, truth)]
         else:

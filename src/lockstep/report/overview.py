@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
 from lockstep.data.doubts import doubts_about
@@ -16,6 +17,7 @@ from lockstep.report.terminal import show_table
 log = logging.getLogger(__name__)
 
 MAX_LINE = 200  # characters of an example
+MAX_WINDOWS = 3
 
 
 def show_overview(splits: Splits, plan: Plan, training_feeds: TrainingFeeds) -> None:
@@ -55,7 +57,11 @@ def _show_joins(feeds: TrainingFeeds, plan: Plan) -> None:
                 tasks = _listed(list(feed.feeds))
                 log.info(f"{tasks} tokenise about {twice:.0%} of the rows differently, and take a pass each on those.")
             feed = feed.feeds[name]
-        if feed.task.head in ("sequence", "token"):
+        if (
+            feed.task.head in ("sequence", "token")
+            and feed.task.loss_over == "example"
+            and not feed.task.spec.unlabelled
+        ):
             on_rows[feed.rows.fingerprint, feed.rows.holdout, *feed.task.spec.text_columns].append(name)
     for names in on_rows.values():
         if len(names) > 1:
@@ -74,6 +80,9 @@ def _example(feed: TaskFeed) -> str:
     example = task.encode([row])[0]
     tokens = task.tokenizer.pretrained.convert_ids_to_tokens([int(token) for token in example.ids])
     lines: dict[str, str] = {"tokens": " ".join(map(str, tokens))}
+    if task.head == "sequence" and len(example.lengths) > 1:  # a query and its passages, or its candidates
+        windows = enumerate(islice(pairwise(accumulate([0, *example.lengths])), MAX_WINDOWS))
+        lines = {f"tokens {index}": " ".join(map(str, tokens[start:stop])) for index, (start, stop) in windows}
     if task.label_shape:
         label = row.values[-1] if (truth := task.truth(example)) is None else truth
         if task.head == "token" and isinstance(label, list) and len(label) == len(example.picks):

@@ -20,7 +20,7 @@ Result = dict[str, Any]
 Query = dict[str, Row]  # one input, as the unlabelled row of each task that is to answer it
 
 # What a shipped kind's result may hold. A kept column cannot have one of these names.
-RESULT_KEYS = ("prediction", "score", "scores", "offsets", "entities", "truncated")
+RESULT_KEYS = ("prediction", "score", "scores", "offsets", "entities", "relevance", "truncated")
 
 
 class Reading(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from lockstep.serving.answering import Query
 
-Work = Callable[[list[Query], int | None], list[Any]]  # queries and `top_k` to a result per query
+Work = Callable[[list[Query], Any], list[Any]]  # queries and the options of their request to a result per query
 
 
 class _Request(NamedTuple):
     queries: list[Query]
-    top_k: int | None
+    options: Any
     results: asyncio.Future[list[Any]]
 
 
@@ -29,9 +29,9 @@ class Batcher:
         self._waiting: deque[_Request] = deque()
         self._runner: asyncio.Task[None] | None = None
 
-    async def submit(self, queries: list[Query], top_k: int | None) -> list[Any]:
+    async def submit(self, queries: list[Query], options: Any) -> list[Any]:
         """The results of one request."""
-        request = _Request(queries, top_k, asyncio.get_running_loop().create_future())
+        request = _Request(queries, options, asyncio.get_running_loop().create_future())
         self._waiting.append(request)
         if self._runner is None or self._runner.done():
             self._runner = asyncio.create_task(self._run_all())
@@ -42,11 +42,11 @@ class Batcher:
             await self._run(self._next_batch())
 
     def _next_batch(self) -> list[_Request]:
-        """The oldest request, and those after it that ask for the same `top_k` and still fit."""
+        """The oldest request, and those after it that ask for the same options and still fit."""
         batch, left = [self._waiting.popleft()], deque[_Request]()
         size = len(batch[0].queries)
         for request in self._waiting:
-            if request.top_k == batch[0].top_k and size + len(request.queries) <= self.max_inputs:
+            if request.options == batch[0].options and size + len(request.queries) <= self.max_inputs:
                 batch.append(request)
                 size += len(request.queries)
             else:
@@ -57,7 +57,7 @@ class Batcher:
     async def _run(self, batch: list[_Request]) -> None:
         queries = [query for request in batch for query in request.queries]
         try:
-            results = iter(await asyncio.to_thread(self.work, queries, batch[0].top_k))
+            results = iter(await asyncio.to_thread(self.work, queries, batch[0].options))
         except Exception as error:
             if len(batch) == 1:
                 return batch[0].results.set_exception(error)

@@ -7,10 +7,12 @@ from lockstep.data.tables import records
 from lockstep.errors import InputError, suggest
 from lockstep.readers.cells import as_text
 from lockstep.readers.columns import is_lone_input, matching, position
+from lockstep.readers.lists import as_candidates
 from lockstep.readers.rows import Field, Row, Shape, Words
 from lockstep.readers.words import as_words, split_at_spaces
 from lockstep.serving.answering import Query
 from lockstep.tasks.base import Task
+from lockstep.tasks.embedding import Embedding
 
 Input = str | Sequence[str] | Mapping[Any, Any]
 
@@ -39,6 +41,16 @@ def chosen_tasks(tasks: Mapping[str, Task], names: Iterable[str] | str | None) -
     if not wanted:
         raise InputError("tasks is empty. Name some, or leave it out to use all that fit.")
     return {name: tasks[name] for name in wanted}
+
+
+def in_role(tasks: Mapping[str, Task], role: str | None) -> dict[str, Task]:
+    """`tasks`, with those that embed set to read their inputs as "query", which is the default, or as "passage"."""
+    if role not in (None, "query", "passage"):
+        raise InputError(f"role is {role!r:.60}, and must be query or passage.")
+    if role and not any(isinstance(task, Embedding) for task in tasks.values()):
+        raise InputError(f"role is for embedding tasks, and there is none among {', '.join(tasks)}.")
+    passages = {name: task.for_passages() for name, task in tasks.items() if isinstance(task, Embedding)}
+    return dict(tasks) | (passages if role == "passage" else {})
 
 
 def queries_of(tasks: Mapping[str, Task], inputs: Sequence[Any], every_task: bool) -> list[Query]:
@@ -77,6 +89,11 @@ def _are_words(given: Any, has_pairs: bool) -> bool:
 def _texts(given: Any, fields: list[Field], task: str, may_be_words: bool) -> list[Any]:
     parts = list(given) if isinstance(given, list | tuple) else [given]
     takes_words = fields[0].shape is Shape.WORDS
+    if fields[-1].shape is Shape.CANDIDATES:
+        listed = parts[1] if len(parts) == 2 and isinstance(parts[1], list | tuple) else parts[1:]
+        if not (listed and all(isinstance(part, str) for part in (parts[0], *listed))):
+            raise Misfit(f"the task {task!r} takes a query and its candidates per input, and got {given!r:.80}.")
+        return [as_text(parts[0]), list(map(as_text, listed))]
     if all(isinstance(part, str) for part in parts):
         "".join(parts).encode()  # half of a surrogate pair raises here, and not in the tokenizer
         if takes_words and may_be_words:
@@ -101,8 +118,8 @@ def _cells(record: Mapping[Any, Any], fields: list[Field], task: Task) -> list[A
             f"the task {task.name!r} needs whole sentences, and this row is one word of one. "
             f"Give frame.groupby({task.spec.group!r}, sort=False)[{fields[0].column or 'word'!r}].agg(list)."
         )
-    pairs = zip(fields, found, strict=True)
-    return [as_words(cell) if field.shape is Shape.WORDS else as_text(cell) for field, cell in pairs]
+    readers: dict[Shape, Any] = {Shape.WORDS: as_words, Shape.CANDIDATES: lambda cell: as_candidates([cell])}
+    return [readers.get(field.shape, as_text)(cell) for field, cell in zip(fields, found, strict=True)]
 
 
 def kept_cells(inputs: Sequence[Any], keep: Sequence[Any]) -> list[dict[Any, Any]]:

@@ -11,7 +11,7 @@ from lockstep.model.inference import AnyNetwork, open_network
 from lockstep.model.network import Network
 from lockstep.schema import checked_count
 from lockstep.serving.answering import RESULT_KEYS, Query, Result, answer, check_top_k, encode
-from lockstep.serving.inputs import Input, check_keep, chosen_tasks, kept_cells, listed, queries_of
+from lockstep.serving.inputs import Input, check_keep, chosen_tasks, in_role, kept_cells, listed, queries_of
 from lockstep.serving.progress import progress_bar
 from lockstep.tasks.base import Task
 
@@ -52,6 +52,7 @@ class Predictor:
         *,
         top_k: int | None = None,
         keep: Sequence[str] = (),
+        role: str | None = None,
         progress: bool = False,
     ) -> list[Result]:
         """One result per input, with its `prediction` and, where the kind has one, its `score`.
@@ -60,16 +61,18 @@ class Predictor:
 
         Args:
             task: The task's name.
-            inputs: Each is a text, a pair of texts, a (question, context) pair, or for tagging a list of words.
-                A DataFrame, a `datasets.Dataset` or a list of dicts is read by the task's `text` columns.
+            inputs: Each is a text, a pair of texts, a (question, context) pair, for tagging a list of words, or for
+                ranking a query and its candidates. A DataFrame, a `datasets.Dataset` or a list of dicts is read by the
+                task's `text` columns.
             batch_size: The most inputs in one pass of the encoder.
             top_k: Adds `scores`: that many of the likeliest labels, with their probabilities.
             keep: Columns of a table to copy into each result.
+            role: Whether an embedding task takes the inputs as "query", which is the default, or as "passage".
             progress: Whether to draw a progress bar, where the error stream is a terminal.
         """
         inputs, keep = listed(inputs), [keep] if isinstance(keep, str) else keep
         check_keep(keep, RESULT_KEYS)
-        kept, tasks = kept_cells(inputs, keep), chosen_tasks(self.network.tasks, [task])
+        kept, tasks = kept_cells(inputs, keep), in_role(chosen_tasks(self.network.tasks, [task]), role)
         results = _results(self.network, tasks, queries_of(tasks, inputs, True), batch_size, top_k, progress)
         return [cells | result[task] for cells, result in zip(kept, results, strict=True)]
 
@@ -81,6 +84,7 @@ class Predictor:
         *,
         top_k: int | None = None,
         keep: Sequence[str] = (),
+        role: str | None = None,
         progress: bool = False,
     ) -> list[dict[str, Any]]:
         """For each input, `{task: result}`, with the results of `predict`. Tasks share their passes of the encoder.
@@ -89,7 +93,7 @@ class Predictor:
         or its columns. The other arguments are those of `predict`.
         """
         inputs, keep = listed(inputs), [keep] if isinstance(keep, str) else keep
-        kept, chosen = kept_cells(inputs, keep), chosen_tasks(self.network.tasks, tasks)
+        kept, chosen = kept_cells(inputs, keep), in_role(chosen_tasks(self.network.tasks, tasks), role)
         check_keep(keep, chosen)
         queries = queries_of(chosen, inputs, every_task=tasks is not None)
         results = _results(self.network, chosen, queries, batch_size, top_k, progress)

@@ -1,7 +1,7 @@
 """The HTTP interface of `lockstep serve`. It needs the `serve` extra."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr
 from starlette.applications import Starlette
@@ -15,7 +15,7 @@ from lockstep.errors import InputError
 from lockstep.schema import validated
 from lockstep.serving.answering import Query, check_top_k
 from lockstep.serving.batcher import Batcher, Work
-from lockstep.serving.inputs import chosen_tasks, queries_of
+from lockstep.serving.inputs import chosen_tasks, in_role, queries_of
 from lockstep.serving.writers import as_json
 from lockstep.tasks.base import Task
 
@@ -28,6 +28,14 @@ class Body(BaseModel):
     inputs: list[Any]
     tasks: list[StrictStr] | None = None
     top_k: Annotated[StrictInt, Field(gt=0)] | None = None
+    role: StrictStr | None = None
+
+
+class Options(NamedTuple):
+    """Requests share a batch only if these are equal."""
+
+    top_k: int | None
+    role: str | None
 
 
 def make_app(tasks: dict[str, Task], work: Work, max_inputs: int, max_bytes: int) -> Starlette:
@@ -41,17 +49,17 @@ def make_app(tasks: dict[str, Task], work: Work, max_inputs: int, max_bytes: int
     """
     batcher = Batcher(work, max_inputs)
 
-    def read(content: bytes) -> tuple[list[Query], int | None]:
+    def read(content: bytes) -> tuple[list[Query], Options]:
         body = validated(Body, _parsed(content))
         if len(body.inputs) > max_inputs:
             raise HTTPException(413, f"There are {len(body.inputs):,} inputs, and max_inputs is {max_inputs:,}.")
-        chosen = chosen_tasks(tasks, body.tasks)
+        chosen = in_role(chosen_tasks(tasks, body.tasks), body.role)
         check_top_k(body.top_k, chosen.values())
-        return queries_of(chosen, body.inputs, every_task=body.tasks is not None), body.top_k
+        return queries_of(chosen, body.inputs, every_task=body.tasks is not None), Options(body.top_k, body.role)
 
     async def predict(request: Request) -> Response:
-        queries, top_k = await run_in_threadpool(read, await _content(request, max_bytes))
-        return _response(await batcher.submit(queries, top_k))
+        queries, options = await run_in_threadpool(read, await _content(request, max_bytes))
+        return _response(await batcher.submit(queries, options))
 
     async def health(_: Request) -> Response:
         described = {name: {"kind": task.spec.kind, "labels": task.labels} for name, task in tasks.items()}

@@ -7,4 +7,6 @@ KINDS = {
     "tagging": f"{__name__}.tagging.Tagging",
     "qa": f"{__name__}.qa.QuestionAnswering",
     "mlm": f"{__name__}.mlm.MaskedLM",
+    "embedding": f"{__name__}.embedding.Embedding",
+    "ranking": f"{__name__}.ranking.Ranking",
 }

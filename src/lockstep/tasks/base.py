@@ -1,6 +1,7 @@
 """What a task kind provides: its columns, encoding, loss, decoding and metrics."""
 
 import copy
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -40,6 +41,7 @@ class Survey:
     weighted_counts: dict[str, float] = field(default_factory=dict)  # like `counts`, if rows have weights
     remarks: dict[str, int] = field(default_factory=dict)  # how many rows the reader mended, in each way
     separator: str = ""  # what joins labels in this data, besides the usual separators
+    seed: int | None = None  # of the run that held out a `val` share, if that was an earlier one
 
 
 class Task(ABC):
@@ -58,6 +60,12 @@ class Task(ABC):
     # What `Example.target` has a fixed number of values for. Unless that is the whole example, the loss must be
     # a sum over windows, and a long example's windows may then go to different micro-batches.
     targets_per: ClassVar[Literal["example", "window", "pick"]] = "example"
+    # With "batch", `loss` gets the logits and the examples of the whole global batch, on any layout.
+    loss_over: ClassVar[Literal["example", "batch"]] = "example"
+    pools_only: ClassVar[bool] = False  # the head has no layers, so the logits are the pooled hidden states
+    max_texts: ClassVar[int | None] = 2  # the most columns that `text` may name
+    skipped_when: ClassVar[str] = "no label"  # what the rows have whose last value is None
+    unused_keys: ClassVar[tuple[str, ...]] = ()  # task keys that mean nothing to this kind, and are refused
     default_metric: ClassVar[str] = "loss"
     default_options: ClassVar[dict[str, Any]] = {}
     problem_type: ClassVar[str | None] = None  # tells `transformers.pipeline` how to read the logits
@@ -118,6 +126,14 @@ class Task(ABC):
     def higher_is_better(self) -> bool:
         """Of the main metric."""
         return self.metric != "loss" and self.metrics()[self.metric].higher_is_better is not False
+
+    def is_like(self, other: "Task") -> bool:
+        """Whether `other` can be scored on this task's examples."""
+        return (self.spec.kind, self.labels) == (other.spec.kind, other.labels)
+
+    def rows_per_example(self, batch: Batch) -> list[int]:
+        """How many rows of logits each example has."""
+        return [len(example.lengths if self.head == "sequence" else example.picks) for example in batch.examples]
 
     def check_labels(self, found: Survey) -> list[str]:
         """Refuse a source with labels that the task lacks, or return warnings about it."""
@@ -181,6 +197,10 @@ class Task(ABC):
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """The loss **summed** over the batch. Lockstep divides it by the global batch's total weight."""
 
+    def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
+        """For each row of `logits`, how far it is from the teacher's. A kind without it cannot have a `teacher`."""
+        raise NotImplementedError
+
     @abstractmethod
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         """For each example, its `prediction` and, if the kind has one, its `score`."""
@@ -217,6 +237,9 @@ class Task(ABC):
         """The prediction that would be right, for the report's list of errors."""
         return None
 
+    def is_wrong(self, example: Example, prediction: Any) -> bool:
+        return self.truth(example) != prediction
+
 
 def sorted_labels(labels: Iterable[str]) -> list[str]:
     """Whole numbers by value, anything else by name."""
@@ -229,6 +252,11 @@ def kind_of(name: str, spec: TaskSpec) -> type[Task]:
     kind = resolve(spec.kind, KINDS, f"tasks.{name}.kind")
     if not (isinstance(kind, type) and issubclass(kind, Task)):
         raise InputError(f"tasks.{name}.kind: {spec.kind!r} is not a subclass of lockstep.tasks.base.Task.")
+    if len(spec.text_columns) > (kind.max_texts or math.inf):
+        raise InputError(f"tasks.{name}.text: the kind {spec.kind} reads at most {kind.max_texts} columns.")
+    for key in kind.unused_keys:
+        if getattr(spec, key) is not None:
+            raise InputError(f"tasks.{name}.{key}: the kind {spec.kind} does not use it. Remove the key.")
     for key, used, methods in (
         ("weight", spec.weight is not None, {"loss", "encode"}),
         ("label_smoothing", spec.label_smoothing > 0, {"loss"}),

@@ -12,6 +12,7 @@ from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.calibration import Calibrator, TemperatureScaling
 from lockstep.tasks.scores import F1, Accuracy, Matthews
 from lockstep.tasks.sequence import SequenceTask
+from lockstep.tasks.softmax import softened_divergence
 
 
 class Classification(SequenceTask):
@@ -37,6 +38,9 @@ class Classification(SequenceTask):
         target, weights = batch.tensor(batch.target, torch.long), batch.tensor(self.weights, logits.dtype)
         losses = cross_entropy(logits, target, weights, reduction="none", label_smoothing=self.spec.label_smoothing)
         return batch.weighted_sum(losses)
+
+    def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
+        return softened_divergence(logits, teacher)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return (logits / self.calibration.temperature).softmax(-1)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lockstep.errors import InputError, suggest
+from lockstep.tasks.base import kind_of
 from lockstep.tasks.spec import TaskSpec
 
 SETS = ("train", "val", "test")
@@ -41,6 +42,10 @@ def joint_groups(specs: Mapping[str, TaskSpec]) -> dict[str, list[str]]:
         for key in ("prob", "batch_size"):
             if getattr(spec, key) is not None:
                 raise InputError(f"tasks.{name}.{key}: it trains in the steps of {spec.joins}. Set the key there.")
+        if spec.unlabelled is not None or host.unlabelled is not None:
+            raise InputError(f"tasks.{name}.joins: joined tasks share their rows, so none may add `unlabelled` ones.")
+        if any(kind_of(each, specs[each]).loss_over == "batch" for each in (name, spec.joins)):
+            raise InputError(f"tasks.{name}.joins: a task with a loss over the whole batch cannot be joined.")
         holds_out = isinstance(spec.val, float) or isinstance(host.val, float)
         for key in ("streaming", "rows", *(["val"] if holds_out else [])):
             if getattr(spec, key) != getattr(host, key):

@@ -14,6 +14,7 @@ from lockstep.readers.rows import Row, Shape
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.calibration import DEFAULT_THRESHOLD, Calibrator, ThresholdTuning
 from lockstep.tasks.sequence import SequenceTask
+from lockstep.tasks.softmax import softened_divergence
 
 
 class Multilabel(SequenceTask):
@@ -74,6 +75,10 @@ class Multilabel(SequenceTask):
         marks = marks + self.spec.label_smoothing * (0.5 - marks)  # each label is a choice between two classes
         losses = binary_cross_entropy_with_logits(logits, marks, pos_weight=weights, reduction="none")
         return batch.weighted_sum(losses.sum(1))
+
+    def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
+        own, wanted = (torch.stack([each, torch.zeros_like(each)], -1) for each in (logits, teacher))
+        return softened_divergence(own, wanted).sum(1)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()

@@ -39,6 +39,9 @@ class Regression(SequenceTask):
         errors = logits[:, 0] - batch.tensor((batch.target - offset) / factor, logits.dtype)
         return batch.weighted_sum(errors.square())
 
+    def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
+        return (logits - teacher)[:, 0].square()
+
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         return [{"prediction": value} for value in self._values(logits).tolist()]
 

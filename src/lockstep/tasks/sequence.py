@@ -23,16 +23,18 @@ class SequenceTask(Task):
         for row, *pieces in zip(rows, *columns, strict=True):
             target, weight = ([], 1.0) if row.values[-1] is None else self.target(row)
             truncated = sum(map(len, pieces)) > room
-            window = self.tokenizer.window(*(_longest_first(pieces, room) if truncated else pieces))
+            window = self.tokenizer.window(*longest_first(pieces, room))
             examples.append(Example.of([window], target, weight, truncated).weighted(row.weight))
         return examples
 
 
-def _longest_first(pieces: list[list[int]], room: int) -> list[list[int]]:
+def longest_first(pieces: list[list[int]], room: int) -> list[list[int]]:
     """Cut as `transformers` does, so that an exported model sees the same tokens."""
     if len(pieces) == 1:
         return [pieces[0][:room]]
     first, second = pieces
+    if len(first) + len(second) <= room:
+        return pieces
     kept = min(len(first), len(second), room // 2)
     if len(first) <= len(second):
         return [first[:kept], second[: room - kept]]

@@ -29,7 +29,7 @@ class TaskSpec(Section):
     train: str | list[Any] | dict[str, Any]
     val: Annotated[float, Field(gt=0, lt=1, strict=True)] | StrictStr | list[Any] | dict[str, Any] | None = None
     test: str | list[Any] | dict[str, Any] | None = None
-    text: Column | Annotated[list[Column], Field(min_length=1, max_length=2)] | None = None
+    text: Column | Annotated[list[Column], Field(min_length=1)] | None = None
     label: Column | Annotated[list[Column], Field(min_length=1)] | None = None  # a list has a column per label
     group: Column | None = None  # the column whose equal, adjacent values make one example
     weight: Column | None = None  # the column of each training row's weight
@@ -46,6 +46,9 @@ class TaskSpec(Section):
     class_weights: Literal["balanced"] | list[Weight] | dict[Name, Weight] | None = None
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
     head: dict[str, Any] | None = None  # {_target_: the user's own head, and its further arguments}
+    teacher: str | None = None  # a run or a model folder to distil from
+    teacher_weight: Annotated[float, Field(gt=0, le=1)] = 0.5  # the teacher's share of the loss
+    unlabelled: str | list[Any] | dict[str, Any] | None = None  # further texts, which only the teacher labels
     options: dict[str, Any] = {}  # the kind's own settings
 
     streaming: bool = False

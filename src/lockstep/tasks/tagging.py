@@ -15,6 +15,7 @@ from lockstep.readers.rows import Field, Row, Shape, Tags, Words
 from lockstep.readers.words import split_at_spaces, split_words
 from lockstep.tasks.base import Survey, Task
 from lockstep.tasks.batch import Batch, Example, Window
+from lockstep.tasks.softmax import softened_divergence
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.tag_paths import allowed_moves, best_path
 from lockstep.tasks.tag_schemes import entities, mark_entities, may_follow, may_precede, role_and_type
@@ -156,6 +157,9 @@ class Tagging(Task):
             logits, target, weights, ignore_index=UNSEEN, reduction="none", label_smoothing=smoothing
         )
         return batch.weighted_sum(losses, batch.picks_per_example)
+
+    def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
+        return softened_divergence(logits, teacher)
 
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         results = []

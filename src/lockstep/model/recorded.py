@@ -47,7 +47,7 @@ def _config(run_dir: Path) -> dict[str, Any]:
         config["data"] = dict(config["data"])
     except (yaml.YAMLError, TypeError, ValueError):
         raise InputError(f"{path} is damaged. Restore it, or delete it and give data.root.") from None
-    return _each_text(config, lambda text: re.sub(r"(\\*)\1\\\$\{", r"\1${", text))  # undoes `literal`
+    return each_text(config, lambda text: re.sub(r"(\\*)\1\\\$\{", r"\1${", text))  # undoes `literal`
 
 
 def _after_a_move(root: str, tasks: dict[str, Any], then: str, now: Path) -> tuple[str, dict[str, Any]]:
@@ -64,7 +64,7 @@ def _after_a_move(root: str, tasks: dict[str, Any], then: str, now: Path) -> tup
         return moved(place) if is_gone and files_at(moved(place), now) else place
 
     tasks = {
-        name: spec | {split: _each_text(spec[split], found) for split in SPLITS if split in spec}
+        name: spec | {split: each_text(spec[split], found) for split in SPLITS if split in spec}
         for name, spec in tasks.items()
     }
     before, after = (len(files_at(places(tasks), Path(each))) for each in (root, moved(root)))
@@ -74,9 +74,9 @@ def _after_a_move(root: str, tasks: dict[str, Any], then: str, now: Path) -> tup
     return root, tasks
 
 
-def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+def each_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {key: _each_text(each, change) for key, each in value.items()}
+        return {key: each_text(each, change) for key, each in value.items()}
     if isinstance(value, list):
-        return [_each_text(each, change) for each in value]
+        return [each_text(each, change) for each in value]
     return change(value) if isinstance(value, str) else value
