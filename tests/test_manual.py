@@ -8,16 +8,30 @@ import pytest
 
 import lockstep as package
 from tests.support import corpus
-from tests.support.commands import ROOT
+from tests.support.commands import ROOT, gap
 
 
 def code_in(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
+def write_forking_page(folder):
+    for name, code in zip(("kinds", "kinds", "policies", "schedules", "heads"), code_in("forking.md"), strict=True):
+        with (folder / f"my_{name}.py").open("a") as file:
+            file.write(code)
+
+
+def test_a_users_loss_over_the_whole_batch_is_the_same_on_any_layout(lockstep, tmp_path):
+    write_forking_page(tmp_path)
+    options = (lockstep.tasks("amount"), "tasks.amount.kind=my_kinds.Pairwise", "trainer.precision=64-true")
+    alone = lockstep.train(*options, cwd=tmp_path)
+    split = lockstep.train(*options, "trainer.devices=2", "data.micro_batch_size=2", cwd=tmp_path)
+    assert gap(alone.weights, split.weights) < 1e-9
+    assert split.metrics["val"]["amount"] == pytest.approx(alone.metrics["val"]["amount"], abs=1e-9)
+
+
 def test_the_kind_the_policy_the_schedule_and_the_head_of_the_forking_page(lockstep, tmp_path):
-    for name, code in zip(("kinds", "policies", "schedules", "heads"), code_in("forking.md"), strict=True):
-        (tmp_path / f"my_{name}.py").write_text(code)
+    write_forking_page(tmp_path)
     options = [lockstep.tasks("amount", "pair"), "tasks.amount.kind=my_kinds.Median", "mixing=my_policies.warm_start"]
     options += ["tasks.pair.head._target_=my_heads.Mlp", "tasks.pair.head.width=64", "optim.warmup=0"]
     options += ["optim.schedule=my_schedules.halving", "trainer.max_steps=8", "trainer.log_every_n_steps=2"]
