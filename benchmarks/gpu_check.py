@@ -27,7 +27,7 @@ from benchmarks.measuring import ROOT, TRAIN
 from tests.support import corpus, encoders
 
 RUN = ["mixing=round_robin", "trainer.max_steps=16", "checkpoint.select=last", "data.batch_size=7", "optim.lr=1e-3"]
-RUN += ["optim.head_lr_factor=2", "data.num_workers=0", "trainer.devices=1"]
+RUN += ["optim.head_lr_factor=2", "data.num_workers=0", "trainer.devices=1", "model.dropout=null"]
 FLOAT64, NO_DROPOUT, MICRO = "trainer.precision=64-true", "model.dropout=0", "data.micro_batch_size=3"
 PLAIN, PLAIN_WITHOUT_DROPOUT, EXACT = "the CPU", "the CPU, dropout off", "exact=2 on one GPU"
 REFERENCES = {

@@ -2,8 +2,8 @@
 
   python -m benchmarks.search --data data
 
-Both sides get the same encoder, pairs, batch size, steps and peak rate, and their own defaults otherwise. Their
-predictions are scored by ir-measures. The time is that of the training steps.
+Both sides get the same encoder, pairs, batch size, steps, dropout and peak rate, and their own defaults otherwise.
+Their predictions are scored by ir-measures. The time is that of the training steps.
 """
 
 import argparse
@@ -87,7 +87,7 @@ def ours(kind: str, rows: list[dict], size: dict, options: argparse.Namespace, s
     data = lockstep.MultiTaskDataModule(
         {"t": task}, options.encoder, batch_size=size["batch"], max_length=MAX_LENGTH, seed=seed, cache_dir=folder
     )
-    model, log = lockstep.MultiTaskModule(data, lr=options.lr), TrainingLog()
+    model, log = lockstep.MultiTaskModule(data, lr=options.lr, dropout=None), TrainingLog()
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     Trainer(max_steps=size["steps"], gradient_clip_val=0.1, limit_val_batches=0, callbacks=[log], **quiet).fit(
         model, data

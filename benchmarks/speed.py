@@ -125,6 +125,7 @@ class Work:
             "task": self.folder / "tasks.yaml",
             "run_dir": run_dir,
             "model.encoder": options.encoder,
+            "model.dropout": "null",  # the encoder's own, as the Trainer has
             "data.batch_size": self.batch_size,
             "data.max_length": options.max_length,
             "data.cache_dir": self.folder / "cache",

@@ -34,7 +34,7 @@ glue: # where the GLUE tasks read from
 
 model:
   encoder: ??? # a hub name or a folder
-  dropout: null # one value for every dropout; null keeps the encoder's own
+  dropout: hidden # the encoder's own, but none in attention or heads; null keeps those too; a number sets them all
   freeze: false # true trains only the heads; a number freezes the embeddings and that many lower layers
   lora:
     rank: null # train adapters of this rank, and not the encoder's weights; needs the lora extra

@@ -58,6 +58,16 @@ def test_its_runs_continue_to_the_same_weights_and_its_models_open(lockstep, rel
     assert package.load(whole.dir).predict("colour", ["red"])[0]["prediction"]
 
 
+def test_a_run_begun_under_its_default_dropout_continues_with_that(lockstep, release, tmp_path):
+    words = [word for word in lockstep.defaults if "dropout" not in word] + [lockstep.tasks("colour"), PROBE]
+    command = [sys.executable, "-m", "src.train", *words, f"run_dir={tmp_path}"]
+    environment = os.environ | lockstep.environment | {"PYTHONPATH": f"{release}/src:{release}", "PROBE": "SIGTERM 3 0"}
+    assert subprocess.run(command, cwd=release, env=environment, capture_output=True).returncode == 143
+    resumed = lockstep.run("train", *words, run_dir=tmp_path)
+    assert "Resuming after step" in resumed.output and "dropout: null" in (tmp_path / "config.yaml").read_text()
+    assert "has finished" in lockstep.run("train", *words, run_dir=tmp_path).output
+
+
 def test_every_name_that_it_imported_anywhere_outside_its_source_still_imports(release):
     files = [
         file for folder in ("tests", "docs", "notebooks", "benchmarks") for file in (release / folder).rglob("*.*")

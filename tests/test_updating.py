@@ -213,3 +213,17 @@ def test_a_finished_run_that_is_asked_for_more_steps_says_how_to_train_on(lockst
     _, options, run = partly
     again = lockstep.train(*options, FLOAT64, "trainer.max_steps=20", run_dir=run.dir, ok=False)
     assert f"give init_from={run.dir} and another run_dir" in again.output
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert", "gpt2"])
+def test_by_default_only_the_hidden_states_have_dropout(home, tmp_path, family):
+    task = {"kind": "tagging", "train": home / "places.train.jsonl"}
+    data = MultiTaskDataModule({"t": task}, encoders.build(family, tmp_path / family), cache_dir=home / "cache")
+
+    def active(**keys):
+        modules = MultiTaskModule(data, **keys).network.named_modules()
+        return {name for name, module in modules if isinstance(module, torch.nn.Dropout) and module.p}
+
+    hidden, own = active(), active(dropout=None)
+    turned_off = {name for name in own if re.search(r"^heads|(self|attention)\.dropout|attn_dropout", name)}
+    assert hidden == own - turned_off and hidden and len(turned_off) == 3

@@ -19,7 +19,7 @@ from lockstep.callbacks.peers import find_all
 from lockstep.data.budget import forward_passes
 from lockstep.data.loading import Loading, Step
 from lockstep.datamodule import MultiTaskDataModule
-from lockstep.defaults import LORA_ALPHA, PROTECTION_WEIGHT
+from lockstep.defaults import HIDDEN, LORA_ALPHA, PROTECTION_WEIGHT
 from lockstep.distributed import lightning_internals
 from lockstep.distributed.backward import accumulate, accumulate_exactly, zero_gradients
 from lockstep.distributed.exact import reproducible_kernels, sparse_gradients
@@ -62,7 +62,8 @@ class MultiTaskModule(LightningModule):
         weight_decay: For all weights but biases and norms.
         head_lr_factor: Newly initialised layers and adapters get this many times the rate.
         fused: Whether to use the optimizer's fused kernel, if it has one. "auto" does so on the CPU.
-        dropout: One value for every dropout. None keeps the encoder's own.
+        dropout: One value for every dropout. None keeps the encoder's own, and "hidden" does so except in attention
+            and in the default heads, which get none.
         packed: Run without padding, where the encoder's family allows it.
         attention: The kernel for packed input. "flash" needs a GPU and 16 bits.
         compile: The mode of `torch.compile` for the encoder's layers, or None.
@@ -90,7 +91,7 @@ class MultiTaskModule(LightningModule):
         weight_decay: float = 0.01,
         head_lr_factor: float = 30.0,
         fused: bool | Literal["auto"] = "auto",
-        dropout: float | None = None,
+        dropout: float | Literal["hidden"] | None = HIDDEN,
         packed: bool = True,
         attention: Literal["grouped", "flash"] = "grouped",
         compile: Literal["default", "reduce-overhead"] | None = None,

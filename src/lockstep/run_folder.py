@@ -69,8 +69,7 @@ def claim(run_dir: Path, identity: dict[str, Any], held: ExitStack) -> bool:
     _recorded_identity(run_dir)  # a folder that is no run must not get a lock file either
     if not (run_dir / "metrics.json").exists():
         held.enter_context(_lock(run_dir))
-    saved = any((run_dir / name).exists() for name in ("checkpoints/last.ckpt", f"model/{WEIGHTS}", "metrics.json"))
-    if saved and (found := differences(_recorded_identity(run_dir), identity)):
+    if (begun := begun_identity(run_dir)) and (found := differences(begun, identity)):
         remedy = "Restore that to continue it, or choose another run_dir."
         if (run_dir / "metrics.json").exists():
             remedy = (
@@ -83,6 +82,12 @@ def claim(run_dir: Path, identity: dict[str, Any], held: ExitStack) -> bool:
     _remove_partial_files(run_dir)
     write_json(run_dir / RECORD, {"format": FORMAT, "versions": versions(), "identity": identity})
     return False
+
+
+def begun_identity(run_dir: Path) -> dict[str, Any]:
+    """The identity of the run in the folder, if that has saved any of its work."""
+    saved = any((run_dir / name).exists() for name in ("checkpoints/last.ckpt", f"model/{WEIGHTS}", "metrics.json"))
+    return _recorded_identity(run_dir) if saved else {}
 
 
 def _recorded_identity(run_dir: Path) -> dict[str, Any]:

@@ -53,7 +53,7 @@ class Protection(Section):
 
 class Model(Section):
     encoder: str
-    dropout: Annotated[float, Field(ge=0, lt=1)] | None
+    dropout: Annotated[float, Field(ge=0, lt=1)] | Literal["hidden"] | None
     gradient_checkpointing: bool
     freeze: StrictBool | NonNegativeInt = False
     lora: Lora = Lora()

@@ -17,6 +17,7 @@ from lockstep.callbacks import BestModel, Checkpointer, ProgressReport, RunFolde
 from lockstep.checkpoints import LAST, CheckpointFiles, load_checkpoint
 from lockstep.config.composing import as_yaml
 from lockstep.datamodule import MultiTaskDataModule
+from lockstep.defaults import HIDDEN
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.zero import load_deepspeed
@@ -139,6 +140,7 @@ def train(settings: Settings, layout: Layout) -> None:
     """Train, or continue training, as one rank of `layout`."""
     ranks = Ranks(layout.rank, layout.world_size)
     run_dir = ranks.on_rank_zero(lambda: settings.run_dir or run_folder.default_run_dir(settings.digest()))
+    settings = ranks.on_every_rank(lambda: _as_begun(settings, run_dir))
     job = build_on_all_ranks(settings, layout, run_dir)
     try:
         if job.folder.claim(ranks):
@@ -181,6 +183,17 @@ def build_on_all_ranks(settings: Settings, layout: Layout, run_dir: Path) -> Job
 
     ranks.on_rank_zero(compare)
     return job
+
+
+def _as_begun(settings: Settings, run_dir: Path) -> Settings:
+    """A run that began with `model.dropout=null`, which was release 1's default, continues with it."""
+    begun = run_folder.begun_identity(run_dir)
+    if settings.ckpt_path and not begun:
+        begun = load_checkpoint(settings.ckpt_path).get("identity", {})
+    if settings.model.dropout != HIDDEN or begun.get("model.dropout", HIDDEN) is not None:
+        return settings
+    log.info("This run began with model.dropout=null, and continues with it.")
+    return settings.changed(model={"dropout": None})
 
 
 def _checkpoint(run_dir: Path, settings: Settings, job: Job) -> tuple[Path | None, int]:

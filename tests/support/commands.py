@@ -104,6 +104,7 @@ class Commands:
         self.environment = {"LOCKSTEP_CACHE": str(home / "cache")}
         self.defaults = [f"task={home / 'all.yaml'}", f"model.encoder={home / 'bert'}", "data.batch_size=7"]
         self.defaults += ["trainer.accelerator=cpu", "trainer.check_val_every_n_epoch=null", "optim.lr=1e-3"]
+        self.defaults += ["model.dropout=null"]  # so that the guarantees are tested with every kind of dropout
 
     def new_folder(self):
         return self.home / f"run-{uuid.uuid4().hex[:8]}"

@@ -23,10 +23,12 @@ log = logging.getLogger(__name__)
 
 
 def new_network(
-    pretrained: Pretrained, tasks: Mapping[str, Task], seed: int, dropout: float | None, init_from: Path | None
+    pretrained: Pretrained, tasks: Mapping[str, Task], seed: int, dropout: float | str | None, init_from: Path | None
 ) -> Network:
     """A network to train, with the pretrained encoder's weights or those of the saved model in `init_from`."""
-    pretrained = copy.copy(pretrained) if dropout is None else Pretrained(pretrained.name, dropout, pretrained.weights)
+    pretrained = copy.copy(pretrained)
+    if dropout is not None:
+        pretrained.set_dropout(dropout)
     network = Network(pretrained, tasks, seed)
     if init_from:
         kept = start_from(network, init_from)

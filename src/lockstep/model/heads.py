@@ -15,6 +15,7 @@ from lockstep.model.masks import Masks, token_seeds
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
+from lockstep.tasks.ranking import Ranking
 
 AUTO_CLASSES = {
     "sequence": ("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"),
@@ -138,9 +139,15 @@ class FamilyHead(Head):
             missing |= set(self.output_names())
         elif getattr(config, "tie_word_embeddings", True):
             self.model.get_output_embeddings().weight = encoder.model.get_input_embeddings().weight
+        for module in self.model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = getattr(config, "head_dropout", module.p)
         shared = set(map(id, encoder.parameters()))
         self.own = [name for name, weight in self.model.named_parameters() if id(weight) not in shared]
         self.new = missing & set(self.own)
+        # A softmax over candidates gives the bias no gradient, and Adam would move it by the rounding errors.
+        if isinstance(task, Ranking) and (bias := self.output_names()[1]) in self.own:
+            self.model.get_parameter(bias).requires_grad_(False)
         for name in self.new:
             if (weight := self.model.get_parameter(name)).dim() > 1:
                 generator = torch.Generator().manual_seed(seed_for(seed, "head", task.name, name))

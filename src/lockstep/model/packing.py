@@ -71,10 +71,12 @@ class GroupedAttention:
             query, key, value = (part.unflatten(0, shape).transpose(1, 2) for part in group)
             if window and shape[1] > window:
                 mask = _within(window, shape[1], mask, query.device)
-            if starts is None:
-                output = scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
-            else:
+            if starts is not None:
                 output = drop_attention(attention_weights(query, key, mask, scale), starts.view(shape), dropout) @ value
+            elif current.masks is not None and query.is_cpu and value.dtype.itemsize == 2:
+                output = attention_weights(query, key, mask, scale) @ value  # the fused kernel trains slowly in 16 bits
+            else:
+                output = scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self.gather)
 

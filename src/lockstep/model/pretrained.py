@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
+from lockstep.defaults import HIDDEN
 from lockstep.errors import InputError
 from lockstep.files import read_json
 from lockstep.model.pooling import own_pooling
@@ -27,7 +29,7 @@ OFFSET_POSITIONS = {"roberta", "xlm-roberta", "camembert", "mpnet"}
 class Pretrained:
     """With `weights=False`, models are built with random weights, for a saved model to fill."""
 
-    def __init__(self, name: str, dropout: float | None = None, weights: bool = True) -> None:
+    def __init__(self, name: str, dropout: float | str | None = None, weights: bool = True) -> None:
         self.name, self.weights = name, weights
         with self._loading():
             self.config = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -52,10 +54,16 @@ class Pretrained:
             )
             self.config.vocab_size = needed
         if dropout is not None:
-            # The token heads of decoders use 0.1 unless `classifier_dropout` is set.
-            for key, value in ({"classifier_dropout": None} | self.config.to_dict()).items():
-                if ("dropout" in key or key.endswith("_pdrop")) and not isinstance(value, bool):
-                    setattr(self.config, key, dropout)
+            self.set_dropout(dropout)
+
+    def set_dropout(self, dropout: float | str) -> None:
+        """One value for every dropout, or `HIDDEN`. Earlier copies of this object are left as they are."""
+        # The token heads of decoders use 0.1 unless `classifier_dropout` is set.
+        values = {"classifier_dropout": None} | self.config.to_dict()
+        keys = [key for key, value in values.items() if re.search("dropout|_pdrop$", key) and type(value) is not bool]
+        if dropout == HIDDEN:  # `FamilyHead` reads `head_dropout`, since the families' own keys for it differ
+            keys, dropout = ["head_dropout", *(key for key in keys if re.search("attention|attn", key))], 0.0
+        self.config = self.configured(**dict.fromkeys(keys, dropout))
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
