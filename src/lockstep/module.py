@@ -190,7 +190,7 @@ class MultiTaskModule(LightningModule):
             return None
         with silenced():
             earlier = new_network(data.pretrained, data.kept, self.seed, self.hparams["dropout"], data.init_from)
-        return Protection(earlier.to(self.device, self.dtype).requires_grad_(False), weight)
+        return Protection(earlier.to(next(self.parameters())).requires_grad_(False), weight)
 
     def teardown(self, stage: str) -> None:
         if self._pinned:

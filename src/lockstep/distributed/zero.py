@@ -128,7 +128,9 @@ class ZeroStrategy(DeepSpeedStrategy):
         (saved,), plain, device = checkpoint["optimizer_states"], self._relinked(), self.root_device
         for number, (group, saved_group) in enumerate(zip(plain.param_groups, saved["param_groups"], strict=True)):
             group["lr"] = saved_group["lr"]
-            state = next((saved["state"][index] for index in saved_group["params"] if index in saved["state"]), {})
+            state: dict[str, Any] = next(
+                (saved["state"][index] for index in saved_group["params"] if index in saved["state"]), {}
+            )
             for flat in self._flat_tensors(number) if state else ():
                 plain.state[flat] = {key: _like(value, flat, group.get("fused")) for key, value in state.items()}
         self._relinked()

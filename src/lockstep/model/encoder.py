@@ -104,7 +104,7 @@ class Encoder(nn.Module):
             inputs["position_ids"] = places + self.pretrained.first_position
         return {name: batch.tensor(values) for name, values in inputs.items()}
 
-    def _padded(self, batch: Batch, wanted: np.ndarray, groups: Sequence[list[int]] = ()) -> Tensor:
+    def _padded(self, batch: Batch, wanted: np.ndarray, groups: Sequence[Sequence[int]] = ()) -> Tensor:
         """One pass for each group of windows, or else one for all."""
         seeds = token_seeds(batch, "encoder") if self.training else None
         states: list[Tensor] = []

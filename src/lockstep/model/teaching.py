@@ -46,10 +46,10 @@ def taught_feeds(
                 preparer.cache.survey(sources[-1], type(task))  # finds any fault before the teacher runs
             fingerprints[f"content of tasks.{name}.unlabelled"] = sources[-1].fingerprint
         fingerprints[f"content of tasks.{name}.teacher"] = teacher.fingerprint
-        key = (teacher.fingerprint, teacher.saved[name]["max_length"], device.type)
+        source = (teacher.fingerprint, teacher.saved[name]["max_length"], device.type)
         with about(f"tasks.{name}.teacher"):
             parts = [
-                (preparer.cache.tokens(rows, task), preparer.cache.logits(rows, task, key, teacher.logits))
+                (preparer.cache.tokens(rows, task), preparer.cache.logits(rows, task, source, teacher.logits))
                 for rows in sources
             ]
         file = TaughtFile(task, parts)
