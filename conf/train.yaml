@@ -25,7 +25,7 @@ timeout_s: 600 # a step that takes longer ends the job
 tasks: {}
 
 protection: # of the tasks that keep_tasks keeps
-  weight: 10.0 # how firmly they are held to the earlier model's logits; 0 is not at all
+  weight: 1.0 # how firmly they are held to the earlier model's logits; 0 is not at all
   rehearse: true # they also get steps on their own training data, if it can still be found
 
 glue: # where the GLUE tasks read from

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from lockstep.distributed.ports import reserved_port
-from tests.support import encoders
+from tests.support import encoders, search
 from tests.support.commands import gap
 from tests.support.plugins import PROBE
 from tests.support.simulated_cuda.launching import build_guard, finish, start
@@ -23,6 +23,7 @@ RUN = ("mixing=round_robin", "trainer.max_steps=8", "checkpoint.select=last", "d
 RUN += ("trainer.log_every_n_steps=100", "optim.head_lr_factor=2")
 GPU, NO_WAITS = "trainer.accelerator=gpu", "callbacks.waits._target_=tests.support.simulated_cuda.device.NoWaits"
 FLOAT64 = "trainer.precision=64-true"
+UPDATE = ("keep_tasks=true", "protection.rehearse=false", "model.lora.rank=2")
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +47,8 @@ def runs(lockstep, guard, tmp_path_factory):
         "waiting": [pair, NO_WAITS, "tasks.pair.kind=tests.support.plugins.Waiting"],
         "mixing": [pair, "tasks.pair.kind=tests.support.plugins.OnTheHost"],
         "exact": [pair, NO_WAITS, "exact=2"],
+        "search": [NO_WAITS, search.write(lockstep.home), "data.micro_batch_tokens=60"],
+        "update": [pair, NO_WAITS, f"init_from={folder / 'float32'}", f"teacher={folder / 'float32'}", *UPDATE],
         "stopped": [FLOAT64, PROBE, "$PROBE=SIGTERM 3 0"],
         "resumed": [FLOAT64, PROBE],
     }
@@ -88,6 +91,12 @@ def test_every_kind_trains_and_resumes_to_the_cpus_weights_with_dropout_on(runs,
 @pytest.mark.parametrize(("name", "rounding"), [("float32", 1e-4), ("bf16", 2e-2), ("fp16", 2e-2), ("fast", 5e-2)])
 def test_each_precision_gives_the_cpus_losses(runs, on_cpu, name, rounding):
     assert val_losses(getattr(runs, name)) == pytest.approx(val_losses(on_cpu), abs=rounding)
+
+
+def test_search_tasks_and_an_update_give_the_cpus_losses(lockstep, runs):
+    earlier = (lockstep.tasks("pair", "places"), f"init_from={runs.float32.dir}", f"teacher={runs.float32.dir}")
+    for run, options in ((runs.search, [search.write(lockstep.home)]), (runs.update, [*earlier, *UPDATE])):
+        assert val_losses(run) == pytest.approx(val_losses(lockstep.train(*RUN, *options)), abs=1e-4)
 
 
 def test_a_wait_in_a_step_and_mixed_devices_are_caught(runs):

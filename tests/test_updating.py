@@ -66,10 +66,10 @@ def test_without_their_data_kept_tasks_are_protected(lockstep, bare, new_task):
     assert moved[0] < moved[1] / 3
     assert "colour is kept without its train set" in protected.output
     assert re.search(r"\ncolour +accuracy +no validation data", protected.output)
-    assert list(json.loads(lockstep_evaluate(lockstep, protected))["val"]) == ["new"]
+    assert list(json.loads(evaluated(lockstep, protected))["val"]) == ["new"]
 
 
-def lockstep_evaluate(lockstep, run):
+def evaluated(lockstep, run):
     lockstep.run("evaluate", "split=val", f"output={run.dir / 'again.json'}", run_dir=run.dir)
     return (run.dir / "again.json").read_text()
 
