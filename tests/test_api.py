@@ -42,7 +42,7 @@ def weights(run):
 
 def test_frames_datasets_and_lists_train_as_files_do_on_the_command_line(lockstep, train, capsys):
     tasks = lockstep.tasks("colour", "places", "colours")
-    files = lockstep.train(tasks, "trainer.max_steps=6", "trainer.precision=64-true")
+    files = lockstep.train(tasks, "trainer.max_steps=6", "trainer.precision=64-true", "model.dropout=hidden")
     handler = signal.getsignal(signal.SIGINT)
     runs = [
         train(tasks_as(pd.DataFrame), "frame"),

@@ -50,7 +50,8 @@ class Events(Callback):
 
 @pytest.fixture(scope="module")
 def command_line(lockstep):
-    return lockstep.train("trainer.precision=64-true", "checkpoint.select=last", f"trainer.max_steps={STEPS}")
+    default = "model.dropout=hidden"
+    return lockstep.train(default, "trainer.precision=64-true", "checkpoint.select=last", f"trainer.max_steps={STEPS}")
 
 
 @pytest.mark.parametrize("devices", [1, 2])

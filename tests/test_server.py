@@ -6,21 +6,27 @@ import os
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
 import pytest
 
 import lockstep as package
 from lockstep.serving.batcher import Batcher
-from tests.support import corpus
+from tests.support import corpus, search
 from tests.support.commands import wait_for
 from tests.support.results import approximately
 
 
 @pytest.fixture(scope="module")
 def port(lockstep, trained):
-    server = lockstep.start("serve", "port=0", "max_inputs=20", "max_bytes=5000", run_dir=trained.dir)
+    with serving(lockstep, trained) as found:
+        yield found
+
+
+@contextmanager
+def serving(lockstep, run):
+    server = lockstep.start("serve", "port=0", "max_inputs=20", "max_bytes=5000", run_dir=run.dir)
     try:
         wait_for(lambda: "Serving" in server.output or server.poll() is not None, "the server to start")
         found = re.search(r"at http://127\.0\.0\.1:(\d+)\n", server.output)
@@ -106,3 +112,14 @@ def test_waiting_requests_join_one_batch_and_a_fault_stays_with_its_request():
     assert batches == [[1, 2, 4, 6], [3], [12]]
     good, bad = asyncio.run(send(([1], None), ([0], None)))
     assert good == [(12, None)] and isinstance(bad, ZeroDivisionError)
+
+
+@pytest.mark.full
+def test_it_embeds_in_either_role_and_ranks(lockstep):
+    run = lockstep.train(search.write(lockstep.home), "trainer.max_steps=3")
+    bodies = [{"inputs": ["red"]}, {"inputs": ["red"], "role": "passage"}, {"inputs": [["red", ["a cat", "oslo"]]]}]
+    with serving(lockstep, run) as port:
+        found = [ask(port, body)[1] for body in bodies]
+        assert ask(port, {"inputs": ["red"], "role": "document"})[0] == 422
+    assert found == approximately([package.load(run.dir).predict_all(**body) for body in bodies])
+    assert found[0] != found[1] and len(found[2][0]["rerank"]["relevance"]) == 2

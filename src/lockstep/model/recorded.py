@@ -34,7 +34,7 @@ def recorded_settings(model_dir: Path) -> dict[str, Any]:
 
 def places(tasks: dict[str, Any]) -> list[Any]:
     """Where each set of each task is."""
-    return [spec.get(split) for spec in tasks.values() for split in SPLITS]
+    return [spec.get(split) for spec in tasks.values() for split in (*SPLITS, "unlabelled")]
 
 
 def _config(run_dir: Path) -> dict[str, Any]:
