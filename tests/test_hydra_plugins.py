@@ -91,7 +91,7 @@ def test_a_missing_plugin_names_its_extra(monkeypatch, word, extra):
     for group in ("launcher", "sweeper"):
         stored = ConfigStore.instance().repo["hydra"]
         monkeypatch.setitem(stored, group, {"basic.yaml": stored[group]["basic.yaml"]})
-    with pytest.raises(InputError, match=rf"pip install 'lockstep-mtl\[{extra}\]'"):
+    with pytest.raises(InputError, match=rf"pip install '\.\[{extra}\]'"):
         settings("-m", word)
 
 
