@@ -89,10 +89,11 @@ class Teacher:
             reproducible_kernels(self.device.type == "cuda") as threads,
             ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool,
         ):
+            run_all = pool.map if self.device.type == "cpu" else map  # only this thread has chosen its GPU
             for chunk in chunks(rows):
                 examples = own.encode([_inputs(task, row) for row in chunk])
                 batches = [batch for _, batch in fitting(list(enumerate(examples)), MICRO_BATCH_TOKENS // 2)]
-                yield [each.float().numpy() for part in pool.map(run, batches) for each in part]
+                yield [each.float().numpy() for part in run_all(run, batches) for each in part]
 
 
 def _inputs(task: Task, row: Row) -> Row:

@@ -33,7 +33,7 @@ def start(guard, commands, **environment):
 def finish(process):
     """Each command's `code`, its `output`, and the `operators` that it ran on the device."""
     try:
-        output = process.communicate(timeout=LIMIT_S)[0]
+        output = process.communicate(timeout=3 * LIMIT_S)[0]  # one process runs many commands
     finally:
         process.kill()
     assert process.returncode == 0, output[-4000:]
