@@ -6,8 +6,9 @@ import torch
 from lockstep.errors import InputError
 from lockstep.mixing import Draw
 from lockstep.model.exporting import plain_model
+from lockstep.model.inheriting import start_from
 from lockstep.model.network import Network
-from lockstep.model.saving import load_network, save_description, save_weights, start_from
+from lockstep.model.saving import load_network, save_description, save_weights
 from lockstep.serving.predictor import Predictor
 from tests.support import heads
 from tests.support.commands import EXACT, gap
