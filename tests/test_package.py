@@ -4,10 +4,12 @@ import json
 import os
 import subprocess
 import sys
-import sysconfig
+import tomllib
 import venv
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.commands import ROOT
 
@@ -23,19 +25,39 @@ def run(*command, cwd):
     return result.stdout
 
 
+def declared_libraries():
+    """The distributions that `pip install .` brings, with no extra."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    waiting, found = [Requirement(line) for line in project["dependencies"]], {}
+    while waiting:
+        wanted = waiting.pop()
+        for extra in {"", *wanted.extras}:
+            if (wanted.name, extra) not in found:
+                found[wanted.name, extra] = library = metadata.distribution(wanted.name)
+                needs = map(Requirement, library.requires or [])
+                waiting += [need for need in needs if not need.marker or need.marker.evaluate({"extra": extra})]
+    return found.values()
+
+
+def borrow_declared_libraries(site):
+    for library in declared_libraries():
+        for name in {file.parts[0] for file in library.files} - {"..", "__pycache__"}:
+            if not (site / name).exists():
+                (site / name).symlink_to(library.locate_file(name))
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_lockstep_trains_and_predicts(home, tmp_path, source):
     empty, programs = tmp_path / "empty", tmp_path / "env" / "bin"
     empty.mkdir()
     venv.create(tmp_path / "env")
-    # The new environment borrows this one's libraries, but not its editable Lockstep.
     (site,) = tmp_path.glob("env/lib/*/site-packages")
     requirement = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=empty)
         (requirement,) = tmp_path.glob("*.whl")
     run(sys.executable, "-m", "pip", "--python", programs / "python", "install", "--no-deps", requirement, cwd=empty)
-    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    borrow_declared_libraries(site)
     assert str(site) in run(programs / "python", "-c", "import lockstep; print(lockstep.__file__)", cwd=empty)
 
     options = (
