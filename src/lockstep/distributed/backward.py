@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lockstep.distributed import exact
+from lockstep.distributed.allocator import trimming_heap
 from lockstep.distributed.zero import ZeroStrategy
 
 Loss = Callable[[], Tensor]  # runs one micro-batch forwards, and returns its part of the global batch's loss
@@ -29,7 +30,7 @@ def accumulate(trainer: Trainer, losses: Sequence[Loss]) -> Tensor:
     DDP reduces only after `training_step` has returned, so the ranks exchange their gradients once.
     """
     strategy, earlier = trainer.strategy, []
-    for index, compute in enumerate(losses):
+    for index, compute in enumerate(trimming_heap(losses)):
         last = index == len(losses) - 1
         if isinstance(strategy, ZeroStrategy):
             strategy.deepspeed_engine.set_gradient_accumulation_boundary(last)

@@ -16,6 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lockstep.distributed.allocator import trimming_heap
+
 Gradients = Sequence[Tensor | None]
 
 
@@ -50,7 +52,7 @@ def sparse_gradients(table: nn.Module) -> Iterator[None]:
 def gradient_of(losses: Sequence[Callable[[], Tensor]], parameters: Sequence[nn.Parameter]) -> Gradients:
     """The gradient of one piece: the sum over its micro-batches, in order. It leaves `.grad` alone."""
     total: list[Tensor | None] = [None] * len(parameters)
-    for compute in losses:
+    for compute in trimming_heap(losses):
         loss = compute()
         with torch.autocast(loss.device.type, enabled=False):
             parts = torch.autograd.grad(loss, parameters, allow_unused=True)

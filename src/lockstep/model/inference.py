@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lockstep.data.budget import forward_passes
 from lockstep.defaults import MICRO_BATCH_TOKENS
+from lockstep.distributed.allocator import trim_heap
 from lockstep.mixing import MicroBatch
 from lockstep.model.manifest import find_model, is_onnx
 from lockstep.model.network import Network
@@ -19,6 +20,7 @@ from lockstep.model.selection import task_of
 from lockstep.tasks.batch import Batch
 
 AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+LARGE_LOGITS_BYTES = 2**25
 
 AnyNetwork = Network | OnnxNetwork
 
@@ -49,6 +51,8 @@ def infer(
             passes = forward_passes(batch.data, max_tokens)
             logits = [network(task_of(batch.task), data.to(device)).cpu().double() for data in passes]
         batch.data.to(torch.device("cpu"))
+        if sum(part.nbytes for part in logits) > LARGE_LOGITS_BYTES:
+            trim_heap()
         yield batch, _joined(logits)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,6 +16,8 @@ from lockstep.seeds import generator_for
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.scores import Mean
+
+SCORED_ROWS = 32
 
 
 class Perplexity(Mean):
@@ -73,9 +76,7 @@ class MaskedLM(Task):
         return replace(example, ids=ids, picks=picks, target=target)
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        target = batch.tensor(batch.target, torch.long)
-        losses = cross_entropy(logits, target, reduction="none", label_smoothing=self.spec.label_smoothing)
-        return batch.weighted_sum(losses, batch.picks_per_example)
+        return batch.weighted_sum(_losses(logits, batch, self.spec.label_smoothing), batch.picks_per_example)
 
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         scores, tokens = (part.split(batch.picks_per_example) for part in logits.softmax(-1).max(-1))
@@ -89,4 +90,13 @@ class MaskedLM(Task):
         return {"perplexity": Perplexity()}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Tensor]:
-        return (cross_entropy(logits, batch.tensor(batch.target, torch.long), reduction="none"),)
+        return (_losses(logits, batch),)
+
+
+def _losses(logits: Tensor, batch: Batch, label_smoothing: float = 0.0) -> Tensor:
+    """Each mask's loss. Scoring works on a few rows at a time, so that it makes no second copy of all the logits."""
+    loss = partial(cross_entropy, reduction="none", label_smoothing=label_smoothing)
+    target = batch.tensor(batch.target, torch.long)
+    if logits.requires_grad:
+        return loss(logits, target)
+    return torch.cat(list(map(loss, logits.split(SCORED_ROWS), target.split(SCORED_ROWS))))
