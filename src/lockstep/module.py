@@ -256,8 +256,8 @@ class MultiTaskModule(LightningModule):
             missing = self._passes_missing(len(passes))
             yield from infer(self.network, step, max_tokens=budget)
             for _ in range(missing):
-                # Not through `self`: ZeRO-3 hooks a collective to that call, and the other ranks do not make it.
-                self.network(task_of(step.task), passes[-1].to(self.device))
+                # As `infer` calls it: ZeRO-3 hooks a collective to each module's call, so all ranks must make the same.
+                self.network.forward_each([(task_of(step.task), passes[-1].to(self.device))])
 
     def _start_scoring(self, split: str) -> None:
         sets, exact, size = self.data.splits[split], bool(self._loading.exact), self._loading.batch_size

@@ -45,15 +45,9 @@ def infer(
         precision: A mixed precision turns autocast on. Any other leaves autocast as the caller has it.
         max_tokens: A longer example runs in several forward passes.
     """
-    device = network.device
     for batch in batches:
-        with torch.no_grad(), _autocast(device, precision):
-            passes = forward_passes(batch.data, max_tokens)
-            logits = [network(task_of(batch.task), data.to(device)).cpu().double() for data in passes]
-        batch.data.to(torch.device("cpu"))
-        if sum(part.nbytes for part in logits) > LARGE_LOGITS_BYTES:
-            trim_heap()
-        yield batch, _joined(logits)
+        (logits,) = infer_together(network, [(task_of(batch.task), batch.data)], precision, max_tokens)
+        yield batch, logits
 
 
 def infer_together(
@@ -67,6 +61,8 @@ def infer_together(
             by_pass.append([each.cpu().double() for each in logits])
     for _, batch in batches:
         batch.to(torch.device("cpu"))
+    if sum(each.nbytes for logits in by_pass for each in logits) > LARGE_LOGITS_BYTES:
+        trim_heap()
     return [_joined(parts) for parts in zip(*by_pass, strict=True)]
 
 
