@@ -87,7 +87,8 @@ def output_of(command: list[str], deadline: float) -> str:
     fallbacks = [line for line in output.splitlines() if "failed its trial" in line]
     if process.returncode or fallbacks:
         print(f"{' '.join(command)}\n{output[-3000:]}", file=sys.stderr)
-        raise Failure((fallbacks or output.strip().splitlines()[-1:] or ["no output"])[0].replace("|", "/")[:160])
+        causes = fallbacks or output.strip().splitlines()[-1:] or [f"exit code {process.returncode}, with no output"]
+        raise Failure(causes[0].replace("|", "/")[:160])
     return output
 
 

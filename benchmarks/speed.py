@@ -18,6 +18,7 @@ import tempfile
 import timeit
 from collections import defaultdict
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +82,8 @@ class Work:
         labels = sorted({row[-1] for row in rows})
         columns = [[row[i] for row in rows] for i in range(len(texts))]
         if self.options.full_rows:  # every input fills the length, so there is no padding to save
-            columns = [[f"{text} " * self.options.max_length for text in column[:5000]] for column in columns]
+            words = self.options.max_length
+            columns = [[" ".join(islice(cycle(text.split()), words)) for text in column[:5000]] for column in columns]
         encoded = self.tokenizer(*columns, truncation=True, max_length=self.options.max_length)
         return [
             {key: values[i] for key, values in encoded.items()}
