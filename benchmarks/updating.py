@@ -9,6 +9,7 @@ Further key=value arguments go to every run. Finished runs in the folder are reu
 import argparse
 import json
 from pathlib import Path
+from statistics import fmean
 
 from benchmarks.measuring import TRAIN, measure
 
@@ -34,8 +35,10 @@ def keep(options: argparse.Namespace) -> None:
     print("| | Banking77 accuracy | WNUT-17 F1 |\n| --- | ---: | ---: |")
     print(f"| before | {scores['intent']['accuracy']:.4f} | |")
     for number, (name, words) in enumerate(UPDATES.items()):
-        _, scores, _ = train(options, f"update-{number}", *WNUT, f"init_from={first}", "keep_tasks=true", *words)
-        print(f"| {name} | {scores['intent']['accuracy']:.4f} | {scores['ner']['f1']:.4f} |", flush=True)
+        update = [*WNUT, f"init_from={first}", "keep_tasks=true", *words]
+        runs = [train(options, f"update-{number}-{seed}", *update, f"seed={seed}")[1] for seed in range(3)]
+        old, new = fmean(run["intent"]["accuracy"] for run in runs), fmean(run["ner"]["f1"] for run in runs)
+        print(f"| {name} | {old:.4f} | {new:.4f} |", flush=True)
 
 
 def lora(options: argparse.Namespace) -> None:

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from lightning.pytorch import Callback, Trainer
 from safetensors.torch import load_file
 
 from lockstep import MultiTaskDataModule, MultiTaskModule, load
@@ -85,6 +86,41 @@ def test_the_drift_is_zero_until_the_encoder_moves_even_with_dropout(lockstep, b
     assert torch.isclose(loss(1e3), loss(0.0))
     job.network.encoder.model.embeddings.LayerNorm.bias.data += 0.1
     assert loss(1e3) > loss(0.0) + 1
+
+
+@pytest.mark.parametrize(
+    ("rehearse", "mixing", "held_on"),
+    [
+        (True, "round_robin", {"old"}),
+        (False, "round_robin", {"new"}),
+        (True, lambda sizes, step, steps: {"new": 1.0}, {"new"}),
+    ],
+    ids=["rehearsed", "not rehearsed", "never drawn"],
+)
+def test_a_kept_task_is_held_on_its_own_steps_if_it_has_any(home, tmp_path, rehearse, mixing, held_on):
+    def data(name, **keys):
+        task = {"kind": "classification", "train": home / "colour.train.jsonl"}
+        return MultiTaskDataModule({name: task}, home / "bert", cache_dir=home / "cache", num_workers=0, **keys)
+
+    held = set()
+
+    class Watch(Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            if outputs["loss"] > outputs["task_losses"][0][batch.task]:
+                held.add(batch.task)
+
+    MultiTaskModule(data("old")).save(tmp_path / "old")
+    update = data("new", init_from=tmp_path / "old", keep_tasks=True, rehearse=rehearse, mixing=mixing)
+    trainer = Trainer(accelerator="cpu", max_steps=6, callbacks=[Watch()], logger=False, enable_checkpointing=False)
+    trainer.fit(MultiTaskModule(update, lr=1e-2, protection_weight=1e3), datamodule=update)
+    assert held == held_on
+
+
+@pytest.mark.full
+def test_rehearsal_gives_the_same_weights_under_deepspeed(lockstep, trained, new_task):
+    options = (new_task, *SHORT, "trainer.max_steps=12", f"init_from={trained.dir}", "keep_tasks=true")
+    sharded = lockstep.train(*options, "strategy=deepspeed", "strategy.stage=3", "trainer.devices=2")
+    assert gap(lockstep.train(*options).weights, sharded.weights) < 1e-4
 
 
 def test_kept_tasks_rehearse_on_data_that_is_found_and_keep_the_promise(lockstep, trained, new_task):

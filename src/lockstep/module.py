@@ -190,7 +190,9 @@ class MultiTaskModule(LightningModule):
             return None
         with silenced():
             earlier = new_network(data.pretrained, data.kept, self.seed, self.hparams["dropout"], data.init_from)
-        return Protection(earlier.to(next(self.parameters())).requires_grad_(False), weight)
+        plan = data.plan(data.total_steps(self.trainer))
+        rehearsed = {name for name, steps in plan.counts(plan.steps).items() if steps}
+        return Protection(earlier.to(next(self.parameters())).requires_grad_(False), weight, rehearsed)
 
     def teardown(self, stage: str) -> None:
         if self._pinned:

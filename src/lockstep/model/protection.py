@@ -1,11 +1,12 @@
 """Keeps an earlier model's tasks as they are while the encoder learns, with no need for their data.
 
 On each training text, the kept heads' logits are held to those of the earlier model (Li and Hoiem, 2016). Both models
-get the same keyed dropout masks, so the difference is zero until the encoder moves.
+get the same keyed dropout masks, so the difference is zero until the encoder moves. A task that has steps on its own
+data is held only on those, which leaves the encoder more freedom on the new texts.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,15 +22,24 @@ MASKED_LM_STRIDE = 8  # its logits are as large as the vocabulary, so it is comp
 
 @dataclass(frozen=True)
 class Protection:
-    """`earlier` has the kept tasks, and is in training mode. `weight` multiplies their drift."""
+    """Measures how far the kept tasks have drifted from the earlier model.
+
+    Args:
+        earlier: It has the kept tasks, and is in training mode.
+        weight: Multiplies their drift.
+        rehearsed: The tasks that have steps of their own.
+    """
 
     earlier: Network
     weight: float
+    rehearsed: Collection[str] = ()
 
-    def probes(self, inputs: Batch) -> list[tuple[str, Batch]]:
-        """For each kept task, `inputs` with the tokens picked at which its logits are compared."""
+    def probes(self, step_task: str, inputs: Batch) -> list[tuple[str, Batch]]:
+        """For each task that this step protects, `inputs` with the tokens picked at which its logits are compared."""
         places, probes = np.arange(len(inputs.ids)) - np.repeat(inputs.starts, inputs.lengths), []
         for name, task in self.earlier.tasks.items():
+            if name in self.rehearsed and name != step_task:
+                continue
             probe = copy.copy(inputs)
             probe.picks = np.flatnonzero(places % (MASKED_LM_STRIDE if task.head == "masked_lm" else 1) == 0)
             probes.append((name, probe))

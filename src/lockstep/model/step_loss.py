@@ -115,14 +115,14 @@ class StepLoss:
             batch, places = _own(name, inputs)
             batches.append((name, batch))
             reads.append(places[self.network.head(name).reads(batch)])
-        probes = protection.probes(inputs) if protection else []
-        if protection:
+        probes = protection.probes(self.step.task, inputs) if protection else []
+        if protection and probes:
             self._seed_global_generator(micro)
             earlier = protection.earlier_logits(probes)
         reads += [self.network.head(name).reads(batch) for name, batch in probes]
         self._seed_global_generator(micro)
         logits = self.network.forward_shared(inputs, batches + probes, reads)
-        drift = protection.drift(probes, logits[len(batches) :], earlier) if protection else 0.0
+        drift = protection.drift(probes, logits[len(batches) :], earlier) if protection and probes else 0.0
         return Outputs(dict(zip(self.tasks, logits, strict=False)), drift)
 
     def _seed_global_generator(self, micro: MicroBatch) -> None:
