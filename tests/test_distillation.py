@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributions import Bernoulli, Categorical, kl_divergence
 from torch.nn.functional import cross_entropy, kl_div
 
 from lockstep import load
@@ -34,6 +35,18 @@ def test_the_loss_mixes_the_labels_with_the_teachers_softened_logits(lockstep, h
     soft = 4 * kl_div((logits / 2).log_softmax(1), (wanted / 2).softmax(1), reduction="sum")
     hard = cross_entropy(logits[[0, 2]], torch.tensor([0, 1]), reduction="sum")
     assert torch.isclose(distilled_loss(feed.task, logits, batch), 0.75 * soft + 0.25 * hard, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["colour", "colours", "places"])
+def test_the_temperature_softens_both_models(lockstep, trained, name):
+    job = lockstep.job(lockstep.tasks(name), f"teacher={trained.dir}", f"tasks.{name}.teacher_temperature=3")
+    logits, teacher = torch.randn(2, 5, 3, generator=torch.Generator().manual_seed(0))
+    if name == "colours":
+        own, wanted = (Bernoulli(logits=each / 3) for each in (logits, teacher))
+    else:
+        own, wanted = (Categorical(logits=each / 3) for each in (logits, teacher))
+    losses = job.network.tasks[name].distillation_losses(logits, teacher, None)
+    assert torch.allclose(losses, 9 * kl_divergence(wanted, own).reshape(5, -1).sum(1), atol=1e-5)
 
 
 def test_every_layout_gives_the_same_weights_and_the_teacher_runs_once(lockstep, home, trained, tmp_path):
@@ -73,6 +86,8 @@ def test_a_student_with_another_tokenizer_learns_what_only_the_teacher_knows(loc
     ("task", "overrides", "message"),
     [
         ("colour", ["tasks.colour.unlabelled=a.txt"], "unlabelled: there is no `teacher`"),
+        ("colour", ["tasks.colour.teacher_temperature=4"], "teacher_temperature: there is no `teacher`"),
+        ("amount", ["teacher={}", "tasks.amount.teacher_temperature=4"], "teacher_temperature: .*regression"),
         ("colour", ["teacher=nowhere"], "teacher: .*holds no saved model"),
         ("colour", ["tasks.colour.teacher={}", "tasks.colour.labels=[red,green,blue,pink]"], "lacks the label 'pink'"),
         ("flow", ["tasks.flow.teacher={}"], "a stream has no cache"),

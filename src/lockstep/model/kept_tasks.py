@@ -18,7 +18,7 @@ from lockstep.trust import check_imports
 
 log = logging.getLogger(__name__)
 
-OF_THE_EARLIER_RUN = ("prob", "joins", "teacher", "teacher_weight", "unlabelled")
+OF_THE_EARLIER_RUN = ("prob", "joins", "teacher", "teacher_weight", "teacher_temperature", "unlabelled")
 
 
 def kept_tasks(

@@ -34,7 +34,7 @@ def taught_feeds(
             teacher = open_teacher(path) if (path := Path(own).expanduser() if own else default) else None
         obstacle = teacher.obstacle(task) if teacher else "there is no `teacher`"
         if teacher is None or obstacle:
-            for key in ("teacher", "unlabelled", "teacher_weight"):
+            for key in ("teacher", "unlabelled", "teacher_weight", "teacher_temperature"):
                 if getattr(task.spec, key) != type(task.spec).model_fields[key].default:
                     raise task.error(key, f"{obstacle}.")
             obstacles += [f"{name} has no teacher: {obstacle}."] * bool(teacher)

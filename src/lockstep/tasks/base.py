@@ -255,7 +255,7 @@ def kind_of(name: str, spec: TaskSpec) -> type[Task]:
     if len(spec.text_columns) > (kind.max_texts or math.inf):
         raise InputError(f"tasks.{name}.text: the kind {spec.kind} reads at most {kind.max_texts} columns.")
     for key in kind.unused_keys:
-        if getattr(spec, key) is not None:
+        if getattr(spec, key) != TaskSpec.model_fields[key].default:
             raise InputError(f"tasks.{name}.{key}: the kind {spec.kind} does not use it. Remove the key.")
     for key, used, methods in (
         ("weight", spec.weight is not None, {"loss", "encode"}),

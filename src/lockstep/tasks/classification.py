@@ -40,7 +40,7 @@ class Classification(SequenceTask):
         return batch.weighted_sum(losses)
 
     def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
-        return softened_divergence(logits, teacher)
+        return softened_divergence(logits, teacher, self.spec.teacher_temperature)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return (logits / self.calibration.temperature).softmax(-1)

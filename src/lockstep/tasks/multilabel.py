@@ -78,7 +78,7 @@ class Multilabel(SequenceTask):
 
     def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
         own, wanted = (torch.stack([each, torch.zeros_like(each)], -1) for each in (logits, teacher))
-        return softened_divergence(own, wanted).sum(1)
+        return softened_divergence(own, wanted, self.spec.teacher_temperature).sum(1)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()

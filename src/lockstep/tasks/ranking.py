@@ -34,7 +34,7 @@ class Ranking(Task):
     max_texts = None
     skipped_when = "no label, or no relevant candidate"
     loss_keys = ("weight", "label_smoothing")
-    unused_keys = ("class_weights",)
+    unused_keys = ("class_weights", "teacher_temperature")
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

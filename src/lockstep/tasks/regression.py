@@ -18,6 +18,7 @@ class Regression(SequenceTask):
     default_metric = "pearson"
     problem_type = "regression"
     loss_keys = ("weight",)
+    unused_keys = ("teacher_temperature",)
 
     @property
     def outputs(self) -> int:

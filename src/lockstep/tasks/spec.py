@@ -48,6 +48,7 @@ class TaskSpec(Section):
     head: dict[str, Any] | None = None  # {_target_: the user's own head, and its further arguments}
     teacher: str | None = None  # a run or a model folder to distil from
     teacher_weight: Annotated[float, Field(gt=0, le=1)] = 0.5  # the teacher's share of the loss
+    teacher_temperature: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 2.0  # divides both models' logits
     unlabelled: str | list[Any] | dict[str, Any] | None = None  # further texts, which only the teacher labels
     options: dict[str, Any] = {}  # the kind's own settings
 

@@ -159,7 +159,7 @@ class Tagging(Task):
         return batch.weighted_sum(losses, batch.picks_per_example)
 
     def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
-        return softened_divergence(logits, teacher)
+        return softened_divergence(logits, teacher, self.spec.teacher_temperature)
 
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         results = []
