@@ -3,15 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lockstep import aliases
 from lockstep.errors import InputError, LockstepError
 
 if TYPE_CHECKING:
     from lockstep.api import train
     from lockstep.datamodule import MultiTaskDataModule
     from lockstep.module import MultiTaskModule
-    from lockstep.run_folder import Run
-    from lockstep.serving.predictor import load
+    from lockstep.predict.predictor import load
+    from lockstep.storage.run_folder import Run
 
 __version__ = "0.2.0"
 __all__ = ["InputError", "LockstepError", "MultiTaskDataModule", "MultiTaskModule", "Run", "load", "train"]
@@ -20,12 +19,10 @@ __all__ = ["InputError", "LockstepError", "MultiTaskDataModule", "MultiTaskModul
 _HOMES = {
     "MultiTaskDataModule": "datamodule",
     "MultiTaskModule": "module",
-    "Run": "run_folder",
-    "load": "serving.predictor",
+    "Run": "storage.run_folder",
+    "load": "predict.predictor",
     "train": "api",
 }
-
-aliases.install()
 
 
 def __getattr__(name: str) -> Any:

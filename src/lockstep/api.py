@@ -14,14 +14,14 @@ from lockstep.config.checking import settings_of
 from lockstep.data.tables import with_files
 from lockstep.datamodule import default_cache_dir
 from lockstep.distributed import signals
+from lockstep.distributed.launch import joined, launch, layout_of
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.processes import exit_code, leave
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import Exit, LockstepError
-from lockstep.launch import joined, launch, layout_of
-from lockstep.report.terminal import quiet_libraries, set_up_messages
-from lockstep.run_folder import Run, default_run_dir
 from lockstep.settings import Settings
+from lockstep.storage.run_folder import Run, default_run_dir
+from lockstep.terminal import quiet_libraries, set_up_messages
 
 ERROR_FILE = "LOCKSTEP_ERROR_FILE"  # where ranks in other processes leave their error for `train` to raise
 

@@ -20,17 +20,17 @@ from lockstep.data.tables import as_file, with_files
 from lockstep.data.unlabelled import unlabelled_feed
 from lockstep.defaults import DEFAULT_PIECES, MICRO_BATCH_TOKENS
 from lockstep.errors import InputError, suggest
+from lockstep.features.kept_tasks import kept_tasks
+from lockstep.features.teaching import taught_feeds
 from lockstep.mixing import Plan, Policy
 from lockstep.mixing.policies import find_policy
-from lockstep.model.kept_tasks import kept_tasks
-from lockstep.model.manifest import find_model
 from lockstep.model.pretrained import Pretrained
-from lockstep.model.teaching import taught_feeds
 from lockstep.schema import check_task_names, checked_count, validated
+from lockstep.storage.manifest import find_model
+from lockstep.storage.trust import allow_imports
 from lockstep.tasks.base import Task
 from lockstep.tasks.joining import joint_groups, with_inherited_keys
 from lockstep.tasks.spec import TaskSpec
-from lockstep.trust import allow_imports
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 

@@ -13,8 +13,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lockstep import checkpoints
 from lockstep.callbacks import TrainingLog
+from lockstep.callbacks.checks import check_trainer
 from lockstep.callbacks.peers import find_all
 from lockstep.data.budget import forward_passes
 from lockstep.data.loading import Loading, Step
@@ -26,21 +26,21 @@ from lockstep.distributed.exact import reproducible_kernels, sparse_gradients
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.zero import ZeroStrategy
 from lockstep.errors import InputError
+from lockstep.evaluation.scoreboard import Scoreboard, flatten
+from lockstep.evaluation.selection import Scores, Selection, selection_score, task_of
+from lockstep.features import lora as adapting
+from lockstep.features.protection import Protection
 from lockstep.imports import import_path
 from lockstep.mixing import MicroBatch
-from lockstep.model import adapting
-from lockstep.model.building import describe, network_from, new_network, save_model
-from lockstep.model.gradients import clip_gradients, fill_with_zeros
 from lockstep.model.inference import infer
-from lockstep.model.optimizer import Optimization, Schedule
-from lockstep.model.protection import Protection
-from lockstep.model.saving import weights_digest
-from lockstep.model.scoreboard import Scoreboard, flatten
-from lockstep.model.selection import Scores, Selection, selection_score, task_of
-from lockstep.model.step_loss import StepLoss
-from lockstep.report.terminal import silenced
+from lockstep.step.gradients import clip_gradients, fill_with_zeros
+from lockstep.step.loss import StepLoss
+from lockstep.step.optimizer import Optimization, Schedule
+from lockstep.storage import checkpoints
+from lockstep.storage.building import describe, network_from, new_network, save_model
+from lockstep.storage.saved_model import weights_digest
 from lockstep.tasks.batch import Batch
-from lockstep.trainer_checks import check_trainer
+from lockstep.terminal import silenced
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 
-from lockstep import run_folder, trainer_parts
 from lockstep.callbacks import BestModel, Checkpointer, ProgressReport, RunFolder, SafeStop, TrainingLog, Watchdog
-from lockstep.checkpoints import LAST, CheckpointFiles, load_checkpoint
+from lockstep.config import trainer_parts
 from lockstep.config.composing import as_yaml
+from lockstep.data.overview import show_overview
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.defaults import HIDDEN
 from lockstep.distributed.layout import Layout
@@ -25,10 +25,11 @@ from lockstep.errors import InputError
 from lockstep.mixing import Plan
 from lockstep.mixing.policies import find_policy
 from lockstep.module import MultiTaskModule
-from lockstep.report.overview import show_overview
-from lockstep.report.terminal import logging_to, show_scores
 from lockstep.settings import Settings
-from lockstep.trust import allow_imports
+from lockstep.storage import run_folder
+from lockstep.storage.checkpoints import LAST, CheckpointFiles, load_checkpoint
+from lockstep.storage.trust import allow_imports
+from lockstep.terminal import logging_to, show_scores
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """Imported once by the process that test commands are forked from."""
 
-from lockstep.report.terminal import set_up_messages
+from lockstep.terminal import set_up_messages
 
 set_up_messages(0)
 

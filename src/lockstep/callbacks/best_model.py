@@ -8,9 +8,9 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 
 from lockstep.callbacks.peers import find_all
-from lockstep.checkpoints import refuse_non_finite
 from lockstep.distributed.ranks import Ranks
-from lockstep.model.saving import read_weights, save_description, save_weights, saved_facts
+from lockstep.storage.checkpoints import refuse_non_finite
+from lockstep.storage.saved_model import read_weights, save_description, save_weights, saved_facts
 
 
 class BestModel(Callback):

@@ -7,10 +7,10 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from lockstep.checkpoints import LAST, refuse_non_finite, save_checkpoint
 from lockstep.distributed.lightning_internals import dump_checkpoint
 from lockstep.distributed.ranks import Ranks
 from lockstep.files import write_json
+from lockstep.storage.checkpoints import LAST, refuse_non_finite, save_checkpoint
 
 
 class Checkpointer(Checkpoint):

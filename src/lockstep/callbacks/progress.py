@@ -11,8 +11,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from lockstep.callbacks.peers import find_all, require
 from lockstep.callbacks.training_log import TrainingLog
-from lockstep.model.selection import task_of
-from lockstep.report.terminal import figure
+from lockstep.evaluation.selection import task_of
+from lockstep.terminal import figure
 
 log = logging.getLogger(__name__)
 

@@ -11,22 +11,22 @@ from typing import Any
 import yaml
 from lightning.pytorch import Callback, Trainer
 
-from lockstep import run_folder
 from lockstep.callbacks.best_model import BestModel
 from lockstep.callbacks.peers import find_all, require
 from lockstep.callbacks.training_log import TrainingLog
 from lockstep.callbacks.watchdog import Watchdog
-from lockstep.checkpoints import LAST
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
+from lockstep.evaluation.calibration import calibrate, save_calibrations
+from lockstep.evaluation.selection import Scores, task_of
 from lockstep.files import write_json, write_text
-from lockstep.model.calibrating import calibrate, save_calibrations
 from lockstep.model.network import Network
-from lockstep.model.saving import load_network, saved_facts, weights_sha256
-from lockstep.model.selection import Scores, task_of
 from lockstep.report.findings import examine
 from lockstep.report.page import write_report
-from lockstep.report.terminal import show_changes, show_scores
+from lockstep.storage import run_folder
+from lockstep.storage.checkpoints import LAST
+from lockstep.storage.saved_model import load_network, saved_facts, weights_sha256
+from lockstep.terminal import show_changes, show_scores
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from lockstep.data.loading import Step
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import LockstepError
+from lockstep.evaluation.scoreboard import flatten
 from lockstep.mixing import MicroBatch
-from lockstep.model.scoreboard import flatten
 
 
 class _Entry(NamedTuple):

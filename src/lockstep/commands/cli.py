@@ -8,7 +8,7 @@ from typing import NoReturn
 import lockstep
 from lockstep.distributed import signals
 from lockstep.errors import InputError, suggest
-from lockstep.trust import search_current_folder
+from lockstep.storage.trust import search_current_folder
 
 COMMANDS = {
     "train": "train a mix of tasks, score it and save a model",
@@ -33,7 +33,7 @@ def main(argv: list[str] | None = None) -> NoReturn:
     signals.listen()
     from lockstep.distributed.layout import launched_rank
     from lockstep.distributed.processes import exit_code, flush_output, leave
-    from lockstep.report.terminal import set_up_messages
+    from lockstep.terminal import set_up_messages
 
     set_up_messages(launched_rank())
     try:

@@ -17,12 +17,12 @@ from pydantic import BeforeValidator, Field
 from lockstep.commands.train import TRAIN
 from lockstep.config.arguments import Arguments
 from lockstep.config.checking import settings_from
+from lockstep.distributed.launch import launch_apart
 from lockstep.errors import Exit, InputError
 from lockstep.files import read_json
-from lockstep.launch import launch_apart
-from lockstep.model.manifest import read_manifest
-from lockstep.run_folder import owner_of
 from lockstep.settings import Settings
+from lockstep.storage.manifest import read_manifest
+from lockstep.storage.run_folder import owner_of
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def run(arguments: Arguments) -> int:
             if asked.then_alone:
                 after = alone.changed(run_dir=folder / f"{name}-after-seed{seed}", init_from=mix)
                 results.append(_result(name, "mixed, then alone", seed, _train(after), earlier=mix))
-    from lockstep.report.comparison import show_comparison
+    from lockstep.tools.comparison import show_comparison
 
     show_comparison(results, folder)
     return 0

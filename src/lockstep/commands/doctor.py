@@ -8,9 +8,9 @@ and times both. It fills the caches, so a later run needs no network. It exits n
 
 from lockstep.config.arguments import Arguments
 from lockstep.config.checking import settings_from
-from lockstep.launch import launch
+from lockstep.distributed.launch import launch
 from lockstep.settings import Settings
 
 
 def run(arguments: Arguments) -> int:
-    return launch("lockstep.commands.diagnosis:diagnose", settings_from(arguments, Settings))
+    return launch("lockstep.tools.doctor:diagnose", settings_from(arguments, Settings))

@@ -10,7 +10,7 @@ from typing import Literal
 
 from lockstep.commands.saved import SavedSettings, check_output, data_files, saved_settings
 from lockstep.config.arguments import Arguments
-from lockstep.launch import launch
+from lockstep.distributed.launch import launch
 from lockstep.settings import Place
 
 

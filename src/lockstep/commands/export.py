@@ -16,9 +16,9 @@ from lockstep.config.arguments import Arguments
 from lockstep.errors import InputError, suggest
 from lockstep.files import read_json
 from lockstep.imports import require_extra
-from lockstep.model.manifest import read_manifest
-from lockstep.report.terminal import quiet_libraries
 from lockstep.settings import Place
+from lockstep.storage.manifest import read_manifest
+from lockstep.terminal import quiet_libraries
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +43,8 @@ def run(arguments: Arguments) -> int:
 
 
 def _export_transformers(settings: ExportSettings, names: list[str]) -> None:
-    from lockstep.model.exporting import check_exportable, check_target, export_task
-    from lockstep.model.saving import load_network
+    from lockstep.export.huggingface import check_exportable, check_target, export_task
+    from lockstep.storage.saved_model import load_network
 
     quiet_libraries()
     network = load_network(settings.model_dir, settings.trust_code)
@@ -61,11 +61,11 @@ def _export_transformers(settings: ExportSettings, names: list[str]) -> None:
 def _export_onnx(settings: ExportSettings, names: list[str]) -> None:
     require_extra("onnx", "onnx", "onnxruntime", "onnxscript")
     from lockstep.commands.inference import adopt_specs
-    from lockstep.model.manifest import GRAPH
-    from lockstep.model.onnx_export import check_target, export_onnx
-    from lockstep.model.onnx_network import OnnxNetwork
-    from lockstep.model.saving import load_network
-    from lockstep.report.quantizing import show_cost
+    from lockstep.export.onnx.folder import check_target, export_onnx
+    from lockstep.export.onnx.int8_cost import show_cost
+    from lockstep.export.onnx.network import OnnxNetwork
+    from lockstep.storage.manifest import GRAPH
+    from lockstep.storage.saved_model import load_network
 
     quiet_libraries()
     check_target(settings.output)

@@ -27,17 +27,17 @@ from lockstep.errors import InputError
 from lockstep.files import write_json
 from lockstep.mixing.workers import map_in_workers
 from lockstep.model.inference import AnyNetwork, open_network
-from lockstep.model.manifest import read_manifest
 from lockstep.model.network import Network
-from lockstep.model.saving import saved_facts
+from lockstep.predict.answering import RESULT_KEYS, Encoded, answer, check_top_k, encode
+from lockstep.predict.file_input import FileInput, Line
+from lockstep.predict.inputs import check_keep, in_role, queries_of
+from lockstep.predict.progress import progress_bar
+from lockstep.predict.writers import Record, output_format, write_results
 from lockstep.report.findings import examine
-from lockstep.report.terminal import show_scores
-from lockstep.serving.answering import RESULT_KEYS, Encoded, answer, check_top_k, encode
-from lockstep.serving.file_input import FileInput, Line
-from lockstep.serving.inputs import check_keep, in_role, queries_of
-from lockstep.serving.progress import progress_bar
-from lockstep.serving.writers import Record, output_format, write_results
+from lockstep.storage.manifest import read_manifest
+from lockstep.storage.saved_model import saved_facts
 from lockstep.tasks.base import Task
+from lockstep.terminal import show_scores
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from pydantic import BeforeValidator, Field, PositiveInt
 
 from lockstep.commands.saved import SavedSettings, check_output, data_files, saved_settings
 from lockstep.config.arguments import Arguments
+from lockstep.distributed.launch import launch
 from lockstep.errors import InputError, suggest
-from lockstep.launch import launch
 from lockstep.settings import Place
 from lockstep.tasks.spec import Column
 

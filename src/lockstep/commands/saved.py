@@ -7,12 +7,12 @@ from typing import TypeVar
 from lockstep.config.arguments import Arguments
 from lockstep.config.checking import settings_from
 from lockstep.errors import InputError
-from lockstep.model.manifest import find_model, import_paths, read_manifest
-from lockstep.model.recorded import places, recorded_settings
 from lockstep.readers.sources import files_at
-from lockstep.run_folder import owner_of
 from lockstep.settings import Settings
-from lockstep.trust import check_imports
+from lockstep.storage.manifest import find_model, import_paths, read_manifest
+from lockstep.storage.recorded import places, recorded_settings
+from lockstep.storage.run_folder import owner_of
+from lockstep.storage.trust import check_imports
 
 
 class SavedSettings(Settings):

@@ -17,10 +17,10 @@ from pydantic import Field, PositiveInt
 from lockstep.commands.saved import SavedSettings, saved_settings
 from lockstep.config.arguments import Arguments
 from lockstep.distributed.allocator import reuse_freed_memory
+from lockstep.distributed.launch import layout_of
 from lockstep.errors import InputError
 from lockstep.imports import require_extra
-from lockstep.launch import layout_of
-from lockstep.report.terminal import quiet_libraries
+from lockstep.terminal import quiet_libraries
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +40,9 @@ def run(arguments: Arguments) -> int:
     import uvicorn
 
     from lockstep.commands.inference import saved_network
-    from lockstep.serving.answering import Query, answer, encode
-    from lockstep.serving.inputs import in_role
-    from lockstep.serving.server import Options, make_app
+    from lockstep.predict.answering import Query, answer, encode
+    from lockstep.predict.inputs import in_role
+    from lockstep.predict.server import Options, make_app
 
     layout = layout_of(settings.changed(trainer={"devices": 1}) if settings.trainer.devices == "auto" else settings)
     if layout.world_size > 1 or settings.exact:

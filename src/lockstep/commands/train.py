@@ -8,14 +8,14 @@ Repeat a command with the same run_dir to continue it. The groups are task, mode
 logger, speed, experiment, hparams_search, cluster and debug. `--cfg job` prints every setting.
 """
 
-from lockstep.commands.sweep import first_job, sweep
-from lockstep.commands.sweep_job import TRAIN
 from lockstep.config.arguments import Arguments
 from lockstep.config.checking import checked
 from lockstep.config.composing import composed, tree_of
 from lockstep.config.hydra_keys import is_sweep, plugin_settings
-from lockstep.launch import launch
+from lockstep.distributed.launch import launch
 from lockstep.settings import Settings
+from lockstep.tools.sweep.job import TRAIN
+from lockstep.tools.sweep.sweeper import first_job, sweep
 
 
 def run(arguments: Arguments) -> int:

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 from lockstep.config.arguments import Arguments, escaped
 from lockstep.config.composing import GROUPS, as_yaml, compose
 from lockstep.errors import Exit, InputError
-from lockstep.model.manifest import find_model, read_manifest
 from lockstep.schema import check_task_names, validated
 from lockstep.settings import Settings
+from lockstep.storage.manifest import find_model, read_manifest
 from lockstep.tasks.joining import with_inherited_keys
 
 log = logging.getLogger(__name__)

@@ -169,7 +169,7 @@ def _is_whole(path: Path) -> bool:
 def _code(kind: type) -> str:
     """A hash of the code that reads and encodes, so that editing it rebuilds the cache."""
     package = Path(__file__).parents[1]
-    files = {file for folder in ("readers", "tasks", "data") for file in (package / folder).glob("*.py")}
+    files = {file for folder in ("readers", "tasks", "data") for file in (package / folder).rglob("*.py")}
     files |= {Path(inspect.getfile(base)) for base in kind.__mro__ if issubclass(base, Task)}
     return hashlib.sha256(b"".join(sorted(file.read_bytes() for file in files))).hexdigest()
 

@@ -11,12 +11,12 @@ from torch import Tensor
 from lockstep.data.budget import forward_passes
 from lockstep.defaults import MICRO_BATCH_TOKENS
 from lockstep.distributed.allocator import trim_heap
+from lockstep.evaluation.selection import task_of
+from lockstep.export.onnx.network import OnnxNetwork
 from lockstep.mixing import MicroBatch
-from lockstep.model.manifest import find_model, is_onnx
 from lockstep.model.network import Network
-from lockstep.model.onnx_network import OnnxNetwork
-from lockstep.model.saving import load_network
-from lockstep.model.selection import task_of
+from lockstep.storage.manifest import find_model, is_onnx
+from lockstep.storage.saved_model import load_network
 from lockstep.tasks.batch import Batch
 
 AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}

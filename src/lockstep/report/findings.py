@@ -12,17 +12,17 @@ from torch import Tensor
 from lockstep.data.loading import Feeds, Loading
 from lockstep.data.prepare import Splits
 from lockstep.distributed.ranks import Ranks
+from lockstep.evaluation.scoreboard import Scoreboard
+from lockstep.evaluation.selection import Scores, task_of
 from lockstep.mixing import MicroBatch
 from lockstep.model.inference import AnyNetwork, infer
-from lockstep.model.scoreboard import Scoreboard
-from lockstep.model.selection import Scores, task_of
 from lockstep.readers.rows import Tags
-from lockstep.report.terminal import TUNED
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.multilabel import Multilabel
 from lockstep.tasks.tag_schemes import entities
 from lockstep.tasks.tagging import Tagging
+from lockstep.terminal import TUNED
 
 WORST = 10
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from lockstep.data.feeds import TaskFeed
 from lockstep.readers.rows import Words
 from lockstep.report.findings import Findings
-from lockstep.report.terminal import figure
 from lockstep.tasks.ranking import Ranking
 from lockstep.tasks.tag_schemes import entities
 from lockstep.tasks.tagging import Tagging
+from lockstep.terminal import figure
 
 MAX_TEXT = 400  # characters of a text
 MAX_LABELS = 30  # of one side of a multi-label error

@@ -10,15 +10,15 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.prepare import Splits
+from lockstep.evaluation.selection import task_of
 from lockstep.files import write_text
 from lockstep.mixing import Plan
-from lockstep.model.selection import task_of
 from lockstep.report import plots
 from lockstep.report.findings import Findings
 from lockstep.report.mistakes import quoted_errors
-from lockstep.report.terminal import score_notes, score_table
 from lockstep.tasks.multilabel import Multilabel
 from lockstep.tasks.tagging import Tagging
+from lockstep.terminal import score_notes, score_table
 
 MATRIX_LABELS = 20
 MAX_POINTS = 400

@@ -1,0 +1,95 @@
+"""What is shown before training: each task's size and share of the run, an example, and doubts about its data."""
+
+import logging
+from collections import defaultdict
+from itertools import accumulate, islice, pairwise
+from pathlib import Path
+
+from lockstep.data.doubts import doubts_about
+from lockstep.data.feeds import TaskFeed
+from lockstep.data.joint import JointFeed
+from lockstep.data.loading import TrainingFeeds
+from lockstep.data.prepare import Splits
+from lockstep.evaluation.selection import task_of
+from lockstep.mixing import Plan
+from lockstep.terminal import show_table
+
+log = logging.getLogger(__name__)
+
+MAX_LINE = 200  # characters of an example
+MAX_WINDOWS = 3
+
+
+def show_overview(splits: Splits, plan: Plan, training_feeds: TrainingFeeds) -> None:
+    """Log the table of tasks, each task's first example, and a warning for each doubt about its data."""
+    steps = plan.counts(plan.steps)
+    host = {name: feed.task.spec.joins or name for name, feed in splits["train"].items()}
+    rows = [
+        [
+            name,
+            feed.task.spec.kind + (" (stream)" if feed.rows.streaming else ""),
+            f"{len(feed):,}",
+            f"{feed.survey.skipped:,}",
+            f"{sum(len(each) for key, each in splits['val'].items() if task_of(key) == name):,}",
+            len(feed.task.labels) or "",
+            f"{steps[name] / plan.steps:.1%}" if host[name] == name else f"with {host[name]}",
+            f"{steps[host[name]] / plan.batches(host[name]):.2f}",
+            f"{'~' if feed.rows.streaming else ''}{feed.truncated:.1%}",
+        ]
+        for name, feed in splits["train"].items()
+    ]
+    columns = ["task", "kind", "rows", "skipped", "val", "labels", "steps", "passes", "truncated"]
+    show_table(f"{plan.steps:,} steps, {plan.epoch_steps:,} to an epoch", columns, rows, text_columns=2)
+    for feed in splits["train"].values():
+        log.info(_example(feed))
+        for doubt in doubts_about(feed.task):
+            log.warning(f"{feed.task.name}: {doubt.finding}")
+    _show_joins(training_feeds, plan)
+
+
+def _show_joins(feeds: TrainingFeeds, plan: Plan) -> None:
+    """Name the tasks that could share a pass of the encoder and do not."""
+    on_rows = defaultdict(list)
+    for name in plan.active:
+        feed = feeds[name]
+        if isinstance(feed, JointFeed):
+            if twice := feed.share_read_twice():
+                tasks = _listed(list(feed.feeds))
+                log.info(f"{tasks} tokenise about {twice:.0%} of the rows differently, and take a pass each on those.")
+            feed = feed.feeds[name]
+        if (
+            feed.task.head in ("sequence", "token")
+            and feed.task.loss_over == "example"
+            and not feed.task.spec.unlabelled
+        ):
+            on_rows[feed.rows.fingerprint, feed.rows.holdout, *feed.task.spec.text_columns].append(name)
+    for names in on_rows.values():
+        if len(names) > 1:
+            host, *others = sorted(names, key=lambda name: not isinstance(feeds[name], JointFeed))
+            keys = " ".join(f"tasks.{other}.joins={host}" for other in others)
+            log.info(f"{_listed(names)} train on the same texts. To run the encoder once for them, set {keys}")
+
+
+def _listed(names: list[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def _example(feed: TaskFeed) -> str:
+    """The first training row, as the model gets it."""
+    task, row = feed.task, next(iter(feed.rows))
+    example = task.encode([row])[0]
+    tokens = task.tokenizer.pretrained.convert_ids_to_tokens([int(token) for token in example.ids])
+    lines: dict[str, str] = {"tokens": " ".join(map(str, tokens))}
+    if task.head == "sequence" and len(example.lengths) > 1:  # a query and its passages, or its candidates
+        windows = enumerate(islice(pairwise(accumulate([0, *example.lengths])), MAX_WINDOWS))
+        lines = {f"tokens {index}": " ".join(map(str, tokens[start:stop])) for index, (start, stop) in windows}
+    if task.label_shape:
+        label = row.values[-1] if (truth := task.truth(example)) is None else truth
+        if task.head == "token" and isinstance(label, list) and len(label) == len(example.picks):
+            lines["tags"] = " ".join(f"{tokens[pick]}/{tag}" for pick, tag in zip(example.picks, label, strict=True))
+        else:
+            lines["label"] = repr(label)
+    if task.spec.weight is not None:
+        lines["weight"] = f"{row.weight:g}"
+    shown = [f"  {key}: {text[:MAX_LINE]}{'…' * (len(text) > MAX_LINE)}" for key, text in lines.items()]
+    return "\n".join([f"Example of {task.name} ({Path(row.file).name}, line {row.line}):", *shown])

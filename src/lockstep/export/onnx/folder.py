@@ -1,0 +1,78 @@
+"""The folder of an ONNX export: `model.onnx`, the tokenizer, and `tasks.json` with the labels and calibration."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from lockstep.errors import InputError, LockstepError
+from lockstep.export.onnx.graph import quantize, refusal, write_graph
+from lockstep.export.onnx.network import OnnxNetwork, graph_checksum
+from lockstep.files import write_json
+from lockstep.model.network import Network
+from lockstep.storage.manifest import GRAPH, MANIFEST, is_onnx, read_manifest
+from lockstep.storage.saved_model import saved_facts
+from lockstep.tasks.batch import Batch, Example
+
+TRIAL_TOLERANCE = 1e-3  # relative and absolute. Rounding stays far below it, and a wrong graph far above.
+
+
+def check_target(folder: Path) -> None:
+    """Only an earlier ONNX export may be overwritten."""
+    if folder.exists() and not is_onnx(folder) and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"output: {folder} exists and is no earlier ONNX export. Choose another folder.")
+
+
+def export_onnx(network: Network, names: Sequence[str], source: Path, folder: Path, quantized: bool = False) -> None:
+    """Write one graph for the tasks `names`. Nothing in `folder` changes until the graph has passed a trial.
+
+    Args:
+        network: In evaluation mode, and not packed. It is converted to float32.
+        names: The tasks to export.
+        source: The `model/` folder that `network` came from.
+        folder: Where to write. Other files in it are kept.
+        quantized: Whether to store the weights as int8.
+    """
+    manifest, pretrained = read_manifest(source), network.float().encoder.pretrained
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.resolve().parent, prefix=f".{folder.name}.") as scratch:
+            (ready := Path(scratch, "ready")).mkdir()
+            graph = Path(scratch if quantized else ready, GRAPH)
+            write_graph(network, names, graph)
+            _try_graph(network, names, graph)
+            if quantized:
+                quantize(graph, ready / GRAPH)
+            pretrained.config.save_pretrained(ready)
+            pretrained.tokenizer.pretrained.save_pretrained(ready)
+            step = (saved_facts(source) or {}).get("step")
+            facts = {"quantized": quantized, "step": step, "sha256": graph_checksum(ready)}
+            tasks = {name: manifest["tasks"][name] for name in names}
+            write_json(ready / MANIFEST, manifest | {"tasks": tasks, "onnx": facts})
+            folder.mkdir(exist_ok=True)
+            (folder / f"{GRAPH}.data").unlink(missing_ok=True)  # the weights of an earlier graph of over 2 GB
+            for file in list(ready.iterdir()):
+                file.replace(folder / file.name)
+    except OSError as error:
+        raise LockstepError(f"Cannot write {folder}: {error.strerror}.") from None
+
+
+@torch.no_grad()
+def _try_graph(network: Network, names: Sequence[str], graph: Path) -> None:
+    """The exporter follows one path through the code. This checks that the path also holds for other shapes."""
+    tokenizer = network.encoder.pretrained.tokenizer
+    room = max(network.tasks[name].max_length for name in names) - tokenizer.special_tokens(1)
+    ids = [token % len(tokenizer.pretrained) for token in range(1005, 1005 + room)]
+    trials = []
+    for lengths in ([room], [2, 9, 1, 5]):
+        windows = [tokenizer.window(ids[:length], picks=range(min(length, room, 9))) for length in lengths]
+        trials.append([(name, Batch([Example.of([window]) for window in windows])) for name in names])
+    try:
+        found = list(map(OnnxNetwork(graph, network.tasks).forward_each, trials))
+    except Exception as error:  # onnxruntime's errors have no base class
+        raise refusal(network, names, str(error).strip().partition("\n")[0][:200]) from None
+    for batches, all_logits in zip(trials, found, strict=True):
+        for name, logits, wanted in zip(names, all_logits, network.forward_each(batches), strict=True):
+            if logits.shape != wanted.shape or not logits.allclose(wanted, TRIAL_TOLERANCE, TRIAL_TOLERANCE):
+                raise refusal(network, [name], f"the graph gives other logits for {name}.")

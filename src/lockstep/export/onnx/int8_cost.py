@@ -1,0 +1,47 @@
+"""What int8 costs each task, measured on its validation data."""
+
+import logging
+
+from lockstep.data.feeds import TaskFeed
+from lockstep.data.loading import Feeds, Loading
+from lockstep.data.prepare import Preparer
+from lockstep.distributed.ranks import Ranks
+from lockstep.errors import InputError
+from lockstep.evaluation.scoreboard import Scoreboard
+from lockstep.evaluation.selection import Scores
+from lockstep.model.inference import AnyNetwork, infer
+from lockstep.terminal import figure, show_table
+
+log = logging.getLogger(__name__)
+
+
+def show_cost(network: AnyNetwork, quantized: AnyNetwork, preparer: Preparer, batch_size: int) -> None:
+    """Score both networks on the validation sets of the tasks of `quantized`, and print the scores side by side."""
+    feeds: dict[str, TaskFeed] = {}
+    for name, task in quantized.tasks.items():
+        try:
+            found = preparer.splits({name: task}, ("val",))["val"]
+        except InputError as error:
+            log.warning(f"what int8 costs {name} is not measured. {error}")
+            continue
+        if not found:
+            log.warning(f"what int8 costs {name} is not measured. Give validation data with tasks.{name}.val=FILE.")
+        feeds |= found
+    if not feeds:
+        return
+    log.info(f"Scoring {sum(map(len, feeds.values())):,} validation rows in float32 and in int8")
+    before, after = (_scores(each, feeds, batch_size) for each in (network, quantized))
+    rows = [
+        [name, key, figure(old), figure(new), "" if None in (old, new) else f"{new - old:+.4f}"]
+        for name, scores in before.items()
+        for key, old, new in zip(scores, scores.values(), after[name].values(), strict=True)
+        if key != "examples"
+    ]
+    show_table("What int8 costs on validation", ["task", "score", "float32", "int8", "change"], rows, text_columns=2)
+
+
+def _scores(network: AnyNetwork, feeds: Feeds, batch_size: int) -> Scores:
+    board = Scoreboard(network.tasks, feeds, Ranks())
+    for batch, logits in infer(network, Loading(batch_size).in_order(feeds)):
+        board.update(batch, logits)
+    return board.compute()

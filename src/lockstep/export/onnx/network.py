@@ -1,0 +1,113 @@
+"""An ONNX export, run by onnxruntime on the CPU. It takes the place of `Network` outside training."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep.errors import InputError
+from lockstep.imports import require_extra
+from lockstep.model.packing import similar_lengths
+from lockstep.storage.manifest import GRAPH, import_paths, read_manifest
+from lockstep.storage.saved_model import load_description
+from lockstep.storage.trust import check_imports
+from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Batch
+
+PICKS = "picks"  # the input of masked LM: places in the flattened [windows, tokens]
+
+
+def output_name(task: str) -> str:
+    return f"{task}_logits"
+
+
+def graph_checksum(folder: Path) -> str:
+    with (folder / GRAPH).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class OnnxNetwork:
+    """Several threads may use it at once. Each call uses as many threads as torch has.
+
+    Args:
+        graph: The `.onnx` file.
+        tasks: The tasks whose heads it holds.
+        quantized: An int8 graph scales its activations by the largest in its whole input. So each window then runs
+            alone, and no answer depends on the other inputs in a batch.
+    """
+
+    device = torch.device("cpu")
+
+    def __init__(self, graph: Path, tasks: Mapping[str, Task], quantized: bool = False) -> None:
+        require_extra("onnx", "onnxruntime")
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+        self.session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        self.tasks, self.quantized = dict(tasks), quantized
+        self._inputs = [each.name for each in self.session.get_inputs()]
+        self._pad = next(iter(tasks.values())).tokenizer.pretrained.pad_token_id or 0
+
+    @classmethod
+    def load(cls, folder: Path, trust_code: bool = False) -> "OnnxNetwork":
+        """Open a folder that `export format=onnx` wrote. With `trust_code`, its kinds may be modules inside it."""
+        manifest = read_manifest(folder)
+        check_imports(import_paths(manifest), folder, trust_code)
+        facts = manifest.get("onnx", {})
+        if facts.get("sha256") != graph_checksum(folder):
+            raise InputError(f"{folder / GRAPH} is damaged, or has changed since its export. Export it again.")
+        return cls(folder / GRAPH, load_description(folder)[1], facts["quantized"])
+
+    def __call__(self, task: str, batch: Batch) -> Tensor:
+        return self.forward_each([(task, batch)])[0]
+
+    def forward_each(self, batches: Sequence[tuple[str, Batch]]) -> list[Tensor]:
+        """The logits that `Network.forward_each` gives."""
+        lengths = batches[0][1].lengths
+        groups = [[window] for window in range(len(lengths))] if self.quantized else similar_lengths(lengths)
+        by_window: dict[int, Sequence[np.ndarray]] = {}
+        for group in groups:
+            by_window.update(zip(group, zip(*self._run(batches, group), strict=True), strict=True))
+        in_order = (by_window[window] for window in range(len(lengths)))
+        return [torch.from_numpy(np.concatenate(parts)) for parts in zip(*in_order, strict=True)]
+
+    def _run(self, batches: Sequence[tuple[str, Batch]], windows: list[int]) -> list[list[np.ndarray]]:
+        """For each batch, the rows of logits of each of these windows."""
+        first = batches[0][1]
+        starts, lengths = first.starts[windows], first.lengths[windows]
+        columns = np.arange(lengths.max())
+        real = columns < lengths[:, None]
+        places = np.where(real, starts[:, None] + columns, 0)
+        heads = [self.tasks[name].head for name, _ in batches]
+        picks = [
+            [] if head == "sequence" else _picks_by_window(batch.picks, starts, lengths, len(columns))
+            for head, (_, batch) in zip(heads, batches, strict=True)
+        ]
+        masked = [part for head, parts in zip(heads, picks, strict=True) if head == "masked_lm" for part in parts]
+        inputs = {
+            "input_ids": np.where(real, first.ids[places], self._pad),
+            "attention_mask": real.astype(np.int64),
+            "token_type_ids": first.types[places] * real,
+            PICKS: np.unique(np.concatenate([[0], *masked])),  # never empty, which some operators refuse
+        }
+        names = [output_name(name) for name, _ in batches]
+        outputs = self.session.run(names, {name: inputs[name] for name in self._inputs})
+        results = []
+        for head, logits, parts in zip(heads, outputs, picks, strict=True):
+            if head == "masked_lm":
+                parts = [np.searchsorted(inputs[PICKS], part) for part in parts]
+            rows = logits.reshape(-1, logits.shape[-1])
+            results.append(list(rows[:, None]) if head == "sequence" else [rows[part] for part in parts])
+        return results
+
+
+def _picks_by_window(picks: np.ndarray, starts: np.ndarray, lengths: np.ndarray, width: int) -> list[np.ndarray]:
+    """Each window's picks, as places in the flattened [windows, width]."""
+    return [
+        picks[(start <= picks) & (picks < start + length)] - start + row * width
+        for row, (start, length) in enumerate(zip(starts, lengths, strict=True))
+    ]

@@ -1,0 +1,98 @@
+"""Which weights a new network takes from an earlier model, or from a fine-tuned `transformers` checkpoint."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep.model.heads import FamilyHead, Head
+from lockstep.model.network import Network
+from lockstep.storage.manifest import read_manifest
+from lockstep.storage.saved_model import check_custom_head, read_weights
+from lockstep.tasks.base import Task
+
+log = logging.getLogger(__name__)
+
+
+@torch.no_grad()
+def start_from(network: Network, folder: Path) -> list[str]:
+    """Copy into `network` the encoder saved in `folder`, and the heads of tasks with the same name, kind and `head`.
+
+    If the labels have changed, a default head keeps the output of each label that is still there. Other default heads
+    borrow what lies below a saved default head's output layer, such as a pooler. Returns the tasks whose heads were
+    taken whole.
+    """
+    weights, saved = read_weights(folder), read_manifest(folder)["tasks"]
+    for name, parameter in network.encoder.named_parameters():
+        parameter.copy_(weights[f"encoder.{name}"])
+    default_heads = [name for name in saved if saved[name]["spec"].get("head") is None]
+    whole = []
+    for name, task in network.tasks.items():
+        head, alike = network.head(name), name in saved and _alike(task, saved[name])
+        if alike and task.labels == saved[name]["labels"]:
+            check_custom_head(network, name, weights, folder)
+            donors, parts = [name], set(head.own)
+            whole.append(name)
+        elif isinstance(head, FamilyHead):
+            donors = [name] * alike + default_heads
+            parts = set(head.own) - set(() if task.head == "masked_lm" else head.output_names())
+            if alike and task.outputs == len(task.labels):
+                prefix = f"heads.for_{name}.model."
+                own = {key.removeprefix(prefix): weight for key, weight in weights.items() if key.startswith(prefix)}
+                _copy_outputs(task, head, own, _shared_labels(task.labels, saved[name]["labels"]), folder)
+        else:
+            continue
+        for part in parts:
+            keys = [f"heads.for_{donor}.model.{part}" for donor in donors]
+            if key := next((key for key in keys if key in weights), None):
+                head.model.get_parameter(part).copy_(weights[key])
+                head.new.discard(part)
+    return whole
+
+
+def _alike(task: Task, saved: Mapping[str, Any]) -> bool:
+    spec = task.spec.model_dump(mode="json", include={"kind", "head"})
+    return all(saved["spec"].get(key) == value for key, value in spec.items())
+
+
+@torch.no_grad()
+def keep_fine_tuned_outputs(network: Network) -> None:
+    """If the encoder came with a head of a task's type, give the task its output for each label that they share."""
+    pretrained = network.encoder.pretrained
+    labels = [label for _, label in sorted(pretrained.config.id2label.items())]
+    for name, task in network.tasks.items():
+        head = network.head(name)
+        fits = isinstance(head, FamilyHead) and type(head.model).__name__ in (pretrained.config.architectures or ())
+        if not fits or task.head == "masked_lm" or pretrained.config.problem_type not in (None, task.problem_type):
+            continue
+        if task.outputs == len(task.labels):
+            rows = _shared_labels(task.labels, labels)
+        else:
+            # A regression's output says nothing of what it measures, so only its name can match.
+            named = task.problem_type != "regression" or labels == [name]
+            rows = {row: row for row in range(task.outputs)} if named and task.outputs == len(labels) else {}
+        if rows:
+            model, missing = pretrained.build(head.auto_class, num_hidden_layers=1)
+            if head.output_names()[0] not in missing:
+                _copy_outputs(task, head, model.state_dict(), rows, pretrained.name)
+
+
+def _shared_labels(labels: Sequence[str], earlier: Sequence[str]) -> dict[int, int]:
+    """The place in `earlier` of each label that it has. Letter case counts only where that is needed to tell."""
+    tells = any(len({label.casefold() for label in each}) < len(each) for each in (labels, earlier))
+    spell = str if tells else str.casefold
+    places = {spell(label): index for index, label in enumerate(earlier)}
+    return {index: places[spell(label)] for index, label in enumerate(labels) if spell(label) in places}
+
+
+def _copy_outputs(task: Task, head: Head, weights: Mapping[str, Tensor], rows: dict[int, int], source: object) -> None:
+    """Copy these `rows` of an output layer in `weights`, whose logits are in the users' units."""
+    factor, offset = task.output_scale
+    for name, shift in zip(head.output_names(), (0.0, offset), strict=True):
+        if name in head.own:
+            parameter = head.model.get_parameter(name)
+            parameter[list(rows)] = ((weights[name][list(rows.values())] - shift) / factor).to(parameter.dtype)
+    log.info(f"{task.name} takes {len(rows)} of its {task.outputs} outputs from {source}.")

@@ -1,0 +1,169 @@
+"""The run's one folder: its name, its lock, and the record of what decides its result."""
+
+import json
+import os
+import re
+import secrets
+import time
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+import lockstep
+from lockstep.distributed.layout import slurm_job
+from lockstep.errors import InputError
+from lockstep.evaluation.selection import selection_score
+from lockstep.files import RUN_RECORD, read_json, write_json
+from lockstep.storage.manifest import MANIFEST, WEIGHTS, read_manifest
+from lockstep.tasks.spec import TaskSpec
+
+FORMAT = 1
+RECORD = RUN_RECORD
+WRITES: tuple[str, ...] = ("config.yaml", "metrics.json", "audit.json", "before.json", "report.html")
+WRITES += ("model", "checkpoints", "csv", "tensorboard")
+WANDB_ID = "wandb_id.txt"
+MODEL_FILES = {MANIFEST, "README.md", "merges.txt", "*config.json", "*token*.json", "*vocab.*", "*.model", "*.codes"}
+MODEL_FILES |= {"*.safetensors", "*.onnx", "*.bin", "*.npy", "*.jinja"}
+LOCK_WAIT_S = 5  # for the ranks of a job that was just killed to go
+LIBRARIES = ("torch", "lightning", "torchmetrics", "transformers", "tokenizers", "hydra-core", "numpy")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run.
+
+    Attributes:
+        dir: Its folder, which `lockstep.load` opens.
+    """
+
+    dir: Path
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The content of `metrics.json`, as in `metrics["val"]["intent"]["accuracy"]`."""
+        return read_json(self.dir / "metrics.json", "step", "val")
+
+    @property
+    def score(self) -> float | None:
+        """The saved model's `val/score`, or None if no task that was trained has a validation set."""
+        tasks, trained = read_manifest(self.dir / "model")["tasks"], read_json(self.dir / "audit.json")["steps"]
+        main_metrics = {name: (tasks[name]["metric"], tasks[name]["higher_is_better"]) for name in trained}
+        selection = selection_score(self.metrics["val"], main_metrics)
+        return selection.score if selection else None
+
+
+def default_run_dir(digest: str) -> Path:
+    """Under SLURM it is the same after a requeue. Elsewhere it is new each time."""
+    if job := slurm_job():
+        return Path("outputs", f"job-{job}-{digest}").absolute()
+    return Path("outputs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}").absolute()
+
+
+def claim(run_dir: Path, identity: dict[str, Any], held: ExitStack) -> bool:
+    """Lock the folder for this run until `held` closes. Returns whether the run has already finished."""
+    _recorded_identity(run_dir)  # a folder that is no run must not get a lock file either
+    if not (run_dir / "metrics.json").exists():
+        held.enter_context(_lock(run_dir))
+    if (begun := begun_identity(run_dir)) and (found := differences(begun, identity)):
+        remedy = "Restore that to continue it, or choose another run_dir."
+        if (run_dir / "metrics.json").exists():
+            remedy = (
+                f"It has finished. To train on from its model, give init_from={run_dir} and another run_dir. "
+                "Steps and epochs then count from 0, with a new warm-up."
+            )
+        raise InputError(f"The run in {run_dir} differs from this one in {found}. {remedy}")
+    if (run_dir / "metrics.json").exists():
+        return True
+    _remove_partial_files(run_dir)
+    write_json(run_dir / RECORD, {"format": FORMAT, "versions": versions(), "identity": identity})
+    return False
+
+
+def begun_identity(run_dir: Path) -> dict[str, Any]:
+    """The identity of the run in the folder, if that has saved any of its work."""
+    saved = any((run_dir / name).exists() for name in ("checkpoints/last.ckpt", f"model/{WEIGHTS}", "metrics.json"))
+    return _recorded_identity(run_dir) if saved else {}
+
+
+def _recorded_identity(run_dir: Path) -> dict[str, Any]:
+    """The identity of the run in the folder, if there is one. Refuses a folder whose files a run would replace."""
+    taken = [name for name in WRITES if os.path.lexists(run_dir / name)]  # first, as a run writes its record first
+    if not os.path.lexists(run_dir / RECORD):
+        if taken:
+            raise InputError(f"run_dir: {run_dir} is no run, and its {taken[0]} would be overwritten. Choose another.")
+        return {}
+    try:
+        record = read_json(run_dir / RECORD, "format", "versions", "identity")
+    except InputError as error:
+        raise InputError(f"run_dir: {error} Nothing was changed. Choose another folder.") from None
+    libraries, identity = record["versions"], record["identity"]
+    if not (isinstance(libraries, dict) and "lockstep" in libraries and isinstance(identity, dict)):
+        raise InputError(f"run_dir: {run_dir / RECORD} was not written by Lockstep. Choose another folder.")
+    if record["format"] != FORMAT:
+        raise InputError(f"{run_dir} has format {record['format']}, and this Lockstep reads {FORMAT}. Upgrade it.")
+    return identity
+
+
+def _remove_partial_files(run_dir: Path) -> None:
+    """Delete what a killed job was writing. safetensors has a temporary file of its own."""
+    patterns = [f".{name}.partial" for name in (*WRITES, RECORD, WANDB_ID)]
+    for pattern in (*patterns, "checkpoints/**/.*.partial", "model/.*.partial", "model/.tmp??????"):
+        for file in run_dir.glob(pattern):
+            file.unlink()
+
+
+def owner_of(path: Path) -> Path | None:
+    """The run or saved model that `path` is a part of, or that it would replace a part of. Other names are free."""
+    if (path / MANIFEST).is_file() and (path / WEIGHTS).is_file():
+        return path
+    in_model = any((path.parent / name).is_file() for name in (WEIGHTS, "model.onnx", "pytorch_model.bin"))
+    if in_model and any(path.match(pattern) for pattern in MODEL_FILES):
+        return path.parent
+    for part in (path, *path.parents):
+        if part.name in (*WRITES, RECORD, WANDB_ID, "train.log", ".lock") and (part.parent / RECORD).is_file():
+            return part.parent
+    return None
+
+
+def _lock(run_dir: Path) -> AbstractContextManager[Any]:
+    """The system drops the lock when its holder dies, so a killed job never blocks the next."""
+    try:
+        run_dir.mkdir(parents=True, exist_ok=True)
+        return FileLock(run_dir / ".lock").acquire(timeout=LOCK_WAIT_S)
+    except Timeout:
+        raise InputError(f"run_dir: another job is running in {run_dir}. Stop it, or choose another folder.") from None
+    except OSError as error:
+        raise InputError(f"run_dir: cannot use {run_dir}: {error.strerror}.") from None
+
+
+def versions() -> dict[str, str]:
+    return {"lockstep": lockstep.__version__} | {library: version(library) for library in LIBRARIES}
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """Name what differs between two identities, or return nothing."""
+    found, before, now = [], _with_lower_case_booleans(before), _with_lower_case_booleans(now)
+    for key in sorted(before.keys() | now.keys(), key=lambda key: (key != "tasks", key)):
+        old, new = (identity.get(key, _before_it_existed(key)) for identity in (before, now))
+        if old != new or (key == "model.freeze" and repr(old) != repr(new)):  # true and 1 differ there
+            found.append(f"the {key}" if key.startswith("content of ") else f"{key} ({old!r:.60} against {new!r:.60})")
+    return ", ".join(found[:4]) + (f" and {len(found) - 4} more" if len(found) > 4 else "")
+
+
+def _with_lower_case_booleans(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """Release 1 recorded the labels `true` and `false` as "True" and "False"."""
+    return json.loads(re.sub(r'(?<=[".])(True|False)"', lambda found: found[0].lower(), json.dumps(dict(identity))))
+
+
+def _before_it_existed(key: str) -> Any:
+    """The value that a setting had, in effect, in the releases that lacked it."""
+    section, *rest = key.split(".")
+    if section == "tasks" and len(rest) == 2 and (field := TaskSpec.model_fields.get(rest[1])):
+        return None if field.is_required() else field.get_default(call_default_factory=True)
+    earlier = {"optim._target_": "torch.optim.AdamW", "optim.schedule": "linear", "keep_tasks": False}
+    return (earlier | {"model.freeze": False}).get(key)

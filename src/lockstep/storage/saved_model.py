@@ -1,0 +1,153 @@
+"""The `model/` folder: safetensors, JSON and the tokenizer. It loads with no pickle and no network."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lockstep.errors import InputError, LockstepError
+from lockstep.files import replacing, write_json
+from lockstep.model.network import Network
+from lockstep.model.pretrained import Pretrained
+from lockstep.schema import validated
+from lockstep.storage.manifest import FORMAT, MANIFEST, WEIGHTS, find_model, import_paths, read_manifest
+from lockstep.storage.trust import check_imports
+from lockstep.tasks.base import Survey, Task, kind_of
+from lockstep.tasks.calibration import Calibration
+from lockstep.tasks.spec import TaskSpec
+
+
+def save_description(network: Network, folder: Path, seed: int) -> None:
+    """Write the tasks, the encoder's configuration and the tokenizer to `folder`. A run does not change them."""
+    pretrained = network.encoder.pretrained
+    tasks = {
+        name: {
+            "spec": task.spec.model_dump(mode="json", exclude_defaults=True),
+            "labels": task.labels,
+            "metric": task.metric,
+            "higher_is_better": task.higher_is_better,
+            "survey": asdict(replace(task.survey, first_seen={})),
+            "max_length": task.max_length,
+            "calibration": task.calibration.as_json(),
+        }
+        for name, task in network.tasks.items()
+    }
+    write_json(folder / MANIFEST, {"format": FORMAT, "encoder": pretrained.name, "seed": seed, "tasks": tasks})
+    pretrained.config.save_pretrained(folder)
+    pretrained.tokenizer.pretrained.save_pretrained(folder)
+
+
+def save_weights(weights: Mapping[str, Tensor], folder: Path, facts: Mapping[str, Any]) -> None:
+    """Write `weights` to `folder`. `facts` (the step and its score) go in the same file, so the two always agree."""
+    metadata = {"format": "pt", "lockstep": json.dumps(facts), "sha256": weights_sha256(weights)}
+    with replacing(folder / WEIGHTS) as partial:
+        try:
+            save_file(dict(weights), partial, metadata)
+        except SafetensorError as error:
+            raise LockstepError(f"Cannot write {folder / WEIGHTS}: {error}") from None
+        partial.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private
+
+
+def saved_facts(folder: Path) -> dict[str, Any] | None:
+    """The `facts` that `save_weights` wrote to `folder`, or None if it holds no weights."""
+    if not (folder / WEIGHTS).exists():
+        return None
+    with _opened(folder) as file:
+        return json.loads((file.metadata() or {}).get("lockstep", '{"step": null, "standing": null}'))
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    """The weights in `folder`, checked against their checksum. Those of release 1 have none."""
+    with _opened(folder) as file:
+        weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        if (checksum := (file.metadata() or {}).get("sha256")) and checksum != weights_sha256(weights):
+            raise ValueError("its weights do not match their checksum")
+    return weights
+
+
+@contextmanager
+def _opened(folder: Path) -> Iterator[Any]:
+    try:
+        with safe_open(folder / WEIGHTS, "pt") as file:
+            yield file
+    except (SafetensorError, ValueError) as error:
+        raise InputError(f"{folder / WEIGHTS} is damaged: {error}. Restore it from a copy.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {folder / WEIGHTS}: {error.strerror or error}.") from None
+
+
+def weights_sha256(weights: Mapping[str, Tensor]) -> str:
+    """The SHA-256 of each name and its tensor's bytes, in the order of the names."""
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(name.encode())
+        digest.update(weights[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def weights_digest(module: torch.nn.Module) -> str:
+    """A checksum of the parameters of `module`, which is on the CPU."""
+    checksum = 0
+    for parameter in module.parameters():
+        checksum = zlib.crc32(parameter.detach().contiguous().numpy().data, checksum)
+    return f"{checksum:08x}"
+
+
+def check_custom_head(network: Network, name: str, weights: Mapping[str, Tensor], folder: Path) -> None:
+    """Refuse the saved weights of a user's head whose code now builds other parameters."""
+    if (spec := network.tasks[name].spec.head) is None:
+        return
+    prefix = f"heads.for_{name}.model."
+    saved = {key.removeprefix(prefix): weight.shape for key, weight in weights.items() if key.startswith(prefix)}
+    built = {key: weight.shape for key, weight in network.head(name).model.named_parameters()}
+    if differing := saved.items() ^ built.items():
+        raise InputError(
+            f"tasks.{name}.head: {spec['_target_']} has changed since {folder} was saved: "
+            f"its parameter {min(differing)[0]} does not match."
+        )
+
+
+def load_description(folder: Path) -> tuple[Pretrained, dict[str, Task]]:
+    """The encoder without its weights, and the tasks, as `save_description` wrote them to `folder`.
+
+    It imports the tasks' kinds, so the caller first passes them to `trust.check_imports`.
+    """
+    pretrained, tasks = Pretrained(str(folder), weights=False), {}
+    for name, saved in read_manifest(folder)["tasks"].items():
+        try:
+            spec, survey = validated(TaskSpec, saved["spec"], f"tasks.{name}."), Survey(**saved["survey"])
+        except (InputError, TypeError) as error:
+            raise InputError(f"{folder / MANIFEST} is damaged, or from a later Lockstep: {error}") from None
+        tasks[name] = kind_of(name, spec)(name, spec, survey, pretrained.tokenizer, saved["max_length"])
+        tasks[name].calibration = Calibration(**saved.get("calibration") or {})
+    return pretrained, tasks
+
+
+def load_network(path: str | PathLike[str], trust_code: bool = False) -> Network:
+    """The saved network of a run folder or a `model/` folder, in evaluation mode.
+
+    With `trust_code`, its kinds and heads may be modules inside that folder.
+    """
+    folder = find_model(path)
+    check_imports(import_paths(read_manifest(folder)), Path(path), trust_code)
+    pretrained, tasks = load_description(folder)
+    weights = read_weights(folder)
+    with torch.random.fork_rng(devices=[]):
+        network = Network(pretrained, tasks).to(next(iter(weights.values())).dtype)
+    for name in tasks:
+        check_custom_head(network, name, weights, folder)
+    for name, parameter in network.named_parameters():
+        if name not in weights or weights[name].shape != parameter.shape:
+            raise InputError(f"{folder} is damaged: its weight {name} does not fit {MANIFEST} and config.json.")
+    network.load_weights(weights)
+    return network.eval()

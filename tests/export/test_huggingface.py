@@ -1,0 +1,105 @@
+"""Exported folders see the tokens that training saw, and the code in their cards gives Lockstep's answers."""
+
+import re
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from transformers import AutoTokenizer, PreTrainedTokenizerFast, RobertaTokenizer
+
+from lockstep.export.huggingface import export_task, plain_model
+from lockstep.readers.rows import Row
+from lockstep.tasks.batch import Batch
+from tests.support import corpus, encoders
+
+LONG = "cats walking near new oslo, red dogs see \u200b old lima. " * 9
+
+
+def answer(network, name, value):
+    task = network.tasks[name]
+    batch = Batch(task.encode([Row((value, None), "", 1)]))
+    return task.decode(network(name, batch).detach().double(), batch)[0]
+
+
+def exported(job, name, folder):
+    """The names that the card's code defines."""
+    torch.manual_seed(0)
+    for part in job.network.head(name).own:
+        job.network.head(name).model.get_parameter(part).data.normal_(std=0.5)
+    export_task(job.network.eval(), name, folder, "tiny", {})
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL):
+        exec(code.replace("path/to/this/folder", str(folder)), names)
+    return names
+
+
+def byte_level(folder, stock_class):
+    """A RoBERTa whose tokenizer tells a word at the start of a text from one after a space."""
+    encoders.build("roberta", folder)
+    vocabulary = {token: i for i, token in enumerate(["<pad>", "<unk>", "<s>", "</s>", "<mask>", *"Ġacdeilnorstw"])}
+    core = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.post_processor = processors.RobertaProcessing(("</s>", 3), ("<s>", 2))
+    generic = PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", pad_token="<pad>")
+    (RobertaTokenizer(vocabulary, []) if stock_class else generic).save_pretrained(folder)
+    return folder
+
+
+def test_the_cards_pipeline_cuts_a_long_text_as_training_did(lockstep, tmp_path):
+    job = lockstep.job(lockstep.tasks("colour"))
+    (served,), own = exported(job, "colour", tmp_path)["model"](LONG), answer(job.network, "colour", LONG)
+    assert (served["label"], served["score"]) == (own["prediction"], pytest.approx(own["score"], abs=1e-5))
+
+
+@pytest.mark.parametrize("variant", ["bio", "unconstrained", "spans", "roberta", "byte level"])
+def test_the_cards_function_tags_a_long_text_as_lockstep_does(lockstep, tmp_path, variant):
+    options = ["tasks.places.options.constrained=false"] * (variant == "unconstrained")
+    if variant == "spans":
+        file = corpus.write_rows(tmp_path / "a.jsonl", [{"text": "a new oslo, red", "label": [[2, 10, "LOC"]]}])
+        options = [f"tasks.places.train={file}", "tasks.places.val=null"]
+    if variant in ("roberta", "byte level"):
+        options = [f"model.encoder={byte_level(tmp_path / 'encoder', variant == 'roberta')}"]
+    job = lockstep.job(lockstep.tasks("places"), *options)
+    task, tag = job.network.tasks["places"], exported(job, "places", tmp_path / "out")["tag"]
+    tags = answer(job.network, "places", words := task.words_of(LONG))["prediction"]
+    assert tag(LONG) == list(zip(words, tags, strict=True)) and len(set(tags)) > 1 and tag("") == []
+    seen = task.encode([Row((["red", "cat"], None), "", 1)])[0].ids
+    assert AutoTokenizer.from_pretrained(tmp_path / "out")("red cat")["input_ids"] == seen
+
+
+def test_the_cards_pipeline_finds_entities_in_every_window(lockstep, tmp_path):
+    job = lockstep.job(lockstep.tasks("places"), "tasks.places.options.constrained=false")
+    words = job.network.tasks["places"].words_of("the red cat near new oslo " * 9)
+    served = exported(job, "places", tmp_path)["model"](words.text)
+    tags = answer(job.network, "places", words)["prediction"]
+    found = [next((e["entity_group"] for e in served if e["start"] <= at < e["end"]), "") for at, _ in words.offsets]
+    assert found == [tag[2:] for tag in tags] and any(found[-14:])
+
+
+def test_a_second_export_keeps_an_edited_card(lockstep, tmp_path, caplog):
+    network, card = lockstep.job(lockstep.tasks("pair")).network, tmp_path / "README.md"
+
+    def export(accuracy):
+        export_task(network, "pair", tmp_path, "tiny", {"val": {"pair": {"examples": 1200, "accuracy": accuracy}}})
+
+    export(0.25)
+    export(0.5)
+    assert "| pair | val | 1,200 | 0.5000 |\n" in card.read_text() and "is kept" not in caplog.text
+    card.write_text(edited := card.read_text() + "My notes.\n")
+    export(0.75)
+    assert card.read_text() == edited and "0.7500" in (tmp_path / "README.generated.md").read_text()
+    assert "is kept" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert"])
+def test_the_embeddings_grow_for_added_tokens(lockstep, tmp_path, family):
+    tokenizer = encoders.tokenizer(family)
+    tokenizer.add_tokens(["<order_no>"])
+    tokenizer.save_pretrained(folder := encoders.build(family, tmp_path))
+    network = lockstep.job(lockstep.tasks("colour", "cloze"), f"model.encoder={folder}").network.eval()
+    embeddings = network.encoder.model.get_input_embeddings().weight
+    assert len(embeddings) == len(tokenizer) and torch.allclose(embeddings[-1], embeddings[:-1].mean(0), atol=1e-6)
+    for name in network.tasks:
+        batch = Batch(network.tasks[name].encode([Row(("<order_no> [MASK]", None), "", 1)]))
+        stock = plain_model(network, name)(torch.tensor(batch.ids)[None]).logits
+        assert torch.allclose(network(name, batch), stock[0, batch.picks] if name == "cloze" else stock, atol=1e-5)

@@ -1,0 +1,265 @@
+"""Updating a model: kept tasks, new labels, frozen layers and adapters."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from lightning.pytorch import Callback, Trainer
+from safetensors.torch import load_file
+
+from lockstep import MultiTaskDataModule, MultiTaskModule, load
+from lockstep.distributed.ranks import Ranks
+from lockstep.errors import InputError
+from lockstep.features.protection import Protection
+from lockstep.readers.rows import Row
+from lockstep.step.loss import StepLoss
+from lockstep.storage.saved_model import load_network
+from lockstep.tasks.batch import Batch
+from tests.support import corpus, encoders
+from tests.support.commands import gap
+from tests.support.plugins import PROBE
+
+SHORT = ("checkpoint.select=last", "trainer.max_steps=8", "model.dropout=0.1", "mixing=round_robin")
+FLOAT64 = "trainer.precision=64-true"
+TEXTS = [row["text"] for row in corpus.rows("colour", "val")]
+
+
+@pytest.fixture(scope="module")
+def bare(trained, tmp_path_factory):
+    """The model with every kind, where none of its data can be found."""
+    folder = shutil.copytree(trained.dir / "model", tmp_path_factory.mktemp("bare") / "model")
+    manifest = folder / "tasks.json"
+    manifest.write_text(manifest.read_text().replace(".jsonl", ".gone.jsonl"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def new_task(home):
+    files = {split: str(home / f"places.{split}.jsonl") for split in ("train", "val")}
+    return f"task={corpus.write_tasks(home / 'new.yaml', {'new': corpus.TASKS['places'] | files})}"
+
+
+def scores(folder):
+    return torch.tensor(
+        [[each["scores"][c] for c in corpus.COLOURS] for each in load(folder).predict("colour", TEXTS, top_k=3)]
+    )
+
+
+def test_with_a_frozen_encoder_kept_tasks_predict_exactly_as_before(lockstep, trained, new_task):
+    run = lockstep.train(new_task, *SHORT, f"init_from={trained.dir}", "keep_tasks=true", "model.freeze=true")
+    before, after = load(trained.dir), load(run.dir)
+    assert after.tasks.keys() == {"new", *corpus.TASKS}
+    for name in ("colour", "colours", "places"):
+        assert after.predict(name, TEXTS) == before.predict(name, TEXTS)
+    assert run.audit["steps"] == {"new": 8}
+    assert re.search(r"\ncolour +accuracy +(\S+) +\1 +\+0.0000", run.output)
+    assert re.search(r"\nnew +f1 +new ", run.output)
+    state = torch.load(run.dir / "checkpoints" / "last.ckpt")["optimizer_states"][0]["state"]
+    assert len(state) == 2  # the new head's weight and bias
+
+
+def test_without_their_data_kept_tasks_are_protected(lockstep, bare, new_task):
+    options = (new_task, *SHORT, "trainer.max_steps=40", "optim.lr=3e-3", f"init_from={bare}", "keep_tasks=true")
+    protected, exposed = lockstep.train(*options), lockstep.train(*options, "protection.weight=0")
+    moved = [float((scores(run.dir) - scores(bare)).abs().mean()) for run in (protected, exposed)]
+    assert moved[0] < moved[1] / 3
+    assert "colour is kept without its train set" in protected.output
+    assert re.search(r"\ncolour +accuracy +no validation data", protected.output)
+    assert list(json.loads(evaluated(lockstep, protected))["val"]) == ["new"]
+
+
+def evaluated(lockstep, run):
+    lockstep.run("evaluate", "split=val", f"output={run.dir / 'again.json'}", run_dir=run.dir)
+    return (run.dir / "again.json").read_text()
+
+
+def test_the_drift_is_zero_until_the_encoder_moves_even_with_dropout(lockstep, bare, new_task):
+    job = lockstep.job(new_task, f"init_from={bare}", "keep_tasks=true", "model.dropout=0.3")
+    earlier = lockstep.job(new_task, f"init_from={bare}", "keep_tasks=true", "model.dropout=0.3").network
+    step = next(iter(job.data.train_dataloader()))
+
+    def loss(weight):
+        return StepLoss(job.network, step, Ranks(), 0, protection=Protection(earlier, weight))(next(iter(step)))
+
+    assert torch.isclose(loss(1e3), loss(0.0))
+    job.network.encoder.model.embeddings.LayerNorm.bias.data += 0.1
+    assert loss(1e3) > loss(0.0) + 1
+
+
+@pytest.mark.parametrize(
+    ("rehearse", "mixing", "held_on"),
+    [
+        (True, "round_robin", {"old"}),
+        (False, "round_robin", {"new"}),
+        (True, lambda sizes, step, steps: {"new": 1.0}, {"new"}),
+    ],
+    ids=["rehearsed", "not rehearsed", "never drawn"],
+)
+def test_a_kept_task_is_held_on_its_own_steps_if_it_has_any(home, tmp_path, rehearse, mixing, held_on):
+    def data(name, **keys):
+        task = {"kind": "classification", "train": home / "colour.train.jsonl"}
+        return MultiTaskDataModule({name: task}, home / "bert", cache_dir=home / "cache", num_workers=0, **keys)
+
+    held = set()
+
+    class Watch(Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            if outputs["loss"] > outputs["task_losses"][0][batch.task]:
+                held.add(batch.task)
+
+    MultiTaskModule(data("old")).save(tmp_path / "old")
+    update = data("new", init_from=tmp_path / "old", keep_tasks=True, rehearse=rehearse, mixing=mixing)
+    trainer = Trainer(accelerator="cpu", max_steps=6, callbacks=[Watch()], logger=False, enable_checkpointing=False)
+    trainer.fit(MultiTaskModule(update, lr=1e-2, protection_weight=1e3), datamodule=update)
+    assert held == held_on
+
+
+@pytest.mark.full
+def test_rehearsal_gives_the_same_weights_under_deepspeed(lockstep, trained, new_task):
+    options = (new_task, *SHORT, "trainer.max_steps=12", f"init_from={trained.dir}", "keep_tasks=true")
+    sharded = lockstep.train(*options, "strategy=deepspeed", "strategy.stage=3", "trainer.devices=2")
+    assert gap(lockstep.train(*options).weights, sharded.weights) < 1e-4
+
+
+def test_kept_tasks_rehearse_on_data_that_is_found_and_keep_the_promise(lockstep, trained, new_task):
+    options = (new_task, *SHORT, FLOAT64, "trainer.max_steps=9", f"init_from={trained.dir}", "keep_tasks=true")
+    alone = lockstep.train(*options)
+    split = lockstep.train(*options, "trainer.devices=2", "data.micro_batch_tokens=16")
+    assert alone.audit["steps"] == dict.fromkeys(["new", *corpus.TASKS], 1)
+    assert gap(alone.weights, split.weights) < 1e-9
+    heads = {name: weight for name, weight in trained.weights.items() if name.startswith("heads.")}
+    assert gap(heads, {name: alone.weights[name] for name in heads}) == 0
+    assert json.loads((alone.dir / "before.json").read_text())["pair"] == pytest.approx(trained.metrics["val"]["pair"])
+
+
+def test_a_kept_task_holds_out_the_rows_that_it_held_out_before(home, tmp_path):
+    def data(name, seed, **keys):
+        task = {"kind": "classification", "train": home / "colour.train.jsonl", "val": 0.3}
+        return MultiTaskDataModule({name: task}, home / "bert", seed=seed, cache_dir=home / "cache", **keys)
+
+    MultiTaskModule(first := data("old", 1)).save(tmp_path / "1")
+    MultiTaskModule(data("new", 2, init_from=tmp_path / "1", keep_tasks=True)).save(tmp_path / "2")
+    third = data("newer", 3, init_from=tmp_path / "2", keep_tasks=True)
+    assert list(third.splits["val"]["old"].rows) == list(first.splits["val"]["old"].rows)
+    assert list(third.splits["val"]["old"].rows) != list(third.splits["val"]["newer"].rows)
+
+
+def logits(network, name, rows):
+    return network.eval()(name, Batch(network.tasks[name].encode(rows))).detach()
+
+
+@pytest.mark.parametrize("name", ["colour", "colours"])
+def test_a_new_label_leaves_the_old_labels_logits_unchanged(lockstep, trained, name):
+    job = lockstep.job(lockstep.tasks(name), f"init_from={trained.dir}", f"tasks.{name}.labels=[amber,red,green,blue]")
+    rows, earlier = list(job.splits["val"][name].rows), load_network(trained.dir)
+    assert torch.allclose(logits(job.network, name, rows)[:, [3, 2, 1]], logits(earlier, name, rows), rtol=0, atol=1e-6)
+
+
+def test_a_fine_tuned_checkpoint_keeps_its_head_where_the_labels_match(lockstep, trained, tmp_path):
+    lockstep.run("export", f"output={tmp_path}", run_dir=trained.dir)
+    earlier = load_network(trained.dir)
+    for name in ("colour", "amount", "places", "where"):
+        job = lockstep.job(lockstep.tasks(name), f"model.encoder={tmp_path / name}")
+        rows = list(job.splits["val"][name].rows)
+        assert torch.allclose(logits(job.network, name, rows), logits(earlier, name, rows), atol=1e-4), name
+    other = lockstep.job(lockstep.tasks("pair"), f"model.encoder={tmp_path / 'colour'}").network
+    assert other.head("pair").model.classifier.weight.std() < 0.03
+
+
+PARTS = {"frozen": ["model.freeze=1"], "lora": ["model.lora.rank=2"]}
+
+
+@pytest.fixture(scope="module", params=PARTS)
+def partly(request, lockstep):
+    options = (lockstep.tasks("colour", "cloze"), *SHORT, *PARTS[request.param])
+    return request.param, options, lockstep.train(*options, FLOAT64)
+
+
+def test_only_the_chosen_weights_change_and_the_model_is_plain(home, partly):
+    part, _, run = partly
+    start = {
+        name.removeprefix("bert."): weight for name, weight in load_file(home / "bert" / "model.safetensors").items()
+    }
+    ours = {name.removeprefix("encoder.model."): w for name, w in run.weights.items() if name.startswith("encoder.")}
+    changed = {name for name, weight in ours.items() if not torch.equal(weight.float(), start[name])}
+    if part == "frozen":
+        assert changed == {name for name in ours if ".layer.1." in name}
+    else:
+        assert changed == {name for name in ours if ".layer." in name and ours[name].dim() == 2}
+        assert {int(torch.linalg.matrix_rank(ours[name] - start[name], atol=1e-10)) for name in changed} == {2}
+    module = MultiTaskModule.load_from_checkpoint(run.dir / "checkpoints" / "last.ckpt")
+    rows = [corpus_row(text) for text in TEXTS]
+    assert torch.allclose(
+        logits(module.network, "colour", rows), logits(load_network(run.dir), "colour", rows), atol=1e-9
+    )
+
+
+def corpus_row(text):
+    return Row((text, None), "", 0)
+
+
+def test_it_resumes_on_another_layout(lockstep, partly):
+    _, options, whole = partly
+    first = lockstep.train(*options, FLOAT64, PROBE, "trainer.devices=2", ok=False, PROBE="SIGTERM 3 0")
+    assert gap(lockstep.train(*options, FLOAT64, PROBE, run_dir=first.dir).weights, whole.weights) < 1e-9
+
+
+@pytest.mark.full
+def test_it_resumes_under_deepspeed(lockstep, partly):
+    _, options, whole = partly
+    zero = (*options, PROBE, "strategy=deepspeed", "trainer.devices=2")
+    first = lockstep.train(*zero, "strategy.stage=2", ok=False, PROBE="SIGTERM 3 0")
+    assert gap(lockstep.train(*zero, "strategy.stage=3", run_dir=first.dir).weights, whole.weights) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["distilbert", "modernbert", "gpt2", "xlm"])
+def test_other_families_freeze_their_lower_layers_and_merge_their_adapters(home, tmp_path, family):
+    task = {"kind": "classification", "train": home / "colour.train.jsonl"}
+    data = MultiTaskDataModule({"t": task}, encoders.build(family, tmp_path / family), cache_dir=home / "cache")
+    module = MultiTaskModule(data, freeze=1, lora_rank=2)
+    trained = {name: each for name, each in module.network.encoder.named_parameters() if each.requires_grad}
+    assert trained and all(".lora_" in name and ".1." in name for name in trained)
+    for parameter in trained.values():
+        torch.nn.init.normal_(parameter, std=0.1)
+    module.save(tmp_path / "model")
+    rows = [corpus_row(text) for text in TEXTS]
+    assert torch.allclose(
+        logits(module.network, "t", rows), logits(load_network(tmp_path / "model"), "t", rows), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["keep_tasks=true"], "keep_tasks needs init_from"),
+        (["protection.weight=3"], "`protection` needs `keep_tasks`"),
+        (["model.freeze=9"], "the encoder has 2 layers"),
+        (["model.freeze=true", "model.lora.rank=2"], "leaves no layer to adapt"),
+        (["model.lora.alpha=3"], "`lora.alpha` needs `lora.rank`"),
+    ],
+)
+def test_what_cannot_work_is_refused(lockstep, overrides, message):
+    with pytest.raises(InputError, match=message):
+        lockstep.job(lockstep.tasks("colour"), *overrides)
+
+
+def test_a_finished_run_that_is_asked_for_more_steps_says_how_to_train_on(lockstep, partly):
+    _, options, run = partly
+    again = lockstep.train(*options, FLOAT64, "trainer.max_steps=20", run_dir=run.dir, ok=False)
+    assert f"give init_from={run.dir} and another run_dir" in again.output
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert", "gpt2"])
+def test_by_default_only_the_hidden_states_have_dropout(home, tmp_path, family):
+    task = {"kind": "tagging", "train": home / "places.train.jsonl"}
+    data = MultiTaskDataModule({"t": task}, encoders.build(family, tmp_path / family), cache_dir=home / "cache")
+
+    def active(**keys):
+        modules = MultiTaskModule(data, **keys).network.named_modules()
+        return {name for name, module in modules if isinstance(module, torch.nn.Dropout) and module.p}
+
+    hidden, own = active(), active(dropout=None)
+    turned_off = {name for name in own if re.search(r"^heads|(self|attention)\.dropout|attn_dropout", name)}
+    assert hidden == own - turned_off and hidden and len(turned_off) == 3

@@ -1,0 +1,292 @@
+"""The relatives of the layouts in tests/cases: label cells, tagging files, annotation tools, compression."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import zipfile
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lockstep.errors import InputError
+from lockstep.readers import hub, read
+from lockstep.readers.rows import Field, Shape
+from lockstep.readers.sources import ReadOptions, Source, locate
+from lockstep.readers.words import INSIDE_A_WORD, split_words, tags_from_spans
+from tests.readers.test_formats import CLASSES, CLEAN, CSV, MULTI, QA, SCORES, TAGGING, jsonl, parquet, xlsx
+
+
+@pytest.fixture
+def values(tmp_path):
+    def write_and_read(name, content, fields, **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return [row.values for row in read(locate(name, tmp_path, ReadOptions(**options)), fields)]
+
+    return write_and_read
+
+
+@pytest.fixture
+def labels(values):
+    def of(cells, fields=MULTI):
+        return [label for _, label in values("a.jsonl", jsonl(*({"text": "t", "label": c} for c in cells)), fields)]
+
+    return of
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ([0, 1, 1], [0, 0, 0]),
+        ([0.0, 1.0, 1.0], [False, False, False]),
+        ("[0. 1. 1.]", "[0 0 0]"),
+        ("[False  True  True]", "(0, 0, 0)"),
+        ("tensor([0., 1., 1.])", "array([0, 0, 0], dtype=int8)"),
+        ("0 1 1", "0,0,0"),
+        ("011", "000"),
+        ({"0": 0, "1": 1.0, "2": True}, '{"0": false}'),
+        ("{'0': 0, '1': 1, '2': 1}", ""),
+        ({"choices": ["1", "2"]}, "{}"),
+        ("{1,2}", []),
+    ],
+)
+def test_vectors_and_mappings(labels, cells):
+    assert labels(cells) == [["1", "2"], []]
+
+
+def test_short_lists_of_numbers_are_vectors_only_if_the_whole_column_says_so(labels):
+    assert labels([[0, 1], [1, 0]]) == [["1"], ["0"]]
+    assert labels([[0, 1], [2]]) == [["0", "1"], ["2"]]
+    assert labels([[0, 1]], [MULTI[0], replace(MULTI[1], names=("a", "b", "c"))]) == [["0", "1"]]
+    assert labels(["100", "101"]) == [["100"], ["101"]]
+
+
+def test_one_label_out_of_a_structure(labels):
+    assert labels([["a"], "['b']", {"a": 0, "b": 1.0}, "{'a': 1, 'b': 0}", []], CLASSES) == ["a", "b", "b", "a", None]
+    assert labels(["[0, 1, 0]", [1, 0, 0]], CLASSES) == ["1", "0"]
+    assert labels(["(0, 1]", "(1, 5]", "010", "[red]"], CLASSES) == ["(0, 1]", "(1, 5]", "010", "[red]"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "fields", "message"),
+    [
+        ([[0, 1, 1], [1, 0]], MULTI, "line 1: .*looks like a vector"),
+        ([[0, 1, 1]] * 200 + [[2]], MULTI, "line 201: .*expected a vector of 3"),
+        ([[0.1, 0.9]], MULTI, "looks like a vector"),
+        ([[-1, 1, 1]], MULTI, "looks like a vector"),
+        ([{"a": 0.7}], MULTI, "'a' is 0.7, and should be 0 or 1"),
+        (["{'a': 1, 'b'"], MULTI, "neither JSON nor Python"),
+        (["[[0, 4, 'LOC']]"], MULTI, "expected one value"),
+        ([[0, 1, 1]], [MULTI[0], replace(MULTI[1], names=("a", "b"))], "3 places, and `labels` has 2"),
+        (["['a', 'b']"], CLASSES, "kind: multilabel"),
+    ],
+)
+def test_a_structure_that_is_unclear_is_refused(labels, cells, fields, message):
+    with pytest.raises(InputError, match=message):
+        labels(cells, fields)
+
+
+def test_fasttext_labels_may_stand_anywhere(values):
+    content = "__label__a __label__b one, two\nthree __label__a\nfour\n"
+    assert values("a.train", content, MULTI) == [("one, two", ["a", "b"]), ("three", ["a"]), ("four", [])]
+    assert values("a.txt", content, MULTI[:1]) == [("one, two",), ("three",), ("four",)]
+
+
+SENTENCES = [(["see", "New", "York"], ["O", "B-LOC", "I-LOC"]), (["#", "1", "fan"], ["O", "O", "O"])]
+
+
+def lines(pattern, first="", between="\n"):
+    blocks = (
+        "".join(
+            pattern.format(w=word, t=tag, i=i, s=s, once="" if i > 1 else s) + "\n"
+            for i, (word, tag) in enumerate(zip(*sentence, strict=True), 1)
+        )
+        for s, sentence in enumerate(SENTENCES)
+    )
+    return first + between.join(blocks)
+
+
+WORD_ROWS = [(s, word, tag) for s, sentence in enumerate(SENTENCES) for word, tag in zip(*sentence, strict=True)]
+LAYOUTS = {
+    "ids.csv": lines("{s},{w},{t}", "sentence_id,words,labels\n", ""),
+    "ids.tsv": lines("{s}\t{w}\t{t}", "sent_id\ttoken\ttag\n", ""),
+    "kaggle.csv": lines("{once},{w},NN,{t}", "Sentence #,Word,POS,Tag\n", ""),
+    "gaps.csv": lines("{w} ,{t}", "word,tag\n", ",\n"),
+    "ids.jsonl": jsonl(*({"id": s, "word": word, "label": tag} for s, word, tag in WORD_ROWS)),
+    "ids.xlsx": xlsx([["Sentence", "Word", "Tag"], *WORD_ROWS]),
+    "ids.parquet": parquet(
+        **dict(zip(("doc_id", "token", "tag"), map(list, zip(*WORD_ROWS, strict=True)), strict=True))
+    ),
+    "index.conll": lines("{i} {w} {t}"),
+    "index.tsv": lines("{i}\t{w}\t{t}", "#\tsource\t[2020]\tx\n", "\n#\tsource\t[2021]\n"),
+    "document.conll": lines("doc/a 0 {i} {w} {t}", "#begin document (doc/a); part 0\n") + "\n#end document\n",
+    "tag-first.bio": lines("{t}\t{w}"),
+    "blank-last.conll": lines("{w} {t} _"),
+    "comments.conll": lines("{w} {t}", "# made by a tool\n#\n", "\n# second\n"),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layouts_of_tagged_words(values, name):
+    assert values(name, LAYOUTS[name], TAGGING) == SENTENCES
+    assert values(name, LAYOUTS[name], TAGGING[:1]) == [(words,) for words, _ in SENTENCES]
+
+
+def test_group_names_any_column(values):
+    assert values("a.csv", lines("{s},{w},{t}", "utterance,word,tag\n", ""), TAGGING, group="utterance") == SENTENCES
+    numbered = [replace(field, column=i) for i, field in enumerate(TAGGING, 1)]
+    for name in ("a.tsv", "a.txt"):
+        assert values(name, lines("{s}\t{w}\t{t}", between=""), numbered, group=0) == SENTENCES
+    assert values("b.txt", "see New York\n", TAGGING[:1], group="utterance") == [(SENTENCES[0][0],)]
+    with pytest.raises(InputError, match="no column 'utterance' for `group`"):
+        values("a.csv", LAYOUTS["ids.csv"], TAGGING, group="utterance")
+
+
+@pytest.mark.parametrize("content", [lines("{i} {w}"), lines("{w} {t} {t} _"), "\n".join([lines("NN {w}")] * 2)])
+def test_default_columns_that_cannot_be_words_and_tags_are_refused(values, content):
+    with pytest.raises(InputError, match="Set `text` and `label` to the numbers"):
+        values("a.conll", content, TAGGING)
+
+
+def studio(text, *values, **more):
+    results = [{"from_name": f"c{i}", "value": value} for i, value in enumerate(values)]
+    return {"id": 1, "data": {"text": text}, "annotations": [{"result": results, **more}]}
+
+
+TEXT = "See New York."
+MARKED = {"start": 4, "end": 12, "text": "New York", "labels": ["LOC"]}
+SPAN = {"start": 4, "end": 12, "label": "LOC"}
+TOKENS = [{"text": "See", "start": 0, "end": 3, "id": 0}]
+EXPORTS = {
+    "doccano.jsonl": jsonl({"text": TEXT, "label": [[4, 12, "LOC"]]}, {"text": "No", "label": []}),
+    "doccano-old.jsonl": jsonl({"data": TEXT, "label": [[3, 12, "LOC"]]}, {"data": "No", "label": []}),
+    "doccano-relations.jsonl": jsonl(
+        {"text": TEXT, "entities": [{"label": "LOC", "start_offset": 4, "end_offset": 12}], "relations": []},
+        {"text": "No", "entities": [], "relations": []},
+    ),
+    "studio.json": json.dumps([studio(TEXT, {"choices": ["x"]}, MARKED), studio("No")]),
+    "studio-min.json": json.dumps(
+        [{"text": TEXT, "label": [MARKED | {"start": 6, "end": 14}]}, {"text": "No", "label": []}]
+    ),
+    "studio.tsv": f"text\tlabel\n{TEXT}\t{json.dumps([MARKED])}\nNo\t[]\n",
+    "prodigy.jsonl": jsonl(
+        {"text": TEXT, "tokens": TOKENS, "spans": [SPAN], "answer": "accept"},
+        {"text": "No", "tokens": TOKENS, "_input_hash": 1, "answer": "accept"},
+    ),
+    "spacy.json": json.dumps([[TEXT, {"entities": [[4, 12, "LOC"]]}], ["No", {"entities": []}]]),
+    "spacy-doc.jsonl": jsonl({"text": TEXT, "tokens": TOKENS, "ents": [SPAN]}, {"text": "No", "ents": []}),
+    "pandas.csv": f"text,entities\n{TEXT},\"[(4, 12, 'LOC')]\"\nNo,[]\n",
+}
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_character_spans_as_each_tool_exports_them(values, name):
+    found = values(name, EXPORTS[name], TAGGING)
+    assert found == [(["See", "New", "York", "."], ["O", "B-LOC", "I-LOC", "O"]), (["No"], ["O"])]
+    assert found[0][1].spans == [(4, 12, "LOC")]
+    assert [words.text for (words,) in values(name, EXPORTS[name], TAGGING[:1])] == [TEXT, "No"]
+
+
+def test_rows_that_an_annotator_skipped_or_rejected_have_no_label(values):
+    tasks = [studio("a", {"choices": ["x", "y"]}), studio("b", was_cancelled=True), studio("c") | {"annotations": []}]
+    assert values("a.json", json.dumps(tasks), MULTI) == [("a", ["x", "y"]), ("b", None), ("c", None)]
+    answers = jsonl(*({"text": "a", "accept": ["x"], "answer": answer} for answer in ("accept", "reject", "ignore")))
+    assert values("a.jsonl", answers, CLASSES) == [("a", "x"), ("a", None), ("a", None)]
+    two = json.dumps([studio("a", {"choices": ["x"]}, {"rating": 4})])
+    assert values("a.json", two, [SCORES[0], Field("label", Shape.NUMBER, "c1")]) == [("a", 4)]
+    with pytest.raises(InputError, match=r"the controls c0, c1\. Set `label`"):
+        values("a.json", two, CLASSES)
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"text": TEXT, "label": [[4, 99, "LOC"]]}, "from 4 to 99 covers no word"),
+        ({"text": TEXT, "label": [[4, 12]]}, "expected a span"),
+        ({"text": TEXT, "label": [MARKED | {"text": "Paris"}]}, "covers 'New York', and not 'Paris'"),
+        ({"tokens": ["a"], "label": [[0, 1, "LOC"]]}, "need raw text"),
+    ],
+)
+def test_a_bad_span_is_named(values, record, message):
+    with pytest.raises(InputError, match=f"line 1: .*{message}"):
+        values("a.jsonl", jsonl(record), TAGGING)
+
+
+def test_two_spans_in_one_word_do_not_count_as_overlapping():
+    assert tags_from_spans("at 7pm", [[3, 4, "hour"], [4, 6, "half"]])[1:] == (["O", "B-half"], [INSIDE_A_WORD])
+
+
+@given(st.text("aé1\u0301 .'\n北のก😀"))
+def test_words_cover_the_text(text):
+    words = split_words(text)
+    assert "".join(words) == "".join(text.split()) and [text[a:b] for a, b in words.offsets] == words
+
+
+BEFORE = "😀" * 12 + " é\n" * 8
+
+
+@pytest.mark.parametrize(
+    "start", [len(BEFORE.encode("utf-16-le")) // 2, len(BEFORE.encode()), len(BEFORE) + 8, len(BEFORE) - 2]
+)
+def test_offsets_in_other_units(values, start):
+    record = {
+        "question": "?",
+        "context": f"{BEFORE}Rome{' ' * 99}Rome",
+        "answers": [{"text": "Rome", "answer_start": start}],
+    }
+    assert values("a.jsonl", jsonl(record), QA)[0][2] == [("Rome", len(BEFORE))]
+
+
+def zipped(content, names=("data/", "__MACOSX/._a.csv", "data/a.csv")):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in names:
+            archive.writestr(name, content * (not name.endswith("/")))
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "compress"),
+    [("a.csv.bz2", bz2.compress), ("a.csv.xz", lzma.compress), ("a.zip", zipped), ("a[1].csv", gzip.compress)],
+)
+def test_compressed_files_are_read_and_cut_ones_refused(values, name, compress):
+    assert values(name, compress(CSV.encode()), CLASSES) == CLEAN
+    with pytest.raises(InputError, match="is not a whole"):
+        values(name, compress(CSV.encode())[:-12], CLASSES)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.zip", zipped(b"text,label", ["train.csv", "test.csv"]), "holds train.csv, test.csv.*Unpack it"),
+        ("a.tar.gz", gzip.compress(b"", mtime=0), "Unpack it"),
+        ("a.csv", "text,label\na,é".encode()[:-1], "line 2: .*cut short"),
+        ("a.csv", b"text,label\na,x" + bytes(99), "line 2: the file is damaged"),
+    ],
+    ids=["zip", "tar", "cut", "zeros"],
+)
+def test_archives_and_damaged_files_get_a_message(values, name, content, message):
+    with pytest.raises(InputError, match=message):
+        values(name, content, CLASSES)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_hub_set_is_known_by_its_rows_and_a_float_label_of_minus_one_is_empty(monkeypatch, streaming):
+    import datasets
+
+    scores = {"first": [2.5, -1.0], "new card": [2.5, -1.0], "new rows": [-0.5, -1.0]}
+
+    def load_dataset(*_, revision, **__):
+        return datasets.Dataset.from_dict({"text": ["a", "b"], "label": scores[revision]})
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    first, same, other = (
+        Source("x", ReadOptions(), dataset=hub.HubSet("a/b", None, "train", commit, streaming)) for commit in scores
+    )
+    assert first.fingerprint() == same.fingerprint() != other.fingerprint()
+    assert (
+        first.commit_fingerprint() == "1a20ff5c696a2f45dc92bf59911866b0d9d83d83311a17af0a55921d38efccc7"
+    )  # as release 1 gave
+    assert [[row.values[1] for row in read(each, SCORES)] for each in (first, other)] == [[2.5, None], [-0.5, -1]]

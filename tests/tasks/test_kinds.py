@@ -1,0 +1,137 @@
+"""What each kind makes of awkward rows."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lockstep.data.loading import Loading
+from lockstep.distributed.ranks import Ranks
+from lockstep.evaluation.scoreboard import Scoreboard
+from lockstep.mixing import Draw
+from lockstep.model.inference import infer
+from lockstep.predict.predictor import predict_inputs
+from lockstep.readers.rows import Row
+from lockstep.tasks.base import sorted_labels
+from lockstep.tasks.batch import Batch
+from lockstep.tasks.tag_paths import allowed_moves, best_path
+from tests.support import corpus
+
+
+@pytest.fixture(scope="module")
+def job(lockstep):
+    return lockstep.job()
+
+
+def encode(task, *values):
+    return task.encode([Row(values, "file", 1)])[0]
+
+
+def scores(job, name):
+    feeds = {name: job.splits["val"][name]}
+    board = Scoreboard(job.network.tasks, feeds, Ranks())
+    for batch, logits in infer(job.network.eval(), Loading(7).in_order(feeds), "32-true"):
+        board.update(batch, logits)
+    return board.compute()[name]
+
+
+@given(st.integers(0, 60), st.integers(0, 60))
+def test_pairs_are_cut_as_transformers_cuts_them(job, first, second):
+    task, texts = job.network.tasks["pair"], ("red " * first + "a", "blue " * second + "a")
+    expected = task.tokenizer.pretrained(*texts, truncation=True, max_length=48)
+    example = encode(task, *texts, "no")
+    assert (example.ids, example.types) == (expected["input_ids"], expected["token_type_ids"])
+    assert example.truncated == (first + second + 5 > 48)
+
+
+def test_forty_words_at_length_16_get_forty_tags(job):
+    task, words = job.network.tasks["places"], ["cats"] * 38 + ["new", "oslo"]
+    example = encode(task, words, ["O"] * 38 + ["B-LOC", "I-LOC"])
+    assert max(example.lengths) <= 16 and len(example.picks) == len(example.target) == 40
+    assert task.tokenizer.pretrained.decode([example.ids[example.picks[-1]]]) == "oslo"
+    assert len(predict_inputs(job.network, "places", [words])[0]["prediction"]) == 40
+
+
+def test_a_word_with_no_pieces_gets_a_tag_and_shifts_nothing(job):
+    task = job.network.tasks["places"]
+    example = encode(task, ["cats", "\u200b", "red"], ["O", "O", "B-COL"])
+    picked = task.tokenizer.pretrained.convert_ids_to_tokens([example.ids[pick] for pick in example.picks])
+    assert picked == ["cat", "[UNK]", "red"]
+
+
+def test_an_unseen_tag_warns_and_is_scored_as_missed(lockstep, tmp_path, caplog):
+    val = corpus.write_rows(tmp_path / "val.jsonl", [{"text": ["a", "dog"], "label": ["O", "B-PET"]}])
+    job = lockstep.job(lockstep.tasks("places"), f"tasks.places.val={val}")
+    assert "val.jsonl, line 1: the tag 'B-PET'" in caplog.text
+    found = scores(job, "places")
+    assert found["f1"] == 0 and found["accuracy"] <= 0.5 and found["loss"] > 0
+
+
+def test_no_entity_starts_in_the_middle_unless_training_did_so(lockstep, tmp_path):
+    chances = np.log([[0.4, 0.1, 0.5], [0.05, 0.9, 0.05]])
+    assert best_path(chances, None) == [2, 1]
+    assert best_path(chances, allowed_moves(["B-x", "I-x", "O"])) == [0, 1]
+    older = corpus.write_rows(tmp_path / "iob1.jsonl", [{"text": ["a", "oslo"], "label": ["O", "I-LOC"]}])
+    job = lockstep.job(lockstep.tasks("places"), f"tasks.places.train={older}", "tasks.places.val=null")
+    assert job.network.tasks["places"].moves is None
+
+
+def test_an_answer_is_found_in_whichever_window_holds_it(job):
+    task = job.network.tasks["where"]
+    for before in (0, 9, 40):
+        context = "cats " * before + "New  Oslo" + " dog" * 9
+        batch = Batch([encode(task, "where?", context, [("New  Oslo", 5 * before)])])
+        logits = torch.zeros(len(batch.picks), 2, dtype=torch.float64)
+        for window, (start, end) in zip(task._by_window(logits, batch), batch.target.reshape(-1, 2), strict=True):
+            window[int(start), 0] = window[int(end), 1] = 30
+        assert task.decode(logits, batch)[0]["prediction"] == "New  Oslo"
+        assert task.loss(logits, batch) < 1e-9 and batch.weight == len(batch.lengths)
+
+
+def test_masks_differ_by_row_and_pass_and_never_in_validation(lockstep, tmp_path):
+    (tmp_path / "same.txt").write_text((" ".join(corpus.WORDS * 2) + "\n") * 8)
+    files = [f"tasks.cloze.{split}={tmp_path / 'same.txt'}" for split in ("train", "val")]
+
+    def masks(split, seed, draw):
+        feed = lockstep.job(lockstep.tasks("cloze"), *files, f"seed={seed}").splits[split]["cloze"]
+        return [tuple(example.picks) for example in feed.load(draw).collate(range(8)).examples]
+
+    passes = [mask for index in (0, 1) for mask in masks("train", 0, Draw("cloze", 8, 0, 8, index, seed=0))]
+    assert len(set(passes)) == 16 and {len(mask) for mask in passes} == {5}
+    assert masks("val", 0, Draw("cloze", 8, 0, 8)) == masks("val", 1, Draw("cloze", 8, 0, 8))
+
+
+def test_a_batch_with_nothing_to_mask_is_no_nan(lockstep, tmp_path):
+    (tmp_path / "unknown.txt").write_text("zzz\nqqq\n")
+    files = [f"tasks.cloze.{split}={tmp_path / 'unknown.txt'}" for split in ("train", "val")]
+    run = lockstep.train(lockstep.tasks("cloze"), *files, "trainer.max_steps=2", "trainer.devices=2")
+    assert run.metrics["val"]["cloze"] == {"examples": 2, "loss": None, "perplexity": None}
+    assert all(weight.isfinite().all() for weight in run.weights.values())
+
+
+def test_masked_lm_computes_logits_at_masks_only_and_stays_tied(job):
+    batch = job.splits["val"]["cloze"].load(Draw("cloze", 23, 0, 7)).collate(range(7))
+    assert len(job.network("cloze", batch)) == batch.weight < len(batch.ids) / 4
+    decoder = job.network.head("cloze").model.get_output_embeddings()
+    assert decoder.weight is job.network.encoder.model.get_input_embeddings().weight
+    assert len(predict_inputs(job.network, "cloze", ["the [MASK] is [MASK]"])[0]["prediction"]) == 2
+
+
+def test_class_weights_weigh_the_loss_and_its_count(job):
+    task = job.network.tasks["colour"]
+    batch = Batch([encode(task, "a", label) for label in ("red", "blue")])
+    assert batch.weight == 4 and float(task.loss(torch.zeros(2, 3), batch)) == pytest.approx(4 * np.log(3))
+    places = job.network.tasks["places"]
+    assert np.ptp(places.weights * places.label_counts()) < 1e-9
+
+
+def test_labels_are_sorted_and_may_be_given_by_number(lockstep, tmp_path):
+    assert sorted_labels(["10", "2", "-1"]) == ["-1", "2", "10"]
+    file = tmp_path / "numbers.jsonl"
+    file.write_text("".join(json.dumps({"text": "a", "label": label}) + "\n" for label in ([0, 2], [])))
+    options = (f"tasks.colours.train={file}", "tasks.colours.val=null", "tasks.colours.labels=[x,y,z]")
+    feed = lockstep.job(lockstep.tasks("colours"), *options).splits["train"]["colours"]
+    assert [feed.task.truth(feed.file[row]) for row in (0, 1)] == [["x", "z"], []]
