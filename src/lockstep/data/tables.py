@@ -13,7 +13,7 @@ from lockstep.data.cache import TABLES
 from lockstep.data.prepare import SPLITS
 from lockstep.errors import InputError
 from lockstep.files import replacing
-from lockstep.readers.hub import class_names
+from lockstep.readers import records
 
 SOURCES = (*SPLITS, "unlabelled")
 
@@ -71,20 +71,6 @@ def _lines(table: Any, key: str) -> Iterator[str]:
         if not isinstance(record, Mapping):
             raise InputError(f"{key}: row {number} is {record!r:.60}, and every row must be a dict.")
         yield json.dumps({str(column): cell for column, cell in record.items()}, default=_plain) + "\n"
-
-
-def records(table: Any, key: str) -> Iterator[Any]:
-    """The rows of a DataFrame, a `datasets.Dataset` or a list, as dicts."""
-    if hasattr(table, "notna"):  # pandas marks an empty cell in several ways
-        if table.columns.has_duplicates:
-            raise InputError(f"{key}: two columns are named {table.columns[table.columns.duplicated()][0]!r}.")
-        return iter(table.astype(object).where(table.notna(), None).to_dict("records"))
-    if hasattr(table, "features") and hasattr(table, "__len__"):
-        rows = table.with_format(None)
-        return ({column: class_names(cell, table.features[column]) for column, cell in row.items()} for row in rows)
-    if isinstance(table, list | tuple):
-        return iter(table)
-    raise InputError(f"{key} is a {type(table).__name__}. Give a path, a DataFrame, a Dataset or a list of dicts.")
 
 
 def _plain(cell: Any) -> Any:

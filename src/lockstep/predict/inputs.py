@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from lockstep.data.tables import records
 from lockstep.errors import InputError, suggest
 from lockstep.predict.answering import Query
+from lockstep.readers import records
 from lockstep.readers.cells import as_text
 from lockstep.readers.columns import is_lone_input, matching, position
 from lockstep.readers.lists import as_candidates

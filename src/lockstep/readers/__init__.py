@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lockstep.errors import InputError
 from lockstep.readers.formats import read_file
-from lockstep.readers.hub import read_hub
+from lockstep.readers.hub import class_names, read_hub
 from lockstep.readers.plain import read_document
 from lockstep.readers.rows import Field, Row
 from lockstep.readers.shaping import shaped
@@ -34,3 +34,17 @@ def _rows(source: "Source", fields: Sequence[Field]) -> Iterator[Row]:
     for path, label in zip(source.files, source.classes, strict=True):
         reader = partial(read_file, path) if label is None else partial(read_document, path, label)
         yield from shaped(partial(reader, options=options), fields, str(path), options.group)
+
+
+def records(table: Any, key: str) -> Iterator[Any]:
+    """The rows of a DataFrame, a `datasets.Dataset` or a list, as dicts."""
+    if hasattr(table, "notna"):  # pandas marks an empty cell in several ways
+        if table.columns.has_duplicates:
+            raise InputError(f"{key}: two columns are named {table.columns[table.columns.duplicated()][0]!r}.")
+        return iter(table.astype(object).where(table.notna(), None).to_dict("records"))
+    if hasattr(table, "features") and hasattr(table, "__len__"):
+        rows = table.with_format(None)
+        return ({column: class_names(cell, table.features[column]) for column, cell in row.items()} for row in rows)
+    if isinstance(table, list | tuple):
+        return iter(table)
+    raise InputError(f"{key} is a {type(table).__name__}. Give a path, a DataFrame, a Dataset or a list of dicts.")
