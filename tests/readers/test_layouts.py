@@ -16,7 +16,8 @@ from lockstep.errors import InputError
 from lockstep.readers import hub, read
 from lockstep.readers.rows import Field, Shape
 from lockstep.readers.sources import ReadOptions, Source, locate
-from lockstep.readers.words import INSIDE_A_WORD, split_words, tags_from_spans
+from lockstep.readers.spans import INSIDE_A_WORD, tags_from_spans
+from lockstep.readers.words import split_words
 from tests.readers.test_formats import CLASSES, CLEAN, CSV, MULTI, QA, SCORES, TAGGING, jsonl, parquet, xlsx
 
 

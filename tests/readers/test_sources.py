@@ -102,6 +102,18 @@ def test_the_fingerprint_follows_contents_classes_and_options_only(tmp_path):
     assert len(seen | {locate(name, tmp_path).fingerprint() for name in "de"}) == 4
 
 
+@pytest.mark.parametrize(
+    ("options", "recorded"),
+    [
+        ({"quoting": 3}, "9ed4f7364cd61d4c6ab940a8ba8373026ac8b55a9daf0109dd1c9b5b1ad98089"),
+        ({"group": "id"}, "e6ddd5e4c18626dda48f833f736b50ab3a7c4093ecfe2296c59268746cfc48bd"),
+    ],
+)
+def test_the_fingerprint_is_the_one_that_runs_of_release_2_hold(tmp_path, options, recorded):
+    (tmp_path / "a.csv").write_bytes(b"text\na\n")
+    assert locate("a.csv", tmp_path, ReadOptions(**options)).fingerprint() == recorded
+
+
 def test_a_sampled_fingerprint_sees_the_size_and_both_ends(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "SAMPLE_BYTES", 2)
 

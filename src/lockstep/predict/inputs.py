@@ -6,9 +6,8 @@ from typing import Any
 from lockstep.errors import InputError, suggest
 from lockstep.predict.answering import Query
 from lockstep.readers import records
-from lockstep.readers.cells import as_text
+from lockstep.readers.cells import as_candidates, as_text
 from lockstep.readers.columns import is_lone_input, matching, position
-from lockstep.readers.lists import as_candidates
 from lockstep.readers.rows import Field, Row, Shape, Words
 from lockstep.readers.words import as_words, split_at_spaces
 from lockstep.tasks.base import Task

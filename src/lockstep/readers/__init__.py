@@ -1,8 +1,12 @@
-"""Rows out of any source. Each format's module finds the cells, and `shaping` gives them their shape."""
+"""Rows out of any source.
+
+`sources` finds a task's files, and `formats` picks a reader for each. A reader yields the cells that the task's fields
+ask for, as the file holds them. `shaping` turns those cells into the values of a `Row`.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lockstep.errors import InputError
 from lockstep.readers.formats import read_file
@@ -10,12 +14,10 @@ from lockstep.readers.hub import class_names, read_hub
 from lockstep.readers.plain import read_document
 from lockstep.readers.rows import Field, Row
 from lockstep.readers.shaping import shaped
-
-if TYPE_CHECKING:
-    from lockstep.readers.sources import Source
+from lockstep.readers.sources import Source
 
 
-def read(source: "Source", fields: Sequence[Field]) -> Iterator[Row]:
+def read(source: Source, fields: Sequence[Field]) -> Iterator[Row]:
     """Every row of `source`, lazily and always in the same order."""
     rows = _rows(source, fields)
     if (first := next(rows, None)) is None:
@@ -24,7 +26,7 @@ def read(source: "Source", fields: Sequence[Field]) -> Iterator[Row]:
     yield from rows
 
 
-def _rows(source: "Source", fields: Sequence[Field]) -> Iterator[Row]:
+def _rows(source: Source, fields: Sequence[Field]) -> Iterator[Row]:
     options = source.options
     if source.dataset:
         version = source.fingerprint() if source.files and not source.dataset.streaming else ""

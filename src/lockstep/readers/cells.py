@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from lockstep.readers.limits import MAX_ROW_CHARS
-from lockstep.readers.lines import TOO_LONG
+from lockstep.readers.limits import MAX_ROW_CHARS, TOO_LONG
 
 UNLABELLED = object()  # stands in for the label of a row that an annotator skipped or rejected
 
@@ -41,7 +40,9 @@ def as_text(cell: Any) -> str:
 def as_label(cell: Any) -> str | None:
     label = as_text(cell).strip()
     # pandas writes the labels 0 and 1 as 0.0 and 1.0 once any label in the column is empty.
-    return label[:-2] if label.endswith(".0") and label[:-2].lstrip("-").isdecimal() else label or None
+    if label.endswith(".0") and label[:-2].lstrip("-").isdecimal():
+        return label[:-2]
+    return label or None
 
 
 def as_number(cell: Any) -> float | None:
@@ -87,3 +88,37 @@ def parsed(cell: Any) -> Any:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(cell.strip())
     raise ValueError(f"{show(cell)} looks like a mapping or a nested list, but is neither JSON nor Python.")
+
+
+def as_texts(cell: Any) -> list[str] | None:
+    """The texts in a cell that are not blank, or None."""
+    return [text for text in _texts_in(cell) if text.strip()] or None
+
+
+def as_candidates(cells: Sequence[Any]) -> list[str]:
+    """The texts in the cells of a query's rows."""
+    texts = [text for cell in cells for text in _texts_in(cell)]
+    if not texts:
+        raise ValueError("the query has no candidates.")
+    return texts
+
+
+def _texts_in(cell: Any) -> list[str]:
+    items = as_list(cell)
+    # A text such as "[1]" is printed like a list, but not like a list of texts.
+    if items is not None and (items is cell or all(isinstance(item, str) for item in items)):
+        return [as_text(item) for item in items]
+    return [as_text(cell)]
+
+
+def as_relevance(cells: Sequence[Any]) -> list[float] | None:
+    """The numbers in the cells of a query's rows, with 0 for those below it. None if no candidate is relevant."""
+    items: list[Any] = []
+    for cell in cells:
+        listed = as_list(cell)
+        items += [cell] if listed is None else listed
+    numbers = [as_number({"true": 1, "false": 0}.get(str(item).strip().lower(), item)) for item in items]
+    given = [max(number, 0.0) for number in numbers if number is not None]
+    if given and len(given) < len(numbers):
+        raise ValueError("some of this query's candidates have a relevance, and some have none.")
+    return given if any(given) else None

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import InputError, suggest
+from lockstep.readers.limits import HEAD_ROWS
 from lockstep.readers.lines import fault
 from lockstep.readers.rows import Field, Shape
 
 Cells = tuple[int, Sequence[Any]]  # a line number, and what the file holds there
 INPUTS = (Shape.TEXT, Shape.WORDS, Shape.CANDIDATES)
-HEAD_ROWS = 50  # how far to look for a header or a delimiter
 
+_ID_ENDINGS = (" id", "id", " #", "#", " idx", " no", " num", "")
+_SENTENCE_IDS = [noun + ending for noun in ("sentence", "sent") for ending in _ID_ENDINGS]
 # The columns that a field takes if the task names none, in order of preference. "" stands for the field's own key.
 # A tagging file often has both `text` and `tokens`, and its tags go with the tokens.
 _USUAL_NAMES = {
@@ -23,20 +25,17 @@ _USUAL_NAMES = {
     Shape.LABELS: ("", "labels", "tags", "cats", "accept"),
     Shape.RELEVANCE: ("", "labels", "relevance"),
     Shape.ANSWERS: ("", "answers", "answer"),
-    Shape.GROUP: (
-        *(
-            f"{unit}{end}"
-            for unit in ("sentence", "sent")
-            for end in (" id", "id", " #", "#", " idx", " no", " num", "")
-        ),
-        *("sentence number", "sentence index", "sid", "", "doc id", "document id", "id"),
-    ),
+    Shape.GROUP: (*_SENTENCE_IDS, "sentence number", "sentence index", "sid", "", "doc id", "document id", "id"),
 }
 
 
 def is_lone_input(fields: Sequence[Field]) -> bool:
     """With one input and no label, data that has only one column leaves no doubt."""
     return len(fields) == 1 and fields[0].shape in INPUTS
+
+
+def is_blank(cells: Iterable[Any]) -> bool:
+    return all(cell is None or cell == "" for cell in cells)
 
 
 def matching(field: Field, names: Sequence[Any]) -> list[int]:
@@ -72,39 +71,51 @@ def no_column(field: Field, names: Iterable[Any], where: str) -> InputError:
 
 
 def names_found(fields: Sequence[Field], cells: Sequence[Any]) -> int:
-    return sum(bool(matching(field, cells)) for field in fields if not isinstance(field.column, int))
+    return sum(1 for field in fields if not field.is_numbered and matching(field, cells))
 
 
-def pick(rows: Iterator[Cells], fields: Sequence[Field], header: bool | None, path: Path | str) -> Iterator[Cells]:
+def pick(rows: Iterator[Cells], fields: Sequence[Field], header: bool | None, path: Path) -> Iterator[Cells]:
     """The fields' cells from each row of a table. `rows` has no empty ones."""
     head = list(islice(rows, HEAD_ROWS))
     if not head:
         return
-    numbered = all(isinstance(field.column, int) for field in fields)
     if header is None:
-        header = not numbered or (is_lone_input(fields) and list(head[0][1]) == [fields[0].key])
-        if not header and len(fields) > 1 and _looks_like_header(head[0][1], fields):
-            raise fault(path, head[0][0], "this looks like a header. Set `header` to true, or to false.")
-    start = _header_row(head, fields) if header else 0
-    first_line, names = head[start]
-    width = len(names)
-    if width == 1 and is_lone_input(fields) and (numbered or not header):
-        positions = [0]
-    elif not header and not numbered:
-        raise InputError(f"{path}: with `header: false`, give each column by its number from 0.")
+        header = _has_header(head[0], fields, path)
+    if header:
+        (first_line, names), *head = head[_header_row(head, fields) :]
     else:
-        positions = [position(field, names, f"{path}, line {first_line}") for field in fields]
-    repeated = names if header and width > 1 else None  # as in files joined with `cat`
-    for line, cells in chain(head[start + header :], rows):
+        first_line, names = head[0]
+    positions = _positions(fields, names, header, path, first_line)
+    width = len(names)
+    for line, cells in chain(head, rows):
         if len(cells) != width:
-            raise fault(
-                path,
-                line,
-                f"expected {width} column{'s' * (width > 1)} as on line {first_line}, found {len(cells)}. "
-                "Mend the row, or check `delimiter` and `quoting`.",
-            )
-        if cells != repeated:
+            expected = "1 column" if width == 1 else f"{width} columns"
+            remedy = "Mend the row, or check `delimiter` and `quoting`."
+            raise fault(path, line, f"expected {expected} as on line {first_line}, found {len(cells)}. {remedy}")
+        repeats_header = header and width > 1 and cells == names  # as in files joined with `cat`
+        if not repeats_header:
             yield line, [cells[i] for i in positions]
+
+
+def _has_header(first_row: Cells, fields: Sequence[Field], path: Path) -> bool:
+    """Columns that are chosen by name need a header, and those chosen by number usually have none."""
+    line, cells = first_row
+    if not all(field.is_numbered for field in fields):
+        return True
+    if len(fields) == 1:
+        return is_lone_input(fields) and list(cells) == [fields[0].key]
+    if all(field.column in matching(Field(field.key, field.shape), cells) for field in fields):
+        raise fault(path, line, "this looks like a header. Set `header` to true, or to false.")
+    return False
+
+
+def _positions(fields: Sequence[Field], names: Sequence[Any], header: bool, path: Path, line: int) -> list[int]:
+    numbered = all(field.is_numbered for field in fields)
+    if len(names) == 1 and is_lone_input(fields) and (numbered or not header):
+        return [0]
+    if not header and not numbered:
+        raise InputError(f"{path}: with `header: false`, give each column by its number from 0.")
+    return [position(field, names, f"{path}, line {line}") for field in fields]
 
 
 def _header_row(head: list[Cells], fields: Sequence[Field]) -> int:
@@ -112,11 +123,10 @@ def _header_row(head: list[Cells], fields: Sequence[Field]) -> int:
     found = [names_found(fields, cells) for _, cells in head]
     if max(found):
         return found.index(max(found))
-    return next((i for i, (_, cells) in enumerate(head) if sum(c not in (None, "") for c in cells) > 1), 0)
-
-
-def _looks_like_header(cells: Sequence[Any], fields: Sequence[Field]) -> bool:
-    return all(field.column in matching(Field(field.key, field.shape), cells) for field in fields)
+    for index, (_, cells) in enumerate(head):
+        if sum(cell not in (None, "") for cell in cells) > 1:
+            return index
+    return 0
 
 
 def _loosely(name: Any) -> str:

@@ -9,9 +9,9 @@ from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 
-from lockstep.readers.columns import HEAD_ROWS, Cells, names_found, pick
-from lockstep.readers.limits import MAX_ROW_CHARS
-from lockstep.readers.lines import TOO_LONG, fault, read_lines
+from lockstep.readers.columns import Cells, names_found, pick
+from lockstep.readers.limits import HEAD_ROWS, MAX_ROW_CHARS, TOO_LONG
+from lockstep.readers.lines import fault, read_lines
 from lockstep.readers.options import ReadOptions, format_by_name
 from lockstep.readers.rows import Field, Shape
 
@@ -57,6 +57,7 @@ def _detect(head: list[str], fields: Sequence[Field], named_tsv: bool) -> str:
     tabs_only = named_tsv and (len(fields) == 1 or any("\t" in line for line in head))
 
     def evidence(delimiter: str) -> tuple[int, float, bool]:
+        """The names found, the share of rows with the commonest width, and whether it is the one to fall back on."""
         rows = split_head(head, delimiter) or [[]]
         found, header = max(((names_found(fields, row), row) for row in rows), key=lambda pair: pair[0])
         width, count = Counter(map(len, rows)).most_common(1)[0]
@@ -78,7 +79,7 @@ def _is_strict_tsv(path: Path, encoding: str | None, size: int, modified: int) -
         if line != "\n":
             tabs.add(line.count("\t"))
         if '"' in line:
-            if not (match := _STRICT_TSV_LINE.fullmatch('"' * inside + line)):
+            if not (match := _STRICT_TSV_LINE.fullmatch(f'"{line}' if inside else line)):
                 return False
             inside = match["open"] is not None
             spans_lines |= inside
@@ -89,8 +90,9 @@ def _is_strict_tsv(path: Path, encoding: str | None, size: int, modified: int) -
 def _is_spaced(head: list[str], delimiter: str) -> bool:
     """Whether the file was typed as `a, b, c`, where the space belongs to the delimiter."""
     lines = [line for line in head if line.strip()]
-    spaced = delimiter in ",;|" and all(f"{delimiter} " in line for line in lines)
-    return spaced and all(line.count(delimiter) == line.count(f"{delimiter} ") for line in lines[:1])
+    spaced = f"{delimiter} "
+    in_every_line = delimiter in ",;|" and all(spaced in line for line in lines)
+    return in_every_line and all(first.count(delimiter) == first.count(spaced) for first in lines[:1])
 
 
 def _quoted(lines: Iterable[str], delimiter: str, spaced: bool, path: Path) -> Iterator[Cells]:

@@ -4,14 +4,14 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from lockstep.readers.columns import HEAD_ROWS, Cells, is_lone_input, names_found
-from lockstep.readers.conll import COMMENT, read_conll, read_conllu
+from lockstep.readers.binary_tables import read_excel, read_parquet
+from lockstep.readers.columns import Cells, is_lone_input, names_found
+from lockstep.readers.conll import is_word_per_line, read_conll, read_conllu
 from lockstep.readers.delimited import DELIMITERS, read_delimited, split_head
-from lockstep.readers.excel import read_excel
 from lockstep.readers.json_records import is_json, read_json, read_jsonl
+from lockstep.readers.limits import HEAD_ROWS, SAMPLE_ROWS
 from lockstep.readers.lines import read_start
 from lockstep.readers.options import ReadOptions, format_by_name
-from lockstep.readers.parquet import read_parquet
 from lockstep.readers.plain import FASTTEXT_LABEL, read_fasttext, read_text
 from lockstep.readers.rows import Field, Shape
 
@@ -27,6 +27,8 @@ READERS: dict[str, Callable[[Path, Sequence[Field], ReadOptions], Iterator[Cells
     "text": read_text,
     "fasttext": read_fasttext,
 }
+_FIRST_JSON_KEY = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
+_FIRST_CONLLU_WORD = re.compile(r"1(\t[^\t]+){9}$")
 
 
 def read_file(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
@@ -34,51 +36,76 @@ def read_file(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iter
 
 
 def _format(path: Path, fields: Sequence[Field], options: ReadOptions) -> str:
-    name = format_by_name(path)
-    if name and name not in ("tsv", "conll", "jsonl"):
-        return name
+    by_name = format_by_name(path)
+    # Three names often mislead: a JSON array is saved as `.jsonl`, CoNLL as `.tsv`, and CoNLL-U as `.conll`.
+    if by_name and by_name not in ("jsonl", "tsv", "conll"):
+        return by_name
     start = read_start(path, options.encoding, 2**17)
-    if name == "jsonl":
-        return "json" if re.match(r"\s*\[\s*\{", start) else name
-    lines = start.split("\n")
-    head = lines[: min(len(lines) - 1, 4 * HEAD_ROWS) or 1]  # the last one may be cut short
-    # CoNLL is often saved as `.tsv`, and CoNLL-U as `.conll`.
-    if name == "tsv" and _is_conll(head, fields):
-        name = None
-    guess = _guess(head, fields, options)
-    return guess if name is None or guess == "conllu" else name
-
-
-def _guess(head: list[str], fields: Sequence[Field], options: ReadOptions) -> str:
+    if by_name == "jsonl":
+        return "json" if re.match(r"\s*\[\s*\{", start) else "jsonl"
+    *whole_lines, last_line = start.split("\n")  # the last one may be cut short
+    head = whole_lines[:SAMPLE_ROWS] or [last_line]
     filled = [line for line in head if line.strip()]
-    if not filled:
-        return "text" if is_lone_input(fields) else "csv"
-    if re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', "".join(filled[:3])) or (
-        filled[0].startswith('["') and is_json(filled[0])
-    ):
+    if filled:
+        guess = _by_content(head, fields) or _by_task(filled, fields, options.delimiter)
+    else:
+        guess = "text" if is_lone_input(fields) else "csv"
+    if by_name is None or guess == "conllu" or (by_name == "tsv" and _is_conll(head, fields)):
+        return guess
+    return by_name
+
+
+def _by_content(head: list[str], fields: Sequence[Field]) -> str | None:
+    """The format whose own marks the first lines show, if there is one."""
+    filled = [line for line in head if line.strip()]
+    if _starts_as_json(filled):
         return "json"
-    if FASTTEXT_LABEL.search(filled[0]) and not any(isinstance(field.column, int) for field in fields):
+    if FASTTEXT_LABEL.search(filled[0]) and not any(field.is_numbered for field in fields):
         return "fasttext"
-    if any(re.match(r"1(\t[^\t]+){9}$", line) for line in filled) and fields[0].shape is Shape.WORDS:
+    if fields[0].shape is Shape.WORDS and any(map(_FIRST_CONLLU_WORD.match, filled)):
         return "conllu"
-    tables = [split_head(filled[:HEAD_ROWS], delimiter) for delimiter in DELIMITERS]
     if _is_conll(head, fields):
         return "conll"
-    for rows in tables:
-        # In prose a column's name can stand between commas, so a lone input needs a clean table.
-        headers = rows if not is_lone_input(fields) else rows[:1] * (len(set(map(len, rows))) == 1)
-        if any(len(row) > 1 and names_found(fields, row) == len(fields) for row in headers):
-            return "csv"
-    if fields[-1].shape is Shape.GROUP and isinstance(fields[-1].column, int):
+    if any(_has_header(split_head(filled[:HEAD_ROWS], delimiter), fields) for delimiter in DELIMITERS):
+        return "csv"
+    return None
+
+
+def _by_task(filled: list[str], fields: Sequence[Field], delimiter: str | None) -> str:
+    """For lines with no such marks: the format that could hold the task's fields."""
+    if fields[-1].shape is Shape.GROUP and fields[-1].is_numbered:
         return "csv"
     if any(field.shape is Shape.TAGS for field in fields):
-        sentences = all("\t" in line and " " in line.partition("\t")[0] for line in filled[:3])
-        return "csv" if sentences else "conll"
-    if options.delimiter and any(options.delimiter in line for line in filled):
+        return "csv" if all(map(_starts_with_a_sentence, filled[:3])) else "conll"
+    if delimiter and any(delimiter in line for line in filled):
         return "csv"
     if is_lone_input(fields):
-        return "tsv" if isinstance(fields[0].column, int) and all("\t" in line for line in filled) else "text"
-    return "csv" if any(len(row) > 1 for rows in tables for row in rows) else "text"
+        return "tsv" if fields[0].is_numbered and all("\t" in line for line in filled) else "text"
+    return "csv" if _has_columns(filled) else "text"
+
+
+def _starts_as_json(lines: list[str]) -> bool:
+    if _FIRST_JSON_KEY.match("".join(lines[:3])):
+        return True
+    return lines[0].startswith('["') and is_json(lines[0])
+
+
+def _starts_with_a_sentence(line: str) -> bool:
+    first_cell, tab, _ = line.partition("\t")
+    return bool(tab) and " " in first_cell
+
+
+def _has_columns(lines: list[str]) -> bool:
+    return any(len(row) > 1 for delimiter in DELIMITERS for row in split_head(lines[:HEAD_ROWS], delimiter))
+
+
+def _has_header(rows: list[list[str]], fields: Sequence[Field]) -> bool:
+    if is_lone_input(fields):
+        # In prose a column's name can stand between commas, so it must be in the first row of a regular table.
+        if len({len(row) for row in rows}) != 1:
+            return False
+        rows = rows[:1]
+    return any(len(row) > 1 and names_found(fields, row) == len(fields) for row in rows)
 
 
 def _is_conll(head: list[str], fields: Sequence[Field]) -> bool:
@@ -86,22 +113,4 @@ def _is_conll(head: list[str], fields: Sequence[Field]) -> bool:
     if fields[0].shape is not Shape.WORDS or fields[-1].shape is Shape.GROUP:
         return False
     has_ids = "\t" in head[0] and names_found([Field("group", Shape.GROUP)], head[0].split("\t")) and all(head)
-    return not has_ids and _is_word_per_line(head)
-
-
-def _is_word_per_line(head: list[str]) -> bool:
-    """Whether the lines are words, perhaps with tags, and not sentences."""
-    lines = [line.strip(" \t") for line in head if not COMMENT.match(line) and not line.startswith("-DOCSTART-")]
-    # A tag may hold a space, and a line that starts with `#` may be a comment.
-    filled = [line for line in lines if line and not line.startswith("#")] or list(filter(None, lines))
-    rows = [re.split("[ \t]+", re.sub(r"^(\S+\t(?:.*\t)?[BIESLU]-\S+) [^\t]+$", r"\1", line)) for line in filled]
-    if len({len(row) for row in rows}) != 1:
-        return False
-    has_breaks = "\n\n" in "\n".join(lines).strip()
-    if len(rows[0]) == 1:
-        return has_breaks
-    tags = [row[-1] for row in rows]
-    if all(re.fullmatch(r"O|[BIESLU]-\S+", tag) for tag in tags[1:] or tags):
-        return True
-    capitals = "".join(tags).isascii() and "".join(tags).isupper()
-    return has_breaks and (capitals or all(" " not in line for line in lines))
+    return not has_ids and is_word_per_line(head)

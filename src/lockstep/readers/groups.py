@@ -8,8 +8,8 @@ from typing import Any
 from lockstep.errors import InputError
 from lockstep.readers.cells import is_scalar
 from lockstep.readers.columns import Cells, is_lone_input
-from lockstep.readers.limits import MAX_ROW_CHARS, SAMPLE_ROWS
-from lockstep.readers.lines import TOO_LONG, fault
+from lockstep.readers.limits import MAX_ROW_CHARS, SAMPLE_ROWS, TOO_LONG
+from lockstep.readers.lines import fault
 from lockstep.readers.rows import Field, Shape
 
 CellReader = Callable[[Sequence[Field]], Iterator[Cells]]
@@ -61,31 +61,40 @@ def _by_id(rows: Iterable[Cells], file: str) -> Iterator[Keyed]:
     """Some tables give the id only beside a sentence's first word."""
     key = None
     for line, (*cells, given) in rows:
-        key = key if given is None or not str(given).strip() else given
+        if given is not None and str(given).strip():
+            key = given
         if key is None:
             raise fault(file, line, "the first row has no value for `group`.")
         yield key, line, cells
 
 
 def _joined(rows: Iterable[Keyed], fields: Sequence[Field], file: str, unit: str = "sentence") -> Iterator[Cells]:
+    measured = 1 if unit == "query" else 0  # the column of the candidates, or of the words
     for _, members in groupby(rows, key=lambda row: row[0]):
         lines, table, size = [], [], 0
         for _, line, cells in members:
             lines.append(line)
             table.append(cells)
-            if (size := size + len(str(cells[unit == "query"])) + 1) > MAX_ROW_CHARS:
+            size += len(str(cells[measured])) + 1
+            if size > MAX_ROW_CHARS:
                 raise fault(file, lines[0], f"the {unit} is {TOO_LONG}. Does `group` name the right column?")
-        example: list[Any] = []
-        for field, column in zip(fields, zip(*table, strict=True), strict=True):
-            given = [cell for cell in column if cell not in (None, "")] or [None]
-            if field.shape in (Shape.WORDS, Shape.TAGS):
-                example.append([cell.strip(" ") if isinstance(cell, str) else cell for cell in column])
-            elif field.shape in (Shape.CANDIDATES, Shape.RELEVANCE):
-                example.append(list(column))
-            elif all(cell == given[0] for cell in given):
-                example.append(given[0])
-            elif field.shape is Shape.CELL and unit == "query":  # such as each candidate's id
-                example.append(list(column))
-            else:
-                raise fault(file, lines[0], f"the rows of this {unit} differ in `{field.key}`.")
+        columns = zip(*table, strict=True)
+        try:
+            example = [_one_cell(column, field, unit) for column, field in zip(columns, fields, strict=True)]
+        except ValueError as error:
+            raise fault(file, lines[0], error) from None
         yield lines[0], example
+
+
+def _one_cell(column: Sequence[Any], field: Field, unit: str) -> Any:
+    """What one example's rows hold for `field`: a list of their cells, or the value that they share."""
+    if field.shape in (Shape.WORDS, Shape.TAGS):
+        return [cell.strip(" ") if isinstance(cell, str) else cell for cell in column]
+    if field.shape in (Shape.CANDIDATES, Shape.RELEVANCE):
+        return list(column)
+    given = [cell for cell in column if cell not in (None, "")] or [None]
+    if all(cell == given[0] for cell in given):
+        return given[0]
+    if field.shape is Shape.CELL and unit == "query":  # such as each candidate's id
+        return list(column)
+    raise ValueError(f"the rows of this {unit} differ in `{field.key}`.")

@@ -1,4 +1,7 @@
-"""Data sets on the Hugging Face hub, or in a local folder laid out like one."""
+"""Data sets on the Hugging Face hub, or in a local folder laid out like one.
+
+This is the only file that relies on undocumented names of `datasets`: a builder's `hash`, and the cache's place.
+"""
 
 import hashlib
 import json
@@ -8,12 +11,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from lockstep.errors import InputError, suggest
-from lockstep.readers.columns import Cells, position
+from lockstep.readers.columns import Cells, is_blank, position
 from lockstep.readers.rows import Field
 
 
@@ -34,9 +37,11 @@ class HubSet:
         digest = hashlib.sha256()
         for batch in islice(_batches(self, self.repository, ""), 1 if self.streaming else None):
             digest.update(json.dumps(batch, default=lambda value: type(value).__name__).encode())
-        with _quietly(self.repository):
-            for url in self.urls if self.streaming else ():
-                digest.update((HfFileSystem().info(url)["blob_id"] if url.startswith("hf://") else url).encode())
+        if self.streaming:
+            with _quietly(self.repository):
+                for url in self.urls:
+                    version = HfFileSystem().info(url)["blob_id"] if url.startswith("hf://") else url
+                    digest.update(version.encode())
         return digest.hexdigest()
 
 
@@ -50,28 +55,31 @@ def find(repository: str, name: str | None, split: str | None, revision: str | N
     split = split or splits[0]
     urls: list[str] = []
     for part in split.split("+"):
-        if splits and part.partition("[")[0].strip() not in splits:
+        unsliced = part.partition("[")[0].strip()  # train[:10%] is a part of train
+        if splits and unsliced not in splits:
             raise InputError(f"The data set {repository} has no split {part!r}. {suggest(part, splits)}")
-        urls += (builder.config.data_files or {}).get(part.partition("[")[0].strip(), ())
+        urls += (builder.config.data_files or {}).get(unsliced, ())
     commit = None if Path(repository).is_dir() else builder.hash
     return HubSet(repository, name, split, commit, streaming, tuple(urls))
 
 
 def read_hub(source: HubSet, fields: Sequence[Field], where: str, version: str) -> Iterator[Cells]:
     """The fields' cells. `where` names the set in messages, and `version` keys the cache of a local folder."""
-    numbers = count(1)
+    number = 0
     signed: set[str] = set()  # columns in which -1 is an ordinary number
     for batch in _batches(source, where, version):
         names, columns = list(batch), []
         for field in fields:
-            column = batch[name := names[position(field, names, where)]]
+            name = names[position(field, names, where)]
+            column = batch[name]
             if any(isinstance(cell, float) and cell < 0 and cell != -1 for cell in column):
                 signed.add(name)
             if field.key == "label" and name not in signed:  # as in the unlabelled test set of STS-B
                 column = [None if isinstance(cell, float) and cell == -1 else cell for cell in column]
             columns.append(column)
-        for row, number in zip(zip(*columns, strict=True), numbers, strict=False):
-            if any(cell is not None and cell != "" for cell in row):
+        for row in zip(*columns, strict=True):
+            number += 1
+            if not is_blank(row):
                 yield number, row
 
 

@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from lockstep.errors import InputError
 from lockstep.readers.annotation_tools import flattened
 from lockstep.readers.cells import UNLABELLED
-from lockstep.readers.columns import INPUTS, Cells, is_lone_input, matching, no_column, position
+from lockstep.readers.columns import INPUTS, Cells, is_blank, is_lone_input, matching, no_column, position
 from lockstep.readers.limits import MAX_JSON_CHARS, MAX_JSON_DEPTH, MAX_ROW_CHARS
 from lockstep.readers.lines import fault, read_lines, read_start
 from lockstep.readers.options import ReadOptions
@@ -50,18 +49,17 @@ def _parse(text: str, path: Path, line: int) -> Any:
         raise fault(path, line, _TOO_DEEP) from None
     except ValueError:
         raise fault(path, line, "a number has too many digits.") from None
-    if text.count("[") + text.count("{") > MAX_JSON_DEPTH:
-        level = [value]
-        for _ in range(MAX_JSON_DEPTH):
-            nested = (item.values() if isinstance(item, dict) else item for item in level if _nests(item))
-            level = [child for children in nested for child in children if _nests(child)]
-        if level:
-            raise fault(path, line, _TOO_DEEP)
+    could_be_deep = text.count("[") + text.count("{") > MAX_JSON_DEPTH
+    if could_be_deep and _nests_deeper(value, MAX_JSON_DEPTH):
+        raise fault(path, line, _TOO_DEEP)
     return value
 
 
-def _nests(value: Any) -> bool:
-    return isinstance(value, list | dict)
+def _nests_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, list | dict):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_nests_deeper(child, levels - 1) for child in children if isinstance(child, list | dict))
 
 
 def _records(document: Any, path: Path) -> Iterator[Any]:
@@ -74,70 +72,86 @@ def _records(document: Any, path: Path) -> Iterator[Any]:
             yield record
             continue
         try:
-            for paragraph in record["paragraphs"]:
-                for question in paragraph["qas"]:
-                    answers = [] if question.get("is_impossible") else question.get("answers")
-                    yield {
-                        "title": record.get("title"),
-                        **question,
-                        "context": paragraph["context"],
-                        "answers": answers,
-                    }
+            yield from _squad_questions(record)
         except (KeyError, TypeError, AttributeError):
             raise InputError(
                 f"{path}, article {number}: each SQuAD paragraph needs a `context` and a list `qas`."
             ) from None
 
 
+def _squad_questions(article: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for paragraph in article["paragraphs"]:
+        for question in paragraph["qas"]:
+            answers = [] if question.get("is_impossible") else question.get("answers")
+            yield {"title": article.get("title"), **question, "context": paragraph["context"], "answers": answers}
+
+
 def _pick(records: Iterable[tuple[int, Any]], fields: Sequence[Field], path: Path) -> Iterator[Cells]:
     """The fields' values. A record may leave out a label, but some record in the file must have it."""
-    unseen = set(fields)
-    all_keys: dict[str, None] = {}
-    line = 0
-
-    @lru_cache(maxsize=256)
-    def keys_for(names: tuple[str, ...]) -> list[str | None]:
-        where = f"{path}, line {line}"
-        if len(all_keys) < 256:
-            all_keys.update(dict.fromkeys(names))
-        keys: list[str | None] = []
-        for field in fields:
-            if matching(field, names):
-                unseen.discard(field)
-                # An object's keys have no order to count on, so a number is taken as a name.
-                name = None if field.column is None else str(field.column)
-                keys.append(names[position(Field(field.key, field.shape, name), names, where)])
-            elif is_lone_input(fields) and isinstance(field.column, int) and len(names) == 1:
-                unseen.discard(field)
-                keys.append(names[0])
-            elif field.shape in INPUTS:
-                raise no_column(field, names, where)
-            else:
-                keys.append(None)
-        return keys
-
+    objects = _ObjectCells(fields, path)
     label = next((field for field in fields if field.key == "label"), None)
-    numbered = all(isinstance(field.column, int) for field in fields)
+    numbered = all(field.is_numbered for field in fields)
     for line, found in records:
         try:
             record, labelled = (found, True) if numbered else flattened(found, label)
         except ValueError as error:
             raise fault(path, line, error) from None
-        if isinstance(record, dict):
-            if any(value is not None and value != "" for value in record.values()):
-                cells = [None if key is None else record[key] for key in keys_for(tuple(record))]
-                yield (
-                    line,
-                    [c if labelled or f is not label else UNLABELLED for f, c in zip(fields, cells, strict=True)],
-                )
-        elif record is None or record == "" or record == []:
+        if record in (None, "", []) or (isinstance(record, dict) and is_blank(record.values())):
             continue
-        elif isinstance(record, list) and numbered:
-            yield line, [record[position(field, record, f"{path}, line {line}")] for field in fields]
-        elif isinstance(record, str | list) and is_lone_input(fields):
-            yield line, [record]
+        if isinstance(record, dict):
+            yield line, objects.cells(record, line, unlabelled=None if labelled else label)
         else:
-            raise fault(path, line, f"expected an object with named values, not a {type(record).__name__}.")
-    for field in fields:
-        if all_keys and field in unseen:
-            raise no_column(field, all_keys, str(path))
+            yield line, _unnamed_cells(record, fields, f"{path}, line {line}")
+    objects.check_all_found()
+
+
+def _unnamed_cells(record: Any, fields: Sequence[Field], where: str) -> list[Any]:
+    if isinstance(record, list) and all(field.is_numbered for field in fields):
+        return [record[position(field, record, where)] for field in fields]
+    if isinstance(record, str | list) and is_lone_input(fields):
+        return [record]
+    raise InputError(f"{where}: expected an object with named values, not a {type(record).__name__}.")
+
+
+class _ObjectCells:
+    """Finds the fields in one file's JSON objects, whose keys may differ from one object to the next."""
+
+    MOST_REMEMBERED = 256  # so that memory stays constant if each object has keys of its own
+
+    def __init__(self, fields: Sequence[Field], path: Path) -> None:
+        self.fields, self.path = fields, path
+        self.found: set[Field] = set()
+        self.known_keys: dict[tuple[str, ...], list[str | None]] = {}  # for an object's keys, that of each field
+
+    def cells(self, record: dict[str, Any], line: int, unlabelled: Field | None) -> list[Any]:
+        names = tuple(record)
+        keys = self.known_keys.get(names)
+        if keys is None:
+            keys = [self._key(field, names, f"{self.path}, line {line}") for field in self.fields]
+            if len(self.known_keys) == self.MOST_REMEMBERED:
+                self.known_keys.popitem()
+            self.known_keys[names] = keys
+        cells = [None if key is None else record[key] for key in keys]
+        if unlabelled:
+            cells[self.fields.index(unlabelled)] = UNLABELLED
+        return cells
+
+    def _key(self, field: Field, names: tuple[str, ...], where: str) -> str | None:
+        if matching(field, names):
+            # An object's keys have no order to count on, so a number is taken as a name.
+            column = None if field.column is None else str(field.column)
+            key = names[position(Field(field.key, field.shape, column), names, where)]
+        elif is_lone_input(self.fields) and field.is_numbered and len(names) == 1:
+            key = names[0]
+        elif field.shape in INPUTS:
+            raise no_column(field, names, where)
+        else:
+            return None
+        self.found.add(field)
+        return key
+
+    def check_all_found(self) -> None:
+        names = dict.fromkeys(name for each in self.known_keys for name in each)
+        for field in self.fields:
+            if names and field not in self.found:
+                raise no_column(field, names, str(self.path))

@@ -8,8 +8,9 @@ from typing import Any
 from lockstep.readers.cells import as_label, as_list, is_scalar, parsed, show
 from lockstep.readers.rows import Field, Marks, Shape
 
-_BITS = {**dict.fromkeys(("1", "1.", "1.0", "true"), True), **dict.fromkeys(("0", "0.", "0.0", "false"), False)}
-_MARKS = _BITS | dict.fromkeys(("yes", "y", "x"), True) | dict.fromkeys(("no", "n", ""), False)
+_BITS = {"1": True, "1.": True, "1.0": True, "true": True, "0": False, "0.": False, "0.0": False, "false": False}
+_MARKS = _BITS | {"yes": True, "y": True, "x": True, "no": False, "n": False, "": False}
+_EMPTY: tuple[Any, ...] = (None, "", [], "[]")
 
 
 class LabelCells:
@@ -25,32 +26,40 @@ class LabelCells:
     def __init__(self, field: Field, head: Sequence[Any]) -> None:
         self.field = field
         self.separator = re.compile("|".join(map(re.escape, field.separators)))
-        self.width = self._vector_width([cell for cell in head if cell not in (None, "", [], "[]")])
+        self.width = self._vector_width([cell for cell in head if cell not in _EMPTY])
 
     def _vector_width(self, cells: list[Any]) -> int:
         """The length of the column's 0/1 vectors, or 0 if it holds none."""
         vectors = {_bits(cell) for cell in cells}
-        if len(widths := set(map(len, vectors))) != 1 or not (width := widths.pop()):
+        widths = {len(vector) for vector in vectors}
+        if len(widths) != 1 or widths == {0}:
             return 0
-        one_hot = all(sum(vector) == 1 for vector in vectors)
-        if any(isinstance(cell, str) and cell.strip().isdecimal() for cell in cells):  # codes, unless as in 011
-            return width * (self.field.shape is Shape.LABELS and not all(vector[0] for vector in vectors))
-        if self.field.shape is Shape.LABEL and not one_hot:
-            return 0
-        if width == 2 and one_hot:
-            return 2 * (len(self.field.names) == 2 if self.field.names else len(vectors) == 2)
-        return width
+        (width,) = widths
+        return width if self._are_vectors(cells, vectors, width) else 0
+
+    def _are_vectors(self, cells: list[Any], vectors: set[tuple[bool, ...]], width: int) -> bool:
+        if any(isinstance(cell, str) and cell.strip().isdecimal() for cell in cells):
+            # 100 and 101 may be the codes of labels, but a code does not start with 0, as 011 does.
+            return self.field.shape is Shape.LABELS and not all(vector[0] for vector in vectors)
+        if not all(sum(vector) == 1 for vector in vectors):
+            return self.field.shape is Shape.LABELS
+        if width == 2:  # [0, 1] may be the labels 0 and 1
+            return len(self.field.names or vectors) == 2
+        return True
 
     def several(self, cell: Any) -> list[str]:
         """A cell's labels."""
-        if isinstance(cell := parsed(cell), dict):
+        cell = parsed(cell)
+        if isinstance(cell, dict):
             return self.several(cell["choices"]) if isinstance(cell.get("choices"), list) else _marked(cell)
-        if self.width and cell not in (None, "", [], "[]"):
+        if self.width and cell not in _EMPTY:
             return self._vector(cell)
         if (items := as_list(cell)) is None:
             text = as_label(cell) or ""
-            items = self.separator.split(text[1:-1] if text[:1] + text[-1:] in ("[]", "{}") else text)
-        labels = list(filter(None, map(as_label, items)))
+            if text[:1] + text[-1:] in ("[]", "{}"):
+                text = text[1:-1]
+            items = self.separator.split(text)
+        labels = [label for label in map(as_label, items) if label]
         if _looks_like_a_vector(labels):
             raise ValueError(f"{show(cell)} looks like a vector. Then every row needs one of 0s and 1s, of one length.")
         return list(dict.fromkeys(labels))

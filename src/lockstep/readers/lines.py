@@ -10,10 +10,8 @@ from typing import IO
 from fsspec.compression import compr
 
 from lockstep.errors import InputError
-from lockstep.readers.limits import MAX_ROW_CHARS
+from lockstep.readers.limits import MAX_ROW_CHARS, TOO_LONG
 from lockstep.readers.options import COMPRESSIONS, format_by_name
-
-TOO_LONG = f"longer than the limit of {MAX_ROW_CHARS:,} characters"
 
 
 def fault(file: Path | str, line: int, problem: object) -> InputError:
@@ -51,7 +49,8 @@ def _opened(path: Path, encoding: str | None) -> Iterator[IO[str]]:
     compression = COMPRESSIONS.get(path.suffix.lower())
     try:
         with path.open("rb") as raw:
-            compression = "gzip" if raw.peek(2).startswith(b"\x1f\x8b") else compression
+            if raw.peek(2).startswith(b"\x1f\x8b"):
+                compression = "gzip"
             if compression not in compr or ".tar" in path.suffixes or path.suffix == ".tgz":
                 raise InputError(f"{path} cannot be read while it is packed this way. Unpack it.")
             member = {"filename": _only_member(path)} if compression == "zip" else {}

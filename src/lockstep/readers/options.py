@@ -6,16 +6,12 @@ from pathlib import Path
 
 from lockstep.errors import InputError, suggest
 
-_SUFFIXES = {name: name for name in ("csv", "tsv", "jsonl", "json", "parquet", "conll", "conllu")} | {
-    "tab": "tsv",
-    "ndjson": "jsonl",
-    "pq": "parquet",
-    **dict.fromkeys(("xlsx", "xlsm", "xls", "ods"), "excel"),
-    **dict.fromkeys(("iob", "iob2", "bio"), "conll"),
-}
-_FORMATS = (
-    _SUFFIXES | {name: name for name in ("excel", "text", "fasttext", "folder")} | {"squad": "json", "txt": "text"}
-)
+# The format for each ending of a file's name. The `format` key takes these too.
+_SUFFIXES = {name: name for name in ("csv", "tsv", "jsonl", "json", "parquet", "conll", "conllu")}
+_SUFFIXES |= {"tab": "tsv", "ndjson": "jsonl", "pq": "parquet", "iob": "conll", "iob2": "conll", "bio": "conll"}
+_SUFFIXES |= {"xlsx": "excel", "xlsm": "excel", "xls": "excel", "ods": "excel"}
+_FORMATS = _SUFFIXES | {name: name for name in ("excel", "text", "fasttext", "folder")}
+_FORMATS |= {"squad": "json", "txt": "text"}
 COMPRESSIONS = {
     ".gz": "gzip",
     ".bz2": "bz2",

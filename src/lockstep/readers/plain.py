@@ -31,10 +31,15 @@ def read_fasttext(path: Path, fields: Sequence[Field], options: ReadOptions) -> 
     if not is_lone_input(fields[:1]) or len(fields) > 2 or any(field.key != "label" for field in fields[1:]):
         raise InputError(f"{path} is in fastText's format, which gives only one text and its labels for each line.")
     for number, line in enumerate(read_lines(path, options.encoding), 1):
-        if line.strip():
-            labels = FASTTEXT_LABEL.findall(line)
-            label = labels[0] if len(labels) == 1 and fields[-1].shape is not Shape.LABELS else labels or None
-            yield number, [FASTTEXT_LABEL.sub("", line).strip(), label][: len(fields)]
+        if not line.strip():
+            continue
+        text, labels = FASTTEXT_LABEL.sub("", line).strip(), FASTTEXT_LABEL.findall(line)
+        if len(fields) == 1:
+            yield number, [text]
+        elif len(labels) == 1 and fields[1].shape is not Shape.LABELS:
+            yield number, [text, labels[0]]
+        else:
+            yield number, [text, labels or None]
 
 
 def read_document(path: Path, label: str, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
@@ -43,4 +48,4 @@ def read_document(path: Path, label: str, fields: Sequence[Field], options: Read
         raise InputError(f"{path}: a folder per class gives only one text and one label for each file.")
     text = read_start(path, options.encoding, MAX_ROW_CHARS + 1)
     if text.strip():
-        yield 1, [text, *[label] * (len(fields) - 1)]
+        yield 1, [text] + [label for _ in fields[1:]]

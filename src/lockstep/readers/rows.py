@@ -45,6 +45,10 @@ class Field:
     skip: tuple[str, ...] = ()
     separators: tuple[str, ...] = (",", ";", "|")
 
+    @property
+    def is_numbered(self) -> bool:
+        return isinstance(self.column, int)
+
 
 class Row(NamedTuple):
     """One example: a value per requested field, and where it was found."""

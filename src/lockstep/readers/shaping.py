@@ -6,16 +6,24 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
-from lockstep.readers.answers import as_answers, located
-from lockstep.readers.cells import UNLABELLED, as_label, as_number, as_text, is_scalar
+from lockstep.readers.cells import (
+    UNLABELLED,
+    as_candidates,
+    as_label,
+    as_number,
+    as_relevance,
+    as_text,
+    as_texts,
+    is_scalar,
+)
 from lockstep.readers.columns import Cells
 from lockstep.readers.groups import CellReader, grouped, queries
 from lockstep.readers.labels import LabelCells
 from lockstep.readers.limits import SAMPLE_ROWS
 from lockstep.readers.lines import fault
-from lockstep.readers.lists import as_candidates, as_relevance, as_texts
 from lockstep.readers.rows import Field, Row, Shape, Words
-from lockstep.readers.words import as_tags, as_words, span_items, tags_from_spans
+from lockstep.readers.spans import as_answers, located_answers, span_items, tags_from_spans
+from lockstep.readers.words import as_tags, as_words
 
 _CONVERTERS: dict[Shape, Callable[[Any], Any]] = {
     Shape.TEXT: as_text,
@@ -25,7 +33,7 @@ _CONVERTERS: dict[Shape, Callable[[Any], Any]] = {
     Shape.TEXTS: as_texts,
     Shape.CANDIDATES: as_candidates,
     Shape.RELEVANCE: as_relevance,
-    Shape.CELL: lambda cell: None if cell != cell else cell,
+    Shape.CELL: lambda cell: None if cell != cell else cell,  # only NaN differs from itself
 }
 
 
@@ -45,18 +53,18 @@ def shaped(read: CellReader, fields: Sequence[Field], file: str, group: str | in
     else:
         rows = _with_label_columns(read, fields)
     sampled = any(field.shape in (Shape.LABEL, Shape.LABELS, Shape.TAGS) for field in fields)
-    head = list(islice(rows, SAMPLE_ROWS * sampled))
+    head = list(islice(rows, SAMPLE_ROWS)) if sampled else []
     converters = [
         _converter(field, [cells[i] for _, cells in head if not _is_skipped(cells[i], field)])
         for i, field in enumerate(fields)
     ]
     for line, cells in chain(head, rows):
         values: list[Any] = []
-        try:
-            for field, convert, cell in zip(fields, converters, cells, strict=True):
+        for field, convert, cell in zip(fields, converters, cells, strict=True):
+            try:
                 values.append(None if _is_skipped(cell, field) else convert(cell))
-        except ValueError as error:
-            raise fault(file, line, f"in `{fields[len(values)].key}`, {error}") from None
+            except ValueError as error:
+                raise fault(file, line, f"in `{field.key}`, {error}") from None
         try:
             remarks = _match_to_texts(values, fields)
         except ValueError as error:
@@ -65,10 +73,12 @@ def shaped(read: CellReader, fields: Sequence[Field], file: str, group: str | in
 
 
 def _is_skipped(cell: Any, field: Field) -> bool:
+    if cell is UNLABELLED:
+        return True
     if field.skip and is_scalar(cell):
         with suppress(ValueError):
-            return cell is UNLABELLED or as_label(cell) in field.skip
-    return cell is UNLABELLED
+            return as_label(cell) in field.skip
+    return False
 
 
 def _with_label_columns(read: CellReader, fields: Sequence[Field]) -> Iterator[Cells]:
@@ -126,5 +136,5 @@ def _match_to_texts(values: list[Any], fields: Sequence[Field]) -> list[str]:
         elif field.shape is Shape.RELEVANCE and label and len(label) != len(text):
             raise ValueError(f"{len(text)} candidates, but {len(label)} labels. Each candidate needs its relevance.")
         elif field.shape is Shape.ANSWERS and label:
-            values[i], remarks = located(label, text)
+            values[i], remarks = located_answers(label, text)
     return remarks

@@ -13,8 +13,6 @@ from lockstep.errors import InputError, suggest
 from lockstep.readers import hub
 from lockstep.readers.options import ReadOptions, format_by_name
 
-__all__ = ["ReadOptions", "Source", "files_at", "locate"]
-
 SAMPLE_BYTES = 16 * 2**20
 _DETECT = ReadOptions()
 _NOT_DATA = ("readme", "license", "licence", "thumbs", "desktop")
@@ -35,18 +33,19 @@ class Source:
 
     def fingerprint(self, sampled: bool = False) -> str:
         """A hash of the contents and the options. `sampled` looks only at the ends of each file."""
-        dataset = self.dataset
-        return self._hash(sampled, dataset and dataset.commit and dataset.content)
+        return self._hash(sampled, self.dataset.content if self.dataset and self.dataset.commit else None)
 
     def commit_fingerprint(self) -> str | None:
         """For a data set on the hub, the fingerprint that release 1 recorded, which followed its commit."""
         return self._hash(False, self.dataset.commit) if self.dataset and self.dataset.commit else None
 
-    def _hash(self, sampled: bool, version: object) -> str:
+    def _hash(self, sampled: bool, version: str | None) -> str:
+        """Saved runs hold this hash, so what goes into it must stay as it is."""
         contents = [(format_by_name(path), _hash_file(path, sampled)) for path in self.files]
         options = astuple(self.options)
-        options = options[:-1] if self.options.group is None else options  # as before there was a `group`
-        dataset = self.dataset and (version, self.dataset.name, self.dataset.split)
+        if self.options.group is None:
+            options = options[:-1]  # release 1 had no `group`
+        dataset = (version, self.dataset.name, self.dataset.split) if self.dataset else None
         return hashlib.sha256(repr((options, contents, self.classes, dataset)).encode()).hexdigest()
 
 
@@ -100,27 +99,34 @@ def _matches(part: str | os.PathLike[str], root: Path) -> list[Path]:
         raise InputError(f"{path} does not exist. {suggest(path.name, names) if names else ''}".strip())
     names = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 (Path.glob is relative only)
     paths = sorted({(root / name).absolute() for name in names})
-    # `**` also matches folders, whose files would then be read twice.
-    if not (paths := [match for match in paths if match.is_file()] or paths):
+    if not paths:
         raise InputError(f"No file matches {path}.")
-    return paths
+    # `**` also matches folders, whose files would then be read twice.
+    return [match for match in paths if match.is_file()] or paths
 
 
 def _entries(path: Path, options: ReadOptions) -> list[tuple[Path, str | None]]:
     """The files at `path`, each with its class where there is a folder per class."""
-    if not path.is_dir():
-        if not path.is_file():
-            raise InputError(f"{path} is not a regular file. Data is read more than once, so save it first.")
-        return [(path, path.parent.name if options.format == "folder" else None)]
-    files = [file for file in _walk(path) if file.parent != path or file.stem.lower() not in _NOT_DATA]
-    if not files:
-        raise InputError(f"The folder {path} holds no data files.")
-    if all(file.parent == path for file in files):
-        return [(file, path.name if options.format == "folder" else None) for file in files]
-    if options.format == "folder" or not (options.format or any(map(format_by_name, files))):
+    files = _data_files(path)
+    is_flat = files == [path] or all(file.parent == path for file in files)
+    if is_flat:
+        return [(file, file.parent.name if options.format == "folder" else None) for file in files]
+    has_format = options.format or any(map(format_by_name, files))
+    if options.format == "folder" or not has_format:
         # A file beside the class folders gets an empty label, so that it is counted and not lost.
         return [(file, "" if file.parent == path else file.relative_to(path).parts[0]) for file in files]
     return [(file, None) for file in files]
+
+
+def _data_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise InputError(f"{path} is not a regular file. Data is read more than once, so save it first.")
+    files = [file for file in _walk(path) if file.parent != path or file.stem.lower() not in _NOT_DATA]
+    if not files:
+        raise InputError(f"The folder {path} holds no data files.")
+    return files
 
 
 def _walk(folder: Path) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Excel workbooks."""
+"""Tables that are not saved as text: Parquet files and Excel workbooks."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -6,10 +6,30 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from lockstep.errors import InputError
-from lockstep.readers.columns import HEAD_ROWS, Cells, names_found, pick
+from lockstep.readers.columns import Cells, is_blank, names_found, pick, position
+from lockstep.readers.limits import HEAD_ROWS
 from lockstep.readers.options import ReadOptions
 from lockstep.readers.rows import Field
+
+
+def read_parquet(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
+    """Reads a batch of the wanted columns at a time."""
+    try:
+        # Without a buffer size, a whole row group is read at once, and some files have only one.
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            names = file.schema_arrow.names
+            wanted = [names[position(field, names, str(path))] for field in fields]
+            batches = file.iter_batches(1024, columns=list(dict.fromkeys(wanted)), use_threads=False)
+            rows = (row for batch in batches for row in zip(*(batch[n].to_pylist() for n in wanted), strict=True))
+            for number, row in enumerate(rows, 1):
+                if not is_blank(row):
+                    yield number, row
+    except (pa.ArrowException, OSError, UnicodeError, KeyError) as error:
+        raise InputError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0][:200]}") from None
 
 
 def read_excel(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
@@ -34,8 +54,7 @@ def _choose_sheet(sheets: list[Any], fields: Sequence[Field], path: Path) -> Any
         if sheet.sheet_state == "visible" and (head := list(islice(_rows(sheet), HEAD_ROWS))):
             found[sheet] = max(names_found(fields, cells) for _, cells in head)
     best = [sheet for sheet, count in found.items() if count == max(found.values())]
-    named = not all(isinstance(field.column, int) for field in fields)
-    if len(best) > 1 and (found[best[0]] or not named):
+    if len(best) > 1 and (found[best[0]] or all(field.is_numbered for field in fields)):
         titles = ", ".join(repr(sheet.title) for sheet in best)
         raise InputError(f"{path}: the data could be in any of the sheets {titles}. Save each in its own file.")
     return best[0] if best else None
@@ -53,4 +72,4 @@ def _rectangle(rows: Iterator[Cells]) -> Iterator[Cells]:
     head = list(islice(rows, HEAD_ROWS))
     width = max(len(cells) for _, cells in head)
     for number, cells in chain(head, rows):
-        yield number, [*cells, *[None] * width][:width]
+        yield number, [cells[i] if i < len(cells) else None for i in range(width)]

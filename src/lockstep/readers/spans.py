@@ -1,0 +1,148 @@
+"""Labels that point into a text by character offsets: entities, and answers to a question."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from lockstep.readers.cells import as_label, as_text, parsed, show
+from lockstep.readers.rows import Span, Tags, Words
+from lockstep.readers.words import split_words
+
+INSIDE_A_WORD = "have a span that starts or ends inside a word. The word is learnt whole, and the span counts as missed"
+OVERLAPPING = "have spans that overlap. The longest is learnt, and the others count as missed"
+MOVED_SPAN = "have a span whose offsets were a few characters off. Its text was found nearby"
+MOVED_ANSWER = "have an answer whose `answer_start` was a few characters off. It was found nearby"
+
+Answers = list[tuple[str, int | None]]
+
+
+def span_items(cell: Any) -> Sequence[Any] | None:
+    """The entities that a cell lists, or None if it holds anything else."""
+    cell = parsed(cell)
+    if isinstance(cell, dict):
+        cell = cell.get("entities", [cell])
+    if cell == "[]":
+        return []
+    nested = isinstance(cell, list | tuple) and all(isinstance(item, list | tuple | dict) for item in cell)
+    return cell if nested else None
+
+
+def tags_from_spans(text: str, items: Sequence[Any]) -> tuple[Words, Tags, list[str]]:
+    """The words of `text`, their BIO tags, and remarks on the spans that tags cannot express."""
+    spans, remarks = _located_spans(text, items)
+    words = split_words(text)
+    starts, ends = [start for start, _ in words.offsets], [end for _, end in words.offsets]
+    tags = ["O"] * len(words)
+    longest_first = sorted(spans, key=lambda span: (span[0] - span[1], span))
+    for start, end, name in longest_first:
+        first, stop = bisect_right(ends, start), bisect_left(starts, end)
+        if first >= stop or (starts[first], ends[stop - 1]) != (start, end):
+            remarks.append(INSIDE_A_WORD)
+        if set(tags[first:stop]) == {"O"}:
+            tags[first:stop] = [f"B-{name}"] + [f"I-{name}"] * (stop - first - 1)
+    if any(after[0] < before[1] for before, after in pairwise(sorted(spans))):
+        remarks.append(OVERLAPPING)
+    return words, Tags(tags, spans), list(dict.fromkeys(remarks))
+
+
+def _located_spans(text: str, items: Sequence[Any]) -> tuple[set[Span], list[str]]:
+    """The spans with their true offsets and no spaces at their edges, and a remark if one had to be moved."""
+    spans: set[Span] = set()
+    remarks = []
+    for item in items:
+        start, end, types, quoted = _span(item)
+        if quoted and text[start:end] != quoted and (found := _find_nearby(quoted, text, start)) is not None:
+            start, end = found, found + len(quoted)
+            remarks = [MOVED_SPAN]
+        covered = text[start:end]
+        if not (0 <= start < end <= len(text) and covered.strip()):
+            raise ValueError(f"the span from {start} to {end} covers no word of a text of {len(text)} characters.")
+        if quoted and quoted.replace("\\n", " ").split() != covered.split():
+            raise ValueError(f"the span from {start} to {end} covers {show(covered)}, and not {show(quoted)}.")
+        spans |= {(end - len(covered.lstrip()), start + len(covered.rstrip()), name) for name in types}
+    return spans, remarks
+
+
+def _span(item: Any) -> tuple[int, int, list[str], str]:
+    """One entity's start, end, types and, if the tool saved it, text."""
+
+    def first(*keys: str) -> Any:
+        return next((item[key] for key in keys if item.get(key) is not None), None)
+
+    if isinstance(item, dict):
+        start = first("start", "start_offset", "startOffset", "start_char", "begin")
+        end = first("end", "end_offset", "endOffset", "end_char")
+        types, quoted = first("label", "labels", "type", "tag", "entity", "entity_group"), first("text")
+    else:
+        start, end, types = item if len(item) == 3 else (None, None, None)
+        quoted = None
+    names = [as_text(name).strip() for name in (types if isinstance(types, list) else [types])]
+    if not (names and all(names) and all(as_text(edge).isdecimal() for edge in (start, end))):
+        raise ValueError(f"expected a span such as [start, end, label], but found {show(item)}.")
+    return int(start), int(end), names, as_text(quoted)
+
+
+def as_answers(cell: Any) -> Answers | None:
+    if isinstance(cell, str) and cell.strip() == "[]":
+        return []
+    if isinstance(cell, str) and "answer_start" in cell:
+        cell = parsed(cell)
+    if not isinstance(cell, list | dict):
+        text = as_label(cell)
+        return [(text, None)] if text else None
+    try:
+        pairs = _texts_and_starts(cell)
+        return [(as_text(text), None if start is None else int(start)) for text, start in pairs if as_label(text)]
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise ValueError(f"expected answers with `text` and `answer_start`, not {show(cell)}.") from None
+
+
+def _texts_and_starts(cell: list[Any] | dict[str, Any]) -> list[tuple[Any, Any]]:
+    if isinstance(cell, list):
+        return [(each["text"], each.get("answer_start")) if isinstance(each, dict) else (each, None) for each in cell]
+    if isinstance(cell["text"], list):  # as on the hub: a list of texts, and a list of starts
+        return list(zip(cell["text"], cell.get("answer_start", [None] * len(cell["text"])), strict=True))
+    return [(cell["text"], cell.get("answer_start"))]
+
+
+def located_answers(answers: Answers, context: str) -> tuple[Answers, list[str]]:
+    """The answers with their true offsets, and a remark if one had to be moved."""
+    found: Answers = []
+    remarks = []
+    for written, start in answers:
+        text = written if written in context else written.strip()
+        if text not in context:
+            raise ValueError(f"the answer {show(text)} is not in the context.")
+        if start is None:
+            start = context.find(text)
+        elif start < 0 or not context.startswith(text, start):
+            if (near := _find_nearby(text, context, start)) is None:
+                raise ValueError(
+                    f"`answer_start` is {start}, but the context has {show(text)} at {context.find(text)}."
+                )
+            start, remarks = near, [MOVED_ANSWER]
+        found.append((text, start))
+    return found, remarks
+
+
+def _find_nearby(part: str, text: str, start: int, slack: int = 5) -> int | None:
+    """Where `part` lies in `text`, given an offset that may be slightly off. None if it is not near.
+
+    The offset may count UTF-16 units, as browsers do, or UTF-8 bytes, or two characters for each line end.
+    Beyond that, it may be off by `slack` characters.
+    """
+    if start < 0:
+        return None
+    guesses = [
+        start,
+        len(text.encode("utf-16-le")[: 2 * start].decode("utf-16-le", "ignore")),
+        len(text.encode()[:start].decode(errors="ignore")),
+        len(text.replace("\n", "\r\n")[:start].replace("\r\n", "\n")),
+    ]
+    for distance in range(slack + 1):
+        for guess in guesses:
+            for place in (guess - distance, guess + distance):
+                if place >= 0 and text.startswith(part, place):
+                    return place
+    return None
