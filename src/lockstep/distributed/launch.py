@@ -12,7 +12,7 @@ from pathlib import Path
 
 from lockstep.distributed import signals
 from lockstep.distributed.allocator import reuse_freed_memory
-from lockstep.distributed.layout import Layout, launched_size, under_srun
+from lockstep.distributed.layout import Layout, env_number, launched_size, under_srun
 from lockstep.distributed.placement import find_layout
 from lockstep.distributed.ports import published_port, reserved_port
 from lockstep.distributed.processes import supervise
@@ -40,8 +40,9 @@ def launch(work: str, settings: Settings) -> int:
     layout = layout_of(settings)
     if layout.local_rank is not None or layout.world_size == 1:
         return _rank(work, settings, layout)
-    if fork := _forks(settings, layout):
-        pkgutil.resolve_name(work)
+    fork = _forks(settings, layout)
+    if fork:
+        pkgutil.resolve_name(work)  # import it once, for all ranks
     with nullcontext(layout.port) if layout.port else reserved_port() as port:
         layouts = [replace(layout, local_rank=local, port=port) for local in range(layout.devices)]
         return supervise([partial(_rank, work, settings, each) for each in layouts], fork, layout.rank)
@@ -54,7 +55,8 @@ def launch_apart(work: str, settings: Settings, quiet: bool = False) -> int:
             "This command starts several runs, each with its own ranks. Run it without srun or torchrun, "
             "or use slurm/array.sbatch."
         )
-    if fork := _forks(settings, layout_of(settings)):
+    fork = _forks(settings, layout_of(settings))
+    if fork:
         pkgutil.resolve_name(work)
     return supervise([partial(_apart, work, settings, quiet)], fork)
 
@@ -100,14 +102,23 @@ def joined(settings: Settings, layout: Layout) -> Iterator[Layout]:
     with ExitStack() as meeting:
         if (layout.world_size > 1 or settings.strategy.name == "deepspeed") and not dist.is_initialized():
             timeout_s = max(JOIN_S, settings.timeout_s * (SLOW_START if settings.model.compile else 2))
-            layout = replace(layout, port=layout.port or meeting.enter_context(_free_port(settings, layout, timeout_s)))
-            os.environ.update(layout.environment())
-            timeout = timedelta(seconds=timeout_s)
-            dist.distributed_c10d.default_pg_nccl_timeout = timeout  # for the copy of the group that DeepSpeed makes
-            dist.init_process_group("nccl" if layout.cuda else "gloo", timeout=timeout)
+            if not layout.port:
+                layout = replace(layout, port=meeting.enter_context(_free_port(settings, layout, timeout_s)))
+            _start_process_group(layout, timedelta(seconds=timeout_s))
         cpus = ranks.cpu_share()  # a collective, so all ranks have the port afterwards
-    yield replace(layout, cpus=min(cpus, int(os.environ.get("SLURM_CPUS_PER_TASK", cpus))) if under_srun() else cpus)
+    if under_srun():
+        cpus = min(cpus, env_number("SLURM_CPUS_PER_TASK", default=cpus))
+    yield replace(layout, cpus=cpus)
     ranks.all_reduce_max(0)  # leave together, so that no rank takes another's exit for a fault
+
+
+def _start_process_group(layout: Layout, timeout: timedelta) -> None:
+    import torch.distributed as dist
+
+    os.environ.update(layout.environment())
+    # DeepSpeed copies the group, and gives the copy the default time-out. torch has no public way to set that.
+    dist.distributed_c10d.default_pg_nccl_timeout = timeout
+    dist.init_process_group("nccl" if layout.cuda else "gloo", timeout=timeout)
 
 
 def _free_port(settings: Settings, layout: Layout, timeout_s: float) -> AbstractContextManager[int]:

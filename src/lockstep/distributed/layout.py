@@ -21,7 +21,9 @@ class Layout:
 
     @property
     def accelerator(self) -> str:
-        return "cuda" if self.cuda else "mps" if self.mps else "cpu"
+        if self.cuda:
+            return "cuda"
+        return "mps" if self.mps else "cpu"
 
     @property
     def device(self) -> str:
@@ -37,7 +39,9 @@ class Layout:
 
     def workers(self, wanted: int | str) -> int:
         """Loader workers for this rank. "auto" is none on the CPU, where they would take cores from the model."""
-        return wanted if isinstance(wanted, int) else min(MAX_AUTO_WORKERS, self.cpus - 1) * self.cuda
+        if isinstance(wanted, int):
+            return wanted
+        return min(MAX_AUTO_WORKERS, self.cpus - 1) if self.cuda else 0
 
     def environment(self) -> dict[str, str]:
         """torchrun's variables, which torch, Lightning and DeepSpeed all read."""
@@ -54,7 +58,11 @@ class Layout:
 
 
 def env_number(*names: str, default: int = 0) -> int:
-    return next((int(os.environ[name]) for name in names if os.environ.get(name)), default)
+    """The value of the first of these variables that is set."""
+    for name in names:
+        if os.environ.get(name):
+            return int(os.environ[name])
+    return default
 
 
 def under_torchrun() -> bool:
@@ -69,7 +77,9 @@ def under_srun() -> bool:
 
 
 def launched_rank() -> int:
-    return env_number("RANK") if under_torchrun() else env_number("SLURM_PROCID") if under_srun() else 0
+    if under_torchrun():
+        return env_number("RANK")
+    return env_number("SLURM_PROCID") if under_srun() else 0
 
 
 def launched_size() -> int:

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from dataclasses import replace
 
 from lockstep.distributed.layout import Layout, env_number, launched_rank, launched_size, under_srun, under_torchrun
 from lockstep.errors import InputError
@@ -16,28 +17,38 @@ def find_layout(settings: Settings, visible_gpus: int) -> Layout:
     if trainer.accelerator in ("gpu", "cuda") and not visible_gpus:
         raise InputError("trainer.accelerator: no GPU is visible here. Leave it at auto to use the CPU.")
     cuda = trainer.accelerator not in ("cpu", "mps") and visible_gpus > 0
-    listed = trainer.devices if isinstance(trainer.devices, list) else None
-    wanted = len(listed) if listed else trainer.devices if isinstance(trainer.devices, int) else None
-    nodes = trainer.num_nodes if isinstance(trainer.num_nodes, int) else None
-
-    local_rank: int | None
-    port: int | None
+    devices, nodes = _count(trainer.devices), _count(trainer.num_nodes)
     if under_torchrun() or under_srun():
-        devices, node, local_rank, address, port = _launched(settings, wanted, nodes)
-        nodes = launched_size() // devices
+        layout = _launched(settings, cuda, devices, nodes)
     else:
-        devices, nodes, local_rank = wanted or (visible_gpus if cuda else 1), nodes or 1, None
-        node, address, port = _by_hand(nodes)
-    gpus = tuple(listed or range(devices)) if cuda else ()
-    if gpus and max(gpus) >= visible_gpus:
+        all_devices = visible_gpus if cuda else 1
+        layout = _by_hand(cuda, devices or all_devices, nodes or 1)
+    if cuda:
+        layout = replace(layout, gpus=_gpus(settings, layout.devices, visible_gpus))
+    _check_precision(settings, cuda)
+    if trainer.accelerator == "mps":
+        _check_mps(settings, layout.world_size)
+        layout = replace(layout, mps=True)
+    return layout
+
+
+def _count(setting: object) -> int | None:
+    """How many devices or nodes a setting asks for, or None for "auto"."""
+    if isinstance(setting, list):
+        return len(setting) or None
+    return setting if isinstance(setting, int) else None
+
+
+def _gpus(settings: Settings, devices: int, visible_gpus: int) -> tuple[int, ...]:
+    listed = settings.trainer.devices
+    first_ones = tuple(range(devices))
+    gpus = tuple(listed) if isinstance(listed, list) and listed else first_ones
+    if max(gpus) >= visible_gpus:
         hint = " Ask for GPUs with --gres or --gpus-per-node, not --gpus-per-task." if under_srun() else ""
         raise InputError(f"trainer.devices: {max(gpus) + 1} GPUs are needed and {visible_gpus} are visible.{hint}")
-    if settings.strategy.name == "deepspeed" and gpus != tuple(range(len(gpus))):
+    if settings.strategy.name == "deepspeed" and gpus != first_ones:
         raise InputError("trainer.devices: DeepSpeed uses the first GPUs. Choose them with CUDA_VISIBLE_DEVICES.")
-    _check_precision(settings, cuda)
-    if mps := trainer.accelerator == "mps":
-        _check_mps(settings, devices * nodes)
-    return Layout(cuda, devices, nodes, node, local_rank, gpus, address, port, mps=mps)
+    return gpus
 
 
 def _check_mps(settings: Settings, ranks: int) -> None:
@@ -49,13 +60,15 @@ def _check_mps(settings: Settings, ranks: int) -> None:
         "strategy=deepspeed": settings.strategy.name == "deepspeed",
         "exact": settings.exact,
     }
-    if key := next(filter(refused.get, refused), None):
-        raise InputError(f"trainer.accelerator: mps does not work with {key}.")
+    for setting, is_set in refused.items():
+        if is_set:
+            raise InputError(f"trainer.accelerator: mps does not work with {setting}.")
     if not torch.backends.mps.is_available():
         raise InputError("trainer.accelerator: mps needs a Mac with Apple's GPU. Leave it at auto to use the CPU.")
 
 
-def _launched(settings: Settings, devices: int | None, nodes: int | None) -> tuple[int, int, int, str, int | None]:
+def _launched(settings: Settings, cuda: bool, devices: int | None, nodes: int | None) -> Layout:
+    """The place that torchrun or srun gave this process, which must agree with the `devices` and `nodes` asked for."""
     size, rank = launched_size(), launched_rank()
     if under_torchrun():
         launcher, flag, local_rank = "the launcher", "--nproc_per_node", env_number("LOCAL_RANK")
@@ -80,8 +93,8 @@ def _launched(settings: Settings, devices: int | None, nodes: int | None) -> tup
     if rank % per_node != local_rank:
         raise InputError("Ranks must be numbered node by node. With srun, use --distribution=block.")
     address = os.environ.get("MASTER_ADDR") or (_first_host() if size > per_node else "127.0.0.1")
-    port = env_number("MASTER_PORT", default=TORCH_PORT if under_torchrun() else 0)
-    return per_node, rank // per_node, local_rank, address, port or None  # without one, the ranks agree on a free one
+    port = env_number("MASTER_PORT", default=TORCH_PORT if under_torchrun() else 0) or None  # None: any free one
+    return Layout(cuda, per_node, size // per_node, rank // per_node, local_rank, address=address, port=port)
 
 
 def _first_host() -> str:
@@ -89,17 +102,19 @@ def _first_host() -> str:
     return subprocess.check_output(["scontrol", "show", "hostnames", hosts], text=True).split()[0]
 
 
-def _by_hand(nodes: int) -> tuple[int, str, int | None]:
+def _by_hand(cuda: bool, devices: int, nodes: int) -> Layout:
+    """With no launcher, the command was started once on each node, and starts that node's ranks itself."""
     if nodes == 1:
         if env_number("SLURM_JOB_NUM_NODES") > 1:
             raise InputError("This job has several nodes, and the command would use one. Start it with srun.")
-        return 0, "127.0.0.1", None
+        return Layout(cuda, devices)
     if not {"NODE_RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise InputError(
             f"trainer.num_nodes is {nodes}: start the command with srun or torchrun, "
             "or on each node with NODE_RANK, MASTER_ADDR and MASTER_PORT set."
         )
-    return env_number("NODE_RANK"), os.environ["MASTER_ADDR"], env_number("MASTER_PORT")
+    address, port = os.environ["MASTER_ADDR"], env_number("MASTER_PORT")
+    return Layout(cuda, devices, nodes, env_number("NODE_RANK"), address=address, port=port)
 
 
 def _check_precision(settings: Settings, cuda: bool) -> None:

@@ -32,17 +32,19 @@ def published_port(rank: int, folders: Sequence[Path], timeout_s: float) -> Iter
     """
     job, restarts = f".lockstep-job-{env_number('SLURM_JOB_ID')}", env_number("SLURM_RESTART_COUNT")
     prefix = f"{job}-try-{restarts}-step-{env_number('SLURM_STEP_ID', 'SLURM_STEPID')}-port-"
-    if rank:
+    earlier_tries = [f"{job}-try-{earlier}-" for earlier in range(restarts)]
+    if rank != 0:
         yield _wait_for_port(prefix, folders, timeout_s)
         return
     with reserved_port() as port, ExitStack() as files:
         written = False
         for folder in folders:
             with suppress(OSError):
-                for start in (prefix, *(f"{job}-try-{earlier}-" for earlier in range(restarts))):
+                for start in (prefix, *earlier_tries):
                     for left_by_a_kill in folder.glob(f"{start}*"):
                         left_by_a_kill.unlink()
-                (file := folder / f"{prefix}{port}").touch()
+                file = folder / f"{prefix}{port}"
+                file.touch()
                 files.callback(file.unlink, missing_ok=True)
                 written = True
         if not written:

@@ -6,6 +6,7 @@ after saving. So Lockstep starts the ranks itself, and Lightning sees them as la
 
 import errno
 import logging
+import math
 import multiprocessing
 import os
 import select
@@ -16,6 +17,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
 from lockstep.distributed import signals
@@ -36,21 +38,34 @@ def exit_code(work: Callable[[], int | None], rank: int = 0) -> int:
     except Exit as stop:
         return stop.code
     except LockstepError as error:
-        if rank and (error.on_all_ranks or isinstance(error, InputError)):
-            time.sleep(FIRST_RANK_S)  # the launcher ends this rank first if rank 0 said the same
-        if not (rank and error.on_all_ranks):
-            say(f"Error on rank {rank}: {error}" if rank else f"Error: {error}")
+        _report_known(error, rank)
     except Exception as error:
-        lost_peer = any(sign in str(error) for sign in LOST_PEER) and "gloo" in str(error)
-        if (lost_peer or isinstance(error, BrokenPipeError)) and _output_is_closed():
+        if (_is_lost_peer(error) or isinstance(error, BrokenPipeError)) and _output_is_closed():
             return 128 + signal.SIGPIPE  # quietly, as other programs do in `… | head`
-        if lost_peer:
-            say(f"Rank {rank} lost contact with another rank, and stops.")
-        elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            say(f"Error on rank {rank}: {error}. Free some space, then repeat the command.")
-        else:
-            say(f"{traceback.format_exc()}Rank {rank} failed: {type(error).__name__}: {str(error)[:300]}")
+        say(_describe_unexpected(error, rank))
     return 1
+
+
+def _report_known(error: LockstepError, rank: int) -> None:
+    if rank == 0:
+        say(f"Error: {error}")
+        return
+    if error.on_all_ranks or isinstance(error, InputError):
+        time.sleep(FIRST_RANK_S)  # the launcher ends this rank first if rank 0 said the same
+    if not error.on_all_ranks:
+        say(f"Error on rank {rank}: {error}")
+
+
+def _describe_unexpected(error: Exception, rank: int) -> str:
+    if _is_lost_peer(error):
+        return f"Rank {rank} lost contact with another rank, and stops."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"Error on rank {rank}: {error}. Free some space, then repeat the command."
+    return f"{traceback.format_exc()}Rank {rank} failed: {type(error).__name__}: {str(error)[:300]}"
+
+
+def _is_lost_peer(error: Exception) -> bool:
+    return "gloo" in str(error) and any(sign in str(error) for sign in LOST_PEER)
 
 
 def _output_is_closed() -> bool:
@@ -94,30 +109,39 @@ def supervise(works: Sequence[Callable[[], int | None]], fork: bool, first_rank:
     """Run each of `works` in a process of its own. Returns 0, or the first failure's exit code."""
     context: Any = multiprocessing.get_context("fork" if fork else "spawn")
     children = [context.Process(target=_child, args=(work, first_rank + i)) for i, work in enumerate(works)]
-    running = {}
-    code, deadline = 0, None
+    running: dict[int, BaseProcess] = {}
     sys.stdout.flush()
     with signals.forwarded(lambda: [child.pid for child in children if child.pid and child.exitcode is None]):
         try:
             for rank, child in enumerate(children, first_rank):
                 child.start()
                 running[rank] = child
-            while running and (deadline is None or time.monotonic() < deadline):
-                # A dead rank's workers may hold its sentinel open, so look at the exit codes as well.
-                wait([child.sentinel for child in running.values()], timeout=0.2)
-                for rank, child in list(running.items()):
-                    if (status := child.exitcode) is None:
-                        continue
-                    del running[rank]
-                    if status < 0:
-                        name = signal.Signals(-status).name
-                        hint = " It may have run out of memory." if name == "SIGKILL" else ""
-                        say(f"Error: rank {rank} was killed by {name}.{hint}")
-                    if status and not code:
-                        code = status if status > 0 else 128 - status
-                        deadline = time.monotonic() + (SAVED_GRACE_S if status > 128 else GRACE_S)
+            return _wait_for(running)
         finally:
             for child in running.values():
                 child.kill()
                 child.join()
+
+
+def _wait_for(running: dict[int, BaseProcess]) -> int:
+    """Take each rank out of `running` as it ends. After a failure, the others have only a short time to follow."""
+    code, deadline = 0, math.inf
+    while running and time.monotonic() < deadline:
+        # A dead rank's workers may hold its sentinel open, so look at the exit codes as well.
+        wait([child.sentinel for child in running.values()], timeout=0.2)
+        for rank, child in list(running.items()):
+            status = child.exitcode
+            if status is None:
+                continue
+            del running[rank]
+            if status < 0:
+                _report_kill(rank, signal.Signals(-status))
+            if status and not code:
+                code = status if status > 0 else 128 - status  # as a shell reports a signal
+                deadline = time.monotonic() + (SAVED_GRACE_S if status > 128 else GRACE_S)
     return code
+
+
+def _report_kill(rank: int, cause: signal.Signals) -> None:
+    hint = " It may have run out of memory." if cause.name == "SIGKILL" else ""
+    say(f"Error: rank {rank} was killed by {cause.name}.{hint}")

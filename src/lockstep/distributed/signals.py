@@ -17,7 +17,7 @@ from typing import Any
 
 # Windows has neither SIGUSR1 nor SIGUSR2.
 REQUEUE = getattr(signal, "SIGUSR1", None)
-STOPS = tuple(filter(None, (signal.SIGINT, REQUEUE, signal.SIGTERM)))
+STOPS = tuple(number for number in (signal.SIGINT, REQUEUE, signal.SIGTERM) if number is not None)
 SHOW_STACK = getattr(signal, "SIGURG" if "SUBMITIT_EXECUTOR" in os.environ else "SIGUSR2", None)  # submitit takes USR2
 PR_SET_PDEATHSIG = 1
 

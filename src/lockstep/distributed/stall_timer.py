@@ -75,11 +75,17 @@ class StallTimer:
         if SHOW_STACK and doing.startswith(LOADING):
             for worker in multiprocessing.active_children():
                 os.kill(worker.pid or 0, SHOW_STACK)
-        # All live ranks time out at about the same moment and leave a file. A rank without one is frozen or dead.
         with suppress(OSError):
-            if self.roll:
-                self.roll.mkdir(exist_ok=True)
-                (self.roll / str(self.rank)).touch()
-            time.sleep(ROLL_CALL_S)
-            if self.roll and (silent := [r for r in range(self.ranks) if not (self.roll / str(r)).exists()]):
-                say(f"Error: no word from rank {', '.join(map(str, silent))}, which is the likely cause.")
+            self._call_the_roll()
+
+    def _call_the_roll(self) -> None:
+        """All live ranks time out at about the same moment and leave a file. A rank without one is frozen or dead."""
+        if self.roll is None:
+            time.sleep(ROLL_CALL_S)  # for the other ranks and the workers to print their stacks
+            return
+        self.roll.mkdir(exist_ok=True)
+        (self.roll / str(self.rank)).touch()
+        time.sleep(ROLL_CALL_S)
+        silent = [str(rank) for rank in range(self.ranks) if not (self.roll / str(rank)).exists()]
+        if silent:
+            say(f"Error: no word from rank {', '.join(silent)}, which is the likely cause.")
