@@ -8,7 +8,8 @@ import torch
 from lockstep.data.loading import Loading
 from lockstep.errors import InputError
 from lockstep.model.inference import infer
-from lockstep.predict.predictor import predict_inputs
+from lockstep.predict import answering
+from lockstep.readers.rows import Row
 from tests.support import corpus
 
 BUDGET = 24
@@ -47,7 +48,8 @@ def test_scoring_and_prediction_fit_the_budget_and_give_the_same_logits(job):
         assert max(sizes) <= BUDGET
         assert torch.allclose(logits, network(batch.task, batch.data), rtol=0, atol=1e-12)
         sizes.clear()
-    assert len(predict_inputs(network, "places", [["cat"] * 5000])[0]["prediction"]) == 5000
+    inputs = answering.encode(network.tasks, [{"places": Row((["cat"] * 5000, None), "input", 1)}])
+    assert len(answering.answer(network, inputs)[0]["places"]["prediction"]) == 5000
     assert max(sizes) <= 4096 < sum(sizes)
     hook.remove()
 

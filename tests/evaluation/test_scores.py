@@ -16,7 +16,8 @@ from sklearn.preprocessing import MultiLabelBinarizer
 
 import lockstep as package
 from lockstep.tasks.scores import Correlation, Matthews
-from lockstep.tasks.tag_scores import TagF1, entities
+from lockstep.tasks.tagging.schemes import entities
+from lockstep.tasks.tagging.scores import TagF1
 from tests.support import corpus
 from tests.support.commands import EXACT
 

@@ -19,7 +19,7 @@ import lockstep as package
 from lockstep.errors import InputError
 from lockstep.predict import writers
 from lockstep.predict.file_input import FileInput
-from lockstep.tasks.tag_spans import described, entity_ranges, split_off_punctuation
+from lockstep.tasks.tagging.offsets import described, entity_ranges, split_off_punctuation
 from tests.support import corpus
 from tests.support.results import approximately
 

@@ -16,7 +16,6 @@ from seqeval import scheme as schemes
 from sklearn.metrics import f1_score
 
 from lockstep.data.cache import Cache
-from lockstep.data.doubts import doubts_about
 from lockstep.data.overview import show_overview
 from lockstep.data.prepare import Preparer
 from lockstep.errors import InputError
@@ -69,7 +68,7 @@ def truths(feed):
 
 
 def findings(feed):
-    return " ".join(doubt.finding for doubt in doubts_about(feed.task))
+    return " ".join(doubt.finding for doubt in feed.task.doubts())
 
 
 def guess(feed):

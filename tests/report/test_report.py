@@ -14,8 +14,9 @@ import lockstep as package
 from lockstep.mixing import MicroBatch
 from lockstep.readers.words import split_words
 from lockstep.report.findings import Findings
-from lockstep.report.mistakes import Piece, highlighted
 from lockstep.tasks.batch import Batch
+from lockstep.tasks.explainer import Piece, highlighted
+from lockstep.tasks.tagging.schemes import entities
 from tests.support import corpus
 
 
@@ -77,17 +78,17 @@ def shown(pieces):
 def test_entities_are_marked_in_the_text_as_it_was_written():
     words = split_words("Ada (New York), Oslo.")
     truth, prediction = ["B-P", "O", "B-L", "I-L", "O", "O", "B-L", "O"], ["B-P", "O", "B-L", "O", "O", "O", "O", "O"]
-    assert list(map(shown, highlighted(words, truth, prediction, by_entity=True))) == [
+    assert list(map(shown, highlighted(words, truth, prediction, entities)[1:])) == [
         "[Ada|P] ([New York|L!]), [Oslo|L!].",
         "[Ada|P] ([New|L!] York), Oslo.",
     ]
-    sides = highlighted(["a", "walk"], ["DET", "NOUN"], ["DET", "VERB"], by_entity=False)
+    sides = highlighted(["a", "walk"], ["DET", "NOUN"], ["DET", "VERB"])[1:]
     assert list(map(shown, sides)) == ["a [walk|NOUN!]", "a [walk|VERB!]"]
 
 
 def test_a_long_text_is_cut_around_its_errors():
     truth = ["O"] * 500 + ["B-L"] + ["O"] * 500
-    true, predicted = highlighted(list(map(str, range(1001))), truth, ["O"] * 1001, by_entity=True)
+    _, true, predicted = highlighted(list(map(str, range(1001))), truth, ["O"] * 1001, entities)
     assert Piece("500", "L", True) in true
     assert shown(predicted) == " ".join(["…", *map(str, range(488, 513)), "…"])
 

@@ -13,11 +13,11 @@ from lockstep.distributed.ranks import Ranks
 from lockstep.evaluation.scoreboard import Scoreboard
 from lockstep.mixing import Draw
 from lockstep.model.inference import infer
-from lockstep.predict.predictor import predict_inputs
+from lockstep.predict import answering
 from lockstep.readers.rows import Row
 from lockstep.tasks.base import sorted_labels
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.tag_paths import allowed_moves, best_path
+from lockstep.tasks.tagging.schemes import allowed_moves, best_path
 from tests.support import corpus
 
 
@@ -28,6 +28,11 @@ def job(lockstep):
 
 def encode(task, *values):
     return task.encode([Row(values, "file", 1)])[0]
+
+
+def prediction(job, name, value):
+    inputs = answering.encode(job.network.tasks, [{name: Row((value, None), "input", 1)}])
+    return answering.answer(job.network, inputs)[0][name]["prediction"]
 
 
 def scores(job, name):
@@ -52,7 +57,7 @@ def test_forty_words_at_length_16_get_forty_tags(job):
     example = encode(task, words, ["O"] * 38 + ["B-LOC", "I-LOC"])
     assert max(example.lengths) <= 16 and len(example.picks) == len(example.target) == 40
     assert task.tokenizer.pretrained.decode([example.ids[example.picks[-1]]]) == "oslo"
-    assert len(predict_inputs(job.network, "places", [words])[0]["prediction"]) == 40
+    assert len(prediction(job, "places", words)) == 40
 
 
 def test_a_word_with_no_pieces_gets_a_tag_and_shifts_nothing(job):
@@ -117,7 +122,7 @@ def test_masked_lm_computes_logits_at_masks_only_and_stays_tied(job):
     assert len(job.network("cloze", batch)) == batch.weight < len(batch.ids) / 4
     decoder = job.network.head("cloze").model.get_output_embeddings()
     assert decoder.weight is job.network.encoder.model.get_input_embeddings().weight
-    assert len(predict_inputs(job.network, "cloze", ["the [MASK] is [MASK]"])[0]["prediction"]) == 2
+    assert len(prediction(job, "cloze", "the [MASK] is [MASK]")) == 2
 
 
 def test_class_weights_weigh_the_loss_and_its_count(job):

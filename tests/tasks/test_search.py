@@ -11,12 +11,11 @@ import torch
 from ir_measures import AP, RR, R, nDCG
 
 from lockstep import MultiTaskDataModule, MultiTaskModule, load
-from lockstep.data.doubts import doubts_about
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
 from lockstep.step.loss import StepLoss
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.rank_scores import ranks_of
+from lockstep.tasks.scores import ranks_of
 from tests.support import search
 
 TEXTS = ["the red cat", "where is the very old dog walking", "lima"]
@@ -159,7 +158,7 @@ def test_skipped_queries_are_counted_and_shuffled_candidates_are_noticed(home, c
     rows = sorted(search.rows("rerank", "train"), key=lambda row: row["c"])
     task = data_for(home, rows, kind="ranking", text=["q", "c"], group="id").tasks["t"]
     assert "or no relevant candidate" in caplog.text
-    assert [doubt.grave for doubt in doubts_about(task)] == [True]
+    assert [doubt.grave for doubt in task.doubts()] == [True]
 
 
 LOADER = """

@@ -28,10 +28,9 @@ from lockstep.files import write_json
 from lockstep.mixing.workers import map_in_workers
 from lockstep.model.inference import AnyNetwork, open_network
 from lockstep.model.network import Network
-from lockstep.predict.answering import RESULT_KEYS, Encoded, answer, check_top_k, encode
+from lockstep.predict.answering import Encoded, answer, check_top_k, encode, progress_bar, result_keys
 from lockstep.predict.file_input import FileInput, Line
 from lockstep.predict.inputs import check_keep, in_role, queries_of
-from lockstep.predict.progress import progress_bar
 from lockstep.predict.writers import Record, output_format, write_results
 from lockstep.report.findings import examine
 from lockstep.storage.manifest import read_manifest
@@ -111,12 +110,12 @@ def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
 def predict(settings: PredictSettings, layout: Layout) -> None:
     ranks, several_tasks = Ranks(layout.rank, layout.world_size), settings.name is None
     output_format(settings.output)
-    check_keep(settings.keep, ("line", "tasks") if several_tasks else ("line", *RESULT_KEYS))
     if settings.text is not None:
         settings = settings.in_full_precision()
     network = ranks.on_every_rank(lambda: saved_network(settings, layout))
     tasks = {name: network.tasks[name] for name in ([settings.name] if settings.name else sorted(settings.tasks))}
     tasks = in_role(tasks, settings.role)
+    check_keep(settings.keep, ["line", *result_keys(tasks[settings.name])] if settings.name else ["line", "tasks"])
     if settings.text is None:
         lines = ranks.rank_zero_first(lambda: _file_input(tasks, settings))
         results = _file_results(network, lines, settings, layout)

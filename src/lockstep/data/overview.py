@@ -5,7 +5,6 @@ from collections import defaultdict
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
-from lockstep.data.doubts import doubts_about
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.joint import JointFeed
 from lockstep.data.loading import TrainingFeeds
@@ -42,7 +41,7 @@ def show_overview(splits: Splits, plan: Plan, training_feeds: TrainingFeeds) -> 
     show_table(f"{plan.steps:,} steps, {plan.epoch_steps:,} to an epoch", columns, rows, text_columns=2)
     for feed in splits["train"].values():
         log.info(_example(feed))
-        for doubt in doubts_about(feed.task):
+        for doubt in feed.task.doubts():
             log.warning(f"{feed.task.name}: {doubt.finding}")
     _show_joins(training_feeds, plan)
 
@@ -84,12 +83,10 @@ def _example(feed: TaskFeed) -> str:
         windows = enumerate(islice(pairwise(accumulate([0, *example.lengths])), MAX_WINDOWS))
         lines = {f"tokens {index}": " ".join(map(str, tokens[start:stop])) for index, (start, stop) in windows}
     if task.label_shape:
-        label = row.values[-1] if (truth := task.truth(example)) is None else truth
-        if task.head == "token" and isinstance(label, list) and len(label) == len(example.picks):
-            lines["tags"] = " ".join(f"{tokens[pick]}/{tag}" for pick, tag in zip(example.picks, label, strict=True))
-        else:
-            lines["label"] = repr(label)
+        truth = task.truth(example)
+        label = row.values[-1] if truth is None else truth
+        lines |= task.explainer().label_lines(label, example, tokens)
     if task.spec.weight is not None:
         lines["weight"] = f"{row.weight:g}"
-    shown = [f"  {key}: {text[:MAX_LINE]}{'…' * (len(text) > MAX_LINE)}" for key, text in lines.items()]
+    shown = [f"  {key}: {text if len(text) <= MAX_LINE else text[:MAX_LINE] + '…'}" for key, text in lines.items()]
     return "\n".join([f"Example of {task.name} ({Path(row.file).name}, line {row.line}):", *shown])

@@ -10,19 +10,19 @@ from typing import Any
 
 from lockstep.data.cache import Cache
 from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed
-from lockstep.data.label_fields import CERTAIN_SEPARATORS, fields_of, joined_label
+from lockstep.data.label_fields import fields_of
 from lockstep.data.selection import Holdout, Selection
 from lockstep.errors import InputError, suggest
 from lockstep.readers.rows import Shape
 from lockstep.readers.sources import ReadOptions, Source, locate
 from lockstep.tasks.base import Survey, Task, kind_of
 from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.survey import CERTAIN_SEPARATORS, STREAM_SAMPLE, joined_label
 from lockstep.tasks.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 SPLITS = ("train", "val", "test")
-STREAM_SAMPLE = 100_000  # rows surveyed of a stream that states its own length
 
 Splits = dict[str, dict[str, TaskFeed]]  # split -> "task" or "task/set" -> examples
 

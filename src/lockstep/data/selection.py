@@ -1,7 +1,6 @@
 """The rows of a source that a split really uses, and the survey of them."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -75,7 +74,6 @@ class Selection:
 
     def survey(self, kind: type[Task], limit: int | None = None) -> Survey:
         """Read the rows once, in constant memory. Every fault in the file shows here."""
-        counts: Counter[str] = Counter()
         found, squares, total = Survey(self.fingerprint), 0.0, 0.0
         for row in islice(self.with_unlabelled(), limit):
             label = row.values[-1]
@@ -92,31 +90,37 @@ class Selection:
                 squares += row.weight * change * (label - found.mean)
                 if not math.isfinite(squares):
                     raise InputError(f"{row.where}: {label:g} is too large a number to learn from.")
-            for name in kind.labels_in(label):
-                if name not in counts:
-                    found.first_seen[name] = row.where
-                counts[name] += 1
-                if self.weight is not None:
-                    found.weighted_counts[name] = found.weighted_counts.get(name, 0.0) + row.weight
-            for name in label.absent if isinstance(label, Marks) and kind.label_shape is Shape.LABELS else ():
-                found.first_seen.setdefault(name, row.where)
-                counts[name] += 0
-            for remark in row.remarks:
-                found.first_seen.setdefault(remark, row.where)
-                found.remarks[remark] = found.remarks.get(remark, 0) + 1
-            for trait in kind.traits_of(label):
-                found.traits[trait] = found.traits.get(trait, 0) + 1
-            if len(counts) > MAX_LABELS:
-                raise InputError(
-                    f"{row.where}: more than {MAX_LABELS:,} different labels, which is the limit. "
-                    "Does `label` name the right column?"
-                )
+            self._count_label(found, kind, row)
         if not found.rows:
             raise InputError(f"{self.source} has no labelled rows: all {found.skipped:,} labels are empty.")
         if not 0 < total < math.inf:
             raise InputError(f"{self.source}: the column that `weight` names adds up to {total:g}.")
-        found.counts, found.std = dict(counts), math.sqrt(squares / total)
+        found.std = math.sqrt(squares / total)
         return found
+
+    def _count_label(self, found: Survey, kind: type[Task], row: Row) -> None:
+        """Add the names and traits of a row's label to `found`, and the reader's remarks on the row."""
+        label = row.values[-1]
+        for name in kind.labels_in(label):
+            if name not in found.counts:
+                found.first_seen[name] = row.where
+            found.counts[name] = found.counts.get(name, 0) + 1
+            if self.weight is not None:
+                found.weighted_counts[name] = found.weighted_counts.get(name, 0.0) + row.weight
+        if isinstance(label, Marks) and kind.label_shape is Shape.LABELS:
+            for name in label.absent:
+                found.first_seen.setdefault(name, row.where)
+                found.counts.setdefault(name, 0)
+        for remark in row.remarks:
+            found.first_seen.setdefault(remark, row.where)
+            found.remarks[remark] = found.remarks.get(remark, 0) + 1
+        for trait in kind.traits_of(label):
+            found.traits[trait] = found.traits.get(trait, 0) + 1
+        if len(found.counts) > MAX_LABELS:
+            raise InputError(
+                f"{row.where}: more than {MAX_LABELS:,} different labels, which is the limit. "
+                "Does `label` name the right column?"
+            )
 
 
 def _weighted(row: Row) -> Row:

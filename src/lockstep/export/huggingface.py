@@ -9,14 +9,12 @@ import torch
 from tokenizers.pre_tokenizers import ByteLevel, Sequence
 
 from lockstep.errors import InputError, LockstepError
-from lockstep.export.model_card import CARD, MARK, MOVES, render_card, write_card
-from lockstep.export.vector_export import write_modules
+from lockstep.export.model_card import CARD, MARK, render_card, write_card
+from lockstep.files import write_json
 from lockstep.model.heads import PoolingHead
 from lockstep.model.network import Network
+from lockstep.model.sentence_modules import module_files
 from lockstep.tasks.base import Task
-from lockstep.tasks.multilabel import Multilabel
-from lockstep.tasks.ranking import Ranking
-from lockstep.tasks.tagging import Tagging
 
 
 def check_target(folder: Path) -> None:
@@ -42,32 +40,35 @@ def plain_model(network: Network, name: str) -> Any:
     """The task `name` as a model of plain `transformers`, with the same logits, divided by its temperature."""
     check_exportable(network, name)
     task, head = network.tasks[name], network.head(name)
-    changes: dict[str, Any] = {}
-    if task.head != "masked_lm" and not task.pools_only:
-        labels = [name] if task.outputs == 1 else task.labels or [f"LABEL_{i}" for i in range(task.outputs)]
-        changes = {
-            "id2label": dict(enumerate(labels)),
-            "label2id": {label: index for index, label in enumerate(labels)},
-            "problem_type": task.problem_type,
-        }
-    if isinstance(task, Multilabel):
-        changes["thresholds"] = task.label_thresholds()
-    if isinstance(task, Ranking):  # or `CrossEncoder` would put its logits through a sigmoid
-        changes["sentence_transformers"] = {"activation_fn": "torch.nn.modules.linear.Identity"}
-    model = head.auto_class.from_config(network.encoder.pretrained.configured(**changes), dtype=torch.float32)
+    config = network.encoder.pretrained.configured(**_label_config(task) | task.export_recipe().config)
+    model = head.auto_class.from_config(config, dtype=torch.float32)
     prefix = "" if task.pools_only else f"{model.base_model_prefix}."
     weights = {prefix + key: value for key, value in network.encoder.model.state_dict().items()}
     weights |= head.model.state_dict()
     # Folded in, so that the logits are calibrated, or in the labels' units.
-    if (scale := [value / task.calibration.temperature for value in task.output_scale]) != [1.0, 0.0]:
+    factor, offset = (value / task.calibration.temperature for value in task.output_scale)
+    if (factor, offset) != (1.0, 0.0):
         weight, bias = head.output_names()
-        weights[weight] = weights[weight] * scale[0]
+        weights[weight] = weights[weight] * factor
         if bias in weights:
-            weights[bias] = weights[bias] * scale[0] + scale[1]
+            weights[bias] = weights[bias] * factor + offset
     # Some classes build a pooler that they never read.
     unused = {key: value for key, value in model.state_dict().items() if key.startswith(f"{prefix}pooler.")}
     model.load_state_dict(unused | weights)
     return model.eval()
+
+
+def _label_config(task: Task) -> dict[str, Any]:
+    if task.head == "masked_lm" or task.pools_only:
+        return {}
+    labels = task.labels or [f"LABEL_{index}" for index in range(task.outputs)]
+    if task.outputs == 1:
+        labels = [task.name]
+    return {
+        "id2label": dict(enumerate(labels)),
+        "label2id": {label: index for index, label in enumerate(labels)},
+        "problem_type": task.problem_type,
+    }
 
 
 def plain_tokenizer(task: Task) -> Any:
@@ -75,7 +76,7 @@ def plain_tokenizer(task: Task) -> Any:
     tokenizer = copy.deepcopy(task.tokenizer.pretrained)
     tokenizer.model_max_length = task.max_length
     tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = "right"
-    if isinstance(task, Tagging) and tokenizer.is_fast:  # tagging puts a space before every word, the first too
+    if task.export_recipe().prefix_space and tokenizer.is_fast:
         splitter = tokenizer.backend_tokenizer.pre_tokenizer
         steps: Any = splitter if isinstance(splitter, Sequence) else [splitter]
         for step in steps:
@@ -95,14 +96,18 @@ def export_task(network: Network, name: str, folder: Path, encoder: str, metrics
         metrics: The content of the run's `metrics.json`, or nothing.
     """
     task, model = network.tasks[name], plain_model(network, name)
+    files, head = task.export_recipe().files, network.head(name)
+    if isinstance(head, PoolingHead):
+        files = module_files(head.pooling, bool(head.normalize), model.config.hidden_size, task.max_length) | files
     try:
         folder.mkdir(parents=True, exist_ok=True)
         write_card(folder, render_card(network, name, encoder, metrics))
         model.save_pretrained(folder)
         plain_tokenizer(task).save_pretrained(folder)
-        if isinstance(head := network.head(name), PoolingHead):
-            write_modules(task, head, model.config.hidden_size, folder)
-        if isinstance(task, Tagging) and task.moves is not None:
-            np.save(folder / MOVES, task.moves)
+        for file, content in files.items():
+            if file.endswith(".npy"):
+                np.save(folder / file, content)
+            else:
+                write_json(folder / file, content)
     except OSError as error:
         raise LockstepError(f"Cannot write {folder}: {error.strerror}.") from None

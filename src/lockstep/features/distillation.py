@@ -17,12 +17,10 @@ from lockstep.defaults import MICRO_BATCH_TOKENS
 from lockstep.distributed.exact import reproducible_kernels
 from lockstep.errors import InputError
 from lockstep.model.network import Network
-from lockstep.readers.rows import Row, Words
 from lockstep.storage.manifest import find_model, read_manifest
 from lockstep.storage.saved_model import load_network, read_weights, weights_sha256
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.tagging import Tagging
 
 log = logging.getLogger(__name__)
 
@@ -91,14 +89,6 @@ class Teacher:
         ):
             run_all = pool.map if self.device.type == "cpu" else map  # only this thread has chosen its GPU
             for chunk in chunks(rows):
-                examples = own.encode([_inputs(task, row) for row in chunk])
+                examples = own.encode([task.teacher_input(row) for row in chunk])
                 batches = [batch for _, batch in fitting(list(enumerate(examples)), MICRO_BATCH_TOKENS // 2)]
                 yield [each.float().numpy() for part in run_all(run, batches) for each in part]
-
-
-def _inputs(task: Task, row: Row) -> Row:
-    """`row` without its label. A raw text is cut into the student's words, so that both have a row for each."""
-    first, *others, label = row.values
-    if isinstance(task, Tagging) and isinstance(first, Words):
-        first = list(task.words_of(first.text) if label is None else first)
-    return row._replace(values=(first, *others, None))

@@ -15,7 +15,6 @@ from lockstep.model.masks import Masks, token_seeds
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.ranking import Ranking
 
 AUTO_CLASSES = {
     "sequence": ("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"),
@@ -106,9 +105,9 @@ class PoolingHead(Head):
             problem = f"the encoder has {own['unsupported'][0]}, which Lockstep cannot follow"
             raise task.error("options.pooling", f"{problem}. To train without it, set this key.")
         self.pooling = task.options.get("pooling") or own.get("pooling") or ("last" if self.causal else "mean")
-        self.normalize = (
-            own.get("normalize", True) if task.options.get("normalize") is None else task.options["normalize"]
-        )
+        self.normalize = task.options.get("normalize")
+        if self.normalize is None:
+            self.normalize = own.get("normalize", True)
         self.model, self.own, self.new = nn.Identity(), [], set()
 
     @property
@@ -145,8 +144,8 @@ class FamilyHead(Head):
         shared = set(map(id, encoder.parameters()))
         self.own = [name for name, weight in self.model.named_parameters() if id(weight) not in shared]
         self.new = missing & set(self.own)
-        # A softmax over candidates gives the bias no gradient, and Adam would move it by the rounding errors.
-        if isinstance(task, Ranking) and (bias := self.output_names()[1]) in self.own:
+        # Such a bias has no gradient, and Adam would move it by the rounding errors.
+        if not task.trains_bias and (bias := self.output_names()[1]) in self.own:
             self.model.get_parameter(bias).requires_grad_(False)
         for name in self.new:
             if (weight := self.model.get_parameter(name)).dim() > 1:

@@ -1,44 +1,40 @@
 """From rows to results. For each input, the tasks that read the same tokens share one pass of the encoder."""
 
+import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from lockstep.data.budget import fitting
 from lockstep.defaults import MICRO_BATCH_TOKENS
 from lockstep.errors import InputError
 from lockstep.model.inference import AnyNetwork, infer_together
-from lockstep.readers.rows import Row, Words
+from lockstep.readers.rows import Row
 from lockstep.schema import checked_count
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.tagging import Tagging
 
 Result = dict[str, Any]
 Query = dict[str, Row]  # one input, as the unlabelled row of each task that is to answer it
 
-# What a shipped kind's result may hold. A kept column cannot have one of these names.
-RESULT_KEYS = ("prediction", "score", "scores", "offsets", "entities", "relevance", "truncated")
-
-
-class Reading(NamedTuple):
-    """One way in which a task reads an input.
-
-    A tagging task that learnt from tokenised text reads raw text twice: cut at white space for its `prediction`, and
-    cut at punctuation too for its `entities`. Both readings are mostly the same tokens, and then share a pass.
-    """
-
-    task: str
-    for_entities: bool = False
+Reading = tuple[str, int]  # a task, and the number of one of its `Task.readings` of an input
 
 
 class Encoded(NamedTuple):
     """One input, tokenised."""
 
+    query: Query
     examples: dict[Reading, Example]
-    entity_words: dict[str, Words]  # by tagging task
+
+
+def result_keys(task: Task) -> list[str]:
+    """What a result of `task` may hold."""
+    return [*task.result_keys, "scores", "truncated"]
 
 
 def check_top_k(top_k: int | None, tasks: Iterable[Task]) -> None:
@@ -52,20 +48,17 @@ def check_top_k(top_k: int | None, tasks: Iterable[Task]) -> None:
 
 def encode(tasks: Mapping[str, Task], queries: Sequence[Query]) -> list[Encoded]:
     """Tokenise each query for each of its tasks."""
-    encoded = [Encoded({}, {}) for _ in queries]
+    encoded = [Encoded(query, {}) for query in queries]
     rows: dict[Reading, list[tuple[Encoded, Row]]] = defaultdict(list)
-    for each, query in zip(encoded, queries, strict=True):
-        for name, row in query.items():
-            rows[Reading(name)].append((each, row))
-            if isinstance(task := tasks[name], Tagging):
-                each.entity_words[name] = words = task.entity_words(row.values[0])
-                if isinstance(row.values[0], Words) and not task.raw_text:
-                    rows[Reading(name, True)].append((each, row._replace(values=(list(words), *row.values[1:]))))
-    for reading, pairs in sorted(rows.items()):
-        examples = tasks[reading.task].encode([row for _, row in pairs])
+    for each in encoded:
+        for name, row in each.query.items():
+            for number, read in enumerate(tasks[name].readings(row)):
+                rows[name, number].append((each, read))
+    for (name, number), pairs in sorted(rows.items()):
+        examples = tasks[name].encode([row for _, row in pairs])
         for (each, row), example in zip(pairs, examples, strict=True):
             example.file, example.line = row.file, row.line
-            each.examples[reading] = example
+            each.examples[name, number] = example
     return encoded
 
 
@@ -93,7 +86,7 @@ def answer(
         firsts.sort(key=lambda pair: len(pair[1].ids))  # inputs of similar length need less padding
         for part, first in fitting(firsts, max_tokens, batch_size):
             others = (Batch([inputs[number].examples[reading] for number in part]) for reading in readings[1:])
-            batches = [(reading.task, batch) for reading, batch in zip(readings, [first, *others], strict=True)]
+            batches = [(name, batch) for (name, _), batch in zip(readings, [first, *others], strict=True)]
             all_logits = infer_together(network, batches, precision, max_tokens)
             for reading, (name, batch), logits in zip(readings, batches, all_logits, strict=True):
                 for number, result in zip(part, _decode(network.tasks[name], logits, batch, top_k), strict=True):
@@ -127,10 +120,23 @@ def _decode(task: Task, logits: Any, batch: Batch, top_k: int | None) -> list[Re
 
 
 def _by_task(tasks: Mapping[str, Task], encoded: Encoded, results: dict[Reading, Result]) -> dict[str, Result]:
-    by_task = {reading.task: results[reading] for reading in encoded.examples if not reading.for_entities}
-    for name, result in by_task.items():
-        if isinstance(task := tasks[name], Tagging):
-            entities = task.entities_in(encoded.entity_words[name], results.get(Reading(name, True), result))
-            if entities is not None:
-                result.setdefault("entities", entities)
-    return by_task
+    decoded = defaultdict(list)
+    for name, number in encoded.examples:
+        decoded[name].append(results[name, number])
+    return {name: tasks[name].result(encoded.query[name], each) for name, each in decoded.items()}
+
+
+@contextmanager
+def progress_bar(total: int, wanted: bool = True) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with each number of inputs that are done, out of `total`.
+
+    The bar is drawn on the error stream, and only where that is a terminal.
+    """
+    if not (wanted and sys.stderr.isatty()):
+        yield lambda _: None
+        return
+    columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    # A thread that refreshes the bar would hold the terminal's lock, which does not survive a worker's fork.
+    with Progress(*columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False) as bar:
+        row = bar.add_task("", total=total)
+        yield lambda done: bar.update(row, advance=done, refresh=True)

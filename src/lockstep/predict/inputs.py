@@ -11,7 +11,6 @@ from lockstep.readers.columns import is_lone_input, matching, position
 from lockstep.readers.rows import Field, Row, Shape, Words
 from lockstep.readers.words import as_words, split_at_spaces
 from lockstep.tasks.base import Task
-from lockstep.tasks.embedding import Embedding
 
 Input = str | Sequence[str] | Mapping[Any, Any]
 
@@ -33,7 +32,9 @@ def listed(inputs: Any) -> list[Any]:
 
 def chosen_tasks(tasks: Mapping[str, Task], names: Iterable[str] | str | None) -> dict[str, Task]:
     """The tasks with these `names`, or all for None."""
-    wanted = list(tasks) if names is None else [names] if isinstance(names, str) else list(names)
+    if names is None:
+        names = tasks
+    wanted = [names] if isinstance(names, str) else list(names)
     for name in wanted:
         if name not in tasks:
             raise InputError(f"The model has no task {name!r:.80}. {suggest(name, tasks)}")
@@ -44,12 +45,14 @@ def chosen_tasks(tasks: Mapping[str, Task], names: Iterable[str] | str | None) -
 
 def in_role(tasks: Mapping[str, Task], role: str | None) -> dict[str, Task]:
     """`tasks`, with those that embed set to read their inputs as "query", which is the default, or as "passage"."""
-    if role not in (None, "query", "passage"):
+    if role is None:
+        return dict(tasks)
+    if role not in ("query", "passage"):
         raise InputError(f"role is {role!r:.60}, and must be query or passage.")
-    if role and not any(isinstance(task, Embedding) for task in tasks.values()):
+    changed = {name: task.in_role(role) for name, task in tasks.items()}
+    if not any(changed.values()):
         raise InputError(f"role is for embedding tasks, and there is none among {', '.join(tasks)}.")
-    passages = {name: task.for_passages() for name, task in tasks.items() if isinstance(task, Embedding)}
-    return dict(tasks) | (passages if role == "passage" else {})
+    return {name: changed[name] or task for name, task in tasks.items()}
 
 
 def queries_of(tasks: Mapping[str, Task], inputs: Sequence[Any], every_task: bool) -> list[Query]:
@@ -89,19 +92,27 @@ def _texts(given: Any, fields: list[Field], task: str, may_be_words: bool) -> li
     parts = list(given) if isinstance(given, list | tuple) else [given]
     takes_words = fields[0].shape is Shape.WORDS
     if fields[-1].shape is Shape.CANDIDATES:
-        listed = parts[1] if len(parts) == 2 and isinstance(parts[1], list | tuple) else parts[1:]
-        if not (listed and all(isinstance(part, str) for part in (parts[0], *listed))):
-            raise Misfit(f"the task {task!r} takes a query and its candidates per input, and got {given!r:.80}.")
-        return [as_text(parts[0]), list(map(as_text, listed))]
+        return _query_and_candidates(parts, given, task)
     if all(isinstance(part, str) for part in parts):
         "".join(parts).encode()  # half of a surrogate pair raises here, and not in the tokenizer
         if takes_words and may_be_words:
-            return [split_at_spaces(given) if isinstance(given, str) else given if isinstance(given, Words) else parts]
+            if isinstance(given, str):
+                return [split_at_spaces(given)]
+            return [given if isinstance(given, Words) else parts]
         if len(parts) == len(fields) and not takes_words:
             return parts
     wanted = {1: "one text", 2: "a pair of texts"}.get(len(fields), f"{len(fields)} texts")
-    wanted += " or a list of words" * takes_words
+    if takes_words:
+        wanted += " or a list of words"
     raise Misfit(f"the task {task!r} takes {wanted} per input, and got {given!r:.80}.")
+
+
+def _query_and_candidates(parts: list[Any], given: Any, task: str) -> list[Any]:
+    """The candidates follow the query, either in one list or one by one."""
+    candidates = parts[1] if len(parts) == 2 and isinstance(parts[1], list | tuple) else parts[1:]
+    if not (candidates and all(isinstance(part, str) for part in (parts[0], *candidates))):
+        raise Misfit(f"the task {task!r} takes a query and its candidates per input, and got {given!r:.80}.")
+    return [as_text(parts[0]), list(map(as_text, candidates))]
 
 
 def _cells(record: Mapping[Any, Any], fields: list[Field], task: Task) -> list[Any]:

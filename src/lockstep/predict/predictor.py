@@ -9,9 +9,8 @@ import torch
 from lockstep.errors import InputError
 from lockstep.model.inference import AnyNetwork, open_network
 from lockstep.model.network import Network
-from lockstep.predict.answering import RESULT_KEYS, Query, Result, answer, check_top_k, encode
+from lockstep.predict.answering import Query, Result, answer, check_top_k, encode, progress_bar, result_keys
 from lockstep.predict.inputs import Input, check_keep, chosen_tasks, in_role, kept_cells, listed, queries_of
-from lockstep.predict.progress import progress_bar
 from lockstep.schema import checked_count
 from lockstep.tasks.base import Task
 
@@ -71,8 +70,9 @@ class Predictor:
             progress: Whether to draw a progress bar, where the error stream is a terminal.
         """
         inputs, keep = listed(inputs), [keep] if isinstance(keep, str) else keep
-        check_keep(keep, RESULT_KEYS)
-        kept, tasks = kept_cells(inputs, keep), in_role(chosen_tasks(self.network.tasks, [task]), role)
+        tasks = in_role(chosen_tasks(self.network.tasks, [task]), role)
+        check_keep(keep, result_keys(tasks[task]))
+        kept = kept_cells(inputs, keep)
         results = _results(self.network, tasks, queries_of(tasks, inputs, True), batch_size, top_k, progress)
         return [cells | result[task] for cells, result in zip(kept, results, strict=True)]
 
@@ -100,12 +100,6 @@ class Predictor:
         return [cells | result for cells, result in zip(kept, results, strict=True)]
 
 
-def predict_inputs(network: AnyNetwork, name: str, inputs: list[Input], batch_size: int = 32) -> list[Result]:
-    """`Predictor.predict`, for a network that is in memory already."""
-    tasks = {name: network.tasks[name]}
-    return [result[name] for result in _results(network, tasks, queries_of(tasks, inputs, True), batch_size)]
-
-
 def _results(
     network: AnyNetwork,
     tasks: Mapping[str, Task],
@@ -118,6 +112,7 @@ def _results(
     results, size = [], checked_count("batch_size", batch_size) * BATCHES_AT_ONCE
     with progress_bar(len(queries), progress) as advance:
         for start in range(0, len(queries), size):
-            results += answer(network, part := encode(tasks, queries[start : start + size]), top_k, batch_size)
+            part = encode(tasks, queries[start : start + size])
+            results += answer(network, part, top_k, batch_size)
             advance(len(part))
     return results

@@ -99,13 +99,9 @@ def _spooled(rows: Iterator[Record], spool: Any) -> tuple[list[str], Chunks]:
 
 
 def _text(value: Any) -> str | None:
-    return (
-        as_json(value, ensure_ascii=False)
-        if isinstance(value, list | tuple | dict)
-        else value
-        if value is None
-        else str(value)
-    )
+    if isinstance(value, list | tuple | dict):
+        return as_json(value, ensure_ascii=False)
+    return None if value is None else str(value)
 
 
 def _cell(value: Any) -> Any:

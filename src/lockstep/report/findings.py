@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,17 +16,11 @@ from lockstep.evaluation.scoreboard import Scoreboard
 from lockstep.evaluation.selection import Scores, task_of
 from lockstep.mixing import MicroBatch
 from lockstep.model.inference import AnyNetwork, infer
-from lockstep.readers.rows import Tags
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.multilabel import Multilabel
-from lockstep.tasks.tag_schemes import entities
-from lockstep.tasks.tagging import Tagging
 from lockstep.terminal import TUNED
 
 WORST = 10
-
-Item = tuple[str, Any]  # something to be found in an example: its label, and its place if it has one
 
 
 class Mistake(NamedTuple):
@@ -68,26 +62,19 @@ class Findings:
         truths = [task.truth(example) for example in examples] if batch.ids else []
         if not truths or None in truths:
             return
-        sizes = task.rows_per_example(batch.data)
+        explainer, by_example = task.explainer(), logits.split(task.rows_per_example(batch.data))
         for row, example, own, truth, decoded in zip(
-            batch.ids, examples, logits.split(sizes), truths, task.decode(logits, batch.data), strict=True
+            batch.ids, examples, by_example, truths, task.decode(logits, batch.data), strict=True
         ):
-            prediction, wrong = decoded["prediction"], task.is_wrong(example, decoded["prediction"])
-            if task.head == "token" and task.labels:
-                self.confusions.update(zip(truth, prediction, strict=True))
-            elif task.labels and isinstance(truth, str):
-                self.confusions[truth, prediction] += 1
+            prediction = decoded["prediction"]
             if task.labels:
-                found, wanted = _items(task, prediction), _items(task, truth)
-                if isinstance(task, Tagging) and task.entities:
-                    wrong = found != wanted
-                    if task.raw_text:  # scores count characters, which the tags only approximate
-                        found, wanted = (_items(task, side[0]) for side in task.metric_inputs(own, Batch([example])))
+                self.confusions.update(explainer.confusions(truth, prediction))
+                wanted, found = explainer.items(truth, prediction, example, own)
                 for side, items in (("right", found & wanted), ("predicted", found), ("true", wanted)):
                     self.counts.update((label, side) for label, _ in items)
-            if wrong:
+            if task.is_wrong(example, prediction):
                 loss = float(task.loss(own, Batch([example])))
-                self.worst.append(Mistake(loss, row, truth, prediction, _confidence(task, own, truth, decoded)))
+                self.worst.append(Mistake(loss, row, truth, prediction, explainer.confidence(truth, decoded, own)))
         self.worst = heapq.nlargest(WORST, self.worst)
 
     def join(self, ranks: Ranks) -> None:
@@ -105,31 +92,6 @@ class Findings:
             precision, recall = (right / total if total else None for total in (predicted, true))
             scores[label] = LabelScores(precision, recall, 2 * right / (predicted + true), true)
         return scores
-
-
-def _items(task: Task, answer: Any) -> set[Item]:
-    """The entities, tagged words or labels in a true or predicted answer."""
-    if isinstance(task, Tagging) and task.entities:
-        if isinstance(answer, Tags):
-            return {(kind, (start, end)) for start, end, kind in answer.spans}
-        return {(kind, (first, last)) for kind, first, last in entities(answer)}
-    if task.head == "token":
-        return {(str(tag), position) for position, tag in enumerate(answer)}
-    labels = answer if isinstance(answer, list) else [answer]
-    return {(label, None) for label in labels if isinstance(label, str)}
-
-
-def _confidence(task: Task, logits: Tensor, truth: Any, decoded: dict[str, Any]) -> float | None:
-    prediction, score = decoded["prediction"], decoded.get("score")
-    if isinstance(task, Multilabel) and isinstance(truth, list) and isinstance(prediction, list):
-        scores = dict(zip(task.labels, task.probabilities(logits)[0].tolist(), strict=False))
-        wrong: Collection[str] = (set(truth) ^ set(prediction)) & scores.keys()
-        return max((scores[label] if label in prediction else 1 - scores[label] for label in wrong), default=None)
-    if task.head == "token" and isinstance(score, list):
-        return max(
-            (each for each, *tags in zip(score, truth, prediction, strict=False) if tags[0] != tags[1]), default=None
-        )
-    return score if isinstance(score, float) else None
 
 
 def examine(

@@ -3,6 +3,7 @@
 import base64
 from collections import Counter
 from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,11 @@ from lockstep.files import write_text
 from lockstep.mixing import Plan
 from lockstep.report import plots
 from lockstep.report.findings import Findings
-from lockstep.report.mistakes import quoted_errors
-from lockstep.tasks.multilabel import Multilabel
-from lockstep.tasks.tagging import Tagging
-from lockstep.terminal import score_notes, score_table
+from lockstep.terminal import figure, score_notes, score_table
 
 MATRIX_LABELS = 20
 MAX_POINTS = 400
+MAX_TEXT = 400  # characters of a quoted text
 
 History = list[dict[str, float]]
 
@@ -73,16 +72,43 @@ def write_report(
 
 def _details(name: str, findings: Findings, feed: TaskFeed) -> dict[str, Any]:
     """What the page shows of one validation set."""
-    task = findings.task
+    explainer = findings.task.explainer()
     return {
         "name": name,
-        "unit": "entity type" if isinstance(task, Tagging) and task.entities else "label",
+        "unit": explainer.unit,
         "label_scores": sorted(findings.label_scores().items(), key=lambda item: item[1].f1),
-        "thresholds": task.label_thresholds() if isinstance(task, Multilabel) else {},
-        "calibration": task.calibration,
-        "errors": quoted_errors(findings, feed),
+        "thresholds": explainer.thresholds(),
+        "calibration": findings.task.calibration,
+        "errors": _quoted_errors(findings, feed),
         **_matrix(findings.confusions),
     }
+
+
+def _quoted_errors(findings: Findings, feed: TaskFeed) -> list[dict[str, Any]]:
+    """The worst errors. Their texts come from the file again, as they were written."""
+    explainer, wanted = findings.task.explainer(), {mistake.row for mistake in findings.worst}
+    rows = {index: row for index, row in enumerate(islice(feed.rows, max(wanted, default=-1) + 1)) if index in wanted}
+    errors = []
+    for mistake in findings.worst:
+        row = rows[mistake.row]
+        quote = explainer.quote(row, mistake.truth, mistake.prediction)
+        errors.append(
+            {
+                "where": f"{Path(row.file).name}:{row.line}",
+                "confidence": mistake.confidence,
+                "text": _short(quote.text),
+                "true": [piece._replace(text=_short(piece.text)) for piece in quote.true],
+                "predicted": [piece._replace(text=_short(piece.text)) for piece in quote.predicted],
+            }
+        )
+    return errors
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, float):
+        return figure(value)
+    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "…"
 
 
 def _charts(task: str, metric: str, sets: list[str], history: History, step: int) -> dict[str, bytes]:

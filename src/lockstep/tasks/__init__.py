@@ -1,4 +1,4 @@
-"""Task kinds. Each is one file with one subclass of `lockstep.tasks.base.Task`."""
+"""Task kinds. Each is one file or folder with one subclass of `lockstep.tasks.base.Task`."""
 
 KINDS = {
     "classification": f"{__name__}.classification.Classification",

@@ -1,11 +1,9 @@
-"""What a task kind provides: its columns, encoding, loss, decoding and metrics."""
+"""`Task`: all that Lockstep asks of a kind, from the columns that it reads to its export."""
 
 import copy
 import math
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -18,34 +16,26 @@ from lockstep.readers.rows import Field, Row, Shape
 from lockstep.tasks import KINDS
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.calibration import Calibration, Calibrator
+from lockstep.tasks.explainer import Explainer, TagExplainer
+from lockstep.tasks.export_recipe import ExportRecipe, default_recipe
 from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.survey import (
+    MISSING,
+    Doubt,
+    Survey,
+    doubts_about_label_lists,
+    doubts_about_labels,
+    doubts_about_tags,
+)
 from lockstep.tasks.tokenizer import Tokenizer
 
 HeadType = Literal["sequence", "token", "span", "masked_lm"]
-# What spreadsheets, data frames and data sets write where a row has no label.
-MISSING = re.compile(r"-1|-9+|-100|#(N/A|[A-Z/0]+[!?])|<NA>|None|(?i:n/?a|nan|null)|\\N|\?")
-
-
-@dataclass
-class Survey:
-    """What one read through a source found. The training source's survey is saved with the model."""
-
-    fingerprint: str = ""
-    rows: int = 0
-    skipped: int = 0  # rows with an empty label
-    counts: dict[str, int] = field(default_factory=dict)  # how often each label occurs
-    first_seen: dict[str, str] = field(default_factory=dict)  # each label's first file and line
-    traits: dict[str, int] = field(default_factory=dict)  # how many rows have each of the kind's traits
-    mean: float = 0.0  # of labels that are numbers
-    std: float = 0.0
-    weighted_counts: dict[str, float] = field(default_factory=dict)  # like `counts`, if rows have weights
-    remarks: dict[str, int] = field(default_factory=dict)  # how many rows the reader mended, in each way
-    separator: str = ""  # what joins labels in this data, besides the usual separators
-    seed: int | None = None  # of the run that held out a `val` share, if that was an earlier one
 
 
 class Task(ABC):
     """One task. A row's values are its inputs and then its label, which is None when predicting.
+
+    A kind must write `encode`, `loss` and `decode`. Everything else has a default.
 
     Args:
         name: The task's name in the task file.
@@ -55,32 +45,44 @@ class Task(ABC):
         max_length: The most tokens in a window, special tokens included.
     """
 
-    head: ClassVar[HeadType] = "sequence"
+    # The data
     label_shape: ClassVar[Shape | None] = Shape.LABEL
+    max_texts: ClassVar[int | None] = 2  # the most columns that `text` may name
+    skipped_when: ClassVar[str] = "no label"  # what the rows have whose last value is None
+
+    # The head
+    head: ClassVar[HeadType] = "sequence"
+    pools_only: ClassVar[bool] = False  # the head has no layers, so the logits are the pooled hidden states
+    trains_bias: ClassVar[bool] = True  # False if adding one number to all logits leaves the loss as it is
+
+    # The loss
     # What `Example.target` has a fixed number of values for. Unless that is the whole example, the loss must be
     # a sum over windows, and a long example's windows may then go to different micro-batches.
     targets_per: ClassVar[Literal["example", "window", "pick"]] = "example"
     # With "batch", `loss` gets the logits and the examples of the whole global batch, on any layout.
     loss_over: ClassVar[Literal["example", "batch"]] = "example"
-    pools_only: ClassVar[bool] = False  # the head has no layers, so the logits are the pooled hidden states
-    max_texts: ClassVar[int | None] = 2  # the most columns that `text` may name
-    skipped_when: ClassVar[str] = "no label"  # what the rows have whose last value is None
-    unused_keys: ClassVar[tuple[str, ...]] = ()  # task keys that mean nothing to this kind, and are refused
+
+    # The task's keys
     default_metric: ClassVar[str] = "loss"
-    default_options: ClassVar[dict[str, Any]] = {}
-    problem_type: ClassVar[str | None] = None  # tells `transformers.pipeline` how to read the logits
+    default_options: ClassVar[dict[str, Any]] = {}  # a subclass's add to its parent's
+    unused_keys: ClassVar[tuple[str, ...]] = ()  # task keys that mean nothing to this kind, and are refused
     # Which of the task keys `weight` and `label_smoothing` this kind honours. A subclass that has its own `loss`
     # or `encode` must list them again.
     loss_keys: ClassVar[tuple[str, ...]] = ()
+
+    # The trained model
+    result_keys: ClassVar[tuple[str, ...]] = ("prediction", "score")  # a kept column cannot have these names
+    problem_type: ClassVar[str | None] = None  # tells `transformers.pipeline` how to read the logits
     calibration = Calibration()  # replaced at the end of a run, and when a saved model is loaded
 
     def __init__(self, name: str, spec: TaskSpec, survey: Survey, tokenizer: Tokenizer, max_length: int) -> None:
         self.name, self.spec, self.survey = name, spec, survey
         self.tokenizer, self.max_length = tokenizer, max_length
-        for key in spec.options.keys() - self.default_options.keys():
-            hint = suggest(key, self.default_options) if self.default_options else "This kind has none."
+        defaults = self.option_defaults()
+        for key in spec.options.keys() - defaults.keys():
+            hint = suggest(key, defaults) if defaults else "This kind has none."
             raise self.error(f"options.{key}", f"unknown option. {hint}")
-        self.options = self.default_options | spec.options
+        self.options = defaults | spec.options
         columns = spec.label_column if isinstance(spec.label_column, tuple) else ()
         self.labels = list(spec.labels or map(str, columns or sorted_labels(survey.counts)))
         self.label_ids = {label: index for index, label in enumerate(self.labels)}
@@ -94,46 +96,41 @@ class Task(ABC):
         self.metric = spec.metric or self.default_metric
 
     @classmethod
+    def option_defaults(cls) -> dict[str, Any]:
+        """The `default_options` of this class and all its parents. The nearest class wins."""
+        defaults: dict[str, Any] = {}
+        for base in reversed(cls.__mro__):
+            defaults |= vars(base).get("default_options", {})
+        return defaults
+
+    def error(self, key: str, message: str) -> InputError:
+        """The error to raise about one of this task's keys."""
+        return InputError(f"tasks.{self.name}.{key}: {message}")
+
+    # Reading and checking the data
+
+    @classmethod
     def input_fields(cls, spec: TaskSpec) -> list[Field]:
+        """The columns that a prediction needs."""
         return [Field("text", Shape.TEXT, column) for column in spec.text_columns]
 
     @classmethod
     def fields(cls, spec: TaskSpec) -> list[Field]:
+        """The columns that training needs: the inputs, and then the label."""
         label = [Field("label", cls.label_shape, spec.label_column)] if cls.label_shape else []
         return cls.input_fields(spec) + label
 
     @classmethod
     def labels_in(cls, label: Any) -> Iterable[str]:
         """The names that one row's label adds to the task's labels."""
-        return [label] if isinstance(label, str) else label if isinstance(label, list) else []
+        if isinstance(label, str):
+            return [label]
+        return label if isinstance(label, list) else []
 
     @classmethod
     def traits_of(cls, label: Any) -> Iterable[str]:
         """Facts about one row's label that the survey should count."""
         return []
-
-    @property
-    def outputs(self) -> int:
-        """Logits per row, or per pick."""
-        return len(self.labels)
-
-    @property
-    def output_scale(self) -> tuple[float, float]:
-        """The factor and offset that turn the head's output into the users' units."""
-        return 1.0, 0.0
-
-    @property
-    def higher_is_better(self) -> bool:
-        """Of the main metric."""
-        return self.metric != "loss" and self.metrics()[self.metric].higher_is_better is not False
-
-    def is_like(self, other: "Task") -> bool:
-        """Whether `other` can be scored on this task's examples."""
-        return (self.spec.kind, self.labels) == (other.spec.kind, other.labels)
-
-    def rows_per_example(self, batch: Batch) -> list[int]:
-        """How many rows of logits each example has."""
-        return [len(example.lengths if self.head == "sequence" else example.picks) for example in batch.examples]
 
     def check_labels(self, found: Survey) -> list[str]:
         """Refuse a source with labels that the task lacks, or return warnings about it."""
@@ -146,10 +143,24 @@ class Task(ABC):
                 raise InputError(f"{found.first_seen[label]}: the label {label[:80]!r} is not in {known}. {hint}")
         return []
 
+    def doubts(self) -> list[Doubt]:
+        """What looks wrong in the survey of the training data. It is shown before training, and by `doctor`."""
+        if self.label_shape is Shape.LABEL:
+            return list(doubts_about_labels(self))
+        if self.label_shape is Shape.LABELS:
+            return [*doubts_about_labels(self), *doubts_about_label_lists(self)]
+        if self.label_shape is Shape.TAGS:
+            return list(doubts_about_tags(self))
+        return []
+
+    # Labels
+
     def knows(self, label: str) -> bool:
+        """Whether `label` is one of `labels`, by name or by number."""
         return label in self.label_ids or self._numbers_the_labels(label)
 
     def label_id(self, label: str, row: Row) -> int:
+        """The position of `label` in `labels`. An unknown one is refused with the row's file and line."""
         if not self.knows(label):
             raise InputError(f"{row.where}: the label {label[:80]!r} is not in tasks.{self.name}.labels.")
         return self.label_ids[label] if label in self.label_ids else int(label)
@@ -162,7 +173,8 @@ class Task(ABC):
     def label_counts(self, weighted: bool = False) -> np.ndarray:
         """How often training has each label. If `weighted`, a row counts by its weight."""
         counts = np.zeros(len(self.labels))
-        for label, count in ((weighted and self.survey.weighted_counts) or self.survey.counts).items():
+        found = self.survey.weighted_counts if weighted and self.survey.weighted_counts else self.survey.counts
+        for label, count in found.items():
             counts[self.label_id(label, Row((), "the training data", 0))] += count
         return counts
 
@@ -182,8 +194,25 @@ class Task(ABC):
             raise self.error("class_weights", f"{len(given)} weights for {len(self.labels)} labels.")
         return np.array(given)
 
-    def error(self, key: str, message: str) -> InputError:
-        return InputError(f"tasks.{self.name}.{key}: {message}")
+    def is_like(self, other: "Task") -> bool:
+        """Whether `other` can be scored on this task's examples."""
+        return (self.spec.kind, self.labels) == (other.spec.kind, other.labels)
+
+    # Training
+
+    @property
+    def outputs(self) -> int:
+        """Logits per row, or per pick."""
+        return len(self.labels)
+
+    @property
+    def output_scale(self) -> tuple[float, float]:
+        """The factor and offset that turn the head's output into the users' units."""
+        return 1.0, 0.0
+
+    def rows_per_example(self, batch: Batch) -> list[int]:
+        """How many rows of logits each example has."""
+        return [len(example.lengths if self.head == "sequence" else example.picks) for example in batch.examples]
 
     @abstractmethod
     def encode(self, rows: Sequence[Row]) -> list[Example]:
@@ -201,6 +230,12 @@ class Task(ABC):
         """For each row of `logits`, how far it is from the teacher's. A kind without it cannot have a `teacher`."""
         raise NotImplementedError
 
+    def teacher_input(self, row: Row) -> Row:
+        """`row` without its label, in a form for which a teacher gives as many rows of logits as this task does."""
+        return row._replace(values=(*row.values[:-1], None))
+
+    # Predicting
+
     @abstractmethod
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         """For each example, its `prediction` and, if the kind has one, its `score`."""
@@ -208,6 +243,35 @@ class Task(ABC):
     def probabilities(self, logits: Tensor) -> Tensor | None:
         """For each example, the probability of each of `labels`. None if the kind has no such thing."""
         return None
+
+    def readings(self, row: Row) -> list[Row]:
+        """The rows that `predict` encodes and decodes for one input."""
+        return [row]
+
+    def result(self, row: Row, decoded: list[dict[str, Any]]) -> dict[str, Any]:
+        """What `predict` gives for the input `row`, from what `decode` gave for each of its `readings`."""
+        return decoded[0]
+
+    def in_role(self, role: str) -> "Task | None":
+        """This task, set to read its inputs as "query" or as "passage". None if the kind has no roles."""
+        return None
+
+    # Scoring
+
+    def metrics(self) -> dict[str, Metric]:
+        """New torchmetrics, by name. Each one's `higher_is_better` gives its direction."""
+        return {}
+
+    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Any, ...]:
+        """The arguments of each metric's `update`. `logits` are float64, on the CPU."""
+        return logits, batch.tensor(batch.target)
+
+    @property
+    def higher_is_better(self) -> bool:
+        """Of the main metric."""
+        return self.metric != "loss" and self.metrics()[self.metric].higher_is_better is not False
+
+    # Calibration
 
     def calibrator(self) -> Calibrator | None:
         """A new calibrator for this task's validation rows, or None to leave the task as it was trained."""
@@ -226,19 +290,23 @@ class Task(ABC):
         task.calibration = Calibration()
         return task
 
-    def metrics(self) -> dict[str, Metric]:
-        return {}
-
-    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Any, ...]:
-        """The arguments of each metric's `update`. `logits` are float64, on the CPU."""
-        return logits, batch.tensor(batch.target)
+    # The report and the export
 
     def truth(self, example: Example) -> Any:
         """The prediction that would be right, for the report's list of errors."""
         return None
 
     def is_wrong(self, example: Example, prediction: Any) -> bool:
+        """Whether the report counts `prediction` as a mistake."""
         return self.truth(example) != prediction
+
+    def explainer(self) -> Explainer:
+        """How the first example is shown before training, and how the report counts and quotes mistakes."""
+        return TagExplainer(self) if self.head == "token" else Explainer(self)
+
+    def export_recipe(self) -> ExportRecipe:
+        """What an export for plain `transformers` has in its configuration, tokenizer, files and model card."""
+        return default_recipe(self)
 
 
 def sorted_labels(labels: Iterable[str]) -> list[str]:

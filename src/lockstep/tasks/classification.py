@@ -12,7 +12,6 @@ from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.calibration import Calibrator, TemperatureScaling
 from lockstep.tasks.scores import F1, Accuracy, Matthews
 from lockstep.tasks.sequence import SequenceTask
-from lockstep.tasks.softmax import softened_divergence
 
 
 class Classification(SequenceTask):
@@ -64,3 +63,9 @@ class Classification(SequenceTask):
 
     def truth(self, example: Example) -> str:
         return self.labels[int(example.target[0])]
+
+
+def softened_divergence(logits: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """The KL divergence from the teacher's softmax over the last dimension, at `temperature` (Hinton et al., 2015)."""
+    own, wanted = ((each / temperature).log_softmax(-1) for each in (logits, teacher))
+    return (wanted.exp() * (wanted - own)).sum(-1) * temperature**2

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -16,10 +17,14 @@ from lockstep.readers.rows import Field, Row, Shape
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.rank_scores import NEGATIVE, POSITIVE, QUERY, Retrieval
+from lockstep.tasks.export_recipe import ExportRecipe
+from lockstep.tasks.scores import ranks_of, score_of
 from lockstep.tasks.spec import TaskSpec
 
 POOLINGS = ("mean", "first", "last", "max")
+QUERY, POSITIVE, NEGATIVE = range(3)  # the roles of an embedding task's texts
+DEPTH = 10
+COSINES_AT_ONCE = 2**22
 
 
 class Embedding(Task):
@@ -69,8 +74,10 @@ class Embedding(Task):
         _, positive, *negatives = spec.text_columns
         return cls.input_fields(spec) + [Field("text", Shape.TEXTS, column) for column in (*negatives, positive)]
 
-    def for_passages(self) -> Self:
-        """A copy that takes the inputs of a prediction as passages: from their column, and with their prefix."""
+    def in_role(self, role: str) -> Self:
+        """Passages are read from their own column, and get their own prefix."""
+        if role == "query":
+            return self
         task = copy.copy(self)
         task.spec = self.spec.model_copy(update={"text": self.spec.text_columns[:2][-1]})
         task._prefix = self.options["passage_prefix"]
@@ -122,3 +129,47 @@ class Embedding(Task):
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return normalize(logits), batch.tensor(batch.target.reshape(-1, 2), torch.long)
+
+    def export_recipe(self) -> ExportRecipe:
+        recipe = super().export_recipe()
+        prompts = {"query": self.options["query_prefix"], "document": self.options["passage_prefix"]}
+        recipe.files["config_sentence_transformers.json"] = {
+            "prompts": prompts,
+            "default_prompt_name": "query" if prompts["query"] else None,
+            "similarity_fn_name": "cosine",
+        }
+        return recipe
+
+
+class Retrieval(Metric):
+    """Ranks all distinct passages for each distinct query, by cosine, and scores the first `DEPTH`.
+
+    It holds one vector per distinct text. Every rank gets the whole set, so there is nothing to synchronise.
+    """
+
+    higher_is_better = True
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+        self.queries: dict[int, Tensor] = {}
+        self.passages: dict[int, Tensor] = {}
+        self.relevant: dict[int, set[int]] = defaultdict(set)
+
+    def update(self, vectors: Tensor, texts: Tensor) -> None:
+        """`texts` has each vector's role and hash. A query comes before its passages."""
+        for vector, (role, key) in zip(vectors, texts.tolist(), strict=True):
+            (self.queries if role == QUERY else self.passages).setdefault(key, vector)
+            if role == QUERY:
+                query = key
+            elif role == POSITIVE:
+                self.relevant[query].add(key)
+
+    def compute(self) -> Tensor:
+        passages, places = torch.stack(list(self.passages.values())), {key: i for i, key in enumerate(self.passages)}
+        parts = torch.stack(list(self.queries.values())).split(max(1, COSINES_AT_ONCE // len(passages)))
+        scores = []
+        for query, cosines in zip(self.queries, (row for p in parts for row in (p @ passages.T).numpy()), strict=True):
+            own = [places[key] for key in self.relevant[query]]
+            scores.append(score_of(self.name, ranks_of(cosines[own], np.delete(cosines, own)), DEPTH))
+        return torch.tensor(scores, dtype=torch.float64).mean()

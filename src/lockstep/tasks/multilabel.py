@@ -13,8 +13,19 @@ from lockstep.errors import suggest
 from lockstep.readers.rows import Row, Shape
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.calibration import DEFAULT_THRESHOLD, Calibrator, ThresholdTuning
+from lockstep.tasks.classification import softened_divergence
+from lockstep.tasks.explainer import Explainer
+from lockstep.tasks.export_recipe import ExportRecipe
 from lockstep.tasks.sequence import SequenceTask
-from lockstep.tasks.softmax import softened_divergence
+
+CARD_NOTES = '''A label applies when its score is above its threshold in `config.json`:
+
+```python
+def labels(text):
+    """The labels that Lockstep gives the text, with their scores."""
+    thresholds = model.model.config.thresholds
+    return {each["label"]: each["score"] for each in model([text])[0] if each["score"] > thresholds[each["label"]]}
+```'''
 
 
 class Multilabel(SequenceTask):
@@ -37,10 +48,12 @@ class Multilabel(SequenceTask):
     def _read_thresholds(self) -> dict[str, float]:
         """The `threshold` option, by label. A subclass that gives the option a default of its own also reads it."""
         given = self.options.get("threshold")
-        if given is None or self.default_options["threshold"] is not None:
+        if given is None or self.option_defaults()["threshold"] is not None:
             return {}
+        if not isinstance(given, dict):
+            given = dict.fromkeys(self.labels, given)
         fixed = {}
-        for key, value in (given if isinstance(given, dict) else dict.fromkeys(self.labels, given)).items():
+        for key, value in given.items():
             if (label := str(key)) not in self.label_ids:
                 raise self.error("options.threshold", f"{label!r} is no label. {suggest(label, self.labels)}")
             if not (isinstance(value, float) and 0 < value < 1):
@@ -105,3 +118,29 @@ class Multilabel(SequenceTask):
 
     def truth(self, example: Example) -> list[str]:
         return [self.labels[int(label)] for label in example.target]
+
+    def explainer(self) -> Explainer:
+        return MultilabelExplainer(self)
+
+    def export_recipe(self) -> ExportRecipe:
+        recipe = super().export_recipe()
+        recipe.config["thresholds"] = self.label_thresholds()
+        recipe.notes = CARD_NOTES
+        if self.calibration.rows:
+            recipe.notes += f"\n\n{self.calibration.summary()} Scores on those rows, below, are without them."
+        return recipe
+
+
+class MultilabelExplainer(Explainer):
+    task: Multilabel
+
+    def thresholds(self) -> dict[str, float]:
+        return self.task.label_thresholds()
+
+    def confidence(self, truth: Any, decoded: dict[str, Any], logits: Tensor) -> float | None:
+        prediction = decoded["prediction"]
+        if not (isinstance(truth, list) and isinstance(prediction, list)):  # a subclass may answer in another form
+            return super().confidence(truth, decoded, logits)
+        scores = dict(zip(self.task.labels, self.task.probabilities(logits)[0].tolist(), strict=False))
+        wrong = (set(truth) ^ set(prediction)) & scores.keys()
+        return max((scores[label] if label in prediction else 1 - scores[label] for label in wrong), default=None)

@@ -59,8 +59,9 @@ class QuestionAnswering(Task):
         self.labels = []
         if not self.tokenizer.pretrained.is_fast:
             raise self.error("kind", "qa needs character offsets, which this encoder's tokenizer does not give.")
-        for key, value in self.options.items():
-            if not isinstance(value, int) or value < (key == "max_answer_length"):
+        for key, least in (("overlap", 0), ("max_answer_length", 1)):
+            value = self.options[key]
+            if not isinstance(value, int) or value < least:
                 raise self.error(f"options.{key}", f"{value!r} is not a number of tokens.")
 
     @classmethod

@@ -1,23 +1,32 @@
 """A query with its candidates, and a loss over the list: rerankers, and multiple choice."""
 
+import math
 from collections.abc import Iterable, Sequence
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torchmetrics import Metric
 
 from lockstep.errors import InputError
 from lockstep.readers.rows import Field, Row, Shape
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.rank_scores import ListScore, ranks_of
+from lockstep.tasks.explainer import Explainer, Piece, Quote
+from lockstep.tasks.export_recipe import ExportRecipe
+from lockstep.tasks.scores import Mean, ranks_of, score_of
 from lockstep.tasks.sequence import longest_first
-from lockstep.tasks.softmax import log_softmax_within
 from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.survey import ENOUGH_ROWS, Doubt, surveyed_rows
 
 UNRANKED = "has only candidates of equal relevance"
+CARD_USAGE = """from sentence_transformers import CrossEncoder
+
+model = CrossEncoder("path/to/this/folder")
+model.rank("a query", ["a candidate", "another"])"""
 
 
 def _is_choice(spec: TaskSpec) -> bool:
@@ -33,6 +42,8 @@ class Ranking(Task):
     label_shape = Shape.RELEVANCE
     max_texts = None
     skipped_when = "no label, or no relevant candidate"
+    trains_bias = False
+    result_keys = ("prediction", "score", "relevance")
     loss_keys = ("weight", "label_smoothing")
     unused_keys = ("class_weights", "teacher_temperature")
 
@@ -48,7 +59,8 @@ class Ranking(Task):
     def _choice_names(self, count: int) -> list[str]:
         """How the data names the choices: by numbers from 0 or from 1, or by letters."""
         schemes: list[Sequence[Any]] = [range(count), range(1, count + 1), ascii_uppercase, ascii_lowercase]
-        fitting = [names for each in schemes if self.survey.counts.keys() <= set(names := [*map(str, each[:count])])]
+        namings = [[str(name) for name in scheme[:count]] for scheme in schemes]
+        fitting = [names for names in namings if self.survey.counts.keys() <= set(names)]
         names = self.spec.labels or (fitting[0] if len(fitting) == 1 else [])
         if len(names) != count:
             raise self.error("labels", f"list the names of the {count} choices in order, such as {[*range(count)]}.")
@@ -75,6 +87,14 @@ class Ranking(Task):
     def traits_of(cls, label: Any) -> Iterable[str]:
         return [UNRANKED] if isinstance(label, list) and len(set(label)) == 1 else []
 
+    def doubts(self) -> list[Doubt]:
+        rows = surveyed_rows(self)
+        if rows < ENOUGH_ROWS or self.survey.traits.get(UNRANKED, 0) <= rows / 2:
+            return super().doubts()
+        finding = "most queries have one candidate, or only equally relevant ones, so any order is right"
+        remedy = f"Put each query's rows next to each other, and check tasks.{self.name}.group"
+        return [Doubt("candidates", f"{finding}. {remedy}.", grave=True)]
+
     @property
     def outputs(self) -> int:
         return 1
@@ -96,7 +116,10 @@ class Ranking(Task):
         return examples
 
     def _log_shares(self, logits: Tensor, batch: Batch) -> Tensor:
-        return log_softmax_within(logits[:, 0], self.rows_per_example(batch))
+        """The log-softmax over each query's candidates."""
+        sizes = self.rows_per_example(batch)
+        padded = pad_sequence(list(logits[:, 0].split(sizes)), batch_first=True, padding_value=-math.inf)
+        return torch.cat([own[:size] for own, size in zip(padded.log_softmax(1), sizes, strict=True)])
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """Cross-entropy of the softmax over a query's candidates, against their shares of its relevance."""
@@ -119,7 +142,8 @@ class Ranking(Task):
         return results
 
     def metrics(self) -> dict[str, Metric]:
-        return {name: ListScore(name) for name in (("accuracy", "mrr") if self.labels else ("map", "mrr", "accuracy"))}
+        names = ("accuracy", "mrr") if self.labels else ("map", "mrr", "accuracy")
+        return {name: ListScore(name) for name in names}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[np.ndarray]]:
         scores = (own.numpy() for own in logits[:, 0].split(self.rows_per_example(batch)))
@@ -132,3 +156,34 @@ class Ranking(Task):
 
     def is_wrong(self, example: Example, prediction: Any) -> bool:
         return not example.target[self.label_ids.get(prediction, prediction)]
+
+    def explainer(self) -> Explainer:
+        return RankingExplainer(self)
+
+    def export_recipe(self) -> ExportRecipe:
+        recipe = super().export_recipe()
+        recipe.pipeline, recipe.library, recipe.usage = "text-ranking", "sentence-transformers", CARD_USAGE
+        # Without this, `CrossEncoder` would put its logits through a sigmoid.
+        recipe.config["sentence_transformers"] = {"activation_fn": "torch.nn.modules.linear.Identity"}
+        return recipe
+
+
+class RankingExplainer(Explainer):
+    task: Ranking
+
+    def quote(self, row: Row, truth: Any, prediction: Any) -> Quote:
+        """The query, with its best candidate and the one that was chosen."""
+        candidates = self.task.candidates(row)
+        best, chosen = (candidates[self.task.label_ids.get(side, side)] for side in (truth, prediction))
+        return Quote(row.values[0], [Piece(best)], [Piece(chosen)])
+
+
+class ListScore(Mean):
+    """The mean over queries of a score of their own candidates."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def update(self, ranks: Sequence[np.ndarray]) -> None:  # type: ignore[override]
+        super().update(torch.tensor([score_of(self.name, each) for each in ranks], dtype=torch.float64))

@@ -5,6 +5,7 @@ The stock torchmetrics compute in float32, and build a matrix of classes by clas
 
 from typing import Any
 
+import numpy as np
 import torch
 from scipy import stats
 from torch import Tensor
@@ -79,3 +80,24 @@ class Correlation(Metric):
         if (sides.amax(1) == sides.amin(1)).any():
             return torch.tensor(torch.nan)
         return torch.tensor((stats.spearmanr if self.ranked else stats.pearsonr)(*sides.numpy(force=True)).statistic)
+
+
+def ranks_of(relevant: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The ranks, from 1 and in order, of the items with the scores `relevant` among those with the scores `others`.
+
+    A tie counts against the relevant item.
+    """
+    return np.arange(1, len(relevant) + 1) + np.array([(~(others < score)).sum() for score in -np.sort(-relevant)])
+
+
+def score_of(name: str, ranks: np.ndarray, depth: float = np.inf) -> float:
+    """One query's score as `trec_eval` defines it, from its relevant items' ranks. Those below `depth` are missed."""
+    found, best = ranks[ranks <= depth], np.arange(1, min(len(ranks), depth) + 1)
+    scores = {
+        "ndcg": (1 / np.log2(found + 1)).sum() / (1 / np.log2(best + 1)).sum(),
+        "mrr": (1 / found[:1]).sum(),
+        "map": (np.arange(1, len(found) + 1) / found).sum() / len(ranks),
+        "recall": len(found) / len(ranks),
+        "accuracy": ranks[0] == 1,
+    }
+    return float(scores[name])

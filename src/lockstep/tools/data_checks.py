@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from lockstep.data.doubts import doubts_about
 from lockstep.data.feeds import TaskFeed
-from lockstep.data.prepare import STREAM_SAMPLE, Splits
+from lockstep.data.prepare import Splits
 from lockstep.readers.rows import Row
 from lockstep.tasks.base import Task
+from lockstep.tasks.survey import STREAM_SAMPLE
 
 OVERLAP_FAULT = 0.2  # share of a validation or test set
 TRUNCATION_WARNING = 0.05
@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
 def inspect_data(splits: Splits) -> Iterator[Verdict]:
     """A verdict on each task's labels, truncation, and overlap between training and held-out rows."""
     for name, feed in splits["train"].items():
-        doubts = doubts_about(feed.task)
+        doubts = feed.task.doubts()
         for doubt in doubts:
             yield Verdict("FAULT" if doubt.grave else "warning", f"{name}: {doubt.subject}", doubt.finding)
         if any(doubt.grave for doubt in doubts):

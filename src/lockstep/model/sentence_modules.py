@@ -1,4 +1,4 @@
-"""How a sentence-transformers encoder turns its hidden states into one vector."""
+"""Read and write the files in which sentence-transformers says how hidden states become one vector."""
 
 from pathlib import Path
 from typing import Any
@@ -8,8 +8,12 @@ from transformers.utils import cached_file
 from lockstep.files import read_json
 
 # The names that sentence-transformers has for a pooling, in its newer and its older files.
-MODES = {"first": ("cls", "cls_token"), "mean": ("mean", "mean_tokens"), "max": ("max", "max_tokens")}
-MODES |= {"last": ("lasttoken", "lasttoken")}
+MODES = {
+    "first": ("cls", "cls_token"),
+    "mean": ("mean", "mean_tokens"),
+    "max": ("max", "max_tokens"),
+    "last": ("lasttoken", "lasttoken"),
+}
 
 
 def own_pooling(name: str) -> dict[str, Any] | None:
@@ -22,9 +26,27 @@ def own_pooling(name: str) -> dict[str, Any] | None:
     given = str(config.get("pooling_mode") or " and ".join(chosen))
     pooling = next((mode for mode, names in MODES.items() if given in names), None)
     unsupported = [f"a {kind} layer" for kind in paths if kind not in ("Transformer", "Pooling", "Normalize")]
-    unsupported += [f"the pooling {given!r}"] * (not pooling)
-    unsupported += ["a pooling that leaves out the prefix"] * (config.get("include_prompt") is False)
+    if not pooling:
+        unsupported.append(f"the pooling {given!r}")
+    if config.get("include_prompt") is False:
+        unsupported.append("a pooling that leaves out the prefix")
     return {"pooling": pooling, "normalize": "Normalize" in paths, "unsupported": unsupported}
+
+
+def module_files(pooling: str, normalize: bool, hidden_size: int, max_length: int) -> dict[str, Any]:
+    """The JSON files, by name, that `SentenceTransformer` needs beside an encoder and its tokenizer."""
+    paths = {"Transformer": "", "Pooling": "1_Pooling"}
+    if normalize:
+        paths["Normalize"] = "2_Normalize"
+    modes = {f"pooling_mode_{older}": mode == pooling for mode, (_, older) in MODES.items()}
+    return {
+        "modules.json": [
+            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for index, (kind, path) in enumerate(paths.items())
+        ],
+        "1_Pooling/config.json": {"word_embedding_dimension": hidden_size, **modes},
+        "sentence_bert_config.json": {"max_seq_length": max_length, "do_lower_case": False},
+    }
 
 
 def _json(name: str, file: str) -> Any:

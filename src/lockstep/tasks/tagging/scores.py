@@ -9,7 +9,7 @@ from torchmetrics import Metric
 
 from lockstep.readers.rows import Tags
 from lockstep.tasks.scores import Mean
-from lockstep.tasks.tag_schemes import entities
+from lockstep.tasks.tagging.schemes import entities
 
 Sentences = Sequence[Sequence[str]]
 

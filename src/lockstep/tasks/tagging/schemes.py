@@ -1,19 +1,22 @@
-"""Entities out of tags in any usual scheme: IO, IOB1, IOB2, IOE, BIOES, BILOU, BMES, or types with no prefix."""
+"""Tag schemes: the entities that tags mark, and the likeliest tags that keep a scheme's rules.
+
+The schemes are IO, IOB1, IOB2, IOE, BIOES, BILOU, BMES, and types with no prefix.
+"""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 
+import numpy as np
+
 _ROLES = dict(zip("BIESLUMW", "BIESESIS", strict=True))
-_SPELLINGS = (
-    re.compile(r"(?P<role>[BIESLUMW])(?:[-_](?P<type>.+))?", re.IGNORECASE),
-    re.compile(r"(?P<type>.+)[-_](?P<role>[BIESLUMW])"),
-)
+_ROLE_FIRST = re.compile(r"(?P<role>[BIESLUMW])(?:[-_](?P<type>.+))?", re.IGNORECASE)
+_ROLE_LAST = re.compile(r"(?P<type>.+)[-_](?P<role>[BIESLUMW])")
 _OUTSIDE = ("O", "o", "0")
 
 
 def _match(tag: str) -> re.Match[str] | None:
-    return next(filter(None, (spelling.fullmatch(tag) for spelling in _SPELLINGS)), None)
+    return _ROLE_FIRST.fullmatch(tag) or _ROLE_LAST.fullmatch(tag)
 
 
 @lru_cache(maxsize=8192)
@@ -32,8 +35,9 @@ def mark_entities(counts: Mapping[str, float]) -> bool:
     """Whether tags that occur this often mark entities, and are not classes of words such as parts of speech."""
     if all(tag.lstrip("-").isdecimal() for tag in counts):
         return False
-    roles = {match["role"].upper() if (match := _match(tag)) else "" for tag in counts if tag not in _OUTSIDE}
-    commonest = max(counts, key=counts.__getitem__)
+    matches = [_match(tag) for tag in counts if tag not in _OUTSIDE]
+    roles = {match["role"].upper() if match else "" for match in matches}
+    commonest = max(counts, key=lambda tag: counts[tag])
     return ("" not in roles and bool(roles & set("BIES"))) or commonest in ("O", "o")
 
 
@@ -63,3 +67,28 @@ def may_follow(before: str, tag: str) -> bool:
 def may_precede(tag: str, after: str) -> bool:
     """The rule of schemes that mark ends: a `B-x` or an `I-x` goes on with an `I-x` or an `E-x`."""
     return role_and_type(tag)[0] not in "BI" or _continues(tag, after)
+
+
+def allowed_moves(tags: Sequence[str], rules: Sequence[Callable[[str, str], bool]] = (may_follow,)) -> np.ndarray:
+    """0 where all `rules` let the column's tag follow the row's, else minus infinity.
+
+    The last row is the start of the sentence, and the last column is its end.
+    """
+    tags = [*tags, "O"]
+    return np.array([[0 if all(rule(before, tag) for rule in rules) else -np.inf for tag in tags] for before in tags])
+
+
+def best_path(log_probs: np.ndarray, moves: np.ndarray | None) -> list[int]:
+    """Viterbi's search over [words, tags], unless each word's own best tag is already allowed."""
+    greedy = log_probs.argmax(-1).tolist()
+    if moves is None or not greedy or moves[[-1, *greedy], [*greedy, -1]].min() == 0:
+        return greedy
+    totals, origins = log_probs[0] + moves[-1, :-1], []
+    for word in log_probs[1:]:
+        options = totals[:, None] + moves[:-1, :-1]
+        origins.append(options.argmax(0))
+        totals = options.max(0) + word
+    path = [int((totals + moves[:-1, -1]).argmax())]
+    for origin in reversed(origins):
+        path.append(int(origin[path[-1]]))
+    return path[::-1]

@@ -1,18 +1,41 @@
-"""Signs that a task's training data was read as something that its owner cannot have meant."""
+"""What one read through a task's data found, and signs that it was read as something its owner cannot have meant."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
-from lockstep.data.label_fields import CERTAIN_SEPARATORS, POSSIBLE_SEPARATORS, joined_label
-from lockstep.data.prepare import STREAM_SAMPLE
-from lockstep.readers.rows import Shape
-from lockstep.tasks.base import MISSING, Task
-from lockstep.tasks.ranking import UNRANKED
+if TYPE_CHECKING:
+    from lockstep.tasks.base import Task
+
+STREAM_SAMPLE = 100_000  # rows surveyed of a stream that states its own length
+# What spreadsheets, data frames and data sets write where a row has no label.
+MISSING = re.compile(r"-1|-9+|-100|#(N/A|[A-Z/0]+[!?])|<NA>|None|(?i:n/?a|nan|null)|\\N|\?")
+CERTAIN_SEPARATORS = ("#", "\n", "\t")  # doccano writes the first
+POSSIBLE_SEPARATORS = (" / ", " + ", " & ", " - ", "/", "+", "&", " ", "::", ":", "__", "~", "^")
 
 ENOUGH_ROWS = 10  # fewer rows prove nothing
 ONE_WORD = 1.2  # mean words per sentence
 ENDLESS = 1000  # mean words per sentence
 LABELS_PER_ROW = 0.8
+
+
+@dataclass
+class Survey:
+    """What one read through a source found. The training source's survey is saved with the model."""
+
+    fingerprint: str = ""
+    rows: int = 0
+    skipped: int = 0  # rows with an empty label
+    counts: dict[str, int] = field(default_factory=dict)  # how often each label occurs
+    first_seen: dict[str, str] = field(default_factory=dict)  # each label's first file and line
+    traits: dict[str, int] = field(default_factory=dict)  # how many rows have each of the kind's traits
+    mean: float = 0.0  # of labels that are numbers
+    std: float = 0.0
+    weighted_counts: dict[str, float] = field(default_factory=dict)  # like `counts`, if rows have weights
+    remarks: dict[str, int] = field(default_factory=dict)  # how many rows the reader mended, in each way
+    separator: str = ""  # what joins labels in this data, besides the usual separators
+    seed: int | None = None  # of the run that held out a `val` share, if that was an earlier one
 
 
 class Doubt(NamedTuple):
@@ -23,24 +46,13 @@ class Doubt(NamedTuple):
     grave: bool = False
 
 
-def doubts_about(task: Task) -> list[Doubt]:
-    """The doubts that the survey of the training data raises. It reads no file."""
-    if _rows(task) >= ENOUGH_ROWS and task.survey.traits.get(UNRANKED, 0) > _rows(task) / 2:
-        finding = "most queries have one candidate, or only equally relevant ones, so any order is right"
-        remedy = f"Put each query's rows next to each other, and check tasks.{task.name}.group"
-        return [Doubt("candidates", f"{finding}. {remedy}.", grave=True)]
-    if task.label_shape is Shape.TAGS:
-        return list(_about_tags(task))
-    return list(_about_labels(task)) if task.label_shape in (Shape.LABEL, Shape.LABELS) else []
-
-
-def _rows(task: Task) -> int:
-    """How many rows the labels were counted in."""
+def surveyed_rows(task: "Task") -> int:
+    """How many rows the labels and traits were counted in."""
     return min(task.survey.rows, STREAM_SAMPLE) if task.spec.rows else task.survey.rows
 
 
-def _about_labels(task: Task) -> Iterator[Doubt]:
-    key, rows, counts = f"tasks.{task.name}", _rows(task), task.survey.counts
+def doubts_about_labels(task: "Task") -> Iterator[Doubt]:
+    key, rows, counts = f"tasks.{task.name}", surveyed_rows(task), task.survey.counts
     unlisted = [label for label in counts if label not in (task.spec.labels or ())]
     if missing := [label for label in unlisted if MISSING.fullmatch(label)]:
         yield Doubt(
@@ -51,8 +63,11 @@ def _about_labels(task: Task) -> Iterator[Doubt]:
     if rows >= ENOUGH_ROWS and len(unlisted) > LABELS_PER_ROW * rows and sum(counts.values()) < 1.5 * len(counts):
         finding = f"{len(counts):,} labels in {rows:,} rows, so nearly every row has its own"
         yield Doubt("labels", f"{finding}. Check {key}.label, or for numbers set `kind: regression`.", grave=True)
-    if task.label_shape is not Shape.LABELS:
-        return
+
+
+def doubts_about_label_lists(task: "Task") -> Iterator[Doubt]:
+    key, rows, counts = f"tasks.{task.name}", surveyed_rows(task), task.survey.counts
+    unlisted = [label for label in counts if label not in (task.spec.labels or ())]
     if rows >= ENOUGH_ROWS and (everywhere := [label for label, count in counts.items() if count == rows]):
         finding = f"every row has the label {everywhere[0][:80]!r}, so its F1 is 1 with nothing learnt"
         yield Doubt("labels", f"{finding}. Check {key}.label and `separator`.", grave=True)
@@ -61,8 +76,8 @@ def _about_labels(task: Task) -> Iterator[Doubt]:
         yield Doubt("labels", f"{finding}. To split it, set {key}.separator: {joined[1]!r}. To keep it, set `labels`.")
 
 
-def _about_tags(task: Task) -> Iterator[Doubt]:
-    key, rows, counts = f"tasks.{task.name}", _rows(task), task.survey.counts
+def doubts_about_tags(task: "Task") -> Iterator[Doubt]:
+    key, rows, counts = f"tasks.{task.name}", surveyed_rows(task), task.survey.counts
     words = sum(counts.values())
     if rows >= ENOUGH_ROWS and words < ONE_WORD * rows:
         remedy = f"If each row is one word, set {key}.group to the column that names its sentence"
@@ -78,3 +93,14 @@ def _about_tags(task: Task) -> Iterator[Doubt]:
     elif words >= 10 * ENOUGH_ROWS and len(counts) > words / 4:
         finding = f"{len(counts):,} tags on {words:,} words"
         yield Doubt("labels", f"{finding}. Check that {key}.label names the tags and not the words.", grave=True)
+
+
+def joined_label(
+    labels: Collection[str], known: Collection[str], separators: Collection[str]
+) -> tuple[str, str] | None:
+    """One of `labels` that consists of `known` labels and one of the `separators`, with that separator."""
+    for separator in separators:
+        for label in labels:
+            if separator in label and all(part.strip() in known for part in label.split(separator)):
+                return label, separator
+    return None

@@ -8,7 +8,7 @@ import regex
 
 from lockstep.readers.rows import Words
 from lockstep.readers.words import UNSPACED
-from lockstep.tasks.tag_schemes import entities
+from lockstep.tasks.tagging.schemes import entities
 
 _RUN = rf"(?:(?!{UNSPACED})[\p{{L}}\p{{N}}]\p{{M}}*)+"
 _POSSESSIVE = r"['\u2019][sS]\b"
@@ -47,12 +47,17 @@ def entity_ranges(words: Words, tags: Sequence[str], trim: bool) -> list[tuple[s
     """
     found = []
     for kind, first, last in sorted(entities(tags), key=lambda entity: entity[1]):
-        if kept := [at for at in range(first, last + 1) if not (trim and _is_attached_mark(words, at))]:
-            inside = words.text[words.offsets[kept[0]][0] : words.offsets[kept[-1]][1]]
-            unclosed = len(_OPENS.findall(inside)) - len(_CLOSES.findall(inside))
-            opens = unclosed < 0 and kept[0] > first and bool(_OPENS.match(words[kept[0] - 1]))
-            closes = unclosed > 0 and kept[-1] < last and bool(_CLOSES.match(words[kept[-1] + 1]))
-            found.append((kind, kept[0] - opens, kept[-1] + closes))
+        kept = [at for at in range(first, last + 1) if not (trim and _is_attached_mark(words, at))]
+        if not kept:
+            continue
+        start, end = kept[0], kept[-1]
+        inside = words.text[words.offsets[start][0] : words.offsets[end][1]]
+        unclosed = len(_OPENS.findall(inside)) - len(_CLOSES.findall(inside))
+        if unclosed < 0 and start > first and _OPENS.match(words[start - 1]):
+            start -= 1
+        if unclosed > 0 and end < last and _CLOSES.match(words[end + 1]):
+            end += 1
+        found.append((kind, start, end))
     return found
 
 
