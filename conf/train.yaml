@@ -6,6 +6,7 @@ defaults:
   - mixing: temperature
   - strategy: auto
   - logger: default
+  - callbacks: null
   - speed: null
   - experiment: null
   - hparams_search: null

@@ -1,6 +1,6 @@
 # @package _global_
-# Submit each job to SLURM and wait: python -m src.train -m seed=0,1,2 cluster=slurm hydra.launcher.partition=gpu
-# It needs the extra `submitit`. See docs/sweeps.md.
+# Submit each job to SLURM and wait: lockstep train -m seed=0,1,2 cluster=slurm hydra.launcher.partition=gpu
+# It needs the extra `submitit`.
 defaults:
   - override /hydra/launcher: submitit_slurm
 

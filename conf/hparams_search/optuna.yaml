@@ -1,6 +1,6 @@
 # @package _global_
-# Search for the settings with the best val/score: python -m src.train hparams_search=optuna experiment=mrpc
-# It needs the extra `optuna`. See docs/sweeps.md.
+# Search for the settings with the best val/score: lockstep train hparams_search=optuna experiment=mrpc
+# It needs the extra `optuna`.
 defaults:
   - override /hydra/sweeper: optuna
 

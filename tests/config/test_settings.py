@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import given
@@ -11,8 +12,9 @@ from hypothesis import strategies as st
 import lockstep as package
 from lockstep.commands.predict import PredictSettings
 from lockstep.config.arguments import parse
-from lockstep.config.checking import settings_from
-from lockstep.config.composing import CONF
+from lockstep.config.checking import settings_from, settings_of
+from lockstep.config.composing import as_yaml
+from lockstep.config.folders import CONF
 from lockstep.distributed.placement import find_layout
 from lockstep.errors import InputError
 from lockstep.settings import Settings
@@ -32,6 +34,36 @@ def settings(*words, schema=Settings):
 )
 def test_every_shipped_option_composes(file):
     assert settings(f"{file.parent.name}={file.stem}").tasks
+
+
+def test_callbacks_is_a_group_and_a_section(tmp_path):
+    own = "callbacks.own._target_=my.Callback"
+    found = settings("callbacks=[ema,lr_monitor]", "callbacks.ema.decay=0.5", own, "logger=[wandb,mlflow]")
+    assert (list(found.callbacks), found.callbacks["ema"]["decay"]) == (["ema", "lr_monitor", "own"], 0.5)
+    assert list(found.loggers) == ["wandb", "mlflow"]
+    assert settings().callbacks == settings("callbacks=null").callbacks == settings("callbacks={}").callbacks == {}
+    assert settings_of(callbacks={"own": {"_target_": "my.Callback"}}) == settings(own)
+    assert settings_of(callbacks=["ema", "top_k"]) == settings("callbacks=[ema,top_k]")
+    (tmp_path / "config.yaml").write_text(as_yaml(found.model_dump(mode="json")))
+    assert settings("--config-dir", tmp_path, "--config-name", "config") == found
+    with pytest.raises(InputError, match=r"callbacks=emma is unknown\. Did you mean 'ema'"):
+        settings("callbacks=[top_k,emma]")
+
+
+def test_the_ready_callbacks_work_together(lockstep):
+    ready = ",".join(file.stem for file in CONF.glob("callbacks/*.yaml"))
+    steps = ("trainer.max_steps=5", "trainer.val_check_interval=1", "trainer.log_every_n_steps=1")
+    run = lockstep.train(lockstep.tasks("pair"), f"callbacks=[{ready}]", *steps)
+    assert len(list(run.dir.glob("checkpoints/top_k/*.ckpt"))) == 3
+    assert "lr-" in (run.dir / "csv/metrics.csv").read_text() and "Trainable params" in run.output
+
+
+@pytest.mark.parametrize(("name", "package"), [("mlflow", "mlflow"), ("comet", "comet_ml")])
+def test_a_logger_whose_package_is_missing_says_what_to_install(lockstep, name, package):
+    if find_spec(package):
+        pytest.skip(f"{package} is installed")
+    with pytest.raises(InputError, match=rf"^loggers\.{name}: .*pip install.*{name}"):
+        lockstep.job(lockstep.tasks("pair"), f"logger={name}")
 
 
 def test_tasks_come_from_a_name_a_list_a_mix_or_a_path(tmp_path):

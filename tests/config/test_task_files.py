@@ -15,30 +15,28 @@ HEADER = "# @package _global_\n"
 WRITTEN = {
     "no package line": CLEAN,
     "dashes first": "---\n" + HEADER + CLEAN,
-    "dashes around": HEADER + "---\n" + CLEAN + "---\n",
+    "dashes second": HEADER + "---\n" + CLEAN,
     "a comment first": "# Mine\n\n" + HEADER + CLEAN,
     "a package of its own": "# Mine\n# @package tasks\n" + CLEAN.removeprefix("tasks:\n"),
-    "a quoted share": CLEAN.replace("0.1", '"0.1"'),
-    "a percentage": CLEAN.replace("0.1", "10%"),
-    "no wrapper": CLEAN.removeprefix("tasks:\n"),
-    "no name": CLEAN.removeprefix("tasks:\n  own:\n"),
-    "tabs": CLEAN.replace("  ", "\t").replace(": ", ":\t"),
-    "no-break spaces": CLEAN.replace("  ", "\xa0\xa0"),
     "Notepad": (HEADER + CLEAN).replace("\n", "\r\n").encode("utf-8-sig"),
-    "PowerShell": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "a merge": CLEAN.replace("labels: [no, yes]", "<<: {labels: [no, yes]}"),
 }
 REFUSED = {
     r"line 7: 'val' is given twice, first on line 5": CLEAN + "    val: 0.2\n",
     r"line 7: 'own' is given twice": CLEAN + "  own: {kind: mlm}\n",
-    r"line 7: tabs and spaces are mixed": CLEAN + "\tprob: 1\n",
-    r"line 7: `---` starts a second document": CLEAN + "---\nseed: 1\n",
+    r"own.yaml, line 7: this is not valid YAML: found character '.t'": CLEAN + "\tprob: 1\n",
+    r"own.yaml, line 2: the line is indented with no-break spaces": CLEAN.replace("  ", "\xa0\xa0"),
+    r"own.yaml, line 7: this is not valid YAML: but found another document": CLEAN + "---\nseed: 1\n",
+    r"own.yaml, line 6: this is not valid YAML: special characters": CLEAN.replace("yes", "\x07"),
+    r"own.yaml, line 1: the text is not UTF-8": CLEAN.encode("utf-16"),
+    r"own.yaml: the file needs a `tasks:` mapping": CLEAN.removeprefix("tasks:\n"),
+    r"needs a `tasks:` mapping of names": "tasks: {}\n",
+    r"the file needs": "# Nothing yet\n",
     r"line 4: the text is not UTF-8": CLEAN.encode("latin-1"),
     r"line 7: this is not valid YAML.*from line 6": CLEAN.replace("]", ""),
     r"not a list": "- kind: mlm\n",
     r"needs a `tasks:` mapping": CLEAN.replace("tasks:", "task:"),
     r"must be `# @package _global_`": "# @package task\n" + CLEAN,
-    r"own.val is 200": CLEAN.replace("0.1", "'200'"),
 }
 NAMES = ["yes", "no", "010", "1.10", "1.1", "null", "true", "Off", "1e3", "1_000", "0x1F", "12:30", "7", "nan"]
 
@@ -56,19 +54,14 @@ def test_a_file_gives_what_a_clean_one_gives(tmp_path, case):
 
 
 @pytest.mark.parametrize("message", REFUSED)
-def test_an_ambiguous_file_is_refused_with_the_cause(tmp_path, message):
+def test_a_broken_file_is_refused_with_the_cause(tmp_path, message):
     with pytest.raises(InputError, match=message):
         settings(written(tmp_path, REFUSED[message]))
 
 
-def test_a_file_named_like_a_share_is_a_file(tmp_path):
-    (tmp_path / "0.1").touch()
-    assert settings(written(tmp_path, WRITTEN["a quoted share"]), f"data.root={tmp_path}").tasks["own"].val == "0.1"
-
-
 def test_files_in_a_folder_of_ones_own_need_no_package_line(tmp_path):
     for name, content in {
-        "task/own": WRITTEN["no name"],
+        "task/own": CLEAN,
         "experiment/mine": "defaults:\n- override /task: own",
     }.items():
         (tmp_path / name).parent.mkdir()
@@ -122,7 +115,7 @@ def test_a_label_is_one_part_of_a_dotted_key(tmp_path):
 def test_the_saved_model_keeps_the_names(lockstep, tmp_path):
     labels = ["no", "yes", "010", "1.10", "null"]
     (tmp_path / "x.csv").write_text("on,off\n" + "".join(f"red {i},{labels[i % 5]}\n" for i in range(20)))
-    task = f"no: {{kind: classification, train: x.csv, text: on, label: off, labels: [{', '.join(labels)}],"
+    task = f"tasks:\n no: {{kind: classification, train: x.csv, text: on, label: off, labels: [{', '.join(labels)}],"
     words = (written(tmp_path, task + " class_weights: {010: 2}}"), f"data.root={tmp_path}", "trainer.max_steps=1")
     run = lockstep.train(*words)
     assert json.loads((run.dir / "model/tasks.json").read_text())["tasks"]["no"]["spec"]["labels"] == labels

@@ -48,9 +48,9 @@ def run(command, *words):
 )
 def test_an_output_may_not_be_data_or_part_of_a_run(project, command, output):
     before = (project / output).read_bytes()
-    typed = ["text=red"] * (command is predict)
+    typed = "text=red" if command is predict else "tasks.colour.val=null"
     with pytest.raises(InputError, match=r"^output: .* (a task's data|part of the run or model)"):
-        run(command, f"run_dir={project / 'run'}", f"output={project / output}", "tasks.colour.val=null", *typed)
+        run(command, f"run_dir={project / 'run'}", f"output={project / output}", typed)
     assert (project / output).read_bytes() == before
 
 

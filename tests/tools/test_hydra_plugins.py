@@ -1,8 +1,8 @@
 """Hydra's sweepers, launchers and own keys. Sweeps on a cluster are in test_slurm.py."""
 
 import os
+import re
 import signal
-from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -18,7 +18,7 @@ from lockstep.storage.run_folder import Run
 from lockstep.tools.sweep import job as sweep_job
 from lockstep.tools.sweep import sweeper as sweep
 from tests.config.test_settings import settings
-from tests.support.commands import wait_for
+from tests.support.commands import ROOT, wait_for
 from tests.support.plugins import PROBE
 
 REFUSED = {
@@ -48,7 +48,7 @@ REFUSED = {
 def jobs(monkeypatch, tmp_path):
     """Runs `train` in this process with no training, and returns the jobs' settings. A job with seed 13 fails."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sweep, "Run", lambda folder: SimpleNamespace(score=-abs(started[-1].optim.lr - 3e-4)))
+    monkeypatch.setattr(sweep, "_scores", lambda folder: {"val/score": -abs(started[-1].optim.lr - 3e-4)})
     monkeypatch.setattr(sweep_job, "launch_apart", lambda _, job: started.append(job) or int(job.seed == 13))
     started = []
 
@@ -66,6 +66,24 @@ def test_what_cannot_work_is_refused_before_any_job(jobs, tmp_path, line):
     with pytest.raises(InputError, match=REFUSED[line]):
         jobs(line)
     assert not jobs.started and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("home", "private"),
+    [
+        ("config/hydra_internals.py", r"\b(hydra|omegaconf)(\.\w+)*(\.| import (.*\W)?)_(?!target_)|basecontainer"),
+        ("tools/sweep/submitit_launcher.py", r"(import|from) submitit\b"),
+    ],
+)
+def test_a_librarys_private_names_are_in_one_file(home, private):
+    package = ROOT / "src" / "lockstep"
+    assert [file for file in package.rglob("*.py") if re.search(private, file.read_text())] == [package / home]
+
+
+def results_table(output):
+    """The cells of each line of the table that ends a sweep."""
+    _, header, _, *rows = output.partition("Results of the sweep in ")[2].strip().splitlines()
+    return [line.replace(" (", "(").split() for line in (header, *rows)]
 
 
 def test_cfg_hydra_prints_the_plugins_keys(jobs, capsys):
@@ -93,7 +111,7 @@ def test_a_missing_plugin_names_its_extra(monkeypatch, word, extra):
     for group in ("launcher", "sweeper"):
         stored = ConfigStore.instance().repo["hydra"]
         monkeypatch.setitem(stored, group, {"basic.yaml": stored[group]["basic.yaml"]})
-    with pytest.raises(InputError, match=rf"pip install '\.\[{extra}\]'"):
+    with pytest.raises(InputError, match=f"the extra `{extra}`. Run: pip install hydra-{extra}-"):
         settings("-m", word)
 
 
@@ -103,6 +121,17 @@ def test_a_grid_keeps_its_order_and_its_folder(jobs, tmp_path):
     assert [(*job.tasks, job.seed) for job in found] == [("ner", 0), ("ner", 1), ("intent", 0), ("intent", 1)]
     folder = tmp_path / "outputs/sweep-19b07ec2"  # as release 1 names it
     assert [job.run_dir for job in found] == [folder / number for number in "0123"]
+
+
+def test_a_sweep_ends_with_a_table_that_marks_the_best_job(jobs, caplog):
+    with caplog.at_level("INFO"):
+        jobs(
+            "-m task=intent optim.lr=0.1003,0.0003,0.2003 mixing=uniform,annealed hydra.sweep.subdir=j${hydra.job.num}"
+        )
+    header, *rows = results_table(caplog.text)
+    assert header == ["job", "optim.lr", "mixing", "val/score", "folder"]
+    assert [row[0] for row in rows] == ["0", "1", "2(best)", "3", "4", "5"]
+    assert rows[5] == ["5", "0.2003", "annealed", "-0.2000", "j5"]
 
 
 def test_a_file_may_describe_the_sweep_and_the_command_line_wins(jobs, tmp_path):
@@ -116,12 +145,14 @@ def test_a_file_may_describe_the_sweep_and_the_command_line_wins(jobs, tmp_path)
     assert [(job.run_dir, job.optim.lr) for job in found] == [(tmp_path / "mine/s1", 3), (tmp_path / "mine/s2", 3)]
 
 
-def test_a_failed_job_ends_the_sweep_unless_the_search_allows_it(jobs):
+def test_a_failed_job_ends_the_sweep_unless_the_search_allows_it(jobs, caplog):
     with pytest.raises(Exit):
         jobs("-m seed=12,13,14")
     assert [job.seed for job in jobs.started] == [12, 13]
     search = "-m hydra/sweeper=optuna hydra/sweeper/sampler=grid seed=12,13,14 hydra.sweeper.max_failure_rate=1"
-    assert sorted(job.seed for job in jobs(search)) == [12, 13, 14]
+    with caplog.at_level("INFO"):
+        assert sorted(job.seed for job in jobs(search)) == [12, 13, 14]
+    assert [row[1] for row in results_table(caplog.text) if "failed" in row[0]] == ["13"]
 
 
 def test_the_shipped_search_asks_for_the_same_trials_again(jobs):
@@ -140,7 +171,12 @@ def test_optuna_finds_the_better_of_two_rates(lockstep, tmp_path):
     }
     best = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
     assert (best["best_params"], best["best_value"]) == ({"optim.lr": 1e-2}, scores[1e-2])
-    assert scores[1e-2] > scores[1e-9] + 0.2 and "with optim.lr=0.01" in output
+    assert scores[1e-2] > scores[1e-9] + 0.2
+    header, *rows = results_table(output)
+    assert header == ["job", "optim.lr", "val/score", "colour/accuracy", "folder"]
+    ((_, rate, score, accuracy, folder),) = [row for row in rows if "best" in row[0]]
+    assert (rate, score) == ("0.01", f"{scores[1e-2]:.4f}")
+    assert accuracy == f"{Run(tmp_path / folder).metrics['val']['colour']['accuracy']:.4f}"
 
 
 @pytest.mark.full

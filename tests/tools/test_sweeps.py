@@ -62,7 +62,14 @@ def test_compare_shows_each_runs_progress_on_a_terminal(lockstep, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("gains", "verdict"), [([4, 5, 6], "helps"), ([-4, -5, -6], "hurts"), ([1, 2, 9], "within noise")]
+    ("gains", "verdict"),
+    [
+        ([4, 5, 6], "helps"),
+        ([-4, -5, -6], "hurts"),
+        ([1, 2, 9], "within noise"),
+        ([1.5, 2.5, 3.5], "helps"),
+        ([1.4, 2.4, 3.4], "within noise"),
+    ],
 )
 def test_a_verdict_needs_a_gain_beyond_the_spread(gains, verdict):
     base = {"task": "t", "metric": "f1", "higher_is_better": True, "own_steps": 1, "all_steps": 1}

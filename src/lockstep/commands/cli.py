@@ -59,7 +59,9 @@ def _run(argv: list[str]) -> int:
 
         command = importlib.import_module(f"lockstep.commands.{name}")
         arguments = parse(rest, name, command.__doc__ or "")
-        keys = ["init_from", "ckpt_path", "teacher"] + ["run_dir"] * (name not in TRAINING)
+        keys = ["init_from", "ckpt_path", "teacher"]
+        if name not in TRAINING:
+            keys.append("run_dir")
         opened = [Path(str(path)) for path in map(arguments.value, keys) if path]
         search_current_folder([] if arguments.value("trust_code") is True else opened)
         return command.run(arguments)

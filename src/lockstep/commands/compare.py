@@ -14,7 +14,6 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from lockstep.commands.train import TRAIN
 from lockstep.config.arguments import Arguments
 from lockstep.config.checking import settings_from
 from lockstep.distributed.launch import launch_apart
@@ -23,6 +22,7 @@ from lockstep.files import read_json
 from lockstep.settings import Settings
 from lockstep.storage.manifest import read_manifest
 from lockstep.storage.run_folder import owner_of
+from lockstep.tools.sweep.job import TRAIN
 
 log = logging.getLogger(__name__)
 

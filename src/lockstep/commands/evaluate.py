@@ -8,6 +8,7 @@
 
 from typing import Literal
 
+from lockstep.commands import saved
 from lockstep.commands.saved import SavedSettings, check_output, data_files, saved_settings
 from lockstep.config.arguments import Arguments
 from lockstep.distributed.launch import launch
@@ -17,6 +18,10 @@ from lockstep.settings import Place
 class EvaluateSettings(SavedSettings):
     split: Literal["train", "val", "test"] = "val"
     output: Place | None = None
+
+    def used_keys(self) -> set[str]:
+        running = saved.DEVICE_KEYS | saved.LAUNCH_KEYS | saved.SPEED_KEYS | saved.BATCH_KEYS | saved.LOOP_KEYS
+        return running | saved.DATA_SET_KEYS
 
 
 def run(arguments: Arguments) -> int:

@@ -11,7 +11,7 @@ and prints what that costs each task on its validation data.
 import logging
 from typing import Literal
 
-from lockstep.commands.saved import SavedSettings, check_output, data_files, saved_settings
+from lockstep.commands.saved import DATA_SET_KEYS, SavedSettings, check_output, data_files, saved_settings
 from lockstep.config.arguments import Arguments
 from lockstep.errors import InputError, suggest
 from lockstep.files import read_json
@@ -28,6 +28,10 @@ class ExportSettings(SavedSettings):
     name: str | None = None
     format: Literal["transformers", "onnx"] = "transformers"
     quantize: bool = False
+
+    def used_keys(self) -> set[str]:
+        """Only `quantize` reads data, to show what int8 costs."""
+        return DATA_SET_KEYS | {"data.batch_size"} if self.quantize else set()
 
 
 def run(arguments: Arguments) -> int:

@@ -16,12 +16,15 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
+from lockstep.commands import saved
 from lockstep.commands.saved import SavedSettings, check_output, data_files, saved_settings
 from lockstep.config.arguments import Arguments
 from lockstep.distributed.launch import launch
 from lockstep.errors import InputError, suggest
 from lockstep.settings import Place
 from lockstep.tasks.spec import Column
+
+TASK_KEYS = ("text", "group", "batch_size", "format", "delimiter", "quoting", "header", "encoding")  # for an input file
 
 Columns = Annotated[tuple[Column, ...], BeforeValidator(lambda keys: [keys] if isinstance(keys, str | int) else keys)]
 
@@ -36,6 +39,15 @@ class PredictSettings(SavedSettings):
     role: str | None = None
     keep: Columns = ()
     typed_keys: dict[str, list[str]] = Field(default_factory=dict)  # by task: those typed, as against saved with it
+
+    def used_keys(self) -> set[str]:
+        keys = saved.DEVICE_KEYS | saved.LAUNCH_KEYS
+        if self.text is None or self.input is not None:
+            keys |= saved.SPEED_KEYS | saved.BATCH_KEYS | saved.LOOP_KEYS | {"data.root", "trainer.enable_progress_bar"}
+            return keys | {f"tasks.*.{key}" for key in TASK_KEYS}
+        if self.trainer.precision in ("32-true", "64-true"):  # a typed text never runs in 16 bits
+            keys.add("trainer.precision")
+        return keys | {"model.packed"}
 
 
 def run(arguments: Arguments) -> int:

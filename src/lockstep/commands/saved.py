@@ -2,17 +2,25 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from lockstep.config.arguments import Arguments
 from lockstep.config.checking import settings_from
 from lockstep.errors import InputError
 from lockstep.readers.sources import files_at
 from lockstep.settings import Settings
-from lockstep.storage.manifest import find_model, import_paths, read_manifest
+from lockstep.storage.manifest import GRAPH, find_model, import_paths, read_manifest
 from lockstep.storage.recorded import places, recorded_settings
 from lockstep.storage.run_folder import owner_of
 from lockstep.storage.trust import check_imports
+
+# Keys of training that a command on a saved model may use too. A `*` stands for any task's name, or any of its keys.
+DEVICE_KEYS = {"trainer.accelerator", "trainer.devices"}
+LAUNCH_KEYS = {"trainer.num_nodes", "strategy", "strategy.name", "trainer.strategy"}
+SPEED_KEYS = {"speed", "trainer.precision", "model.packed", "model.attention"}
+BATCH_KEYS = {"data.batch_size", "data.micro_batch_size", "data.micro_batch_tokens"}
+LOOP_KEYS = {"exact", "timeout_s", "data.num_workers", "trainer.tf32"}
+DATA_SET_KEYS = {"seed", "data.root", "data.cache_dir", "tasks.*.*"}
 
 
 class SavedSettings(Settings):
@@ -20,6 +28,10 @@ class SavedSettings(Settings):
     def model_dir(self) -> Path:
         assert self.run_dir
         return find_model(self.run_dir, onnx=True)
+
+    def used_keys(self) -> set[str]:
+        """The keys and groups of training that have an effect on this command."""
+        return set()
 
 
 S = TypeVar("S", bound=SavedSettings)
@@ -31,9 +43,36 @@ def saved_settings(arguments: Arguments, schema: type[S]) -> S:
         raise InputError("run_dir is missing: give a run's folder, or its model/ folder.")
     folder = find_model(run_dir, onnx=True)
     settings = settings_from(arguments, schema, recorded_settings(folder))
+    _refuse_unused_keys(arguments, settings)
     check_imports(import_paths(read_manifest(folder)), Path(run_dir), settings.trust_code)
     # ZeRO shards an optimizer, and there is none here.
     return settings.changed(strategy={"name": settings.strategy.name.replace("deepspeed", "ddp")})
+
+
+def _refuse_unused_keys(arguments: Arguments, settings: SavedSettings) -> None:
+    own = type(settings).model_fields.keys() - Settings.model_fields.keys() - {"typed_keys"}
+    used = settings.used_keys() | own | {"run_dir", "trust_code"}
+    if (settings.model_dir / GRAPH).is_file():  # an ONNX export
+        used -= {"model.packed", "model.attention"}
+    for key in _dotted_keys(arguments.changes()):
+        match key.split("."):
+            case ["tasks", _]:  # `~tasks.NAME` leaves a task out
+                has_effect = True
+            case ["tasks", _, task_key, *_]:
+                has_effect = "tasks.*.*" in used or f"tasks.*.{task_key}" in used
+            case _:  # `hydra_keys` has checked Hydra's own
+                has_effect = key in used or key.startswith(("hydra.", "hydra/"))
+        if not has_effect:
+            raise InputError(f"{key} has no effect on this `{arguments.command}` command. Leave it out.")
+
+
+def _dotted_keys(changes: Iterable[tuple[str, Any]], prefix: str = "") -> Iterator[str]:
+    """`trainer={devices: 2}` sets `trainer.devices`."""
+    for key, value in changes:
+        if isinstance(value, dict) and value:
+            yield from _dotted_keys(value.items(), f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}"
 
 
 def data_files(settings: SavedSettings) -> Iterator[Path]:

@@ -14,6 +14,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
+from lockstep.commands import saved
 from lockstep.commands.saved import SavedSettings, saved_settings
 from lockstep.config.arguments import Arguments
 from lockstep.distributed.allocator import reuse_freed_memory
@@ -32,6 +33,9 @@ class ServeSettings(SavedSettings):
     port: Annotated[int, Field(ge=0, lt=2**16)] = 8000
     max_inputs: PositiveInt = 256
     max_bytes: PositiveInt = 1_000_000
+
+    def used_keys(self) -> set[str]:
+        return saved.DEVICE_KEYS | saved.SPEED_KEYS | saved.BATCH_KEYS | {"tasks.*.text"}
 
 
 def run(arguments: Arguments) -> int:

@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,22 +11,12 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from lockstep.config.verbatim import typed_value
+from lockstep.config.verbatim import literal, typed_value
 from lockstep.errors import InputError
 
-# Their values are text, even if it looks like a number, a list or a sweep.
-VERBATIM = {
-    "run_dir",
-    "init_from",
-    "ckpt_path",
-    "data.root",
-    "data.cache_dir",
-    "input",
-    "output",
-    "text",
-    "pair",
-    "name",
-}
+# Their values are text, even if it looks like a number, a list or a sweep. A name may also be `null` or a `${…}`.
+TEXT_KEYS = {"text", "pair"}
+NAME_KEYS = {"run_dir", "init_from", "ckpt_path", "data.root", "data.cache_dir", "input", "output", "name"}
 FOLDER_KEYS = {"hydra.run.dir": "run_dir", "hydra.sweep.dir": "run_dir"}
 REMOVE = object()  # the value of `~key`
 
@@ -53,12 +43,13 @@ class Arguments:
     values: Mapping[str, Any] = field(default_factory=dict)
     command: str = ""
 
-    def plus(self, *overrides: str) -> "Arguments":
-        return replace(self, overrides=(*self.overrides, *overrides))
-
     def changes(self) -> list[tuple[str, Any]]:
         """Every dotted key that was given and its value, in order."""
-        return [*map(_change, self.overrides), *self.values.items()]
+        changes = []
+        for word in self.overrides:
+            key, text = key_of(word), word.partition("=")[2]
+            changes.append((key, REMOVE if word.startswith("~") else typed_value(key, text)))
+        return [*changes, *self.values.items()]
 
     def value(self, key: str) -> Any:
         """The last value given for `key`, or None."""
@@ -74,10 +65,6 @@ def key_of(word: str) -> str:
 def value_of(word: str) -> Override:
     """An override as Hydra parses it, but under a stand-in key: Hydra takes only ASCII in a key."""
     return OverridesParser.create().parse_override(f"key={word.partition('=')[2]}")
-
-
-def _change(word: str) -> tuple[str, Any]:
-    return key_of(word), REMOVE if word.startswith("~") else typed_value(key_of(word), word.partition("=")[2])
 
 
 class _Parser(argparse.ArgumentParser):
@@ -103,51 +90,48 @@ def parse(argv: list[str], command: str, description: str) -> Arguments:
     return Arguments(overrides, found.config_dir, found.config_name, multirun, found.cfg, command=command)
 
 
-def literal(text: str) -> str:
-    """Keep `${` from being read as an interpolation."""
-    if text == "???":  # OmegaConf's mark for a missing value, which it has no escape for
-        return "${oc.select:_,'???'}"
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
-
-
-def escaped(value: Any) -> Any:
-    """`value` as plain containers whose text, such as a label, OmegaConf leaves as it is."""
-    if hasattr(value, "tolist"):  # a NumPy number or array
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {key.item() if hasattr(key, "item") else key: escaped(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [escaped(each) for each in value]
-    return literal(str(value)) if isinstance(value, str | Path) else value
+def quoted(text: object) -> str:
+    """`text` as a value that Hydra leaves as it is, whatever it holds."""
+    return QuotedString(literal(str(text)), Quote.single).with_quotes()
 
 
 def setting(key: str, text: object) -> str:
-    """An override whose value stays text, whatever it holds."""
-    return f"{key}={QuotedString(literal(str(text)), Quote.single).with_quotes()}"
+    """An override whose value stays text."""
+    return f"{key}={quoted(text)}"
 
 
 def _tidy(word: str, multirun: bool) -> str:
+    """`word`, with quotes around its value if Hydra would refuse or misread it."""
     key, equals, value = word.partition("=")
     if not re.fullmatch(r"(\+{0,2}|~)[\w.@/-]+", key) or not (equals or key.startswith("~")):
         raise InputError(f"{word!r} is not a setting. Write key=value, with no spaces around the =.")
     key = FOLDER_KEYS.get(key, key)
     word = key + equals + value
     try:
-        override = value_of(word)
-    except HydraException:
-        if value.startswith("[") and value.endswith("]") and key.lstrip("+") not in VERBATIM:
-            return f"{key}=[{','.join(setting('', item.strip())[1:] for item in value[1:-1].split(','))}]"
+        is_sweep = value_of(word).is_sweep_override()
+    except HydraException:  # as for a path with spaces or accents
+        if value.startswith("[") and value.endswith("]") and key_of(key) not in TEXT_KEYS | NAME_KEYS:
+            return f"{key}=[{','.join(quoted(item.strip()) for item in value[1:-1].split(','))}]"
         return setting(key, value)
-    if override.is_sweep_override() and key_of(key).startswith(("hydra.", "hydra/")):  # a search space, or a list
+    if is_sweep:
+        return _tidy_several(key, value, multirun)
+    return setting(key, value) if _is_bare_text(key, value) else word
+
+
+def _is_bare_text(key: str, value: str) -> bool:
+    if key.startswith("~") or value.startswith(("'", '"')):
+        return False
+    if key_of(key) in NAME_KEYS:
+        return value != "null" and not value.startswith("${")
+    return key_of(key) in TEXT_KEYS
+
+
+def _tidy_several(key: str, value: str, multirun: bool) -> str:
+    """Hydra takes `value` for a sweep. It may also be one text with a comma in it."""
+    if key_of(key).startswith(("hydra.", "hydra/")):  # a search space, or a list of partitions
         return setting(key, value)
-    if override.is_sweep_override() and multirun and key != "run_dir":
-        return word
-    if key.lstrip("+") in VERBATIM:
-        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" and not override.is_sweep_override()
-        special = key not in ("text", "pair") and (value == "null" or value.startswith("${"))
-        return word if quoted or special else setting(key, value)
-    if override.is_sweep_override():
-        if value == "," or "/" in value:
-            return setting(key, value)
-        raise InputError(f"{word} has several values. For a list write '{key}=[{value}]'; for a sweep add -m.")
-    return word
+    if multirun and key != "run_dir":
+        return f"{key}={value}"
+    if key_of(key) in TEXT_KEYS | NAME_KEYS or value == "," or "/" in value:
+        return setting(key, value)
+    raise InputError(f"{key}={value} has several values. For a list write '{key}=[{value}]'; for a sweep add -m.")

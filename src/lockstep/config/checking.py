@@ -1,14 +1,14 @@
 """Turn the tree of settings into typed `Settings`, or into one message that names the key."""
 
 import logging
-import re
 from collections.abc import Mapping, Sequence
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lockstep.config.arguments import Arguments, escaped
-from lockstep.config.composing import GROUPS, as_yaml, compose
+from lockstep.config.arguments import Arguments
+from lockstep.config.composing import as_yaml, compose
+from lockstep.config.folders import GROUPS
+from lockstep.config.verbatim import escaped
 from lockstep.errors import Exit, InputError
 from lockstep.schema import check_task_names, validated
 from lockstep.settings import Settings
@@ -41,7 +41,6 @@ def settings_from(arguments: Arguments, schema: type[S], base: dict[str, Any] | 
 
 def checked(tree: dict[str, Any], arguments: Arguments, schema: type[S]) -> S:
     """As `settings_from`, for a tree that is composed already."""
-    _read_shares(tree)
     if isinstance(tree["tasks"], dict):
         tree["tasks"] = with_inherited_keys(tree["tasks"])
     if isinstance(tree["trainer"], dict):
@@ -89,18 +88,8 @@ def settings_of(tasks: Mapping[str, Any] | str | Path | Sequence[str | Path] | N
     return settings_from(Arguments(values=values), Settings, {"tasks": tasks} if defined else None)
 
 
-def _read_shares(tree: dict[str, Any]) -> None:
-    """`val: "0.1"` and `val: 10%` are shares, unless a file has that name."""
-    if not (isinstance(tree["tasks"], dict) and isinstance(tree["data"], dict)):
-        return
-    for task in tree["tasks"].values():
-        val = task.get("val") if isinstance(task, dict) else None
-        found = isinstance(val, str) and re.fullmatch(r"\s*(\d*\.?\d+(?:[eE]-?\d+)?)\s*(%?)\s*", val)
-        if found and not Path(str(tree["data"].get("root")), found[0]).expanduser().exists():
-            task["val"] = float(Decimal(found[1]) / (100 if found[2] else 1))
-
-
 def _adopt_lightning_spelling(tree: dict[str, Any], typed_stage: Any) -> None:
+    """`trainer.strategy=deepspeed_stage_1` is `strategy=deepspeed strategy.stage=1`."""
     if tree["trainer"].get("use_distributed_sampler") is False:
         del tree["trainer"]["use_distributed_sampler"]
     if (spelt := tree["trainer"].pop("strategy", None)) in (None, "auto"):
@@ -110,4 +99,6 @@ def _adopt_lightning_spelling(tree: dict[str, Any], typed_stage: Any) -> None:
         raise InputError(f"strategy={tree['strategy']['name']} and trainer.strategy={spelt} differ. Give one.")
     if stage and typed_stage is not None and str(typed_stage) != stage:
         raise InputError(f"strategy.stage={typed_stage} and trainer.strategy={spelt} differ. Give one.")
-    tree["strategy"] |= {"name": name} | ({"stage": stage} if stage else {})
+    tree["strategy"]["name"] = name
+    if stage:
+        tree["strategy"]["stage"] = stage

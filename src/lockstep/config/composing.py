@@ -14,13 +14,11 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from lockstep.config import hydra_keys
-from lockstep.config.arguments import REMOVE, Arguments, escaped
-from lockstep.config.folders import CONF, GROUPS, ConfigFolder, refuse_missing_plugin
-from lockstep.config.isolation import own_hydra
-from lockstep.config.verbatim import split_key
+from lockstep.config.arguments import REMOVE, Arguments
+from lockstep.config.folders import GROUPS, ConfigFolder, refuse_missing_plugin, register_resolvers
+from lockstep.config.hydra_internals import own_hydra
+from lockstep.config.verbatim import escaped, split_key
 from lockstep.errors import InputError, suggest
-
-__all__ = ["CONF", "GROUPS", "as_yaml", "compose", "composed", "tree_of"]
 
 log = logging.getLogger(__name__)
 
@@ -34,15 +32,20 @@ def compose(arguments: Arguments, base: Mapping[str, Any] | None = None) -> dict
 @contextmanager
 def composed(arguments: Arguments, base: Mapping[str, Any] | None = None) -> Iterator[DictConfig]:
     """The files and the typed values as one config, with its `hydra` section. `${…}` resolves only in this context."""
-    changes = arguments.changes()
-    choices = {key: None if value is REMOVE else value for key, value in changes if _is_choice(key, value)}
-    values = [(key, value) for key, value in changes if not _is_choice(key, value)]
+    choices: dict[str, Any] = {}  # a group's option, as in `model=tiny`
+    values = []  # as in `model.packed=false`
+    for key, value in arguments.changes():
+        if (key in GROUPS or key.startswith("hydra/")) and not isinstance(value, dict):
+            choices[key] = None if value is REMOVE else value
+        else:
+            values.append((key, value))
     if "." in str(choices.get("mixing")):  # an import path
         values.append(("mixing.policy", choices.pop("mixing")))
     if "mixing.policy" in dict(values):
         choices.setdefault("mixing", "custom")
     try:
         with tempfile.TemporaryDirectory() as folder, own_hydra(Path(folder)):
+            register_resolvers()
             with warnings.catch_warnings(action="ignore"):
                 config = ConfigFolder(Path(folder), arguments).compose(choices)
             OmegaConf.set_struct(config, False)
@@ -75,26 +78,25 @@ def as_yaml(tree: Mapping[str, Any]) -> str:
     return OmegaConf.to_yaml(escaped(tree))
 
 
-def _is_choice(key: str, value: Any) -> bool:
-    return (key in GROUPS or key.startswith("hydra/")) and not isinstance(value, dict)
-
-
 def _apply(config: DictConfig, values: list[tuple[str, Any]]) -> None:
     """No key needs a `+`. Wrong ones are caught afterwards, when the tree is checked."""
     known = list(config.tasks) if isinstance(config.tasks, DictConfig) else []
     defined = dict(values)
     for key, value in values:
-        section, name, *rest = [*split_key(key), "", ""]
-        if section == "tasks" and rest[0] and name not in known and f"tasks.{name}.kind" not in defined:
-            raise InputError(f"{key}: there is no task {name!r}. {suggest(name, known)}")
-        if section == "hydra":
-            hydra_keys.apply(config, key, value)
-        elif value is REMOVE:
-            parent, _, leaf = key.rpartition(".")
-            if leaf not in (node := OmegaConf.select(config, parent, default={})):
-                raise InputError(f"~{key}: there is no such key to remove.")
-            del node[leaf]
-        elif section == "tasks" and rest[0] == "class_weights" and rest[1]:
-            OmegaConf.update(config, f"tasks.{name}.class_weights", {rest[1]: value})
-        else:
-            OmegaConf.update(config, key, value, merge=section != "tasks" or not rest[0])
+        match split_key(key):
+            case ("tasks", name, _, *_) if name not in known and f"tasks.{name}.kind" not in defined:
+                raise InputError(f"{key}: there is no task {name!r}. {suggest(name, known)}")
+            case ("hydra", *_):
+                hydra_keys.apply(config, key, value)
+            case _ if value is REMOVE:
+                parent, _, leaf = key.rpartition(".")
+                node = OmegaConf.select(config, parent, default={})
+                if leaf not in node:
+                    raise InputError(f"~{key}: there is no such key to remove.")
+                del node[leaf]
+            case ("tasks", name, "class_weights", label):
+                OmegaConf.update(config, f"tasks.{name}.class_weights", {label: value})
+            case ("tasks", _, _, *_):
+                OmegaConf.update(config, key, value, merge=False)
+            case _:
+                OmegaConf.update(config, key, value, merge=True)

@@ -1,4 +1,4 @@
-"""Find the config files that the command line chooses."""
+"""The config files: where they are, which of them the command line chooses, and the `${…}` functions in them."""
 
 import logging
 import re
@@ -11,14 +11,18 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf
 
 from lockstep.config.arguments import Arguments
-from lockstep.config.resolvers import PACKAGE
-from lockstep.config.yaml_files import FileConfigSource
+from lockstep.config.verbatim import read_config
 from lockstep.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
 
+PACKAGE = Path(__file__).resolve().parents[1]
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] / "conf"  # a wheel, or a checkout
 GROUPS = sorted(folder.name for folder in CONF.iterdir() if folder.is_dir() and folder.name != "hydra")
+LIST_GROUPS = ("task", "callbacks", "logger")  # these take several options, as in `callbacks=[ema,lr_monitor]`
+
+GLUE_PLACES = (".", "glue_data", "glue")  # below data.root
+GLUE_FOLDERS = ("CoLA", "SST-2", "MRPC", "QQP", "STS-B", "MNLI", "QNLI", "RTE", "WNLI")
 
 
 class ConfigFolder:
@@ -47,31 +51,32 @@ class ConfigFolder:
 
     def compose(self, choices: dict[str, Any]) -> DictConfig:
         """The files' settings, Hydra's own included, with the option of each group that `choices` gives."""
-        picked = {group: self._option(group, choice) for group, choice in choices.items() if group != "task"}
-        if "task" in choices:
-            entries = choices["task"] if isinstance(choices["task"], list) else [choices["task"]]
-            picked["task"] = f"[{','.join(self._task_files([entry for entry in entries if entry is not None]))}]"
-        overrides = [*self.search_path, *(f"{group}={option}" for group, option in picked.items())]
+        overrides, used = list(self.search_path), {self.name}
+        for group, choice in choices.items():
+            entries = choice if group in LIST_GROUPS and isinstance(choice, list) else [choice]
+            entries = [entry for entry in entries if entry is not None]
+            options = self._task_files(entries) if group == "task" else [self._option(group, each) for each in entries]
+            used |= {f"{group}/{option}" for option in options}
+            if group in LIST_GROUPS or not options:
+                overrides.append(f"{group}=[{','.join(options)}]")
+            else:
+                overrides.append(f"{group}={options[0]}")
         config = hydra.compose(self.name, overrides, return_hydra_config=True)
-        used = {f"{group}/{choice}" for group, choice in config.hydra.runtime.choices.items()}
-        used |= {f"task/{name}" for name in picked.get("task", "[]")[1:-1].split(",")} | {self.name}
+        used |= {f"{group}/{choice}" for group, choice in config.hydra.runtime.choices.items()}
         for name in sorted(used & self.shadowed.keys()):
             log.info(f"Using {self.shadowed[name]} in place of the shipped {name}.yaml.")
         return config
 
     def _option(self, group: str, choice: Any) -> str:
-        if choice is None:
-            return "[]"
-        home = self.folder / group
-        options = sorted(file.relative_to(home).with_suffix("").as_posix() for file in home.rglob("*.yaml"))
-        if (name := str(choice).removesuffix(".yaml")) in options:
+        name = str(choice).removesuffix(".yaml")
+        if (self.folder / group / f"{name}.yaml").is_file() and not Path(name).is_absolute():
             return name
-        loader = GlobalHydra.instance().config_loader()
-        options += loader.get_group_options(group, config_name=self.name, overrides=self.search_path)
+        loader = GlobalHydra.instance().config_loader()  # it also knows the options of plugins and `hydra.searchpath`
+        options = loader.get_group_options(group, config_name=self.name, overrides=self.search_path)
         if name not in options:
             refuse_missing_plugin(f"{group}/{name}")
             hint = " For a hub name or a folder, use model.encoder=." if group == "model" else ""
-            raise InputError(f"{group}={choice} is unknown. {suggest(choice, dict.fromkeys(options))}{hint}")
+            raise InputError(f"{group}={choice} is unknown. {suggest(choice, options)}{hint}")
         return name
 
     def _task_files(self, entries: list[Any]) -> list[str]:
@@ -88,7 +93,7 @@ class ConfigFolder:
             else:
                 option = self._option("task", entry)
             alone = hydra.compose(overrides=[*self.search_path, f"+task={option}"])
-            if not isinstance(alone.get("tasks"), DictConfig):
+            if not (isinstance(alone.get("tasks"), DictConfig) and alone.tasks):
                 raise InputError(
                     f"task={entry}: the file needs a `tasks:` mapping of names to tasks, each with its `kind`. "
                     "If it has a `# @package` line, that must be `# @package _global_`."
@@ -102,16 +107,17 @@ class ConfigFolder:
 
     def _definitions(self, option: str, shown: str) -> Iterator[tuple[str, str]]:
         """The tasks that a file and its defaults give a `kind`. A mix may adjust a task's other keys."""
-        files, name = FileConfigSource("main", str(self.folder)), f"task/{option}"
-        if not files.is_config(name):
+        file = self.folder / "task" / f"{option}.yaml"
+        if not file.is_file():  # it is in `hydra.searchpath`
             return
-        file = files.load_config(name)
-        content: Any = OmegaConf.to_container(file.config)
+        config, package = read_config(file, "task")
+        content: Any = OmegaConf.to_container(config)
         for default in content.pop("defaults", []):
             if isinstance(default, str) and default != "_self_":
                 yield from self._definitions(default.removeprefix("/task/"), default)
-        for part in reversed(str(file.header["package"]).split(".")):
-            content = content if part == "_global_" else {part: content}
+        for part in reversed(str(package).split(".")):
+            if part != "_global_":
+                content = {part: content}
         for name, task in (content.get("tasks") or {}).items():
             if isinstance(task, dict) and "kind" in task:
                 yield name, shown
@@ -125,7 +131,36 @@ def _files_in(folder: Path) -> dict[str, Path]:
 
 
 def refuse_missing_plugin(config: str) -> None:
-    """If the config that Hydra did not find is that of a plugin, name the extra that installs the plugin."""
-    if found := re.fullmatch(r"hydra/launcher/(submitit)_(?:slurm|local)|hydra/sweeper/(optuna)", config):
-        extra = found[1] or found[2]
-        raise InputError(f"{config} needs a plugin of Hydra. In Lockstep's folder, run: pip install '.[{extra}]'")
+    """If the config that Hydra did not find is that of a plugin, say how to install the plugin."""
+    if config in ("hydra/launcher/submitit_slurm", "hydra/launcher/submitit_local"):
+        raise InputError(f"{config} needs the extra `submitit`. Run: pip install hydra-submitit-launcher")
+    if config == "hydra/sweeper/optuna":
+        raise InputError(f"{config} needs the extra `optuna`. Run: pip install hydra-optuna-sweeper")
+
+
+def example(name: str) -> str:
+    """A shipped data file, wherever Lockstep is installed."""
+    return str(PACKAGE / "examples" / name)
+
+
+def _glue_folder(config: DictConfig) -> str | None:
+    if config.glue.dir is not None:
+        return str(config.glue.dir)
+    root = Path(str(config.data.root)).expanduser()
+    return next((place for place in GLUE_PLACES if any((root / place / name).is_dir() for name in GLUE_FOLDERS)), None)
+
+
+def glue(name: str, split: str, file: str, *, _root_: DictConfig) -> Any:
+    """The file in a glue_data folder if there is one, or else the hub's split."""
+    folder = _glue_folder(_root_)
+    return {"hub": _root_.glue.hub, "name": name, "split": split} if folder is None else str(Path(folder, file))
+
+
+def glue_column(on_hub: Any, in_file: Any, *, _root_: DictConfig) -> Any:
+    """The two distributions name some columns differently."""
+    return on_hub if _glue_folder(_root_) is None else in_file
+
+
+def register_resolvers() -> None:
+    for resolver in (example, glue, glue_column):
+        OmegaConf.register_new_resolver(resolver.__name__, resolver, replace=True)

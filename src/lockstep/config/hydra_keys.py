@@ -7,32 +7,28 @@ from typing import Any
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from lockstep.config.arguments import REMOVE, Arguments, escaped
+from lockstep.config.arguments import REMOVE, Arguments
+from lockstep.config.hydra_internals import is_basic
+from lockstep.config.verbatim import escaped
 from lockstep.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
 
-BASIC = "hydra._internal.core_plugins."  # the start of the `_target_` of Hydra's default launcher and sweeper
 PARAMS = "hydra.sweeper.params."
 DEFAULT_FOLDERS = ("outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}", "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}")
 
 # Keys by how they start, with dots for slashes.
 FOR_SWEEPS = ("hydra.launcher", "hydra.sweep", "hydra.callbacks", "hydra.job.env_set", "hydra.job.config")
-FOR_ALL = ("hydra.mode", "hydra.searchpath", "hydra.run.dir", "hydra.job.name")
 LOGGING = ("hydra.job_logging", "hydra.hydra_logging")
 OFF_ONLY = {
     "hydra.job.chdir": "relative paths always start from the folder of the command.",
     "hydra.verbose": "Lockstep sets up its own messages and train.log.",
 }
+FOR_ALL = ("hydra.mode", "hydra.searchpath", "hydra.run.dir", "hydra.job.name", "hydra.output_subdir", *OFF_ONLY)
 
 
 def is_sweep(config: DictConfig, arguments: Arguments) -> bool:
     return arguments.multirun or config.hydra.mode == RunMode.MULTIRUN
-
-
-def plugin_settings(config: DictConfig) -> str:
-    """The keys of the launcher and the sweeper as YAML, for `--cfg hydra`."""
-    return OmegaConf.to_yaml({"hydra": OmegaConf.masked_copy(config.hydra, ["launcher", "sweeper"])})
 
 
 def apply(config: DictConfig, key: str, value: Any) -> None:
@@ -58,37 +54,48 @@ def apply(config: DictConfig, key: str, value: Any) -> None:
 
 def check(config: DictConfig, arguments: Arguments) -> None:
     """Refuse the keys that would have no effect, and take `run_dir` from Hydra's folders if a file sets them."""
-    hydra, sweep = config.hydra, is_sweep(config, arguments)
+    sweep = is_sweep(config, arguments)
     if sweep and arguments.command not in ("train", "doctor"):
-        for key in filter(arguments.value, ("cluster", "hparams_search", "hydra.mode")):
-            raise InputError(f"{key}: only the command `train` runs sweeps and submits jobs.")
+        for key in ("cluster", "hparams_search", "hydra.mode"):
+            if arguments.value(key):
+                raise InputError(f"{key}: only the command `train` runs sweeps and submits jobs.")
         log.warning("hydra.mode has no effect: only the command `train` runs sweeps and submits jobs.")
         sweep = False
     for key, reason in OFF_ONLY.items():
         if OmegaConf.select(config, key):
             raise InputError(f"{key} is not available: {reason}")
-    if hydra.output_subdir not in (None, ".hydra") or arguments.value("hydra.output_subdir"):
+    if config.hydra.output_subdir not in (None, ".hydra") or arguments.value("hydra.output_subdir"):
         raise InputError("hydra.output_subdir is not available: the settings go to config.yaml in the run's folder.")
-    for typed, value in arguments.changes():
-        key = typed.replace("/", ".")
-        if not key.startswith("hydra.") or key.startswith((*FOR_ALL, *OFF_ONLY, "hydra.output_subdir")):
-            continue
-        if key.startswith(LOGGING):
-            log.warning(f"{typed} has no effect: Lockstep sets up its own messages and train.log.")
-        elif not key.startswith(FOR_SWEEPS):
-            raise InputError(f"{typed} is not available: it would have no effect here.")
-        elif not sweep and value != "basic":
-            raise InputError(f"{typed} takes effect only in a sweep. Add -m to the command `train`.")
+    for key, value in arguments.changes():
+        _check_typed(key, value, sweep)
     if not sweep and arguments.command == "train":
-        used = {
-            "launcher": not is_basic(hydra.launcher),
-            "sweeper": not is_basic(hydra.sweeper) or hydra.sweeper.params,
-            "callbacks": hydra.callbacks,
-            "job.env_set": hydra.job.env_set,
-        }
-        for key in filter(used.get, used):
-            log.warning(f"hydra.{key} takes effect only in a sweep, with -m.")
+        _warn_of_sweep_keys(config.hydra)
     _adopt_folder(config, "sweep" if sweep else "run")
+
+
+def _check_typed(typed: str, value: Any, sweep: bool) -> None:
+    key = typed.replace("/", ".")
+    if not key.startswith("hydra.") or key.startswith(FOR_ALL):
+        return
+    if key.startswith(LOGGING):
+        log.warning(f"{typed} has no effect: Lockstep sets up its own messages and train.log.")
+    elif not key.startswith(FOR_SWEEPS):
+        raise InputError(f"{typed} is not available: it would have no effect here.")
+    elif not sweep and value != "basic":
+        raise InputError(f"{typed} takes effect only in a sweep. Add -m to the command `train`.")
+
+
+def _warn_of_sweep_keys(hydra: DictConfig) -> None:
+    """A config file may serve both sweeps and single runs, so its keys are not refused."""
+    keys = {
+        "launcher": not is_basic(hydra.launcher),
+        "sweeper": not is_basic(hydra.sweeper) or hydra.sweeper.params,
+        "callbacks": hydra.callbacks,
+        "job.env_set": hydra.job.env_set,
+    }
+    for key, is_set in keys.items():
+        if is_set:
+            log.warning(f"hydra.{key} takes effect only in a sweep, with -m.")
 
 
 def _adopt_folder(config: DictConfig, section: str) -> None:
@@ -101,14 +108,9 @@ def _adopt_folder(config: DictConfig, section: str) -> None:
         config.run_dir = escaped(config.hydra[section].dir)
 
 
-def is_basic(plugin: DictConfig) -> bool:
-    """Whether a launcher or sweeper is Hydra's default one."""
-    return str(plugin.get("_target_")).startswith(BASIC)
-
-
 def _plugin_hint(key: str) -> str:
     if key.startswith("hydra.launcher"):
         return "Choose its launcher first, as with hydra/launcher=submitit_slurm."
     if key.startswith("hydra.sweeper"):
         return "Choose its sweeper first, as with hydra/sweeper=optuna."
-    return "See docs/sweeps.md for the keys under hydra."
+    return "The manual's page on sweeps lists the keys under hydra."

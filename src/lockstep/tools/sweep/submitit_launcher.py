@@ -1,27 +1,36 @@
-"""What the submitting process does around Hydra's submitit launcher. With other launchers these do nothing."""
+"""Sweeps under Hydra's submitit launcher: in the process that submits, and in each job.
+
+Every private name of submitit that Lockstep uses is in this file.
+"""
 
 import logging
 import os
 import re
 import shutil
 import signal
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any
 
 from omegaconf import DictConfig
 
-from lockstep.config.resolvers import PACKAGE
+from lockstep.config.folders import PACKAGE
 from lockstep.distributed import signals
+from lockstep.distributed.launch import launch
+from lockstep.distributed.layout import launched_rank, slurm_job
+from lockstep.distributed.processes import leave, supervise
 from lockstep.errors import Exit, InputError, LockstepError
 from lockstep.settings import Settings
+from lockstep.terminal import set_up_messages
+from lockstep.tools.sweep.job import TRAIN, Outcome, job_settings
 
 log = logging.getLogger(__name__)
 
 
 def fitted(settings: Settings, launcher: DictConfig) -> Settings:
     """`settings` with one rank per task. A layout that contradicts the launcher is refused before jobs queue."""
-    if "submitit" not in launcher._target_:
-        return settings
     trainer, tasks = settings.trainer, launcher.tasks_per_node
     devices = len(trainer.devices) if isinstance(trainer.devices, list) else trainer.devices
     if _is_local(launcher):
@@ -41,21 +50,18 @@ def fitted(settings: Settings, launcher: DictConfig) -> Settings:
 
 
 @contextmanager
-def submitting(hydra: DictConfig) -> Iterator[None]:
+def submitting(launcher: DictConfig) -> Iterator[None]:
     """Prepare the jobs' environment, and turn submitit's errors into short ones."""
-    launcher = hydra.launcher
-    if "submitit" not in launcher._target_:
-        yield
-        return
     from submitit.core.utils import UncompletedJobError
 
     # A checkout need not be installed, and the jobs have to import it.
     paths = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), str(PACKAGE.parent)]
-    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(path for path in paths if path))
     logs = launcher.submitit_folder.removesuffix("/%j")
     if _is_local(launcher):
-        for key in filter(launcher.get, ("cpus_per_task", "mem_gb")):
-            log.warning(f"hydra.launcher.{key} has no effect: submitit_local does not limit its jobs.")
+        for key in ("cpus_per_task", "mem_gb"):
+            if launcher.get(key):
+                log.warning(f"hydra.launcher.{key} has no effect: submitit_local does not limit its jobs.")
         log.info(f"Starting the jobs at once. Their logs are in {logs}")
     elif not shutil.which("srun"):
         raise InputError("hydra/launcher=submitit_slurm needs SLURM, and there is no srun here. Try cluster=local.")
@@ -91,3 +97,50 @@ def _local_jobs() -> list[int]:
             if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
                 running.append(pid)
     return running
+
+
+def run_job(config: DictConfig) -> Outcome:
+    """Hydra's task function, in a task of submitit.
+
+    It trains in a child process, so that this one can report a crash, and requeue the job once the child has saved.
+    submitit's handler for its time-out signal requeues at once, so it is put off until the child has ended.
+    """
+    import submitit
+
+    settings = job_settings(config)
+    job = submitit.JobEnvironment()
+    if job.cluster == "local" and job.global_rank:
+        return Outcome(0)  # local tasks know nothing of each other, so the first one starts all ranks
+    time_out = job._usr_sig()
+    timed_out = False
+
+    def stop(*_: Any) -> None:
+        nonlocal timed_out
+        timed_out = True
+        signal.raise_signal(signal.SIGTERM)  # which `supervise` passes on to the child
+
+    set_up_messages(launched_rank())
+    requeue: Any = signal.signal(time_out, stop)
+    code = supervise([partial(_train, settings, time_out)], fork=True, first_rank=launched_rank())
+    log = job.paths.stderr if job.paths.stderr.exists() else job.paths.stdout
+    if code and job.cluster == "slurm" and _was_requeued():
+        leave(code)  # with no result, so that the sweep goes on waiting for this job
+    if code and timed_out:
+        try:
+            requeue(time_out, None)  # it exits if it does requeue
+        except submitit.core.utils.UncompletedJobError:
+            return Outcome(code, log, "reached hydra.launcher.timeout_min, with no requeue left (max_num_timeout)")
+    return Outcome(code, log)
+
+
+def _train(settings: Settings, time_out: int) -> int:
+    if time_out not in signals.STOPS:
+        signal.signal(time_out, signal.SIG_IGN)  # SLURM sends it to every process, loader workers included
+    return launch(TRAIN, settings)
+
+
+def _was_requeued() -> bool:
+    """SIGTERM is the same for a job that was cancelled and one that was requeued. Only SLURM knows which."""
+    job = subprocess.run(["scontrol", "show", "job", str(slurm_job())], capture_output=True, text=True).stdout
+    found = re.search(r"Restarts=(\d+)", job)
+    return bool(found and int(found[1]) > int(os.environ.get("SLURM_RESTART_COUNT", 0)))

@@ -3,33 +3,35 @@
 import copy
 import logging
 import math
+import os
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from hydra._internal.callbacks import Callbacks
-from hydra._internal.config_loader_impl import get_overrides_dirname
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, ValueType
 from hydra.core.plugins import Plugins
-from hydra.core.utils import JobReturn, JobStatus
+from hydra.core.utils import JobReturn
 from hydra.errors import HydraException
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
-from lockstep.config.arguments import Arguments, key_of, literal, value_of
+from lockstep.config.arguments import Arguments, key_of, value_of
 from lockstep.config.checking import settings_from
 from lockstep.config.composing import as_yaml
-from lockstep.config.hydra_keys import is_basic
+from lockstep.config.hydra_internals import BasicSweeper, Callbacks, finished_job, get_overrides_dirname, is_basic
+from lockstep.config.verbatim import literal
 from lockstep.distributed.layout import launched_size
 from lockstep.distributed.processes import say
 from lockstep.errors import Exit, InputError, LockstepError
+from lockstep.evaluation.selection import task_of
 from lockstep.seeds import digest
 from lockstep.settings import Settings
+from lockstep.storage.manifest import read_manifest
 from lockstep.storage.run_folder import Run
+from lockstep.terminal import figure, show_table
 from lockstep.tools.sweep import submitit_launcher
 from lockstep.tools.sweep.job import JobLoader, Outcome, run_job
 
@@ -37,6 +39,23 @@ log = logging.getLogger(__name__)
 
 # Changing these continues a sweep in the same folder.
 SAME_SWEEP = ("cluster", "hydra/launcher", "hydra.launcher.", "hydra.sweeper.n_trials")
+SCORE = "val/score"
+
+
+@dataclass
+class Job:
+    number: int
+    varied: Sequence[str]  # the overrides that set it apart from the other jobs
+    settings: Settings
+    folder: Path
+    failed: bool = False
+    scores: dict[str, float | None] = field(default_factory=dict)  # once it has finished
+
+    @property
+    def score(self) -> float:
+        """A job with no score counts as the worst. Optuna's plugin crashes if a grid's last trial has none."""
+        score = self.scores.get(SCORE)
+        return -math.inf if score is None or math.isnan(score) else score
 
 
 def first_job(arguments: Arguments) -> Arguments:
@@ -79,6 +98,7 @@ def sweep(config: DictConfig, arguments: Arguments) -> int:
         _run_grid(jobs, space)
     else:
         _run_search(jobs, space)
+    _show_results(list(jobs.by_number.values()), Path(hydra.sweep.dir))
     jobs.callbacks.on_multirun_end(config=config, config_name=arguments.config_name)
     return 0
 
@@ -110,7 +130,7 @@ def _run_search(jobs: "Jobs", space: list[Override]) -> None:
         raise InputError("hydra.sweeper.params: there is nothing to search. Add, say, 'optim.lr=interval(1e-5,1e-3)'.")
     if "optuna" in keys._target_:
         _set_up_optuna(keys)
-    jobs.failure_rate, jobs.searching = keys.get("max_failure_rate", 0), True
+    jobs.failure_rate = keys.get("max_failure_rate", 0)
     sweeper = Plugins.instance().instantiate_sweeper(hydra_context=jobs.context, task_function=run_job, config=config)
     getattr(sweeper, "sweeper", sweeper).launcher = jobs
     logging.getLogger("optuna").setLevel(logging.ERROR)
@@ -120,9 +140,6 @@ def _run_search(jobs: "Jobs", space: list[Override]) -> None:
         if isinstance(error, LockstepError):
             raise
         raise InputError(f"hydra.sweeper: {error}") from None
-    if jobs.scores:
-        score, varied, folder = max(jobs.scores, key=lambda entry: entry[0])
-        log.info(f"\nThe best val/score is {score:.4f}, with {varied}, in {folder}")
 
 
 def _set_up_optuna(keys: DictConfig) -> None:
@@ -137,6 +154,33 @@ def _set_up_optuna(keys: DictConfig) -> None:
         keys.sampler.seed = 0  # a repeated command then asks for the same trials, and finds them finished
 
 
+def _scores(folder: Path) -> dict[str, float | None]:
+    """A finished run's `val/score`, and the main score on each validation set."""
+    run, tasks = Run(folder), read_manifest(folder / "model")["tasks"]
+    scores = {SCORE: run.score}
+    for name, values in run.metrics["val"].items():
+        metric = tasks[task_of(name)]["metric"]
+        scores[f"{name}/{metric}"] = values[metric]
+    return scores
+
+
+def _show_results(jobs: list[Job], sweep_dir: Path) -> None:
+    keys = list(dict.fromkeys(key_of(word) for job in jobs for word in job.varied))
+    score_names = list(dict.fromkeys(name for job in jobs for name in job.scores))
+    best = max((job for job in jobs if job.score > -math.inf), key=lambda job: job.score, default=None)
+    rows = []
+    for job in jobs:
+        label = str(job.number)
+        if job is best:
+            label += " (best)"
+        elif job.failed:
+            label += " (failed)"
+        varied = {key_of(word): word.partition("=")[2] for word in job.varied}
+        scores = [figure(job.scores[name]) if name in job.scores else "" for name in score_names]
+        rows.append([label, *(varied.get(key, "") for key in keys), *scores, os.path.relpath(job.folder, sweep_dir)])
+    show_table(f"Results of the sweep in {sweep_dir}", ["job", *keys, *score_names, "folder"], rows, 1 + len(keys))
+
+
 class Jobs:
     """Stands between the sweeper and the launcher: checks each job's settings before, and its outcome after."""
 
@@ -144,28 +188,32 @@ class Jobs:
         self.config, self.arguments = config, arguments
         self.callbacks = Callbacks(config)
         self.context = HydraContext(JobLoader(GlobalHydra.instance().config_loader().get_search_path()), self.callbacks)
+        self.uses_submitit = "submitit" in config.hydra.launcher._target_
         self.total: int | None = None
-        self.searching = False  # whether the sweeper needs scores
         self.failure_rate = 0.0  # the share of a batch that may fail
-        self.settings: dict[int, Settings] = {}
-        self.scores: list[tuple[float, str, Path]] = []
+        self.by_number: dict[int, Job] = {}
 
-    def check(self, batch: Sequence[Sequence[str]], first: int) -> None:
+    def check(self, batch: Sequence[Sequence[str]], first: int) -> list[Job]:
         """Compose the jobs numbered from `first`. Each entry of `batch` lists the overrides that its job varies."""
         for number, varied in enumerate(batch, first):
-            if number in self.settings:
+            if number in self.by_number:
                 continue
-            chosen = {key_of(word): word for word in varied}
-            words = [chosen.pop(key_of(word), word) if _parsed(word) else word for word in self.arguments.overrides]
-            words = [word for word in [*words, *chosen.values()] if not _parsed(word)]
-            settings = settings_from(replace(self.arguments, overrides=tuple(words)), Settings)
-            settings = submitit_launcher.fitted(settings, self.config.hydra.launcher)
-            if self.searching and not any(task.val for task in settings.tasks.values()):
-                raise InputError("hydra.sweeper: the search needs val/score, and no task has a `val`.")
+            settings = self._settings(varied)
             folder = self._folder(number, varied, settings)
-            if any(folder == other.run_dir for other in self.settings.values()):
+            if any(folder == other.folder for other in self.by_number.values()):
                 raise InputError(f"hydra.sweep.subdir: two jobs would share {folder}. Add ${{hydra.job.num}} to it.")
-            self.settings[number] = settings.changed(run_dir=folder)
+            self.by_number[number] = Job(number, varied, settings.changed(run_dir=folder), folder)
+        return [self.by_number[number] for number in range(first, first + len(batch))]
+
+    def _settings(self, varied: Sequence[str]) -> Settings:
+        """Each varied value takes the place of its sweep on the command line, since the order of overrides counts."""
+        chosen = {key_of(word): word for word in varied}
+        words = [chosen.pop(key_of(word), word) if _parsed(word) else word for word in self.arguments.overrides]
+        words = [word for word in [*words, *chosen.values()] if not _parsed(word)]
+        settings = settings_from(replace(self.arguments, overrides=tuple(words)), Settings)
+        if not is_basic(self.config.hydra.sweeper) and not any(task.val for task in settings.tasks.values()):
+            raise InputError("hydra.sweeper: the search needs val/score, and no task has a `val`.")
+        return submitit_launcher.fitted(settings, self.config.hydra.launcher) if self.uses_submitit else settings
 
     def _folder(self, number: int, varied: Sequence[str], settings: Settings) -> Path:
         job = OmegaConf.create(as_yaml(settings.model_dump(mode="json")))
@@ -177,43 +225,37 @@ class Jobs:
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
         """Run a batch of jobs and return their scores. It has the signature of a launcher's method."""
-        self.check(job_overrides, initial_job_idx)
-        batch = {number: " ".join(varied) for number, varied in enumerate(job_overrides, initial_job_idx)}
+        batch = self.check(job_overrides, initial_job_idx)
         in_turn = is_basic(self.config.hydra.launcher)
-        results, failures = [], 0
-        for numbers in [[number] for number in batch] if in_turn else [list(batch)]:
-            for number in numbers:
-                count = f" ({number + 1} of {self.total})" if self.total else ""
-                log.info("\n" * in_turn + f"Job {number}{count}: {batch[number]}".removesuffix(": "))
-            outcomes = self._run(numbers)
-            for number, outcome in zip(numbers, outcomes, strict=True):
-                score = self._report(number, batch[number], outcome)
-                # A job with no score counts as the worst. Optuna's plugin crashes if a grid's last trial has none.
-                results.append(
-                    JobReturn(status=JobStatus.COMPLETED, _return_value=-math.inf if score is None else score)
-                )
-            codes = [outcome.code for outcome in outcomes if outcome.code]
-            failures += len(codes)
-            if failures > self.failure_rate * len(batch) or any(outcome.stopped for outcome in outcomes):
-                raise Exit(codes[0])
-        return results
+        groups = [[job] for job in batch] if in_turn else [batch]
+        for group in groups:
+            if in_turn:
+                log.info("")
+            outcomes = self._run(group)
+            for job, outcome in zip(group, outcomes, strict=True):
+                _record(job, outcome)
+            too_many_failed = sum(job.failed for job in batch) > self.failure_rate * len(batch)
+            if too_many_failed or any(outcome.stopped for outcome in outcomes):
+                raise Exit(next(outcome.code for outcome in outcomes if outcome.code))
+        return [finished_job(job.score) for job in batch]
 
-    def _run(self, numbers: list[int]) -> list[Outcome]:
-        launcher = Plugins.instance().instantiate_launcher(self.context, run_job, self.config)
-        jobs = [JobLoader.overrides_for(self.settings[number]) for number in numbers]
-        with submitit_launcher.submitting(self.config.hydra):
-            return [result.return_value for result in launcher.launch(jobs, numbers[0])]
+    def _run(self, jobs: list[Job]) -> list[Outcome]:
+        for job in jobs:
+            count = f" ({job.number + 1} of {self.total})" if self.total else ""
+            log.info(f"Job {job.number}{count}: {' '.join(job.varied)}".removesuffix(": "))
+        task_function = submitit_launcher.run_job if self.uses_submitit else run_job
+        launcher = Plugins.instance().instantiate_launcher(self.context, task_function, self.config)
+        overrides = [JobLoader.overrides_for(job.settings) for job in jobs]
+        with submitit_launcher.submitting(self.config.hydra.launcher) if self.uses_submitit else nullcontext():
+            return [result.return_value for result in launcher.launch(overrides, jobs[0].number)]
 
-    def _report(self, number: int, varied: str, outcome: Outcome) -> Any:
-        """Say how the job ended, and return its score if it has one."""
-        if outcome.code:
-            say(f"Job {number} {outcome.description()}")
-            return None
-        folder = self.settings[number].run_dir
-        assert folder
-        if (score := Run(folder).score) is None or math.isnan(score):
-            log.info(f"Job {number} is done, in {folder}")
-            return None
-        log.info(f"Job {number} is done, with val/score {score:.4f}, in {folder}")
-        self.scores.append((score, varied, folder))
-        return score
+
+def _record(job: Job, outcome: Outcome) -> None:
+    """Keep the job's scores, and say how it ended."""
+    if outcome.code:
+        job.failed = True
+        say(f"Job {job.number} {outcome.description()}")
+        return
+    job.scores = _scores(job.folder)
+    scored = f", with {SCORE} {job.score:.4f}" if job.score > -math.inf else ""
+    log.info(f"Job {job.number} is done{scored}, in {job.folder}")

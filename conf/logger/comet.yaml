@@ -1,0 +1,7 @@
+# @package _global_
+# It needs: pip install comet-ml. Give your key in COMET_API_KEY, since settings are written to the run's folder.
+loggers:
+  comet:
+    _target_: lightning.pytorch.loggers.CometLogger
+    project: lockstep
+    online: true
