@@ -1,4 +1,5 @@
-# Override any key on the command line: python -m src.train optim.lr=3e-5 tasks.intent.prob=0.7
+# Override any key on the command line: lockstep train optim.lr=3e-5 tasks.intent.prob=0.7
+# The keys are declared in src/lockstep/settings.py, and a test keeps this file in line with it.
 defaults:
   - _self_
   - model: minilm
@@ -13,8 +14,8 @@ defaults:
   - cluster: null
   - debug: null
 
-seed: 0
-run_dir: null # a new folder under outputs/; give an earlier one to continue that run
+seed: 0 # decides the order, the held-out rows, the heads' first weights and the dropout masks
+run_dir: null # null is a new folder under outputs/; give an earlier one to continue that run
 init_from: null # a run or a model/ folder whose weights to start from
 keep_tasks: false # the other tasks of init_from stay in the new model, and are protected
 teacher: null # a run or a model/ folder to distil from
@@ -23,7 +24,7 @@ trust_code: false # let a saved model import code from its own folder
 exact: null # N cuts each batch into N pieces, for the same bits on up to N ranks; true is 8
 timeout_s: 600 # a step that takes longer ends the job
 
-tasks: {}
+tasks: {} # each task's name and keys
 
 protection: # of the tasks that keep_tasks keeps
   weight: 1.0 # how firmly they are held to the earlier model's logits; 0 is not at all
@@ -31,68 +32,75 @@ protection: # of the tasks that keep_tasks keeps
 
 glue: # where the GLUE tasks read from
   dir: null # a glue_data folder; null looks in data.root, its glue_data/ and its glue/, then reads the hub
-  hub: nyu-mll/glue
+  hub: nyu-mll/glue # the data set on the hub
 
-model:
-  encoder: ??? # a hub name or a folder
+model: # the encoder, and how it runs
+  encoder: sentence-transformers/all-MiniLM-L6-v2 # a hub name or a folder
   dropout: hidden # the encoder's own, but none in attention or heads; null keeps those too; a number sets them all
   freeze: false # true trains only the heads; a number freezes the embeddings and that many lower layers
-  lora:
-    rank: null # train adapters of this rank, and not the encoder's weights; needs the lora extra
+  lora: # low-rank adapters; they need the lora extra
+    rank: null # train adapters of this rank in place of the encoder's weights
     alpha: 8.0 # an adapter's output is multiplied by alpha / rank
-  gradient_checkpointing: false
-  packed: true # no padding, where the encoder's family allows it
+  gradient_checkpointing: false # recompute activations in the backward pass, to save memory
+  packed: true # compute no padding, where the encoder's family allows it
   attention: grouped # or flash, on a GPU in 16 bits
-  compile: false # true, or reduce-overhead for CUDA graphs
+  compile: null # true compiles the layers; reduce-overhead adds CUDA graphs
 
-data:
-  root: . # base of relative paths
+data: # batches and loading
+  root: . # the base of relative paths
   batch_size: 32 # examples per optimizer step, over all devices
-  micro_batch_size: null # most examples on one device at once
-  micro_batch_tokens: 4096 # most tokens on one device at once; null is no limit
-  num_workers: auto # per rank
+  micro_batch_size: null # the most examples on one device at once
+  micro_batch_tokens: 4096 # the most tokens on one device at once; null is no limit
+  num_workers: auto # loader processes per rank; auto is up to 4 for a GPU, and none for the CPU or your own Trainer
   max_length: null # tokens per input; null is 128, or the encoder's limit if that is lower
-  cache_dir: ${oc.env:LOCKSTEP_CACHE,${oc.env:XDG_CACHE_HOME,'~/.cache'}/lockstep}
+  cache_dir: null # where tokens are kept; null is $LOCKSTEP_CACHE, or else ~/.cache/lockstep
 
-optim: # keys that are not listed here go to the optimizer, as in optim._target_=torch.optim.SGD optim.momentum=0.9
-  _target_: torch.optim.AdamW
-  lr: 1e-4 # the peak
-  head_lr_factor: 30 # times higher for newly initialised layers and adapters
-  warmup: 0.1 # share of the steps
-  schedule: linear # after the warm-up: linear, cosine, constant, or the import path of a function
-  weight_decay: 0.01
-  betas: null # [0.9, 0.999] for Adam and AdamW; the optimizer's own default otherwise
-  eps: null # 1e-7 for Adam and AdamW; the optimizer's own default otherwise
-  fused: auto # on for the CPU; true turns it on for a GPU too
+optim: # other keys go to the optimizer, as in optim._target_=torch.optim.SGD optim.momentum=0.9
+  _target_: torch.optim.AdamW # a subclass of torch.optim.Optimizer
+  lr: 1e-4 # the peak learning rate
+  head_lr_factor: 30 # new layers and adapters get this many times the rate
+  warmup: 0.1 # the share of the steps in which the rate rises to its peak
+  schedule: linear # after the warm-up: linear, cosine, constant, or a function of your own
+  weight_decay: 0.01 # for all weights but biases and norms
+  betas: null # null is [0.9, 0.999] for Adam and AdamW, or the optimizer's own
+  eps: null # null is 1e-7 for Adam and AdamW, or the optimizer's own
+  fused: auto # use the optimizer's fused kernel; auto does on the CPU
 
-strategy:
-  name: ???
+strategy: # how several ranks work together
+  name: auto # ddp, ddp_spawn or deepspeed
   stage: 2 # DeepSpeed's ZeRO stage
 
-trainer:
+trainer: # devices, precision and the run's length
   accelerator: auto # a CUDA GPU if there is one; or cpu, gpu, mps
-  devices: auto # per node: the launcher's count, or every GPU, or one CPU process
-  num_nodes: auto
-  precision: 32-true # 64-true, bf16-mixed, 16-mixed
-  tf32: false # true rounds float32 matrix products to 10 bits on a GPU, which is faster
-  max_steps: null # wins over max_epochs
-  max_epochs: 5
-  val_check_interval: null # steps, or a share of an epoch; null follows the next key
-  check_val_every_n_epoch: 1 # null validates at the end only
+  devices: auto # per node; auto is the launcher's count, or every GPU, or one CPU process
+  num_nodes: auto # auto is the launcher's count, or one
+  precision: 32-true # or 64-true, bf16-mixed, 16-mixed
+  tf32: false # round the inputs of float32 matrix products on a GPU, which is faster
+  max_steps: null # the run's length in optimizer steps; it wins over max_epochs
+  max_epochs: 5 # the run's length in epochs
+  val_check_interval: null # steps between validations, or a share of an epoch; null follows check_val_every_n_epoch
+  check_val_every_n_epoch: 1 # epochs between validations; null validates at the end only
   limit_train_batches: null # shortens an epoch to this many steps, or to this share
   limit_val_batches: null # global batches per set during training; the final scores use all
-  gradient_clip_val: 0.1 # low, so that tasks with large gradients do not drown the others
-  log_every_n_steps: 10
-  enable_progress_bar: true
+  gradient_clip_val: 0.1 # the gradient's largest norm; it is low, so that no task drowns the others
+  log_every_n_steps: 10 # steps between logged losses
+  enable_progress_bar: true # draw a bar, where the output is a terminal
+  num_sanity_val_steps: 0 # validation batches to try before training
+  enable_model_summary: false # print Lightning's table of layers
+  deterministic: null # ask torch for deterministic kernels
+  benchmark: null # let cuDNN choose its kernels by timing them
+  detect_anomaly: false # name the operation that makes a gradient NaN, which is slow
+  profiler: null # simple, advanced or pytorch
 
-checkpoint:
-  every_n_steps: 500 # and on a signal, and at the end
-  keep: 1
+checkpoint: # what is saved, and when
+  every_n_steps: 500 # one is also written on a signal, and at the end
+  keep: 1 # above 1, that many are also kept under their steps' names
   select: best # or last: which weights become model/
 
-early_stopping:
-  patience: null # validations without a gain
-  min_delta: 0.0
+early_stopping: # ends a run that no longer improves
+  patience: null # stop after this many validations without a gain
+  min_delta: 0.0 # the least rise of val/score that counts as a gain
 
+features: {} # name: {_target_: a lockstep.Feature, ...}
 loggers: {} # name: {_target_: a Lightning logger, ...}
 callbacks: {} # name: {_target_: a Lightning callback, ...}

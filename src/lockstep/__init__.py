@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lockstep.errors import InputError, LockstepError
+from lockstep.feature import Feature
 
 if TYPE_CHECKING:
     from lockstep.api import train
@@ -12,8 +13,8 @@ if TYPE_CHECKING:
     from lockstep.predict.predictor import load
     from lockstep.storage.run_folder import Run
 
-__version__ = "0.2.0"
-__all__ = ["InputError", "LockstepError", "MultiTaskDataModule", "MultiTaskModule", "Run", "load", "train"]
+__version__ = "0.3.0"
+__all__ = ["Feature", "InputError", "LockstepError", "MultiTaskDataModule", "MultiTaskModule", "Run", "load", "train"]
 
 # They are imported on first use, so that the command line can set its signal handlers before torch loads.
 _HOMES = {

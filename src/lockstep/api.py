@@ -12,14 +12,13 @@ from typing import Any
 from lockstep import training
 from lockstep.config.checking import settings_of
 from lockstep.data.tables import with_files
-from lockstep.datamodule import default_cache_dir
 from lockstep.distributed import signals
 from lockstep.distributed.launch import joined, launch, layout_of
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.processes import exit_code, leave
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import Exit, LockstepError
-from lockstep.settings import Settings
+from lockstep.settings import Settings, default_cache_dir
 from lockstep.storage.run_folder import Run, default_run_dir
 from lockstep.terminal import quiet_libraries, set_up_messages
 

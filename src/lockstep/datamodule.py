@@ -2,44 +2,37 @@
 
 import math
 import os
-from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
-from statistics import fmean
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
+from lockstep import keywords
 from lockstep.data.cache import Cache
-from lockstep.data.feeds import StreamFeed, TaskFeed
-from lockstep.data.joint import JointFeed
-from lockstep.data.loading import EvaluationLoader, Loading, TrainingLoader
+from lockstep.data.feeds import StreamFeed, TextFeed
+from lockstep.data.joint import JointFeed, joint_groups
+from lockstep.data.loading import EvaluationLoader, Feeds, Loading
 from lockstep.data.prepare import Preparer
 from lockstep.data.tables import as_file, with_files
 from lockstep.data.unlabelled import unlabelled_feed
-from lockstep.defaults import DEFAULT_PIECES, MICRO_BATCH_TOKENS
 from lockstep.errors import InputError, suggest
-from lockstep.features.kept_tasks import kept_tasks
-from lockstep.features.teaching import taught_feeds
-from lockstep.mixing import Plan, Policy
+from lockstep.feature import Feature, shipped_features
+from lockstep.imports import as_target, import_path
+from lockstep.mixing import MixedLoader, Plan, Policy
 from lockstep.mixing.policies import find_policy
 from lockstep.model.pretrained import Pretrained
-from lockstep.schema import check_task_names, checked_count, validated
+from lockstep.schema import check_task_names
+from lockstep.settings import Settings
 from lockstep.storage.manifest import find_model
 from lockstep.storage.trust import allow_imports
 from lockstep.tasks.base import Task
-from lockstep.tasks.joining import joint_groups, with_inherited_keys
-from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.spec import TaskSpec, with_inherited_keys
 
-DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-
-
-def default_cache_dir() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "lockstep")
-    return Path(os.environ.get("LOCKSTEP_CACHE", shared)).expanduser()
+Tasks = Mapping[str, Mapping[str, Any] | TaskSpec]
 
 
+@keywords.listing(keywords.DATA_KEYWORDS)
 class MultiTaskDataModule(LightningDataModule):
     """The data of a mix of tasks. The constructor reads and checks all of it, so bad input fails at once.
 
@@ -48,124 +41,84 @@ class MultiTaskDataModule(LightningDataModule):
 
     Args:
         tasks: Each task's keys, as in a task file. Its `train`, `val` and `test` may also be a DataFrame,
-            a `datasets.Dataset` or a list of dicts.
+            a `datasets.Dataset` or a list of dicts. The command line gives its whole `Settings` instead.
         encoder: A hub name or a folder. It gives the tokenizer here, and the weights in `MultiTaskModule`.
-        batch_size: Examples per optimizer step, over all devices.
-        micro_batch_size: The most examples on one device at once.
-        micro_batch_tokens: The most tokens on one device at once. None is no limit.
-        max_length: Tokens per input. None is 128, or the encoder's limit if that is lower.
         mixing: The policy that divides the steps among tasks without a `prob`: a name, an import path or a function.
-        exact: Cut each batch into this many pieces, for the same bits on up to that many ranks. True is 8.
-        seed: Decides the order, the held-out rows, the heads' first weights and the dropout masks.
-        num_workers: Loader processes per rank.
-        init_from: A run or a `model/` folder to start from, in place of `encoder`.
-        keep_tasks: The tasks of `init_from` that `tasks` does not name stay in the model, with frozen heads.
-        rehearse: Whether a kept task also gets steps on its own training data, if that can still be found.
-        teacher: A run or a `model/` folder to distil from, for the tasks that name no `teacher` of their own.
-        teacher_device: Where teachers run. They do so once, here.
-        trust_code: Let kinds and heads be imported from modules inside `init_from` or a teacher's folder.
+        features: Instances of your own subclasses of `lockstep.Feature`.
         predict: The unlabelled input of `Trainer.predict`, by task. The default is the test sets, or else the
             validation sets.
-        root: The base of relative paths.
-        cache_dir: Where tokens are kept. The default is `$LOCKSTEP_CACHE`, or `~/.cache/lockstep`.
+        teacher_device: Where a model runs that prepares the data, as a teacher does. It runs once, here.
+        settings: Any of those below.
 
     Attributes:
         tasks: The `Task` of each name, with its labels.
-        kept: Those of them that `keep_tasks` added.
         splits: For "train", "val" and "test", the feed of each set.
         groups: Each task that has steps of its own, with all that train in them: itself, and those that join it.
-        training_feeds: The feed that those steps draw from.
+        probs: The share of the steps of those tasks that have a fixed one.
+        frozen: The tasks whose heads do not train, and which keep their calibration.
+        training_feeds: For each of `groups`, the feed that its steps draw from.
     """
 
     def __init__(
         self,
-        tasks: Mapping[str, Mapping[str, Any] | TaskSpec],
-        encoder: str | os.PathLike[str] = DEFAULT_ENCODER,
+        tasks: Tasks | Settings,
+        encoder: str | os.PathLike[str] | None = None,
         *,
-        batch_size: int = 32,
-        micro_batch_size: int | None = None,
-        micro_batch_tokens: int | None = MICRO_BATCH_TOKENS,
-        max_length: int | None = None,
-        mixing: str | Policy = "temperature",
-        exact: int | bool | None = None,
-        seed: int = 0,
-        num_workers: int = 0,
-        init_from: str | os.PathLike[str] | None = None,
-        keep_tasks: bool = False,
-        rehearse: bool = True,
-        teacher: str | os.PathLike[str] | None = None,
-        teacher_device: str | torch.device = "cpu",
-        trust_code: bool = False,
+        mixing: str | Policy | None = None,
+        features: Sequence[Feature] = (),
         predict: Mapping[str, Any] | None = None,
-        root: str | os.PathLike[str] = ".",
-        cache_dir: str | os.PathLike[str] | None = None,
+        teacher_device: str | torch.device = "cpu",
+        **settings: Any,
     ) -> None:
         super().__init__()
-        self.seed, self.policy = seed, find_policy(mixing) if isinstance(mixing, str) else mixing
-        self.loading = Loading(
-            checked_count("batch_size", batch_size),
-            checked_count("micro_batch_size", micro_batch_size),
-            num_workers=num_workers,
-            micro_batch_tokens=checked_count("micro_batch_tokens", micro_batch_tokens),
-            exact=checked_count("exact", DEFAULT_PIECES if exact is True else exact or None),
-        )
-        cache = Cache(Path(cache_dir).expanduser() if cache_dir else default_cache_dir())
-        check_task_names(tasks)
-        keys = {name: dict(task) if isinstance(task, TaskSpec) else task for name, task in tasks.items()}
-        keys = with_inherited_keys(with_files(keys, cache.folder))
-        specs = {name: validated(TaskSpec, task, f"tasks.{name}.") for name, task in keys.items()}
-        self.groups = joint_groups(specs)
+        self.settings = _checked(tasks, encoder, mixing, features, settings)
+        self.seed, self.teacher_device = self.settings.seed, torch.device(teacher_device)
+        policy = self.settings.mixing
+        self.policy = mixing if callable(mixing) else find_policy(policy.policy, **policy.model_extra or {})
+        self.groups = joint_groups(self.settings.tasks)
+        self.probs = {name: spec.prob for name, spec in self.settings.tasks.items() if spec.prob is not None}
+        self.frozen: set[str] = set()
 
-        self.init_from = find_model(init_from) if init_from else None
-        if trust_code and init_from:
-            allow_imports(Path(init_from))
-        self.pretrained = Pretrained(os.fspath(self.init_from or encoder), weights=not self.init_from)
-        self._preparer = Preparer(Path(root).expanduser().absolute(), cache, seed)
-        self.tasks = {}
-        for name, spec in specs.items():
-            key = f"tasks.{name}.max_length" if spec.max_length else "data.max_length"
-            length = self.pretrained.max_length(spec.max_length or max_length, key)
-            self.tasks[name] = self._preparer.task(name, spec, self.pretrained.tokenizer, length)
-        self.splits = self._preparer.splits(self.tasks)
-        default = Path(teacher).expanduser() if teacher else None
-        taught, self._teachers = taught_feeds(
-            self.splits["train"], default, self._preparer, trust_code, torch.device(teacher_device)
-        )
-        self.splits["train"] |= taught
-        self.kept: dict[str, Task] = {}
-        if keep_tasks:
-            self._keep_earlier_tasks(rehearse, trust_code)
-        self.training_feeds: dict[str, TaskFeed | JointFeed] = {}
-        for host, names in self.groups.items():
-            feeds = {name: self.splits["train"][name] for name in names}
-            self.training_feeds[host] = JointFeed(feeds, cache) if len(feeds) > 1 else feeds[host]
+        self.init_from = find_model(self.settings.init_from) if self.settings.init_from else None
+        if self.settings.init_from and self.settings.trust_code:
+            allow_imports(self.settings.init_from)
+        self.pretrained = Pretrained(str(self.init_from or self.settings.model.encoder), weights=not self.init_from)
+        self.preparer = Preparer(self.settings.data.root, Cache(self.settings.data.cache_dir), self.seed)
+        self.tasks = {name: self._task(name, spec) for name, spec in self.settings.tasks.items()}
+        self.splits = self.preparer.splits(self.tasks)
+
+        self.features = [*shipped_features(self.settings), *features]
+        for feature in self.features:
+            feature.prepare(self)
+        self.training_feeds = {host: self._training_feed(names) for host, names in self.groups.items()}
         self._to_predict = {name: self._unlabelled(name, source) for name, source in (predict or {}).items()}
-        self._loader: TrainingLoader | None = None
-        self._check_pieces()
+        self._loader: MixedLoader | None = None
+        self.plan()  # refuses probabilities that cannot be met
 
-    def _keep_earlier_tasks(self, rehearse: bool, trust_code: bool) -> None:
-        if self.init_from is None:
-            raise InputError("keep_tasks needs init_from: the model whose tasks are to stay.")
-        self.kept, splits = kept_tasks(self.init_from, self.tasks, self._preparer, rehearse, trust_code)
-        self.tasks |= self.kept
-        self.groups |= {name: [name] for name in splits["train"]}
-        for split, feeds in splits.items():
-            self.splits[split] |= feeds
+    def _task(self, name: str, spec: TaskSpec) -> Task:
+        key = f"tasks.{name}.max_length" if spec.max_length else "data.max_length"
+        length = self.pretrained.max_length(spec.max_length or self.settings.data.max_length, key)
+        return self.preparer.task(name, spec, self.pretrained.tokenizer, length)
+
+    def _training_feed(self, names: list[str]) -> TextFeed:
+        feeds = {name: self.splits["train"][name] for name in names}
+        return JointFeed(feeds, self.preparer.cache) if len(names) > 1 else feeds[names[0]]
+
+    def _unlabelled(self, name: str, source: Any) -> StreamFeed:
+        if name not in self.tasks:
+            raise InputError(f"predict: there is no task {name!r}. {suggest(name, self.tasks)}")
+        path = as_file(source, f"predict.{name}", self.preparer.cache.folder)
+        return unlabelled_feed(self.tasks[name], path, self.preparer.root)
+
+    # The plan
 
     def plan(self, steps: int | None = None) -> Plan:
         """The task and the rows of each step, in a run of that many steps. The default is one epoch."""
-        specs = {name: self.tasks[name].spec for name in self.groups}
-        probs = {name: spec.prob for name, spec in specs.items() if spec.prob is not None}
-        if len(probs) == len(specs.keys() - self.kept):  # no share is left over, so a kept task gets the mean one
-            probs |= dict.fromkeys(specs.keys() & self.kept, fmean(probs.values()))
-        return Plan(
-            {name: len(feed) for name, feed in self.training_feeds.items()},
-            {name: spec.batch_size or self.loading.batch_size for name, spec in specs.items()},
-            probs=probs,
-            policy=self.policy,
-            seed=self.seed,
-            steps=steps,
-        )
+        return Plan({name: len(feed) for name, feed in self.training_feeds.items()}, steps=steps, **self._mix())
+
+    def _mix(self) -> dict[str, Any]:
+        sizes = {name: self.tasks[name].spec.batch_size or self.settings.data.batch_size for name in self.groups}
+        return {"batch_size": sizes, "probs": self.probs, "policy": self.policy, "seed": self.seed}
 
     def epoch_steps(self, limit_train_batches: float | None = None) -> int:
         """The steps in an epoch. As in Lightning, a whole number limits them and a fraction is a share of them."""
@@ -177,28 +130,37 @@ class MultiTaskDataModule(LightningDataModule):
     def total_steps(self, trainer: Trainer) -> int:
         """The optimizer steps that `trainer` will take. The mix and the schedule depend on this number."""
         by_epochs = (trainer.max_epochs or -1) * self.epoch_steps(trainer.limit_train_batches)
-        if not (limits := [steps for steps in (trainer.max_steps, by_epochs) if steps >= 0]):
+        limits = [steps for steps in (trainer.max_steps, by_epochs) if steps >= 0]
+        if not limits:
             raise InputError("Set trainer.max_steps or trainer.max_epochs: the schedule needs the run's length.")
         return min(limits)
 
-    def fingerprints(self) -> dict[str, Any]:
-        """The tasks' names, and hashes of the tokenizer, of each set of rows and of each teacher."""
-        found = {"tasks": sorted(self.tasks), "content of the tokenizer": self.pretrained.tokenizer.fingerprint}
-        for split, feeds in self.splits.items():
-            found |= {f"content of tasks.{name}.{split}": feed.rows.fingerprint for name, feed in feeds.items()}
-        return found | self._teachers
+    # Loaders
 
-    def own_loading(self) -> Loading:
-        """The loading settings, with this rank's place in the attached `Trainer`."""
-        if self.trainer is None:
-            return self.loading
-        return replace(self.loading, rank=self.trainer.global_rank, world_size=self.trainer.world_size)
+    @property
+    def loading(self) -> Loading:
+        """How this rank loads, at its place in the attached `Trainer`."""
+        data = self.settings.data
+        rank, ranks = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        workers = 0 if data.num_workers == "auto" else data.num_workers
+        return Loading(
+            data.batch_size, data.micro_batch_size, rank, ranks, workers, data.micro_batch_tokens, self.settings.exact
+        )
 
-    def train_dataloader(self) -> TrainingLoader:
-        trainer = self.trainer
-        plan = self.plan(self.total_steps(trainer) if trainer else None)
-        self._loader = TrainingLoader(
-            self.training_feeds, plan, self.own_loading(), lambda: trainer.global_step if trainer else 0
+    def train_dataloader(self) -> MixedLoader:
+        trainer, loading = self.trainer, self.loading
+        self._loader = MixedLoader(
+            self.training_feeds,
+            **self._mix(),
+            steps=self.total_steps(trainer) if trainer else None,
+            first_step=lambda: trainer.global_step if trainer else 0,
+            whole_steps=True,
+            rank=loading.rank,
+            ranks=loading.world_size,
+            pieces=loading.exact,
+            micro_batch_size=loading.micro_batch_size,
+            micro_batch_cost=loading.micro_batch_tokens,
+            num_workers=loading.num_workers,
         )
         return self._loader
 
@@ -211,9 +173,15 @@ class MultiTaskDataModule(LightningDataModule):
         return self._evaluation_loader(self.splits["test"], "limit_test_batches")
 
     def predict_dataloader(self) -> Any:
-        if not (feeds := self._to_predict or self.splits["test"] or self.splits["val"]):
+        feeds = self._to_predict or self.splits["test"] or self.splits["val"]
+        if not feeds:
             raise InputError("There is nothing to predict. Give MultiTaskDataModule(predict={task: rows}).")
         return self._evaluation_loader(feeds, "limit_predict_batches")
+
+    def _evaluation_loader(self, feeds: Feeds, limit_name: str) -> Any:
+        limit = getattr(self.trainer, limit_name, 1.0)
+        uses_all = isinstance(limit, float) and limit == 1.0  # the whole number 1 is one batch
+        return EvaluationLoader(feeds, self.loading, limited=not uses_all) if feeds else []
 
     def teardown(self, stage: str) -> None:
         if self._loader is not None:
@@ -224,21 +192,20 @@ class MultiTaskDataModule(LightningDataModule):
         if isinstance(exception, KeyboardInterrupt | SystemExit):  # after a fault, a worker may never answer
             self.teardown("fit")
 
-    def _evaluation_loader(self, feeds: Mapping[str, TaskFeed], limit: str) -> Any:
-        limited = repr(getattr(self.trainer, limit, 1.0)) != "1.0"
-        return EvaluationLoader(feeds, self.own_loading(), limited) if feeds else []
 
-    def _unlabelled(self, name: str, source: Any) -> StreamFeed:
-        if name not in self.tasks:
-            raise InputError(f"predict: there is no task {name!r}. {suggest(name, self.tasks)}")
-        task, path = self.tasks[name], as_file(source, f"predict.{name}", self._preparer.cache.folder)
-        return unlabelled_feed(task, path, self._preparer.root)
-
-    def _check_pieces(self) -> None:
-        """A smaller micro-batch would cut a piece, and so change the order of its sums."""
-        pieces, limit, largest = self.loading.exact, self.loading.micro_batch_size, max(self.plan().batch_size.values())
-        if pieces and limit and math.ceil(largest / pieces) > limit:
-            raise InputError(
-                f"exact={pieces} runs {math.ceil(largest / pieces)} examples at once, and micro_batch_size is {limit}. "
-                f"Set exact={math.ceil(largest / limit)}, or limit memory with micro_batch_tokens."
-            )
+def _checked(
+    tasks: Tasks | Settings, encoder: Any, mixing: Any, features: Sequence[Feature], arguments: Mapping[str, Any]
+) -> Settings:
+    """The constructor's arguments as settings. Objects stand there by name, and tables in memory become files."""
+    changes = keywords.as_tree(keywords.DATA_KEYWORDS, arguments)
+    if encoder is not None:
+        changes["model"] = {"encoder": os.fspath(encoder)}
+    if mixing is not None:
+        changes["mixing"] = {"policy": import_path(mixing)}
+    if isinstance(tasks, Settings):
+        return keywords.with_changes(tasks, changes)
+    changes["features"] = {str(number): as_target(feature) for number, feature in enumerate(features)}
+    settings = keywords.with_changes(Settings(), changes)
+    check_task_names(tasks)
+    keys = {name: dict(task) if isinstance(task, TaskSpec) else task for name, task in tasks.items()}
+    return keywords.with_changes(settings, {"tasks": with_inherited_keys(with_files(keys, settings.data.cache_dir))})

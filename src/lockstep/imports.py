@@ -1,5 +1,8 @@
 """Find a user's own class or function by its import path."""
 
+import inspect
+import json
+import os
 import pkgutil
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -22,6 +25,19 @@ def import_path(thing: Any) -> str:
     """The name that `resolve` takes for a class or a function. A name stays as it is."""
     named = thing if hasattr(thing, "__qualname__") else type(thing)
     return thing if isinstance(thing, str) else f"{named.__module__}.{named.__qualname__}"
+
+
+def as_target(instance: Any) -> dict[str, Any]:
+    """An object as `conf/` would give it: its class as `_target_`, and the arguments that it keeps as attributes."""
+    names = inspect.signature(type(instance)).parameters
+    arguments = {name: getattr(instance, name) for name in names if hasattr(instance, name)}
+    return {"_target_": import_path(instance)} | json.loads(json.dumps(arguments, default=_plain))
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return str(value) if isinstance(value, os.PathLike) else import_path(value)
 
 
 def require_extra(extra: str, *modules: str) -> None:

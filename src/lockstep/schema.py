@@ -1,18 +1,74 @@
-"""Check settings against their types, and explain the first mistake in one line that names the key."""
+"""How a setting is declared, and how the first mistake in some settings becomes one line that names the key."""
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, Literal, Self, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
+from pydantic.fields import FieldInfo
 
 from lockstep.errors import InputError, suggest
 
 S = TypeVar("S", bound=BaseModel)
 
+# What another value of a setting changes, and so whether a run may be resumed with it:
+#   result    the weights or the scores
+#   rounding  only their last bits, so it counts under `exact` alone
+#   content   it names files, which count by what they hold and not by where they are
+#   nothing   at most the speed, the memory or the logs
+Affects = Literal["result", "rounding", "content", "nothing"]
+
+SAVED = {"saved": True}  # the context for validating values that a checkpoint holds
+
+
+def setting(default: Any, help: str, affects: Affects = "result", needs: str | None = None, **options: Any) -> Any:
+    """Declare a field of a `Section`.
+
+    Args:
+        default: A value, or a function or class that makes one. `...` is none, so the key must be given.
+        help: One line, for `conf/train.yaml`, the manual and `help()`.
+        affects: See `Affects`.
+        needs: Another field of the section. While that is off, this one has no effect and cannot be changed.
+        options: Further arguments of pydantic's `Field`.
+    """
+    options["default_factory" if callable(default) else "default"] = default
+    return Field(description=help, json_schema_extra={"affects": affects, "needs": needs}, **options)
+
+
+def declared(field: FieldInfo, argument: str) -> Any:
+    """What `setting` was given as `affects` or `needs`."""
+    return field.json_schema_extra.get(argument) if isinstance(field.json_schema_extra, dict) else None
+
+
+class Section(BaseModel):
+    """A group of settings in which an unknown key is an error."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, validate_default=True
+    )
+
+    @model_validator(mode="after")
+    def _every_change_has_an_effect(self, info: ValidationInfo) -> Self:
+        if info.context == SAVED:
+            return self
+        for name, field in type(self).model_fields.items():
+            needs = declared(field, "needs")
+            if (
+                needs
+                and not getattr(self, needs)
+                and getattr(self, name) != field.get_default(call_default_factory=True)
+            ):
+                raise ValueError(f"`{name}` needs `{needs}`")
+        return self
+
 
 def validated(
-    schema: type[S], tree: Any, prefix: str = "", refused: Mapping[str, str] | None = None, groups: Iterable[str] = ()
+    schema: type[S],
+    tree: Any,
+    prefix: str = "",
+    refused: Mapping[str, str] | None = None,
+    groups: Iterable[str] = (),
+    context: Any = None,
 ) -> S:
     """`tree` as an instance of `schema`, or else an `InputError`.
 
@@ -22,9 +78,10 @@ def validated(
         prefix: Goes before a key in the message, as in "tasks.intent.".
         refused: For keys that people expect and that do not exist, what to do instead.
         groups: Further names to suggest for a misspelt top-level key.
+        context: For pydantic's validators.
     """
     try:
-        return schema.model_validate(tree)
+        return schema.model_validate(tree, context=context)
     except ValidationError as error:
         raise InputError(_explain(error, schema, prefix, refused or {}, groups)) from None
 
@@ -58,7 +115,8 @@ def _explain(
     if first["type"] == "missing":
         return f"{key} is missing."
     if first["type"] == "value_error":
-        return f"{key}: {first['msg'].removeprefix('Value error, ')}."
+        reason = first["msg"].removeprefix("Value error, ")
+        return f"{key}: {reason}." if key else f"{reason}."
     reasons = [p["msg"] for p in problems if _locate(p["loc"], schema)[0] == place]
     wanted = dict.fromkeys(re.sub(r"^Input should be |, unable to .*| or instance of .*", "", each) for each in reasons)
     return f"{key} is {first['input']!r:.80}; it should be {', or '.join(wanted)}."

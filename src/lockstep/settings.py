@@ -1,8 +1,14 @@
-"""The types and limits of the settings. Their defaults and meanings are in `conf/`."""
+"""Every setting, declared once: its type, its limits, its default, its help, and what it affects.
+
+The command line, `lockstep.train` and the two Lightning classes all check their input against these classes.
+`tests/test_settings_agree.py` keeps `conf/train.yaml` and the manual in line with them.
+"""
 
 import math
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -18,13 +24,29 @@ from pydantic import (
     model_validator,
 )
 
-from lockstep.defaults import ADAM_DEFAULTS, DEFAULT_PIECES, LORA_ALPHA, MICRO_BATCH_TOKENS, PROTECTION_WEIGHT
 from lockstep.errors import InputError
+from lockstep.schema import Section, declared, setting
 from lockstep.seeds import digest
-from lockstep.tasks.spec import Section, TaskSpec
+from lockstep.tasks.spec import TaskSpec
 
 ADAMW = "torch.optim.AdamW"
-_PRECISIONS = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+ADAM_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-7}
+DEFAULT_PIECES = 8  # for `exact=true`
+MICRO_BATCH_TOKENS = 4096
+HIDDEN: Final = "hidden"  # as `dropout`: the encoder's own on its hidden states, and none in attention or in heads
+SHORT_PRECISIONS = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+
+
+def also(spellings: Mapping[Any, Any]) -> BeforeValidator:
+    """Accept other spellings of some values. `True` and `1` are different spellings."""
+    by_text = {repr(spelling): value for spelling, value in spellings.items()}
+    return BeforeValidator(lambda given: by_text.get(repr(given), given))
+
+
+def default_cache_dir() -> Path:
+    shared = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "lockstep")
+    return Path(os.environ.get("LOCKSTEP_CACHE", shared)).expanduser()
+
 
 Place = Annotated[
     Path,
@@ -32,77 +54,93 @@ Place = Annotated[
     AfterValidator(lambda path: path.expanduser().absolute()),
 ]
 Share = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Precision = Annotated[
     Literal["64-true", "32-true", "16-mixed", "bf16-mixed"],
-    BeforeValidator(lambda value: _PRECISIONS.get(str(value), value)),
+    BeforeValidator(lambda value: SHORT_PRECISIONS.get(str(value), value)),
 ]
-Limit = Annotated[PositiveInt | None, BeforeValidator(lambda value: None if value == -1 else value)]
+Limit = Annotated[PositiveInt | None, also({-1: None})]
 # As in Lightning, a whole number counts and a fraction is a share.
 CountOrShare = Annotated[StrictInt, Field(gt=0)] | Annotated[float, Field(gt=0, le=1)]
+Devices = PositiveInt | Literal["auto"] | Annotated[list[NonNegativeInt], Field(min_length=1)]
+Targets = dict[str, dict[str, Any]]  # a name -> {_target_: a class, and its arguments}
 
 
 class Lora(Section):
-    rank: PositiveInt | None = None
-    alpha: PositiveFloat = LORA_ALPHA
+    rank: PositiveInt | None = setting(None, "train adapters of this rank in place of the encoder's weights")
+    alpha: PositiveFloat = setting(8.0, "an adapter's output is multiplied by alpha / rank", needs="rank")
 
 
 class Protection(Section):
-    weight: NonNegativeFloat = PROTECTION_WEIGHT
-    rehearse: bool = True
+    weight: NonNegativeFloat = setting(1.0, "how firmly they are held to the earlier model's logits; 0 is not at all")
+    rehearse: bool = setting(True, "they also get steps on their own training data, if it can still be found")
 
 
 class Model(Section):
-    encoder: str
-    dropout: Annotated[float, Field(ge=0, lt=1)] | Literal["hidden"] | None
-    gradient_checkpointing: bool
-    freeze: StrictBool | NonNegativeInt = False
-    lora: Lora = Lora()
-    packed: bool
-    attention: Literal["grouped", "flash"]
-    compile: Annotated[
-        Literal["default", "reduce-overhead"] | None,
-        BeforeValidator(lambda value: "default" if value is True else value or None),
-    ]
-
-    @model_validator(mode="after")
-    def _compiles_packed_input_only(self) -> "Model":
-        if self.compile and not self.packed:
-            raise ValueError("`compile` needs `packed`")
-        if self.lora.rank is None and self.lora != Lora():
-            raise ValueError("`lora.alpha` needs `lora.rank`")
-        return self
+    encoder: str = setting("sentence-transformers/all-MiniLM-L6-v2", "a hub name or a folder")
+    dropout: BelowOne | Literal["hidden"] | None = setting(
+        HIDDEN, "the encoder's own, but none in attention or heads; null keeps those too; a number sets them all"
+    )
+    freeze: StrictBool | NonNegativeInt = setting(
+        False, "true trains only the heads; a number freezes the embeddings and that many lower layers"
+    )
+    lora: Lora = setting(Lora, "low-rank adapters; they need the lora extra")
+    gradient_checkpointing: bool = setting(
+        False, "recompute activations in the backward pass, to save memory", "nothing"
+    )
+    packed: bool = setting(True, "compute no padding, where the encoder's family allows it", "rounding")
+    attention: Literal["grouped", "flash"] = setting("grouped", "or flash, on a GPU in 16 bits", "rounding")
+    compile: Annotated[Literal["default", "reduce-overhead"] | None, also({True: "default", False: None})] = setting(
+        None, "true compiles the layers; reduce-overhead adds CUDA graphs", "nothing", needs="packed"
+    )
 
 
 class Mixing(Section):
     """Keys other than `policy` are the policy's arguments."""
 
     model_config = ConfigDict(extra="allow")
-    policy: str
+    policy: str = setting("temperature", "divides the steps among the tasks that have no prob")
 
 
 class Data(Section):
-    root: Place
-    batch_size: PositiveInt
-    micro_batch_size: PositiveInt | None
-    micro_batch_tokens: PositiveInt | None = MICRO_BATCH_TOKENS
-    num_workers: NonNegativeInt | Literal["auto"]
-    max_length: PositiveInt | None
-    cache_dir: Place
+    root: Place = setting(".", "the base of relative paths", "content")
+    batch_size: PositiveInt = setting(32, "examples per optimizer step, over all devices")
+    micro_batch_size: PositiveInt | None = setting(None, "the most examples on one device at once", "nothing")
+    micro_batch_tokens: PositiveInt | None = setting(
+        MICRO_BATCH_TOKENS, "the most tokens on one device at once; null is no limit", "rounding"
+    )
+    num_workers: NonNegativeInt | Literal["auto"] = setting(
+        "auto",
+        "loader processes per rank; auto is up to 4 for a GPU, and none for the CPU or your own Trainer",
+        "nothing",
+    )
+    max_length: PositiveInt | None = setting(
+        None, "tokens per input; null is 128, or the encoder's limit if that is lower"
+    )
+    cache_dir: Annotated[Place, BeforeValidator(lambda path: path or default_cache_dir())] = setting(
+        None, "where tokens are kept; null is $LOCKSTEP_CACHE, or else ~/.cache/lockstep", "nothing"
+    )
 
 
 class Optim(Section):
     """Keys that are not listed here are the optimizer's arguments."""
 
     model_config = ConfigDict(extra="allow", serialize_by_alias=True)
-    target: str = Field(ADAMW, alias="_target_")
-    lr: NonNegativeFloat
-    head_lr_factor: NonNegativeFloat
-    schedule: str = "linear"
-    warmup: Share
-    weight_decay: NonNegativeFloat
-    betas: tuple[Annotated[float, Field(ge=0, lt=1)], ...] | None
-    eps: PositiveFloat | tuple[float | None, ...] | None
-    fused: bool | Literal["auto"]
+    target: str = setting(ADAMW, "a subclass of torch.optim.Optimizer", alias="_target_")
+    lr: NonNegativeFloat = setting(1e-4, "the peak learning rate")
+    head_lr_factor: NonNegativeFloat = setting(30.0, "new layers and adapters get this many times the rate")
+    warmup: Share = setting(0.1, "the share of the steps in which the rate rises to its peak")
+    schedule: str = setting("linear", "after the warm-up: linear, cosine, constant, or a function of your own")
+    weight_decay: NonNegativeFloat = setting(0.01, "for all weights but biases and norms")
+    betas: tuple[BelowOne, ...] | None = setting(
+        None, "null is [0.9, 0.999] for Adam and AdamW, or the optimizer's own"
+    )
+    eps: PositiveFloat | tuple[float | None, ...] | None = setting(
+        None, "null is 1e-7 for Adam and AdamW, or the optimizer's own"
+    )
+    fused: bool | Literal["auto"] = setting(
+        "auto", "use the optimizer's fused kernel; auto does on the CPU", "rounding"
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -113,154 +151,162 @@ class Optim(Section):
 
     @property
     def arguments(self) -> dict[str, Any]:
+        """The optimizer's arguments, besides the rate and the weight decay."""
         return self.model_dump(include={"betas", "eps"}, exclude_none=True) | (self.model_extra or {})
 
 
 class Strategy(Section):
-    name: Literal["auto", "ddp", "ddp_spawn", "deepspeed"]
-    stage: Annotated[int, Field(ge=0, le=3)]
+    name: Literal["auto", "ddp", "ddp_spawn", "deepspeed"] = setting("auto", "ddp, ddp_spawn or deepspeed", "nothing")
+    stage: Annotated[int, Field(ge=0, le=3)] = setting(2, "DeepSpeed's ZeRO stage", "nothing")
 
 
 class Trainer(Section):
-    accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"]
-    devices: Annotated[
-        PositiveInt | Literal["auto"] | Annotated[list[NonNegativeInt], Field(min_length=1)],
-        BeforeValidator(lambda value: "auto" if value == -1 else value),
-    ]
-    num_nodes: PositiveInt | Literal["auto"]
-    precision: Precision
-    tf32: bool = False
-    max_steps: Limit
-    max_epochs: Limit
-    val_check_interval: CountOrShare | None
-    check_val_every_n_epoch: PositiveInt | None
-    limit_train_batches: CountOrShare | None
-    limit_val_batches: Annotated[
-        NonNegativeInt | None, BeforeValidator(lambda value: None if repr(value) == "1.0" else value)
-    ]
-    gradient_clip_val: NonNegativeFloat | None
-    log_every_n_steps: PositiveInt
-    enable_progress_bar: bool
-    # These go to Lightning as they are.
-    num_sanity_val_steps: int = 0
-    enable_model_summary: bool = False
-    deterministic: bool | Literal["warn"] | None = None
-    benchmark: bool | None = None
-    detect_anomaly: bool = False
-    profiler: Literal["simple", "advanced", "pytorch"] | None = None
+    """A key has the meaning of the argument of Lightning's `Trainer` with the same name, if there is one."""
+
+    accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = setting(
+        "auto", "a CUDA GPU if there is one; or cpu, gpu, mps", "nothing"
+    )
+    devices: Annotated[Devices, also({-1: "auto"})] = setting(
+        "auto", "per node; auto is the launcher's count, or every GPU, or one CPU process", "nothing"
+    )
+    num_nodes: PositiveInt | Literal["auto"] = setting("auto", "auto is the launcher's count, or one", "nothing")
+    precision: Precision = setting("32-true", "or 64-true, bf16-mixed, 16-mixed")
+    tf32: bool = setting(False, "round the inputs of float32 matrix products on a GPU, which is faster", "rounding")
+    max_steps: Limit = setting(None, "the run's length in optimizer steps; it wins over max_epochs")
+    max_epochs: Limit = setting(5, "the run's length in epochs")
+    val_check_interval: CountOrShare | None = setting(
+        None, "steps between validations, or a share of an epoch; null follows check_val_every_n_epoch"
+    )
+    check_val_every_n_epoch: PositiveInt | None = setting(
+        1, "epochs between validations; null validates at the end only"
+    )
+    limit_train_batches: CountOrShare | None = setting(None, "shortens an epoch to this many steps, or to this share")
+    limit_val_batches: Annotated[NonNegativeInt | None, also({1.0: None})] = setting(
+        None, "global batches per set during training; the final scores use all"
+    )
+    gradient_clip_val: NonNegativeFloat | None = setting(
+        0.1, "the gradient's largest norm; it is low, so that no task drowns the others"
+    )
+    log_every_n_steps: PositiveInt = setting(10, "steps between logged losses", "nothing")
+    enable_progress_bar: bool = setting(True, "draw a bar, where the output is a terminal", "nothing")
+    num_sanity_val_steps: int = setting(0, "validation batches to try before training", "nothing")
+    enable_model_summary: bool = setting(False, "print Lightning's table of layers", "nothing")
+    deterministic: bool | Literal["warn"] | None = setting(None, "ask torch for deterministic kernels", "nothing")
+    benchmark: bool | None = setting(None, "let cuDNN choose its kernels by timing them", "nothing")
+    detect_anomaly: bool = setting(False, "name the operation that makes a gradient NaN, which is slow", "nothing")
+    profiler: Literal["simple", "advanced", "pytorch"] | None = setting(None, "simple, advanced or pytorch", "nothing")
 
     def steps(self, epoch: int) -> int:
         """The run's length, given the steps in an epoch."""
-        if not (steps := self.max_steps or (self.max_epochs or 0) * epoch):
+        if not (self.max_steps or self.max_epochs):
             raise InputError("Set trainer.max_steps or trainer.max_epochs: the schedule needs the run's length.")
-        return steps
+        return self.max_steps or (self.max_epochs or 0) * epoch
 
     def steps_between_validations(self, epoch: int) -> int | None:
         """None validates only after the last step."""
         if isinstance(self.val_check_interval, float):
             return max(1, math.floor(self.val_check_interval * epoch))
-        return self.val_check_interval or (self.check_val_every_n_epoch or 0) * epoch or None
+        if self.val_check_interval is None and self.check_val_every_n_epoch:
+            return self.check_val_every_n_epoch * epoch
+        return self.val_check_interval
 
 
 class Checkpoint(Section):
-    every_n_steps: PositiveInt | None
-    keep: PositiveInt
-    select: Literal["best", "last"]
+    every_n_steps: PositiveInt | None = setting(500, "one is also written on a signal, and at the end", "nothing")
+    keep: PositiveInt = setting(1, "above 1, that many are also kept under their steps' names", "nothing")
+    select: Literal["best", "last"] = setting("best", "or last: which weights become model/")
 
 
 class EarlyStopping(Section):
-    patience: PositiveInt | None
-    min_delta: NonNegativeFloat
+    patience: PositiveInt | None = setting(None, "stop after this many validations without a gain")
+    min_delta: NonNegativeFloat = setting(0.0, "the least rise of val/score that counts as a gain")
 
 
 class Glue(Section):
-    dir: str | None
-    hub: str
+    dir: str | None = setting(
+        None, "a glue_data folder; null looks in data.root, its glue_data/ and its glue/, then reads the hub", "content"
+    )
+    hub: str = setting("nyu-mll/glue", "the data set on the hub", "content")
 
 
 class Settings(Section):
-    seed: int
-    run_dir: Place | None
-    init_from: Place | None
-    keep_tasks: bool = False
-    protection: Protection = Protection()
-    teacher: Place | None = None
-    ckpt_path: Place | None
-    exact: Annotated[
-        PositiveInt | None, BeforeValidator(lambda value: DEFAULT_PIECES if value is True else value or None)
-    ] = None
-    trust_code: bool = False
-    timeout_s: PositiveFloat
-    tasks: dict[str, TaskSpec]
-    glue: Glue
-    model: Model
-    mixing: Mixing
-    data: Data
-    optim: Optim
-    strategy: Strategy
-    trainer: Trainer
-    checkpoint: Checkpoint
-    early_stopping: EarlyStopping
-    loggers: dict[str, dict[str, Any]]
-    callbacks: dict[str, dict[str, Any]]
-
-    @model_validator(mode="after")
-    def _protects_kept_tasks_only(self) -> Self:
-        if self.protection != Protection() and not self.keep_tasks:
-            raise ValueError("`protection` needs `keep_tasks`")
-        return self
+    seed: int = setting(0, "decides the order, the held-out rows, the heads' first weights and the dropout masks")
+    run_dir: Place | None = setting(
+        None, "null is a new folder under outputs/; give an earlier one to continue that run", "nothing"
+    )
+    init_from: Place | None = setting(None, "a run or a model/ folder whose weights to start from", "content")
+    keep_tasks: bool = setting(False, "the other tasks of init_from stay in the new model, and are protected")
+    teacher: Place | None = setting(None, "a run or a model/ folder to distil from", "content")
+    ckpt_path: Place | None = setting(
+        None, "a checkpoint from elsewhere to continue; run_dir's own one wins", "nothing"
+    )
+    trust_code: bool = setting(False, "let a saved model import code from its own folder", "nothing")
+    exact: Annotated[PositiveInt | None, also({True: DEFAULT_PIECES, False: None}), also({0: None})] = setting(
+        None, "N cuts each batch into N pieces, for the same bits on up to N ranks; true is 8"
+    )
+    timeout_s: PositiveFloat = setting(600.0, "a step that takes longer ends the job", "nothing")
+    tasks: dict[str, TaskSpec] = setting(dict, "each task's name and keys")
+    protection: Protection = setting(Protection, "of the tasks that keep_tasks keeps", needs="keep_tasks")
+    glue: Glue = setting(Glue, "where the GLUE tasks read from")
+    model: Model = setting(Model, "the encoder, and how it runs")
+    mixing: Mixing = setting(Mixing, "the policy, and its arguments")
+    data: Data = setting(Data, "batches and loading")
+    optim: Optim = setting(
+        Optim, "other keys go to the optimizer, as in optim._target_=torch.optim.SGD optim.momentum=0.9"
+    )
+    strategy: Strategy = setting(Strategy, "how several ranks work together")
+    trainer: Trainer = setting(Trainer, "devices, precision and the run's length")
+    checkpoint: Checkpoint = setting(Checkpoint, "what is saved, and when")
+    early_stopping: EarlyStopping = setting(EarlyStopping, "ends a run that no longer improves")
+    features: Targets = setting(dict, "name: {_target_: a lockstep.Feature, ...}")
+    loggers: Targets = setting(dict, "name: {_target_: a Lightning logger, ...}", "nothing")
+    callbacks: Targets = setting(dict, "name: {_target_: a Lightning callback, ...}", "nothing")
 
     def changed(self, **sections: Any) -> Self:
         """A copy with some keys changed, as in `changed(seed=1, trainer={"max_steps": 5})`."""
-        return self.model_validate(_merged(self.model_dump(), sections))
+        return self.model_validate(merged(self.model_dump(), sections))
 
     def in_full_precision(self) -> Self:
         precision = "64-true" if self.trainer.precision == "64-true" else "32-true"
         return self.changed(trainer={"precision": precision, "tf32": False}, model={"attention": "grouped"})
 
+    def decisive(self) -> dict[str, Any]:
+        """The settings that decide the result, by dotted key. Files count by their content, which is not read here."""
+        return dict(_decisive(self, "", exact=bool(self.exact)))
+
     def digest(self) -> str:
         """Names a default folder: the same for the same work, whatever the layout."""
-        return digest(
-            [self.decisive(), self.data.root, self.init_from, [(t.train, t.val, t.test) for t in self.tasks.values()]]
-        )
-
-    def decisive(self) -> dict[str, Any]:
-        """The settings that affect the result, by dotted key. Files count by their content instead."""
-        settings = self.model_dump(mode="json")
-        flat = {}
-        for key, value in _flattened(settings).items():
-            section, *rest = key.split(".")
-            if section == "tasks" and rest[1] in _SOURCES and not isinstance(value, float):
-                continue
-            if (section == "protection" and not self.keep_tasks) or (
-                key == "model.lora.alpha" and not self.model.lora.rank
-            ):
-                continue
-            if (section not in _INDIFFERENT and key not in _INDIFFERENT) or (self.exact and key in _ROUNDING):
-                flat[key] = value
-        return flat
+        sets = [(task.train, task.val, task.test) for task in self.tasks.values()]
+        return digest([self.decisive(), self.data.root, self.init_from, sets])
 
 
-_SOURCES = ("train", "val", "test", "unlabelled", "teacher")
-_INDIFFERENT = {
-    *("run_dir", "ckpt_path", "init_from", "timeout_s", "glue", "strategy", "loggers", "callbacks", "optim.fused"),
-    *("teacher", "trust_code", "model.gradient_checkpointing", "model.packed", "model.attention", "model.compile"),
-    *("data.root", "data.micro_batch_size", "data.micro_batch_tokens", "data.num_workers", "data.cache_dir"),
-    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.log_every_n_steps"),
-    *("trainer.enable_progress_bar", "trainer.num_sanity_val_steps", "trainer.enable_model_summary"),
-    *("trainer.deterministic", "trainer.benchmark", "trainer.detect_anomaly", "trainer.profiler"),
-    *("trainer.tf32", "checkpoint.every_n_steps", "checkpoint.keep"),
-}
-# These change only the rounding, so they count only under `exact`.
-_ROUNDING = {"optim.fused", "model.packed", "model.attention", "data.micro_batch_tokens", "trainer.tf32"}
+def _decisive(section: Section, prefix: str, exact: bool) -> Iterator[tuple[str, Any]]:
+    plain = section.model_dump(mode="json")
+    for name, field in type(section).model_fields.items():
+        key, value, needs = field.alias or name, getattr(section, name), declared(field, "needs")
+        counts = {"nothing": False, "rounding": exact, "content": isinstance(value, float)}  # a share is no file
+        if not counts.get(declared(field, "affects"), True) or (needs and not getattr(section, needs)):
+            continue
+        if isinstance(value, Section):
+            yield from _decisive(value, f"{prefix}{key}.", exact)
+        elif name == "tasks":
+            for task, spec in value.items():
+                yield from _decisive(spec, f"tasks.{task}.", exact)
+        else:
+            yield from flattened({key: plain[key]}, prefix).items()
+    yield from flattened({key: plain[key] for key in section.model_extra or {}}, prefix).items()
 
 
-def _flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one, with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
 
 
-def _merged(tree: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    return tree | {key: _merged(tree[key], new) if isinstance(new, dict) else new for key, new in changes.items()}
+def merged(tree: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(tree)
+    for key, value in changes.items():
+        result[key] = merged(tree.get(key) or {}, value) if isinstance(value, dict) else value
+    return result

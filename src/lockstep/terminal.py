@@ -146,16 +146,3 @@ def show_scores(metrics: Mapping[str, Any]) -> None:
         show_table(f"Scores of the saved model (step {metrics['step']})", columns, rows, text_columns=2)
     for note in score_notes(metrics):
         log.info(note)
-
-
-def show_changes(before: Mapping[str, Any], after: Mapping[str, Any], metrics: Mapping[str, str]) -> None:
-    """Each validation set's main score in the earlier model and in this one. `metrics` names it for each task."""
-    rows = []
-    for task, metric in metrics.items():
-        sets = [name for name in after if name.partition("/")[0] == task]
-        rows += [] if sets else [[task, metric, "", "no validation data", ""]]
-        for name in sets:
-            old, new = before.get(name, {}).get(metric), after[name][metric]
-            change = "" if old is None or new is None else f"{new - old:+.4f}"
-            rows.append([name, metric, figure(old) if name in before else "new", figure(new), change])
-    show_table("Before and after this update", ["task", "score", "before", "after", "change"], rows, text_columns=2)

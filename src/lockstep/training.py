@@ -17,17 +17,17 @@ from lockstep.config import trainer_parts
 from lockstep.config.composing import as_yaml
 from lockstep.data.overview import show_overview
 from lockstep.datamodule import MultiTaskDataModule
-from lockstep.defaults import HIDDEN
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.zero import load_deepspeed
 from lockstep.errors import InputError
 from lockstep.mixing import Plan
-from lockstep.mixing.policies import find_policy
 from lockstep.module import MultiTaskModule
 from lockstep.settings import Settings
 from lockstep.storage import run_folder
 from lockstep.storage.checkpoints import LAST, CheckpointFiles, load_checkpoint
+from lockstep.storage.identity import differences, identity
+from lockstep.storage.migrations import as_begun
 from lockstep.storage.trust import allow_imports
 from lockstep.terminal import logging_to, show_scores
 
@@ -61,52 +61,50 @@ class Job:
 
 def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = None) -> Job:
     """The data, the model, the callbacks and the Trainer. Every check of the input happens here, before training."""
-    run_dir, optim, options = run_dir or settings.run_dir or Path(), settings.optim, settings.trainer
+    run_dir = run_dir or settings.run_dir or Path()
     if settings.trust_code and settings.ckpt_path:
         allow_imports(settings.ckpt_path)
     data = MultiTaskDataModule(
-        settings.tasks,
-        settings.model.encoder,
-        **settings.data.model_dump(exclude={"num_workers"}),
-        num_workers=layout.workers(settings.data.num_workers),
-        mixing=find_policy(settings.mixing.policy, **settings.mixing.model_extra or {}),
-        exact=settings.exact,
-        seed=settings.seed,
-        init_from=settings.init_from,
-        keep_tasks=settings.keep_tasks,
-        rehearse=settings.protection.rehearse and settings.model.freeze is not True,
-        teacher=settings.teacher,
+        settings,
+        features=trainer_parts.features(settings.features),
         teacher_device=layout.device,
-        trust_code=settings.trust_code,
+        num_workers=layout.workers(settings.data.num_workers),
     )
-    model = MultiTaskModule(
-        data,
-        optimizer=optim.target,
-        optimizer_args=optim.arguments,
-        **optim.model_dump(include={"lr", "schedule", "warmup", "weight_decay", "head_lr_factor", "fused"}),
-        **settings.model.model_dump(exclude={"encoder", "lora"}),
-        lora_rank=settings.model.lora.rank,
-        lora_alpha=settings.model.lora.alpha,
-        protection_weight=settings.protection.weight,
-    )
+    model = MultiTaskModule(data)
 
-    epoch = data.epoch_steps(options.limit_train_batches)
-    plan, val_every = data.plan(options.steps(epoch)), options.steps_between_validations(epoch)
+    epoch = data.epoch_steps(settings.trainer.limit_train_batches)
+    plan, val_every = data.plan(settings.trainer.steps(epoch)), settings.trainer.steps_between_validations(epoch)
     plan.counts(plan.steps)  # asks the policy about every step now, not in the middle of the run
-    validates = bool(data.splits["val"]) and options.limit_val_batches != 0
-    identity = settings.decisive() | model.fingerprints(data)
+    length = {"max_steps": plan.steps, "max_epochs": math.ceil(plan.steps / epoch), "limit_train_batches": epoch}
+    validation: dict[str, Any] = {"limit_val_batches": 0}
+    if data.splits["val"] and settings.trainer.limit_val_batches != 0:
+        validation = {
+            "limit_val_batches": settings.trainer.limit_val_batches or 1.0,
+            "val_check_interval": val_every or plan.steps,
+            "check_val_every_n_epoch": None,  # so the interval is in steps, and runs on across epochs
+        }
+    elif settings.early_stopping.patience:
+        raise InputError("early_stopping.patience needs a task with a `val` set.")
 
-    loggers = trainer_parts.loggers(settings.loggers, run_dir)
-    record = TrainingLog(replay_to=trainer_parts.starting_empty(loggers, run_dir))
-    callbacks: list[Callback] = [Watchdog(settings.timeout_s, run_dir), record]
-    callbacks += trainer_parts.callbacks(settings.callbacks, run_dir)
-    if patience := settings.early_stopping.patience:
-        if not validates:
-            raise InputError("early_stopping.patience needs a task with a `val` set.")
-        callbacks.append(EarlyStopping("val/score", settings.early_stopping.min_delta, patience, mode="max"))
-    own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     config = as_yaml(settings.model_dump(mode="json") | {"run_dir": str(run_dir)})
-    folder = RunFolder(run_dir, identity, config)
+    run_identity = identity(settings, model, data)
+    folder = RunFolder(run_dir, run_identity, config)
+    trainer = _trainer(settings, layout, folder, **length, **validation)
+    model.check(trainer, data)
+    return Job(data, model, trainer, folder, plan, val_every, run_identity)
+
+
+def _trainer(settings: Settings, layout: Layout, folder: RunFolder, **arguments: Any) -> Trainer:
+    run_dir, options, stopping = folder.dir, settings.trainer, settings.early_stopping
+    loggers = trainer_parts.loggers(settings.loggers, run_dir)
+    callbacks: list[Callback] = [
+        Watchdog(settings.timeout_s, run_dir),
+        TrainingLog(replay_to=trainer_parts.starting_empty(loggers, run_dir)),
+        *trainer_parts.callbacks(settings.callbacks, run_dir),
+    ]
+    if stopping.patience:
+        callbacks.append(EarlyStopping("val/score", stopping.min_delta, stopping.patience, mode="max"))
+    own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     callbacks += [
         BestModel(run_dir, settings.checkpoint.select),
         ProgressReport(bar=options.enable_progress_bar and not own_bar),
@@ -114,18 +112,11 @@ def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = N
         Checkpointer(run_dir, settings.checkpoint.every_n_steps, settings.checkpoint.keep),
         folder,
     ]
-
     with trainer_parts.misconfigurations_as_input_errors():
         trainer = Trainer(
             **trainer_parts.placement(layout, settings.strategy.name, settings.strategy.stage, options.precision),
             **options.model_dump(include=PASSED_ON),
-            max_steps=plan.steps,
-            max_epochs=math.ceil(plan.steps / epoch),
-            limit_train_batches=epoch,
-            limit_val_batches=(options.limit_val_batches or 1.0) if validates else 0,
-            # An interval in steps that runs on across epochs.
-            val_check_interval=(val_every or plan.steps) if validates else 1.0,
-            check_val_every_n_epoch=None if validates else 1,
+            **arguments,
             callbacks=callbacks,
             logger=loggers,
             enable_progress_bar=own_bar,
@@ -133,8 +124,7 @@ def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = N
             default_root_dir=run_dir,
         )
     trainer.strategy.checkpoint_io = CheckpointFiles()
-    model.check(trainer, data)
-    return Job(data, model, trainer, folder, plan, val_every, identity)
+    return trainer
 
 
 def train(settings: Settings, layout: Layout) -> None:
@@ -149,8 +139,9 @@ def train(settings: Settings, layout: Layout) -> None:
             return ranks.on_rank_zero(lambda: show_scores(run_folder.Run(run_dir).metrics))
         ckpt_path, step = ranks.on_rank_zero(lambda: _checkpoint(run_dir, settings, job))
         with logging_to(run_dir / "train.log"), _closing_loggers(job.trainer, run_dir):
-            where = ("CPU rank" if layout.accelerator == "cpu" else "GPU") + "s" * (ranks.world_size > 1)
-            log.info(f"Training {settings.model.encoder} on {ranks.world_size} {where}, in {run_dir}")
+            device = "CPU rank" if layout.accelerator == "cpu" else "GPU"
+            where = f"{ranks.world_size} {device}s" if ranks.world_size > 1 else f"1 {device}"
+            log.info(f"Training {settings.model.encoder} on {where}, in {run_dir}")
             ranks.on_rank_zero(lambda: show_overview(job.splits, job.plan, job.data.training_feeds))
             if ckpt_path:
                 log.info(f"Resuming after step {step}.")
@@ -179,7 +170,7 @@ def build_on_all_ranks(settings: Settings, layout: Layout, run_dir: Path) -> Job
 
     def compare() -> None:
         for rank, other in enumerate(others, 1):
-            if found := run_folder.differences(first, other):
+            if found := differences(first, other):
                 raise InputError(f"Ranks 0 and {rank} disagree on {found}. All need the same settings and files.")
 
     ranks.on_rank_zero(compare)
@@ -187,14 +178,11 @@ def build_on_all_ranks(settings: Settings, layout: Layout, run_dir: Path) -> Job
 
 
 def _as_begun(settings: Settings, run_dir: Path) -> Settings:
-    """A run that began with `model.dropout=null`, which was release 1's default, continues with it."""
+    """A resumed run keeps the defaults of the release that began it."""
     begun = run_folder.begun_identity(run_dir)
     if settings.ckpt_path and not begun:
         begun = load_checkpoint(settings.ckpt_path).get("identity", {})
-    if settings.model.dropout != HIDDEN or begun.get("model.dropout", HIDDEN) is not None:
-        return settings
-    log.info("This run began with model.dropout=null, and continues with it.")
-    return settings.changed(model={"dropout": None})
+    return as_begun(settings, begun)
 
 
 def _checkpoint(run_dir: Path, settings: Settings, job: Job) -> tuple[Path | None, int]:
@@ -206,7 +194,7 @@ def _checkpoint(run_dir: Path, settings: Settings, job: Job) -> tuple[Path | Non
     checkpoint = load_checkpoint(settings.ckpt_path)
     if "identity" not in checkpoint:
         raise InputError("ckpt_path: it holds only weights, or comes from a Trainer of your own. Resume it there.")
-    if found := run_folder.differences(checkpoint["identity"], job.identity):
+    if found := differences(checkpoint["identity"], job.identity):
         raise InputError(f"ckpt_path: its run differs in {found}. To start from its weights, use init_from.")
     if checkpoint.get("finished"):
         raise InputError("ckpt_path: its run has finished. To train on from its model, use init_from.")

@@ -94,7 +94,7 @@ def test_a_stream_with_dropout_does_not_depend_on_the_layout_or_a_resume(lockste
 
 def test_rows_that_fit_take_one_pass_of_the_encoder(lockstep, tmp_path):
     job = lockstep.job(task_file(tmp_path, rows(7, gaps=False), max_length=48))
-    (step,) = job.data.train_dataloader()
+    ((step, *_),) = job.data.train_dataloader()
     ((micro,),) = step.pieces
     assert len(micro.data.ids) == job.splits["train"]["slots"].file.tokens.sum()
     calls = []

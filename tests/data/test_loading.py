@@ -7,7 +7,7 @@ import torch
 
 from lockstep.data.loading import Loading
 from lockstep.errors import InputError
-from lockstep.model.inference import infer
+from lockstep.evaluation.scoring import Scorer
 from lockstep.predict import answering
 from lockstep.readers.rows import Row
 from tests.support import corpus
@@ -44,7 +44,7 @@ def test_scoring_and_prediction_fit_the_budget_and_give_the_same_logits(job):
     network, sizes = job.network.double().eval(), []
     hook = network.encoder.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0].ids)))
     feeds = {name: job.splits["val"][name] for name in ("places", "where")}
-    for batch, logits in infer(network, Loading(7).in_order(feeds), max_tokens=BUDGET):
+    for batch, logits in Scorer(network, Loading(7, micro_batch_tokens=BUDGET)).read(feeds):
         assert max(sizes) <= BUDGET
         assert torch.allclose(logits, network(batch.task, batch.data), rtol=0, atol=1e-12)
         sizes.clear()

@@ -6,7 +6,7 @@ import signal
 import datasets
 import pytest
 
-from lockstep.data.loading import Loading
+from lockstep.data.loading import EvaluationLoader, Loading
 from lockstep.errors import InputError
 from lockstep.mixing import MixedLoader
 from tests.support import corpus, encoders
@@ -82,7 +82,8 @@ def test_a_stream_of_11_lines_on_2_ranks_with_2_workers_gives_each_line_once_a_p
     passes = [[line for step in range(start, start + 3) for rank in ranks for line in rank[step]] for start in (0, 3)]
     assert sorted(passes[0]) == sorted(passes[1]) == list(range(1, 12)) and passes[0] != passes[1]
     assert steps(1, first=4) == ranks[1][4:]
-    scored = [Loading(3, None, rank, 2, 2).in_order(eleven_lines().splits["val"]) for rank in (0, 1)]
+    loaders = [EvaluationLoader(eleven_lines().splits["val"], Loading(3, None, rank, 2, 2)) for rank in (0, 1)]
+    scored = [[batch for (step,) in loader for batch in step] for loader in loaders]
     assert sorted(line for batches in scored for batch in batches for line in lines_of(batch)) == list(range(1, 12))
     assert not list(tmp_path.glob("cache/*.arrow"))
 

@@ -6,29 +6,23 @@ import signal
 import pytest
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
-from lockstep.distributed.lightning_internals import leave_signals_alone, set_global_step, validate_after_this_batch
+from lockstep.distributed.lightning_internals import leave_signals_alone, set_global_step
 from lockstep.mixing import MixedLoader
 from tests.mixing.test_loader import DATA, Recorder, trainer
 
 
 class Watcher(Recorder):
     def on_train_start(self):
-        self.handler, self.validated = signal.getsignal(signal.SIGTERM), []
-
-    def on_train_batch_end(self, outputs, batch, batch_idx):
-        validate_after_this_batch(self.trainer, batch_idx == 1)
-
-    def validation_step(self, *_):
-        self.validated.append(self.global_step)
+        self.handler = signal.getsignal(signal.SIGTERM)
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_step_the_signals_and_the_validations_are_ours():
+def test_the_step_and_the_signals_are_ours():
     model, stock = Watcher(), trainer(max_steps=104, num_sanity_val_steps=0)
     leave_signals_alone(stock)
     set_global_step(stock, 100)
-    stock.fit(model, MixedLoader(DATA, batch_size=4), [0])
-    assert (len(model.steps), model.validated) == (4, [102])
+    stock.fit(model, MixedLoader(DATA, batch_size=4))
+    assert len(model.steps) == 4
     assert model.handler == signal.getsignal(signal.SIGTERM)
 
 

@@ -12,8 +12,8 @@ import torch
 import lockstep as package
 from lockstep.data.loading import Loading
 from lockstep.errors import InputError
+from lockstep.evaluation.scoring import Scorer
 from lockstep.export.onnx.network import OnnxNetwork
-from lockstep.model.inference import infer
 from lockstep.storage.saved_model import save_description
 from tests.support import corpus, encoders
 from tests.support.commands import ROOT
@@ -55,7 +55,7 @@ def exported(lockstep, calibrated):
 
 
 def largest_gap(network, graph, feeds):
-    pairs = zip(*(infer(each, Loading(7).in_order(feeds)) for each in (network, graph)), strict=True)
+    pairs = zip(*(Scorer(each, Loading(7)).read(feeds) for each in (network, graph)), strict=True)
     return max(float((first - second).abs().max()) for (_, first), (_, second) in pairs)
 
 

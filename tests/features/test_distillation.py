@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy, kl_div
 
 from lockstep import load
 from lockstep.errors import InputError
-from lockstep.features.distillation import distilled_loss
+from lockstep.features.distillation import Distillation
 from lockstep.storage.saved_model import load_network
 from lockstep.tasks.batch import Batch
 from tests.support import corpus, encoders
@@ -34,7 +34,7 @@ def test_the_loss_mixes_the_labels_with_the_teachers_softened_logits(lockstep, h
     logits, wanted = torch.randn(3, 3), teacher("colour", batch).flip(1)
     soft = 4 * kl_div((logits / 2).log_softmax(1), (wanted / 2).softmax(1), reduction="sum")
     hard = cross_entropy(logits[[0, 2]], torch.tensor([0, 1]), reduction="sum")
-    assert torch.isclose(distilled_loss(feed.task, logits, batch), 0.75 * soft + 0.25 * hard, atol=1e-5)
+    assert torch.isclose(Distillation().task_loss(feed.task, logits, batch), 0.75 * soft + 0.25 * hard, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["colour", "colours", "places"])

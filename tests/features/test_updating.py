@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 from lockstep import MultiTaskDataModule, MultiTaskModule, load
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
-from lockstep.features.protection import Protection
 from lockstep.readers.rows import Row
 from lockstep.step.loss import StepLoss
 from lockstep.storage.saved_model import load_network
@@ -78,10 +77,13 @@ def evaluated(lockstep, run):
 def test_the_drift_is_zero_until_the_encoder_moves_even_with_dropout(lockstep, bare, new_task):
     job = lockstep.job(new_task, f"init_from={bare}", "keep_tasks=true", "model.dropout=0.3")
     earlier = lockstep.job(new_task, f"init_from={bare}", "keep_tasks=true", "model.dropout=0.3").network
-    step = next(iter(job.data.train_dataloader()))
+    del earlier.tasks["new"]
+    step, *_ = next(iter(job.data.train_dataloader()))
 
     def loss(weight):
-        return StepLoss(job.network, step, Ranks(), 0, protection=Protection(earlier, weight))(next(iter(step)))
+        kept = job.data.features[0]
+        kept.earlier, kept.weight = earlier, weight
+        return StepLoss(job.network, step, Ranks(), 0, features=[kept])(next(iter(step)))
 
     assert torch.isclose(loss(1e3), loss(0.0))
     job.network.encoder.model.embeddings.LayerNorm.bias.data += 0.1
@@ -237,7 +239,7 @@ def test_other_families_freeze_their_lower_layers_and_merge_their_adapters(home,
         (["protection.weight=3"], "`protection` needs `keep_tasks`"),
         (["model.freeze=9"], "the encoder has 2 layers"),
         (["model.freeze=true", "model.lora.rank=2"], "leaves no layer to adapt"),
-        (["model.lora.alpha=3"], "`lora.alpha` needs `lora.rank`"),
+        (["model.lora.alpha=3"], "model.lora: `alpha` needs `rank`"),
     ],
 )
 def test_what_cannot_work_is_refused(lockstep, overrides, message):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from lockstep.data.selection import Holdout
 from lockstep.errors import InputError
-from lockstep.mixing import Annealed, Plan, Proportional, RoundRobin, Temperature, Uniform
+from lockstep.mixing import Annealed, MixedLoader, Plan, Proportional, RoundRobin, Temperature, Uniform
 from lockstep.mixing.split import Split
 
 sizes = st.dictionaries(st.sampled_from("abcde"), st.integers(1, 60), min_size=1)
@@ -102,23 +102,33 @@ def test_impossible_probabilities_are_refused(probs):
     st.none() | st.integers(1, 9),
 )
 def test_the_split_deals_every_example_once(costs, ranks, micro):
-    shares = [Split.fitting(len(costs), rank, ranks, micro)(costs) for rank in range(ranks)]
-    assert sorted(position for parts in shares for part in parts for position in part) == list(range(len(costs)))
-    assert len({len(parts) for parts in shares}) == 1
-    assert max(len(part) for parts in shares for part in parts) <= (micro or len(costs))
-    loads = [sum(costs[position] for part in parts for position in part) for parts in shares]
+    shares = [Split(rank, ranks, micro).own_pieces(costs)[rank] for rank in range(ranks)]
+    assert sorted(position for share in shares for position in share) == list(range(len(costs)))
+    assert not micro or max(map(len, shares)) <= micro * math.ceil(len(costs) / (ranks * micro))
+    loads = [sum(costs[position] for position in share) for share in shares]
     assert micro or max(loads) - min(loads) <= max(costs)
+
+
+@given(st.integers(1, 30), st.integers(1, 5), st.none() | st.integers(1, 5))
+def test_all_ranks_get_as_many_micro_batches_and_their_scales_give_the_mean(rows, ranks, micro):
+    options = {"batch_size": 30, "ranks": ranks, "micro_batch_size": micro}
+    shares = [[each for each, *_ in MixedLoader({"a": range(rows)}, rank=rank, **options)] for rank in range(ranks)]
+    assert len({len(share) for share in shares}) == 1
+    batches = [each for share in shares for each in share]
+    assert max(len(each.data) for each in batches) <= (micro or rows)
+    mean = sum(float(each.data.sum()) * each.scale for each in batches) / len(batches)
+    assert mean == pytest.approx((rows - 1) / 2)
 
 
 def test_a_large_batch_reaches_all_of_1024_ranks():
     ids = Plan({"a": 5000}, 1500)[0].ids
-    parts = [Split.fitting(1500, rank, 1024, None)([1] * 1500)[0] for rank in range(1024)]
+    parts = [Split(rank, 1024).own_pieces([1] * 1500)[rank] for rank in range(1024)]
     assert all(parts)
     assert sorted(ids[position] for part in parts for position in part) == sorted(ids)
 
 
 def test_the_split_is_by_tokens_and_not_by_rows():
-    assert [Split(rank, 2)([30, 10, 10, 10]) for rank in (0, 1)] == [[[0]], [[1, 2, 3]]]
+    assert [Split(rank, 2).own_pieces([30, 10, 10, 10]) for rank in (0, 1)] == [{0: [0]}, {1: [1, 2, 3]}]
 
 
 @given(st.integers(2, 300), st.integers(1, 299), seeds)

@@ -29,7 +29,7 @@ def randomly_answered(lockstep, name, *options):
     logits, findings = torch.tensor(np.random.default_rng(0).normal(size=shape)), Findings(feed.task)
     if feed.task.head == "token":  # or hardly any entity would be right
         logits += 2 * torch.eye(shape[1])[batch.target.astype(int)]
-    findings.add(MicroBatch(name, batch, 1.0, list(range(len(batch.examples))), 0, 0, True), logits)
+    findings.update(MicroBatch(name, batch, 1.0, list(range(len(batch.examples))), 0, 0, True), logits)
     return feed.task, findings, logits, feed.task.decode(logits, batch)
 
 

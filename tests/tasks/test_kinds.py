@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from lockstep.data.loading import Loading
 from lockstep.distributed.ranks import Ranks
 from lockstep.evaluation.scoreboard import Scoreboard
+from lockstep.evaluation.scoring import Scorer
 from lockstep.mixing import Draw
-from lockstep.model.inference import infer
 from lockstep.predict import answering
 from lockstep.readers.rows import Row
 from lockstep.tasks.base import sorted_labels
@@ -38,7 +38,7 @@ def prediction(job, name, value):
 def scores(job, name):
     feeds = {name: job.splits["val"][name]}
     board = Scoreboard(job.network.tasks, feeds, Ranks())
-    for batch, logits in infer(job.network.eval(), Loading(7).in_order(feeds), "32-true"):
+    for batch, logits in Scorer(job.network.eval(), Loading(7)).read(feeds):
         board.update(batch, logits)
     return board.compute()[name]
 

@@ -47,7 +47,7 @@ def test_the_loss_and_its_gradients_are_those_of_sentence_transformers(home, mic
     data = data_for(home, rows, batch={"micro_batch_size": micro_batch_size})
     network = MultiTaskModule(data, dropout=0.0).network.double()
     network.encoder.pack()
-    (step,) = data.train_dataloader()
+    ((step, *_),) = data.train_dataloader()
     passes = []
     network.encoder.register_forward_hook(lambda *_: passes.append(1))
     loss_of = StepLoss(network, step, Ranks(), seed=0)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 
-from lockstep.callbacks.peers import find_all
+from lockstep.distributed.lightning_internals import callbacks_of
 from lockstep.distributed.ranks import Ranks
 from lockstep.storage.checkpoints import refuse_non_finite
 from lockstep.storage.saved_model import read_weights, save_description, save_weights, saved_facts
@@ -47,7 +47,7 @@ class BestModel(Callback):
             return
         if self.best is None or module.selection > self.best:
             # Weight averaging validated its average. These two hooks swap it in and out again.
-            averagers = find_all(trainer, WeightAveraging)
+            averagers = callbacks_of(trainer, WeightAveraging)
             for callback in averagers:
                 callback.on_validation_epoch_start(trainer, module)
             self._save(trainer, module, module.selection)

@@ -4,16 +4,15 @@ from collections.abc import Iterator
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch import callbacks as stock
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
-from lockstep.callbacks import BestModel
+from lockstep.callbacks.best_model import BestModel
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.distributed import lightning_internals
-from lockstep.distributed.zero import ZeroStrategy
+from lockstep.distributed.reducer import Reducer
 from lockstep.errors import InputError, suggest
 from lockstep.evaluation.selection import task_of
 from lockstep.model.network import Network
-from lockstep.step.optimizer import Optimization
 
 PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed")
 REFUSED_CALLBACKS: dict[type[Callback], str] = {
@@ -26,24 +25,18 @@ REFUSED_CALLBACKS: dict[type[Callback], str] = {
 }
 
 
-def check_trainer(
-    trainer: Trainer, data: MultiTaskDataModule, network: Network, optimization: Optimization, compile: str | None
-) -> None:
+def check_trainer(trainer: Trainer, data: MultiTaskDataModule, network: Network, reducer: Reducer) -> None:
     """Raise an `InputError` for the first problem."""
     for name, task in data.tasks.items():
         if name not in network.tasks or network.tasks[name].labels != task.labels:
             raise InputError(f"tasks.{name}: the model has no such task, or was built for other labels.")
-    problems = [*_option_problems(trainer), *_exact_problems(trainer, data.loading.exact, compile)]
+    problems = [*_option_problems(trainer), *reducer.problems(data)]
     if trainer.state.fn in (None, "fit"):
         problems += _callback_problems(trainer, data)
         for name in data.plan().active:
             if not any(map(network.can_learn, data.groups[name])):
-                remedy = "Set rehearse=False" if name in data.kept else "Freeze fewer layers"
+                remedy = "Set rehearse=False" if name in data.frozen else "Freeze fewer layers"
                 problems.append(f"model.freeze leaves the task {name} nothing to train. {remedy}.")
-        if getattr(trainer.strategy, "stage", 0) and not optimization.is_elementwise():
-            problems.append(
-                f"optim._target_: {optimization.optimizer} needs whole tensors, which ZeRO cuts up. Use strategy=ddp."
-            )
     elif trainer.state.fn == "validate" and not data.splits["val"]:
         problems.append("No task has a `val` set.")
     if problems:
@@ -60,27 +53,12 @@ def _option_problems(trainer: Trainer) -> Iterator[str]:
         yield "val_check_interval: each rank has its own clock, so a time would hang the job. Give a number of steps."
     if trainer.precision not in PRECISIONS:
         yield f"precision: {trainer.precision} would round the weights. {suggest('', PRECISIONS)}"
-    if isinstance(strategy, DeepSpeedStrategy) and not isinstance(strategy, ZeroStrategy):
-        yield "strategy: this one's checkpoints fit one layout only. Use lockstep.distributed.zero.ZeroStrategy."
-    elif not isinstance(strategy, SingleDeviceStrategy | DDPStrategy):
+    if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy):
         yield f"strategy: {type(strategy).__name__} is not supported. Use ddp."
 
 
-def _exact_problems(trainer: Trainer, pieces: int | None, compile: str | None) -> Iterator[str]:
-    if not pieces:
-        return
-    if trainer.world_size > pieces:
-        yield f"exact={pieces} has work for {pieces} ranks, and there are {trainer.world_size}. Raise it."
-    if isinstance(trainer.strategy, DeepSpeedStrategy):
-        yield "exact: DeepSpeed adds gradients in an order of its own. Use strategy=ddp."
-    if trainer.precision == "16-mixed":
-        yield "exact: 16-mixed is not supported, because its loss scaling skips steps. Use bf16-mixed."
-    if compile:
-        yield "exact: model.compile picks kernels by timing them, so their bits can differ between runs."
-
-
 def _callback_problems(trainer: Trainer, data: MultiTaskDataModule) -> Iterator[str]:
-    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    callbacks = lightning_internals.callbacks_of(trainer, Callback)
     validates = bool(data.splits["val"]) and trainer.limit_val_batches != 0
     for callback in callbacks:
         reasons = [reason for kind, reason in REFUSED_CALLBACKS.items() if isinstance(callback, kind)]
@@ -88,7 +66,7 @@ def _callback_problems(trainer: Trainer, data: MultiTaskDataModule) -> Iterator[
             reasons.append("save_on_exception hangs when only one rank has failed.")
         if isinstance(callback, stock.ModelCheckpoint | stock.EarlyStopping) and callback.monitor:
             reasons += _monitor_problems(callback.monitor, callback.mode, callbacks, data, validates)
-        if isinstance(callback, stock.WeightAveraging | stock.StochasticWeightAveraging):
+        if isinstance(callback, stock.StochasticWeightAveraging):
             reasons += _averaging_problems(callback, trainer, data, validates)
         yield from (f"{type(callback).__name__} cannot be used: {reason}" for reason in reasons)
 
@@ -110,13 +88,9 @@ def _monitor_problems(
 
 
 def _averaging_problems(
-    callback: Callback, trainer: Trainer, data: MultiTaskDataModule, validates: bool
+    callback: stock.StochasticWeightAveraging, trainer: Trainer, data: MultiTaskDataModule, validates: bool
 ) -> Iterator[str]:
-    if isinstance(trainer.strategy, DeepSpeedStrategy):
-        yield "it averages whole weights, which DeepSpeed cuts up. Use strategy=ddp."
-    if not isinstance(callback, stock.StochasticWeightAveraging):
-        return
-    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    callbacks = lightning_internals.callbacks_of(trainer, Callback)
     epochs = trainer.max_epochs or 0
     if epochs < max(2, lightning_internals.swa_first_epoch(callback)):
         yield "it averages the weights at the starts of the last epochs. Set max_epochs to 2 or more, past its start."

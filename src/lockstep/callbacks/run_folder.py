@@ -1,6 +1,5 @@
-"""Locks the run's folder, and fills it with the final scores and the report."""
+"""Locks the run's folder, and fills it with the final scores."""
 
-import json
 import logging
 import os
 from collections.abc import Callable
@@ -8,27 +7,32 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 
 from lockstep.callbacks.best_model import BestModel
-from lockstep.callbacks.peers import find_all, require
 from lockstep.callbacks.training_log import TrainingLog
 from lockstep.callbacks.watchdog import Watchdog
+from lockstep.distributed.lightning_internals import callbacks_of, required_callback
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
 from lockstep.evaluation.calibration import calibrate, save_calibrations
-from lockstep.evaluation.selection import Scores, task_of
+from lockstep.evaluation.scoring import Scorer
+from lockstep.evaluation.selection import task_of
+from lockstep.feature import ScoredRun
 from lockstep.files import write_json, write_text
-from lockstep.model.network import Network
-from lockstep.report.findings import examine
-from lockstep.report.page import write_report
+from lockstep.seeds import digest
 from lockstep.storage import run_folder
 from lockstep.storage.checkpoints import LAST
+from lockstep.storage.identity import Identity, differences, identity
 from lockstep.storage.saved_model import load_network, saved_facts, weights_sha256
-from lockstep.terminal import show_changes, show_scores
+from lockstep.terminal import show_scores
 
 log = logging.getLogger(__name__)
+
+SAMPLED_STEPS = 1000  # at which a policy and a schedule are compared
 
 
 class RunFolder(Callback):
@@ -38,12 +42,12 @@ class RunFolder(Callback):
 
     Args:
         run_dir: The folder, on a file system that all ranks share.
-        identity: All that decides the result. The default is the data's fingerprints and the model's arguments.
+        identity: All that decides the result. The default is read from the data, the module and the `Trainer`.
         config: The text of `config.yaml`. The default lists `identity`.
     """
 
     def __init__(
-        self, run_dir: str | os.PathLike[str], identity: dict[str, Any] | None = None, config: str | None = None
+        self, run_dir: str | os.PathLike[str], identity: Identity | None = None, config: str | None = None
     ) -> None:
         self.dir, self.identity, self.config = Path(run_dir), identity, config
         self._lock: ExitStack | None = None
@@ -69,8 +73,8 @@ class RunFolder(Callback):
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         if stage != "fit" or self._lock:
             return
-        require(trainer, BestModel, by=self)
-        self.identity = self.identity or _identity(trainer, module)
+        best_model = required_callback(trainer, BestModel, by=self)
+        self.identity = self.identity or _identity_under(trainer, module, best_model)
         if self.claim(Ranks.of(trainer)):
             raise InputError(f"The run in {self.dir} has finished. Choose another folder.")
 
@@ -91,42 +95,40 @@ class RunFolder(Callback):
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint["identity"] = self.identity
 
+    def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        resumes = trainer.state.fn == "fit" and checkpoint.get("identity")
+        if resumes and (found := differences(checkpoint["identity"], self.identity or {})):
+            raise InputError(f"ckpt_path: its run differs in {found}. To start from its weights, use init_from.")
+
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
-        ranks, data, folder = Ranks.of(trainer), module.data, self.dir / "model"
-        timers = [watchdog.timer for watchdog in find_all(trainer, Watchdog)]
-
-        def beat(doing: str, slow: bool = False) -> None:
-            for timer in timers:
-                timer.beat(doing, slow)
-
-        beat("loading the saved model", slow=True)
+        ranks, data, folder, beat = Ranks.of(trainer), module.data, self.dir / "model", _heartbeat(trainer)
+        beat("loading the saved model", True)
         # In float32 or better and with the plain kernel, as `evaluate`, `predict` and an exported model will run.
         network = ranks.on_every_rank(lambda: load_network(folder)).to(trainer.strategy.root_device)
-        if module.hparams["packed"]:
+        if module.settings.model.packed:
             network.encoder.pack()
+        scorer = Scorer(network, data.loading, ranks, beat=beat)
+        calibrate(scorer, {key: feed for key, feed in data.splits["val"].items() if task_of(key) not in data.frozen})
         splits = {split: data.splits[split] for split in ("val", "test")}
-        to_calibrate = {key: feed for key, feed in splits["val"].items() if task_of(key) not in data.kept}
-        calibrate(network, to_calibrate, data.own_loading(), ranks, beat)
-        scores, findings = examine(network, splits, data.own_loading(), "32-true", ranks, beat)
-        before = _scores_before(data, network, ranks, beat) if data.kept else {}
-        beat("writing the report", slow=True)
+        scores = scorer.scores(splits, [feature.observe for feature in module.features])
+        metrics = {"step": ranks.on_rank_zero(lambda: (saved_facts(folder) or {})["step"]), **scores}
+        record, plan = required_callback(trainer, TrainingLog, by=self), data.plan(data.total_steps(trainer))
 
-        def write() -> None:
-            record, plan = require(trainer, TrainingLog, by=self), data.plan(data.total_steps(trainer))
-            metrics = {"step": (saved_facts(folder) or {})["step"], **scores}
+        def write_model() -> None:
             save_calibrations(network.tasks, folder)
             write_json(self.dir / "audit.json", record.audit())
-            write_report(self.dir, metrics, record.history, record.audit(), plan, data.splits, findings)
-            if data.kept:
-                write_json(self.dir / "before.json", before)
-            write_json(self.dir / "metrics.json", metrics)
             show_scores(metrics)
-            if data.kept:
-                show_changes(before, scores["val"], {name: task.metric for name, task in network.tasks.items()})
+
+        def mark_as_finished() -> None:
+            write_json(self.dir / "metrics.json", metrics)
             log.info(f"The model, the scores and report.html are in {self.dir}")
             log.info(f"SHA-256 of the weights: {weights_sha256(dict(network.named_parameters()))}")
 
-        ranks.on_rank_zero(write)
+        ranks.on_rank_zero(write_model)
+        for feature in module.features:
+            beat(f"finishing the run, in {type(feature).__name__}", True)
+            feature.finish(ScoredRun(self.dir, metrics, scorer, data, plan, record.history, record.audit()))
+        ranks.on_rank_zero(mark_as_finished)
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self.release()
@@ -135,20 +137,32 @@ class RunFolder(Callback):
         self.release()
 
 
-def _scores_before(data: Any, network: Network, ranks: Ranks, beat: Callable[[str], None]) -> Scores:
-    """The earlier model's scores, on the validation sets of those tasks that it had with the same labels."""
-    earlier = ranks.on_every_rank(lambda: load_network(data.init_from)).to(network.device)
-    earlier.encoder.pack()
-    same = {name for name, task in network.tasks.items() if name in earlier.tasks and task.is_like(earlier.tasks[name])}
-    sets = {key: feed for key, feed in data.splits["val"].items() if task_of(key) in same}
-    return examine(earlier, {"val": sets}, data.own_loading(), "32-true", ranks, beat)[0]["val"]
+def _heartbeat(trainer: Trainer) -> Callable[..., None]:
+    """A function that tells any `Watchdog` what is being done, and whether that may be slow."""
+
+    def beat(doing: str, slow: bool = False) -> None:
+        for watchdog in callbacks_of(trainer, Watchdog):
+            watchdog.timer.beat(doing, slow)
+
+    return beat
 
 
-def _identity(trainer: Trainer, module: Any) -> dict[str, Any]:
-    data = module.data
-    deciding = ["lr", "optimizer", "optimizer_args", "schedule", "warmup", "weight_decay", "head_lr_factor", "dropout"]
-    deciding += ["freeze", "lora_rank", "lora_alpha", "protection_weight"]
-    identity = module.fingerprints(data) | {key: module.hparams[key] for key in deciding}
-    identity |= {"seed": data.seed, "batch_size": data.loading.batch_size, "exact": data.loading.exact}
-    identity |= {"steps": data.total_steps(trainer), "gradient_clip_val": trainer.gradient_clip_val}
-    return json.loads(json.dumps(identity))  # as it will be read back from `provenance.json`
+def _identity_under(trainer: Trainer, module: Any, best_model: BestModel) -> Identity:
+    """The identity of a run under a user's own `Trainer`, which with its callbacks gives the rest of the settings."""
+    data, steps = module.data, module.data.total_steps(trainer)
+    sections: dict[str, Any] = {"checkpoint": {"select": best_model.select}}
+    sections["trainer"] = {"tf32": torch.get_float32_matmul_precision() != "highest"}
+    found = identity(module.settings.changed(**sections), module, data)
+    for key in found:
+        section, _, name = key.partition(".")
+        if section == "trainer" and hasattr(trainer, name):
+            found[key] = getattr(trainer, name)
+    for stopper in callbacks_of(trainer, EarlyStopping):
+        found |= {f"early_stopping.{name}": getattr(stopper, name) for name in ("monitor", "patience", "min_delta")}
+    found |= {"steps": steps, "clipping by value": trainer.gradient_clip_algorithm == "value"}
+
+    # A policy or a schedule may be a lambda, or an object with arguments, so its name is not enough.
+    plan, sample = data.plan(steps), range(0, steps, steps // SAMPLED_STEPS + 1)
+    found["content of the mix"] = digest([[round(share, 9) for share in plan.shares(step)] for step in sample])
+    found["content of the schedule"] = digest([round(module.optimization.share(step, steps), 9) for step in sample])
+    return found

@@ -10,10 +10,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, WeightAveraging
 
 from lockstep.callbacks.checkpointer import Checkpointer
-from lockstep.callbacks.peers import find_all, require
 from lockstep.distributed import signals
 from lockstep.distributed.layout import slurm_job
-from lockstep.distributed.lightning_internals import leave_signals_alone
+from lockstep.distributed.lightning_internals import callbacks_of, leave_signals_alone, required_callback
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import Exit, LockstepError
 
@@ -29,7 +28,7 @@ class SafeStop(Checkpoint):
     """
 
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
-        self._checkpointer = require(trainer, Checkpointer, by=self)
+        self._checkpointer = required_callback(trainer, Checkpointer, by=self)
         self._listening = ExitStack()
         leave_signals_alone(trainer)
 
@@ -42,7 +41,7 @@ class SafeStop(Checkpoint):
 
     def on_validation_batch_start(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking and (received := self._agree(trainer)):
-            for callback in reversed(find_all(trainer, WeightAveraging)):
+            for callback in reversed(callbacks_of(trainer, WeightAveraging)):
                 callback.on_validation_epoch_end(trainer, pl_module)  # swaps the trained weights back in
             self._save_and_exit(trainer, received)
 

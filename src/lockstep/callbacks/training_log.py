@@ -11,11 +11,10 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 from torch import Tensor
 
-from lockstep.data.loading import Step
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import LockstepError
 from lockstep.evaluation.scoreboard import flatten
-from lockstep.mixing import MicroBatch
+from lockstep.mixing import MicroBatch, Step
 
 
 class _Entry(NamedTuple):
@@ -74,8 +73,7 @@ class TrainingLog(Callback):
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:  # the module has logged these already
-            score = {"val/score": module.selection.score} if module.selection else {}
-            self.history.append({"step": trainer.global_step, **flatten(module.scores), **score})
+            self.history.append({"step": trainer.global_step, **flatten(module.scores, "val", module.selection)})
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         self.flush(trainer)

@@ -7,8 +7,8 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from lockstep.data.loading import Step
 from lockstep.distributed.stall_timer import LOADING, StallTimer
+from lockstep.mixing import Step
 
 
 class Watchdog(Callback):
@@ -26,7 +26,7 @@ class Watchdog(Callback):
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         timer = StallTimer(self.timeout_s, trainer.global_rank, trainer.world_size, self.run_dir)
         self.timer = self._running.enter_context(timer)
-        self._compiles, self._trainer = bool(module.hparams["compile"]), trainer
+        self._compiles, self._trainer = bool(module.settings.model.compile), trainer
         self._task = ""
         self._seeking: set[str] = set()  # streams that were under way, and have not had a step since the resume
 

@@ -24,15 +24,16 @@ from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.stall_timer import StallTimer
 from lockstep.errors import InputError
+from lockstep.evaluation.scoring import Scorer
 from lockstep.files import write_json
-from lockstep.mixing.workers import map_in_workers
-from lockstep.model.inference import AnyNetwork, open_network
+from lockstep.mixing.steps import map_in_workers
+from lockstep.model.inference import AnyNetwork
 from lockstep.model.network import Network
 from lockstep.predict.answering import Encoded, answer, check_top_k, encode, progress_bar, result_keys
 from lockstep.predict.file_input import FileInput, Line
 from lockstep.predict.inputs import check_keep, in_role, queries_of
+from lockstep.predict.predictor import open_network
 from lockstep.predict.writers import Record, output_format, write_results
-from lockstep.report.findings import examine
 from lockstep.storage.manifest import read_manifest
 from lockstep.storage.saved_model import saved_facts
 from lockstep.tasks.base import Task
@@ -99,7 +100,7 @@ def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
 
     splits = ranks.rank_zero_first(read)
     with _running(settings, layout) as (loading, timer):
-        scores, _ = examine(network, splits, loading, settings.trainer.precision, ranks, timer.beat)
+        scores = Scorer(network, loading, ranks, settings.trainer.precision, timer.beat).scores(splits)
     facts = saved_facts(settings.model_dir) or read_manifest(settings.model_dir)["onnx"]
     metrics = {"step": facts["step"], **scores}
     show_scores(metrics)

@@ -13,7 +13,7 @@ from lockstep.errors import Exit, InputError
 from lockstep.schema import check_task_names, validated
 from lockstep.settings import Settings
 from lockstep.storage.manifest import find_model, read_manifest
-from lockstep.tasks.joining import with_inherited_keys
+from lockstep.tasks.spec import with_inherited_keys
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""The strategy, the loggers and the user's callbacks that `training.build` gives to the `Trainer`."""
+"""The strategy, the loggers, and the user's callbacks and features, as `training.build` needs them."""
 
 import os
 import secrets
@@ -19,11 +19,11 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.zero import ZeroStrategy
 from lockstep.errors import InputError
+from lockstep.feature import Feature
 from lockstep.files import write_text
+from lockstep.settings import Targets
 from lockstep.storage.checkpoints import LAST
 from lockstep.storage.run_folder import WANDB_ID
-
-Targets = Mapping[str, Mapping[str, Any]]  # name -> {_target_: a class, and its arguments}
 
 
 def placement(layout: Layout, strategy_name: str, zero_stage: int, precision: str) -> dict[str, Any]:
@@ -97,6 +97,10 @@ def callbacks(targets: Targets, run_dir: Path) -> list[Callback]:
     return made
 
 
+def features(targets: Targets) -> list[Feature]:
+    return [_instantiate(f"features.{name}", target, Feature) for name, target in targets.items()]
+
+
 @contextmanager
 def misconfigurations_as_input_errors() -> Iterator[None]:
     try:
@@ -113,7 +117,9 @@ def _instantiate(key: str, target: Mapping[str, Any], kind: type) -> Any:
     except InstantiationException as error:
         raise InputError(f"{key}: {_one_line(error.__cause__ or error)}") from None
     if not isinstance(made, kind):
-        raise InputError(f"{key}: {target['_target_']} is not a Lightning {kind.__name__}.")
+        raise InputError(
+            f"{key}: {target['_target_']} is not a {'Lockstep' if kind is Feature else 'Lightning'} {kind.__name__}."
+        )
     return made
 
 

@@ -1,0 +1,1 @@
+"""From rows to batches: splits, the token cache and streams."""

@@ -41,6 +41,9 @@ def part_windows(example: Example, max_tokens: int | None, targets_per: str = "e
         if targets_per != "example" and target.size:
             rows, own = (len(picks), inside) if targets_per == "pick" else (len(example.lengths), slice(start, stop))
             own_target = target.reshape(rows, -1)[own].ravel()
+        soft_targets = example.soft_targets
+        if soft_targets is not None:
+            soft_targets = soft_targets[inside] if len(picks) else soft_targets[start:stop]
         parts.append(
             replace(
                 example,
@@ -49,9 +52,7 @@ def part_windows(example: Example, max_tokens: int | None, targets_per: str = "e
                 lengths=example.lengths[start:stop],
                 picks=picks[inside] - tokens.start,
                 target=own_target,
-                teacher=None
-                if example.teacher is None
-                else example.teacher[inside if len(picks) else slice(start, stop)],
+                soft_targets=soft_targets,
                 weight=0.0 if start else example.weight,
                 first_window=example.first_window + start,
             )

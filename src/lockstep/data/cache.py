@@ -40,7 +40,6 @@ SCHEMA = pa.schema(
         "line": pa.int64(),
     }
 )
-LOGITS = pa.schema({"logits": pa.list_(pa.float32())})
 CHUNK_ROWS, CHUNK_CHARS = 1024, 1_000_000  # tokenised at a time
 OPEN_CHUNKS = 512
 TABLES = "tables"  # the subfolder for data that was given in memory
@@ -87,8 +86,8 @@ class Cache:
         _remove_partial_files(folder)
 
     def survey(self, rows: Selection, kind: type[Task], limit: int | None = None) -> Survey:
-        key = (rows.key, rows.source.files, _code(kind), limit)
-        path = self._entry(key, ".json", lambda path: write_json(path, asdict(rows.survey(kind, limit))))
+        key = (rows.key, rows.source.files, code_of(kind), limit)
+        path = self.entry(key, ".json", lambda path: write_json(path, asdict(rows.survey(kind, limit))))
         return Survey(**read_json(path))
 
     def labelled(self, rows: Selection) -> np.ndarray:
@@ -98,33 +97,16 @@ class Cache:
             with replacing(path) as partial:
                 np.fromiter((row.values[-1] is not None for row in rows.with_unlabelled()), bool).tofile(partial)
 
-        return np.fromfile(self._entry((rows.key, "labelled", _code(Task)), ".mask", build), bool)
+        return np.fromfile(self.entry((rows.key, "labelled", code_of(Task)), ".mask", build), bool)
 
     def tokens(self, rows: Selection, task: Task) -> TokenFile:
         weighting = task.spec.class_weights and (task.spec.class_weights, task.label_counts(weighted=True).tolist())
         encoding = (task.tokenizer.fingerprint, task.max_length, task.labels, task.options, weighting)
         files = [str(rows.source)] if rows.source.dataset else [str(file) for file in rows.source.files]
-        key = (rows.key, type(task).__qualname__, _code(type(task)), encoding, sorted(task.survey.traits))
-        return TokenFile(self._entry(key, ".arrow", lambda path: _build(path, rows, task, files)), files)
+        key = (rows.key, type(task).__qualname__, code_of(type(task)), encoding, sorted(task.survey.traits))
+        return TokenFile(self.entry(key, ".arrow", lambda path: _build(path, rows, task, files)), files)
 
-    def logits(
-        self,
-        rows: Selection,
-        task: Task,
-        teacher: Any,
-        compute: Callable[[Task, Selection], Iterable[list[np.ndarray]]],
-    ) -> Path:
-        """An Arrow file with each row's logits, which `compute` gives in chunks. `teacher` names their source."""
-
-        def build(path: Path) -> None:
-            with replacing(path) as partial, pa.ipc.new_file(str(partial), LOGITS) as writer:
-                for chunk in compute(task, rows):
-                    writer.write_batch(pa.record_batch([[each.ravel() for each in chunk]], schema=LOGITS))
-
-        student = (task.name, task.labels, task.output_scale, sorted(task.survey.traits), _code(type(task)))
-        return self._entry((rows.key, teacher, student), ".logits", build)
-
-    def _entry(self, key: tuple[Any, ...], suffix: str, build: Callable[[Path], None]) -> Path:
+    def entry(self, key: tuple[Any, ...], suffix: str, build: Callable[[Path], None]) -> Path:
         """The entry's path. It is built if it is missing, or if it does not match the checksum that is written last."""
         path = self.folder / (hashlib.sha256(repr(key).encode()).hexdigest()[:32] + suffix)
         if not _is_whole(path):
@@ -166,7 +148,7 @@ def _is_whole(path: Path) -> bool:
 
 
 @cache
-def _code(kind: type) -> str:
+def code_of(kind: type) -> str:
     """A hash of the code that reads and encodes, so that editing it rebuilds the cache."""
     package = Path(__file__).parents[1]
     files = {file for folder in ("readers", "tasks", "data") for file in (package / folder).rglob("*.py")}

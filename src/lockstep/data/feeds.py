@@ -5,12 +5,12 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from lockstep.data.budget import part_windows
-from lockstep.data.cache import TokenFile
+import numpy as np
+
+from lockstep.data.budget import fitting, part_windows
 from lockstep.data.selection import Selection
-from lockstep.data.taught import TaughtFile
 from lockstep.errors import InputError
 from lockstep.mixing.feeds import Feed, GlobalBatch
 from lockstep.mixing.plan import Draw
@@ -21,7 +21,7 @@ from lockstep.tasks.batch import Batch, Example
 
 
 class Drawn(NamedTuple):
-    """What every rank learns about a global batch without tokenising it."""
+    """A draw that has been read: what every rank learns about a global batch without tokenising it."""
 
     draw: Draw
     ids: list[int]
@@ -32,8 +32,31 @@ class Drawn(NamedTuple):
     members: Mapping[str, Any] = {}  # for joined tasks, each one's own `Drawn`
 
 
-class TaskFeed(Feed):
-    """Every rank calls `read` for the whole global batch, and then `inputs` for its own rows."""
+class TextFeed(Feed):
+    """Every rank calls `read` for the whole global batch, and then tokenises only its own rows, with `inputs`."""
+
+    @abstractmethod
+    def read(self, draw: Draw) -> Drawn: ...
+
+    @abstractmethod
+    def inputs(self, drawn: Drawn, positions: Sequence[int], max_tokens: int | None) -> list[tuple[int, Example]]:
+        """(row number, example) pairs. A long example is parted into `max_tokens`, where its loss allows that."""
+
+    def load(self, draw: Draw | Drawn) -> GlobalBatch:
+        drawn = draw if isinstance(draw, Drawn) else self.read(draw)
+
+        def collate(positions: Sequence[int]) -> Batch:
+            return Batch([example for _, example in self.inputs(drawn, positions, None)])
+
+        def cut(positions: Sequence[int], size: int | None, tokens: int | None) -> list[tuple[list[int], Batch]]:
+            return fitting(self.inputs(drawn, positions, tokens), tokens, size)
+
+        weights: Mapping[str, float | None] = drawn.weights or dict.fromkeys(drawn.members or [drawn.draw.task])
+        return GlobalBatch(drawn.ids, drawn.costs, weights, collate, cut)
+
+
+class TaskFeed(TextFeed):
+    """The examples of one set of one task."""
 
     def __init__(self, task: Task, rows: Selection, survey: Survey) -> None:
         self.task, self.rows, self.survey = task, rows, survey
@@ -45,9 +68,6 @@ class TaskFeed(Feed):
     @abstractmethod
     def truncated(self) -> float:
         """The share of rows that `max_length` cuts."""
-
-    @abstractmethod
-    def read(self, draw: Draw) -> Drawn: ...
 
     @abstractmethod
     def _tokenised(self, drawn: Drawn, positions: Sequence[int]) -> list[Example]: ...
@@ -64,7 +84,6 @@ class TaskFeed(Feed):
         ]
 
     def inputs(self, drawn: Drawn, positions: Sequence[int], max_tokens: int | None) -> list[tuple[int, Example]]:
-        """(row number, example) pairs. A long example is parted into `max_tokens`, where its loss allows that."""
         # Scoring needs an example's logits whole. Masked LM is the exception: its logits would not fit.
         parted = drawn.draw.seed is not None or (self.task.head == "masked_lm" and not self.rows.unlabelled)
         limit = max_tokens if parted and self.task.targets_per != "example" and self.task.loss_over != "batch" else None
@@ -74,16 +93,19 @@ class TaskFeed(Feed):
             for part in part_windows(example, limit, self.task.targets_per)
         ]
 
-    def load(self, draw: Draw) -> GlobalBatch:
-        """The whole global batch, for `MixedLoader`."""
-        drawn = self.read(draw)
-        examples = self.examples(drawn, range(len(drawn.ids)))
-        costs, weight = [len(example.ids) for example in examples], math.fsum(example.weight for example in examples)
-        return GlobalBatch(drawn.ids, costs, weight, lambda positions: Batch([examples[p] for p in positions]))
+
+class Examples(Protocol):
+    """Tokenised rows, such as a `TokenFile` of the cache."""
+
+    tokens: np.ndarray  # of each example
+    weights: np.ndarray
+    truncated: int  # how many were cut
+
+    def __getitem__(self, index: int) -> Example: ...
 
 
 class CachedFeed(TaskFeed):
-    def __init__(self, task: Task, rows: Selection, survey: Survey, file: TokenFile | TaughtFile) -> None:
+    def __init__(self, task: Task, rows: Selection, survey: Survey, file: Examples) -> None:
         super().__init__(task, rows, survey)
         self.file = file
 
@@ -93,7 +115,7 @@ class CachedFeed(TaskFeed):
 
     def read(self, draw: Draw) -> Drawn:
         ids = draw.ids.tolist()
-        return Drawn(draw, ids, self.file.tokens[ids].tolist(), {self.task.name: math.fsum(self.file.weights[ids])})
+        return Drawn(draw, ids, self.file.tokens[ids].tolist(), {draw.task: math.fsum(self.file.weights[ids])})
 
     def _tokenised(self, drawn: Drawn, positions: Sequence[int]) -> list[Example]:
         return [self.file[drawn.ids[position]] for position in positions]

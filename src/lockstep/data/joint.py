@@ -1,4 +1,4 @@
-"""Training rows for tasks that are joined: one draw serves all of them.
+"""The task key `joins`: several tasks train in one step, on the same rows.
 
 A row is drawn if any of the tasks has a label for it. The tasks that tokenise it alike share one input of the
 encoder. Any other task, such as one that cuts a long row differently, gets an input of its own in the same step.
@@ -14,13 +14,40 @@ import numpy as np
 
 from lockstep.data.budget import part_windows
 from lockstep.data.cache import Cache
-from lockstep.data.feeds import CachedFeed, Drawn, StreamFeed, TaskFeed
+from lockstep.data.feeds import CachedFeed, Drawn, StreamFeed, TaskFeed, TextFeed
 from lockstep.data.selection import Selection
+from lockstep.errors import InputError
 from lockstep.mixing import Draw
 from lockstep.readers.rows import Row
+from lockstep.tasks.base import kind_of
 from lockstep.tasks.batch import Example
+from lockstep.tasks.spec import TaskSpec
 
 ABSENT = -1  # in place of a row's number, for a task that has no label for it
+
+
+def joint_groups(specs: Mapping[str, TaskSpec]) -> dict[str, list[str]]:
+    """Each task that has steps of its own, with all that train in them: itself first, then those that join it."""
+    groups = {name: [name] for name, spec in specs.items() if spec.joins is None}
+    for name, spec in sorted(specs.items()):
+        if spec.joins is None:
+            continue
+        host = specs[spec.joins]
+        for key in ("prob", "batch_size"):
+            if getattr(spec, key) is not None:
+                raise InputError(f"tasks.{name}.{key}: it trains in the steps of {spec.joins}. Set the key there.")
+        if spec.unlabelled is not None or host.unlabelled is not None:
+            raise InputError(f"tasks.{name}.joins: joined tasks share their rows, so none may add `unlabelled` ones.")
+        if any(kind_of(each, specs[each]).loss_over == "batch" for each in (name, spec.joins)):
+            raise InputError(f"tasks.{name}.joins: a task with a loss over the whole batch cannot be joined.")
+        shared_keys = ["streaming", "rows"]
+        if isinstance(spec.val, float) or isinstance(host.val, float):
+            shared_keys.append("val")
+        for key in shared_keys:
+            if getattr(spec, key) != getattr(host, key):
+                raise InputError(f"tasks.{name}.{key} must equal tasks.{spec.joins}.{key}, to give the same rows.")
+        groups[spec.joins].append(name)
+    return groups
 
 
 @dataclass(frozen=True)
@@ -39,7 +66,7 @@ class _SideBySide:
                 yield rows[0]._replace(values=(*rows[0].values, rows))
 
 
-class JointFeed:
+class JointFeed(TextFeed):
     """Stands for the first of `feeds` in training, and gives the examples of all of them.
 
     Args:
@@ -69,7 +96,7 @@ class JointFeed:
         return self._own_ids.shape[1] if self._stream is None else len(self._stream)
 
     def read(self, draw: Draw) -> Drawn:
-        """As `TaskFeed.read`, with each task's own view of the global batch in `members`."""
+        """The result has each task's own view of the global batch in `members`."""
         if self._stream is not None:
             drawn, members = self._stream.read(draw), {}
             for name, rows in zip(self.feeds, zip(*(row.values[-1] for row in drawn.rows), strict=True), strict=True):
@@ -81,11 +108,11 @@ class JointFeed:
             assert isinstance(feed, CachedFeed)
             members[name] = Drawn(draw, own.tolist(), [])
             weights[name] = math.fsum(feed.file.weights[own[own != ABSENT]])
-            costs = np.maximum(costs, feed.file.tokens[own] * (own != ABSENT))
+            costs = np.maximum(costs, np.where(own == ABSENT, 0, feed.file.tokens[own]))
         return Drawn(draw, draw.ids.tolist(), costs.tolist(), weights, members=members)
 
     def inputs(self, drawn: Drawn, positions: Sequence[int], max_tokens: int | None) -> list[tuple[int, Example]]:
-        """As `TaskFeed.inputs`. Each input's `shared_by` holds the examples of the tasks that read it."""
+        """Each input's `shared_by` holds the examples of the tasks that read it."""
         by_tokens: dict[tuple[Any, ...], dict[str, Example]] = {}
         for name, feed in self.feeds.items():
             own = drawn.members[name]

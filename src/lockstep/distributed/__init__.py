@@ -1,1 +1,1 @@
-"""Ranks, their launchers and signals, and the strategies that they train under."""
+"""Ranks, their launchers and signals, and the reducers that add up their gradients."""

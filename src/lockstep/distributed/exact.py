@@ -1,4 +1,4 @@
-"""Gradient sums whose bits do not depend on the number of ranks.
+"""`exact=N`: gradient sums whose bits do not depend on the number of ranks.
 
 Floating-point sums differ only because their order does. So the global batch is cut into the same N pieces on any
 layout, and their gradients are always added as ((0 + g0) + g1) + ... Rank r of R computes pieces r, r + R, and so on.
@@ -6,19 +6,87 @@ After each round of R pieces, the ranks exchange slices, and each adds up one sl
 A step sends one gradient per round and rank, and one more to share the result.
 """
 
+from __future__ import annotations
+
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from lockstep.distributed.allocator import trimming_heap
+from lockstep.distributed.reducer import Reducer
+
+if TYPE_CHECKING:
+    from lockstep.datamodule import MultiTaskDataModule
+    from lockstep.mixing import MicroBatch, Step
+    from lockstep.step.loss import StepLoss
 
 Gradients = Sequence[Tensor | None]
+
+
+class ExactReducer(Reducer):
+    """Sets the gradients itself, in place of DDP's all-reduce."""
+
+    @property
+    def pieces(self) -> int:
+        return self.module.settings.exact or 1
+
+    def problems(self, data: MultiTaskDataModule) -> Iterator[str]:
+        settings, pieces, ranks = self.module.settings, self.pieces, self.trainer.world_size
+        largest, limit = max(data.plan().batch_size.values()), settings.data.micro_batch_size
+        if limit and math.ceil(largest / pieces) > limit:  # a smaller micro-batch would change the order of the sums
+            yield (
+                f"exact={pieces} runs {math.ceil(largest / pieces)} examples at once, and micro_batch_size is {limit}. "
+                f"Set exact={math.ceil(largest / limit)}, or limit memory with micro_batch_tokens."
+            )
+        if ranks > pieces:
+            yield f"exact={pieces} has work for {pieces} ranks, and there are {ranks}. Raise it."
+        if self.trainer.precision == "16-mixed":
+            yield "exact: 16-mixed is not supported, because its loss scaling skips steps. Use bf16-mixed."
+        if settings.model.compile:
+            yield "exact: model.compile picks kernels by timing them, so their bits can differ between runs."
+
+    def setup(self, training: bool) -> None:
+        self._shares_generator = False
+        super().setup(training)
+        device, table = self.module.device, self.module.network.encoder.model.get_input_embeddings()
+        self._pinned = ExitStack()
+        threads = self._pinned.enter_context(reproducible_kernels(device.type == "cuda"))
+        self._pinned.enter_context(sparse_gradients(table))
+        # Each piece runs on one core, so several can run at once. Not so if they share the global generator.
+        self._threads = threads if device.type == "cpu" and not self._shares_generator else 1
+
+    def check_dropout(self) -> None:
+        """Masks that are not keyed by example are the same on any layout here, since the pieces are."""
+        self._shares_generator = self.module.network.encoder.keyed_dropout_gap() is not None
+
+    def teardown(self) -> None:
+        self._pinned.close()
+
+    def accumulate(self, step: Step, loss_of: StepLoss) -> Tensor:
+        self.zero_gradients()
+        loss_of.look_ahead(list(step), hold_first=False)
+        if isinstance(self.trainer.model, DistributedDataParallel):
+            self.trainer.model.require_backward_grad_sync = False
+        parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+
+        def gradient(piece: list[MicroBatch]) -> Gradients:
+            with self.trainer.precision_plugin.train_step_context():  # autocast is per thread
+                return gradient_of([partial(loss_of, micro_batch) for micro_batch in piece], parameters)
+
+        own_pieces = [partial(gradient, piece) for piece in step.pieces]
+        set_gradients(parameters, own_pieces, self.pieces, self.trainer.world_size, self._threads)
+        # The gradients are set, so Lightning's own backward pass is given nothing to do.
+        losses = [loss for part in loss_of.parts.values() for loss in part.values()]
+        return (torch.stack(losses).sum() * self.trainer.world_size).requires_grad_()
 
 
 @contextmanager
@@ -56,12 +124,14 @@ def gradient_of(losses: Sequence[Callable[[], Tensor]], parameters: Sequence[nn.
         loss = compute()
         with torch.autocast(loss.device.type, enabled=False):
             parts = torch.autograd.grad(loss, parameters, allow_unused=True)
-        total = [b if a is None else a if b is None else _sum(a, b) for a, b in zip(total, parts, strict=True)]
+        total = [_sum(before, part) for before, part in zip(total, parts, strict=True)]
     # Repeated rows are added up here, so that the piece's gradient is one term in the sum over pieces.
     return [part.coalesce() if part is not None and part.is_sparse else part for part in total]
 
 
-def _sum(first: Tensor, second: Tensor) -> Tensor:
+def _sum(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
     return second + first if first.is_sparse else first + second  # torch adds a sparse tensor only on the right
 
 

@@ -1,11 +1,26 @@
-"""Every use of Lightning's private parts. `tests/test_lightning_internals.py` pins them."""
+"""Every use of Lightning's private parts. `tests/distributed/test_lightning_internals.py` pins them."""
 
-import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+
+from lockstep.errors import InputError
+
+C = TypeVar("C", bound=Callback)
+
+
+def callbacks_of(trainer: Trainer, kind: type[C]) -> list[C]:
+    """The Trainer's callbacks of one class."""
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
+
+
+def required_callback(trainer: Trainer, kind: type[C], by: Callback) -> C:
+    found = callbacks_of(trainer, kind)
+    if not found:
+        raise InputError(f"{type(by).__name__} needs lockstep.callbacks.{kind.__name__} among the callbacks.")
+    return found[0]
 
 
 class Position(NamedTuple):
@@ -93,16 +108,10 @@ def validates_by_the_clock(trainer: Trainer) -> bool:
 
 def leave_buffers_unaveraged(trainer: Trainer) -> None:
     """An encoder's buffers are whole numbers, such as positions, which a moving average would round down."""
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, WeightAveraging):
-            callback._use_buffers = False
+    for callback in callbacks_of(trainer, WeightAveraging):
+        callback._use_buffers = False
 
 
 def swa_first_epoch(callback: StochasticWeightAveraging) -> float:
     """Its `swa_epoch_start`: an epoch's number from 1, or a share of the epochs."""
     return callback._swa_epoch_start
-
-
-def validate_after_this_batch(trainer: Trainer, due: bool) -> None:
-    """Override Lightning's validation interval, for a loop over `MixedLoader`, whose batches are micro-batches."""
-    trainer.val_check_batch = 1 if due else sys.maxsize

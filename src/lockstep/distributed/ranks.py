@@ -89,9 +89,10 @@ class Ranks:
             result = work()
         except LockstepError as error:
             failure = error if self.rank == 0 else type(error)(f"On rank {self.rank}: {error}")
-        if failure := next(filter(None, self.all_gather(failure)), None):
-            failure.on_all_ranks = True
-            raise failure
+        for each in self.all_gather(failure):
+            if each is not None:
+                each.on_all_ranks = True
+                raise each
         return result
 
     def cpu_share(self) -> int:

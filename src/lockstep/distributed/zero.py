@@ -1,19 +1,30 @@
 """DeepSpeed's ZeRO stages, on GPUs or on CPU ranks. Every use of DeepSpeed's private parts is here."""
 
+from __future__ import annotations
+
+import copy
 import logging
 import os
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import DeepSpeedStrategy, Strategy
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.optim import Optimizer
 
+from lockstep.distributed.lightning_internals import callbacks_of
+from lockstep.distributed.reducer import Reducer
 from lockstep.errors import InputError
+
+if TYPE_CHECKING:
+    from lockstep.datamodule import MultiTaskDataModule
+    from lockstep.module import MultiTaskModule
 
 BUCKET = 20_000_000  # numbers per message; DeepSpeed's default suits models a hundred times larger
 
@@ -26,6 +37,46 @@ def load_deepspeed(cuda: bool) -> None:
     except ImportError:
         raise InputError('strategy=deepspeed needs its extra: pip install ".[deepspeed]"') from None
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles for three minutes
+
+
+class ZeroReducer(Reducer):
+    """DeepSpeed's engine adds up and clips the gradients. It communicates in every pass, so all ranks run as many."""
+
+    def __init__(self, trainer: Trainer, module: MultiTaskModule) -> None:
+        super().__init__(trainer, module)
+        self.strategy: Any = trainer.strategy
+        self.stage = getattr(self.strategy, "stage", 0)
+        self.allows_extra_passes = self.stage < 3  # stage 3 also gathers the weights in each pass of the encoder
+        self.gets_whole_weights = trainer.is_global_zero
+
+    def problems(self, data: MultiTaskDataModule) -> Iterator[str]:
+        if not isinstance(self.strategy, ZeroStrategy):
+            yield "strategy: this one's checkpoints fit one layout only. Use lockstep.distributed.zero.ZeroStrategy."
+        if self.module.settings.exact:
+            yield "exact: DeepSpeed adds gradients in an order of its own. Use strategy=ddp."
+        if self.trainer.state.fn not in (None, "fit"):
+            return
+        for kind in (WeightAveraging, StochasticWeightAveraging):
+            for callback in callbacks_of(self.trainer, kind):
+                name = type(callback).__name__
+                yield f"{name} cannot be used: it averages whole weights, which DeepSpeed cuts up. Use strategy=ddp."
+        if self.stage and not self.module.optimization.is_elementwise():
+            name = self.module.settings.optim.target
+            yield f"optim._target_: {name} needs whole tensors, which ZeRO cuts up. Use strategy=ddp."
+
+    def missing_passes(self, passes: int) -> int:
+        return self.module.ranks.all_reduce_max(passes) - passes
+
+    def before_micro_batch(self, is_last: bool) -> None:
+        self.strategy.deepspeed_engine.set_gradient_accumulation_boundary(is_last)
+
+    def zero_gradients(self) -> None:
+        self.trainer.optimizers[0].zero_grad()
+
+    def clip(self, optimizer: Optimizer, limit: float, by_value: bool, task: str) -> None:
+        """Set the next update's limit. The engine reads it at stage 0, and the optimizer at the others."""
+        engine = self.strategy.deepspeed_engine
+        engine._config.gradient_clipping = engine.optimizer.clip_grad = limit
 
 
 class ZeroStrategy(DeepSpeedStrategy):
@@ -45,7 +96,8 @@ class ZeroStrategy(DeepSpeedStrategy):
     load_checkpoint = Strategy.load_checkpoint
 
     def __init__(self, stage: int = 2, half: bool = False, **options: Any) -> None:
-        self.stage = max(stage, half)  # stage 0 hides its float32 copy of 16-bit weights; stage 1 computes the same
+        # Stage 0 hides its float32 copy of 16-bit weights. Stage 1 computes the same.
+        self.stage = 1 if half and stage == 0 else stage
         zero = {"stage": self.stage, "reduce_bucket_size": BUCKET, "allgather_bucket_size": BUCKET}
         zero |= {"overlap_comm": False}
         if stage == 3:
@@ -73,18 +125,13 @@ class ZeroStrategy(DeepSpeedStrategy):
         frozen = (weight for weight in self.lightning_module.parameters() if not weight.requires_grad)
         self._frozen = {id(weight): self._kept(weight) for weight in frozen} | self._frozen
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Since DeepSpeed handles gradient clipping")  # see `clip_at`
+            warnings.filterwarnings("ignore", "Since DeepSpeed handles gradient clipping")  # see `ZeroReducer.clip`
             super().setup(trainer)
 
     def _init_optimizers(self) -> Any:
         optimizer, scheduler = super()._init_optimizers()
         self._groups = [list(group["params"]) for group in optimizer.param_groups]
         return optimizer, scheduler
-
-    def clip_at(self, norm: float) -> None:
-        """Set the next update's limit. The engine reads it at stage 0, and the optimizer at the others."""
-        engine: Any = self.deepspeed_engine
-        engine._config.gradient_clipping = engine.optimizer.clip_grad = norm
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """All ranks call it, and rank 0 gets the whole float32 weights."""
@@ -111,15 +158,16 @@ class ZeroStrategy(DeepSpeedStrategy):
         plain, groups = self._relinked(), []
         for number, (group, parameters) in enumerate(zip(plain.param_groups, self._groups, strict=True)):
             flat = self._flat_tensors(number)[0]
-            indices = list(range(start := sum(map(len, self._groups[:number])), start + len(parameters)))
+            start = sum(map(len, self._groups[:number]))
+            indices = list(range(start, start + len(parameters)))
             groups.append(group | {"params": indices})
             for index, parameter in zip(indices, parameters, strict=True):
-                state[index] = {
-                    key: self._kept(safe_get_full_optimizer_state(parameter, key))
-                    if torch.is_tensor(value) and value.shape == flat.shape
-                    else value.clone() if torch.is_tensor(value) else value
-                    for key, value in plain.state.get(flat, {}).items()
-                }  # fmt: skip
+                state[index] = {}
+                for key, value in plain.state.get(flat, {}).items():
+                    if torch.is_tensor(value) and value.shape == flat.shape:
+                        state[index][key] = self._kept(safe_get_full_optimizer_state(parameter, key))
+                    else:  # such as the count of steps
+                        state[index][key] = copy.deepcopy(value)
         return {"state": {index: each for index, each in state.items() if each}, "param_groups": groups}
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

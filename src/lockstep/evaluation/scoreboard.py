@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lockstep.distributed.ranks import Ranks
-from lockstep.evaluation.selection import Scores, task_of
+from lockstep.evaluation.selection import Scores, Selection, task_of
 from lockstep.mixing import MicroBatch
 from lockstep.step.batch_loss import gather
 from lockstep.tasks.base import Task
@@ -64,7 +64,7 @@ class Scoreboard:
             self.sums[name][index] += Fraction(value) if math.isfinite(value) else value
 
     def update(self, batch: MicroBatch, logits: Tensor) -> None:
-        """Count a micro-batch, with the logits that `infer` gave for it."""
+        """Count a micro-batch, with the logits that the `Scorer` gave for it."""
         task, metrics, data = self.tasks[batch.task], self.metrics[batch.task], batch.data
         if batch.task in self._held:
             return self._held[batch.task].append((batch, logits))
@@ -86,7 +86,9 @@ class Scoreboard:
         whole, size, row = gather(task, self._held.pop(name), self.ranks), task.spec.batch_size or self.batch_size, 0
         for start in range(0, len(whole.examples), size):
             data = Batch(whole.examples[start : start + size])
-            logits = whole.logits[row : (row := row + sum(task.rows_per_example(data)))]
+            rows = sum(task.rows_per_example(data))
+            logits = whole.logits[row : row + rows]
+            row += rows
             if self.ranks.rank == 0:  # the ranks' sums are added up
                 self._add_loss(name, logits, data)
             for metric in self.metrics[name].values():
@@ -112,11 +114,9 @@ def _own_state(state: Tensor, group: Any = None) -> list[Tensor]:
     return [state]
 
 
-def flatten(scores: Scores, split: str = "val") -> dict[str, float]:
+def flatten(scores: Scores, split: str, selection: Selection | None) -> dict[str, float]:
     """The defined scores under the names that loggers and callbacks see, such as `val/intent/accuracy`."""
-    return {
-        f"{split}/{name}/{key}": value
-        for name, values in scores.items()
-        for key, value in values.items()
-        if value is not None
-    }
+    flat = {f"{split}/{name}/{key}": value for name, values in scores.items() for key, value in values.items()}
+    if selection:
+        flat[f"{split}/score"] = selection.score
+    return {key: value for key, value in flat.items() if value is not None}

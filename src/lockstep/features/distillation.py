@@ -3,39 +3,110 @@
 import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
+from pyarrow.compute import list_value_length
 from torch import Tensor
 
 from lockstep.data.budget import fitting, forward_passes
-from lockstep.data.cache import chunks
+from lockstep.data.cache import Cache, TokenFile, chunks, code_of
+from lockstep.data.feeds import CachedFeed, TaskFeed
+from lockstep.data.prepare import Preparer, about
 from lockstep.data.selection import Selection
-from lockstep.defaults import MICRO_BATCH_TOKENS
+from lockstep.data.unlabelled import unlabelled_rows
+from lockstep.datamodule import MultiTaskDataModule
 from lockstep.distributed.exact import reproducible_kernels
 from lockstep.errors import InputError
+from lockstep.feature import Feature
+from lockstep.files import replacing
 from lockstep.model.network import Network
+from lockstep.settings import MICRO_BATCH_TOKENS
 from lockstep.storage.manifest import find_model, read_manifest
 from lockstep.storage.saved_model import load_network, read_weights, weights_sha256
 from lockstep.tasks.base import Task
-from lockstep.tasks.batch import Batch
+from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.spec import DISTILLING, TaskSpec
 
 log = logging.getLogger(__name__)
 
+LOGITS = pa.schema({"logits": pa.list_(pa.float32())})
 
-def distilled_loss(task: Task, logits: Tensor, batch: Batch) -> Tensor:
-    """`task.loss`. If the examples have a teacher's logits, `teacher_weight` of it is the distance from those."""
-    if batch.examples[0].teacher is None:
-        return task.loss(logits, batch)
-    share, sizes = task.spec.teacher_weight, task.rows_per_example(batch)
-    teacher = batch.tensor(np.concatenate([example.teacher for example in batch.examples]), logits.dtype)
-    loss = share * batch.weighted_sum(task.distillation_losses(logits, teacher, batch), sizes)
-    if labelled := [example for example in batch.examples if example.labelled]:
-        rows = np.flatnonzero(np.repeat([example.labelled for example in batch.examples], sizes))
-        loss = loss + (1 - share) * task.loss(logits[batch.tensor(rows)], Batch(labelled).to(batch.device))
-    return loss
+
+class Distillation(Feature):
+    """A task's own `teacher` must fit it. The run's `teacher` teaches those of the other tasks that it can."""
+
+    def __init__(self) -> None:
+        self._fingerprints: dict[str, str] = {}
+
+    def prepare(self, data: MultiTaskDataModule) -> None:
+        feeds, untaught = data.splits["train"], []
+        teachers = _teachers(data)
+        for name, feed in feeds.items():
+            teacher = teachers.get(name)
+            obstacle = teacher.obstacle(feed.task) if teacher else "there is no `teacher`"
+            if teacher and not obstacle:
+                feeds[name] = self._taught(feed, teacher, data.preparer)
+                continue
+            for key in DISTILLING:
+                if getattr(feed.task.spec, key) != TaskSpec.model_fields[key].default:
+                    raise feed.task.error(key, f"{obstacle}.")
+            if teacher:
+                untaught.append(f"{name} has no teacher: {obstacle}.")
+        without_their_own = [name for name, feed in feeds.items() if not feed.task.spec.teacher]
+        if data.settings.teacher and len(untaught) == len(without_their_own):
+            raise InputError(f"teacher: it teaches no task. {untaught[0] if untaught else 'Each has its own.'}")
+        for message in untaught:
+            log.warning(message)
+
+    def _taught(self, feed: TaskFeed, teacher: "Teacher", preparer: Preparer) -> TaskFeed:
+        """`feed` with the teacher's logits, and with any unlabelled rows."""
+        task, sources, cache = feed.task, [feed.rows], preparer.cache
+        if task.spec.unlabelled is not None:
+            with about(f"tasks.{task.name}.unlabelled"):
+                sources.append(unlabelled_rows(task, task.spec.unlabelled, preparer.root))
+                cache.survey(sources[-1], type(task))  # finds any fault before the teacher runs
+            self._fingerprints[f"content of tasks.{task.name}.unlabelled"] = sources[-1].fingerprint
+        self._fingerprints[f"content of tasks.{task.name}.teacher"] = teacher.fingerprint
+        with about(f"tasks.{task.name}.teacher"):
+            parts = [(cache.tokens(rows, task), teacher.cached_logits(task, rows, cache)) for rows in sources]
+        examples = TaughtExamples(task, parts)
+        return CachedFeed(task, feed.rows, replace(feed.survey, rows=len(examples.tokens)), examples)
+
+    def fingerprints(self) -> dict[str, str]:
+        return self._fingerprints
+
+    def task_loss(self, task: Task, logits: Tensor, batch: Batch) -> Tensor | None:
+        """`teacher_weight` of it is the distance from the teacher's logits, and the rest is the labelled rows' loss."""
+        if batch.examples[0].soft_targets is None:
+            return None
+        share, sizes = task.spec.teacher_weight, task.rows_per_example(batch)
+        teacher = batch.tensor(np.concatenate([example.soft_targets for example in batch.examples]), logits.dtype)
+        loss = share * batch.weighted_sum(task.distillation_losses(logits, teacher, batch), sizes)
+        if labelled := [example for example in batch.examples if example.labelled]:
+            rows = np.flatnonzero(np.repeat([example.labelled for example in batch.examples], sizes))
+            loss = loss + (1 - share) * task.loss(logits[batch.tensor(rows)], Batch(labelled).to(batch.device))
+        return loss
+
+
+def _teachers(data: MultiTaskDataModule) -> dict[str, "Teacher"]:
+    """By task, for those that have one. Tasks that name the same folder share it."""
+    by_path: dict[Path, Teacher] = {}
+    by_task = {}
+    for name, spec in data.settings.tasks.items():
+        path = Path(spec.teacher).expanduser() if spec.teacher else data.settings.teacher
+        if path is None:
+            continue
+        if path not in by_path:
+            with about(f"tasks.{name}.teacher" if spec.teacher else "teacher"):
+                by_path[path] = Teacher(path, data.settings.trust_code, data.teacher_device)
+        by_task[name] = by_path[path]
+    return by_task
 
 
 class Teacher:
@@ -61,13 +132,26 @@ class Teacher:
             return f"the kind {task.spec.kind} cannot be distilled"
         if task.spec.streaming:
             return "a stream has no cache for a teacher's logits"
-        if (saved := self.saved.get(task.name)) is None or saved["spec"]["kind"] != task.spec.kind:
+        saved = self.saved.get(task.name)
+        if saved is None or saved["spec"]["kind"] != task.spec.kind:
             return f"{self.path} has no {task.spec.kind} task called {task.name}"
         if unknown := set(task.labels) - set(saved["labels"]):
             return f"{self.path} lacks the label {min(unknown)!r}"
         return None
 
-    def logits(self, task: Task, rows: Selection) -> Iterator[list[np.ndarray]]:
+    def cached_logits(self, task: Task, rows: Selection, cache: Cache) -> Path:
+        """An Arrow file with each row's logits."""
+
+        def build(path: Path) -> None:
+            with replacing(path) as partial, pa.ipc.new_file(str(partial), LOGITS) as writer:
+                for chunk in self._logits(task, rows):
+                    writer.write_batch(pa.record_batch([[each.ravel() for each in chunk]], schema=LOGITS))
+
+        teacher = (self.fingerprint, self.saved[task.name]["max_length"], self.device.type)
+        student = (task.name, task.labels, task.output_scale, sorted(task.survey.traits), code_of(type(task)))
+        return cache.entry((rows.key, teacher, student), ".logits", build)
+
+    def _logits(self, task: Task, rows: Selection) -> Iterator[list[np.ndarray]]:
         """For each chunk of `rows`, each row's logits, in the labels and the units of the student's `task`."""
         log.info(f"Running the teacher {self.path} on {rows.source}")
         own = self._network.tasks[task.name]
@@ -92,3 +176,37 @@ class Teacher:
                 examples = own.encode([task.teacher_input(row) for row in chunk])
                 batches = [batch for _, batch in fitting(list(enumerate(examples)), MICRO_BATCH_TOKENS // 2)]
                 yield [each.float().numpy() for part in run_all(run, batches) for each in part]
+
+
+class TaughtExamples:
+    """The labelled rows and then any unlabelled ones, each with the teacher's logits as its soft targets.
+
+    Args:
+        task: The student's.
+        parts: The tokens of the labelled rows and the path of their logits, and the same for unlabelled rows.
+    """
+
+    def __init__(self, task: Task, parts: Sequence[tuple[TokenFile, Path]]) -> None:
+        self.files, self.paths = zip(*parts, strict=True)
+        self.outputs = task.outputs
+        self.tokens = np.concatenate([file.tokens for file in self.files])
+        self.truncated = sum(file.truncated for file in self.files)
+        # An unlabelled row counts as a labelled one would: once, or once for each word.
+        words = [list_value_length(each).to_numpy() / self.outputs for each in self._logits[1:]]
+        counts = [each if task.targets_per == "pick" else np.ones(len(each)) for each in words]
+        self.weights = np.concatenate([self.files[0].weights, *counts])
+
+    @cached_property
+    def _logits(self) -> list[pa.ChunkedArray]:
+        return [pa.ipc.open_file(pa.memory_map(str(path))).read_all().column(0) for path in self.paths]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_logits"}
+
+    def __getitem__(self, index: int) -> Example:
+        labelled_rows = len(self.files[0].tokens)
+        part, row = (0, index) if index < labelled_rows else (1, index - labelled_rows)
+        logits = self._logits[part][row].values.to_numpy().reshape(-1, self.outputs)
+        return replace(
+            self.files[part][row], soft_targets=logits, labelled=part == 0, weight=float(self.weights[index])
+        )

@@ -1,84 +1,71 @@
-"""`MixedLoader`: the mixer for any data set and any `LightningModule`."""
+"""`MixedLoader`: the mixer for any data set and any `LightningModule`. Lockstep's own training uses it too."""
 
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, Literal
 
 import torch.distributed as dist
 from lightning.pytorch.utilities import CombinedLoader
 
 from lockstep.errors import InputError
 from lockstep.mixing.feeds import DatasetFeed, Feed
-from lockstep.mixing.plan import Plan
+from lockstep.mixing.plan import Draw, Plan
 from lockstep.mixing.policies import Policy
 from lockstep.mixing.split import Split
-from lockstep.mixing.workers import map_in_workers
+from lockstep.mixing.steps import MicroBatch, Step, load_steps
+
+Load = Callable[[Iterable[tuple[int, Draw]]], Iterator[Step]]
 
 
-class MicroBatch(NamedTuple):
-    """The examples that one device holds at once.
+class _Steps:
+    """Yields up to `length` steps, from the one that `first_step` gives. The workers live on between epochs."""
 
-    Attributes:
-        task: The task's name.
-        data: The collated examples.
-        scale: `MixedLoader` sets it so that the loss *summed* over `data`, times `scale`, gives the global batch's
-            mean after the usual means over ranks and micro-batches. It is 0 for a stand-in.
-        ids: The examples' numbers. It is empty for a stand-in, which a rank without examples runs to stay in step.
-        step: The optimizer step, from 0.
-        part: The number of this micro-batch within the step.
-        last: Whether it is this rank's last micro-batch of the step.
-        wait_s: The time that the consumer spent waiting for it.
-    """
-
-    task: str
-    data: Any
-    scale: float
-    ids: list[int]
-    step: int
-    part: int
-    last: bool
-    wait_s: float = 0.0
-
-
-@dataclass(eq=False)
-class _MicroBatches:
-    feeds: Mapping[str, Feed]
-    plan: Plan
-    split: Split
-    first_step: Callable[[], int]
-    options: dict[str, Any]
+    def __init__(self, plan: Plan, load: Load, first_step: Callable[[], int], length: int) -> None:
+        self.plan, self.load, self.first_step, self.length = plan, load, first_step, length
+        self.waiting_for: int | None = None  # the step that is being loaded now, for the watchdog's message
+        self.close()
 
     def __len__(self) -> int:
-        """The full length, also after a resume: Lightning would stop early on a count of batches left."""
-        return len(self.plan) * self.split.micro_batches
+        """The full length, also after a resume: Lightning would stop early on a count of steps left."""
+        return self.length
+
+    def __iter__(self) -> Iterator[Step]:
+        # This body runs at the first next(), by when Lightning has restored the step.
+        first = self.first_step()
+        if first != self._next_step:
+            self._loaded = self.load((number, self.plan[number]) for number in range(first, len(self.plan)))
+        for number in range(first, min(first + self.length, len(self.plan))):
+            asked, self.waiting_for = time.perf_counter(), number
+            step = next(self._loaded)
+            step.wait_s = time.perf_counter() - asked
+            self.waiting_for, self._next_step = None, number + 1
+            yield step
+
+    def close(self) -> None:
+        self._loaded: Iterator[Step] = iter(())
+        self._next_step: int | None = None
+
+
+class _MicroBatches:
+    """Yields the `per_step` micro-batches of each step, each with its `scale`."""
+
+    def __init__(self, steps: _Steps, per_step: int, ranks: int) -> None:
+        self.steps, self.per_step, self.ranks = steps, per_step, ranks
+
+    def __len__(self) -> int:
+        return len(self.steps) * self.per_step
 
     def __iter__(self) -> Iterator[MicroBatch]:
-        # This body runs at the first next(), by when Lightning has restored the step.
-        asked = time.perf_counter()
-        for step in map_in_workers(self._load, range(self.first_step(), len(self.plan)), **self.options):
-            for batch in step:
-                yield batch._replace(wait_s=time.perf_counter() - asked)
-                asked = time.perf_counter()
-
-    def _load(self, step: int) -> list[MicroBatch]:
-        draw = self.plan[step]
-        batch = self.feeds[draw.task].load(draw)
-        parts = self.split(batch.costs)
-        scale = self.split.ranks * len(parts) / batch.weight if batch.weight else 0.0
-        cheapest = min(range(len(batch.ids)), key=batch.costs.__getitem__)
-        return [
-            MicroBatch(
-                task=draw.task,
-                data=batch.collate(positions or [cheapest]),
-                scale=scale if positions else 0.0,
-                ids=[batch.ids[position] for position in positions],
-                step=step,
-                part=part,
-                last=part == len(parts) - 1,
-            )
-            for part, positions in enumerate(parts)
-        ]
+        try:
+            for step in self.steps:
+                weight = step.weights[step.task]
+                scale = self.ranks * self.per_step / weight if weight else 0.0
+                for part, each in enumerate(step):
+                    yield each._replace(scale=each.scale * scale, part=part, wait_s=0.0 if part else step.wait_s)
+        finally:
+            self.steps.close()
 
 
 class MixedLoader(CombinedLoader):
@@ -99,6 +86,10 @@ class MixedLoader(CombinedLoader):
         ranks: The number of ranks. The default is the process group's.
         collate_fn: Makes a micro-batch's `data` from a list of examples.
         first_step: Returns the step to start at. To resume, pass `lambda: trainer.global_step`.
+        whole_steps: Yield each `Step` with all its micro-batches, an epoch at a time, for a module that accumulates
+            by itself. Their number may then differ between steps and ranks, which the next two arguments need.
+        micro_batch_cost: The most cost, such as tokens, on one device at once.
+        pieces: Deal each batch into this many pieces, whatever the number of ranks.
         options: Further arguments of the one `DataLoader` that serves all tasks, such as `num_workers`.
     """
 
@@ -117,28 +108,45 @@ class MixedLoader(CombinedLoader):
         ranks: int | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         first_step: Callable[[], int] = lambda: 0,
+        whole_steps: bool = False,
+        micro_batch_cost: int | None = None,
+        pieces: int | None = None,
         **options: Any,
     ) -> None:
         if mode != "random":
             raise InputError(f"MixedLoader has only mode='random'; use CombinedLoader for {mode!r}.")
-        if rank is None:
-            rank = dist.get_rank() if dist.is_initialized() else 0
-        if ranks is None:
-            ranks = dist.get_world_size() if dist.is_initialized() else 1
+        if (micro_batch_cost or pieces) and not whole_steps:
+            raise InputError("MixedLoader: micro_batch_cost and pieces need whole_steps=True.")
+        split = Split(*_place(rank, ranks), micro_batch_size, micro_batch_cost, pieces)
         feeds = {
             task: data if isinstance(data, Feed) else DatasetFeed(data, collate_fn) for task, data in datasets.items()
         }
         rows = {task: len(feed) for task, feed in feeds.items()}
         self.plan = Plan(rows, batch_size, probs=probs, policy=policy, seed=seed, steps=steps)
-        largest = max(min(self.plan.batch_size[task], rows[task]) for task in self.plan.active)
-        split = Split.fitting(largest, rank, ranks, micro_batch_size)
-        self.micro_batches = split.micro_batches
-        self._batches = _MicroBatches(feeds, self.plan, split, first_step, options)
-        super().__init__(self._batches, mode="min_size")
+        self.micro_batches = 1 if whole_steps else _micro_batches_needed(self.plan, split)
+        load = partial(load_steps, feeds, split=split, at_least=self.micro_batches, **options)
+        self._steps = _Steps(self.plan, load, first_step, self.plan.epoch_steps if whole_steps else len(self.plan))
+        self._items = self._steps if whole_steps else _MicroBatches(self._steps, self.micro_batches, split.ranks)
+        super().__init__(self._items, mode="min_size")
 
     @property
     def mode(self) -> str:
         return "random"
 
     def __len__(self) -> int:
-        return int(min([len(self._batches), *(self.limits or [])]))
+        return int(min([len(self._items), *(self.limits or [])]))
+
+    def close(self) -> None:
+        """End the workers."""
+        self._steps.close()
+
+
+def _place(rank: int | None, ranks: int | None) -> tuple[int, int]:
+    own_rank, own_ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    return own_rank if rank is None else rank, own_ranks if ranks is None else ranks
+
+
+def _micro_batches_needed(plan: Plan, split: Split) -> int:
+    """Per rank, for the largest batch."""
+    largest = max(min(plan.batch_size[task], plan.rows[task]) for task in plan.active)
+    return math.ceil(largest / (split.ranks * (split.micro_batch_size or largest)))

@@ -1,4 +1,4 @@
-"""Divide a global batch among ranks and micro-batches. The division never changes the result."""
+"""Deal a global batch into pieces of about equal cost. The division never changes the result."""
 
 import heapq
 import math
@@ -20,23 +20,31 @@ def balance(costs: Sequence[int], bins: int, capacity: int) -> list[list[int]]:
 
 @dataclass(frozen=True)
 class Split:
-    """One rank's view of the layout."""
+    """One rank's view of the layout.
+
+    Attributes:
+        rank: This rank's number.
+        ranks: How many there are.
+        micro_batch_size: The most examples in a micro-batch.
+        micro_batch_cost: The most cost in a micro-batch, for feeds that can `cut` by it.
+        pieces: A number of pieces that does not depend on `ranks`. The default is one piece per rank.
+    """
 
     rank: int = 0
     ranks: int = 1
-    micro_batches: int = 1
     micro_batch_size: int | None = None
+    micro_batch_cost: int | None = None
+    pieces: int | None = None
 
-    @classmethod
-    def fitting(cls, batch_size: int, rank: int, ranks: int, micro_batch_size: int | None) -> "Split":
-        """The split with the fewest micro-batches that holds `batch_size` examples."""
-        micro_batches = math.ceil(batch_size / (ranks * (micro_batch_size or batch_size)))
-        return cls(rank, ranks, micro_batches, micro_batch_size)
-
-    def __call__(self, costs: Sequence[int]) -> list[list[int]]:
-        """This rank's positions in the global batch, per micro-batch. Spare micro-batches are empty."""
-        size = self.micro_batch_size or len(costs)
-        mine = balance(costs, self.ranks, size * self.micro_batches)[self.rank]
-        needed = math.ceil(len(mine) / size)
-        parts = balance([costs[position] for position in mine], needed, size)
-        return [[mine[i] for i in part] for part in parts] + [[] for _ in range(self.micro_batches - needed)]
+    def own_pieces(self, costs: Sequence[int]) -> dict[int, list[int]]:
+        """The positions in each of this rank's pieces, by the piece's number. A piece may be empty."""
+        count = self.pieces or self.ranks
+        even_share = math.ceil(len(costs) / count)
+        if self.pieces:
+            capacity = even_share
+        elif self.micro_batch_size:  # a piece may grow as long as it needs no further micro-batch
+            capacity = math.ceil(even_share / self.micro_batch_size) * self.micro_batch_size
+        else:
+            capacity = len(costs)
+        dealt = balance(costs, count, capacity)
+        return {number: dealt[number] for number in range(self.rank, count, self.ranks)}

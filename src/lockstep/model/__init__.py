@@ -1,0 +1,1 @@
+"""The encoder, packing, dropout and the heads. Nothing here knows Lightning."""

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -154,11 +155,8 @@ class Encoder(nn.Module):
         if self.model.device.type == "cuda":
             torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and there are hundreds
         self.kernel, self.by_length, self.fallbacks = None, True, []
-        for candidate in dict.fromkeys([kernel, "grouped"]) if self.family in packing.FAMILIES else ():
-            if not (fault := self._packing_fault(candidate, compile_mode is not None)):
-                self.kernel = candidate
-                break
-            self.fallbacks.append(f"Packed input failed its trial with {candidate} attention: {fault}")
+        if self.family in packing.FAMILIES:
+            self._try_kernels(kernel, compiling=compile_mode is not None)
         if not self.kernel and (compile_mode or kernel != "grouped"):
             key = "model.compile" if compile_mode else "model.attention"
             self.fallbacks.append(f"{key} has no effect, since this encoder ({self.family}) is not packed")
@@ -167,16 +165,27 @@ class Encoder(nn.Module):
         if not (self.kernel or self.fallbacks):
             log.info(f"This encoder runs {self.mode}: the {self.family} family cannot be packed.")
         if self.kernel and compile_mode:
-            self.compiled, self.graphed = True, compile_mode == "reduce-overhead"
-            torch._dynamo.config.recompile_limit = MAX_COMPILED_SHAPES
-            for layer in self._layers() or [self.model.encoder]:
-                layer.compile(mode=compile_mode, dynamic=False if self.graphed else None)
+            self._compile_layers(compile_mode)
+
+    def _try_kernels(self, wanted: str, compiling: bool) -> None:
+        for kernel in dict.fromkeys([wanted, "grouped"]):
+            fault = self._packing_fault(kernel, compiling)
+            if fault is None:
+                self.kernel = kernel
+                return
+            self.fallbacks.append(f"Packed input failed its trial with {kernel} attention: {fault}")
+
+    def _compile_layers(self, mode: str) -> None:
+        self.compiled, self.graphed = True, mode == "reduce-overhead"
+        torch._dynamo.config.recompile_limit = MAX_COMPILED_SHAPES
+        for layer in self._layers() or [self.model.encoder]:
+            layer.compile(mode=mode, dynamic=False if self.graphed else None)
 
     @property
     def mode(self) -> str:
         """How it runs, in words."""
         if self.kernel:
-            return f"packed, with {self.kernel} attention" + " and compiled layers" * self.compiled
+            return f"packed, with {self.kernel} attention" + (" and compiled layers" if self.compiled else "")
         return "padded, in groups of similar length" if self.by_length else "padded"
 
     def _trial_examples(self) -> list[Example]:
@@ -232,6 +241,23 @@ class Encoder(nn.Module):
         finally:
             self.train(training)
         return torch.equal(first, second) and bool((torch.cat(alone) - first).norm() <= HALF_ROUNDING * first.norm())
+
+    def freeze(self, layers: bool | int) -> None:
+        """True freezes the whole encoder. A number freezes the embeddings and that many of the lower layers."""
+        if isinstance(layers, bool):
+            self.requires_grad_(not layers)
+            return
+        depth = self.model.config.num_hidden_layers
+        stacks = [each for each in self.modules() if isinstance(each, nn.ModuleList) and len(each) == depth]
+        if not stacks or (self.family == "albert" and layers):
+            raise InputError(f"model.freeze: the {self.family} family shares its layers. Use true or false.")
+        if not 0 <= layers <= depth:
+            raise InputError(f"model.freeze is {layers}, and the encoder has {depth} layers.")
+        first = next(stacks[0].parameters())
+        for parameter in takewhile(lambda each: each is not first, self.parameters()):
+            parameter.requires_grad_(False)
+        for stack in stacks:
+            stack[:layers].requires_grad_(False)
 
     def checkpoint_gradients(self) -> None:
         """Recompute each layer during the backward pass, to save memory."""

@@ -1,6 +1,6 @@
 """One encoder and a head per task."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -23,8 +23,9 @@ class Network(nn.Module):
         self.tasks = dict(sorted(tasks.items()))
         self.encoder = Encoder(pretrained)
         self.heads = nn.ModuleDict()
+        self.added: set[str] = set()  # the names of new parameters that a feature has added
         for name, task in self.tasks.items():
-            head_class = PoolingHead if task.pools_only else FamilyHead if task.spec.head is None else CustomHead
+            head_class = _head_class(task)
             # The prefix keeps a task called `type` or `train` clear of a module's own attributes.
             self.heads[f"for_{name}"] = head_class(task, self.encoder, seed)
         self.train()  # `from_pretrained` leaves dropout off
@@ -70,11 +71,9 @@ class Network(nn.Module):
         return [each.to(torch.promote_types(each.dtype, torch.float32)) for each in logits]
 
     def new_parameters(self) -> list[nn.Parameter]:
-        """The parameters that are not pretrained: those of new heads, and of adapters."""
-        adapters = [parameter for name, parameter in self.encoder.named_parameters() if ".lora_" in name]
-        return adapters + [
-            self.head(task).model.get_parameter(name) for task in self.tasks for name in self.head(task).new
-        ]
+        """The parameters that are not pretrained: those of new heads, and any that were added."""
+        of_heads = [self.head(task).model.get_parameter(name) for task in self.tasks for name in self.head(task).new]
+        return of_heads + [self.get_parameter(name) for name in self.added]
 
     def freeze_head(self, task: str) -> None:
         for parameter in self._head_parameters[task]:
@@ -97,3 +96,9 @@ class Network(nn.Module):
         """Copy in `weights`, which has a tensor for each name in `named_parameters`."""
         for name, parameter in self.named_parameters():
             parameter.copy_(weights[name])
+
+
+def _head_class(task: Task) -> Callable[[Task, Encoder, int], Head]:
+    if task.pools_only:
+        return PoolingHead
+    return FamilyHead if task.spec.head is None else CustomHead

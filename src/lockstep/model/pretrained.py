@@ -12,10 +12,10 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
-from lockstep.defaults import HIDDEN
 from lockstep.errors import InputError
 from lockstep.files import read_json
 from lockstep.model.sentence_modules import own_pooling
+from lockstep.settings import HIDDEN
 from lockstep.tasks.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

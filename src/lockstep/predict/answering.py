@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from lockstep.data.budget import fitting
-from lockstep.defaults import MICRO_BATCH_TOKENS
 from lockstep.errors import InputError
 from lockstep.model.inference import AnyNetwork, infer_together
 from lockstep.readers.rows import Row
 from lockstep.schema import checked_count
+from lockstep.settings import MICRO_BATCH_TOKENS
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
 

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 
 from lockstep.errors import InputError
-from lockstep.model.inference import AnyNetwork, open_network
+from lockstep.export.onnx.network import OnnxNetwork
+from lockstep.model.inference import AnyNetwork
 from lockstep.model.network import Network
 from lockstep.predict.answering import Query, Result, answer, check_top_k, encode, progress_bar, result_keys
 from lockstep.predict.inputs import Input, check_keep, chosen_tasks, in_role, kept_cells, listed, queries_of
 from lockstep.schema import checked_count
+from lockstep.storage.manifest import find_model, is_onnx
+from lockstep.storage.saved_model import load_network
 from lockstep.tasks.base import Task
 
 BATCHES_AT_ONCE = 16  # how many batches are tokenised and sorted by length together
@@ -26,6 +29,12 @@ def load(path: str | PathLike[str], device: str = "cpu", trust_code: bool = Fals
         trust_code: Let the model import its kinds and heads from modules inside its own folder.
     """
     return Predictor(path, device, trust_code)
+
+
+def open_network(path: str | PathLike[str], trust_code: bool = False) -> AnyNetwork:
+    """The network of a run, a `model/` folder or an ONNX export, on the CPU."""
+    folder = find_model(path, onnx=True)
+    return OnnxNetwork.load(folder, trust_code) if is_onnx(folder) else load_network(path, trust_code)
 
 
 class Predictor:

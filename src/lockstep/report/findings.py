@@ -1,24 +1,16 @@
-"""Score a saved model, and note on the way what it confuses and where it is most wrong."""
+"""What a saved model confuses on a validation set, and where it is most wrong."""
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lockstep.data.loading import Feeds, Loading
-from lockstep.data.prepare import Splits
 from lockstep.distributed.ranks import Ranks
-from lockstep.evaluation.scoreboard import Scoreboard
-from lockstep.evaluation.selection import Scores, task_of
 from lockstep.mixing import MicroBatch
-from lockstep.model.inference import AnyNetwork, infer
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
-from lockstep.terminal import TUNED
 
 WORST = 10
 
@@ -56,8 +48,8 @@ class Findings:
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)
     worst: list[Mistake] = field(default_factory=list)
 
-    def add(self, batch: MicroBatch, logits: Tensor) -> None:
-        """Count a micro-batch, with the logits that `infer` gave for it."""
+    def update(self, batch: MicroBatch, logits: Tensor) -> None:
+        """Count a micro-batch, with the logits that the `Scorer` gave for it."""
         task, examples = self.task, batch.data.examples
         truths = [task.truth(example) for example in examples] if batch.ids else []
         if not truths or None in truths:
@@ -92,44 +84,3 @@ class Findings:
             precision, recall = (right / total if total else None for total in (predicted, true))
             scores[label] = LabelScores(precision, recall, 2 * right / (predicted + true), true)
         return scores
-
-
-def examine(
-    network: AnyNetwork, splits: Splits, loading: Loading, precision: str, ranks: Ranks, beat: Callable[[str], None]
-) -> tuple[dict[str, Scores], Mapping[str, Findings]]:
-    """The scores of each split, and on rank 0 the findings of each validation set. `beat` hears of each batch.
-
-    Scores use the tuned thresholds, except on the rows that those were tuned on. Such a set is scored as in training,
-    and again with the thresholds in a further split, such as "val_tuned".
-    """
-    scores: dict[str, Scores] = {}
-    findings = {name: Findings(network.tasks[task_of(name)]) for name in splits.get("val", {})}
-    for split, feeds in splits.items():
-        seen = _seen_in_tuning(network, split, feeds)
-        board_for = partial(
-            Scoreboard, network.tasks, ranks=ranks, exact=bool(loading.exact), batch_size=loading.batch_size
-        )
-        boards = {split: board_for(feeds, tuned=feeds.keys() - seen)}
-        if seen:
-            boards[split + TUNED] = board_for(seen, tuned=seen)
-        for batch, logits in infer(network, loading.in_order(feeds), precision, loading.micro_batch_tokens):
-            beat(f"scoring {split}, task {batch.task!r}")
-            for board in boards.values():
-                if batch.task in board.tasks:
-                    board.update(batch, logits)
-            if split == "val":
-                findings[batch.task].add(batch, logits)
-        scores |= {name: board.compute() for name, board in boards.items()}
-    for each in findings.values():
-        each.join(ranks)
-    return scores, findings
-
-
-def _seen_in_tuning(network: AnyNetwork, split: str, feeds: Feeds) -> list[str]:
-    """The sets that their task's thresholds were tuned on: validation sets, and others with the same content."""
-    return [
-        name
-        for name, feed in feeds.items()
-        if (calibration := network.tasks[task_of(name)].calibration).thresholds
-        and (split == "val" or (feed.rows.fingerprint in calibration.fingerprints and not feed.rows.holdout))
-    ]

@@ -1,0 +1,1 @@
+"""One update: its loss, and the optimizer."""

@@ -1,6 +1,7 @@
 """The loss of one optimizer step, one micro-batch at a time."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,14 +11,13 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lockstep.data.budget import forward_passes
-from lockstep.data.loading import Step
 from lockstep.distributed.ranks import Ranks
-from lockstep.features.distillation import distilled_loss
-from lockstep.features.protection import Protection
-from lockstep.mixing import MicroBatch
+from lockstep.feature import Feature, ForwardPass
+from lockstep.mixing import MicroBatch, Step
 from lockstep.model.network import Network
 from lockstep.seeds import seed_for
 from lockstep.step.batch_loss import BatchLoss
+from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
 
 
@@ -25,7 +25,7 @@ class Outputs(NamedTuple):
     """What one micro-batch's forward pass gives."""
 
     logits: dict[str, Tensor]  # by task
-    drift: Tensor | float  # of the kept tasks from the earlier model, summed over windows
+    extra_loss: Tensor | float  # the features' terms, summed over examples
 
 
 class StepLoss:
@@ -38,7 +38,7 @@ class StepLoss:
         seed: The run's.
         max_tokens: A longer example that could not be parted runs in several passes, which are computed again in the
             backward pass.
-        protection: Keeps an earlier model's tasks as they are.
+        features: They may replace a task's loss, and add terms of their own.
 
     Attributes:
         parts: By a micro-batch's number, its part of each task's mean loss.
@@ -51,21 +51,23 @@ class StepLoss:
         ranks: Ranks,
         seed: int,
         max_tokens: int | None = None,
-        protection: Protection | None = None,
+        features: Sequence[Feature] = (),
     ) -> None:
-        self.network, self.step, self.ranks, self.seed, self.protection = network, step, ranks, seed, protection
+        self.network, self.step, self.ranks, self.seed, self.features = network, step, ranks, seed, features
         self.tasks = {name: network.tasks[name] for name in step.tasks}
         self.max_tokens = max_tokens if len(self.tasks) == 1 else None
-        self.weights = self._stream_weights() if step.weights is None else step.weights
+        self.weights = self._stream_weights() if None in step.weights.values() else step.weights
         self.parts: dict[int, dict[str, Tensor]] = {}
         self._batch_loss: BatchLoss | None = None
         self._held: Outputs | None = None
 
-    def _stream_weights(self) -> dict[str, float]:
-        real = [micro.data for micro in self.step if micro.ids]
-        own = {name: [each.weight for data in real for each in data.examples_of(name)] for name in self.tasks}
-        by_rank = self.ranks.all_gather(own)
-        return {name: math.fsum(weight for each in by_rank for weight in each[name]) for name in self.tasks}
+    def __call__(self, micro: MicroBatch) -> Tensor:
+        outputs = self._held or self._outputs(micro, self.features)
+        self._held = None
+        losses = {name: self._mean_loss(name, micro, logits) for name, logits in outputs.logits.items()}
+        self.parts.setdefault(micro.part, {name: loss.detach() for name, loss in losses.items()})
+        weighted = [loss * self.tasks[name].spec.loss_weight for name, loss in losses.items()]
+        return torch.stack(weighted).sum() + outputs.extra_loss * (micro.scale / self.step.size)
 
     def look_ahead(self, micro_batches: list[MicroBatch], hold_first: bool) -> None:
         """If the loss is over the whole batch, run all micro-batches forwards now, with no gradients.
@@ -75,55 +77,68 @@ class StepLoss:
         name, task = self.step.task, self.tasks[self.step.task]
         if task.loss_over != "batch":
             return
+        without_gradients = micro_batches[1:] if hold_first else micro_batches
         with torch.no_grad():
-            logits = [self._outputs(micro, protect=False).logits[name] for micro in micro_batches[hold_first:]]
+            logits = [self._outputs(micro, features=()).logits[name] for micro in without_gradients]
         torch.clear_autocast_cache()  # it holds weights that were cast without gradients
         if hold_first:
-            self._held = self._outputs(micro_batches[0])
+            self._held = self._outputs(micro_batches[0], self.features)
             logits.insert(0, self._held.logits[name])
         self._batch_loss = BatchLoss(task, list(zip(micro_batches, logits, strict=True)), self.ranks)
 
-    def __call__(self, micro: MicroBatch) -> Tensor:
-        outputs, self._held = self._held or self._outputs(micro), None
-        losses = {name: self._mean_loss(name, micro, logits) for name, logits in outputs.logits.items()}
-        self.parts.setdefault(micro.part, {name: loss.detach() for name, loss in losses.items()})
-        return torch.stack(
-            [loss * self.tasks[name].spec.loss_weight for name, loss in losses.items()]
-        ).sum() + outputs.drift * (micro.scale / self.step.size)
-
     def _mean_loss(self, name: str, micro: MicroBatch, logits: Tensor) -> Tensor:
+        """This micro-batch's part of the task's mean loss: its sum, divided by the weight of the global batch."""
         if self._batch_loss:
             return self._batch_loss.part(micro, logits)
         if not (self.weights[name] and micro.data.examples_of(name)):
             return logits.sum() * 0.0
-        return distilled_loss(self.tasks[name], logits, _own(name, micro.data)[0]) * (micro.scale / self.weights[name])
+        batch, _ = _own(name, micro.data)
+        return self._summed_loss(self.tasks[name], logits, batch) * (micro.scale / self.weights[name])
 
-    def _outputs(self, micro: MicroBatch, protect: bool = True) -> Outputs:
-        first, *others = passes = forward_passes(micro.data, self.max_tokens)
-        if not others:
-            return self._pass(micro, first, protect)
-        each = [
-            checkpoint(self._pass, micro, data.to(micro.data.device), protect, use_reentrant=False) for data in passes
-        ]
-        name = self.step.task
-        return Outputs({name: torch.cat([part.logits[name] for part in each])}, sum(part.drift for part in each))
+    def _summed_loss(self, task: Task, logits: Tensor, batch: Batch) -> Tensor:
+        for feature in self.features:
+            if (loss := feature.task_loss(task, logits, batch)) is not None:
+                return loss
+        return task.loss(logits, batch)
 
-    def _pass(self, micro: MicroBatch, inputs: Batch, protect: bool) -> Outputs:
-        """One pass of the encoder, for the step's tasks and the kept ones."""
-        batches, reads, protection = [], [], self.protection if protect else None
+    def _stream_weights(self) -> dict[str, float]:
+        """A stream's weights are known only after tokenising, so the ranks add up their own."""
+        real = [micro.data for micro in self.step if micro.ids]
+        own = {name: [each.weight for data in real for each in data.examples_of(name)] for name in self.tasks}
+        by_rank = self.ranks.all_gather(own)
+        return {name: math.fsum(weight for each in by_rank for weight in each[name]) for name in self.tasks}
+
+    def _outputs(self, micro: MicroBatch, features: Sequence[Feature]) -> Outputs:
+        passes = forward_passes(micro.data, self.max_tokens)
+        if len(passes) == 1:
+            return self._pass(micro, passes[0], features)
+        device, name = micro.data.device, self.step.task
+        parts = [checkpoint(self._pass, micro, data.to(device), features, use_reentrant=False) for data in passes]
+        return Outputs({name: torch.cat([part.logits[name] for part in parts])}, sum(part.extra_loss for part in parts))
+
+    def _pass(self, micro: MicroBatch, inputs: Batch, features: Sequence[Feature]) -> Outputs:
+        """One pass of the encoder, for the heads of the step's tasks and those that the features ask for."""
+        batches, reads = {}, []
         for name in self.tasks:
-            batch, places = _own(name, inputs)
-            batches.append((name, batch))
-            reads.append(places[self.network.head(name).reads(batch)])
-        probes = protection.probes(self.step.task, inputs) if protection else []
-        if protection and probes:
-            self._seed_global_generator(micro)
-            earlier = protection.earlier_logits(probes)
-        reads += [self.network.head(name).reads(batch) for name, batch in probes]
+            batches[name], places = _own(name, inputs)
+            reads.append(places[self.network.head(name).reads(batches[name])])
+        probes = [feature.probes(self.step.task, inputs) for feature in features]
+        all_probes = [probe for own in probes for probe in own]
+        reads += [self.network.head(name).reads(batch) for name, batch in all_probes]
         self._seed_global_generator(micro)
-        logits = self.network.forward_shared(inputs, batches + probes, reads)
-        drift = protection.drift(probes, logits[len(batches) :], earlier) if protection and probes else 0.0
-        return Outputs(dict(zip(self.tasks, logits, strict=False)), drift)
+        results = iter(self.network.forward_shared(inputs, [*batches.items(), *all_probes], reads))
+        logits = {name: next(results) for name in self.tasks}
+
+        real = {name: logits[name] for name in self.tasks if inputs.examples_of(name)}
+        examples = sum(example.first_window == 0 for example in inputs.examples)
+        extra_loss: Tensor | float = 0.0
+        for feature, own in zip(features, probes, strict=True):
+            answered = [(name, batch, next(results)) for name, batch in own]
+            self._seed_global_generator(micro)
+            term = feature.loss(ForwardPass(self.network, real, batches, examples, answered))
+            if term is not None:
+                extra_loss = extra_loss + term
+        return Outputs(logits, extra_loss)
 
     def _seed_global_generator(self, micro: MicroBatch) -> None:
         """For randomness that is not keyed by example, so that a second pass and a resumed run repeat it."""

@@ -2,8 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +10,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from lockstep.defaults import ADAM_DEFAULTS
 from lockstep.errors import InputError, suggest
 from lockstep.imports import resolve
 from lockstep.model.network import Network
+from lockstep.settings import ADAM_DEFAULTS, Optim
 
 Schedule = Callable[[int, int], float]  # (step, steps), both counted after the warm-up -> share of the peak rate
 
@@ -34,42 +33,56 @@ def constant(step: int, steps: int) -> float:
 SCHEDULES = {schedule.__name__: f"{__name__}.{schedule.__name__}" for schedule in (linear, cosine, constant)}
 
 
-@dataclass(frozen=True)
 class Optimization:
-    """How the weights are updated. `MultiTaskModule` documents the arguments."""
+    """How the weights are updated.
 
-    optimizer: str | type[Optimizer]
-    lr: float
-    head_lr_factor: float
-    weight_decay: float
-    warmup: float
-    schedule: str | Schedule
-    arguments: Mapping[str, Any] = field(default_factory=dict)
+    Args:
+        settings: The section `optim`.
+        optimizer: The class itself, in place of the import path in `settings`.
+        schedule: The function itself, likewise.
+    """
+
+    def __init__(
+        self, settings: Optim, optimizer: str | type[Optimizer] | None = None, schedule: str | Schedule | None = None
+    ) -> None:
+        self.settings = settings
+        self.optimizer = optimizer or settings.target
+        self.schedule = schedule or settings.schedule
 
     def build(self, network: Network, fused: bool = False) -> Optimizer:
-        """Biases and norms get no weight decay, and newly initialised layers get a higher rate."""
-        new = set(map(id, network.new_parameters()))
-        groups: dict[str, dict[str, Any]] = {}
-        for parameter in filter(lambda each: each.requires_grad, network.parameters()):
-            is_new, decays = id(parameter) in new, parameter.dim() > 1
-            name = ("new" if is_new else "pretrained") + ("" if decays else "_no_decay")
-            lr = self.lr * (self.head_lr_factor if is_new else 1.0)
-            options = {"name": name, "lr": lr, "weight_decay": self.weight_decay * decays}
-            groups.setdefault(name, {"params": [], **options})["params"].append(parameter)
-        optimizer = self._instantiate(list(groups.values()), fused)
+        optimizer = self._instantiate(self.groups(network), fused)
         optimizer.register_load_state_dict_pre_hook(_keep_own_kernel)
         return optimizer
 
+    def groups(self, network: Network) -> list[dict[str, Any]]:
+        """Biases and norms get no weight decay, and newly initialised layers get a higher rate."""
+        new = set(map(id, network.new_parameters()))
+        groups: dict[str, dict[str, Any]] = {}
+        for parameter in network.parameters():
+            if not parameter.requires_grad:
+                continue
+            name, lr, weight_decay = "pretrained", self.settings.lr, self.settings.weight_decay
+            if id(parameter) in new:
+                name, lr = "new", lr * self.settings.head_lr_factor
+            if parameter.dim() <= 1:
+                name, weight_decay = f"{name}_no_decay", 0.0
+            group = groups.setdefault(name, {"params": [], "name": name, "lr": lr, "weight_decay": weight_decay})
+            group["params"].append(parameter)
+        return list(groups.values())
+
+    def is_fused(self, device: torch.device, precision: str) -> bool:
+        if precision == "16-mixed":  # a fused optimizer unscales the gradients itself, too late for clipping
+            return False
+        return device.type == "cpu" if self.settings.fused == "auto" else self.settings.fused
+
     def scheduler(self, optimizer: Optimizer, steps: int) -> LambdaLR:
-        """The rate rises in a line during the warm-up, and then follows the schedule."""
-        schedule = self._schedule()
-        rising = round(self.warmup * steps)
+        # Lightning asks once more after the last step.
+        return LambdaLR(optimizer, lambda step: self.share(min(step, steps - 1), steps))
 
-        def share(step: int) -> float:
-            step = min(step, steps - 1)  # Lightning asks once more after the last step
-            return (step + 1) / rising if step < rising else schedule(step - rising, steps - rising)
-
-        return LambdaLR(optimizer, share)
+    def share(self, step: int, steps: int) -> float:
+        """Of the peak rate. It rises in a line during the warm-up, and then follows the schedule."""
+        rising = round(self.settings.warmup * steps)
+        return (step + 1) / rising if step < rising else self._schedule()(step - rising, steps - rising)
 
     def check(self) -> None:
         """Take a step on a toy parameter, so that a wrong optimizer, argument or schedule is named before training."""
@@ -103,7 +116,9 @@ class Optimization:
         except InputError:
             raise
         except (TypeError, ValueError, RuntimeError, KeyError, IndexError) as error:
-            given = ", ".join(f"optim.{key}={value}" for key, value in self.arguments.items()) or "no arguments"
+            given = (
+                ", ".join(f"optim.{key}={value}" for key, value in self.settings.arguments.items()) or "no arguments"
+            )
             raise InputError(f"optim._target_: {self.optimizer} cannot be used with {given}: {error}") from None
         return torch.cat(
             [(after.detach() - before).flatten() for after, before in zip(parameters, tensors, strict=True)]
@@ -116,7 +131,7 @@ class Optimization:
         kind: Any = resolve(self.optimizer, {}, "optim._target_") if isinstance(self.optimizer, str) else self.optimizer
         if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
             raise InputError(f"optim._target_: {self.optimizer} is not a subclass of torch.optim.Optimizer.")
-        arguments: dict[str, Any] = {"lr": self.lr, **self.arguments}
+        arguments: dict[str, Any] = {"lr": self.settings.lr, **self.settings.arguments}
         if kind in (torch.optim.Adam, torch.optim.AdamW):
             arguments = ADAM_DEFAULTS | arguments
         known = inspect.signature(kind).parameters
@@ -127,7 +142,7 @@ class Optimization:
         if fused and "fused" in known:
             arguments["fused"] = True  # False is never passed: it would also turn `foreach` off
         optimizer = kind(groups, **arguments)
-        if self.weight_decay and "weight_decay" not in optimizer.defaults:
+        if self.settings.weight_decay and "weight_decay" not in optimizer.defaults:
             raise InputError(f"optim.weight_decay: {kind.__name__} has no weight decay. Set it to 0.")
         return optimizer
 

@@ -4,21 +4,24 @@ import os
 import pickle
 import shutil
 import zipfile
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import lightning
 import torch
-from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from lockstep.distributed import lightning_internals
 from lockstep.errors import InputError, LockstepError
+from lockstep.feature import Feature
 from lockstep.files import replacing
 from lockstep.imports import import_path, resolve
 from lockstep.step.optimizer import SCHEDULES
-from lockstep.storage.building import manifest_in
 from lockstep.storage.manifest import import_paths
+from lockstep.storage.migrations import upgrade_format_1
+from lockstep.storage.saved_model import manifest_in
 from lockstep.storage.trust import allow_imports, check_imports, is_installed
 
 FORMAT = 2
@@ -61,30 +64,39 @@ def check_intact(path: Path) -> None:
         )
 
 
-def check_code(path: Any, given: Mapping[str, Any], trust_code: bool) -> None:
-    """Before `load_from_checkpoint`: refuse a damaged file, and one that would run code that the user did not choose.
+def checked_arguments(path: Any, given: dict[str, Any], trust_code: bool) -> dict[str, Any]:
+    """The keyword arguments for Lightning's `load_from_checkpoint`.
+
+    It refuses a damaged file, and one that would run code that the user did not choose.
 
     Args:
         path: The checkpoint.
         given: The caller's own arguments, which replace the saved ones.
         trust_code: Check only for damage, and let it import from its own folder.
     """
-    if not isinstance(path, str | os.PathLike) or "://" in str(path):
-        if not trust_code:
-            raise InputError("Only a checkpoint in a local file can be checked. Download it, or set trust_code=True.")
-        return
+    is_local = isinstance(path, str | os.PathLike) and "://" not in str(path)
     if trust_code:
-        check_intact(Path(path))
-        return allow_imports(Path(path))
-    content = load_checkpoint(Path(path))
+        if is_local:
+            check_intact(Path(path))
+            allow_imports(Path(path))
+        return given
+    if not is_local:
+        raise InputError("Only a checkpoint in a local file can be checked. Download it, or set trust_code=True.")
+    _check_code(Path(path), given)
+    return {"_instantiator": None} | given  # LightningCLI's instantiator would import what the file names
+
+
+def _check_code(path: Path, given: Mapping[str, Any]) -> None:
+    content = load_checkpoint(path)
     saved = content.get("hyper_parameters", {})
     # Lightning would also take arguments from the keys of its early releases, which Lockstep never writes.
     unusual = content.keys() & {"hparams", "module_arguments"} or content.get("hparams_name", "kwargs") != "kwargs"
     if unusual or "data" not in {*saved, *given}:
         raise InputError(f"{path} does not describe its model. Continue it with ckpt_path, or open its run's model/.")
     names = {key: str(saved[key]) for key in ("optimizer", "schedule") if key in saved and key not in given}
-    tasks = {} if "data" in given else import_paths(manifest_in(saved["data"]))
-    check_imports(names | tasks, Path(path), trust_code)
+    if "data" not in given:
+        names |= import_paths(manifest_in(saved["data"]))
+    check_imports(names, path, trust_code=False)
     try:
         schedule = resolve(names.get("schedule", "linear"), SCHEDULES, "schedule")
     except InputError:
@@ -138,39 +150,31 @@ def refuse_non_finite(weights: Mapping[str, torch.Tensor], step: int) -> None:
             raise LockstepError(f"{name} is not finite after step {step}, so it was not saved. Lower optim.lr.")
 
 
-def upgrade_format_1(checkpoint: dict[str, Any], module: Any) -> None:
-    """Rewrite a checkpoint of format 1 in place, for the `MultiTaskModule` that is about to resume from it.
+def add_progress(checkpoint: dict[str, Any], module: Any, validated: bool) -> None:
+    """Add where the run stands, which does not depend on the layout, and the state of the module's features."""
+    checkpoint["format"] = FORMAT
+    checkpoint["position"] = lightning_internals.position_of(module.trainer, validated)._asdict()
+    checkpoint["features"] = {key: feature.state_dict() for key, feature in _by_key(module.features).items()}
 
-    Format 1 held the weights and AdamW's moments by parameter name, and no epochs or scheduler.
-    """
-    trainer, step, due = module.trainer, checkpoint["global_step"], checkpoint.pop("validation_due")
-    names = {id(parameter): name for name, parameter in module.network.named_parameters()}
-    checkpoint["state_dict"] = {
-        key: checkpoint["state_dict"][names[id(tensor)]] if id(tensor) in names else tensor
-        for key, tensor in module.state_dict(keep_vars=True).items()
-    }
 
-    optimizer, moments = module.optimization.build(module.network), checkpoint.pop("moments")
-    scheduler = module.optimization.scheduler(optimizer, module.data.total_steps(trainer))
-    scheduler.last_epoch = step
-    for group, share in zip(optimizer.param_groups, scheduler.lr_lambdas, strict=True):
-        group["lr"] = group["initial_lr"] * share(step)
-    ordered = [names[id(parameter)] for group in optimizer.param_groups for parameter in group["params"]]
-    state = {index: moments[name] for index, name in enumerate(ordered) if name in moments}
-    checkpoint["optimizer_states"] = [optimizer.state_dict() | {"state": state}]
-    checkpoint["lr_schedulers"] = [scheduler.state_dict()]
-    if loss_scale := checkpoint.pop("precision"):
-        checkpoint[type(trainer.precision_plugin).__qualname__] = loss_scale
+def restore_progress(checkpoint: dict[str, Any], module: Any) -> lightning_internals.Position:
+    """Make the `MultiTaskModule`'s Trainer and features continue from what `add_progress` wrote."""
+    if checkpoint["format"] == 1:
+        upgrade_format_1(checkpoint, module)
+    for key, feature in _by_key(module.features).items():
+        if state := checkpoint.get("features", {}).get(key):
+            feature.load_state_dict(state)
+    position = lightning_internals.Position(**checkpoint["position"])
+    checkpoint.pop("loops", None)
+    lightning_internals.resume_at(module.trainer, position)
+    return position
 
-    epoch_steps = module.data.epoch_steps(trainer.limit_train_batches)
-    epoch = (step - due) // epoch_steps
-    position = {"step": step, "epoch": epoch, "batch": step - epoch * epoch_steps, "validated": not due}
-    checkpoint["position"] = position | {"stopping": checkpoint["finished"] or step == trainer.max_steps}
 
-    patience = checkpoint.pop("patience")
-    checkpoint["callbacks"] = {key: state for key, state in checkpoint["callbacks"].items() if state}
-    for callback in trainer.callbacks:
-        if isinstance(callback, EarlyStopping) and callback.monitor == "val/score" and patience["best"] is not None:
-            best = torch.tensor(patience["best"], dtype=torch.float64)
-            waited = {"best_score": best, "wait_count": patience["waited"]}
-            checkpoint["callbacks"][callback.state_key] = callback.state_dict() | waited
+def _by_key(features: Sequence[Feature]) -> dict[str, Feature]:
+    """Each feature under its class's name and its number among those of that class."""
+    keyed, counts = {}, Counter[str]()
+    for feature in features:
+        name = type(feature).__name__
+        counts[name] += 1
+        keyed[f"{name} {counts[name]}"] = feature
+    return keyed

@@ -1,5 +1,6 @@
-"""Which weights a new network takes from an earlier model, or from a fine-tuned `transformers` checkpoint."""
+"""A network's first weights: the pretrained encoder's, an earlier model's, or a fine-tuned checkpoint's."""
 
+import copy
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,11 +11,32 @@ from torch import Tensor
 
 from lockstep.model.heads import FamilyHead, Head
 from lockstep.model.network import Network
-from lockstep.storage.manifest import read_manifest
+from lockstep.model.pretrained import Pretrained
+from lockstep.storage.manifest import WEIGHTS, read_manifest
 from lockstep.storage.saved_model import check_custom_head, read_weights
 from lockstep.tasks.base import Task
 
 log = logging.getLogger(__name__)
+
+
+def new_network(
+    pretrained: Pretrained, tasks: Mapping[str, Task], seed: int, dropout: float | str | None, init_from: Path | None
+) -> Network:
+    """A network to train, with the pretrained encoder's weights or those of the saved model in `init_from`."""
+    pretrained = copy.copy(pretrained)
+    if dropout is not None:
+        pretrained.set_dropout(dropout)
+    network = Network(pretrained, tasks, seed)
+    if init_from:
+        kept = start_from(network, init_from)
+        log.info(f"Starting from {init_from / WEIGHTS}, with the heads of: {', '.join(kept) or 'no task'}.")
+        pretrained.name = read_manifest(init_from)["encoder"]
+    else:
+        keep_fine_tuned_outputs(network)
+    for name, task in tasks.items():
+        if task.head == "masked_lm" and not task.spec.head and network.head(name).new:
+            log.info(f"{init_from or pretrained.name} has no masked-LM head, so {name} starts with a new one.")
+    return network
 
 
 @torch.no_grad()
@@ -28,29 +50,44 @@ def start_from(network: Network, folder: Path) -> list[str]:
     weights, saved = read_weights(folder), read_manifest(folder)["tasks"]
     for name, parameter in network.encoder.named_parameters():
         parameter.copy_(weights[f"encoder.{name}"])
-    default_heads = [name for name in saved if saved[name]["spec"].get("head") is None]
     whole = []
     for name, task in network.tasks.items():
-        head, alike = network.head(name), name in saved and _alike(task, saved[name])
-        if alike and task.labels == saved[name]["labels"]:
+        head = network.head(name)
+        if name in saved and _alike(task, saved[name]) and task.labels == saved[name]["labels"]:
             check_custom_head(network, name, weights, folder)
-            donors, parts = [name], set(head.own)
+            _copy_parts(head, head.own, weights, donors=[name])
             whole.append(name)
         elif isinstance(head, FamilyHead):
-            donors = [name] * alike + default_heads
-            parts = set(head.own) - set(() if task.head == "masked_lm" else head.output_names())
-            if alike and task.outputs == len(task.labels):
-                prefix = f"heads.for_{name}.model."
-                own = {key.removeprefix(prefix): weight for key, weight in weights.items() if key.startswith(prefix)}
-                _copy_outputs(task, head, own, _shared_labels(task.labels, saved[name]["labels"]), folder)
-        else:
-            continue
-        for part in parts:
-            keys = [f"heads.for_{donor}.model.{part}" for donor in donors]
-            if key := next((key for key in keys if key in weights), None):
-                head.model.get_parameter(part).copy_(weights[key])
-                head.new.discard(part)
+            _borrow(task, head, weights, saved, folder)
     return whole
+
+
+def _borrow(task: Task, head: Head, weights: Mapping[str, Tensor], saved: Mapping[str, Any], folder: Path) -> None:
+    """Give a default head that cannot be taken whole its shared labels' outputs, and the layers below them."""
+    donors = [name for name in saved if saved[name]["spec"].get("head") is None]
+    if task.name in saved and _alike(task, saved[task.name]):
+        donors.insert(0, task.name)
+        if task.outputs == len(task.labels):
+            rows = _shared_labels(task.labels, saved[task.name]["labels"])
+            _copy_outputs(task, head, _weights_of_head(weights, task.name), rows, folder)
+    output_layer = () if task.head == "masked_lm" else head.output_names()
+    _copy_parts(head, [part for part in head.own if part not in output_layer], weights, donors)
+
+
+def _copy_parts(head: Head, parts: Sequence[str], weights: Mapping[str, Tensor], donors: Sequence[str]) -> None:
+    """Copy each of `parts` from the head of the first of the tasks `donors` that has it."""
+    available: dict[str, Tensor] = {}
+    for donor in reversed(donors):
+        available |= _weights_of_head(weights, donor)
+    for part in parts:
+        if part in available:
+            head.model.get_parameter(part).copy_(available[part])
+            head.new.discard(part)
+
+
+def _weights_of_head(weights: Mapping[str, Tensor], task: str) -> dict[str, Tensor]:
+    prefix = f"heads.for_{task}.model."
+    return {key.removeprefix(prefix): weight for key, weight in weights.items() if key.startswith(prefix)}
 
 
 def _alike(task: Task, saved: Mapping[str, Any]) -> bool:

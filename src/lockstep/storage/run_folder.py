@@ -1,11 +1,8 @@
 """The run's one folder: its name, its lock, and the record of what decides its result."""
 
-import json
 import os
-import re
 import secrets
 import time
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -19,8 +16,8 @@ from lockstep.distributed.layout import slurm_job
 from lockstep.errors import InputError
 from lockstep.evaluation.selection import selection_score
 from lockstep.files import RUN_RECORD, read_json, write_json
+from lockstep.storage.identity import differences
 from lockstep.storage.manifest import MANIFEST, WEIGHTS, read_manifest
-from lockstep.tasks.spec import TaskSpec
 
 FORMAT = 1
 RECORD = RUN_RECORD
@@ -143,27 +140,3 @@ def _lock(run_dir: Path) -> AbstractContextManager[Any]:
 
 def versions() -> dict[str, str]:
     return {"lockstep": lockstep.__version__} | {library: version(library) for library in LIBRARIES}
-
-
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """Name what differs between two identities, or return nothing."""
-    found, before, now = [], _with_lower_case_booleans(before), _with_lower_case_booleans(now)
-    for key in sorted(before.keys() | now.keys(), key=lambda key: (key != "tasks", key)):
-        old, new = (identity.get(key, _before_it_existed(key)) for identity in (before, now))
-        if old != new or (key == "model.freeze" and repr(old) != repr(new)):  # true and 1 differ there
-            found.append(f"the {key}" if key.startswith("content of ") else f"{key} ({old!r:.60} against {new!r:.60})")
-    return ", ".join(found[:4]) + (f" and {len(found) - 4} more" if len(found) > 4 else "")
-
-
-def _with_lower_case_booleans(identity: Mapping[str, Any]) -> dict[str, Any]:
-    """Release 1 recorded the labels `true` and `false` as "True" and "False"."""
-    return json.loads(re.sub(r'(?<=[".])(True|False)"', lambda found: found[0].lower(), json.dumps(dict(identity))))
-
-
-def _before_it_existed(key: str) -> Any:
-    """The value that a setting had, in effect, in the releases that lacked it."""
-    section, *rest = key.split(".")
-    if section == "tasks" and len(rest) == 2 and (field := TaskSpec.model_fields.get(rest[1])):
-        return None if field.is_required() else field.get_default(call_default_factory=True)
-    earlier = {"optim._target_": "torch.optim.AdamW", "optim.schedule": "linear", "keep_tasks": False}
-    return (earlier | {"model.freeze": False}).get(key)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-import zlib
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -95,14 +96,6 @@ def weights_sha256(weights: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def weights_digest(module: torch.nn.Module) -> str:
-    """A checksum of the parameters of `module`, which is on the CPU."""
-    checksum = 0
-    for parameter in module.parameters():
-        checksum = zlib.crc32(parameter.detach().contiguous().numpy().data, checksum)
-    return f"{checksum:08x}"
-
-
 def check_custom_head(network: Network, name: str, weights: Mapping[str, Tensor], folder: Path) -> None:
     """Refuse the saved weights of a user's head whose code now builds other parameters."""
     if (spec := network.tasks[name].spec.head) is None:
@@ -151,3 +144,43 @@ def load_network(path: str | PathLike[str], trust_code: bool = False) -> Network
             raise InputError(f"{folder} is damaged: its weight {name} does not fit {MANIFEST} and config.json.")
     network.load_weights(weights)
     return network.eval()
+
+
+def describe(network: Network, seed: int) -> dict[str, bytes]:
+    """The files of a `model/` folder, by name, without the weights."""
+    with tempfile.TemporaryDirectory() as folder:
+        save_description(network, Path(folder), seed)
+        return {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}
+
+
+def network_from(description: Mapping[str, bytes]) -> tuple[Network, int]:
+    """The network that `describe` described, with random weights, and its seed."""
+    with _unpacked(description) as folder:
+        manifest, (pretrained, tasks) = read_manifest(folder), load_description(folder)
+        network = Network(pretrained, tasks)
+    pretrained.name = manifest["encoder"]
+    return network, manifest["seed"]
+
+
+def manifest_in(description: Mapping[str, bytes]) -> dict[str, Any]:
+    """The content of the `tasks.json` that `network_from` would read."""
+    with _unpacked(description) as folder:
+        return read_manifest(folder)
+
+
+@contextmanager
+def _unpacked(description: Mapping[str, bytes]) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in description.items():
+            Path(folder, Path(name).name).write_bytes(content)
+        yield Path(folder)
+
+
+def save_model(network: Network, weights: Mapping[str, Tensor], folder: Path, seed: int, step: int) -> None:
+    """Write a whole `model/` folder. Several ranks may call it at once, and take turns."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_name(f".{folder.name}.lock")):
+        if folder.exists() and not (folder / MANIFEST).is_file() and (folder.is_file() or any(folder.iterdir())):
+            raise InputError(f"{folder} exists and is no saved model. Choose another folder.")
+        save_description(network, folder, seed)
+        save_weights(weights, folder, {"step": step, "standing": None})

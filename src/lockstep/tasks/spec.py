@@ -1,66 +1,69 @@
 """The keys of a task, as a task file gives them."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    StrictStr,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, StrictStr, model_validator
+
+from lockstep.errors import InputError, suggest
+from lockstep.schema import Section, setting
 
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Name = Annotated[str, BeforeValidator(str)]
 Column = NonNegativeInt | str
+Columns = Column | Annotated[list[Column], Field(min_length=1)]
+Source = str | list[Any] | dict[str, Any]
+HeldOutShare = Annotated[float, Field(gt=0, lt=1, strict=True)]
 
-
-class Section(BaseModel):
-    """A group of settings in which an unknown key is an error."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+SETS = ("train", "val", "test")
+READING = ("format", "delimiter", "quoting", "encoding", "header", "streaming", "shuffle_buffer", "rows")
+DISTILLING = ("teacher", "unlabelled", "teacher_weight", "teacher_temperature")
+INHERITED = (*SETS, *READING, "text", "max_length")  # by a task that joins another
 
 
 class TaskSpec(Section):
-    kind: str
-    train: str | list[Any] | dict[str, Any]
-    val: Annotated[float, Field(gt=0, lt=1, strict=True)] | StrictStr | list[Any] | dict[str, Any] | None = None
-    test: str | list[Any] | dict[str, Any] | None = None
-    text: Column | Annotated[list[Column], Field(min_length=1)] | None = None
-    label: Column | Annotated[list[Column], Field(min_length=1)] | None = None  # a list has a column per label
-    group: Column | None = None  # the column whose equal, adjacent values make one example
-    weight: Column | None = None  # the column of each training row's weight
+    kind: str = setting(..., "a shipped kind's name, or the import path of your own")
+    train: Source = setting(..., "the training data", "content")
+    val: HeldOutShare | StrictStr | list[Any] | dict[str, Any] | None = setting(
+        None, "validation data, a mapping of named sets, or a share of train to hold out", "content"
+    )
+    test: Source | None = setting(None, "test data, or a mapping of named sets", "content")
+    text: Columns | None = setting(None, "the input's column or columns, by name or by number from 0")
+    label: Columns | None = setting(None, "the label's column, or a list with a 0/1 column per label")
+    group: Column | None = setting(None, "the column whose equal, adjacent values make one example")
+    weight: Column | None = setting(None, "the column of each training row's weight")
 
-    joins: str | None = None  # another task, in whose steps and on whose rows this one trains
-    prob: Weight | None = None
-    loss_weight: Weight = 1.0
-    batch_size: PositiveInt | None = None
-    max_length: PositiveInt | None = None
-    metric: str | None = None
-    labels: list[Name] | None = None
-    skip_labels: list[Name] | None = None  # cells that mark a row as unlabelled
-    separator: Annotated[str, Field(min_length=1)] | None = None  # between the labels in a cell
-    class_weights: Literal["balanced"] | list[Weight] | dict[Name, Weight] | None = None
-    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    head: dict[str, Any] | None = None  # {_target_: the user's own head, and its further arguments}
-    teacher: str | None = None  # a run or a model folder to distil from
-    teacher_weight: Annotated[float, Field(gt=0, le=1)] = 0.5  # the teacher's share of the loss
-    teacher_temperature: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 2.0  # divides both models' logits
-    unlabelled: str | list[Any] | dict[str, Any] | None = None  # further texts, which only the teacher labels
-    options: dict[str, Any] = {}  # the kind's own settings
+    joins: str | None = setting(None, "another task, in whose steps and on whose rows this one trains")
+    prob: Weight | None = setting(None, "its share of the steps; null leaves that to the mixing policy")
+    loss_weight: Weight = setting(1.0, "multiplies its loss, and the limit at which its gradient is clipped")
+    batch_size: PositiveInt | None = setting(None, "replaces data.batch_size for this task")
+    max_length: PositiveInt | None = setting(None, "replaces data.max_length for this task")
+    metric: str | None = setting(None, "the score that chooses the best model; null is the kind's own")
+    labels: list[Name] | None = setting(None, "the labels' names in order; null is those in train, sorted")
+    skip_labels: list[Name] | None = setting(None, "cells that mark a row as unlabelled")
+    separator: Annotated[str, Field(min_length=1)] | None = setting(None, "what stands between the labels in a cell")
+    class_weights: Literal["balanced"] | list[Weight] | dict[Name, Weight] | None = setting(
+        None, "balanced, a list, or a mapping from label to weight"
+    )
+    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = setting(
+        0.0, "the share of each target that is spread evenly over all classes"
+    )
+    head: dict[str, Any] | None = setting(None, "a head of your own: its _target_ and its further arguments")
+    teacher: str | None = setting(None, "a run or a model/ folder to distil this task from", "content")
+    teacher_weight: Annotated[float, Field(gt=0, le=1)] = setting(0.5, "the teacher's share of the loss")
+    teacher_temperature: Annotated[float, Field(gt=0)] = setting(2.0, "divides the logits of teacher and student")
+    unlabelled: Source | None = setting(None, "further texts, which only the teacher labels", "content")
+    options: dict[str, Any] = setting(dict, "the kind's own settings")
 
-    streaming: bool = False
-    shuffle_buffer: PositiveInt = 10_000
-    rows: PositiveInt | None = None  # rows in a pass over a stream; spares counting them
+    streaming: bool = setting(False, "read the rows as they are needed, and keep no tokens in the cache")
+    shuffle_buffer: PositiveInt = setting(10_000, "how many rows of a stream are shuffled together")
+    rows: PositiveInt | None = setting(None, "the rows in a pass over a stream, which spares counting them")
 
-    format: str | None = None
-    delimiter: str | None = None
-    quoting: bool | int | str | None = None
-    encoding: str | None = None
-    header: bool | None = None
+    format: str | None = setting(None, "the files' format; null follows their names, and then their content")
+    delimiter: str | None = setting(None, "what separates a table's cells; null finds it in the first lines")
+    quoting: bool | int | str | None = setting(None, "csv or none; null finds out from the file")
+    encoding: str | None = setting(None, "the files' encoding; null is UTF-8")
+    header: bool | None = setting(None, "whether a table has a row of names; null follows text and label")
 
     @model_validator(mode="after")
     def _rows_fit_a_stream(self) -> "TaskSpec":
@@ -76,5 +79,30 @@ class TaskSpec(Section):
         return tuple(self.label) if len(self.label) > 1 else self.label[0]
 
     @property
+    def distils(self) -> bool:
+        """Whether any of the keys of distillation is set."""
+        return any(getattr(self, key) != TaskSpec.model_fields[key].default for key in DISTILLING)
+
+    @property
     def text_columns(self) -> list[int | str | None]:
         return list(self.text) if isinstance(self.text, list) else [self.text]
+
+
+def with_inherited_keys(tasks: Mapping[str, Any]) -> dict[str, Any]:
+    """`tasks` as plain keys, where a task that joins another has that one's data keys unless it gives its own."""
+    filled = dict(tasks)
+    for name, task in tasks.items():
+        if not isinstance(task, Mapping) or not isinstance(host := task.get("joins"), str):
+            continue
+        if host not in tasks or host == name:
+            raise InputError(f"tasks.{name}.joins: there is no other task {host!r}. {suggest(host, tasks)}")
+        if not isinstance(tasks[host], Mapping):
+            continue
+        if further := tasks[host].get("joins"):
+            raise InputError(
+                f"tasks.{name}.joins: {host} itself joins {further}. Let all join one task that joins none."
+            )
+        # `val: null` and `test: null` turn a set off. For the other keys, null is the same as no value.
+        own = {key: value for key, value in task.items() if value is not None or key in SETS}
+        filled[name] = {key: tasks[host][key] for key in INHERITED if key in tasks[host]} | own
+    return filled

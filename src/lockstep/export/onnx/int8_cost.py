@@ -5,11 +5,10 @@ import logging
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.loading import Feeds, Loading
 from lockstep.data.prepare import Preparer
-from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
-from lockstep.evaluation.scoreboard import Scoreboard
+from lockstep.evaluation.scoring import Scorer
 from lockstep.evaluation.selection import Scores
-from lockstep.model.inference import AnyNetwork, infer
+from lockstep.model.inference import AnyNetwork
 from lockstep.terminal import figure, show_table
 
 log = logging.getLogger(__name__)
@@ -41,7 +40,9 @@ def show_cost(network: AnyNetwork, quantized: AnyNetwork, preparer: Preparer, ba
 
 
 def _scores(network: AnyNetwork, feeds: Feeds, batch_size: int) -> Scores:
-    board = Scoreboard(network.tasks, feeds, Ranks())
-    for batch, logits in infer(network, Loading(batch_size).in_order(feeds)):
-        board.update(batch, logits)
+    """As in training: without the tuned thresholds."""
+    scorer = Scorer(network, Loading(batch_size))
+    board = scorer.board(feeds)
+    for micro_batch, logits in scorer.read(feeds):
+        board.update(micro_batch, logits)
     return board.compute()

@@ -1,0 +1,138 @@
+"""A feature adds rows, a loss term, saved state or a final step to a run, from one file of its own."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from lockstep.datamodule import MultiTaskDataModule
+    from lockstep.evaluation.scoring import Scorer
+    from lockstep.mixing import MicroBatch, Plan
+    from lockstep.model.network import Network
+    from lockstep.module import MultiTaskModule
+    from lockstep.settings import Settings
+    from lockstep.tasks.base import Task
+    from lockstep.tasks.batch import Batch
+
+
+def shipped_features(settings: Settings, besides: Sequence[Feature] = ()) -> list[Feature]:
+    """The shipped features that `settings` turn on, unless they are in `besides`. The others are not imported."""
+    wanted = {
+        "lockstep.features.distillation:Distillation": settings.teacher
+        or any(t.distils for t in settings.tasks.values()),
+        "lockstep.features.kept_tasks:KeptTasks": settings.keep_tasks,
+        "lockstep.features.lora:Lora": settings.model.lora.rank,
+        "lockstep.report.feature:Report": True,
+    }
+    classes = [pkgutil.resolve_name(path) for path, is_on in wanted.items() if is_on]
+    return [each() for each in classes if each not in map(type, besides)]
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    """One pass of the network in training, over some of a step's examples.
+
+    Attributes:
+        network: The encoder and the heads.
+        logits: Those of each task that trains in this pass, by its name. A row is a window, or a word or token.
+        batches: The examples behind each task's `logits`.
+        examples: How many examples start in this pass. Over all passes and ranks, they add up to the global batch.
+        probes: What this feature's `probes` asked for: each task's name, batch and logits.
+    """
+
+    network: Network
+    logits: Mapping[str, Tensor]
+    batches: Mapping[str, Batch]
+    examples: int
+    probes: Sequence[tuple[str, Batch, Tensor]]
+
+
+@dataclass(frozen=True)
+class ScoredRun:
+    """A run whose saved model has been calibrated and scored.
+
+    Attributes:
+        dir: The run's folder.
+        metrics: What `metrics.json` is about to hold.
+        scorer: Has the saved `network` and the `ranks`, and can score further sets.
+        data: The tasks and their sets.
+        plan: The planned steps.
+        history: Every logged row.
+        audit: The content of `audit.json`.
+    """
+
+    dir: Path
+    metrics: dict[str, Any]
+    scorer: Scorer
+    data: MultiTaskDataModule
+    plan: Plan
+    history: list[dict[str, float]]
+    audit: dict[str, Any]
+
+
+class Feature:
+    """Subclass it, and write the hooks that you need. They are listed in the order of a run, and run on every rank.
+
+    Turn it on with `features.NAME._target_=my_module.MyFeature`, or `MultiTaskDataModule(features=[MyFeature()])`.
+    Its constructor's arguments count as deciding the result, so keep each in an attribute of the same name.
+    """
+
+    # Before training
+
+    def prepare(self, data: MultiTaskDataModule) -> None:
+        """Add rows or tasks, by changing `data.splits`, `data.tasks` and `data.groups`."""
+
+    def fingerprints(self) -> dict[str, str]:
+        """A hash of each file that `prepare` has read, under a key such as "content of my file"."""
+        return {}
+
+    def adapt(self, network: Network, settings: Settings) -> None:
+        """Change the network, just after it is built. `saved_weights` must undo any change to its weights' names."""
+
+    def start(self, module: MultiTaskModule) -> None:
+        """Training is about to start or resume. The network is on its device, and no checkpoint is loaded yet."""
+
+    # In each forward pass
+
+    def probes(self, task: str, inputs: Batch) -> list[tuple[str, Batch]]:
+        """Further heads to run on the encoder's pass over `inputs`, in a step of `task`. `loss` gets their logits."""
+        return []
+
+    def task_loss(self, task: Task, logits: Tensor, batch: Batch) -> Tensor | None:
+        """A summed loss to use in place of `task.loss`, or None."""
+        return None
+
+    def loss(self, forward: ForwardPass) -> Tensor | None:
+        """A further term of the loss, **summed** over this pass's examples, or None.
+
+        Lockstep divides it by the number of rows in the global batch, so the step gets its mean on any layout.
+        Multiply a term that depends on the weights alone by `forward.examples`.
+        """
+        return None
+
+    # Saving
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values for a checkpoint. Rank 0's are saved."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave, when a run resumes."""
+
+    def saved_weights(self, network: Network, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """`weights` as they are to be written to `model/`."""
+        return weights
+
+    # After training, under the `RunFolder` callback
+
+    def observe(self, split: str, task: Task, micro_batch: MicroBatch, logits: Tensor) -> None:
+        """See this rank's part of the saved model's final scoring."""
+
+    def finish(self, run: ScoredRun) -> None:
+        """Write or print something about the run, before it is marked as finished."""

@@ -1,0 +1,59 @@
+"""A run's identity: all that decides its result. Every resume compares it, whoever built the `Trainer`."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from lockstep.keywords import all_fields
+from lockstep.settings import Settings
+from lockstep.storage.migrations import upgraded_identity
+from lockstep.tasks.spec import TaskSpec
+
+if TYPE_CHECKING:
+    from lockstep.datamodule import MultiTaskDataModule
+    from lockstep.module import MultiTaskModule
+
+Identity = dict[str, Any]  # settings by dotted key, and hashes under keys such as "content of the encoder"
+MAX_NAMED = 4
+
+
+def identity(settings: Settings, module: MultiTaskModule, data: MultiTaskDataModule) -> Identity:
+    """The settings that decide the result, and hashes of what they name. Call it before training."""
+    found = settings.decisive() | {"tasks": sorted(data.tasks)}
+    found["content of the tokenizer"] = data.pretrained.tokenizer.fingerprint
+    for split, feeds in data.splits.items():
+        found |= {f"content of tasks.{name}.{split}": feed.rows.fingerprint for name, feed in feeds.items()}
+    for feature in module.features:
+        found |= feature.fingerprints()
+    checksum = 0
+    for parameter in module.network.encoder.parameters():
+        checksum = zlib.crc32(parameter.detach().cpu().contiguous().numpy().data, checksum)
+    return found | {"content of the encoder": f"{checksum:08x}"}
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """Name what differs between a recorded identity and the present one, or return nothing."""
+    before, now = upgraded_identity(before, now), upgraded_identity(now, now)
+    found = []
+    for key in sorted(before.keys() | now.keys(), key=lambda key: (key != "tasks", key)):
+        old, new = before.get(key, _default(key)), now.get(key, _default(key))
+        if old == new and isinstance(old, bool) == isinstance(new, bool):  # `freeze: true` is not `freeze: 1`
+            continue
+        found.append(f"the {key}" if key.startswith("content of ") else f"{key} ({old!r:.60} against {new!r:.60})")
+    more = f" and {len(found) - MAX_NAMED} more" if len(found) > MAX_NAMED else ""
+    return ", ".join(found[:MAX_NAMED]) + more
+
+
+def _default(key: str) -> Any:
+    """The value in effect where an identity lacks a key, as those of earlier releases do."""
+    section, *rest = key.split(".")
+    field = TaskSpec.model_fields.get(rest[1]) if section == "tasks" and len(rest) == 2 else _FIELDS.get(key)
+    if field is None or field.is_required():
+        return None
+    return json.loads(json.dumps(field.get_default(call_default_factory=True)))
+
+
+_FIELDS = dict(all_fields())

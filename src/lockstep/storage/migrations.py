@@ -1,0 +1,100 @@
+"""All that is needed to open what earlier releases saved. `tests/stored/` has an example of each format."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from lockstep.keywords import MODULE_KEYWORDS
+from lockstep.settings import HIDDEN, Settings, flattened
+
+log = logging.getLogger(__name__)
+
+# Under a user's own Trainer, release 2 recorded a part of the identity, by these names.
+OWN_TRAINER_KEYS = MODULE_KEYWORDS | {"batch_size": "data.batch_size", "gradient_clip_val": "trainer.gradient_clip_val"}
+
+
+def _moved(path: str) -> str:
+    """A checkpoint names its schedule by import path, and the shipped ones have moved."""
+    return path.replace("lockstep.model.optimizer.", "lockstep.step.optimizer.")
+
+
+def upgraded_arguments(saved: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `MultiTaskModule` that a checkpoint holds, in today's terms."""
+    return {name: _moved(value) if isinstance(value, str) else value for name, value in saved.items()}
+
+
+def upgraded_identity(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """`recorded` in today's terms, and as JSON gives it back. What it could not record is taken from `now`."""
+    text = _moved(json.dumps(dict(recorded)))
+    # Release 1 recorded the labels `true` and `false` as "True" and "False".
+    identity = json.loads(re.sub(r'(?<=[".])(True|False)"', lambda found: found[0].lower(), text))
+    if "optimizer_args" not in identity:
+        return identity
+    arguments = flattened(identity.pop("optimizer_args"), "optim.")
+    renamed = {OWN_TRAINER_KEYS.get(key, key): value for key, value in identity.items()}
+    known = {key: value for key, value in renamed.items() if key in now or key.startswith("content of ")}
+    return upgraded_identity(now, now) | known | arguments
+
+
+def as_begun(settings: Settings, begun: Mapping[str, Any]) -> Settings:
+    """`settings`, with the defaults of the release that began the run whose identity is `begun`."""
+    if settings.model.dropout == HIDDEN and begun.get("model.dropout", HIDDEN) is None:
+        log.info("This run began with model.dropout=null, and continues with it.")
+        return settings.changed(model={"dropout": None})
+    return settings
+
+
+def upgrade_format_1(checkpoint: dict[str, Any], module: Any) -> None:
+    """Rewrite a checkpoint of format 1 in place, for the `MultiTaskModule` that is about to resume from it.
+
+    Format 1 held the weights and AdamW's moments by parameter name, and no epochs or scheduler.
+    """
+    names = {id(parameter): name for name, parameter in module.network.named_parameters()}
+    checkpoint["state_dict"] = {
+        key: checkpoint["state_dict"][names[id(tensor)]] if id(tensor) in names else tensor
+        for key, tensor in module.state_dict(keep_vars=True).items()
+    }
+    _upgrade_optimizer(checkpoint, module, names)
+    _upgrade_position(checkpoint, module)
+    _upgrade_callbacks(checkpoint, module.trainer.early_stopping_callbacks, checkpoint.pop("patience"))
+
+
+def _upgrade_optimizer(checkpoint: dict[str, Any], module: Any, names: Mapping[int, str]) -> None:
+    step, moments = checkpoint["global_step"], checkpoint.pop("moments")
+    optimizer = module.optimization.build(module.network)
+    scheduler = module.optimization.scheduler(optimizer, module.data.total_steps(module.trainer))
+    scheduler.last_epoch = step
+    for group, share in zip(optimizer.param_groups, scheduler.lr_lambdas, strict=True):
+        group["lr"] = group["initial_lr"] * share(step)
+    ordered = [names[id(parameter)] for group in optimizer.param_groups for parameter in group["params"]]
+    state = {index: moments[name] for index, name in enumerate(ordered) if name in moments}
+    checkpoint["optimizer_states"] = [optimizer.state_dict() | {"state": state}]
+    checkpoint["lr_schedulers"] = [scheduler.state_dict()]
+    if loss_scale := checkpoint.pop("precision"):
+        checkpoint[type(module.trainer.precision_plugin).__qualname__] = loss_scale
+
+
+def _upgrade_position(checkpoint: dict[str, Any], module: Any) -> None:
+    step, validation_is_due = checkpoint["global_step"], checkpoint.pop("validation_due")
+    epoch_steps = module.data.epoch_steps(module.trainer.limit_train_batches)
+    epoch = (step - 1 if validation_is_due else step) // epoch_steps  # an epoch ends only after its validation
+    checkpoint["position"] = {
+        "step": step,
+        "epoch": epoch,
+        "batch": step - epoch * epoch_steps,
+        "validated": not validation_is_due,
+        "stopping": checkpoint["finished"] or step == module.trainer.max_steps,
+    }
+
+
+def _upgrade_callbacks(checkpoint: dict[str, Any], early_stoppers: list[Any], patience: Mapping[str, Any]) -> None:
+    checkpoint["callbacks"] = {key: state for key, state in checkpoint["callbacks"].items() if state}
+    for callback in early_stoppers:
+        if callback.monitor == "val/score" and patience["best"] is not None:
+            best = torch.tensor(patience["best"], dtype=torch.float64)
+            waited = {"best_score": best, "wait_count": patience["waited"]}
+            checkpoint["callbacks"][callback.state_key] = callback.state_dict() | waited
