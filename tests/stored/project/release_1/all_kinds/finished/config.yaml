@@ -1,0 +1,259 @@
+seed: 0
+run_dir: /tmp/project/release_1/all_kinds/finished
+init_from: null
+ckpt_path: null
+timeout_s: 600.0
+tasks:
+  colour:
+    kind: classification
+    train: data/colour.train.jsonl
+    val: data/colour.val.jsonl
+    test: null
+    text: null
+    label: null
+    prob: null
+    loss_weight: 1.0
+    batch_size: null
+    max_length: null
+    metric: null
+    labels: null
+    class_weights:
+      red: 3.0
+    options: {}
+    streaming: false
+    shuffle_buffer: 10000
+    rows: null
+    format: null
+    delimiter: null
+    quoting: null
+    encoding: null
+    header: null
+  pair:
+    kind: classification
+    train: data/pair.train.jsonl
+    val: data/pair.val.jsonl
+    test: null
+    text:
+    - a
+    - b
+    label: null
+    prob: null
+    loss_weight: 0.5
+    batch_size: null
+    max_length: null
+    metric: null
+    labels: null
+    class_weights: null
+    options: {}
+    streaming: false
+    shuffle_buffer: 10000
+    rows: null
+    format: null
+    delimiter: null
+    quoting: null
+    encoding: null
+    header: null
+  colours:
+    kind: multilabel
+    train: data/colours.train.jsonl
+    val: data/colours.val.jsonl
+    test: null
+    text: null
+    label: null
+    prob: null
+    loss_weight: 1.0
+    batch_size: null
+    max_length: null
+    metric: null
+    labels: null
+    class_weights: null
+    options: {}
+    streaming: false
+    shuffle_buffer: 10000
+    rows: null
+    format: null
+    delimiter: null
+    quoting: null
+    encoding: null
+    header: null
+  amount:
+    kind: regression
+    train: data/amount.train.jsonl
+    val: data/amount.val.jsonl
+    test: null
+    text:
+    - a
+    - b
+    label: null
+    prob: null
+    loss_weight: 1.0
+    batch_size: null
+    max_length: null
+    metric: null
+    labels: null
+    class_weights: null
+    options: {}
+    streaming: false
+    shuffle_buffer: 10000
+    rows: null
+    format: null
+    delimiter: null
+    quoting: null
+    encoding: null
+    header: null
+  places:
+    kind: tagging
+    train: data/places.train.jsonl
+    val: data/places.val.jsonl
+    test: null
+    text: null
+    label: null
+    prob: null
+    loss_weight: 1.0
+    batch_size: null
+    max_length: 16
+    metric: null
+    labels: null
+    class_weights: balanced
+    options: {}
+    streaming: false
+    shuffle_buffer: 10000
+    rows: null
+    format: null
+    delimiter: null
+    quoting: null
+    encoding: null
+    header: null
+  where:
+    kind: qa
+    train: data/where.train.jsonl
+    val: data/where.val.jsonl
+    test: null
+    text: null
+    label: null
+    prob: null
+    loss_weight: 1.0
+    batch_size: null
+    max_length: 20
+    metric: null
+    labels: null
+    class_weights: null
+    options: {}
+    streaming: false
+    shuffle_buffer: 10000
+    rows: null
+    format: null
+    delimiter: null
+    quoting: null
+    encoding: null
+    header: null
+  cloze:
+    kind: mlm
+    train: data/cloze.train.jsonl
+    val: data/cloze.val.jsonl
+    test: null
+    text: null
+    label: null
+    prob: null
+    loss_weight: 1.0
+    batch_size: null
+    max_length: 16
+    metric: null
+    labels: null
+    class_weights: null
+    options: {}
+    streaming: false
+    shuffle_buffer: 10000
+    rows: null
+    format: null
+    delimiter: null
+    quoting: null
+    encoding: null
+    header: null
+  flow:
+    kind: classification
+    train: data/flow.train.jsonl
+    val: data/flow.val.jsonl
+    test: null
+    text: null
+    label: null
+    prob: null
+    loss_weight: 1.0
+    batch_size: null
+    max_length: null
+    metric: null
+    labels: null
+    class_weights: null
+    options: {}
+    streaming: true
+    shuffle_buffer: 5
+    rows: null
+    format: null
+    delimiter: null
+    quoting: null
+    encoding: null
+    header: null
+glue:
+  dir: null
+  hub: nyu-mll/glue
+model:
+  encoder: bert
+  dropout: 0.0
+  gradient_checkpointing: false
+  packed: true
+  attention: grouped
+  compile: null
+mixing:
+  policy: temperature
+  temperature: 2.0
+data:
+  root: /tmp/project
+  batch_size: 7
+  micro_batch_size: null
+  num_workers: auto
+  max_length: null
+  cache_dir: /tmp/project/cache
+optim:
+  lr: 0.001
+  head_lr_factor: 30.0
+  warmup: 0.1
+  weight_decay: 0.01
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-07
+  fused: auto
+strategy:
+  name: auto
+  stage: 2
+trainer:
+  accelerator: cpu
+  devices: auto
+  num_nodes: auto
+  precision: 64-true
+  max_steps: 30
+  max_epochs: 5
+  val_check_interval: 8
+  check_val_every_n_epoch: null
+  limit_train_batches: null
+  limit_val_batches: null
+  gradient_clip_val: 0.1
+  log_every_n_steps: 10
+  enable_progress_bar: true
+  num_sanity_val_steps: 0
+  enable_model_summary: false
+  deterministic: null
+  benchmark: null
+  detect_anomaly: false
+  profiler: null
+checkpoint:
+  every_n_steps: 8
+  keep: 3
+  select: best
+early_stopping:
+  patience: 3
+  min_delta: 9.0
+loggers: {}
+callbacks:
+  probe:
+    _target_: tests.support.plugins.Probe

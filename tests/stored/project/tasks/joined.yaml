@@ -1,0 +1,2 @@
+# @package _global_
+{"tasks": {"topic": {"kind": "classification", "label": "topic", "max_length": 16, "train": "data/topic.train.jsonl", "val": "data/topic.val.jsonl"}, "slots": {"kind": "tagging", "joins": "topic", "label": "slots"}}}

@@ -1,0 +1,2 @@
+# @package _global_
+{"tasks": {"search": {"kind": "embedding", "text": ["q", "p", "n"], "options": {"query_prefix": "where ", "scale": 10}, "train": "data/search.train.jsonl", "val": "data/search.val.jsonl"}, "rerank": {"kind": "ranking", "text": ["q", "c"], "group": "id", "train": "data/rerank.train.jsonl", "val": "data/rerank.val.jsonl"}, "choose": {"kind": "ranking", "text": ["q", "a", "b", "c"], "train": "data/choose.train.jsonl", "val": "data/choose.val.jsonl"}}}
