@@ -7,8 +7,9 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 train: .venv/.core  # make train ARGS='trainer.devices=2'
 	$(BIN)/python -m src.train task=mixed $(ARGS)
 
-test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+# Three workers keep two cores busy, since many tests wait for a time-out or a scheduler.
+test: .venv/.dev  # all that this machine can do without network or root; ARGS=--everything skips nothing
+	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,25 +1,56 @@
 import logging
-import os
-from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings as hypothesis_settings
 
-from tests.support import corpus, encoders
+from tests.support import corpus, encoders, needs
 from tests.support.commands import Commands
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis_settings.load_profile("seeded")
+torch.set_num_threads(1)  # as in the commands; threads that compete with other tests for a core mostly spin
 
-SHARED = Path(__file__).parents[2] / "shared"
+# The longest files start first, so that the workers end together.
+LONGEST = ["test_slurm.py", "test_simulated_gpu.py", "test_public_data.py", "test_deepspeed.py", "test_resume.py"]
+LONGEST += ["test_faults.py", "test_exact.py", "test_updates.py", "test_updating.py", "test_sweeps.py"]
+LONGEST += ["test_package.py", "test_onnx.py", "test_own_trainer.py", "test_api.py", "test_hydra_plugins.py"]
 
 
-def pytest_collection_modifyitems(items):
-    if os.environ.get("LOCKSTEP_FULL_TESTS") != "1":
-        for item in items:
-            if item.get_closest_marker("full"):
-                reason = "needs public data, a download, an extra or root; set LOCKSTEP_FULL_TESTS=1"
+def pytest_addoption(parser):
+    summary = "also run the tests that download or need root, and fail a test that would be skipped"
+    parser.addoption("--everything", action="store_true", help=summary)
+
+
+def pytest_configure(config):
+    for name, meaning in needs.MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: LONGEST.index(item.path.name) if item.path.name in LONGEST else len(LONGEST))
+    for item in items:
+        for need in sorted({marker.name for marker in item.iter_markers()} & needs.MARKERS.keys()):
+            if need in needs.ONLY_WHEN_ASKED and not config.getoption("everything"):
+                item.add_marker(pytest.mark.skip(reason=f"{needs.MARKERS[need]}: give --everything"))
+            elif reason := needs.missing(need):
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def fail_if_skipped(report, config):
+    if report.skipped and config.getoption("everything") and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"--everything skips nothing. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return fail_if_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return fail_if_skipped((yield), collector.config)
 
 
 @pytest.fixture(scope="session")
@@ -45,6 +76,7 @@ def trained(lockstep):
         "model.dropout=0",
         "optim.head_lr_factor=3",
         "trainer.val_check_interval=100",
+        RENDER_CHARTS=1,
     )
 
 

@@ -19,4 +19,4 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
-      - run: make lint test
+      - run: make extras lint test

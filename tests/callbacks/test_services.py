@@ -45,7 +45,7 @@ def test_two_jobs_on_a_node_meet_at_their_own_ports(lockstep, tmp_path):
     assert not list(tmp_path.rglob(".lockstep-job-*"))
 
 
-@pytest.mark.full
+@pytest.mark.wandb
 def test_a_resumed_job_continues_its_one_wandb_run(lockstep):
     options = (lockstep.tasks("pair"), "logger=wandb", "loggers.wandb.offline=true", PROBE)
     options += ("trainer.max_steps=6", "trainer.log_every_n_steps=1")

@@ -124,7 +124,7 @@ def test_sgd_with_a_cosine_schedule_matches_a_plain_loop_and_resumes_exactly(loc
     assert gap(resumed.weights, sgd_by_hand(lockstep, options)) < 1e-9
 
 
-@pytest.mark.full
+@pytest.mark.deepspeed
 def test_another_optimizers_state_moves_between_zero_stages_and_one_process(lockstep, pair):
     options = (*pair, *SGD, "trainer.precision=32-true")
     zero = (*options, "strategy=deepspeed", "trainer.devices=2")

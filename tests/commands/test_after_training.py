@@ -24,7 +24,7 @@ def odd_names(lockstep, tmp_path_factory):
     file = corpus.write_rows(folder / "rows.jsonl", [{"text": TEXT, "label": label} for label in LABELS])
     files = [f"tasks.colour.{split}={file}" for split in ("train", "val")]
     options = (lockstep.tasks("colour"), *files, "tasks.colour.class_weights=null", "trainer.max_steps=2")
-    return lockstep.train(*options), options
+    return lockstep.train(*options, RENDER_CHARTS=1), options
 
 
 def test_a_moved_model_predicts_with_no_network_encoder_or_data(lockstep, tmp_path):
@@ -122,7 +122,7 @@ def test_pipelines_serve_the_exported_folders(lockstep, trained, tmp_path):
     assert "no earlier export" in lockstep.run("export", f"output={tmp_path}", run_dir=trained.dir, ok=False).output
 
 
-@pytest.mark.full
+@pytest.mark.browser
 def test_the_report_opens_in_chromium_and_users_text_stays_text(odd_names, tmp_path):
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
     flags += " disable-sync dump-dom" + " no-sandbox" * (os.geteuid() == 0)
@@ -153,7 +153,7 @@ def test_init_from_keeps_the_encoder_and_matching_heads(lockstep, trained):
     assert len(lockstep.job(*options).network.new_parameters()) == 2
 
 
-@pytest.mark.full
+@pytest.mark.wandb
 def test_weights_and_biases_gets_the_logs(lockstep):
     run = lockstep.train(
         lockstep.tasks("pair"), "logger=wandb", "loggers.wandb.offline=true", WANDB_ERROR_REPORTING="false"

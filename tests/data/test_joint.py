@@ -77,7 +77,7 @@ def test_it_equals_a_plain_loop_that_adds_the_losses(lockstep, joint, reference,
     assert "with intent" in run.output and "take a pass each" in run.output and "same texts" not in run.output
 
 
-@pytest.mark.full
+@pytest.mark.deepspeed
 def test_zero_3_matches_it_though_ranks_lack_some_labels(lockstep, joint, reference):
     zero = ("trainer.precision=32", "trainer.devices=2", "strategy=deepspeed", "strategy.stage=3")
     assert gap(lockstep.train(joint, *RUN, *zero, "data.micro_batch_size=1").weights, reference) < 1e-4

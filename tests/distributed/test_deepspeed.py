@@ -10,7 +10,7 @@ import lockstep as package
 from tests.support.commands import gap
 from tests.support.plugins import PROBE
 
-pytestmark = pytest.mark.full
+pytestmark = pytest.mark.deepspeed
 
 RUN = ("model.dropout=0", "mixing=round_robin", "trainer.max_steps=26", "trainer.val_check_interval=13", PROBE)
 RUN += ("optim.head_lr_factor=2", "checkpoint.select=last")

@@ -74,7 +74,7 @@ def test_nodes_that_disagree_say_on_what(lockstep, tmp_path, difference):
     assert "disagree" not in second
 
 
-@pytest.mark.full
+@pytest.mark.root
 def test_a_disk_that_really_fills(lockstep, unbroken, tmp_path):
     first = lockstep.train(*options(lockstep), ok=False, PROBE="SIGTERM 5 0")
     room = sum(file.stat().st_size + 4096 for file in first.dir.rglob("*")) + 100_000  # too little for a checkpoint

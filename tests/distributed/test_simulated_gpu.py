@@ -2,11 +2,9 @@
 
 import json
 import re
-import shutil
 from types import SimpleNamespace
 
 import pytest
-import torch
 from safetensors.torch import load_file
 
 from lockstep.distributed.ports import reserved_port
@@ -15,9 +13,7 @@ from tests.support.commands import gap
 from tests.support.plugins import PROBE
 from tests.support.simulated_cuda.launching import build_guard, finish, start
 
-pytestmark = pytest.mark.skipif(
-    torch.version.cuda is not None or not shutil.which("g++"), reason="needs g++ and torch's CPU build"
-)
+pytestmark = [pytest.mark.simulated_gpu, pytest.mark.lora]
 
 RUN = ("mixing=round_robin", "trainer.max_steps=8", "checkpoint.select=last", "data.num_workers=0")
 RUN += ("trainer.log_every_n_steps=100", "optim.head_lr_factor=2")
@@ -124,13 +120,16 @@ def test_prediction_gives_the_cpus_answers(lockstep, runs):
     assert runs.predict.operators and found == [pytest.approx(each) for each in wanted]
 
 
-@pytest.mark.parametrize("exact", [False, True])
-def test_two_ranks_give_the_same_weights(lockstep, guard, runs, on_cpu, tmp_path, exact):
-    options = [lockstep.tasks("pair", "places"), "exact=2"] if exact else [FLOAT64]
-    command = ["train", *lockstep.defaults, *RUN, GPU, *options, f"run_dir={tmp_path}"]
-    with reserved_port() as port:
-        job = lockstep.environment | {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        ranks = [start(guard, [command], **job, RANK=rank, LOCAL_RANK=rank) for rank in (0, 1)]
-        (first,), _ = map(finish, ranks)
-    found = weights(SimpleNamespace(**first, dir=tmp_path))
-    assert gap(found, weights(runs.exact)) == 0 if exact else gap(found, on_cpu.weights) < 1e-9
+def test_two_ranks_give_the_same_weights(lockstep, guard, runs, on_cpu, tmp_path):
+    trainings = {"float64": [FLOAT64], "exact": [lockstep.tasks("pair", "places"), "exact=2"]}
+    with reserved_port() as first_port, reserved_port() as second_port:
+        commands = [
+            ["train", *lockstep.defaults, *RUN, GPU, *words, f"run_dir={tmp_path / name}", f"$MASTER_PORT={port}"]
+            for (name, words), port in zip(trainings.items(), (first_port, second_port), strict=True)
+        ]
+        job = lockstep.environment | {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1"}
+        ranks = [start(guard, commands, **job, RANK=rank, LOCAL_RANK=rank) for rank in (0, 1)]
+        (float64, exact), _ = map(finish, ranks)
+    assert "on 2 GPUs" in float64["output"] and "on 2 GPUs" in exact["output"]
+    assert gap(weights(SimpleNamespace(**float64, dir=tmp_path / "float64")), on_cpu.weights) < 1e-9
+    assert gap(weights(SimpleNamespace(**exact, dir=tmp_path / "exact")), weights(runs.exact)) == 0

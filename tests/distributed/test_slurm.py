@@ -1,18 +1,18 @@
 """The shipped sbatch files, unedited, and sweeps through submitit, on a real cluster."""
 
-import subprocess
 import sys
 
 import pytest
 
 from lockstep.storage.checkpoints import LAST, load_checkpoint
 from tests.support.cluster import running_cluster
-from tests.support.commands import ROOT, Run, gap, wait_for
+from tests.support.commands import ROOT, STARTUP, Run, gap, wait_for
 from tests.support.plugins import PROBE
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.slurm, pytest.mark.root]
 
 ONE_EACH = "--ntasks-per-node=1"  # every rank has to import torch
+STEPS, REQUEUED_TWICE = 120, "mark-and-linger -1 0"
 
 
 @pytest.fixture(scope="module")
@@ -39,9 +39,11 @@ def runs_in(folder):
     return [Run(None, None, folder / "out", run_dir) for run_dir in sorted(folder.glob("outputs/*"))]
 
 
-def test_two_nodes_requeued_twice_use_one_folder_and_end_as_if_unbroken(cluster, submit, lockstep, tmp_path):
-    options = ("trainer.max_steps=600", "data.num_workers=1", PROBE)
-    job = submit("multi_node", [ONE_EACH], *options, PROBE="mark -1 0")
+def test_two_nodes_requeued_twice_use_one_folder_and_end_on_the_bits_of_one_process(
+    cluster, submit, lockstep, tmp_path
+):
+    options = ("exact=4", f"trainer.max_steps={STEPS}", "trainer.val_check_interval=40", PROBE)
+    job = submit("multi_node", [ONE_EACH], *options, "data.num_workers=1", PROBE=REQUEUED_TWICE)
     saved = [0]
     for interrupt in (["scancel", "--signal=USR1", job], ["scontrol", "requeue", job]):
         wait_for(lambda: list(tmp_path.glob(f"outputs/*/began-{saved[-1]}")), "training")
@@ -50,19 +52,10 @@ def test_two_nodes_requeued_twice_use_one_folder_and_end_as_if_unbroken(cluster,
         (run,) = runs_in(tmp_path)
         saved.append(load_checkpoint(run.dir / LAST)["global_step"])
     assert cluster.wait(job) == ["COMPLETED"], run.output
-    assert 0 < saved[1] < saved[2] < 600 and len(runs_in(tmp_path)) == 1
+    assert 0 < saved[1] < saved[2] < STEPS and len(runs_in(tmp_path)) == 1
     assert "SIGUSR1: saved" in run.output and "SIGTERM: saved" in run.output
     assert "NodeList=node[1-2]" in cluster("scontrol", "show", "job", job)
-    unbroken = lockstep.train(lockstep.tasks("colour", "places"), *options, "trainer.devices=2")
-    assert gap(run.weights, unbroken.weights) == 0
-
-
-def test_two_nodes_end_on_the_bits_of_one_process(cluster, submit, lockstep, tmp_path):
-    options = ("exact=4", "trainer.max_steps=12", "trainer.val_check_interval=4")
-    job = submit("multi_node", [ONE_EACH], *options)
     alone = lockstep.train(lockstep.tasks("colour", "places"), *options)
-    assert cluster.wait(job) == ["COMPLETED"], (tmp_path / "out").read_text()
-    (run,) = runs_in(tmp_path)
     assert (len(run.audit["ranks"]), gap(run.weights, alone.weights), run.metrics) == (2, 0, alone.metrics)
 
 
@@ -97,7 +90,7 @@ def sweep(cluster, lockstep, tmp_path):
 
     def start(*overrides, **environment):
         words = [sys.executable, "-m", "src.train", *lockstep.defaults, lockstep.tasks("colour", "places")]
-        environment |= lockstep.environment | {"PYTHONPATH": str(ROOT)}
+        environment |= lockstep.environment | {"PYTHONPATH": f"{ROOT}:{STARTUP}"}
         process = cluster.start(*words, "cluster=slurm", *overrides, cwd=tmp_path, log=tmp_path / "out", **environment)
         started.append(process)
         return Run(process.pid, process.poll, tmp_path / "out", tmp_path / "sweep")
@@ -117,8 +110,8 @@ def test_a_submitit_sweep_gives_each_job_its_ranks_and_one_folder(sweep, tmp_pat
 
 
 def test_a_submitit_job_saves_at_a_time_out_and_a_requeue_and_ends_as_if_unbroken(cluster, sweep, lockstep):
-    options = ("trainer.max_steps=400", "data.num_workers=1", PROBE)
-    run = sweep(*options, "hydra.launcher.nodes=2", "run_dir=sweep", PROBE="mark -1 0")
+    options = (f"trainer.max_steps={STEPS}", "data.num_workers=1", PROBE)
+    run = sweep(*options, "hydra.launcher.nodes=2", "run_dir=sweep", PROBE=REQUEUED_TWICE)
     job, saved = Run(None, None, None, run.dir / "0"), [0]
 
     def logs():
@@ -130,7 +123,7 @@ def test_a_submitit_job_saves_at_a_time_out_and_a_requeue_and_ends_as_if_unbroke
         wait_for(lambda: logs().count("saved step") == len(saved), "the save")
         saved.append(load_checkpoint(job.dir / LAST)["global_step"])
     run.finish()
-    assert 0 < saved[1] < saved[2] < 400 and "most recent call" not in logs()
+    assert 0 < saved[1] < saved[2] < STEPS and "most recent call" not in logs()
     unbroken = lockstep.train(lockstep.tasks("colour", "places"), *options, "trainer.devices=2")
     assert gap(job.weights, unbroken.weights) == 0
 
@@ -158,9 +151,3 @@ def test_a_failed_submitit_job_gives_a_short_message(sweep, fault, message):
     run = sweep(fault).finish(ok=False)
     lines = set(run.output.splitlines())  # sacct repeats that this cluster has no accounting
     assert message in run.output and "Traceback" not in run.output and len(lines) < 9, run.output
-
-
-def test_the_files_pass_shellcheck():
-    files = [*(ROOT / "slurm").iterdir(), ROOT / ".ci" / "run"]
-    result = subprocess.run(["shellcheck", *files], cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout

@@ -19,7 +19,7 @@ from tests.support import corpus, encoders
 from tests.support.commands import ROOT
 from tests.support.results import approximately
 
-pytestmark = pytest.mark.full
+pytestmark = pytest.mark.onnx
 
 TEXTS = ["", "the [MASK] dog", "near new paris, " * 20, *(row["text"] for row in corpus.rows("colour", "val"))]
 INPUTS = [*TEXTS, *((row["question"], row["context"]) for row in corpus.rows("where", "val"))]

@@ -118,7 +118,7 @@ def test_a_kept_task_is_held_on_its_own_steps_if_it_has_any(home, tmp_path, rehe
     assert held == held_on
 
 
-@pytest.mark.full
+@pytest.mark.deepspeed
 def test_rehearsal_gives_the_same_weights_under_deepspeed(lockstep, trained, new_task):
     options = (new_task, *SHORT, "trainer.max_steps=12", f"init_from={trained.dir}", "keep_tasks=true")
     sharded = lockstep.train(*options, "strategy=deepspeed", "strategy.stage=3", "trainer.devices=2")
@@ -173,7 +173,7 @@ def test_a_fine_tuned_checkpoint_keeps_its_head_where_the_labels_match(lockstep,
 PARTS = {"frozen": ["model.freeze=1"], "lora": ["model.lora.rank=2"]}
 
 
-@pytest.fixture(scope="module", params=PARTS)
+@pytest.fixture(scope="module", params=["frozen", pytest.param("lora", marks=pytest.mark.lora)])
 def partly(request, lockstep):
     options = (lockstep.tasks("colour", "cloze"), *SHORT, *PARTS[request.param])
     return request.param, options, lockstep.train(*options, FLOAT64)
@@ -208,7 +208,7 @@ def test_it_resumes_on_another_layout(lockstep, partly):
     assert gap(lockstep.train(*options, FLOAT64, PROBE, run_dir=first.dir).weights, whole.weights) < 1e-9
 
 
-@pytest.mark.full
+@pytest.mark.deepspeed
 def test_it_resumes_under_deepspeed(lockstep, partly):
     _, options, whole = partly
     zero = (*options, PROBE, "strategy=deepspeed", "trainer.devices=2")
@@ -217,6 +217,7 @@ def test_it_resumes_under_deepspeed(lockstep, partly):
 
 
 @pytest.mark.parametrize("family", ["distilbert", "modernbert", "gpt2", "xlm"])
+@pytest.mark.lora
 def test_other_families_freeze_their_lower_layers_and_merge_their_adapters(home, tmp_path, family):
     task = {"kind": "classification", "train": home / "colour.train.jsonl"}
     data = MultiTaskDataModule({"t": task}, encoders.build(family, tmp_path / family), cache_dir=home / "cache")

@@ -45,7 +45,7 @@ def ask(port, body, method="POST", path="/predict"):
         return response.status, json.loads(response.read())
 
 
-@pytest.mark.full
+@pytest.mark.serve
 def test_sixteen_clients_get_the_answers_that_one_gets(port, trained):
     model, texts = package.load(trained.dir), [row["text"] for row in corpus.rows("colour", "val")]
     bodies = [{"inputs": texts[start : start + 1 + start % 4]} for start in range(len(texts))]
@@ -62,7 +62,7 @@ def test_sixteen_clients_get_the_answers_that_one_gets(port, trained):
     assert status == 200 and {name: task["labels"] for name, task in health["tasks"].items()} == model.tasks
 
 
-@pytest.mark.full
+@pytest.mark.serve
 @pytest.mark.parametrize(
     ("body", "status", "cause"),
     [
@@ -90,7 +90,7 @@ def test_bad_or_oversized_input_gets_a_4xx_with_the_cause(port, body, status, ca
     assert ask(port, {"inputs": ["a"]})[0] == 200
 
 
-@pytest.mark.full
+@pytest.mark.serve
 def test_a_port_that_is_in_use_is_named(lockstep, trained, port):
     output = lockstep.run("serve", f"port={port}", run_dir=trained.dir, ok=False).output
     assert f"Cannot listen at host=127.0.0.1 port={port}" in output and "Traceback" not in output
@@ -114,7 +114,7 @@ def test_waiting_requests_join_one_batch_and_a_fault_stays_with_its_request():
     assert good == [(12, None)] and isinstance(bad, ZeroDivisionError)
 
 
-@pytest.mark.full
+@pytest.mark.serve
 def test_it_embeds_in_either_role_and_ranks(lockstep):
     run = lockstep.train(search.write(lockstep.home), "trainer.max_steps=3")
     bodies = [{"inputs": ["red"]}, {"inputs": ["red"], "role": "passage"}, {"inputs": [["red", ["a cat", "oslo"]]]}]

@@ -45,7 +45,7 @@ def test_the_kind_the_policy_the_schedule_and_the_head_of_the_forking_page(locks
     )
 
 
-@pytest.mark.full
+@pytest.mark.download
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.usefixtures("restored_messages")
 def test_the_api_page(tmp_path, monkeypatch):

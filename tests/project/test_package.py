@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 
 from tests.support.commands import ROOT
 
-pytestmark = pytest.mark.full
+pytestmark = pytest.mark.download
 
 
 def run(*command, cwd):

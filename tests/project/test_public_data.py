@@ -5,13 +5,12 @@ import json
 
 import pytest
 
-from tests.conftest import SHARED
 from tests.support import corpus
+from tests.support.needs import PUBLIC_DATA
 
-pytestmark = pytest.mark.full
+pytestmark = pytest.mark.download
 
-DATA = SHARED / "data"
-REAL = (f"data.root={DATA}", "model=tiny", "trainer.accelerator=cpu")
+REAL = (f"data.root={PUBLIC_DATA}", "model=tiny", "trainer.accelerator=cpu")
 EMOTIONS = {"kind": "multilabel", "text": 0, "label": 1}
 TASKS = {  # the task, and its rows for training and for validation
     "intent": (
@@ -31,6 +30,7 @@ TASKS = {  # the task, and its rows for training and for validation
 GLUE = {"cola": (8551, 1043), "sst2": (67349, 872), "mrpc": (3668, 408), "rte": (2490, 277), "stsb": (5749, 1500)}
 
 
+@pytest.mark.public_data
 def test_every_set_trains_with_its_published_counts(lockstep, tmp_path):
     tasks = {name: task | {"train": train, "val": val} for name, (task, train, val, *_) in TASKS.items()}
     chosen = f"task=[{corpus.write_tasks(tmp_path / 'public.yaml', tasks)},{','.join(GLUE)}]"
@@ -53,9 +53,10 @@ def test_the_shipped_mix_learns_on_four_ranks_with_no_warning(lockstep, tmp_path
     assert scores["intent"]["accuracy"] > 0.7 and scores["ner"]["f1"] > 0.4 and scores["similarity"]["pearson"] > 0.5
 
 
+@pytest.mark.public_data
 def test_the_reviews_recipe_reads_long_texts(lockstep, tmp_path):
     with (tmp_path / "reviews.csv").open("w", newline="") as file:
-        rows = [(path.read_text(), path.parent.name) for path in DATA.glob("review_polarity/*/cv00*")]
+        rows = [(path.read_text(), path.parent.name) for path in PUBLIC_DATA.glob("review_polarity/*/cv00*")]
         csv.writer(file).writerows([("review", "sentiment"), *rows])
     run = lockstep.run(
         "train", "experiment=reviews", "model=tiny", "trainer.max_steps=1", run_dir=tmp_path / "r", cwd=tmp_path
@@ -63,6 +64,8 @@ def test_the_reviews_recipe_reads_long_texts(lockstep, tmp_path):
     assert 18 * 400 < run.audit["ranks"][0]["tokens"] <= 18 * 512
 
 
+@pytest.mark.public_data
+@pytest.mark.deepspeed
 def test_streamed_masked_lm_under_deepspeed(lockstep, tmp_path):
     files = ("tasks.mlm.train=wikitext2/test.txt", "tasks.mlm.val=wikitext2/valid.txt")
     layout = ("strategy=deepspeed", "trainer.devices=2", "data.num_workers=2")

@@ -25,8 +25,8 @@ from lockstep.tasks.qa import AnswerScore
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.tokenizer import Tokenizer
 from lockstep.tools.data_checks import inspect_data
-from tests.conftest import SHARED
 from tests.support import corpus, encoders
+from tests.support.needs import PUBLIC_DATA
 
 CASES = Path(__file__).parents[1] / "cases"
 TOPICS = ["billing", "delivery", "quality"]
@@ -249,9 +249,9 @@ def test_spans_that_tags_cannot_express_count_as_missed(feed_of, caplog):
     assert (unlabelled.ids, unlabelled.picks) == (feed.file[0].ids, feed.file[0].picks)
 
 
-@pytest.mark.full
+@pytest.mark.public_data
 def test_snips_spans_trains_as_it_is_and_its_f1_is_a_count_over_spans(lockstep, prepare, tmp_path):
-    folder = SHARED / "data" / "snips_spans"
+    folder = PUBLIC_DATA / "snips_spans"
     keys = {"kind": "tagging", "train": str(folder / "train.jsonl"), "val": str(folder / "validate.jsonl")}
     records = [json.loads(line) for line in (folder / "validate.jsonl").read_text().splitlines()]
     ours, counted = span_f1(prepare(**keys)["val"]["t"], records)

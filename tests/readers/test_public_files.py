@@ -10,7 +10,7 @@ from lockstep.readers import read
 from lockstep.readers.rows import Field, Shape
 from lockstep.readers.sources import locate
 
-pytestmark = pytest.mark.full
+pytestmark = pytest.mark.public_data
 DATA = Path(__file__).parents[3] / "shared" / "data"
 TAGGING = [Field("text", Shape.WORDS), Field("label", Shape.TAGS)]
 

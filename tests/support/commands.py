@@ -17,23 +17,28 @@ from safetensors.torch import load_file
 ROOT = Path(__file__).parents[2]
 LIMIT_S = 400
 EXACT = ("trainer.precision=64-true", "model.dropout=0", "checkpoint.select=last")
+STARTUP = Path(__file__).with_name("startup")
 
-os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), str(ROOT)])
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), str(ROOT), str(STARTUP)])
 os.environ["OMP_NUM_THREADS"] = "1"
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["tests.support.preload"])
 
 
-def _main(argv, cwd, environment, log):
+def _command(argv):
     from lockstep.commands.cli import main
 
+    main(argv)
+
+
+def _in_own_session(function, arguments, cwd, environment, log):
     os.setsid()
     os.chdir(cwd)
     os.environ.update(environment)
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
-    main(argv)
+    function(*arguments)
 
 
 def wait_for(condition, what):
@@ -109,21 +114,34 @@ class Commands:
     def new_folder(self):
         return self.home / f"run-{uuid.uuid4().hex[:8]}"
 
-    def start(self, *argv, run_dir=None, launcher=None, cwd=None, **environment):
-        """`launcher`, such as `["-m"]`, goes between a new interpreter and `src.<command>`."""
-        argv = [str(word) for word in argv] + [f"run_dir={run_dir}"] * bool(run_dir)
-        environment = self.environment | {key: str(value) for key, value in environment.items()}
+    def call(self, function, *arguments, run_dir=None, cwd=None, **environment):
+        """Start `function(*arguments)` in a forked process."""
+        log = self._new_log()
+        place = (cwd or self.home, self._environment(environment), log)
+        child = SERVER.Process(target=_in_own_session, args=(function, arguments, *place))
+        child.start()
+        return Run(child.pid, lambda: child.exitcode, log, run_dir)
+
+    def _environment(self, more):
+        return self.environment | {key: str(value) for key, value in more.items()}
+
+    def _new_log(self):
         with tempfile.NamedTemporaryFile(dir=self.home, suffix=".log", delete=False) as file:
-            log = Path(file.name)
+            return Path(file.name)
+
+    def start(self, *argv, run_dir=None, launcher=None, cwd=None, **environment):
+        """`launcher`, such as `["-m"]`, goes between a new interpreter and `src.<command>`. That costs seconds."""
+        argv = [str(word) for word in argv]
+        if run_dir:
+            argv.append(f"run_dir={run_dir}")
         if launcher is None:
-            child = SERVER.Process(target=_main, args=(argv, cwd or self.home, environment, log))
-            child.start()
-            return Run(child.pid, lambda: child.exitcode, log, run_dir)
+            return self.call(_command, argv, run_dir=run_dir, cwd=cwd, **environment)
+        log = self._new_log()
         with log.open("a") as output:
             process = subprocess.Popen(
                 [sys.executable, *launcher, f"src.{argv[0]}", *argv[1:]],
                 cwd=ROOT,
-                env=os.environ | environment,
+                env=os.environ | self._environment(environment),
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,

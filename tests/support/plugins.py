@@ -89,8 +89,12 @@ class Probe(Callback):
 
     def on_train_batch_end(self, trainer, *_):
         """After a whole step, every rank has begun to defer signals."""
-        if self.action == "mark" and trainer.is_global_zero and trainer.global_step == self.first_step + 1:
+        done = trainer.global_step - self.first_step
+        if self.action in ("mark", "mark-and-linger") and trainer.is_global_zero and done == 1:
             Path(trainer.default_root_dir, f"began-{self.first_step}").write_text(os.environ["SLURM_CPUS_PER_TASK"])
+        # A signal should meet a busy step. If it is late, a short run waits for it, in each try before the third.
+        if self.action == "mark-and-linger" and done > 30 and int(os.environ.get("SLURM_RESTART_COUNT", 0)) < 2:
+            time.sleep(1)
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         assert all(part.training for part in module.network.modules())

@@ -203,7 +203,7 @@ def test_an_encoders_own_pooling_is_followed_and_saved(home, tmp_path, pooling, 
         MultiTaskModule(data_for(home, [PAIR], tmp_path / "dense"))
 
 
-@pytest.mark.full
+@pytest.mark.onnx
 def test_onnx_gives_the_same_vectors_and_scores(lockstep, run, model, tmp_path):
     lockstep.run("export", "format=onnx", f"output={tmp_path / 'graph'}", run_dir=run.dir)
     for theirs, ours in zip(answers(load(tmp_path / "graph")), answers(model), strict=True):

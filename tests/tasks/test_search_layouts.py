@@ -43,7 +43,7 @@ def test_exact_gives_the_same_bits(lockstep, tasks):
     assert one.metrics == two.metrics
 
 
-@pytest.mark.full
+@pytest.mark.deepspeed
 @pytest.mark.parametrize("stage", [2, 3])
 def test_deepspeed_matches_to_rounding(lockstep, tasks, alone, stage):
     zero = ("strategy=deepspeed", f"strategy.stage={stage}", "trainer.devices=2", "data.micro_batch_tokens=70")

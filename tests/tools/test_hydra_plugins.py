@@ -21,6 +21,8 @@ from tests.config.test_settings import settings
 from tests.support.commands import ROOT, wait_for
 from tests.support.plugins import PROBE
 
+pytestmark = [pytest.mark.optuna, pytest.mark.submitit]
+
 REFUSED = {
     "-m seed=0,1 data.batch_size=4,0": "data.batch_size is 0",
     "-m optim.lr=interval(0,1)": "listed values or range",
@@ -179,7 +181,6 @@ def test_optuna_finds_the_better_of_two_rates(lockstep, tmp_path):
     assert accuracy == f"{Run(tmp_path / folder).metrics['val']['colour']['accuracy']:.4f}"
 
 
-@pytest.mark.full
 def test_a_local_submitit_job_of_two_tasks_saves_at_a_signal_and_continues(lockstep, tmp_path):
     options = (
         lockstep.tasks("pair"),
