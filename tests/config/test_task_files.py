@@ -122,3 +122,9 @@ def test_the_saved_model_keeps_the_names(lockstep, tmp_path):
     saved = saved_settings(parse([f"run_dir={run.dir}"], "evaluate", ""), SavedSettings).tasks["no"]
     assert (saved.labels, saved.class_weights, saved.text, saved.label) == (labels, {"010": 2}, "on", "off")
     assert settings("--config-dir", run.dir, "--config-name", "config").tasks == lockstep.settings(*words).tasks
+
+
+def test_hydras_searchpath_is_read_in_the_same_way(tmp_path):
+    (tmp_path / "task").mkdir()
+    (tmp_path / "task/own.yaml").write_text(CLEAN)
+    assert settings(f"hydra.searchpath=[file://{tmp_path}]", "task=own").tasks["own"].labels == ["no", "yes"]

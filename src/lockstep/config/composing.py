@@ -1,11 +1,9 @@
 """From the command line and `conf/` to one plain tree of settings."""
 
 import logging
-import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from hydra.errors import HydraException, MissingConfigException
@@ -15,7 +13,7 @@ from yaml import YAMLError
 
 from lockstep.config import hydra_keys
 from lockstep.config.arguments import REMOVE, Arguments
-from lockstep.config.folders import GROUPS, ConfigFolder, refuse_missing_plugin, register_resolvers
+from lockstep.config.folders import GROUPS, ConfigFiles, refuse_missing_plugin, register_resolvers
 from lockstep.config.hydra_internals import own_hydra
 from lockstep.config.verbatim import escaped, split_key
 from lockstep.errors import InputError, suggest
@@ -43,11 +41,12 @@ def composed(arguments: Arguments, base: Mapping[str, Any] | None = None) -> Ite
         values.append(("mixing.policy", choices.pop("mixing")))
     if "mixing.policy" in dict(values):
         choices.setdefault("mixing", "custom")
+    files = ConfigFiles(arguments)
     try:
-        with tempfile.TemporaryDirectory() as folder, own_hydra(Path(folder)):
+        with own_hydra(files.folders):
             register_resolvers()
             with warnings.catch_warnings(action="ignore"):
-                config = ConfigFolder(Path(folder), arguments).compose(choices)
+                config = files.compose(choices)
             OmegaConf.set_struct(config, False)
             if base is not None:
                 config.tasks = {}

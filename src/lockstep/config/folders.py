@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf
 
@@ -25,29 +26,22 @@ GLUE_PLACES = (".", "glue_data", "glue")  # below data.root
 GLUE_FOLDERS = ("CoLA", "SST-2", "MRPC", "QQP", "STS-B", "MNLI", "QNLI", "RTE", "WNLI")
 
 
-class ConfigFolder:
-    """`conf/`, the user's own folder and any task files given by path, linked into one folder for Hydra."""
+class ConfigFiles:
+    """The user's own folder, `conf/`, and any task files given by path."""
 
-    def __init__(self, folder: Path, arguments: Arguments) -> None:
-        self.folder, self.name = folder, arguments.config_name.removesuffix(".yaml")
-        self.shadowed: dict[str, Path] = {}
+    def __init__(self, arguments: Arguments) -> None:
+        own = arguments.config_dir
+        if own and not own.is_dir():
+            raise InputError(f"--config-dir: {own} is not a folder.")
+        self.folders = [own.absolute(), CONF] if own else [CONF]
         self.search_path = [word for word in arguments.overrides if word.startswith("hydra.searchpath=")]
-        files = _files_in(CONF)
-        if own := arguments.config_dir:
-            if not own.is_dir():
-                raise InputError(f"--config-dir: {own} is not a folder.")
-            for name, file in _files_in(own).items():
-                if name in files and files[name].read_bytes() != file.read_bytes():
-                    self.shadowed[name] = file
-                files[name] = file
-        if self.name not in files:
+        self.name = arguments.config_name.removesuffix(".yaml")
+        if not self._files(self.name):
             raise InputError(f"--config-name: there is no {self.name}.yaml in conf/ or in --config-dir.")
-        for name, file in files.items():
-            self._add(file, name)
 
-    def _add(self, file: Path, name: str) -> None:
-        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (self.folder / f"{name}.yaml").symlink_to(file.absolute())
+    def _files(self, name: str) -> list[Path]:
+        """The files that Hydra knows by this name. The first wins."""
+        return [folder / f"{name}.yaml" for folder in self.folders if (folder / f"{name}.yaml").is_file()]
 
     def compose(self, choices: dict[str, Any]) -> DictConfig:
         """The files' settings, Hydra's own included, with the option of each group that `choices` gives."""
@@ -63,13 +57,14 @@ class ConfigFolder:
                 overrides.append(f"{group}={options[0]}")
         config = hydra.compose(self.name, overrides, return_hydra_config=True)
         used |= {f"{group}/{choice}" for group, choice in config.hydra.runtime.choices.items()}
-        for name in sorted(used & self.shadowed.keys()):
-            log.info(f"Using {self.shadowed[name]} in place of the shipped {name}.yaml.")
+        for name in sorted(used):
+            if len({file.read_bytes() for file in self._files(name)}) > 1:
+                log.info(f"Using {self._files(name)[0]} in place of the shipped {name}.yaml.")
         return config
 
     def _option(self, group: str, choice: Any) -> str:
         name = str(choice).removesuffix(".yaml")
-        if (self.folder / group / f"{name}.yaml").is_file() and not Path(name).is_absolute():
+        if self._files(f"{group}/{name}"):
             return name
         loader = GlobalHydra.instance().config_loader()  # it also knows the options of plugins and `hydra.searchpath`
         options = loader.get_group_options(group, config_name=self.name, overrides=self.search_path)
@@ -87,47 +82,42 @@ class ConfigFolder:
             path = Path(str(entry)).expanduser()
             if path.suffix in (".yaml", ".yml") and path.is_file():
                 option = f"_{len(options)}_{re.sub(r'[^A-Za-z0-9]', '_', path.stem)}"
-                self._add(path, f"task/{option}")
-            elif path.suffix in (".yaml", ".yml") and not (self.folder / "task" / path.name).is_file():
+                config, package = read_config(path, "task")
+                ConfigStore.instance().store(option, config, "task", package)
+                files = [path]
+            elif path.suffix in (".yaml", ".yml") and not self._files(f"task/{path.stem}"):
                 raise InputError(f"task={entry}: {path.absolute()} does not exist.")
             else:
                 option = self._option("task", entry)
+                files = self._files(f"task/{option}")
             alone = hydra.compose(overrides=[*self.search_path, f"+task={option}"])
             if not (isinstance(alone.get("tasks"), DictConfig) and alone.tasks):
                 raise InputError(
                     f"task={entry}: the file needs a `tasks:` mapping of names to tasks, each with its `kind`. "
                     "If it has a `# @package` line, that must be `# @package _global_`."
                 )
-            for name, file in self._definitions(option, str(entry)):
+            for name, file in self._definitions(files, str(entry)):
                 if name in homes:
                     raise InputError(f"The task {name!r} is defined twice: in {homes[name]} and in {file}.")
                 homes[name] = file
             options.append(option)
         return options
 
-    def _definitions(self, option: str, shown: str) -> Iterator[tuple[str, str]]:
+    def _definitions(self, files: list[Path], shown: str) -> Iterator[tuple[str, str]]:
         """The tasks that a file and its defaults give a `kind`. A mix may adjust a task's other keys."""
-        file = self.folder / "task" / f"{option}.yaml"
-        if not file.is_file():  # it is in `hydra.searchpath`
+        if not files:  # it is in `hydra.searchpath`
             return
-        config, package = read_config(file, "task")
+        config, package = read_config(files[0], "task")
         content: Any = OmegaConf.to_container(config)
         for default in content.pop("defaults", []):
             if isinstance(default, str) and default != "_self_":
-                yield from self._definitions(default.removeprefix("/task/"), default)
+                yield from self._definitions(self._files(f"task/{default.removeprefix('/task/')}"), default)
         for part in reversed(str(package).split(".")):
             if part != "_global_":
                 content = {part: content}
         for name, task in (content.get("tasks") or {}).items():
             if isinstance(task, dict) and "kind" in task:
                 yield name, shown
-
-
-def _files_in(folder: Path) -> dict[str, Path]:
-    """The files at the top and in the groups, by Hydra's name for them."""
-    patterns = ["*.yaml", *(f"{group}/**/*.yaml" for group in (*GROUPS, "hydra"))]
-    files = [file for pattern in patterns for file in folder.glob(pattern)]
-    return {file.relative_to(folder).with_suffix("").as_posix(): file for file in files}
 
 
 def refuse_missing_plugin(config: str) -> None:

@@ -1,24 +1,25 @@
 """Every private name of Hydra and OmegaConf that Lockstep uses. Check this file when you upgrade them."""
 
 import copy
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import hydra
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.core_plugins import file_config_source
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobReturn, JobRuntime, JobStatus
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult
-from hydra.version import VersionBase
+from hydra.version import VersionBase, setbase
 from omegaconf import DictConfig
 from omegaconf.basecontainer import BaseContainer
 
@@ -44,15 +45,13 @@ class FileConfigSource(file_config_source.FileConfigSource):
         file = Path(self.path, self._normalize_file_name(config_path))
         if not file.is_file():
             raise ConfigLoadError(f"Config not found : {file}")
-        if file.is_symlink():  # so that an error names the user's own file
-            file = file.parent / file.readlink()
         config, package = read_config(file, group=config_path.partition("/")[0])
         return ConfigResult(self.provider, f"file://{self.path}", config, {"package": package})
 
 
 @contextmanager
-def own_hydra(folder: Path) -> Iterator[None]:
-    """Initialise Hydra on `folder`, and afterwards put back its global state and OmegaConf's resolvers.
+def own_hydra(folders: list[Path]) -> Iterator[None]:
+    """Initialise Hydra on `folders`, the first of which wins. Afterwards put back its state and OmegaConf's resolvers.
 
     So Lockstep works inside a program that is a Hydra app itself.
     The caller's structured configs are hidden meanwhile, as Hydra would apply one named `train` to our file.
@@ -67,8 +66,11 @@ def own_hydra(folder: Path) -> Iterator[None]:
     Singleton._instances = kept | {ConfigStore: store, SourcesRegistry: sources}  # type: ignore[assignment]
     BaseContainer._resolvers = dict(resolvers)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            hydra.initialize_config_dir(str(folder), job_name="train", version_base="1.3")
+        setbase("1.3")
+        search_path = create_config_search_path(f"file://{folders[0]}")
+        for folder in folders[1:]:
+            search_path.append("main", f"file://{folder}", anchor=SearchPathQuery(provider="main"))
+        Hydra.create_main_hydra2("train", search_path)
         yield
     finally:
         Singleton._instances, BaseContainer._resolvers = instances, resolvers
