@@ -32,6 +32,8 @@ def _command(argv):
 
 
 def _in_own_session(function, arguments, cwd, environment, log):
+    import tests.support.preload  # noqa: F401 (the server has done it, but hides an ImportError)
+
     os.setsid()
     os.chdir(cwd)
     os.environ.update(environment)
