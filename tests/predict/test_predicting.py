@@ -4,8 +4,10 @@ import csv
 import datetime
 import io
 import json
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import datasets
 import pandas as pd
@@ -244,3 +246,14 @@ def test_group_joins_a_word_per_row_and_keep_reads_each_kind_of_file(lockstep, t
     assert sorted(lines[0].query) == ONE_TEXT
     with pytest.raises(InputError, match="no column 'pages' for `keep`"):
         FileInput(model.network.tasks, "words.csv", tmp_path, {}, ["pages"])
+
+
+def test_loading_and_predicting_import_no_lightning(trained):
+    code = (
+        "import sys, lockstep\n"
+        f"lockstep.load({str(trained.dir)!r}).predict_all(['the red cat'])\n"
+        "print([name for name in ('lightning', 'lockstep.mixing') if name in sys.modules])"
+    )
+    source = Path(package.__file__).parents[1]
+    done = subprocess.run([sys.executable, "-c", code], cwd=source, capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-1] == "[]"

@@ -10,9 +10,20 @@ from typing import Literal
 
 from lockstep.commands import saved
 from lockstep.commands.saved import SavedSettings, check_output, data_files, saved_settings
+from lockstep.commands.saved_network import running, saved_network
 from lockstep.config.arguments import Arguments
+from lockstep.data.cache import Cache
+from lockstep.data.prepare import Preparer, Splits
 from lockstep.distributed.launch import launch
+from lockstep.distributed.layout import Layout
+from lockstep.distributed.ranks import Ranks
+from lockstep.errors import InputError
+from lockstep.evaluation.scoring import Scorer
+from lockstep.files import write_json
 from lockstep.settings import Place
+from lockstep.storage.manifest import read_manifest
+from lockstep.storage.saved_model import saved_facts
+from lockstep.terminal import show_scores
 
 
 class EvaluateSettings(SavedSettings):
@@ -27,4 +38,28 @@ class EvaluateSettings(SavedSettings):
 def run(arguments: Arguments) -> int:
     settings = saved_settings(arguments, EvaluateSettings)
     check_output(settings.output, data_files(settings))
-    return launch("lockstep.commands.inference:evaluate", settings)
+    return launch("lockstep.commands.evaluate:evaluate", settings)
+
+
+def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
+    """One rank's part."""
+    ranks = Ranks(layout.rank, layout.world_size)
+    network = ranks.on_every_rank(lambda: saved_network(settings, layout))
+
+    def read() -> Splits:
+        preparer = Preparer(settings.data.root, Cache(settings.data.cache_dir), settings.seed)
+        splits = preparer.splits({name: network.tasks[name] for name in settings.tasks}, (settings.split,))
+        if not splits[settings.split]:
+            raise InputError(f"No task has a {settings.split} set. Give one with tasks.NAME.{settings.split}=FILE.")
+        files = [file for feed in splits[settings.split].values() for file in feed.rows.source.files]
+        check_output(settings.output, files)
+        return splits
+
+    splits = ranks.rank_zero_first(read)
+    with running(settings, layout) as (loading, timer):
+        scores = Scorer(network, loading, ranks, settings.trainer.precision, timer.beat).scores(splits)
+    facts = saved_facts(settings.model_dir) or read_manifest(settings.model_dir)["onnx"]
+    metrics = {"step": facts["step"], **scores}
+    show_scores(metrics)
+    if output := settings.output:
+        ranks.on_rank_zero(lambda: write_json(output, metrics))

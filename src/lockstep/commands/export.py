@@ -9,15 +9,21 @@ and prints what that costs each task on its validation data.
 """
 
 import logging
+from collections.abc import Callable
+from pathlib import Path
 from typing import Literal
 
 from lockstep.commands.saved import DATA_SET_KEYS, SavedSettings, check_output, data_files, saved_settings
+from lockstep.commands.saved_network import adopt_specs
 from lockstep.config.arguments import Arguments
 from lockstep.errors import InputError, suggest
+from lockstep.export.huggingface import check_exportable, export_task
+from lockstep.export.model_card import has_our_card
 from lockstep.files import read_json
 from lockstep.imports import require_extra
 from lockstep.settings import Place
-from lockstep.storage.manifest import read_manifest
+from lockstep.storage.manifest import is_onnx, read_manifest
+from lockstep.storage.saved_model import load_network
 from lockstep.terminal import quiet_libraries
 
 log = logging.getLogger(__name__)
@@ -42,18 +48,24 @@ def run(arguments: Arguments) -> int:
     if settings.quantize and settings.format != "onnx":
         raise InputError("quantize needs format=onnx.")
     names = [settings.name] if settings.name else list(settings.tasks)
-    (_export_onnx if settings.format == "onnx" else _export_transformers)(settings, names)
+    quiet_libraries()
+    if settings.format == "onnx":
+        _export_onnx(settings, names)
+    else:
+        _export_transformers(settings, names)
     return 0
 
 
-def _export_transformers(settings: ExportSettings, names: list[str]) -> None:
-    from lockstep.export.huggingface import check_exportable, check_target, export_task
-    from lockstep.storage.saved_model import load_network
+def _check_target(folder: Path, is_export: Callable[[Path], bool], what: str) -> None:
+    """Only an earlier export may be overwritten."""
+    if folder.exists() and not is_export(folder) and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"output: {folder} exists and is no earlier {what}. Choose another folder.")
 
-    quiet_libraries()
+
+def _export_transformers(settings: ExportSettings, names: list[str]) -> None:
     network = load_network(settings.model_dir, settings.trust_code)
     for name in names:
-        check_target(settings.output / name)
+        _check_target(settings.output / name, has_our_card, "export")
         check_exportable(network, name)
     scored = settings.model_dir.parent / "metrics.json"
     metrics = read_json(scored) if scored.is_file() else {}
@@ -64,25 +76,13 @@ def _export_transformers(settings: ExportSettings, names: list[str]) -> None:
 
 def _export_onnx(settings: ExportSettings, names: list[str]) -> None:
     require_extra("onnx", "onnx", "onnxruntime", "onnxscript")
-    from lockstep.commands.inference import adopt_specs
-    from lockstep.export.onnx.folder import check_target, export_onnx
+    from lockstep.export.onnx.folder import export_onnx
     from lockstep.export.onnx.int8_cost import show_cost
-    from lockstep.export.onnx.network import OnnxNetwork
-    from lockstep.storage.manifest import GRAPH
-    from lockstep.storage.saved_model import load_network
 
-    quiet_libraries()
-    check_target(settings.output)
+    _check_target(settings.output, is_onnx, "ONNX export")
     network = load_network(settings.model_dir, settings.trust_code)
     adopt_specs(network, settings)
-    export_onnx(network, names, settings.model_dir, settings.output, settings.quantize)
-    graph = settings.output / GRAPH
+    graph = export_onnx(network, names, settings.model_dir, settings.output, settings.quantize)
     log.info(f"Wrote {graph}")
     if settings.quantize:
-        from lockstep.data.cache import Cache
-        from lockstep.data.prepare import Preparer
-
-        network.encoder.pack()
-        quantized = OnnxNetwork(graph, {name: network.tasks[name] for name in names}, quantized=True)
-        preparer = Preparer(settings.data.root, Cache(settings.data.cache_dir), settings.seed)
-        show_cost(network, quantized, preparer, settings.data.batch_size)
+        show_cost(network, names, graph, settings)

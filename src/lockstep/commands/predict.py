@@ -12,19 +12,39 @@ The file needs the tasks' text columns and no labels. Name other columns with ta
 reader keys in the same way. For question answering, `text` is the question and `pair` the context.
 """
 
+import logging
+import sys
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from lockstep.commands import saved
 from lockstep.commands.saved import SavedSettings, check_output, data_files, saved_settings
+from lockstep.commands.saved_network import running, saved_network
 from lockstep.config.arguments import Arguments
+from lockstep.data.unlabelled import FORMAT_KEYS
 from lockstep.distributed.launch import launch
+from lockstep.distributed.layout import Layout
+from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError, suggest
+from lockstep.mixing.steps import map_in_workers
+from lockstep.model.inference import AnyNetwork
+from lockstep.predict.answering import Encoded, answer, check_top_k, encode, progress_bar, result_keys
+from lockstep.predict.file_input import FileInput, Line
+from lockstep.predict.inputs import check_keep, in_role, queries_of
+from lockstep.predict.writers import Record, output_format, write_results
 from lockstep.settings import Place
+from lockstep.tasks.base import Task
 from lockstep.tasks.spec import Column
 
-TASK_KEYS = ("text", "group", "batch_size", "format", "delimiter", "quoting", "header", "encoding")  # for an input file
+log = logging.getLogger(__name__)
+
+TASK_KEYS = ("text", "group", "batch_size", *FORMAT_KEYS)  # for an input file
 
 Columns = Annotated[tuple[Column, ...], BeforeValidator(lambda keys: [keys] if isinstance(keys, str | int) else keys)]
 
@@ -64,6 +84,73 @@ def run(arguments: Arguments) -> int:
         raise InputError("pair goes with text='…'. For a file, name both columns with tasks.TASK.text=[a,b].")
     given = {key for key, value in arguments.changes() if value is not None}
     typed = {task: [key for key, _ in spec if f"tasks.{task}.{key}" in given] for task, spec in settings.tasks.items()}
-    return launch(
-        "lockstep.commands.inference:predict", settings.model_copy(update={"name": name, "typed_keys": typed})
-    )
+    return launch("lockstep.commands.predict:predict", settings.model_copy(update={"name": name, "typed_keys": typed}))
+
+
+def predict(settings: PredictSettings, layout: Layout) -> None:
+    """One rank's part."""
+    ranks, several_tasks = Ranks(layout.rank, layout.world_size), settings.name is None
+    output_format(settings.output)
+    if settings.text is not None:
+        settings = settings.in_full_precision()
+    network = ranks.on_every_rank(lambda: saved_network(settings, layout))
+    tasks = {name: network.tasks[name] for name in ([settings.name] if settings.name else sorted(settings.tasks))}
+    tasks = in_role(tasks, settings.role)
+    check_keep(settings.keep, ["line", *result_keys(tasks[settings.name])] if settings.name else ["line", "tasks"])
+    if settings.text is None:
+        lines = ranks.rank_zero_first(lambda: _file_input(tasks, settings))
+        results = _file_results(network, lines, settings, layout)
+    else:
+        typed = settings.text if settings.pair is None else (settings.text, settings.pair)
+        queries = queries_of(tasks, [typed], every_task=not several_tasks)
+        check_top_k(settings.top_k, [tasks[name] for name in queries[0]])
+        results = (({}, result) for result in answer(network, encode(tasks, queries), settings.top_k))
+    if ranks.rank == 0:
+        write_results(results, settings.output, several_tasks)
+    else:
+        deque(results, maxlen=0)  # does this rank's share of the work
+    if settings.output:
+        log.info(f"The predictions are in {settings.output}")
+
+
+def _file_input(tasks: dict[str, Task], settings: PredictSettings) -> FileInput:
+    roots = [Path.cwd(), settings.data.root]  # a typed path is first looked for where it was typed
+    root = next((root for root in roots if (root / str(settings.input)).exists()), roots[0])
+    lines = FileInput(tasks, str(settings.input), root, settings.typed_keys, settings.keep)
+    check_output(settings.output, lines.files)
+    check_top_k(settings.top_k, lines.tasks.values())
+    return lines
+
+
+def _file_results(
+    network: AnyNetwork, lines: FileInput, settings: PredictSettings, layout: Layout
+) -> Iterator[tuple[Record, Record]]:
+    """On rank 0, every input's cells and results in order. The other ranks work and yield nothing.
+
+    The ranks take whole batches in turn, so a batch holds the same inputs on any number of ranks.
+    """
+    ranks, precision = Ranks(layout.rank, layout.world_size), settings.trainer.precision
+    size = min(task.spec.batch_size or settings.data.batch_size for task in lines.tasks.values())
+    # Results that are printed to the terminal show the progress themselves.
+    printing = settings.output is None and sys.stdout.isatty()
+    wants_bar = settings.trainer.enable_progress_bar and ranks.rank == 0 and not printing
+    with running(settings, layout) as (loading, timer), progress_bar(len(lines), wants_bar) as advance:
+        limits = (None if loading.exact else loading.micro_batch_size, loading.micro_batch_tokens)
+        batches = _own_batches(iter(lines), size, ranks)
+        for cells, inputs in map_in_workers(partial(_encode, lines.tasks), batches, num_workers=loading.num_workers):
+            timer.beat(f"predicting, tasks {', '.join(lines.tasks)}")
+            mine = list(zip(cells, answer(network, inputs, settings.top_k, *limits, precision), strict=True))
+            everyone = [result for part in ranks.gather(mine) for result in part]
+            timer.beat("writing predictions", slow=True)  # whatever reads the output may be slow
+            yield from everyone
+            advance(len(everyone))
+
+
+def _own_batches(lines: Iterator[Line], size: int, ranks: Ranks) -> Iterator[list[Line]]:
+    """This rank's batch of each round. In the last round it may be empty."""
+    while taken := list(islice(lines, size * ranks.world_size)):
+        yield taken[ranks.rank * size :][:size]
+
+
+def _encode(tasks: dict[str, Task], lines: list[Line]) -> tuple[list[Record], list[Encoded]]:
+    return [{"line": line.number} | line.kept for line in lines], encode(tasks, [line.query for line in lines])

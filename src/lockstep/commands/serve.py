@@ -43,7 +43,7 @@ def run(arguments: Arguments) -> int:
     require_extra("serve", "starlette", "uvicorn")
     import uvicorn
 
-    from lockstep.commands.inference import saved_network
+    from lockstep.commands.saved_network import saved_network
     from lockstep.predict.answering import Query, answer, encode
     from lockstep.predict.inputs import in_role
     from lockstep.predict.server import Options, make_app

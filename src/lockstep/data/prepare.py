@@ -10,8 +10,7 @@ from typing import Any
 
 from lockstep.data.cache import Cache
 from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed
-from lockstep.data.label_fields import fields_of
-from lockstep.data.selection import Holdout, Selection
+from lockstep.data.selection import Holdout, Selection, fields_of
 from lockstep.errors import InputError, suggest
 from lockstep.readers.rows import Shape
 from lockstep.readers.sources import ReadOptions, Source, locate

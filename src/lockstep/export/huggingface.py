@@ -9,20 +9,12 @@ import torch
 from tokenizers.pre_tokenizers import ByteLevel, Sequence
 
 from lockstep.errors import InputError, LockstepError
-from lockstep.export.model_card import CARD, MARK, render_card, write_card
+from lockstep.export.model_card import render_card, write_card
 from lockstep.files import write_json
 from lockstep.model.heads import PoolingHead
 from lockstep.model.network import Network
 from lockstep.model.sentence_modules import module_files
 from lockstep.tasks.base import Task
-
-
-def check_target(folder: Path) -> None:
-    """Only an earlier export may be overwritten."""
-    card = folder / CARD
-    ours = card.is_file() and MARK.encode() in card.read_bytes()
-    if folder.exists() and not ours and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(f"output: {folder} exists and is no earlier export. Choose another folder.")
 
 
 def check_exportable(network: Network, name: str) -> None:

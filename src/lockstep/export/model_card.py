@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from lockstep.evaluation.selection import task_of
 from lockstep.files import write_text
 from lockstep.model.network import Network
+from lockstep.terminal import figure
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def render_card(network: Network, name: str, encoder: str, metrics: dict[str, An
     ]
     environment = Environment(loader=PackageLoader("lockstep.export", "."), undefined=StrictUndefined, trim_blocks=True)
     environment.filters["text"] = lambda text: re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(str(text).split()))
-    environment.filters["figure"] = _figure
+    environment.filters["figure"] = figure
     return environment.get_template("model_card.md.jinja").render(
         mark=MARK,
         task=task,
@@ -41,10 +42,9 @@ def render_card(network: Network, name: str, encoder: str, metrics: dict[str, An
     )
 
 
-def _figure(value: float | None) -> str:
-    if value is None:
-        return "undefined"
-    return f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+def has_our_card(folder: Path) -> bool:
+    """Whether `folder` is an earlier export."""
+    return (folder / CARD).is_file() and MARK.encode() in (folder / CARD).read_bytes()
 
 
 def _signed(text: str) -> str:

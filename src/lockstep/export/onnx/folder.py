@@ -6,26 +6,20 @@ from pathlib import Path
 
 import torch
 
-from lockstep.errors import InputError, LockstepError
+from lockstep.errors import LockstepError
 from lockstep.export.onnx.graph import quantize, refusal, write_graph
 from lockstep.export.onnx.network import OnnxNetwork, graph_checksum
 from lockstep.files import write_json
 from lockstep.model.network import Network
-from lockstep.storage.manifest import GRAPH, MANIFEST, is_onnx, read_manifest
+from lockstep.storage.manifest import GRAPH, MANIFEST, read_manifest
 from lockstep.storage.saved_model import saved_facts
 from lockstep.tasks.batch import Batch, Example
 
 TRIAL_TOLERANCE = 1e-3  # relative and absolute. Rounding stays far below it, and a wrong graph far above.
 
 
-def check_target(folder: Path) -> None:
-    """Only an earlier ONNX export may be overwritten."""
-    if folder.exists() and not is_onnx(folder) and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(f"output: {folder} exists and is no earlier ONNX export. Choose another folder.")
-
-
-def export_onnx(network: Network, names: Sequence[str], source: Path, folder: Path, quantized: bool = False) -> None:
-    """Write one graph for the tasks `names`. Nothing in `folder` changes until the graph has passed a trial.
+def export_onnx(network: Network, names: Sequence[str], source: Path, folder: Path, quantized: bool = False) -> Path:
+    """Write one graph for the tasks `names`, and return its path. `folder` changes only after it has passed a trial.
 
     Args:
         network: In evaluation mode, and not packed. It is converted to float32.
@@ -38,7 +32,8 @@ def export_onnx(network: Network, names: Sequence[str], source: Path, folder: Pa
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.resolve().parent, prefix=f".{folder.name}.") as scratch:
-            (ready := Path(scratch, "ready")).mkdir()
+            ready = Path(scratch, "ready")
+            ready.mkdir()
             graph = Path(scratch if quantized else ready, GRAPH)
             write_graph(network, names, graph)
             _try_graph(network, names, graph)
@@ -56,6 +51,7 @@ def export_onnx(network: Network, names: Sequence[str], source: Path, folder: Pa
                 file.replace(folder / file.name)
     except OSError as error:
         raise LockstepError(f"Cannot write {folder}: {error.strerror}.") from None
+    return folder / GRAPH
 
 
 @torch.no_grad()

@@ -1,21 +1,29 @@
 """What int8 costs each task, measured on its validation data."""
 
 import logging
+from pathlib import Path
 
+from lockstep.data.cache import Cache
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.loading import Feeds, Loading
 from lockstep.data.prepare import Preparer
 from lockstep.errors import InputError
 from lockstep.evaluation.scoring import Scorer
 from lockstep.evaluation.selection import Scores
+from lockstep.export.onnx.network import OnnxNetwork
 from lockstep.model.inference import AnyNetwork
+from lockstep.model.network import Network
+from lockstep.settings import Settings
 from lockstep.terminal import figure, show_table
 
 log = logging.getLogger(__name__)
 
 
-def show_cost(network: AnyNetwork, quantized: AnyNetwork, preparer: Preparer, batch_size: int) -> None:
-    """Score both networks on the validation sets of the tasks of `quantized`, and print the scores side by side."""
+def show_cost(network: Network, names: list[str], graph: Path, settings: Settings) -> None:
+    """Score `network` and its int8 `graph` on the validation sets of the tasks `names`, and print both scores."""
+    network.encoder.pack()
+    quantized = OnnxNetwork(graph, {name: network.tasks[name] for name in names}, quantized=True)
+    preparer = Preparer(settings.data.root, Cache(settings.data.cache_dir), settings.seed)
     feeds: dict[str, TaskFeed] = {}
     for name, task in quantized.tasks.items():
         try:
@@ -29,7 +37,7 @@ def show_cost(network: AnyNetwork, quantized: AnyNetwork, preparer: Preparer, ba
     if not feeds:
         return
     log.info(f"Scoring {sum(map(len, feeds.values())):,} validation rows in float32 and in int8")
-    before, after = (_scores(each, feeds, batch_size) for each in (network, quantized))
+    before, after = (_scores(each, feeds, settings.data.batch_size) for each in (network, quantized))
     rows = [
         [name, key, figure(old), figure(new), "" if None in (old, new) else f"{new - old:+.4f}"]
         for name, scores in before.items()
