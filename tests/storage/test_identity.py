@@ -145,6 +145,7 @@ def test_every_setting_that_decides_the_result_is_refused(home, tmp_path, monkey
         fit(tmp_path / "run", base)
     named_by_content = {"init_from": "content of the encoder", "teacher": "content of tasks.a.teacher"}
     for key, change in changes.items():
+        print(key)
         with pytest.raises(InputError, match="differs from this one") as refusal:
             fit(tmp_path / "run", merged(base, change))
         assert named_by_content.get(key, key) in str(refusal.value)

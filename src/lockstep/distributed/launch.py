@@ -115,9 +115,10 @@ def joined(settings: Settings, layout: Layout) -> Iterator[Layout]:
 def _start_process_group(layout: Layout, timeout: timedelta) -> None:
     import torch.distributed as dist
 
+    from lockstep.torch_internals import set_default_nccl_timeout
+
     os.environ.update(layout.environment())
-    # DeepSpeed copies the group, and gives the copy the default time-out. torch has no public way to set that.
-    dist.distributed_c10d.default_pg_nccl_timeout = timeout
+    set_default_nccl_timeout(timeout)
     dist.init_process_group("nccl" if layout.cuda else "gloo", timeout=timeout)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from lockstep.errors import InputError
 from lockstep.imports import resolve
@@ -19,6 +18,7 @@ from lockstep.model.heads import Head
 from lockstep.model.masks import Masks
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
+from lockstep.torch_internals import is_batch_norm
 
 SIZES = ("hidden_size", "outputs")  # the arguments that Lockstep gives
 TRIAL_ROWS = 5
@@ -90,7 +90,7 @@ class CustomHead(Head):
         if not isinstance(model, nn.Module):
             raise self._error(f"returned a {type(model).__name__}, not an nn.Module.")
         for name, module in model.named_modules():
-            if isinstance(module, _BatchNorm):
+            if is_batch_norm(module):
                 raise self._error(f"has a BatchNorm ({name}), whose result depends on the layout. Use LayerNorm.")
         self._run(model.eval())  # lazy layers get their weights here
         return model

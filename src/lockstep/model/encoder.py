@@ -22,7 +22,9 @@ from lockstep.model import packing
 from lockstep.model.dropout import KeyedDropout, checkpoint_contexts, current, replace_dropout
 from lockstep.model.masks import Masks, XLNetMasks, token_seeds
 from lockstep.model.pretrained import Pretrained
+from lockstep.model.transformers_internals import attention_of, set_attention
 from lockstep.tasks.batch import Batch, Example
+from lockstep.torch_internals import allow_compiled_shapes
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +79,7 @@ class Encoder(nn.Module):
         self.causal = any(getattr(module, "is_causal", None) is True for module in self.model.modules())
         if self.causal:
             self.model.config.use_cache = False
-        self._padded_attention = self.model.config._attn_implementation
+        self._padded_attention = attention_of(self.model.config)
         # After the last attention, no token affects another. The rest of that layer runs on the wanted ones.
         last = self._layers()[-1:]
         attention: Any = getattr(last[0], "attention", None) if last else None
@@ -177,7 +179,7 @@ class Encoder(nn.Module):
 
     def _compile_layers(self, mode: str) -> None:
         self.compiled, self.graphed = True, mode == "reduce-overhead"
-        torch._dynamo.config.recompile_limit = MAX_COMPILED_SHAPES
+        allow_compiled_shapes(MAX_COMPILED_SHAPES)
         for layer in self._layers() or [self.model.encoder]:
             layer.compile(mode=mode, dynamic=False if self.graphed else None)
 
@@ -203,16 +205,16 @@ class Encoder(nn.Module):
         self.eval()
         try:
             with torch.autocast(batch.device.type, torch.bfloat16, enabled=half):
-                config._attn_implementation = self._padded_attention
+                set_attention(config, self._padded_attention)
                 padded = self._padded(batch, wanted)
-                config._attn_implementation = packing.UNCOMPILED_ATTENTION if compiling else packing.ATTENTION
+                set_attention(config, packing.UNCOMPILED_ATTENTION if compiling else packing.ATTENTION)
                 packed = self._packed(batch, wanted, kernel)
             if not (packed - padded).norm() <= (HALF_ROUNDING if half else _rounding(batch.device)) * padded.norm():
                 fault = "the hidden states differ"
         except (AssertionError, RuntimeError, TypeError) as error:
             fault = str(error).partition("\n")[0][:160].rstrip(".") or type(error).__name__
         if fault:
-            config._attn_implementation = self._padded_attention
+            set_attention(config, self._padded_attention)
         self.train(training)
         return fault
 

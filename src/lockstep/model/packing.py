@@ -12,6 +12,7 @@ from transformers import AttentionInterface
 from lockstep.model.dropout import attention_weights, current
 from lockstep.model.masks import drop_attention
 from lockstep.tasks.batch import Batch
+from lockstep.torch_internals import flash_attention
 
 ATTENTION = "lockstep_packed"
 UNCOMPILED_ATTENTION = "lockstep_packed_outside_graph"  # for compiled layers: its shapes vary too much to compile
@@ -92,7 +93,6 @@ class FlashAttention:
     """One call of the variable-length kernel, for CUDA in 16 bits. It draws its own dropout masks, which are not keyed.
 
     It is used like `GroupedAttention`.
-    It calls the operator behind `torch.nn.attention.varlen`, as that wrapper has no dropout.
     """
 
     def __init__(self, batch: Batch, lengths: np.ndarray) -> None:
@@ -103,7 +103,7 @@ class FlashAttention:
         sizes = (self.edges, self.edges, self.longest, self.longest)
         sides = {"window_size_left": window - 1, "window_size_right": window - 1} if window else {}
         qkv = [part.to(qkv[-1].dtype) for part in qkv]  # rotary embeddings can leave queries and keys in float32
-        return torch.ops.aten._flash_attention_forward(*qkv, *sizes, dropout, False, False, scale=scale, **sides)[0]
+        return flash_attention(*qkv, *sizes, dropout, False, False, scale=scale, **sides)
 
 
 KERNELS = {"grouped": GroupedAttention, "flash": FlashAttention}

@@ -15,6 +15,7 @@ from transformers.utils import logging as transformers_logging
 from lockstep.errors import InputError
 from lockstep.files import read_json
 from lockstep.model.sentence_modules import own_pooling
+from lockstep.model.transformers_internals import forget_hub_kernels
 from lockstep.settings import HIDDEN
 from lockstep.tasks.tokenizer import Tokenizer
 
@@ -38,9 +39,7 @@ class Pretrained:
                 self.config.sentence_pooling = own_pooling(name)
         if self.config.is_encoder_decoder or len(tokenizer) <= len(set(tokenizer.all_special_ids)):
             raise InputError(f"model.encoder: {name!r} is not a BERT-like or GPT-like model with its tokenizer files.")
-        for key in ("_attn_implementation", "_experts_implementation"):
-            if "/" in str(getattr(self.config, key, None)):  # a hub repository, whose code transformers would run
-                setattr(self.config, key, None)
+        forget_hub_kernels(self.config)
         # Decoders come with no padding token. An export needs one, to find each text's last token in a batch.
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
         if getattr(self.config, "pad_token_id", None) is None:

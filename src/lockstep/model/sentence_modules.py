@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import cached_file
-
 from lockstep.files import read_json
+from lockstep.model.transformers_internals import optional_file
 
 # The names that sentence-transformers has for a pooling, in its newer and its older files.
 MODES = {
@@ -50,6 +49,5 @@ def module_files(pooling: str, normalize: bool, hidden_size: int, max_length: in
 
 
 def _json(name: str, file: str) -> Any:
-    optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    path = cached_file(name, file, **optional)
+    path = optional_file(name, file)
     return read_json(Path(path)) if path else None

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 Identity = dict[str, Any]  # settings by dotted key, and hashes under keys such as "content of the encoder"
 MAX_NAMED = 4
+# For these, values that Python calls equal mean different things: 1 is a count, 1.0 a share, and true is all.
+TYPED = ("model.freeze", "trainer.val_check_interval", "trainer.limit_train_batches", "trainer.limit_val_batches")
 
 
 def identity(settings: Settings, module: MultiTaskModule, data: MultiTaskDataModule) -> Identity:
@@ -40,7 +42,7 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     found = []
     for key in sorted(before.keys() | now.keys(), key=lambda key: (key != "tasks", key)):
         old, new = before.get(key, _default(key)), now.get(key, _default(key))
-        if old == new and isinstance(old, bool) == isinstance(new, bool):  # `freeze: true` is not `freeze: 1`
+        if old == new and (key not in TYPED or type(old) is type(new)):
             continue
         found.append(f"the {key}" if key.startswith("content of ") else f"{key} ({old!r:.60} against {new!r:.60})")
     more = f" and {len(found) - MAX_NAMED} more" if len(found) > MAX_NAMED else ""

@@ -1,0 +1,27 @@
+"""Every use of torch's private parts."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    """The kinds of BatchNorm have no public base class."""
+    return isinstance(module, _BatchNorm)
+
+
+def flash_attention(*arguments: Any, **options: Any) -> torch.Tensor:
+    """The operator behind `torch.nn.attention.varlen`. That wrapper has no dropout."""
+    return torch.ops.aten._flash_attention_forward(*arguments, **options)[0]
+
+
+def allow_compiled_shapes(count: int) -> None:
+    torch._dynamo.config.recompile_limit = count
+
+
+def set_default_nccl_timeout(timeout: timedelta) -> None:
+    """For a process group that is made without one, as DeepSpeed's copy of the world is."""
+    dist.distributed_c10d.default_pg_nccl_timeout = timeout
