@@ -62,7 +62,7 @@ class MultiTaskModule(LightningModule):
         **settings: Any,
     ) -> None:
         super().__init__()
-        arguments = settings | {"optimizer_args": optimizer_args} | ({} if lr is None else {"lr": lr})
+        arguments: dict[str, Any] = settings | {"optimizer_args": optimizer_args} | ({} if lr is None else {"lr": lr})
         if isinstance(data, MultiTaskDataModule):
             self.settings = keywords.module_settings(data.settings, arguments)
             self.network = new_network(

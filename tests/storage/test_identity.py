@@ -61,7 +61,7 @@ def runs(home, folder):
     train, other = (str(corpus.write_rows(folder / f"{n}.jsonl", rows[n:])) for n in (0, 1))
     (table := folder / "table.tsv").write_text("text\tlabel\nred cat\tred\nblue dog\tblue,red\n")
     a = {"kind": "classification", "train": train, "val": train}
-    earlier = {"a": a, "kept": a}
+    earlier = {"a": a, "f": a, "kept": a}
     shutil.copytree(encoders.build("bert", folder / "bert"), folder / "copy")
     first, second = (saved_model(home, folder / name, earlier, folder / "bert") for name in ("one", "three"))
     other_encoder = saved_model(home, folder / "other", earlier, encoders.build("electra", folder / "electra"))
@@ -71,6 +71,7 @@ def runs(home, folder):
         "c": {"kind": "multilabel", "train": str(table)},
         "d": {"kind": "tagging", "train": str(home / "places.train.jsonl")},
         "e": {"kind": "classification", "train": train},
+        "f": {"kind": "classification", "train": train},
     }
     data = {"init_from": first, "keep_tasks": True, "teacher": first, "exact": 2, "cache_dir": home / "cache"}
     data |= {"batch_size": 7, "features": [Weighted(1)]}
@@ -125,7 +126,7 @@ def runs(home, folder):
     changes |= {f"trainer.{name}": {"trainer": {name: value}} for name, value in of_trainer.items()}
     changes |= {f"early_stopping.{name}": {"stopping": {name: 7}} for name in ("patience", "min_delta")}
     changes |= {"trainer.tf32": {"matmul": "high"}, "checkpoint.select": {"select": "last"}}
-    changes["tasks"] = {"tasks": {"f": tasks["e"]}}
+    changes["tasks"] = {"tasks": {"g": tasks["e"]}}
     for name, keys in of_tasks.items():
         changes |= {f"tasks.{name}.{key}": {"tasks": {name: {key: value}}} for key, value in keys.items()}
     changes["tasks.e.joins"]["tasks"]["e"]["val"] = None

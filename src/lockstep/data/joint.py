@@ -5,6 +5,7 @@ encoder. Any other task, such as one that cuts a long row differently, gets an i
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -149,3 +150,27 @@ def _all_rows(feed: TaskFeed) -> int:
 def _labelled(feeds: Mapping[str, TaskFeed], cache: Cache) -> np.ndarray:
     """[task, row]: whether the task has a label for that row of the source."""
     return np.stack([cache.labelled(f.rows) if f.survey.skipped else np.ones(len(f), bool) for f in feeds.values()])
+
+
+def advice_on_joins(
+    own_feeds: Mapping[str, TaskFeed], training_feeds: Mapping[str, TextFeed], active: Sequence[str]
+) -> Iterator[str]:
+    """Messages about those of the `active` tasks that could share a pass of the encoder and do not."""
+    on_rows = defaultdict(list)
+    for name in active:
+        joint, feed = training_feeds[name], own_feeds[name]
+        if isinstance(joint, JointFeed) and (twice := joint.share_read_twice()):
+            tasks = _listed(list(joint.feeds))
+            yield f"{tasks} tokenise about {twice:.0%} of the rows differently, and take a pass each on those."
+        task = feed.task
+        if task.head in ("sequence", "token") and task.loss_over == "example" and not task.spec.unlabelled:
+            on_rows[feed.rows.fingerprint, feed.rows.holdout, *task.spec.text_columns].append(name)
+    for names in on_rows.values():
+        if len(names) > 1:
+            host, *others = sorted(names, key=lambda name: not isinstance(training_feeds[name], JointFeed))
+            keys = " ".join(f"tasks.{other}.joins={host}" for other in others)
+            yield f"{_listed(names)} train on the same texts. To run the encoder once for them, set {keys}"
+
+
+def _listed(names: list[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}"

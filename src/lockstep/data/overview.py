@@ -1,12 +1,11 @@
 """What is shown before training: each task's size and share of the run, an example, and doubts about its data."""
 
 import logging
-from collections import defaultdict
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
 from lockstep.data.feeds import TaskFeed
-from lockstep.data.joint import JointFeed
+from lockstep.data.joint import advice_on_joins
 from lockstep.data.loading import TrainingFeeds
 from lockstep.data.prepare import Splits
 from lockstep.evaluation.selection import task_of
@@ -43,34 +42,8 @@ def show_overview(splits: Splits, plan: Plan, training_feeds: TrainingFeeds) -> 
         log.info(_example(feed))
         for doubt in feed.task.doubts():
             log.warning(f"{feed.task.name}: {doubt.finding}")
-    _show_joins(training_feeds, plan)
-
-
-def _show_joins(feeds: TrainingFeeds, plan: Plan) -> None:
-    """Name the tasks that could share a pass of the encoder and do not."""
-    on_rows = defaultdict(list)
-    for name in plan.active:
-        feed = feeds[name]
-        if isinstance(feed, JointFeed):
-            if twice := feed.share_read_twice():
-                tasks = _listed(list(feed.feeds))
-                log.info(f"{tasks} tokenise about {twice:.0%} of the rows differently, and take a pass each on those.")
-            feed = feed.feeds[name]
-        if (
-            feed.task.head in ("sequence", "token")
-            and feed.task.loss_over == "example"
-            and not feed.task.spec.unlabelled
-        ):
-            on_rows[feed.rows.fingerprint, feed.rows.holdout, *feed.task.spec.text_columns].append(name)
-    for names in on_rows.values():
-        if len(names) > 1:
-            host, *others = sorted(names, key=lambda name: not isinstance(feeds[name], JointFeed))
-            keys = " ".join(f"tasks.{other}.joins={host}" for other in others)
-            log.info(f"{_listed(names)} train on the same texts. To run the encoder once for them, set {keys}")
-
-
-def _listed(names: list[str]) -> str:
-    return f"{', '.join(names[:-1])} and {names[-1]}"
+    for message in advice_on_joins(splits["train"], training_feeds, plan.active):
+        log.info(message)
 
 
 def _example(feed: TaskFeed) -> str:

@@ -25,7 +25,8 @@ class _Steps:
     def __init__(self, plan: Plan, load: Load, first_step: Callable[[], int], length: int) -> None:
         self.plan, self.load, self.first_step, self.length = plan, load, first_step, length
         self.waiting_for: int | None = None  # the step that is being loaded now, for the watchdog's message
-        self.close()
+        self._loaded: Iterator[Step] = iter(())
+        self._next_step: int | None = None
 
     def __len__(self) -> int:
         """The full length, also after a resume: Lightning would stop early on a count of steps left."""
@@ -44,8 +45,7 @@ class _Steps:
             yield step
 
     def close(self) -> None:
-        self._loaded: Iterator[Step] = iter(())
-        self._next_step: int | None = None
+        self._loaded, self._next_step = iter(()), None
 
 
 class _MicroBatches:
