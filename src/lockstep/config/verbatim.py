@@ -5,11 +5,13 @@ YAML and Hydra would read the label `no` as False, `010` as 8 and `1.10` as 1.1.
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
 
 from lockstep.errors import InputError
@@ -79,7 +81,12 @@ def typed_value(key: str, text: str) -> Any:
 
 
 def _parsed(text: str) -> Any:
-    return OverridesParser.create().parse_override(f"key={text}").value()
+    return _override(text).value()
+
+
+@cache  # Hydra's parser is slow, and a command asks for its values many times
+def _override(text: str) -> Override:
+    return OverridesParser.create().parse_override(f"key={text}")
 
 
 def _unmarked(value: Any, place: Place) -> Any:
