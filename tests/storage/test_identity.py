@@ -60,6 +60,7 @@ def runs(home, folder):
     rows = [row | {"other": "a cat", "more": row["label"], "w": 1, "id": 1} for row in corpus.rows("colour", "train")]
     train, other = (str(corpus.write_rows(folder / f"{n}.jsonl", rows[n:])) for n in (0, 1))
     (table := folder / "table.tsv").write_text("text\tlabel\nred cat\tred\nblue dog\tblue,red\n")
+    tagged = [{"id": i // 2, "sentence_id": i // 2, "text": "oslo", "label": "B-LOC"} for i in range(6)]
     a = {"kind": "classification", "train": train, "val": train}
     earlier = {"a": a, "f": a, "kept": a}
     shutil.copytree(encoders.build("bert", folder / "bert"), folder / "copy")
@@ -69,7 +70,7 @@ def runs(home, folder):
         "a": a,
         "b": {"kind": "classification", "train": train, "streaming": True},
         "c": {"kind": "multilabel", "train": str(table)},
-        "d": {"kind": "tagging", "train": str(home / "places.train.jsonl")},
+        "d": {"kind": "tagging", "train": str(corpus.write_rows(folder / "tags.jsonl", tagged))},
         "e": {"kind": "classification", "train": train},
         "f": {"kind": "classification", "train": train},
     }
