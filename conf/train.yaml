@@ -14,7 +14,7 @@ defaults:
   - cluster: null
   - debug: null
 
-seed: 0 # decides the order, the held-out rows, the heads' first weights and the dropout masks
+seed: 0 # decides the order, the heads' first weights and the dropout masks
 run_dir: null # null is a new folder under outputs/; give an earlier one to continue that run
 init_from: null # a run or a model/ folder whose weights to start from
 keep_tasks: false # the other tasks of init_from stay in the new model, and are protected
@@ -48,6 +48,7 @@ model: # the encoder, and how it runs
 
 data: # batches and loading
   root: . # the base of relative paths
+  split_seed: 0 # picks the held-out rows, so that runs with other seeds share a validation set
   batch_size: 32 # examples per optimizer step, over all devices
   micro_batch_size: null # the most examples on one device at once
   micro_batch_tokens: 4096 # the most tokens on one device at once; null is no limit

@@ -104,6 +104,7 @@ class Mixing(Section):
 
 class Data(Section):
     root: Place = setting(".", "the base of relative paths", "content")
+    split_seed: int = setting(0, "picks the held-out rows, so that runs with other seeds share a validation set")
     batch_size: PositiveInt = setting(32, "examples per optimizer step, over all devices")
     micro_batch_size: PositiveInt | None = setting(None, "the most examples on one device at once", "nothing")
     micro_batch_tokens: PositiveInt | None = setting(
@@ -230,7 +231,7 @@ class Glue(Section):
 
 
 class Settings(Section):
-    seed: int = setting(0, "decides the order, the held-out rows, the heads' first weights and the dropout masks")
+    seed: int = setting(0, "decides the order, the heads' first weights and the dropout masks")
     run_dir: Place | None = setting(
         None, "null is a new folder under outputs/; give an earlier one to continue that run", "nothing"
     )

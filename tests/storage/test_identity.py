@@ -84,6 +84,7 @@ def runs(home, folder):
         "init_from": {"init_from": other_encoder},
         "keep_tasks": {"keep_tasks": False},
         "teacher": {"teacher": second},
+        "data.split_seed": {"split_seed": 1},
         "exact": {"exact": 3},
         "protection.rehearse": {"rehearse": False},
         "model.encoder": {"encoder": folder / "copy"},
@@ -115,7 +116,7 @@ def runs(home, folder):
         "a": {"val": 0.5, "test": other, "text": "other", "label": "more", "weight": "w", "prob": 0.1},
         "b": {"kind": "multilabel", "train": other, "streaming": False, "shuffle_buffer": 3, "rows": 9},
         "c": {"separator": ",", "format": "tsv", "delimiter": "tab", "quoting": "none", "encoding": "ascii"},
-        "d": {"group": "id", "options": {"constrained": False}},
+        "d": {"release": 2, "group": "id", "options": {"constrained": False}},
         "e": {"joins": "a", "labels": corpus.COLOURS, "skip_labels": ["-1"], "class_weights": "balanced"},
     }
     of_tasks["a"] |= {"teacher": str(second), "teacher_weight": 0.2, "teacher_temperature": 3, "unlabelled": other}

@@ -7,8 +7,9 @@ from typing import Any
 
 from lockstep.errors import InputError
 from lockstep.files import read_json
+from lockstep.storage.migrations import upgraded_manifest
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "tasks.json"
 WEIGHTS = "model.safetensors"
 GRAPH = "model.onnx"
@@ -35,12 +36,12 @@ def find_model(path: str | PathLike[str], onnx: bool = False) -> Path:
 def read_manifest(folder: Path) -> dict[str, Any]:
     """The content of `tasks.json` in `folder`."""
     path = folder / MANIFEST
-    if (found := read_json(path, "format")["format"]) != FORMAT:
-        raise InputError(f"{folder} has format {found}, and this Lockstep reads {FORMAT}. Upgrade it.")
+    if (found := read_json(path, "format")["format"]) not in range(1, FORMAT + 1):
+        raise InputError(f"{folder} has format {found}, and this Lockstep reads up to {FORMAT}. Upgrade it.")
     manifest = read_json(path, "encoder", "seed", "tasks")
     if not (isinstance(manifest["tasks"], dict) and all(map(_is_saved_task, manifest["tasks"].values()))):
         raise InputError(f"{path} is damaged: a task lacks some of its keys.")
-    return manifest
+    return upgraded_manifest(manifest)
 
 
 def _is_saved_task(task: Any) -> bool:

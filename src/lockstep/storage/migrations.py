@@ -6,8 +6,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from lockstep.keywords import MODULE_KEYWORDS
 from lockstep.settings import HIDDEN, Settings, flattened
 
@@ -22,6 +20,19 @@ def _moved(path: str) -> str:
     return path.replace("lockstep.model.optimizer.", "lockstep.step.optimizer.")
 
 
+def _is_from_release_2(identity: Mapping[str, Any]) -> bool:
+    """Or from release 1. Both split, cut and read rows by other defaults, which the task key `release` brings back."""
+    return "tasks" in identity and "data.split_seed" not in identity
+
+
+def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
+    """The content of a model's `tasks.json`, in today's format."""
+    if manifest["format"] == 1:
+        for task in manifest["tasks"].values():
+            task["spec"]["release"] = 2
+    return manifest | {"format": 2}
+
+
 def upgraded_arguments(saved: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `MultiTaskModule` that a checkpoint holds, in today's terms."""
     return {name: _moved(value) if isinstance(value, str) else value for name, value in saved.items()}
@@ -32,6 +43,8 @@ def upgraded_identity(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> di
     text = _moved(json.dumps(dict(recorded)))
     # Release 1 recorded the labels `true` and `false` as "True" and "False".
     identity = json.loads(re.sub(r'(?<=[".])(True|False)"', lambda found: found[0].lower(), text))
+    if _is_from_release_2(identity):
+        identity |= {f"tasks.{name}.release": 2 for name in identity["tasks"] if f"tasks.{name}.kind" in now}
     if "optimizer_args" not in identity:
         return identity
     arguments = flattened(identity.pop("optimizer_args"), "optim.")
@@ -42,6 +55,9 @@ def upgraded_identity(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> di
 
 def as_begun(settings: Settings, begun: Mapping[str, Any]) -> Settings:
     """`settings`, with the defaults of the release that began the run whose identity is `begun`."""
+    if _is_from_release_2(begun):
+        log.info("An earlier release began this run, so its rows are read, split and cut as they were then.")
+        settings = settings.changed(tasks={name: {"release": 2} for name in settings.tasks})
     if settings.model.dropout == HIDDEN and begun.get("model.dropout", HIDDEN) is None:
         log.info("This run began with model.dropout=null, and continues with it.")
         return settings.changed(model={"dropout": None})
@@ -92,6 +108,8 @@ def _upgrade_position(checkpoint: dict[str, Any], module: Any) -> None:
 
 
 def _upgrade_callbacks(checkpoint: dict[str, Any], early_stoppers: list[Any], patience: Mapping[str, Any]) -> None:
+    import torch  # a manifest is read without it
+
     checkpoint["callbacks"] = {key: state for key, state in checkpoint["callbacks"].items() if state}
     for callback in early_stoppers:
         if callback.monitor == "val/score" and patience["best"] is not None:

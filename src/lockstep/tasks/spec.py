@@ -18,7 +18,7 @@ HeldOutShare = Annotated[float, Field(gt=0, lt=1, strict=True)]
 SETS = ("train", "val", "test")
 READING = ("format", "delimiter", "quoting", "encoding", "header", "streaming", "shuffle_buffer", "rows")
 DISTILLING = ("teacher", "unlabelled", "teacher_weight", "teacher_temperature")
-INHERITED = (*SETS, *READING, "text", "max_length")  # by a task that joins another
+INHERITED = (*SETS, *READING, "text", "max_length", "release")  # by a task that joins another
 
 
 class TaskSpec(Section):
@@ -54,6 +54,9 @@ class TaskSpec(Section):
     teacher_temperature: Annotated[float, Field(gt=0)] = setting(2.0, "divides the logits of teacher and student")
     unlabelled: Source | None = setting(None, "further texts, which only the teacher labels", "content")
     options: dict[str, Any] = setting(dict, "the kind's own settings")
+    release: Literal[2] | None = setting(
+        None, "read, split and cut the rows as release 2 did; older runs get it by themselves"
+    )
 
     streaming: bool = setting(False, "read the rows as they are needed, and keep no tokens in the cache")
     shuffle_buffer: PositiveInt = setting(10_000, "how many rows of a stream are shuffled together")
