@@ -309,7 +309,7 @@ def test_the_overview_shows_an_example_of_each_task_and_its_doubts(lockstep, tmp
     ("kind", "keys"),
     [
         ("classification", {"group": "id"}),
-        ("regression", {"label": ["a", "b"]}),
+        ("tagging", {"label": ["a", "b"]}),
         ("tagging", {"separator": "#"}),
         ("mlm", {"skip_labels": [-1]}),
     ],

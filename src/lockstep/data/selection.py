@@ -14,6 +14,7 @@ from lockstep.readers.rows import Field, Marks, Row, Shape
 from lockstep.readers.sources import Source
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task, kind_of
+from lockstep.tasks.number_survey import NumberSurvey
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Survey
 
@@ -35,7 +36,7 @@ def fields_of(name: str, spec: TaskSpec, found_separator: str = "") -> tuple[Fie
 
     if spec.group is not None and not any(field.shape in (Shape.WORDS, Shape.CANDIDATES) for field in fields):
         raise refusal("group", "does not join rows")
-    if isinstance(spec.label_column, tuple) and shape not in (Shape.LABEL, Shape.LABELS):
+    if isinstance(spec.label_column, tuple) and shape not in (Shape.LABEL, Shape.LABELS, Shape.NUMBER):
         raise refusal("label", "reads one column")
     if spec.separator and shape is not Shape.LABELS:
         raise refusal("separator", "has no lists of labels")
@@ -107,7 +108,7 @@ class Selection:
 
     def survey(self, kind: type[Task], limit: int | None = None) -> Survey:
         """Read the rows once, in constant memory. Every fault in the file shows here."""
-        found, squares, total = Survey(self.fingerprint), 0.0, 0.0
+        found, numbers, total = Survey(self.fingerprint), NumberSurvey(), 0.0
         for row in islice(self.with_unlabelled(), limit):
             label = row.values[-1]
             if label is None and not self.unlabelled:
@@ -117,18 +118,13 @@ class Selection:
             total += row.weight
             if self.unlabelled or kind.label_shape is None:
                 continue
-            if isinstance(label, float) and row.weight:  # Welford's running mean and variance
-                change = label - found.mean
-                found.mean += row.weight * change / total
-                squares += row.weight * change * (label - found.mean)
-                if not math.isfinite(squares):
-                    raise InputError(f"{row.where}: {label:g} is too large a number to learn from.")
+            numbers.add(row)
             self._count_label(found, kind, row)
         if not found.rows:
             raise InputError(f"{self.source} has no labelled rows: all {found.skipped:,} labels are empty.")
         if not 0 < total < math.inf:
             raise InputError(f"{self.source}: the column that `weight` names adds up to {total:g}.")
-        found.std = math.sqrt(squares / total)
+        numbers.record(found)
         return found
 
     def _count_label(self, found: Survey, kind: type[Task], row: Row) -> None:

@@ -20,7 +20,7 @@ from lockstep.tasks.base import Task
 def check_exportable(network: Network, name: str) -> None:
     """Refuse a task whose units its family's class cannot hold."""
     task, head = network.tasks[name], network.head(name)
-    if task.output_scale[1] and not task.spec.head and head.output_names()[1] not in head.own:
+    if task.scale_per_output()[1].any() and not task.spec.head and head.output_names()[1] not in head.own:
         raise InputError(
             f"{name}: the {network.encoder.family} family's head has no bias, so its export could not give your units. "
             "Use format=onnx, or name another task."
@@ -38,10 +38,10 @@ def plain_model(network: Network, name: str) -> Any:
     weights = {prefix + key: value for key, value in network.encoder.model.state_dict().items()}
     weights |= head.model.state_dict()
     # Folded in, so that the logits are calibrated, or in the labels' units.
-    factor, offset = (value / task.calibration.temperature for value in task.output_scale)
-    if (factor, offset) != (1.0, 0.0):
+    factor, offset = (value / task.calibration.temperature for value in task.scale_per_output())
+    if (factor != 1).any() or offset.any():
         weight, bias = head.output_names()
-        weights[weight] = weights[weight] * factor
+        weights[weight] = weights[weight] * factor[:, None]
         if bias in weights:
             weights[bias] = weights[bias] * factor + offset
     # Some classes build a pooler that they never read.

@@ -137,6 +137,8 @@ class Teacher:
             return f"{self.path} has no {task.spec.kind} task called {task.name}"
         if unknown := set(task.labels) - set(saved["labels"]):
             return f"{self.path} lacks the label {min(unknown)!r}"
+        if task.outputs == 1 and not task.labels and saved["survey"].get("means"):
+            return f"{self.path} has several targets, and this task has one"
         return None
 
     def cached_logits(self, task: Task, rows: Selection, cache: Cache) -> Path:
@@ -148,7 +150,8 @@ class Teacher:
                     writer.write_batch(pa.record_batch([[each.ravel() for each in chunk]], schema=LOGITS))
 
         teacher = (self.fingerprint, self.saved[task.name]["max_length"], self.device.type)
-        student = (task.name, task.labels, task.output_scale, sorted(task.survey.traits), code_of(type(task)))
+        scale = [each.tolist() for each in task.scale_per_output()]
+        student = (task.name, task.labels, scale, sorted(task.survey.traits), code_of(type(task)))
         return cache.entry((rows.key, teacher, student), ".logits", build)
 
     def _logits(self, task: Task, rows: Selection) -> Iterator[list[np.ndarray]]:
@@ -158,7 +161,8 @@ class Teacher:
         if len(own.input_fields(own.spec)) != len(task.input_fields(task.spec)):
             raise InputError(f"{self.path} was trained on another number of text columns.")
         columns = [own.label_ids[label] for label in task.labels] if task.outputs > 1 else [0]
-        (factor, offset), (own_factor, own_offset) = task.output_scale, own.output_scale
+        factor, offset = (each.float() for each in task.scale_per_output())
+        own_factor, own_offset = (each[columns].float() for each in own.scale_per_output())
 
         @torch.no_grad()
         def run(batch: Batch) -> Sequence[Tensor]:

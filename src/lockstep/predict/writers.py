@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 from lockstep.errors import InputError
 from lockstep.files import replacing
 from lockstep.readers.options import COMPRESSIONS, format_by_name
+from lockstep.tasks.base import Columns
 
 Record = dict[str, Any]
 Chunks = Callable[[], Iterator[list[Record]]]
@@ -78,7 +79,11 @@ def _flat(cells: Record, by_task: Record, several_tasks: bool) -> Record:
     row = dict(cells)
     for name, result in by_task.items():
         for key, value in ({"prediction": None} | result | {"truncated": "truncated" in result}).items():
-            row[f"{name}.{key}" if several_tasks else key] = value.tolist() if hasattr(value, "tolist") else value
+            column = f"{name}.{key}" if several_tasks else key
+            if isinstance(value, Columns):
+                row |= {f"{column}.{part}": cell for part, cell in value.items()}
+            else:
+                row[column] = value.tolist() if hasattr(value, "tolist") else value
     return row
 
 

@@ -13,7 +13,7 @@ from lockstep.readers.limits import MAX_ROW_CHARS, TOO_LONG
 
 UNLABELLED = object()  # stands in for the label of a row that an annotator skipped or rejected
 
-_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d*+)?+""")
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d*+)?+(?:e[+-]\d++)?+""")
 _PRINTED_LIST = re.compile(rf"[\[({{]\s*+(?:(?:{_ITEM.pattern})[,\s]*+)*+[\])}}]")
 _PRINTED_ARRAY = re.compile(r"(?:array|tensor)\((\[.*\])[^\[\]]*\)", re.DOTALL)
 _NESTED = re.compile(r"""\s*(?:\[\s*)?\{\s*(?:"[^"]*"|'[^']*'|\w+)\s*:|\s*\[\s*[\[(]\s*[\d"']""")
@@ -58,6 +58,17 @@ def as_number(cell: Any) -> float | None:
     if "_" in text or not math.isfinite(number):
         raise ValueError(f"{show(cell)} is not a finite number.")
     return number
+
+
+def as_targets(cell: Any) -> float | tuple[float | None, ...] | None:
+    """A number, or the numbers in a list. None if there is none."""
+    items = as_list(cell) if isinstance(cell, list | tuple) or str(cell).lstrip().startswith("[") else None
+    if items is None:
+        return as_number(cell)
+    numbers = tuple(map(as_number, items))
+    if all(number is None for number in numbers):
+        return None
+    return numbers if len(numbers) > 1 else numbers[0]
 
 
 def is_scalar(cell: Any) -> bool:

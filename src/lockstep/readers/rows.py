@@ -13,7 +13,7 @@ class Shape(Enum):
 
     TEXT = auto()  # str, as written
     LABEL = auto()  # str; None when empty
-    NUMBER = auto()  # a finite float; None when empty
+    NUMBER = auto()  # a finite float; None when empty. A label may be several: a tuple of those.
     LABELS = auto()  # list[str]; [] when empty or missing
     WORDS = auto()  # list[str]
     TAGS = auto()  # list[str], one per word; None when empty

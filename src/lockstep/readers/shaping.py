@@ -12,6 +12,7 @@ from lockstep.readers.cells import (
     as_label,
     as_number,
     as_relevance,
+    as_targets,
     as_text,
     as_texts,
     is_scalar,
@@ -82,7 +83,7 @@ def _is_skipped(cell: Any, field: Field) -> bool:
 
 
 def _with_label_columns(read: CellReader, fields: Sequence[Field]) -> Iterator[Cells]:
-    """Read a field that has a column per label as one cell, which maps each label to its mark."""
+    """Read a field that has a column per label as one cell, which maps each label to its mark, or lists numbers."""
     for at, field in enumerate(fields):
         if isinstance(field.column, tuple):
             names, stop = list(map(str, field.column)), at + len(field.column)
@@ -94,6 +95,8 @@ def _with_label_columns(read: CellReader, fields: Sequence[Field]) -> Iterator[C
 
 
 def _marks(names: list[str], cells: Sequence[Any], field: Field) -> Any:
+    if field.shape is Shape.NUMBER:
+        return [None if _is_skipped(cell, field) else cell for cell in cells]
     return UNLABELLED if any(_is_skipped(cell, field) for cell in cells) else dict(zip(names, cells, strict=True))
 
 
@@ -105,6 +108,8 @@ def _converter(field: Field, head: list[Any]) -> Callable[[Any], Any]:
     if field.shape in (Shape.LABEL, Shape.LABELS):
         cells = LabelCells(field, head)
         return cells.one if field.shape is Shape.LABEL else cells.several
+    if field.shape is Shape.NUMBER and field.key == "label":
+        return as_targets
     if field.shape is not Shape.TAGS:
         return _CONVERTERS[field.shape]
     # An empty list is a text with no entities in a file of spans, and an unlabelled row in a file of tags.

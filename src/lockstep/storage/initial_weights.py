@@ -115,6 +115,7 @@ def keep_fine_tuned_outputs(network: Network) -> None:
             model, missing = pretrained.build(head.auto_class, num_hidden_layers=1)
             if head.output_names()[0] not in missing:
                 _copy_outputs(task, head, model.state_dict(), rows, pretrained.name)
+                _standardise_outputs(task, head, list(rows))
 
 
 def _shared_labels(labels: Sequence[str], earlier: Sequence[str]) -> dict[int, int]:
@@ -126,10 +127,19 @@ def _shared_labels(labels: Sequence[str], earlier: Sequence[str]) -> dict[int, i
 
 
 def _copy_outputs(task: Task, head: Head, weights: Mapping[str, Tensor], rows: dict[int, int], source: object) -> None:
-    """Copy these `rows` of an output layer in `weights`, whose logits are in the users' units."""
-    factor, offset = task.output_scale
-    for name, shift in zip(head.output_names(), (0.0, offset), strict=True):
+    """Copy these `rows` of an output layer in `weights`."""
+    for name in head.output_names():
         if name in head.own:
             parameter = head.model.get_parameter(name)
-            parameter[list(rows)] = ((weights[name][list(rows.values())] - shift) / factor).to(parameter.dtype)
+            parameter[list(rows)] = weights[name][list(rows.values())].to(parameter.dtype)
     log.info(f"{task.name} takes {len(rows)} of its {task.outputs} outputs from {source}.")
+
+
+def _standardise_outputs(task: Task, head: Head, rows: list[int]) -> None:
+    """Rescale those `rows` of the output layer that give their logits in the users' units."""
+    factor, offset = (each[rows].float() for each in task.scale_per_output())
+    weight, bias = head.output_names()
+    head.model.get_parameter(weight)[rows] /= factor[:, None]
+    if bias in head.own:
+        parameter = head.model.get_parameter(bias)
+        parameter[rows] = (parameter[rows] - offset) / factor

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+import torch
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -30,6 +31,11 @@ from lockstep.tasks.survey import (
 from lockstep.tasks.tokenizer import Tokenizer
 
 HeadType = Literal["sequence", "token", "span", "masked_lm"]
+Scale = float | Tensor  # one number for all outputs, or one for each
+
+
+class Columns(dict[str, Any]):
+    """A part of a result that has a column for each of its keys, where `predict` writes a table."""
 
 
 class Task(ABC):
@@ -206,9 +212,14 @@ class Task(ABC):
         return len(self.labels)
 
     @property
-    def output_scale(self) -> tuple[float, float]:
+    def output_scale(self) -> tuple[Scale, Scale]:
         """The factor and offset that turn the head's output into the users' units."""
         return 1.0, 0.0
+
+    def scale_per_output(self) -> tuple[Tensor, Tensor]:
+        """`output_scale`, as a float64 factor and offset for each output."""
+        factor, offset = (torch.as_tensor(each, dtype=torch.float64) for each in self.output_scale)
+        return factor.expand(self.outputs), offset.expand(self.outputs)
 
     def rows_per_example(self, batch: Batch) -> list[int]:
         """How many rows of logits each example has."""

@@ -76,10 +76,15 @@ class Correlation(Metric):
         self.pairs.append(torch.stack([predicted, true], dim=1))
 
     def compute(self) -> Tensor:
-        sides = dim_zero_cat(self.pairs).T
-        if (sides.amax(1) == sides.amin(1)).any():
-            return torch.tensor(torch.nan)
-        return torch.tensor((stats.spearmanr if self.ranked else stats.pearsonr)(*sides.numpy(force=True)).statistic)
+        predicted, true = dim_zero_cat(self.pairs).T
+        return torch.tensor(correlation(predicted, true, self.ranked), dtype=torch.float64)
+
+
+def correlation(predicted: Tensor, true: Tensor, ranked: bool) -> float:
+    if not len(true) or any(side.max() == side.min() for side in (predicted, true)):
+        return np.nan
+    measure = stats.spearmanr if ranked else stats.pearsonr
+    return float(measure(predicted.numpy(force=True), true.numpy(force=True)).statistic)
 
 
 def ranks_of(relevant: np.ndarray, others: np.ndarray) -> np.ndarray:

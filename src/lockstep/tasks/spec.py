@@ -29,7 +29,7 @@ class TaskSpec(Section):
     )
     test: Source | None = setting(None, "test data, or a mapping of named sets", "content")
     text: Columns | None = setting(None, "the input's column or columns, by name or by number from 0")
-    label: Columns | None = setting(None, "the label's column, or a list with a 0/1 column per label")
+    label: Columns | None = setting(None, "the label's column, or a list with a column per label or target")
     group: Column | None = setting(None, "the column whose equal, adjacent values make one example")
     weight: Column | None = setting(None, "the column of each training row's weight")
 

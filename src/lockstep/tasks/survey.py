@@ -32,6 +32,10 @@ class Survey:
     traits: dict[str, int] = field(default_factory=dict)  # how many rows have each of the kind's traits
     mean: float = 0.0  # of labels that are numbers
     std: float = 0.0
+    means: list[float] = field(default_factory=list)  # in their place, if a label has several targets
+    stds: list[float] = field(default_factory=list)
+    rows_per_target: list[int] = field(default_factory=list)
+    grades: list[float] = field(default_factory=list)  # the lowest and the highest relevance of a candidate
     weighted_counts: dict[str, float] = field(default_factory=dict)  # like `counts`, if rows have weights
     remarks: dict[str, int] = field(default_factory=dict)  # how many rows the reader mended, in each way
     separator: str = ""  # what joins labels in this data, besides the usual separators

@@ -30,7 +30,7 @@ def inspect_data(splits: Splits) -> Iterator[Verdict]:
             yield Verdict("FAULT" if doubt.grave else "warning", f"{name}: {doubt.subject}", doubt.finding)
         if any(doubt.grave for doubt in doubts):
             continue  # the other checks would only report its effects
-        if feed.task.labels:
+        if feed.task.labels and feed.survey.counts:
             yield _labels(feed.task)
         cut = f"{feed.truncated:.1%} of rows are cut at {feed.task.max_length} tokens"
         if feed.truncated > TRUNCATION_WARNING:
