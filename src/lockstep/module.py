@@ -62,7 +62,9 @@ class MultiTaskModule(LightningModule):
         **settings: Any,
     ) -> None:
         super().__init__()
-        arguments: dict[str, Any] = settings | {"optimizer_args": optimizer_args} | ({} if lr is None else {"lr": lr})
+        if lr is not None:
+            settings["lr"] = lr
+        arguments = upgraded_arguments(settings | {"optimizer_args": optimizer_args})
         if isinstance(data, MultiTaskDataModule):
             self.settings = keywords.module_settings(data.settings, arguments)
             self.network = new_network(
@@ -70,7 +72,6 @@ class MultiTaskModule(LightningModule):
             )
             self.seed, self.features = data.seed, data.features
         else:
-            arguments = upgraded_arguments(arguments)
             self.settings = keywords.module_settings(Settings(), arguments, saved=True)
             self.network, self.seed = network_from(data)
             self.features = []

@@ -23,7 +23,7 @@ def _moved(path: str) -> str:
 
 
 def upgraded_arguments(saved: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `MultiTaskModule` that a checkpoint holds, in today's terms."""
+    """The arguments of `MultiTaskModule` in today's terms. They may come from a checkpoint."""
     return {name: _moved(value) if isinstance(value, str) else value for name, value in saved.items()}
 
 
