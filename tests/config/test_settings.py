@@ -189,7 +189,7 @@ def test_help_and_version(lockstep):
 
 
 def test_the_manuals_kind_and_policy_work_as_printed(lockstep, tmp_path):
-    kind, _, policy, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "forking.md").read_text(), re.DOTALL)
+    kind, _, policy, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/how-to/extend.md").read_text(), re.DOTALL)
     (tmp_path / "my_kinds.py").write_text(kind)
     (tmp_path / "my_policies.py").write_text(policy)
     options = (*lockstep.defaults, lockstep.tasks("amount", "pair"), "tasks.amount.kind=my_kinds.Median")

@@ -15,14 +15,16 @@ def code_in(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
-def write_forking_page(folder):
-    for name, code in zip(("kinds", "kinds", "policies", "schedules", "heads"), code_in("forking.md"), strict=True):
+def write_examples_of_extending(folder):
+    for name, code in zip(
+        ("kinds", "kinds", "policies", "schedules", "heads"), code_in("how-to/extend.md"), strict=True
+    ):
         with (folder / f"my_{name}.py").open("a") as file:
             file.write(code)
 
 
 def test_a_users_loss_over_the_whole_batch_is_the_same_on_any_layout(lockstep, tmp_path):
-    write_forking_page(tmp_path)
+    write_examples_of_extending(tmp_path)
     options = (lockstep.tasks("amount"), "tasks.amount.kind=my_kinds.Pairwise", "trainer.precision=64-true")
     alone = lockstep.train(*options, cwd=tmp_path)
     split = lockstep.train(*options, "trainer.devices=2", "data.micro_batch_size=2", cwd=tmp_path)
@@ -30,8 +32,8 @@ def test_a_users_loss_over_the_whole_batch_is_the_same_on_any_layout(lockstep, t
     assert split.metrics["val"]["amount"] == pytest.approx(alone.metrics["val"]["amount"], abs=1e-9)
 
 
-def test_the_kind_the_policy_the_schedule_and_the_head_of_the_forking_page(lockstep, tmp_path):
-    write_forking_page(tmp_path)
+def test_the_kind_the_policy_the_schedule_and_the_head_of_the_page_on_extending(lockstep, tmp_path):
+    write_examples_of_extending(tmp_path)
     options = [lockstep.tasks("amount", "pair"), "tasks.amount.kind=my_kinds.Median", "mixing=my_policies.warm_start"]
     options += ["tasks.pair.head._target_=my_heads.Mlp", "tasks.pair.head.width=64", "optim.warmup=0"]
     options += ["optim.schedule=my_schedules.halving", "trainer.max_steps=8", "trainer.log_every_n_steps=2"]
@@ -45,14 +47,32 @@ def test_the_kind_the_policy_the_schedule_and_the_head_of_the_forking_page(locks
     )
 
 
+def test_the_features_change_the_weights_in_the_same_way_on_any_layout(lockstep, tmp_path):
+    (tmp_path / "my_features.py").write_text("\n".join(code_in("how-to/feature.md")))
+    options = (lockstep.tasks("colour"), "trainer.precision=64-true", "trainer.max_steps=4")
+    logits, weights = "features.a._target_=my_features.SmallLogits", "features.b._target_=my_features.SmallWeights"
+    plain = lockstep.train(*options, cwd=tmp_path)
+    one = lockstep.train(*options, logits, cwd=tmp_path)
+    both = lockstep.train(*options, logits, weights, cwd=tmp_path)
+    split = lockstep.train(*options, logits, weights, "trainer.devices=2", "data.micro_batch_size=2", cwd=tmp_path)
+    assert gap(plain.weights, one.weights) > 1e-6 and gap(one.weights, both.weights) > 1e-6
+    assert gap(both.weights, split.weights) < 1e-9
+
+
+def test_the_reference_of_task_adds_an_option_to_a_parents():
+    names = {}
+    exec(*code_in("reference/task.md"), names)
+    assert names["Focal"].option_defaults().keys() == {"gamma", "calibrate"}
+
+
 @pytest.mark.download
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.usefixtures("restored_messages")
-def test_the_api_page(tmp_path, monkeypatch):
+def test_the_python_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / "cache"))
     pd.DataFrame(corpus.rows("colour", "val")).to_csv("tickets.csv", index=False)
-    exec("\n".join(code_in("api.md")), {})
+    exec("\n".join(code_in("how-to/python.md")), {})
     for folder in ("out", "own", "full"):
         assert package.load(folder).predict("intent", ["red"])[0]["prediction"] in corpus.COLOURS
     assert (tmp_path / "full" / "report.html").exists()
