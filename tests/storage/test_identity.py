@@ -73,6 +73,7 @@ def runs(home, folder):
         "d": {"kind": "tagging", "train": str(corpus.write_rows(folder / "tags.jsonl", tagged))},
         "e": {"kind": "classification", "train": train},
         "f": {"kind": "classification", "train": train},
+        "s": {"kind": "embedding", "train": [{"q": "red", "p": "blue"}], "text": ["q", "p"]},
     }
     data = {"init_from": first, "keep_tasks": True, "teacher": first, "exact": 2, "cache_dir": home / "cache"}
     data |= {"batch_size": 7, "features": [Weighted(1)]}
@@ -119,6 +120,8 @@ def runs(home, folder):
         "d": {"release": 2, "group": "id", "options": {"constrained": False}},
         "e": {"joins": "a", "labels": corpus.COLOURS, "skip_labels": ["-1"], "class_weights": "balanced"},
     }
+    texts = [{"id": colour, "text": "a cat"} for colour in corpus.COLOURS]
+    of_tasks["s"] = {"queries": texts, "corpus": texts}
     of_tasks["a"] |= {"teacher": str(second), "teacher_weight": 0.2, "teacher_temperature": 3, "unlabelled": other}
     of_tasks["c"] |= {"header": True, "loss_weight": 2, "batch_size": 1, "max_length": 9, "metric": "loss"}
     of_tasks["e"] |= {"label_smoothing": 0.1, "head": {"_target_": "tests.support.heads.Mlp"}}
@@ -147,6 +150,7 @@ def test_every_setting_that_decides_the_result_is_refused(home, tmp_path, monkey
     with pytest.raises(Interrupted):
         fit(tmp_path / "run", base)
     named_by_content = {"init_from": "content of the encoder", "teacher": "content of tasks.a.teacher"}
+    named_by_content |= dict.fromkeys(("tasks.s.queries", "tasks.s.corpus"), "content of tasks.s.train")
     for key, change in changes.items():
         print(key)
         with pytest.raises(InputError, match="differs from this one") as refusal:

@@ -141,7 +141,8 @@ PAIR = {"q": "red", "c": "a cat"}
     ("rows", "keys", "message"),
     [
         ([PAIR], {"text": "q"}, r"embedding reads \[query, positive\]"),
-        ([PAIR], {"label": "c"}, "label: the kind embedding does not use it"),
+        ([PAIR | {"n": "a", "l": 1}], {"text": [*"qcn"], "label": "l"}, "label: it judges pairs"),
+        ([PAIR | {"l": 0}], {"text": [*"qc"], "label": "l"}, "label: no training row has a label above 0"),
         ([PAIR], {"options": {"pooling": "sum"}}, "options.pooling: 'sum' is not one of"),
         ([PAIR | {"b": "x", "d": "y", "label": 1}], {"kind": "ranking", "text": [*"qcbd"]}, "names of the 3 choices"),
         ([PAIR | {"label": 1}, PAIR | {"label": None}], {"kind": "ranking", "text": [*"qc"]}, "some have none"),
@@ -154,8 +155,8 @@ def test_what_cannot_work_is_refused(home, rows, keys, message):
         data_for(home, rows, **keys)
 
 
-def test_skipped_queries_are_counted_and_shuffled_candidates_are_noticed(home, caplog):
-    rows = sorted(search.rows("rerank", "train"), key=lambda row: row["c"])
+def test_skipped_queries_are_counted_and_lists_of_one_are_noticed(home, caplog):
+    rows = [row | {"id": number} for number, row in enumerate(search.rows("rerank", "train"))]
     task = data_for(home, rows, kind="ranking", text=["q", "c"], group="id").tasks["t"]
     assert "or no relevant candidate" in caplog.text
     assert [doubt.grave for doubt in task.doubts()] == [True]

@@ -16,7 +16,7 @@ from lockstep.model.inference import AnyNetwork
 from lockstep.model.network import Network
 from lockstep.predict.predictor import open_network
 
-LOCATING = ("train", "val", "test", "text", "label", "group", "batch_size", "streaming")
+LOCATING = ("train", "val", "test", "queries", "corpus", "text", "label", "group", "batch_size", "streaming")
 
 
 def adopt_specs(network: AnyNetwork, settings: SavedSettings) -> None:

@@ -162,6 +162,7 @@ def chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
     for row in rows:
         chunk.append(row)
         chars += sum(len(value) for value in row.values if isinstance(value, str | list))
+        chars += sum(map(len, row.unjudged))
         if len(chunk) == CHUNK_ROWS or chars >= CHUNK_CHARS:
             yield chunk
             chunk, chars = [], 0

@@ -38,7 +38,12 @@ def about(key: str) -> Iterator[None]:
 def source_for(spec: TaskSpec, location: Any, root: Path) -> Source:
     """The files or data set at `location`, below `root`, to be read with the reader keys in `spec`."""
     options = ReadOptions(spec.format, spec.delimiter, spec.quoting, spec.encoding, spec.header, spec.group)
-    return locate(location, root, options, spec.streaming)
+    # Files of texts are seldom in the format of the judgements that name them.
+    queries, corpus = (
+        locate(each, root, ReadOptions(encoding=spec.encoding)) if each else None
+        for each in (spec.queries, spec.corpus)
+    )
+    return replace(locate(location, root, options, spec.streaming), queries=queries, corpus=corpus)
 
 
 @dataclass(frozen=True)
@@ -118,6 +123,8 @@ class Preparer:
 
     def _feed(self, task: Task, rows: Selection, split: str) -> TaskFeed:
         survey = self._survey(rows, type(task), task.spec.rows if split == "train" else None)
+        for warning in task.check_columns(rows.source):
+            log.warning(warning)
         for warning in task.check_labels(task.survey if split == "train" else survey)[:5]:
             log.warning(warning)
         if survey.skipped:
@@ -126,6 +133,8 @@ class Preparer:
             log.warning(
                 f"{task.name}: {count:,} of {survey.rows:,} rows {remark}. The first: {survey.first_seen[remark]}."
             )
+        if split != "train" and task.searches_corpus:
+            rows = replace(rows, with_corpus=True)
         if rows.streaming:
             return StreamFeed(task, rows, survey)
         return CachedFeed(task, rows, survey, self.cache.tokens(rows, task))

@@ -10,6 +10,7 @@ from lockstep.errors import InputError
 from lockstep.readers import read
 from lockstep.readers.cells import as_label
 from lockstep.readers.limits import MAX_LABELS
+from lockstep.readers.lookups import LISTS, with_corpus
 from lockstep.readers.rows import Field, Marks, Row, Shape
 from lockstep.readers.sources import Source
 from lockstep.seeds import seed_for
@@ -36,6 +37,8 @@ def fields_of(name: str, spec: TaskSpec, found_separator: str = "") -> tuple[Fie
 
     if spec.group is not None and not any(field.shape in (Shape.WORDS, Shape.CANDIDATES) for field in fields):
         raise refusal("group", "does not join rows")
+    if (spec.queries or spec.corpus) and not any(field.shape in LISTS for field in fields):
+        raise refusal("corpus" if spec.corpus else "queries", "does not look up ids")
     if isinstance(spec.label_column, tuple) and shape not in (Shape.LABEL, Shape.LABELS, Shape.NUMBER):
         raise refusal("label", "reads one column")
     if spec.separator and shape is not Shape.LABELS:
@@ -77,11 +80,13 @@ class Selection:
     held_out: bool = False
     unlabelled: bool = False  # for prediction: every row counts, and its label is None
     weight: int | str | None = None  # the column that gives `Row.weight`
+    with_corpus: bool = False  # whether to fill `Row.unjudged`
 
     def __iter__(self) -> Iterator[Row]:
         if self.unlabelled:
             return (row._replace(values=(*row.values, None)) for row in self.with_unlabelled())
-        return (row for row in self.with_unlabelled() if row.values[-1] is not None)
+        rows = (row for row in self.with_unlabelled() if row.values[-1] is not None)
+        return with_corpus(read, rows, self.source.corpus) if self.with_corpus and self.source.corpus else rows
 
     def with_unlabelled(self) -> Iterator[Row]:
         """All rows on this side of the holdout, also those whose label is empty."""
@@ -104,7 +109,9 @@ class Selection:
     @property
     def key(self) -> str:
         """Everything that decides which values come out."""
-        return repr((self.fingerprint, self.fields, self.holdout, self.held_out, self.unlabelled, self.weight))
+        return repr(
+            (self.fingerprint, self.fields, self.holdout, self.held_out, self.unlabelled, self.weight, self.with_corpus)
+        )
 
     def survey(self, kind: type[Task], limit: int | None = None) -> Survey:
         """Read the rows once, in constant memory. Every fault in the file shows here."""

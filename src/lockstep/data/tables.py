@@ -14,8 +14,9 @@ from lockstep.data.prepare import SPLITS
 from lockstep.errors import InputError
 from lockstep.files import replacing
 from lockstep.readers import records
+from lockstep.tasks.spec import LOOKUPS
 
-SOURCES = (*SPLITS, "unlabelled")
+SOURCES = (*SPLITS, *LOOKUPS, "unlabelled")
 
 
 def with_files(tasks: Mapping[str, Any], cache_dir: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from lockstep.data.prepare import source_for
 from lockstep.data.selection import Selection
 from lockstep.readers.rows import Field, Shape
 from lockstep.tasks.base import Task
+from lockstep.tasks.spec import LOOKUPS
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ def unlabelled_rows(
             f"reading the input as {spec.encoding}, as in training. To change that, set tasks.{task.name}.encoding."
         )
     fields = (*task.input_fields(spec), *(Field("keep", Shape.CELL, column) for column in keep))
+    spec = spec.model_copy(update=dict.fromkeys(LOOKUPS))  # the input holds texts, and not their ids
     return Selection(source_for(spec, location, root), fields, unlabelled=True)
 
 

@@ -6,8 +6,9 @@ from typing import Any
 from lockstep.errors import InputError, suggest
 from lockstep.predict.answering import Query
 from lockstep.readers import records
-from lockstep.readers.cells import as_candidates, as_text
+from lockstep.readers.cells import as_candidates, as_text, as_texts
 from lockstep.readers.columns import is_lone_input, matching, position
+from lockstep.readers.passages import as_plain, titled
 from lockstep.readers.rows import Field, Row, Shape, Words
 from lockstep.readers.words import as_words, split_at_spaces
 from lockstep.tasks.base import Task
@@ -91,7 +92,7 @@ def _are_words(given: Any, has_pairs: bool) -> bool:
 def _texts(given: Any, fields: list[Field], task: str, may_be_words: bool) -> list[Any]:
     parts = list(given) if isinstance(given, list | tuple) else [given]
     takes_words = fields[0].shape is Shape.WORDS
-    if fields[-1].shape is Shape.CANDIDATES:
+    if any(field.shape is Shape.CANDIDATES for field in fields):
         return _query_and_candidates(parts, given, task)
     if all(isinstance(part, str) for part in parts):
         "".join(parts).encode()  # half of a surrogate pair raises here, and not in the tokenizer
@@ -110,6 +111,7 @@ def _texts(given: Any, fields: list[Field], task: str, may_be_words: bool) -> li
 def _query_and_candidates(parts: list[Any], given: Any, task: str) -> list[Any]:
     """The candidates follow the query, either in one list or one by one."""
     candidates = parts[1] if len(parts) == 2 and isinstance(parts[1], list | tuple) else parts[1:]
+    candidates = [as_plain(each) if isinstance(each, dict) else each for each in candidates]
     if not (candidates and all(isinstance(part, str) for part in (parts[0], *candidates))):
         raise Misfit(f"the task {task!r} takes a query and its candidates per input, and got {given!r:.80}.")
     return [as_text(parts[0]), list(map(as_text, candidates))]
@@ -128,8 +130,14 @@ def _cells(record: Mapping[Any, Any], fields: list[Field], task: Task) -> list[A
             f"the task {task.name!r} needs whole sentences, and this row is one word of one. "
             f"Give frame.groupby({task.spec.group!r}, sort=False)[{fields[0].column or 'word'!r}].agg(list)."
         )
-    readers: dict[Shape, Any] = {Shape.WORDS: as_words, Shape.CANDIDATES: lambda cell: as_candidates([cell])}
-    return [readers.get(field.shape, as_text)(cell) for field, cell in zip(fields, found, strict=True)]
+    return [_value(cell, field, record) for field, cell in zip(fields, found, strict=True)]
+
+
+def _value(cell: Any, field: Field, record: Mapping[Any, Any]) -> Any:
+    if field.titled:
+        return titled(record.get("title"), cell)
+    readers: dict[Shape, Any] = {Shape.WORDS: as_words, Shape.CANDIDATES: as_candidates, Shape.TEXTS: as_texts}
+    return readers.get(field.shape, as_text)(as_plain(cell) if field.passages else cell)
 
 
 def kept_cells(inputs: Sequence[Any], keep: Sequence[Any]) -> list[dict[Any, Any]]:

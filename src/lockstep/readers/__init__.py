@@ -1,7 +1,8 @@
 """Rows out of any source.
 
 `sources` finds a task's files, and `formats` picks a reader for each. A reader yields the cells that the task's fields
-ask for, as the file holds them. `shaping` turns those cells into the values of a `Row`.
+ask for, as the file holds them. `shaping` turns those cells into the values of a `Row`. `queries` joins the rows
+of each query, and `lookups` puts texts in place of their ids.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,22 +12,31 @@ from typing import Any
 from lockstep.errors import InputError
 from lockstep.readers.formats import read_file
 from lockstep.readers.hub import class_names, read_hub
+from lockstep.readers.lookups import with_texts
 from lockstep.readers.plain import read_document
-from lockstep.readers.rows import Field, Row
+from lockstep.readers.queries import queries
+from lockstep.readers.rows import Field, Row, Shape
 from lockstep.readers.shaping import shaped
 from lockstep.readers.sources import Source
 
 
 def read(source: Source, fields: Sequence[Field]) -> Iterator[Row]:
     """Every row of `source`, lazily and always in the same order."""
-    rows = _rows(source, fields)
+    rows = with_texts(_examples, source, fields) if source.queries or source.corpus else _examples(source, fields)
     if (first := next(rows, None)) is None:
         raise InputError(f"{source} has no rows: it is empty, or holds only a header.")
     yield first
     yield from rows
 
 
-def _rows(source: Source, fields: Sequence[Field]) -> Iterator[Row]:
+def _examples(source: Source, fields: Sequence[Field]) -> Iterator[Row]:
+    if any(field.shape is Shape.CANDIDATES and field.joining != "never" for field in fields):
+        return queries(partial(read_ungrouped, source), fields, source.options.group)
+    return read_ungrouped(source, fields)
+
+
+def read_ungrouped(source: Source, fields: Sequence[Field]) -> Iterator[Row]:
+    """As `read`, but a query's rows stay apart, and ids stay ids."""
     options = source.options
     if source.dataset:
         version = source.fingerprint() if source.files and not source.dataset.streaming else ""

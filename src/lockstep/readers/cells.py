@@ -18,6 +18,7 @@ _PRINTED_LIST = re.compile(rf"[\[({{]\s*+(?:(?:{_ITEM.pattern})[,\s]*+)*+[\])}}]
 _PRINTED_ARRAY = re.compile(r"(?:array|tensor)\((\[.*\])[^\[\]]*\)", re.DOTALL)
 _NESTED = re.compile(r"""\s*(?:\[\s*)?\{\s*(?:"[^"]*"|'[^']*'|\w+)\s*:|\s*\[\s*[\[(]\s*[\d"']""")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_JUDGEMENTS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 show = reprlib.repr
 
 
@@ -106,9 +107,9 @@ def as_texts(cell: Any) -> list[str] | None:
     return [text for text in _texts_in(cell) if text.strip()] or None
 
 
-def as_candidates(cells: Sequence[Any]) -> list[str]:
-    """The texts in the cells of a query's rows."""
-    texts = [text for cell in cells for text in _texts_in(cell)]
+def as_candidates(cell: Any) -> list[str]:
+    """The texts in a cell. A blank one stays, so that each has its label."""
+    texts = _texts_in(cell)
     if not texts:
         raise ValueError("the query has no candidates.")
     return texts
@@ -122,14 +123,12 @@ def _texts_in(cell: Any) -> list[str]:
     return [as_text(cell)]
 
 
-def as_relevance(cells: Sequence[Any]) -> list[float] | None:
-    """The numbers in the cells of a query's rows, with 0 for those below it. None if no candidate is relevant."""
-    items: list[Any] = []
-    for cell in cells:
-        listed = as_list(cell)
-        items += [cell] if listed is None else listed
-    numbers = [as_number({"true": 1, "false": 0}.get(str(item).strip().lower(), item)) for item in items]
-    given = [max(number, 0.0) for number in numbers if number is not None]
+def as_grades(cell: Any) -> list[float] | None:
+    """The number in a cell, or the numbers in its list. None if it has none."""
+    listed = as_list(cell)
+    items = [cell] if listed is None else listed
+    numbers = [as_number(_JUDGEMENTS.get(str(item).strip().lower(), item)) for item in items]
+    given = [number for number in numbers if number is not None]
     if given and len(given) < len(numbers):
         raise ValueError("some of this query's candidates have a relevance, and some have none.")
-    return given if any(given) else None
+    return given or None

@@ -1,7 +1,7 @@
 """Which column of a table holds each field, and which row is the header."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -24,9 +24,33 @@ _USUAL_NAMES = {
     Shape.LABEL: ("", "cats", "accept"),
     Shape.LABELS: ("", "labels", "tags", "cats", "accept"),
     Shape.RELEVANCE: ("", "labels", "relevance"),
+    Shape.SCORES: ("", "score", "relevance", "labels"),
     Shape.ANSWERS: ("", "answers", "answer"),
     Shape.GROUP: (*_SENTENCE_IDS, "sentence number", "sentence index", "sid", "", "doc id", "document id", "id"),
 }
+
+_ID_NAME = re.compile(r"(.* )?(ids?|[qpd]ids?|(query|doc|passage)ids?|docno)")
+
+
+class NoColumn(InputError):
+    """A table lacks a column."""
+
+    names: Sequence[str] = ()  # those that it has
+
+
+def names_an_id(column: Any) -> bool:
+    return bool(_ID_NAME.fullmatch(_loosely(column)))
+
+
+def column_names(read: Callable[[Sequence[Field]], Iterator[Any]]) -> list[str]:
+    """The names in a table's header or first record. Every reader lists them when asked for columns that it lacks."""
+    try:
+        next(read([Field("text", Shape.TEXT, "\0")] * 2), None)
+    except NoColumn as error:
+        return list(error.names)
+    except InputError:
+        pass  # it has no names, or a fault that a real reading reports
+    return []
 
 
 def is_lone_input(fields: Sequence[Field]) -> bool:
@@ -66,8 +90,11 @@ def position(field: Field, names: Sequence[Any], where: str) -> int:
 def no_column(field: Field, names: Iterable[Any], where: str) -> InputError:
     known = [str(name) for name in names if name not in (None, "")]
     if field.column is None:
-        return InputError(f"{where}: set `{field.key}` to a column. {suggest('', known)}")
-    return InputError(f"{where}: no column {field.column!r} for `{field.key}`. {suggest(field.column, known)}")
+        error = NoColumn(f"{where}: set `{field.key}` to a column. {suggest('', known)}")
+    else:
+        error = NoColumn(f"{where}: no column {field.column!r} for `{field.key}`. {suggest(field.column, known)}")
+    error.names = known
+    return error
 
 
 def names_found(fields: Sequence[Field], cells: Sequence[Any]) -> int:

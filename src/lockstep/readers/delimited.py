@@ -120,7 +120,7 @@ def _unquoted(lines: Iterable[str], delimiter: str) -> Iterator[Cells]:
 
 def _decimal_commas(rows: Iterator[Cells], fields: Sequence[Field]) -> Iterator[Cells]:
     """Spreadsheets write semicolons where the comma is the decimal mark, so 3,800 is not ambiguous here."""
-    numbers = [field.shape is Shape.NUMBER for field in fields]
+    numbers = [field.shape in (Shape.NUMBER, Shape.RELEVANCE, Shape.SCORES) for field in fields]
     for line, cells in rows:
         pairs = zip(numbers, cells, strict=True)
         yield line, [re.sub(r"^([-+\s\d]+),(\d+\s*)$", r"\1.\2", c) if number else c for number, c in pairs]

@@ -1,4 +1,4 @@
-"""Tables in which adjacent rows make one example: a sentence's words, or a query's candidates."""
+"""Tables in which adjacent rows, of one word each, make a sentence."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -40,19 +40,6 @@ def grouped(read: CellReader, fields: Sequence[Field], file: str, group: str | i
     return chain(head, rows)
 
 
-def queries(read: CellReader, fields: Sequence[Field], file: str, group: str | int | None) -> Iterator[Cells]:
-    """A row per query. With no `group`, or in a file to predict on that lacks it, the query's text joins the rows."""
-    by_id = [*fields, Field("group", Shape.GROUP, group)]
-    if group is not None:
-        try:
-            next(_by_id(read(by_id), file), None)
-            return _joined(_by_id(read(by_id), file), fields, file, "query")
-        except InputError:
-            if any(field.shape is Shape.RELEVANCE for field in fields):
-                raise
-    return _joined(((cells[0], line, cells) for line, cells in read(fields)), fields, file, "query")
-
-
 def _is_word(cell: Any) -> bool:
     return is_scalar(cell) and len(str(cell).split()) < 2 and not str(cell).startswith(("['", '["'))
 
@@ -68,33 +55,33 @@ def _by_id(rows: Iterable[Cells], file: str) -> Iterator[Keyed]:
         yield key, line, cells
 
 
-def _joined(rows: Iterable[Keyed], fields: Sequence[Field], file: str, unit: str = "sentence") -> Iterator[Cells]:
-    measured = 1 if unit == "query" else 0  # the column of the candidates, or of the words
+def _joined(rows: Iterable[Keyed], fields: Sequence[Field], file: str) -> Iterator[Cells]:
     for _, members in groupby(rows, key=lambda row: row[0]):
         lines, table, size = [], [], 0
         for _, line, cells in members:
             lines.append(line)
             table.append(cells)
-            size += len(str(cells[measured])) + 1
+            size += len(str(cells[0])) + 1
             if size > MAX_ROW_CHARS:
-                raise fault(file, lines[0], f"the {unit} is {TOO_LONG}. Does `group` name the right column?")
+                raise fault(file, lines[0], f"the sentence is {TOO_LONG}. Does `group` name the right column?")
         columns = zip(*table, strict=True)
         try:
-            example = [_one_cell(column, field, unit) for column, field in zip(columns, fields, strict=True)]
+            example = [_one_cell(column, field) for column, field in zip(columns, fields, strict=True)]
         except ValueError as error:
             raise fault(file, lines[0], error) from None
         yield lines[0], example
 
 
-def _one_cell(column: Sequence[Any], field: Field, unit: str) -> Any:
-    """What one example's rows hold for `field`: a list of their cells, or the value that they share."""
+def _one_cell(column: Sequence[Any], field: Field) -> Any:
+    """What one sentence's rows hold for `field`: a list of their cells, or the value that they share."""
     if field.shape in (Shape.WORDS, Shape.TAGS):
         return [cell.strip(" ") if isinstance(cell, str) else cell for cell in column]
-    if field.shape in (Shape.CANDIDATES, Shape.RELEVANCE):
-        return list(column)
+    return shared_cell(column, field, "sentence")
+
+
+def shared_cell(column: Sequence[Any], field: Field, unit: str) -> Any:
+    """The one value in the rows of a `unit`, some of which may leave it out."""
     given = [cell for cell in column if cell not in (None, "")] or [None]
-    if all(cell == given[0] for cell in given):
-        return given[0]
-    if field.shape is Shape.CELL and unit == "query":  # such as each candidate's id
-        return list(column)
-    raise ValueError(f"the rows of this {unit} differ in `{field.key}`.")
+    if any(cell != given[0] for cell in given):
+        raise ValueError(f"the rows of this {unit} differ in `{field.key}`.")
+    return given[0]

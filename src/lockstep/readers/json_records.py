@@ -131,7 +131,7 @@ class _ObjectCells:
             if len(self.known_keys) == self.MOST_REMEMBERED:
                 self.known_keys.popitem()
             self.known_keys[names] = keys
-        cells = [None if key is None else record[key] for key in keys]
+        cells = [field.default if key is None else record[key] for field, key in zip(self.fields, keys, strict=True)]
         if unlabelled:
             cells[self.fields.index(unlabelled)] = UNLABELLED
         return cells
@@ -143,7 +143,7 @@ class _ObjectCells:
             key = names[position(Field(field.key, field.shape, column), names, where)]
         elif is_lone_input(self.fields) and field.is_numbered and len(names) == 1:
             key = names[0]
-        elif field.shape in INPUTS:
+        elif field.shape in INPUTS and field.default is None:
             raise no_column(field, names, where)
         else:
             return None
@@ -153,5 +153,5 @@ class _ObjectCells:
     def check_all_found(self) -> None:
         names = dict.fromkeys(name for each in self.known_keys for name in each)
         for field in self.fields:
-            if names and field not in self.found:
+            if names and field not in self.found and field.default is None:
                 raise no_column(field, names, str(self.path))

@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Span = tuple[int, int, str]  # an entity's first character, the one after its last, and its type
+# Which rows of one query are joined. "sorted" joins adjacent ones, and refuses a query that comes back.
+Joining = Literal["anywhere", "sorted", "adjacent", "never"]
 
 
 class Shape(Enum):
@@ -19,10 +21,11 @@ class Shape(Enum):
     TAGS = auto()  # list[str], one per word; None when empty
     ANSWERS = auto()  # list[tuple[text, start]]; [] when unanswerable, None when not given
     TEXTS = auto()  # list[str], from a text or a list of texts; None when empty
-    CANDIDATES = auto()  # list[str], from the adjacent rows of one query
+    CANDIDATES = auto()  # list[str], from the rows of one query
     RELEVANCE = auto()  # list[float], one per candidate; None when none is above 0
+    SCORES = auto()  # list[float], one per candidate, as written; None when empty
     CELL = auto()  # whatever the file holds, to be copied to the output; None for NaN
-    GROUP = auto()  # the id that adjacent rows of one example share; it is not among a row's values
+    GROUP = auto()  # the id that the rows of one example share
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,10 @@ class Field:
         names: The task's `labels`, which name the positions of a 0/1 vector and tags that are numbers.
         skip: Cells that mark a row as unlabelled.
         separators: What may stand between two labels in a cell.
+        default: The cell of every row, in a table that lacks the column. With None, such a table is refused.
+        passages: Whether a text may be a mapping, such as {title, text}.
+        titled: Whether a column `title`, if the table has one, goes before the text.
+        joining: For `CANDIDATES`.
     """
 
     key: str
@@ -44,6 +51,10 @@ class Field:
     names: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
     separators: tuple[str, ...] = (",", ";", "|")
+    default: str | None = None
+    passages: bool = False
+    titled: bool = False
+    joining: Joining = "adjacent"
 
     @property
     def is_numbered(self) -> bool:
@@ -58,6 +69,7 @@ class Row(NamedTuple):
     line: int
     weight: float = 1.0  # from the task's `weight` column
     remarks: tuple[str, ...] = ()  # what the reader had to mend, for a warning that counts such rows
+    unjudged: tuple[str, ...] = ()  # its part of the passages of a `corpus` that no row of its set names
 
     @property
     def where(self) -> str:

@@ -3,25 +3,28 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
+from lockstep.errors import InputError
 from lockstep.readers.cells import (
     UNLABELLED,
     as_candidates,
+    as_grades,
     as_label,
     as_number,
-    as_relevance,
     as_targets,
     as_text,
     as_texts,
     is_scalar,
 )
 from lockstep.readers.columns import Cells
-from lockstep.readers.groups import CellReader, grouped, queries
+from lockstep.readers.groups import CellReader, grouped
 from lockstep.readers.labels import LabelCells
 from lockstep.readers.limits import SAMPLE_ROWS
 from lockstep.readers.lines import fault
+from lockstep.readers.passages import as_plain, title_field
 from lockstep.readers.rows import Field, Row, Shape, Words
 from lockstep.readers.spans import as_answers, located_answers, span_items, tags_from_spans
 from lockstep.readers.words import as_tags, as_words
@@ -33,7 +36,9 @@ _CONVERTERS: dict[Shape, Callable[[Any], Any]] = {
     Shape.ANSWERS: as_answers,
     Shape.TEXTS: as_texts,
     Shape.CANDIDATES: as_candidates,
-    Shape.RELEVANCE: as_relevance,
+    Shape.RELEVANCE: as_grades,
+    Shape.SCORES: as_grades,
+    Shape.GROUP: as_label,
     Shape.CELL: lambda cell: None if cell != cell else cell,  # only NaN differs from itself
 }
 
@@ -45,14 +50,12 @@ def shaped(read: CellReader, fields: Sequence[Field], file: str, group: str | in
         read: Gives the file's cells for any fields.
         fields: The values that each row must have.
         file: The file's name, for messages.
-        group: The column that joins rows of one word each into sentences, or the rows of a query's candidates.
+        group: The column that joins rows of one word each into sentences.
     """
     if fields[0].shape is Shape.WORDS:
         rows = grouped(read, fields, file, group)
-    elif any(field.shape is Shape.CANDIDATES for field in fields):
-        rows = queries(read, fields, file, group)
     else:
-        rows = _with_label_columns(read, fields)
+        rows = _with_label_columns(partial(_with_titles, partial(_with_defaults, read)), fields)
     sampled = any(field.shape in (Shape.LABEL, Shape.LABELS, Shape.TAGS) for field in fields)
     head = list(islice(rows, SAMPLE_ROWS)) if sampled else []
     converters = [
@@ -80,6 +83,35 @@ def _is_skipped(cell: Any, field: Field) -> bool:
         with suppress(ValueError):
             return as_label(cell) in field.skip
     return False
+
+
+def _with_defaults(read: CellReader, fields: Sequence[Field]) -> Iterator[Cells]:
+    """Give a field its `default` in a file that lacks its column."""
+    required = [field for field in fields if field.default is None]
+    present = [field for field in fields if field.default is None or _can_read(read, [*required, field])]
+    if len(present) == len(fields):
+        return read(fields)
+    return (
+        (line, [cells[present.index(field)] if field in present else field.default for field in fields])
+        for line, cells in read(present)
+    )
+
+
+def _can_read(read: CellReader, fields: Sequence[Field]) -> bool:
+    try:
+        next(read(fields), None)
+    except InputError:
+        return False
+    return True
+
+
+def _with_titles(read: CellReader, fields: Sequence[Field]) -> Iterator[Cells]:
+    """Read a `titled` field as a passage with its title."""
+    for at, field in enumerate(fields):
+        if field.titled:
+            rows = read([*fields, title_field(field)])
+            return ((line, [*c[:at], {"title": c[-1], "text": c[at]}, *c[at + 1 : -1]]) for line, c in rows)
+    return read(fields)
 
 
 def _with_label_columns(read: CellReader, fields: Sequence[Field]) -> Iterator[Cells]:
@@ -110,6 +142,8 @@ def _converter(field: Field, head: list[Any]) -> Callable[[Any], Any]:
         return cells.one if field.shape is Shape.LABEL else cells.several
     if field.shape is Shape.NUMBER and field.key == "label":
         return as_targets
+    if field.passages or field.titled:
+        return lambda cell: _CONVERTERS[field.shape](as_plain(cell))
     if field.shape is not Shape.TAGS:
         return _CONVERTERS[field.shape]
     # An empty list is a text with no entities in a file of spans, and an unlabelled row in a file of tags.
@@ -122,6 +156,13 @@ def _converter(field: Field, head: list[Any]) -> Callable[[Any], Any]:
         return as_tags(cell, field.names) if items is None or (has_tags and not items) else _SpanItems(items)
 
     return convert
+
+
+def _one_each(grades: list[float], candidates: list[str], field: Field) -> list[float]:
+    """Only a column that may be left out can speak for a whole list."""
+    if field.default is None or len(grades) > 1:
+        raise ValueError(f"{len(candidates)} candidates, but {len(grades)} labels. Each candidate needs its relevance.")
+    return grades * len(candidates)
 
 
 def _match_to_texts(values: list[Any], fields: Sequence[Field]) -> list[str]:
@@ -138,8 +179,8 @@ def _match_to_texts(values: list[Any], fields: Sequence[Field]) -> list[str]:
                 values[i] = None
         elif field.shape is Shape.TAGS and label and len(label) != len(text):
             raise ValueError(f"{len(text)} words, but {len(label)} tags.")
-        elif field.shape is Shape.RELEVANCE and label and len(label) != len(text):
-            raise ValueError(f"{len(text)} candidates, but {len(label)} labels. Each candidate needs its relevance.")
+        elif field.shape in (Shape.RELEVANCE, Shape.SCORES) and label and len(label) != len(text):
+            values[i] = _one_each(label, text, field)
         elif field.shape is Shape.ANSWERS and label:
             values[i], remarks = located_answers(label, text)
     return remarks

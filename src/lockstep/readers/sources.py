@@ -27,6 +27,8 @@ class Source:
     files: tuple[Path, ...] = ()
     classes: tuple[str | None, ...] = ()  # per file: its class folder, or None if it is a file of rows
     dataset: hub.HubSet | None = None
+    queries: "Source | None" = None  # the texts of the ids in the first column
+    corpus: "Source | None" = None  # the texts of the ids in the columns of passages
 
     def __str__(self) -> str:
         return self.name
@@ -45,6 +47,8 @@ class Source:
         options = astuple(self.options)
         if self.options.group is None:
             options = options[:-1]  # release 1 had no `group`
+        if self.queries or self.corpus:
+            options += tuple(each and each.fingerprint(sampled) for each in (self.queries, self.corpus))
         dataset = (version, self.dataset.name, self.dataset.split) if self.dataset else None
         return hashlib.sha256(repr((options, contents, self.classes, dataset)).encode()).hexdigest()
 

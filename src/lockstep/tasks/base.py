@@ -14,6 +14,7 @@ from torchmetrics import Metric
 from lockstep.errors import InputError, suggest
 from lockstep.imports import resolve
 from lockstep.readers.rows import Field, Row, Shape
+from lockstep.readers.sources import Source
 from lockstep.tasks import KINDS
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.calibration import Calibration, Calibrator
@@ -149,6 +150,10 @@ class Task(ABC):
                 raise InputError(f"{found.first_seen[label]}: the label {label[:80]!r} is not in {known}. {hint}")
         return []
 
+    def check_columns(self, source: Source) -> list[str]:
+        """Refuse a source whose columns cannot be the ones that were meant, or return warnings about it."""
+        return []
+
     def doubts(self) -> list[Doubt]:
         """What looks wrong in the survey of the training data. It is shown before training, and by `doctor`."""
         if self.label_shape is Shape.LABEL:
@@ -268,6 +273,11 @@ class Task(ABC):
         return None
 
     # Scoring
+
+    @property
+    def searches_corpus(self) -> bool:
+        """Whether the rows to score also bring the rest of the task's `corpus`, as their `unjudged`."""
+        return False
 
     def metrics(self) -> dict[str, Metric]:
         """New torchmetrics, by name. Each one's `higher_is_better` gives its direction."""

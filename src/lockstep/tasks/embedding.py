@@ -3,8 +3,8 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,31 +13,50 @@ from torch.nn.functional import cross_entropy, normalize
 from torchmetrics import Metric
 
 from lockstep.errors import InputError
+from lockstep.readers.columns import matching
 from lockstep.readers.rows import Field, Row, Shape
+from lockstep.readers.sources import Source
 from lockstep.seeds import seed_for
+from lockstep.tasks import search_columns
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.explainer import Explainer
 from lockstep.tasks.export_recipe import ExportRecipe
-from lockstep.tasks.scores import ranks_of, score_of
+from lockstep.tasks.scores import Correlation, score_of
+from lockstep.tasks.search_columns import FRACTIONAL, GRADED, holds_ids, text_field
 from lockstep.tasks.spec import TaskSpec
 
 POOLINGS = ("mean", "first", "last", "max")
 QUERY, POSITIVE, NEGATIVE = range(3)  # the roles of an embedding task's texts
+TARGET_SIZE = 4  # numbers for each text
 DEPTH = 10
 COSINES_AT_ONCE = 2**22
+
+
+class Text(NamedTuple):
+    role: int
+    grade: float
+    words: str  # without the prefix
+
+
+def _is_judged(spec: TaskSpec) -> bool:
+    """Whether a column grades each pair. Judgements by id have one, or else list only what is relevant."""
+    named = not any(isinstance(column, int) for column in spec.text_columns)
+    return spec.label is not None or (bool(spec.corpus) and len(spec.text_columns) == 2 and named)
 
 
 class Embedding(Task):
     """An example has a window for its query, and one for each positive and each hard negative.
 
-    A window's target is its role and a hash of its tokens. Windows with the same hash are copies of one text.
+    A text's target is its role, its grade, a hash of its tokens, which its copies share, and a hash of its wording
+    without the prefix, which finds a query's own text among the passages.
     """
 
-    label_shape = None
+    label_shape = Shape.SCORES
     pools_only = True
     loss_over = "batch"
     max_texts = None
-    skipped_when = "no positive"
+    skipped_when = "no positive, or no label"
     default_metric = "ndcg"
     default_options: ClassVar = {
         "scale": 20.0,
@@ -47,7 +66,7 @@ class Embedding(Task):
         "passage_prefix": "",
     }
     loss_keys = ("weight",)
-    unused_keys = ("label", "labels", "class_weights", "head")
+    unused_keys = ("labels", "skip_labels", "class_weights", "head")
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -61,18 +80,69 @@ class Embedding(Task):
         ):
             if not valid:
                 raise self.error(f"options.{key}", f"{self.options[key]!r:.60} is not {wanted}.")
+        if self.has_similarities:
+            self.metric = self.spec.metric or "spearman"
+            if self.spec.weight is not None:
+                raise self.error("weight", "the loss compares pairs by their scores, and cannot weigh them.")
+        elif self.survey.grades and self.survey.grades[1] <= 0:
+            raise self.error("label", "no training row has a label above 0, so there is no positive.")
+
+    @property
+    def has_similarities(self) -> bool:
+        """Whether the labels say how alike each pair is, and not which passages are relevant."""
+        if len(set(self.survey.grades)) < 2:
+            return False
+        return FRACTIONAL in self.survey.traits or (GRADED in self.survey.traits and not self.spec.corpus)
+
+    @property
+    def searches_corpus(self) -> bool:
+        return bool(self.spec.corpus) and not self.has_similarities
 
     @classmethod
     def input_fields(cls, spec: TaskSpec) -> list[Field]:
-        return [Field("text", Shape.TEXT, spec.text_columns[0])]
+        if holds_ids(spec, spec.text_columns[0]):
+            return [Field("text", Shape.TEXT, "text", titled=True)]
+        return [text_field(spec, Shape.TEXT, spec.text_columns[0])]
 
     @classmethod
     def fields(cls, spec: TaskSpec) -> list[Field]:
-        """The positives come last, in the label's place, so a row without one is skipped."""
         if len(spec.text_columns) < 2:
             raise InputError("text: embedding reads [query, positive], and any further columns as hard negatives.")
-        _, positive, *negatives = spec.text_columns
-        return cls.input_fields(spec) + [Field("text", Shape.TEXTS, column) for column in (*negatives, positive)]
+        if not _is_judged(spec):
+            return search_columns.triplet_fields(spec)
+        if len(spec.text_columns) > 2:
+            raise InputError("label: it judges pairs, so `text` must be [query, passage], with no further column.")
+        query, passage = spec.text_columns
+        return [
+            text_field(spec, Shape.TEXT, query),
+            text_field(spec, Shape.CANDIDATES, passage, "adjacent" if spec.streaming else "anywhere"),
+            Field("label", Shape.SCORES, spec.label_column, default="1" if spec.label is None else None),
+        ]
+
+    @classmethod
+    def labels_in(cls, label: Any) -> Iterable[str]:
+        return []
+
+    @classmethod
+    def traits_of(cls, label: Any) -> Iterable[str]:
+        return search_columns.grade_traits(label)
+
+    def check_columns(self, source: Source) -> list[str]:
+        if self.spec.release == 2:
+            return []
+        texts = search_columns.sampled_texts(self.spec, source)
+        search_columns.refuse_ids(self.spec, texts)
+        search_columns.refuse_numbers(self.spec, texts)
+        if self.spec.label is not None or len(self.spec.text_columns) > 2:
+            return []
+        unused = search_columns.unused_labels(self.spec, source)
+        if _is_judged(self.spec) and matching(self.fields(self.spec)[-1], unused):
+            return []
+        return [
+            f"{self.name} takes every row of {source} as a positive pair, and does not read the column {column!r}. "
+            f"If that says which pairs match, set tasks.{self.name}.label={column}."
+            for column in unused
+        ]
 
     def in_role(self, role: str) -> Self:
         """Passages are read from their own column, and get their own prefix."""
@@ -85,28 +155,52 @@ class Embedding(Task):
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         by_row = [self._texts(row) for row in rows]
-        distinct = list({text for texts in by_row for _, text in texts})
+        distinct = list({self._prefixed(text) for texts in by_row for text in texts})
         pieces = dict(zip(distinct, self.tokenizer.pieces(distinct), strict=True))
         room, examples = self.max_length - self.tokenizer.special_tokens(1), []
         for row, texts in zip(rows, by_row, strict=True):
-            windows = [self.tokenizer.window(pieces[text][:room]) for _, text in texts]
-            roles = [role for role, _ in texts]
-            # 52 bits, which a float64 holds exactly.
-            target = [x for role, w in zip(roles, windows, strict=True) for x in (role, seed_for(*w.ids) % 2**52)]
-            truncated = any(len(pieces[text]) > room for _, text in texts)
-            examples.append(Example.of(windows, target, roles.count(POSITIVE), truncated).weighted(row.weight))
+            windows = [self.tokenizer.window(pieces[self._prefixed(text)][:room]) for text in texts]
+            target = [x for text, own in zip(texts, windows, strict=True) for x in _target(text, own.ids)]
+            truncated = any(len(pieces[self._prefixed(text)]) > room for text in texts)
+            positives = sum(text.role == POSITIVE for text in texts)
+            examples.append(Example.of(windows, target, positives, truncated).weighted(row.weight))
         return examples
 
-    def _texts(self, row: Row) -> list[tuple[int, str]]:
-        query, *negatives, positives = row.values
-        passages = [(POSITIVE, text) for text in positives or ()]
-        passages += [(NEGATIVE, text) for cell in negatives for text in cell or ()]
-        prefix = self.options["passage_prefix"]
-        return [(QUERY, self._prefix + query), *((role, prefix + text) for role, text in passages)]
+    def _texts(self, row: Row) -> list[Text]:
+        query, *cells, last = row.values
+        if cells and _is_judged(self.spec):
+            graded = list(zip(cells[0], last, strict=True))
+        else:
+            graded = [(words, 1.0) for words in last or ()] + [(words, 0.0) for cell in cells for words in cell or ()]
+        graded += [(words, 0.0) for words in row.unjudged]
+        all_count = self.has_similarities
+        passages = [Text(POSITIVE if all_count or grade > 0 else NEGATIVE, grade, words) for words, grade in graded]
+        return [Text(QUERY, 0.0, query), *passages]
+
+    def _prefixed(self, text: Text) -> str:
+        return (self._prefix if text.role == QUERY else self.options["passage_prefix"]) + text.words
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        """Cross-entropy over scaled cosines. Other positives of the same query, and their copies, are left out."""
-        roles, hashes = batch.target.reshape(-1, 2).T
+        return self._order_loss(logits, batch) if self.has_similarities else self._search_loss(logits, batch)
+
+    def _cosines(self, logits: Tensor, batch: Batch) -> tuple[Tensor, np.ndarray]:
+        """Each passage's cosine with its own query, and its grade."""
+        roles, grades, *_ = batch.target.reshape(-1, TARGET_SIZE).T
+        passages = np.flatnonzero(roles != QUERY)
+        queries = np.flatnonzero(roles == QUERY)[np.cumsum(roles == QUERY)[passages] - 1]
+        vectors = normalize(logits)
+        return (vectors[batch.tensor(queries)] * vectors[batch.tensor(passages)]).sum(1), grades[passages]
+
+    def _order_loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        """CoSENT (Su, 2022): of any two pairs, the one with the higher score should have the higher cosine."""
+        cosines, grades = self._cosines(logits, batch)
+        excess = (cosines[:, None] - cosines) * self.options["scale"]
+        excess = excess.masked_fill(batch.tensor(grades[:, None] >= grades), -math.inf)
+        return torch.cat([excess.new_zeros(1), excess.flatten()]).logsumexp(0) * batch.weight
+
+    def _search_loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        """Cross-entropy over scaled cosines. A query's own text, its other positives and their copies are left out."""
+        roles, _, hashes, wordings = batch.target.reshape(-1, TARGET_SIZE).T
         passages = np.flatnonzero(roles != QUERY)
         right = np.flatnonzero(roles[passages] == POSITIVE)  # one per pair of a query and a positive
         queries = np.flatnonzero(roles == QUERY)[np.cumsum(roles == QUERY)[passages[right]] - 1]
@@ -114,21 +208,31 @@ class Embedding(Task):
         relevant = np.zeros((len(queries), len(passages)), bool)
         relevant[query_ids, passage_ids[right]] = True
         left_out = relevant[query_ids][:, passage_ids]
+        if self.spec.release != 2:
+            left_out |= wordings[queries][:, None] == wordings[passages]
         left_out[np.arange(len(right)), right] = False
         vectors = normalize(logits)
         scores = vectors[batch.tensor(queries)] * self.options["scale"] @ vectors[batch.tensor(passages)].T
         scores = scores.masked_fill_(batch.tensor(left_out), -math.inf)
         losses = cross_entropy(scores, batch.tensor(right), reduction="none")
-        return batch.weighted_sum(losses, [list(each.target[::2]).count(POSITIVE) for each in batch.examples])
+        return batch.weighted_sum(losses, [list(each.target[::TARGET_SIZE]).count(POSITIVE) for each in batch.examples])
 
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         return [{"prediction": vectors[0].tolist()} for vectors in logits.split(self.rows_per_example(batch))]
 
     def metrics(self) -> dict[str, Metric]:
-        return {score: Retrieval(score) for score in ("ndcg", "mrr", "recall")}
+        if self.has_similarities:
+            return {"spearman": Correlation(ranked=True), "pearson": Correlation()}
+        return {score: Retrieval(score, ranks_own_text=self.spec.release == 2) for score in ("ndcg", "mrr", "recall")}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        return normalize(logits), batch.tensor(batch.target.reshape(-1, 2), torch.long)
+        if self.has_similarities:
+            cosines, grades = self._cosines(logits, batch)
+            return cosines, batch.tensor(grades)
+        return normalize(logits), batch.tensor(batch.target.reshape(-1, TARGET_SIZE))
+
+    def explainer(self) -> Explainer:
+        return EmbeddingExplainer(self)
 
     def export_recipe(self) -> ExportRecipe:
         recipe = super().export_recipe()
@@ -141,35 +245,58 @@ class Embedding(Task):
         return recipe
 
 
+def _target(text: Text, ids: Sequence[int]) -> tuple[float, ...]:
+    """A hash has 52 bits, which a float64 holds exactly."""
+    wording = " ".join(text.words.casefold().split())
+    return text.role, text.grade, seed_for(*ids) % 2**52, seed_for(wording) % 2**52
+
+
+class EmbeddingExplainer(Explainer):
+    def label_lines(self, label: Any, example: Example, tokens: list[str]) -> dict[str, str]:
+        return super().label_lines(label, example, tokens) if _is_judged(self.task.spec) else {}
+
+
 class Retrieval(Metric):
-    """Ranks all distinct passages for each distinct query, by cosine, and scores the first `DEPTH`.
+    """Ranks all distinct passages for each distinct query that has a positive, by cosine. It scores the first `DEPTH`.
 
     It holds one vector per distinct text. Every rank gets the whole set, so there is nothing to synchronise.
     """
 
     higher_is_better = True
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, ranks_own_text: bool = False) -> None:
         super().__init__()
-        self.name = name
-        self.queries: dict[int, Tensor] = {}
-        self.passages: dict[int, Tensor] = {}
-        self.relevant: dict[int, set[int]] = defaultdict(set)
+        self.name, self.ranks_own_text = name, ranks_own_text
+        # All by the hash of a text's tokens.
+        self.queries: dict[float, Tensor] = {}
+        self.passages: dict[float, Tensor] = {}
+        self.grades: dict[float, dict[float, float]] = defaultdict(dict)  # of each query's positives
+        self.wordings: dict[float, float] = {}  # of each query
+        self.worded: dict[float, set[float]] = defaultdict(set)  # the passages with each wording
 
-    def update(self, vectors: Tensor, texts: Tensor) -> None:
-        """`texts` has each vector's role and hash. A query comes before its passages."""
-        for vector, (role, key) in zip(vectors, texts.tolist(), strict=True):
-            (self.queries if role == QUERY else self.passages).setdefault(key, vector)
+    def update(self, vectors: Tensor, targets: Tensor) -> None:
+        """A query comes before its passages."""
+        for vector, (role, grade, key, wording) in zip(vectors, targets.tolist(), strict=True):
             if role == QUERY:
                 query = key
-            elif role == POSITIVE:
-                self.relevant[query].add(key)
+                self.queries.setdefault(key, vector)
+                self.wordings.setdefault(key, wording)
+                continue
+            self.passages.setdefault(key, vector)
+            self.worded[wording].add(key)
+            if role == POSITIVE:
+                self.grades[query][key] = max(grade, self.grades[query].get(key, 0.0))
 
     def compute(self) -> Tensor:
+        if not self.grades:
+            return torch.tensor(math.nan)
         passages, places = torch.stack(list(self.passages.values())), {key: i for i, key in enumerate(self.passages)}
-        parts = torch.stack(list(self.queries.values())).split(max(1, COSINES_AT_ONCE // len(passages)))
+        parts = torch.stack([self.queries[key] for key in self.grades]).split(max(1, COSINES_AT_ONCE // len(passages)))
         scores = []
-        for query, cosines in zip(self.queries, (row for p in parts for row in (p @ passages.T).numpy()), strict=True):
-            own = [places[key] for key in self.relevant[query]]
-            scores.append(score_of(self.name, ranks_of(cosines[own], np.delete(cosines, own)), DEPTH))
+        for query, cosines in zip(self.grades, (row for p in parts for row in (p @ passages.T).numpy()), strict=True):
+            positives, grades = self.grades[query], np.zeros(len(places))
+            grades[[places[key] for key in positives]] = list(positives.values())
+            if not self.ranks_own_text:
+                cosines[[places[key] for key in self.worded[self.wordings[query]] - positives.keys()]] = -np.inf
+            scores.append(score_of(self.name, cosines, grades, DEPTH))
         return torch.tensor(scores, dtype=torch.float64).mean()

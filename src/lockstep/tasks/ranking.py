@@ -1,9 +1,11 @@
 """A query with its candidates, and a loss over the list: rerankers, and multiple choice."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
+from functools import partial
 from string import ascii_lowercase, ascii_uppercase
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -12,12 +14,17 @@ from torch.nn.utils.rnn import pad_sequence
 from torchmetrics import Metric
 
 from lockstep.errors import InputError
-from lockstep.readers.rows import Field, Row, Shape
+from lockstep.readers import read_ungrouped
+from lockstep.readers.columns import column_names, matching
+from lockstep.readers.rows import Field, Joining, Row, Shape
+from lockstep.readers.sources import Source
+from lockstep.tasks import search_columns
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.explainer import Explainer, Piece, Quote
 from lockstep.tasks.export_recipe import ExportRecipe
-from lockstep.tasks.scores import Mean, ranks_of, score_of
+from lockstep.tasks.scores import Mean, score_of
+from lockstep.tasks.search_columns import FRACTIONAL, GRADED, holds_ids, text_field
 from lockstep.tasks.sequence import longest_first
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import ENOUGH_ROWS, Doubt, surveyed_rows
@@ -27,34 +34,87 @@ CARD_USAGE = """from sentence_transformers import CrossEncoder
 
 model = CrossEncoder("path/to/this/folder")
 model.rank("a query", ["a candidate", "another"])"""
+HIGHEST_TREC_GRADE = 4
+_POSITIVES = re.compile(r"(?<![a-z])(pos|positives?|chosen|correct|relevant|gold)(?![a-z])")
+_NEGATIVES = re.compile(r"(?<![a-z])(neg|negatives?|rejected|wrong|incorrect|irrelevant|distractors?)(?![a-z])")
+
+
+def _is_triplets(spec: TaskSpec) -> bool:
+    """Whether `text` is [query, positives, negatives, …]. Unless the task says, the columns' names show it."""
+    if (stated := spec.options.get("triplets")) is not None:
+        return bool(stated)
+    if len(spec.text_columns) < 3 or spec.label is not None or spec.release == 2:
+        return False
+    if all(isinstance(column, int) for column in spec.text_columns):
+        return True
+    first, *others = (str(column).lower() for column in spec.text_columns[1:])
+    return bool(_POSITIVES.search(first) or all(map(_NEGATIVES.search, others)))
 
 
 def _is_choice(spec: TaskSpec) -> bool:
-    return len(spec.text_columns) > 2
+    return len(spec.text_columns) > 2 and not _is_triplets(spec)
+
+
+class Judged(NamedTuple):
+    """One query's candidates."""
+
+    scores: np.ndarray
+    grades: np.ndarray
+    relevant: np.ndarray
 
 
 class Ranking(Task):
     """An example has a window, a logit and a relevance for each candidate.
 
-    With two text columns, a query's candidates are in adjacent rows. With more, each further column is a choice.
+    With two text columns, each row has a candidate or a list of them. With more, the further columns are choices,
+    one of which the label names, or else positives and then negatives.
     """
 
     label_shape = Shape.RELEVANCE
     max_texts = None
     skipped_when = "no label, or no relevant candidate"
     trains_bias = False
+    default_options: ClassVar = {"relevant_from": None, "triplets": None}
     result_keys = ("prediction", "score", "relevance")
     loss_keys = ("weight", "label_smoothing")
     unused_keys = ("class_weights", "teacher_temperature")
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.metric = self.spec.metric or ("accuracy" if _is_choice(self.spec) else "map")
+        self.metric = self.spec.metric or self._usual_metric()
+        self._check_options()
         if _is_choice(self.spec):
             self.labels = self._choice_names(len(self.spec.text_columns) - 1)
             self.label_ids = {label: index for index, label in enumerate(self.labels)}
         elif self.spec.labels or self.spec.skip_labels:
             raise self.error("labels" if self.spec.labels else "skip_labels", "a candidate's label is a number.")
+
+    def _usual_metric(self) -> str:
+        if _is_choice(self.spec):
+            return "accuracy"
+        return "ndcg" if GRADED in self.survey.traits and self.spec.release != 2 else "map"
+
+    def _check_options(self) -> None:
+        triplets, least = self.options["triplets"], self.options["relevant_from"]
+        if not isinstance(triplets, bool | None):
+            raise self.error("options.triplets", f"{triplets!r:.60} is neither true nor false.")
+        if least is None:
+            return
+        if not self.survey.grades:
+            raise self.error("options.relevant_from", "these candidates have no grades. Remove the key.")
+        if not (type(least) in (int, float) and 0 < least <= self.survey.grades[1]):
+            raise self.error("options.relevant_from", f"give a number above 0, and up to {self.survey.grades[1]:g}.")
+
+    def is_relevant(self, grades: np.ndarray) -> np.ndarray:
+        """For all scores but nDCG. As in TREC, any grade above 0 is. On a scale of ratings, the upper half is."""
+        if (least := self.options["relevant_from"]) is not None:
+            return grades >= least
+        if GRADED not in self.survey.traits or self.spec.release == 2:
+            return grades > 0
+        lowest, highest = self.survey.grades
+        if lowest == 0 and highest <= HIGHEST_TREC_GRADE and FRACTIONAL not in self.survey.traits:
+            return grades > 0
+        return grades >= (lowest + highest) / 2
 
     def _choice_names(self, count: int) -> list[str]:
         """How the data names the choices: by numbers from 0 or from 1, or by letters."""
@@ -71,13 +131,33 @@ class Ranking(Task):
         if len(spec.text_columns) < 2:
             raise InputError("text: ranking reads [query, candidate], or [question, a, b, …] for multiple choice.")
         query, *others = spec.text_columns
-        shape = Shape.TEXT if _is_choice(spec) else Shape.CANDIDATES
-        return [Field("text", Shape.TEXT, query), *(Field("text", shape, column) for column in others)]
+        if _is_choice(spec):
+            return [text_field(spec, Shape.TEXT, column) for column in spec.text_columns]
+        if holds_ids(spec, query) or holds_ids(spec, others[0]):
+            query, others = "query", ["text"]
+        joining: Joining = "anywhere" if len(others) == 1 else "never"
+        candidates = text_field(spec, Shape.CANDIDATES, others[0], joining)
+        return [
+            text_field(spec, Shape.TEXT, query),
+            candidates,
+            *(text_field(spec, Shape.TEXTS, c) for c in others[1:]),
+        ]
 
     @classmethod
     def fields(cls, spec: TaskSpec) -> list[Field]:
-        shape = Shape.LABEL if _is_choice(spec) else Shape.RELEVANCE
-        return [*cls.input_fields(spec), Field("label", shape, spec.label_column)]
+        inputs = cls.input_fields(spec)
+        if _is_triplets(spec):
+            if spec.label is not None or len(spec.text_columns) < 3:
+                raise InputError("options.triplets needs `text: [query, positives, negatives]`, and no `label`.")
+            return search_columns.triplet_fields(spec)
+        if _is_choice(spec):
+            return [*inputs, Field("label", Shape.LABEL, spec.label_column)]
+        query, candidates = spec.text_columns
+        return [
+            text_field(spec, Shape.TEXT, query),
+            text_field(spec, Shape.CANDIDATES, candidates, "sorted" if spec.streaming else "anywhere"),
+            Field("label", Shape.RELEVANCE, spec.label_column),
+        ]
 
     @classmethod
     def labels_in(cls, label: Any) -> Iterable[str]:
@@ -85,14 +165,29 @@ class Ranking(Task):
 
     @classmethod
     def traits_of(cls, label: Any) -> Iterable[str]:
-        return [UNRANKED] if isinstance(label, list) and len(set(label)) == 1 else []
+        is_flat = isinstance(label, list) and isinstance(label[0], float) and len(set(label)) == 1
+        return search_columns.grade_traits(label) + ([UNRANKED] if is_flat else [])
+
+    def check_columns(self, source: Source) -> list[str]:
+        if self.spec.release == 2 or _is_choice(self.spec):
+            return []
+        search_columns.refuse_ids(self.spec, search_columns.sampled_texts(self.spec, source))
+        if _is_triplets(self.spec) and self.options["triplets"] is None:
+            names = column_names(partial(read_ungrouped, source))
+            if matching(Field("label", Shape.LABEL), names):
+                raise self.error(
+                    "label",
+                    f"{source} has a label column. If it names the right choice, set this key. "
+                    f"If {self.spec.text_columns[1]!r} is always right, set `options.triplets: true`.",
+                )
+        return []
 
     def doubts(self) -> list[Doubt]:
         rows = surveyed_rows(self)
         if rows < ENOUGH_ROWS or self.survey.traits.get(UNRANKED, 0) <= rows / 2:
             return super().doubts()
         finding = "most queries have one candidate, or only equally relevant ones, so any order is right"
-        remedy = f"Put each query's rows next to each other, and check tasks.{self.name}.group"
+        remedy = f"Check tasks.{self.name}.group and `label`. For pairs that all match, set `kind: embedding`"
         return [Doubt("candidates", f"{finding}. {remedy}.", grave=True)]
 
     @property
@@ -100,19 +195,36 @@ class Ranking(Task):
         return 1
 
     def candidates(self, row: Row) -> Sequence[str]:
-        return row.values[1:-1] if _is_choice(self.spec) else row.values[1]
+        _, *cells, last = row.values
+        if _is_choice(self.spec):
+            return cells
+        if _is_triplets(self.spec):
+            cells = [last, *cells]
+        return [text for cell in cells for text in cell or ()]
+
+    def _relevance(self, row: Row) -> list[float]:
+        """Of each candidate. Empty when predicting."""
+        label, places = row.values[-1], range(len(self.candidates(row)))
+        if isinstance(label, str):
+            return [float(place == self.label_id(label, row)) for place in places]
+        if label and _is_triplets(self.spec):
+            return [float(place < len(label)) for place in places]
+        return label or []
+
+    def teacher_input(self, row: Row) -> Row:
+        if _is_choice(self.spec):
+            return super().teacher_input(row)
+        return row._replace(values=(row.values[0], self.candidates(row), None))
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         pieces = iter(self.tokenizer.pieces([text for row in rows for text in (row.values[0], *self.candidates(row))]))
         room, examples = self.max_length - self.tokenizer.special_tokens(2), []
         for row in rows:
-            query, label = next(pieces), row.values[-1]
+            query = next(pieces)
             pairs = [[query, next(pieces)] for _ in self.candidates(row)]
             windows = [self.tokenizer.window(*longest_first(pair, room)) for pair in pairs]
-            if isinstance(label, str):
-                label = [float(index == self.label_id(label, row)) for index in range(len(pairs))]
             truncated = any(len(query) + len(candidate) > room for _, candidate in pairs)
-            examples.append(Example.of(windows, label or [], truncated=truncated).weighted(row.weight))
+            examples.append(Example.of(windows, self._relevance(row), truncated=truncated).weighted(row.weight))
         return examples
 
     def _log_shares(self, logits: Tensor, batch: Batch) -> Tensor:
@@ -142,20 +254,22 @@ class Ranking(Task):
         return results
 
     def metrics(self) -> dict[str, Metric]:
-        names = ("accuracy", "mrr") if self.labels else ("map", "mrr", "accuracy")
+        names = ["accuracy", "mrr"] if self.labels else ["map", "mrr", "accuracy"]
+        if not self.labels and self.spec.release != 2:
+            names.insert(0 if GRADED in self.survey.traits else len(names), "ndcg")
         return {name: ListScore(name) for name in names}
 
-    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[np.ndarray]]:
+    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[Judged]]:
         scores = (own.numpy() for own in logits[:, 0].split(self.rows_per_example(batch)))
-        relevant = (np.asarray(example.target) > 0 for example in batch.examples)
-        return ([ranks_of(own[marks], own[~marks]) for own, marks in zip(scores, relevant, strict=True)],)
+        grades = (np.asarray(example.target) for example in batch.examples)
+        return ([Judged(own, each, self.is_relevant(each)) for own, each in zip(scores, grades, strict=True)],)
 
     def truth(self, example: Example) -> str | int:
         best = int(np.argmax(example.target))
         return self.labels[best] if self.labels else best
 
     def is_wrong(self, example: Example, prediction: Any) -> bool:
-        return not example.target[self.label_ids.get(prediction, prediction)]
+        return example.target[self.label_ids.get(prediction, prediction)] < max(example.target)
 
     def explainer(self) -> Explainer:
         return RankingExplainer(self)
@@ -185,5 +299,7 @@ class ListScore(Mean):
         super().__init__()
         self.name = name
 
-    def update(self, ranks: Sequence[np.ndarray]) -> None:  # type: ignore[override]
-        super().update(torch.tensor([score_of(self.name, each) for each in ranks], dtype=torch.float64))
+    def update(self, lists: Sequence[Judged]) -> None:  # type: ignore[override]
+        graded = self.name == "ndcg"
+        found = [score_of(self.name, each.scores, each.grades if graded else each.relevant * 1.0) for each in lists]
+        super().update(torch.tensor(found, dtype=torch.float64))

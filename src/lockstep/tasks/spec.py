@@ -16,9 +16,10 @@ Source = str | list[Any] | dict[str, Any]
 HeldOutShare = Annotated[float, Field(gt=0, lt=1, strict=True)]
 
 SETS = ("train", "val", "test")
+LOOKUPS = ("queries", "corpus")
 READING = ("format", "delimiter", "quoting", "encoding", "header", "streaming", "shuffle_buffer", "rows")
 DISTILLING = ("teacher", "unlabelled", "teacher_weight", "teacher_temperature")
-INHERITED = (*SETS, *READING, "text", "max_length", "release")  # by a task that joins another
+INHERITED = (*SETS, *LOOKUPS, *READING, "text", "max_length", "release")  # by a task that joins another
 
 
 class TaskSpec(Section):
@@ -30,8 +31,10 @@ class TaskSpec(Section):
     test: Source | None = setting(None, "test data, or a mapping of named sets", "content")
     text: Columns | None = setting(None, "the input's column or columns, by name or by number from 0")
     label: Columns | None = setting(None, "the label's column, or a list with a column per label or target")
-    group: Column | None = setting(None, "the column whose equal, adjacent values make one example")
+    group: Column | None = setting(None, "the column whose equal values make one example: a sentence, or a query")
     weight: Column | None = setting(None, "the column of each training row's weight")
+    queries: Source | None = setting(None, "the text of each id in the column of queries", "content")
+    corpus: Source | None = setting(None, "the text of each id in the columns of passages", "content")
 
     joins: str | None = setting(None, "another task, in whose steps and on whose rows this one trains")
     prob: Weight | None = setting(None, "its share of the steps; null leaves that to the mixing policy")
@@ -72,6 +75,8 @@ class TaskSpec(Section):
     def _rows_fit_a_stream(self) -> "TaskSpec":
         if self.rows and (not self.streaming or isinstance(self.val, float)):
             raise ValueError("`rows` needs `streaming: true`, and a `val` that is not a share")
+        if self.streaming and (self.queries or self.corpus):
+            raise ValueError("a stream cannot look up ids in `queries` or `corpus`. Set `streaming: false`")
         return self
 
     @property
