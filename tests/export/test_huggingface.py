@@ -51,11 +51,12 @@ def test_the_cards_pipeline_cuts_a_long_text_as_training_did(lockstep, tmp_path)
     assert (served["label"], served["score"]) == (own["prediction"], pytest.approx(own["score"], abs=1e-5))
 
 
-@pytest.mark.parametrize("variant", ["bio", "unconstrained", "spans", "roberta", "byte level"])
+@pytest.mark.parametrize("variant", ["bio", "unconstrained", "spans", "endings", "roberta", "byte level"])
 def test_the_cards_function_tags_a_long_text_as_lockstep_does(lockstep, tmp_path, variant):
     options = ["tasks.places.options.constrained=false"] * (variant == "unconstrained")
-    if variant == "spans":
-        file = corpus.write_rows(tmp_path / "a.jsonl", [{"text": "a new oslo, red", "label": [[2, 10, "LOC"]]}])
+    if variant in ("spans", "endings"):
+        text = "a new oslo, red" if variant == "spans" else "a new oslos, red"
+        file = corpus.write_rows(tmp_path / "a.jsonl", [{"text": text, "label": [[2, 10, "LOC"]]}] * 2)
         options = [f"tasks.places.train={file}", "tasks.places.val=null"]
     if variant in ("roberta", "byte level"):
         options = [f"model.encoder={byte_level(tmp_path / 'encoder', variant == 'roberta')}"]
@@ -68,7 +69,7 @@ def test_the_cards_function_tags_a_long_text_as_lockstep_does(lockstep, tmp_path
 
 
 def test_the_cards_pipeline_finds_entities_in_every_window(lockstep, tmp_path):
-    job = lockstep.job(lockstep.tasks("places"), "tasks.places.options.constrained=false")
+    job = lockstep.job(lockstep.tasks("places"), "tasks.places.options={constrained: false, overlap: 0}")
     words = job.network.tasks["places"].words_of("the red cat near new oslo " * 9)
     served = exported(job, "places", tmp_path)["model"](words.text)
     tags = answer(job.network, "places", words)["prediction"]

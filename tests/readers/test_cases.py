@@ -240,10 +240,11 @@ def test_spans_that_tags_cannot_express_count_as_missed(feed_of, caplog):
         {"text": "小王在北京。", "label": [[3, 5, "LOC"]]},
         {"text": "nothing here", "label": []},
     ] * 5
+    records[4::4] = [{"text": "Oslo's mayor", "label": [[0, 4, "LOC"]]}] * 4
     feed = feed_of("tagging", records)
     ours, counted = span_f1(feed, records)
     assert len(feed) == 20 and ours == pytest.approx(counted) and ours > 0.2
-    assert re.search(r"5 of 20 rows have a span that starts or ends inside a word.*a.jsonl, line 1", caplog.text)
+    assert re.search(r"a.jsonl, line 1: a span starts or ends inside a word.*Such places: 1", caplog.text)
     assert re.search(r"5 of 20 rows have spans that overlap.*a.jsonl, line 2", caplog.text)
     unlabelled = feed.task.encode([Row((feed.task.words_of(records[0]["text"]), None), "", 1)])[0]
     assert (unlabelled.ids, unlabelled.picks) == (feed.file[0].ids, feed.file[0].picks)

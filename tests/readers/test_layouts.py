@@ -16,7 +16,7 @@ from lockstep.errors import InputError
 from lockstep.readers import hub, read
 from lockstep.readers.rows import Field, Shape
 from lockstep.readers.sources import ReadOptions, Source, locate
-from lockstep.readers.spans import INSIDE_A_WORD, tags_from_spans
+from lockstep.readers.spans import tags_from_spans
 from lockstep.readers.words import split_words
 from tests.readers.test_formats import CLASSES, CLEAN, CSV, MULTI, QA, SCORES, TAGGING, jsonl, parquet, xlsx
 
@@ -217,7 +217,7 @@ def test_a_bad_span_is_named(values, record, message):
 
 
 def test_two_spans_in_one_word_do_not_count_as_overlapping():
-    assert tags_from_spans("at 7pm", [[3, 4, "hour"], [4, 6, "half"]])[1:] == (["O", "B-half"], [INSIDE_A_WORD])
+    assert tags_from_spans("at 7pm", [[3, 4, "hour"], [4, 6, "half"]])[1:] == (["O", "B-half"], [])
 
 
 @given(st.text("aé1\u0301 .'\n北のก😀"))

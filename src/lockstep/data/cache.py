@@ -103,7 +103,7 @@ class Cache:
         weighting = task.spec.class_weights and (task.spec.class_weights, task.label_counts(weighted=True).tolist())
         encoding = (task.tokenizer.fingerprint, task.max_length, task.labels, task.options, weighting)
         files = [str(rows.source)] if rows.source.dataset else [str(file) for file in rows.source.files]
-        key = (rows.key, type(task).__qualname__, code_of(type(task)), encoding, sorted(task.survey.traits))
+        key = (rows.key, type(task).__qualname__, code_of(type(task)), encoding, sorted(task.survey.traits.items()))
         return TokenFile(self.entry(key, ".arrow", lambda path: _build(path, rows, task, files)), files)
 
     def entry(self, key: tuple[Any, ...], suffix: str, build: Callable[[Path], None]) -> Path:

@@ -49,6 +49,7 @@ def fields_of(name: str, spec: TaskSpec, found_separator: str = "") -> tuple[Fie
         return tuple(fields)
     separators = (spec.separator,) if spec.separator else (*last.separators, *found_separator)
     skip = tuple(filter(None, map(as_label, spec.skip_labels or ())))
+    last = replace(last, release=spec.release)
     return (*inputs, replace(last, names=tuple(spec.labels or ()), skip=skip, separators=separators))
 
 
@@ -150,7 +151,8 @@ class Selection:
         for remark in row.remarks:
             found.first_seen.setdefault(remark, row.where)
             found.remarks[remark] = found.remarks.get(remark, 0) + 1
-        for trait in kind.traits_of(label):
+        for trait in kind.traits_of_row(row):
+            found.first_seen.setdefault(trait, row.where)
             found.traits[trait] = found.traits.get(trait, 0) + 1
         if len(found.counts) > MAX_LABELS:
             raise InputError(

@@ -151,7 +151,7 @@ class Teacher:
 
         teacher = (self.fingerprint, self.saved[task.name]["max_length"], self.device.type)
         scale = [each.tolist() for each in task.scale_per_output()]
-        student = (task.name, task.labels, scale, sorted(task.survey.traits), code_of(type(task)))
+        student = (task.name, task.labels, scale, sorted(task.survey.traits.items()), code_of(type(task)))
         return cache.entry((rows.key, teacher, student), ".logits", build)
 
     def _logits(self, task: Task, rows: Selection) -> Iterator[list[np.ndarray]]:

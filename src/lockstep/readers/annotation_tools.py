@@ -1,8 +1,12 @@
 """The JSON records of doccano, Label Studio, Prodigy and spaCy, as flat records with a text and a label."""
 
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
 from lockstep.readers.rows import Field, Shape
+
+PATH_SEPARATOR = " / "  # as Label Studio shows a Taxonomy's paths
 
 
 def flattened(record: Any, label: Field | None) -> tuple[Any, bool]:
@@ -37,18 +41,80 @@ def _prodigy(record: dict[str, Any], label: Field | None) -> tuple[dict[str, Any
     return flat, record.get("answer") not in unwanted
 
 
+class BinaryAnswers:
+    """In Prodigy's binary recipes, `label` is the question that was asked of a text, and `answer` is the reply.
+
+    Args:
+        records: Reads all of the file's records again, as a text may be asked about anywhere in it.
+        label: The task's label field, or None when predicting.
+    """
+
+    def __init__(self, records: Callable[[], Iterable[tuple[int, Any]]], label: Field | None) -> None:
+        self.records = records
+        self.label: Field | None = None
+        if label and label.shape in (Shape.LABEL, Shape.LABELS) and label.column in (None, "label"):
+            self.label = None if label.release == 2 else label
+
+    @staticmethod
+    def _is_binary(record: Any) -> bool:
+        match record:
+            case {"text": str(), "label": str(), "answer": "accept" | "reject" | "ignore"}:
+                return "accept" not in record  # which holds the choices of the other recipes
+        return False
+
+    @cached_property
+    def _replies(self) -> dict[str, dict[str, bool]]:
+        """For each text, the last reply to each question."""
+        replies: dict[str, dict[str, bool]] = {}
+        for _, record in self.records():
+            if self._is_binary(record) and record["answer"] != "ignore":
+                replies.setdefault(record["text"], {})[record["label"]] = record["answer"] == "accept"
+        return replies
+
+    @cached_property
+    def _has_one_question(self) -> bool:
+        return len({question for each in self._replies.values() for question in each}) == 1
+
+    def flattened(self, record: Any) -> tuple[dict[str, Any], bool] | None:
+        """The record with the label that its reply means, and whether it has one. None for any other record."""
+        if self.label is None or not self._is_binary(record):
+            return None
+        if record["answer"] == "ignore":
+            return record, False
+        if self.label.shape is Shape.LABELS:
+            return record | {"label": self._replies[record["text"]]}, True
+        if record["answer"] == "accept":
+            return record, True
+        others = [name for name in self.label.names if name != record["label"]]
+        opposite = others[0] if len(others) == 1 else f"not {record['label']}"
+        return record | {"label": opposite}, self._has_one_question  # among more classes, "no" names none
+
+
+def taxonomy_labels(cell: Any) -> list[str]:
+    """A label for each path of a Label Studio Taxonomy. Empty for any other cell."""
+    match cell:
+        case {"taxonomy": list(paths)} | [{"taxonomy": list(paths)}]:
+            return taxonomy_labels(paths)
+        case [list(), *_] if all(isinstance(path, list) and set(map(type, path)) == {str} for path in cell):
+            return [PATH_SEPARATOR.join(path) for path in cell]
+    return []
+
+
 def _label_studio(data: dict[str, Any], annotations: list[Any], label: Field | None) -> tuple[dict[str, Any], bool]:
     """Each control's value goes under its name. `label` is the only control that suits the task."""
     annotation = _final_annotation(annotations)
     if annotation is None or label is None:
         return data | {"label": None}, False
-    spans, others = _controls(annotation)
+    spans, others = _controls(annotation, label.release)
+    all_spans = [span for each in spans.values() for span in each]
+    if label.shape is Shape.ANSWERS and label.release != 2 and label.column not in data.keys() | spans.keys():
+        return data | {str(label.column): all_spans}, True
     if label.column not in (None, "label"):
         if label.shape is Shape.TAGS and not spans:  # a text with no entities has no result at all
             data = {str(label.column): []} | data
         return data | spans | others, True
     if label.shape is Shape.TAGS:
-        return data | {"label": [span for each in spans.values() for span in each]}, True
+        return data | {"label": all_spans}, True
     if "label" in others:
         return data | {"label": others["label"]}, True
     if len(others) > 1:
@@ -65,7 +131,7 @@ def _final_annotation(annotations: list[Any]) -> dict[str, Any] | None:
     return done[-1] if done else None
 
 
-def _controls(annotation: dict[str, Any]) -> tuple[dict[str, list[Any]], dict[str, Any]]:
+def _controls(annotation: dict[str, Any], release: int | None) -> tuple[dict[str, list[Any]], dict[str, Any]]:
     """By each control's name: the spans that it marked, and the choices or the number that it gave."""
     spans: dict[str, list[Any]] = {}
     others: dict[str, Any] = {}
@@ -73,6 +139,10 @@ def _controls(annotation: dict[str, Any]) -> tuple[dict[str, list[Any]], dict[st
         match result:
             case {"value": {"start": _, "labels": _} as span}:
                 spans.setdefault(str(result.get("from_name")), []).append(span)
+            case {"value": {"start": _, "taxonomy": _} as span} if release != 2:
+                spans.setdefault(str(result.get("from_name")), []).append(span)
+            case {"value": {"taxonomy": paths}} if release != 2:
+                others[str(result.get("from_name"))] = paths
             case {"value": {"choices": value} | {"rating": value} | {"number": value}}:
                 others[str(result.get("from_name"))] = value
     return spans, others

@@ -26,6 +26,7 @@ _USUAL_NAMES = {
     Shape.RELEVANCE: ("", "labels", "relevance"),
     Shape.SCORES: ("", "score", "relevance", "labels"),
     Shape.ANSWERS: ("", "answers", "answer"),
+    Shape.START: ("", "answer_starts", "answers.answer_start", "answers_start", "start_char", "char_start", "start"),
     Shape.GROUP: (*_SENTENCE_IDS, "sentence number", "sentence index", "sid", "", "doc id", "document id", "id"),
 }
 

@@ -1,12 +1,12 @@
 """JSON lines, JSON arrays and SQuAD."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from lockstep.errors import InputError
-from lockstep.readers.annotation_tools import flattened
+from lockstep.readers.annotation_tools import BinaryAnswers, flattened
 from lockstep.readers.cells import UNLABELLED
 from lockstep.readers.columns import INPUTS, Cells, is_blank, is_lone_input, matching, no_column, position
 from lockstep.readers.limits import MAX_JSON_CHARS, MAX_JSON_DEPTH, MAX_ROW_CHARS
@@ -18,8 +18,11 @@ _TOO_DEEP = f"the JSON is nested deeper than the limit of {MAX_JSON_DEPTH} level
 
 
 def read_jsonl(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
-    lines = enumerate(read_lines(path, options.encoding), 1)
-    return _pick(((n, _parse(line.rstrip(), path, n)) for n, line in lines if line.strip()), fields, path)
+    def records() -> Iterator[tuple[int, Any]]:
+        lines = enumerate(read_lines(path, options.encoding), 1)
+        return ((number, _parse(line.rstrip(), path, number)) for number, line in lines if line.strip())
+
+    return _pick(records, fields, path)
 
 
 def read_json(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
@@ -29,7 +32,8 @@ def read_json(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iter
     text = read_start(path, options.encoding, MAX_JSON_CHARS + 1)
     if len(text) > MAX_JSON_CHARS:
         raise InputError(f"{path} is over the limit of {MAX_JSON_CHARS:,} characters. Save it as JSON lines.")
-    return _pick(enumerate(_records(_parse(text, path, 1), path), 1), fields, path)
+    document = _parse(text, path, 1)
+    return _pick(lambda: enumerate(_records(document, path), 1), fields, path)
 
 
 def is_json(text: str) -> bool:
@@ -86,14 +90,15 @@ def _squad_questions(article: dict[str, Any]) -> Iterator[dict[str, Any]]:
             yield {"title": article.get("title"), **question, "context": paragraph["context"], "answers": answers}
 
 
-def _pick(records: Iterable[tuple[int, Any]], fields: Sequence[Field], path: Path) -> Iterator[Cells]:
+def _pick(records: Callable[[], Iterable[tuple[int, Any]]], fields: Sequence[Field], path: Path) -> Iterator[Cells]:
     """The fields' values. A record may leave out a label, but some record in the file must have it."""
     objects = _ObjectCells(fields, path)
     label = next((field for field in fields if field.key == "label"), None)
     numbered = all(field.is_numbered for field in fields)
-    for line, found in records:
+    binary = BinaryAnswers(records, label)
+    for line, found in records():
         try:
-            record, labelled = (found, True) if numbered else flattened(found, label)
+            record, labelled = (found, True) if numbered else binary.flattened(found) or flattened(found, label)
         except ValueError as error:
             raise fault(path, line, error) from None
         if record in (None, "", []) or (isinstance(record, dict) and is_blank(record.values())):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from lockstep.readers.annotation_tools import taxonomy_labels
 from lockstep.readers.cells import as_label, as_list, is_scalar, parsed, show
 from lockstep.readers.rows import Field, Marks, Shape
 
@@ -50,6 +51,7 @@ class LabelCells:
     def several(self, cell: Any) -> list[str]:
         """A cell's labels."""
         cell = parsed(cell)
+        cell = taxonomy_labels(cell) or cell
         if isinstance(cell, dict):
             return self.several(cell["choices"]) if isinstance(cell.get("choices"), list) else _marked(cell)
         if self.width and cell not in _EMPTY:

@@ -26,6 +26,7 @@ class Shape(Enum):
     SCORES = auto()  # list[float], one per candidate, as written; None when empty
     CELL = auto()  # whatever the file holds, to be copied to the output; None for NaN
     GROUP = auto()  # the id that the rows of one example share
+    START = auto()  # an answer's offset in a column of its own; it is not among a row's values
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Field:
         passages: Whether a text may be a mapping, such as {title, text}.
         titled: Whether a column `title`, if the table has one, goes before the text.
         joining: For `CANDIDATES`.
+        release: The task's `release`. With 2, a label is read as it was then.
     """
 
     key: str
@@ -55,6 +57,7 @@ class Field:
     passages: bool = False
     titled: bool = False
     joining: Joining = "adjacent"
+    release: int | None = None
 
     @property
     def is_numbered(self) -> bool:

@@ -19,21 +19,23 @@ from lockstep.readers.cells import (
     as_texts,
     is_scalar,
 )
-from lockstep.readers.columns import Cells
+from lockstep.readers.columns import Cells, is_blank
 from lockstep.readers.groups import CellReader, grouped
 from lockstep.readers.labels import LabelCells
 from lockstep.readers.limits import SAMPLE_ROWS
 from lockstep.readers.lines import fault
+from lockstep.readers.offset_units import OffsetUnit
 from lockstep.readers.passages import as_plain, title_field
 from lockstep.readers.rows import Field, Row, Shape, Words
-from lockstep.readers.spans import as_answers, located_answers, span_items, tags_from_spans
+from lockstep.readers.side_columns import with_side_columns
+from lockstep.readers.spans import as_answers, located_answers, offset_unit, span_items, tags_from_spans
+from lockstep.readers.unannotated import EMPTY, with_empty_stretches_remarked
 from lockstep.readers.words import as_tags, as_words
 
 _CONVERTERS: dict[Shape, Callable[[Any], Any]] = {
     Shape.TEXT: as_text,
     Shape.NUMBER: as_number,
     Shape.WORDS: as_words,
-    Shape.ANSWERS: as_answers,
     Shape.TEXTS: as_texts,
     Shape.CANDIDATES: as_candidates,
     Shape.RELEVANCE: as_grades,
@@ -52,6 +54,12 @@ def shaped(read: CellReader, fields: Sequence[Field], file: str, group: str | in
         file: The file's name, for messages.
         group: The column that joins rows of one word each into sentences.
     """
+    rows = _shaped(with_side_columns(read, fields), fields, file, group)
+    lists = [at for at, field in enumerate(fields) if field.shape in (Shape.LABELS, Shape.TAGS)]
+    return with_empty_stretches_remarked(rows, lists[0]) if lists else rows
+
+
+def _shaped(read: CellReader, fields: Sequence[Field], file: str, group: str | int | None) -> Iterator[Row]:
     if fields[0].shape is Shape.WORDS:
         rows = grouped(read, fields, file, group)
     else:
@@ -62,6 +70,7 @@ def shaped(read: CellReader, fields: Sequence[Field], file: str, group: str | in
         _converter(field, [cells[i] for _, cells in head if not _is_skipped(cells[i], field)])
         for i, field in enumerate(fields)
     ]
+    unit = _offset_unit(head, fields)
     for line, cells in chain(head, rows):
         values: list[Any] = []
         for field, convert, cell in zip(fields, converters, cells, strict=True):
@@ -70,14 +79,23 @@ def shaped(read: CellReader, fields: Sequence[Field], file: str, group: str | in
             except ValueError as error:
                 raise fault(file, line, f"in `{field.key}`, {error}") from None
         try:
-            remarks = _match_to_texts(values, fields)
+            remarks = _match_to_texts(values, fields, unit)
         except ValueError as error:
             raise fault(file, line, error) from None
         yield Row(tuple(values), file, line, remarks=tuple(remarks))
 
 
+def _offset_unit(head: list[Cells], fields: Sequence[Field]) -> OffsetUnit | None:
+    for i, field in enumerate(fields[1:], 1):
+        if field.shape is Shape.TAGS and field.release != 2:
+            return offset_unit((cells[i - 1], cells[i]) for _, cells in head)
+    return None
+
+
 def _is_skipped(cell: Any, field: Field) -> bool:
     if cell is UNLABELLED:
+        return True
+    if EMPTY in field.skip and not isinstance(field.column, tuple) and (cell == [] or is_blank([cell])):
         return True
     if field.skip and is_scalar(cell):
         with suppress(ValueError):
@@ -144,6 +162,8 @@ def _converter(field: Field, head: list[Any]) -> Callable[[Any], Any]:
         return as_targets
     if field.passages or field.titled:
         return lambda cell: _CONVERTERS[field.shape](as_plain(cell))
+    if field.shape is Shape.ANSWERS:
+        return partial(as_answers, release=field.release)
     if field.shape is not Shape.TAGS:
         return _CONVERTERS[field.shape]
     # An empty list is a text with no entities in a file of spans, and an unlabelled row in a file of tags.
@@ -165,14 +185,14 @@ def _one_each(grades: list[float], candidates: list[str], field: Field) -> list[
     return grades * len(candidates)
 
 
-def _match_to_texts(values: list[Any], fields: Sequence[Field]) -> list[str]:
+def _match_to_texts(values: list[Any], fields: Sequence[Field], unit: OffsetUnit | None) -> list[str]:
     """Fit tags to the words before them, and answers to the context before them, in place. Returns remarks."""
     remarks: list[str] = []
     for i, field in enumerate(fields[1:], 1):
         text, label = values[i - 1 : i + 1]
         if isinstance(label, _SpanItems):
             if isinstance(text, Words):
-                values[i - 1], values[i], remarks = tags_from_spans(text.text, label)
+                values[i - 1], values[i], remarks = tags_from_spans(text.text, label, unit)
             elif label:
                 raise ValueError("character spans need raw text, not a list of words. Set `text` to its column.")
             else:
@@ -182,5 +202,5 @@ def _match_to_texts(values: list[Any], fields: Sequence[Field]) -> list[str]:
         elif field.shape in (Shape.RELEVANCE, Shape.SCORES) and label and len(label) != len(text):
             values[i] = _one_each(label, text, field)
         elif field.shape is Shape.ANSWERS and label:
-            values[i], remarks = located_answers(label, text)
+            values[i], remarks = located_answers(label, text, field.release)
     return remarks

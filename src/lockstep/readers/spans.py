@@ -1,20 +1,35 @@
 """Labels that point into a text by character offsets: entities, and answers to a question."""
 
+import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
+import regex
+
+from lockstep.readers.annotation_tools import taxonomy_labels
 from lockstep.readers.cells import as_label, as_text, parsed, show
+from lockstep.readers.offset_units import OffsetUnit
 from lockstep.readers.rows import Span, Tags, Words
 from lockstep.readers.words import split_words
 
-INSIDE_A_WORD = "have a span that starts or ends inside a word. The word is learnt whole, and the span counts as missed"
+CONVERTED = "have offsets that count {}. They were converted to characters"
 OVERLAPPING = "have spans that overlap. The longest is learnt, and the others count as missed"
 MOVED_SPAN = "have a span whose offsets were a few characters off. Its text was found nearby"
 MOVED_ANSWER = "have an answer whose `answer_start` was a few characters off. It was found nearby"
 
 Answers = list[tuple[str, int | None]]
+
+
+class _Marked(NamedTuple):
+    """One entity, as a tool saved it."""
+
+    start: int
+    end: int
+    types: list[str]
+    quoted: str  # its text, or "" if the tool leaves that out
 
 
 def span_items(cell: Any) -> Sequence[Any] | None:
@@ -28,30 +43,47 @@ def span_items(cell: Any) -> Sequence[Any] | None:
     return cell if nested else None
 
 
-def tags_from_spans(text: str, items: Sequence[Any]) -> tuple[Words, Tags, list[str]]:
-    """The words of `text`, their BIO tags, and remarks on the spans that tags cannot express."""
-    spans, remarks = _located_spans(text, items)
-    words = split_words(text)
-    starts, ends = [start for start, _ in words.offsets], [end for _, end in words.offsets]
-    tags = ["O"] * len(words)
-    longest_first = sorted(spans, key=lambda span: (span[0] - span[1], span))
-    for start, end, name in longest_first:
-        first, stop = bisect_right(ends, start), bisect_left(starts, end)
-        if first >= stop or (starts[first], ends[stop - 1]) != (start, end):
-            remarks.append(INSIDE_A_WORD)
-        if set(tags[first:stop]) == {"O"}:
-            tags[first:stop] = [f"B-{name}"] + [f"I-{name}"] * (stop - first - 1)
+def offset_unit(head: Iterable[tuple[Any, Any]]) -> OffsetUnit:
+    """The unit of a file's offsets, from the text and the label cell of each of its first rows."""
+    rows = []
+    for text, cell in head:
+        with suppress(ValueError):  # the row's own error comes later, with its line
+            if isinstance(text, str) and (items := span_items(cell)):
+                rows.append((text, [(each.start, each.end) for each in map(_span, items) if not each.quoted]))
+    return OffsetUnit(rows)
+
+
+def tags_from_spans(text: str, items: Sequence[Any], unit: OffsetUnit | None = None) -> tuple[Words, Tags, list[str]]:
+    """The words of `text`, their BIO tags, and remarks on the spans. With no `unit`, offsets count characters."""
+    marked, remarks = list(map(_span, items)), []
+    if unit is not None and not any(each.quoted for each in marked):  # a quoted text settles its own place
+        given = [(each.start, each.end) for each in marked]
+        if (ranges := unit.in_characters(text, given)) != given:
+            marked = [each._replace(start=start, end=end) for each, (start, end) in zip(marked, ranges, strict=True)]
+            remarks.append(CONVERTED.format(unit.name))
+    spans, moved = _located_spans(text, marked)
     if any(after[0] < before[1] for before, after in pairwise(sorted(spans))):
         remarks.append(OVERLAPPING)
-    return words, Tags(tags, spans), list(dict.fromkeys(remarks))
+    words = split_words(text)
+    return words, tags_over(words, spans), moved + remarks
 
 
-def _located_spans(text: str, items: Sequence[Any]) -> tuple[set[Span], list[str]]:
+def tags_over(words: Words, spans: Collection[Span]) -> Tags:
+    """The BIO tags that come nearest to `spans`. Of those that share a word, the longest wins."""
+    starts, ends = [start for start, _ in words.offsets], [end for _, end in words.offsets]
+    tags = ["O"] * len(words)
+    for start, end, name in sorted(spans, key=lambda span: (span[0] - span[1], span)):
+        first, stop = bisect_right(ends, start), bisect_left(starts, end)
+        if set(tags[first:stop]) == {"O"}:
+            tags[first:stop] = [f"B-{name}"] + [f"I-{name}"] * (stop - first - 1)
+    return Tags(tags, spans)
+
+
+def _located_spans(text: str, marked: Sequence[_Marked]) -> tuple[set[Span], list[str]]:
     """The spans with their true offsets and no spaces at their edges, and a remark if one had to be moved."""
     spans: set[Span] = set()
     remarks = []
-    for item in items:
-        start, end, types, quoted = _span(item)
+    for start, end, types, quoted in marked:
         if quoted and text[start:end] != quoted and (found := _find_nearby(quoted, text, start)) is not None:
             start, end = found, found + len(quoted)
             remarks = [MOVED_SPAN]
@@ -64,9 +96,7 @@ def _located_spans(text: str, items: Sequence[Any]) -> tuple[set[Span], list[str
     return spans, remarks
 
 
-def _span(item: Any) -> tuple[int, int, list[str], str]:
-    """One entity's start, end, types and, if the tool saved it, text."""
-
+def _span(item: Any) -> _Marked:
     def first(*keys: str) -> Any:
         return next((item[key] for key in keys if item.get(key) is not None), None)
 
@@ -74,39 +104,43 @@ def _span(item: Any) -> tuple[int, int, list[str], str]:
         start = first("start", "start_offset", "startOffset", "start_char", "begin")
         end = first("end", "end_offset", "endOffset", "end_char")
         types, quoted = first("label", "labels", "type", "tag", "entity", "entity_group"), first("text")
+        types = taxonomy_labels(item) if types is None else types
     else:
         start, end, types = item if len(item) == 3 else (None, None, None)
         quoted = None
     names = [as_text(name).strip() for name in (types if isinstance(types, list) else [types])]
     if not (names and all(names) and all(as_text(edge).isdecimal() for edge in (start, end))):
         raise ValueError(f"expected a span such as [start, end, label], but found {show(item)}.")
-    return int(start), int(end), names, as_text(quoted)
+    return _Marked(int(start), int(end), names, as_text(quoted))
 
 
-def as_answers(cell: Any) -> Answers | None:
+def as_answers(cell: Any, release: int | None = None) -> Answers | None:
     if isinstance(cell, str) and cell.strip() == "[]":
         return []
-    if isinstance(cell, str) and "answer_start" in cell:
+    if isinstance(cell, str) and re.search("answer_start|[\"']start[\"']", cell):
         cell = parsed(cell)
     if not isinstance(cell, list | dict):
         text = as_label(cell)
         return [(text, None)] if text else None
     try:
-        pairs = _texts_and_starts(cell)
+        pairs = _texts_and_starts(cell, None if release == 2 else "start")
         return [(as_text(text), None if start is None else int(start)) for text, start in pairs if as_label(text)]
     except (KeyError, TypeError, ValueError, OverflowError):
         raise ValueError(f"expected answers with `text` and `answer_start`, not {show(cell)}.") from None
 
 
-def _texts_and_starts(cell: list[Any] | dict[str, Any]) -> list[tuple[Any, Any]]:
+def _texts_and_starts(cell: list[Any] | dict[str, Any], other_key: str | None) -> list[tuple[Any, Any]]:
+    def start_of(answer: dict[Any, Any], default: Any = None) -> Any:
+        return answer.get("answer_start", answer.get(other_key, default))
+
     if isinstance(cell, list):
-        return [(each["text"], each.get("answer_start")) if isinstance(each, dict) else (each, None) for each in cell]
+        return [(each["text"], start_of(each)) if isinstance(each, dict) else (each, None) for each in cell]
     if isinstance(cell["text"], list):  # as on the hub: a list of texts, and a list of starts
-        return list(zip(cell["text"], cell.get("answer_start", [None] * len(cell["text"])), strict=True))
-    return [(cell["text"], cell.get("answer_start"))]
+        return list(zip(cell["text"], start_of(cell, [None] * len(cell["text"])), strict=True))
+    return [(cell["text"], start_of(cell))]
 
 
-def located_answers(answers: Answers, context: str) -> tuple[Answers, list[str]]:
+def located_answers(answers: Answers, context: str, release: int | None = None) -> tuple[Answers, list[str]]:
     """The answers with their true offsets, and a remark if one had to be moved."""
     found: Answers = []
     remarks = []
@@ -115,7 +149,8 @@ def located_answers(answers: Answers, context: str) -> tuple[Answers, list[str]]
         if text not in context:
             raise ValueError(f"the answer {show(text)} is not in the context.")
         if start is None:
-            start = context.find(text)
+            whole = regex.search(rf"(?<!\w){regex.escape(text)}(?!\w)", context) if context.count(text) > 1 else None
+            start = whole.start() if whole and release != 2 else context.find(text)
         elif start < 0 or not context.startswith(text, start):
             if (near := _find_nearby(text, context, start)) is None:
                 raise ValueError(

@@ -11,7 +11,8 @@ from lockstep.readers.rows import Words
 
 # The letters of scripts that put no spaces between words.
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\u30fc]"
-WORD = rf"(?:(?!{UNSPACED})[\p{{L}}\p{{N}}]\p{{M}}*)+|\S\p{{M}}*"
+LETTER = rf"(?!{UNSPACED})[\p{{L}}\p{{N}}]"  # or digit, of a script with spaces
+WORD = rf"(?:{LETTER}\p{{M}}*)+|\S\p{{M}}*"
 _WORD = regex.compile(WORD)
 _SPACED = regex.compile(r"[^\s\x1c-\x1f]+")  # as `str.split` cuts
 

@@ -139,6 +139,11 @@ class Task(ABC):
         """Facts about one row's label that the survey should count."""
         return []
 
+    @classmethod
+    def traits_of_row(cls, row: Row) -> Iterable[str]:
+        """The same, for a kind whose facts are also about the inputs."""
+        return cls.traits_of(row.values[-1])
+
     def check_labels(self, found: Survey) -> list[str]:
         """Refuse a source with labels that the task lacks, or return warnings about it."""
         for label in found.counts:

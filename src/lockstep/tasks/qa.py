@@ -15,13 +15,17 @@ from torchmetrics.functional.text import squad
 
 from lockstep.errors import InputError
 from lockstep.readers.rows import Field, Row, Shape
-from lockstep.readers.words import UNSPACED
+from lockstep.readers.words import UNSPACED, split_words
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.scores import Mean
 from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.survey import Doubt
 
 UNANSWERABLE = "unanswerable"
+ANSWER_WORDS = "words in the answer: "  # a trait, with their number
+USUAL_OVERLAP, USUAL_ANSWER = 128, 30  # tokens
+SLACK = 1.25  # an answer may be this much longer than the longest in training
 
 
 class AnswerScore(Mean):
@@ -51,7 +55,7 @@ class QuestionAnswering(Task):
     targets_per = "window"
     label_shape = Shape.ANSWERS
     default_metric = "f1"
-    default_options: ClassVar = {"overlap": 128, "max_answer_length": 30}
+    default_options: ClassVar = {"overlap": None, "max_answer_length": None}  # None follows the training answers
     loss_keys = ("weight", "label_smoothing")
 
     def __init__(self, *args: Any) -> None:
@@ -61,8 +65,14 @@ class QuestionAnswering(Task):
             raise self.error("kind", "qa needs character offsets, which this encoder's tokenizer does not give.")
         for key, least in (("overlap", 0), ("max_answer_length", 1)):
             value = self.options[key]
-            if not isinstance(value, int) or value < least:
+            if value is not None and (not isinstance(value, int) or value < least):
                 raise self.error(f"options.{key}", f"{value!r} is not a number of tokens.")
+        self.answers_by_words = {
+            int(trait.removeprefix(ANSWER_WORDS)): rows
+            for trait, rows in self.survey.traits.items()
+            if trait.startswith(ANSWER_WORDS) and self.spec.release != 2
+        }
+        self.most_words = math.ceil(SLACK * max(self.answers_by_words, default=0))
 
     @classmethod
     def input_fields(cls, spec: TaskSpec) -> list[Field]:
@@ -82,7 +92,18 @@ class QuestionAnswering(Task):
 
     @classmethod
     def traits_of(cls, label: Any) -> Iterable[str]:
-        return [] if label else [UNANSWERABLE]
+        return [f"{ANSWER_WORDS}{len(split_words(label[0][0]))}" if label else UNANSWERABLE]
+
+    def doubts(self) -> list[Doubt]:
+        found = []
+        room = self.max_length - self.tokenizer.special_tokens(2)
+        for key, limit in (("options.max_answer_length", self.options["max_answer_length"]), ("max_length", room)):
+            longer = {words: rows for words, rows in self.answers_by_words.items() if limit and words > limit}
+            if longer:
+                finding = f"{sum(longer.values()):,} training answers have over {limit} tokens, and cannot be predicted"
+                remedy = f"The longest has {max(longer):,} words and marks. Raise tasks.{self.name}.{key}"
+                found.append(Doubt("answers", f"{finding}. {remedy}."))
+        return found
 
     @property
     def outputs(self) -> int:
@@ -102,7 +123,7 @@ class QuestionAnswering(Task):
         truncated = len(question) > room // 2
         question = question[: room // 2]
         room -= len(question)
-        stride = room - min(self.options["overlap"], room // 2)
+        stride = room - self._overlap(room)
         starts = list(range(0, max(1, len(ids) - room + stride), stride))
         span = []
         if answers:
@@ -117,8 +138,16 @@ class QuestionAnswering(Task):
             windows.append(window._replace(picks=[nowhere, *window.picks]))
             inside = span and start <= span[0] and span[-1] < start + room
             target += [span[0] - start + 1, span[-1] - start + 1] if inside else [0, 0]
+        if span and not any(target) and self.spec.release != 2:  # no window holds the whole answer
+            truncated = True
         note = {"context": context, "offsets": offsets, "starts": starts, "answers": [a for a, _ in answers or []]}
         return Example.of(windows, target, len(windows), truncated, json.dumps(note)).weighted(row.weight)
+
+    def _overlap(self, room: int) -> int:
+        """By default it is wide enough that a long answer lies whole in some window."""
+        if self.options["overlap"] is not None:
+            return min(self.options["overlap"], room // 2)
+        return max(min(USUAL_OVERLAP, room // 2), min(math.ceil(SLACK * self.most_words), 3 * room // 4))
 
     def _by_window(self, logits: Tensor, batch: Batch) -> Sequence[Tensor]:
         return logits.split(np.diff(np.searchsorted(batch.picks, [*batch.starts, len(batch.ids)])).tolist())
@@ -139,11 +168,13 @@ class QuestionAnswering(Task):
 
     def _answer(self, note: dict[str, Any], windows: list[Tensor]) -> dict[str, Any]:
         best, nowhere, answer = -math.inf, 0.0, ""
+        furthest = self._furthest_ends(note)
         for start, logits in zip(note["starts"], windows, strict=True):
             opens, closes = logits.log_softmax(0).T
             nowhere = min(nowhere, float(opens[0] + closes[0]))
             spans = opens[1:, None] + closes[None, 1:]
-            allowed = torch.ones_like(spans, dtype=torch.bool).triu().tril(self.options["max_answer_length"] - 1)
+            tokens = torch.arange(start, start + len(spans))
+            allowed = (tokens[:, None] <= tokens) & (tokens <= furthest[tokens, None])
             spans = spans.masked_fill(~allowed, -math.inf)
             if spans.numel() and spans.max() > best:
                 first, last = divmod(int(spans.argmax()), len(spans))
@@ -152,6 +183,16 @@ class QuestionAnswering(Task):
         if UNANSWERABLE in self.survey.traits and nowhere > best:
             best, answer = nowhere, ""
         return {"prediction": answer.strip(), "score": math.exp(best)}
+
+    def _furthest_ends(self, note: dict[str, Any]) -> Tensor:
+        """For each token of the context, the last one at which an answer that starts there may end."""
+        limit, tokens = self.options["max_answer_length"], np.arange(len(note["offsets"]))
+        if limit is not None:
+            return torch.from_numpy(tokens + limit - 1)
+        word_ends = [end for _, end in split_words(note["context"]).offsets]
+        words = np.searchsorted(word_ends, [start for start, _ in note["offsets"]], "right")  # each token's word
+        by_words = np.searchsorted(words, words + self.most_words) - 1
+        return torch.from_numpy(np.maximum(tokens + USUAL_ANSWER - 1, by_words))
 
     def metrics(self) -> dict[str, Metric]:
         return {"exact_match": AnswerScore("exact_match"), "f1": AnswerScore("f1")}

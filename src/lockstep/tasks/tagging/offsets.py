@@ -64,7 +64,8 @@ def entity_ranges(words: Words, tags: Sequence[str], trim: bool) -> list[tuple[s
 def _is_attached_mark(words: Words, at: int) -> bool:
     start, end = words.offsets[at]
     around = words.text[max(0, start - 1) : start] + words.text[end : end + 1]
-    return bool(_MARK.fullmatch(words[at]) and around.strip())
+    joins_words = words[at] == "-" and len(around) == 2 and around.isalpha()
+    return joins_words or bool(_MARK.fullmatch(words[at]) and around.strip())
 
 
 def described(words: Words, ranges: Sequence[tuple[str, int, int]], scores: Sequence[float]) -> list[dict[str, Any]]:

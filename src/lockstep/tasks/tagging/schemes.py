@@ -54,6 +54,16 @@ def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
     return set(found)
 
 
+def tags_of_parts(tag: str, tags: Sequence[str]) -> list[str]:
+    """The tags of the first, a middle and the last part of a word with `tag`. They are among `tags` if possible."""
+    role, kind = role_and_type(tag)
+    if role == "O":
+        return [tag] * 3
+    known = {role_and_type(each): each for each in (*tags, tag)}
+    roles = ("B" if role in "BS" else "I", "I", "E" if role in "ES" else "I")
+    return [known.get((each, kind), f"{each}-{kind}".removesuffix("-")) for each in roles]
+
+
 def _continues(before: str, tag: str) -> bool:
     (role_before, type_before), (role, kind) = role_and_type(before), role_and_type(tag)
     return role_before in "BI" and role in "IE" and type_before == kind

@@ -13,6 +13,8 @@ from torchmetrics import Metric
 
 from lockstep.errors import InputError
 from lockstep.readers.rows import Field, Row, Shape, Tags, Words
+from lockstep.readers.spans import tags_over
+from lockstep.readers.unannotated import EMPTY_STRETCH, IF_UNANNOTATED
 from lockstep.readers.words import WORD, split_at_spaces, split_words
 from lockstep.tasks.base import Survey, Task
 from lockstep.tasks.batch import Batch, Example, Window
@@ -20,7 +22,10 @@ from lockstep.tasks.classification import softened_divergence
 from lockstep.tasks.explainer import Explainer, Item, Quote, TagExplainer, highlighted
 from lockstep.tasks.export_recipe import ExportRecipe, pipeline_usage
 from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.survey import ENOUGH_ROWS, Doubt, surveyed_rows
+from lockstep.tasks.tagging.joints import split_at_joints, traits_of_joints
 from lockstep.tasks.tagging.offsets import described, entity_ranges, joined_by_spaces, split_off_punctuation
+from lockstep.tasks.tagging.parts import Cutter, Parts, traits_of_spans, traits_of_words
 from lockstep.tasks.tagging.schemes import (
     allowed_moves,
     best_path,
@@ -29,13 +34,15 @@ from lockstep.tasks.tagging.schemes import (
     may_follow,
     may_precede,
     role_and_type,
+    tags_of_parts,
 )
 from lockstep.tasks.tagging.scores import TagAccuracy, TagF1
+from lockstep.tasks.tagging.windows import overlapping
 
 UNSEEN = -100  # a tag that training never had: no loss, and scored as missed
 OPENS_INSIDE = "opens an entity with I-"
 MARKS_END, LEAVES_OPEN = "ends an entity with E- or S-", "ends an entity with B- or I-"
-SPANS = "has character spans"
+SPANS, NO_SPANS = "has character spans", "has an empty list of spans"
 NOISE = 0.01  # share of entities that may break a rule by mistake
 MOVES_FILE = "tag_moves.npy"  # in an export
 
@@ -44,7 +51,7 @@ class Tagging(Task):
     head = "token"
     targets_per = "pick"
     label_shape = Shape.TAGS
-    default_options: ClassVar = {"constrained": True}
+    default_options: ClassVar = {"constrained": True, "overlap": 128}
     loss_keys = ("weight", "label_smoothing")
     result_keys = ("prediction", "score", "offsets", "entities")
 
@@ -55,6 +62,10 @@ class Tagging(Task):
             self.label_ids = {tag: index for index, tag in enumerate(self.labels)}
         self.weights = self.class_weights()
         self.entities = mark_entities({tag: self.survey.counts.get(tag, 0) for tag in self.labels}) or self.raw_text
+        self.cutter = self._cutter()
+        self.part_tags = self._add_tags_of_parts() if self.cutter.pattern else []
+        self.room = self.max_length - self.tokenizer.special_tokens(1)
+        self.overlap = self._overlap()
         self.moves = self._moves() if self.entities and self.options["constrained"] else None
         self.metric = self.spec.metric or ("f1" if self.entities else "accuracy")
 
@@ -62,6 +73,37 @@ class Tagging(Task):
     def raw_text(self) -> bool:
         """Whether training had character spans, so that a text is cut by `split_words` and not at white space."""
         return SPANS in self.survey.traits
+
+    def _cutter(self) -> Cutter:
+        """Only entities can be put together again from the tags of parts."""
+        has_parts = self.entities and self.spec.release != 2
+        return Cutter(self.survey.traits if has_parts else {}, surveyed_rows(self))
+
+    def _overlap(self) -> int:
+        overlap = self.spec.options.get("overlap", 0) if self.spec.release == 2 else self.options["overlap"]
+        if not isinstance(overlap, int) or overlap < 0:
+            raise self.error("options.overlap", f"{overlap!r} is not a number of tokens.")
+        return min(overlap, self.room // 2)
+
+    def _add_tags_of_parts(self) -> list[list[int]]:
+        """For each label, those of a word's first, middle and last part. Any that whole words never had are added."""
+        found = []
+        for tag in self.labels:  # and the added ones
+            names = tags_of_parts(tag, self.labels)
+            for name in names:
+                if name not in self.label_ids:
+                    self.label_ids[name] = len(self.labels)
+                    self.labels.append(name)
+                    self.weights = np.append(self.weights, self.weights[self.label_ids[tag]])
+            found.append([self.label_ids[name] for name in names])
+        return found
+
+    def _over_parts(self, tag: int, parts: int) -> list[int]:
+        """The tag of each part of a word with `tag`."""
+        if parts == 1 or tag == UNSEEN:
+            return [tag] * parts
+        first, middle, last = self.part_tags[tag]
+        return [first, *[middle] * (parts - 2), last]
 
     def _moves(self) -> np.ndarray | None:
         """The moves between tags, under those rules that the training data keeps."""
@@ -87,13 +129,34 @@ class Tagging(Task):
             LEAVES_OPEN: not all(map(may_precede, label, [*label[1:], "O"])),
             MARKS_END: any(role_and_type(tag)[0] in "ES" for tag in label),
             SPANS: isinstance(label, Tags),
+            NO_SPANS: isinstance(label, Tags) and not label.spans,
         }
         return [trait for trait, found in traits.items() if found]
 
+    @classmethod
+    def traits_of_row(cls, row: Row) -> Iterable[str]:
+        words, tags = row.values[0], row.values[-1]
+        if isinstance(tags, Tags):
+            return [*cls.traits_of(tags), *traits_of_spans(words, tags.spans)]
+        return [*cls.traits_of(tags), *traits_of_words(words), *traits_of_joints(words)]
+
+    def doubts(self) -> list[Doubt]:
+        empty, rows = self.survey.traits.get(NO_SPANS, 0), surveyed_rows(self)
+        if empty < ENOUGH_ROWS or empty <= rows / 2 or EMPTY_STRETCH in self.survey.remarks:
+            return super().doubts()
+        return [*super().doubts(), Doubt("labels", f"{empty:,} of {rows:,} rows have no entity. {IF_UNANNOTATED}.")]
+
     def check_labels(self, found: Survey) -> list[str]:
+        warnings = []
+        missed = [trait for trait in found.traits if self.cutter.misses(trait)]
+        if missed and missed[0] in found.first_seen:
+            warnings.append(
+                f"{found.first_seen[missed[0]]}: a span starts or ends inside a word, at a place that is too rare in "
+                f"training to cut words at. It counts as missed. Such places: {sum(found.traits[t] for t in missed):,}."
+            )
         if found is self.survey:
-            return super().check_labels(found)
-        return [
+            return warnings + super().check_labels(found)
+        return warnings + [
             f"{found.first_seen[tag]}: the tag {tag!r} is not in the training data, so it counts as missed."
             for tag in found.counts
             if not self.knows(tag)
@@ -101,31 +164,44 @@ class Tagging(Task):
 
     def words_of(self, text: str) -> Words:
         """Cut a text into words with their character offsets, as the training data was cut."""
-        return split_words(text) if self.raw_text else split_at_spaces(text)
+        return self.cutter.parts(split_words(text)) if self.raw_text else split_at_spaces(text)
 
-    def _words_in(self, row: Row) -> list[str]:
-        """Labelled words stay as the reader cut them, to match their tags."""
+    def words_in(self, row: Row) -> list[str]:
+        """The words that `decode` gives a tag for. Those that have a tag each stay as the reader cut them."""
         words, tags = row.values[:2]
-        return self.words_of(words.text) if isinstance(words, Words) and tags is None else words
+        if isinstance(words, Parts) or not isinstance(words, Words):
+            return words
+        if isinstance(tags, Tags):
+            return self.cutter.parts(words)
+        return self.words_of(words.text) if tags is None else words
+
+    def _parts_of(self, words: list[str]) -> list[list[str]]:
+        return [[word] if isinstance(words, Parts) else self.cutter.split(word) for word in words]
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
-        sentences = [self._words_in(row) for row in rows]
-        distinct = list({word for words in sentences for word in words})
+        sentences = [self.words_in(row) for row in rows]
+        parts = [self._parts_of(words) for words in sentences]
+        distinct = list({part for words in parts for word in words for part in word})
         # The space makes byte-level tokenizers treat each word as they would inside a sentence.
         pieces = dict(zip(distinct, self.tokenizer.pieces([f" {word}" for word in distinct]), strict=True))
-        return [self._encode_row(row, words, pieces) for row, words in zip(rows, sentences, strict=True)]
+        return [self._encode_row(*each, pieces) for each in zip(rows, sentences, parts, strict=True)]
 
-    def _encode_row(self, row: Row, words: list[str], pieces: dict[str, list[int]]) -> Example:
+    def _encode_row(self, row: Row, words: list[str], parts: list[list[str]], pieces: dict[str, list[int]]) -> Example:
         tags = [] if row.values[1] is None else row.values[1]
-        target = [self.label_id(tag, row) if self.knows(tag) else UNSEEN for tag in tags]
+        if isinstance(tags, Tags) and isinstance(words, Words) and len(words) != len(tags):
+            tags = tags_over(words, tags.spans)
+        ids, sizes = [self.label_id(tag, row) if self.knows(tag) else UNSEEN for tag in tags], list(map(len, parts))
+        target = [each for tag, size in zip(ids, sizes, strict=False) for each in self._over_parts(tag, size)]
         weight = float(sum(self.weights[tag] for tag in target if tag != UNSEEN))
-        windows = self._windows([pieces[word] for word in words])
-        return Example.of(windows, target, weight, note=self._note_for(words, tags, target)).weighted(row.weight)
+        windows = self._windows([pieces[part] for word in parts for part in word])
+        return Example.of(windows, target, weight, note=self._note_for(words, tags, ids, sizes)).weighted(row.weight)
 
-    def _note_for(self, words: list[str], tags: list[str], target: list[int]) -> str:
+    def _note_for(self, words: list[str], tags: list[str], ids: list[int], sizes: list[int]) -> str:
         note: dict[str, Any] = {}
-        if UNSEEN in target:
-            note["tags"] = [tag if i == UNSEEN else self.labels[i] for tag, i in zip(tags, target, strict=True)]
+        if sum(sizes) > len(words):
+            note["parts"] = sizes
+        if UNSEEN in ids or note:
+            note["tags"] = [tag if i == UNSEEN else self.labels[i] for tag, i in zip(tags, ids, strict=True)]
         if isinstance(words, Words) and (self.raw_text or isinstance(tags, Tags)):
             note["offsets"] = words.offsets
         if isinstance(tags, Tags):
@@ -133,18 +209,17 @@ class Tagging(Task):
         return json.dumps(note) if note else ""
 
     def _windows(self, words: list[list[int]]) -> list[Window]:
-        room = self.max_length - self.tokenizer.special_tokens(1)
-        windows: list[Window] = []
-        ids: list[int] = []
-        picks: list[int] = []
-        for pieces in words:
-            pieces = pieces[:room] or [self.tokenizer.unknown]
-            if len(ids) + len(pieces) > room:
-                windows.append(self.tokenizer.window(ids, picks=picks))
-                ids, picks = [], []
-            picks.append(len(ids))
-            ids += pieces
-        return [*windows, self.tokenizer.window(ids, picks=picks)]
+        words = [pieces[: self.room] or [self.tokenizer.unknown] for pieces in words]
+        windows = []
+        for held, tagged in overlapping(list(map(len, words)), self.room, self.overlap):
+            ids: list[int] = []
+            picks = []
+            for at in held:
+                if at in tagged:
+                    picks.append(len(ids))
+                ids += words[at]
+            windows.append(self.tokenizer.window(ids, picks=picks))
+        return windows
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         target, weights = batch.tensor(batch.target, torch.long), batch.tensor(self.weights, logits.dtype)
@@ -158,19 +233,30 @@ class Tagging(Task):
         return softened_divergence(logits, teacher, self.spec.teacher_temperature)
 
     def teacher_input(self, row: Row) -> Row:
-        """A raw text is cut into this task's words, which the teacher must not cut again in its own way."""
-        return row._replace(values=(list(self._words_in(row)), *row.values[1:-1], None))
+        """The text is cut into this task's parts of words, which the teacher must not cut again in its own way."""
+        parts = joined_by_spaces([part for word in self._parts_of(self.words_in(row)) for part in word])
+        return row._replace(values=(Parts(parts.text, parts.offsets), *row.values[1:-1], None))
 
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         results = []
         for example, sentence in zip(
             batch.examples, logits.log_softmax(-1).split(batch.picks_per_example), strict=True
         ):
+            note = _note(example)
+            if "parts" in note:
+                sentence = torch.stack([self._of_word(word) for word in sentence.split(note["parts"])])
             path = best_path(sentence.numpy(), self.moves)
             scores = sentence[range(len(path)), path].exp().tolist()
             result = {"prediction": [self.labels[tag] for tag in path], "score": scores}
-            results.append(result | {key: value for key, value in _note(example).items() if key == "offsets"})
+            results.append(result | {key: value for key, value in note.items() if key == "offsets"})
         return results
+
+    def _of_word(self, log_probs: Tensor) -> Tensor:
+        """For each tag of a word, the mean log-probability of the tags that its parts would then have."""
+        if len(log_probs) == 1:
+            return log_probs[0]
+        first, middle, last = torch.tensor(self.part_tags).T
+        return torch.cat([log_probs[:1, first], log_probs[1:-1, middle], log_probs[-1:, last]]).mean(0)
 
     def readings(self, row: Row) -> list[Row]:
         """A task that learnt from tokenised text reads raw text twice.
@@ -180,14 +266,21 @@ class Tagging(Task):
         """
         if self.raw_text or not isinstance(row.values[0], Words):
             return [row]
-        return [row, row._replace(values=(list(self._entity_words(row)), *row.values[1:]))]
+        return [row, row._replace(values=(self._entity_words(row), *row.values[1:]))]
 
     def _entity_words(self, row: Row) -> Words:
         """The words of an input's last reading, with their offsets."""
         words = row.values[0]
         if not isinstance(words, Words):
             return joined_by_spaces(words)
-        return split_words(words.text) if self.raw_text else split_off_punctuation(words.text)
+        if isinstance(words, Parts):
+            return words
+        if self.raw_text:
+            return self.words_of(words.text)
+        words = split_off_punctuation(words.text)
+        if self.spec.release != 2:
+            words = split_at_joints(words, self.survey.traits)
+        return self.cutter.parts(words)
 
     def result(self, row: Row, decoded: list[dict[str, Any]]) -> dict[str, Any]:
         """Adds `entities`, with their character offsets. Where tags are classes of words, each word is one."""
@@ -239,11 +332,10 @@ class Tagging(Task):
                 tag == "O" or tag[:2] in ("B-", "I-") or role_and_type(tag) == ("I", tag) for tag in self.labels
             )
             options = ['aggregation_strategy="first"'] if self.entities and joins else []
-            recipe.usage = pipeline_usage(recipe.pipeline, "stride=0", *options)
+            recipe.usage = pipeline_usage(recipe.pipeline, f"stride={self.overlap}", *options)
         templates = Environment(loader=PackageLoader(__package__, "."), undefined=StrictUndefined, trim_blocks=True)
-        room = self.max_length - self.tokenizer.special_tokens(1)
         notes = templates.get_template("card.md.jinja")
-        recipe.notes = notes.render(task=self, room=room, word_pattern=WORD, moves_file=MOVES_FILE)
+        recipe.notes = notes.render(task=self, word_pattern=WORD, moves_file=MOVES_FILE)
         return recipe
 
 
@@ -259,7 +351,7 @@ class EntityExplainer(TagExplainer):
         return _entity_items(truth), _entity_items(prediction)
 
     def quote(self, row: Row, truth: Any, prediction: Any) -> Quote:
-        return highlighted(row.values[0], truth, prediction, entities)
+        return highlighted(self.task.words_in(row), truth, prediction, entities)
 
 
 def _entity_items(tags: list[str]) -> set[Item]:
@@ -269,5 +361,5 @@ def _entity_items(tags: list[str]) -> set[Item]:
 
 
 def _note(example: Example) -> dict[str, Any]:
-    """The `tags` by name if one is unseen, and for raw text the words' `offsets` and the true `spans`."""
+    """Where they are needed: the `tags` by name, each word's number of `parts`, its `offsets`, and the true `spans`."""
     return json.loads(example.note) if example.note.startswith("{") else {}
