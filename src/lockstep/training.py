@@ -20,7 +20,7 @@ from lockstep.datamodule import MultiTaskDataModule
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.zero import load_deepspeed
-from lockstep.errors import InputError
+from lockstep.errors import Exit, InputError
 from lockstep.mixing import Plan
 from lockstep.module import MultiTaskModule
 from lockstep.settings import Settings
@@ -209,7 +209,12 @@ def _closing_loggers(trainer: Trainer, run_dir: Path) -> Iterator[None]:
     for old in run_dir.glob("tensorboard/events.out.tfevents.*") if trainer.is_global_zero else ():
         old.unlink()
     trainer_parts.record_wandb(trainer, run_dir)
+    failed = True
     try:
         yield
+        failed = False
+    except Exit:  # saved after a signal, to be continued
+        failed = False
+        raise
     finally:
-        trainer_parts.finish_wandb(trainer)
+        trainer_parts.finish_wandb(trainer, failed)

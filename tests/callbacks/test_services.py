@@ -54,20 +54,36 @@ def test_a_resumed_job_continues_its_one_wandb_run(lockstep):
     first, second = sorted(stopped.dir.glob("wandb/offline-run-*/*.wandb"))
     assert first.name == second.name == f"run-{(stopped.dir / 'wandb_id.txt').read_text().strip()}.wandb"
     assert logged_steps(first) + logged_steps(second) == [1, 2, 3, 4, 5, 6]
+    assert exit_codes(first) == exit_codes(second) == [0]
+
+
+@pytest.mark.wandb
+def test_a_crashed_run_is_marked_as_failed_in_wandb(lockstep):
+    options = (lockstep.tasks("pair"), "logger=wandb", "loggers.wandb.offline=true", PROBE, "trainer.max_steps=3")
+    crashed = lockstep.train(*options, ok=False, PROBE="raise 1 0", WANDB_ERROR_REPORTING="false")
+    (file,) = crashed.dir.glob("wandb/offline-run-*/*.wandb")
+    assert "planted" in crashed.output and exit_codes(file) == [1]
+
+
+def exit_codes(file):
+    return [record.exit.exit_code for record in records(file) if record.HasField("exit")]
 
 
 def logged_steps(file):
-    """The step of each training row in an offline run's file: a header of 7 bytes, then records with their own."""
+    rows = [{item.key or item.nested_key[0]: item.value_json for item in each.history.item} for each in records(file)]
+    return [int(row["trainer/global_step"]) for row in rows if "lr" in row]
+
+
+def records(file):
+    """The records in an offline run's file: a header of 7 bytes, then records with their own."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    content, place, steps, record = file.read_bytes(), 7, [], b""
+    content, place, record = file.read_bytes(), 7, b""
     while place + 7 <= len(content):
         if (left := -place % 32768) and left < 7:  # the rest of a block
             place += left
         size, part = int.from_bytes(content[place + 4 : place + 6], "little"), content[place + 6]
         record, place = record + content[place + 7 : place + 7 + size], place + 7 + size
         if part in (1, 4):  # a whole record, or its last part
-            row = {item.key or item.nested_key[0]: item.value_json for item in Record.FromString(record).history.item}
-            steps += [int(row["trainer/global_step"])] if "lr" in row else []
+            yield Record.FromString(record)
             record = b""
-    return steps

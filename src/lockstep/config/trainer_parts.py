@@ -77,11 +77,11 @@ def record_wandb(trainer: Trainer, run_dir: Path) -> None:
             write_text(run_dir / WANDB_ID, f"{logger.version}\n")
 
 
-def finish_wandb(trainer: Trainer) -> None:
+def finish_wandb(trainer: Trainer, failed: bool) -> None:
     """Weights & Biases would otherwise wait for an orderly exit, which a rank never makes."""
     for logger in trainer.loggers:
         if isinstance(logger, WandbLogger):
-            logger.experiment.finish()
+            logger.experiment.finish(exit_code=1 if failed else 0)
 
 
 def callbacks(targets: Targets, run_dir: Path) -> list[Callback]:
