@@ -99,7 +99,7 @@ def test_a_stock_checkpoint_resumes_with_nothing_skipped_or_repeated(home, tmp_p
 def test_a_checkpoint_loads_with_no_data_or_encoder_and_then_tests_and_predicts(home, tmp_path):
     encoder, rows = shutil.copytree(home / "bert", tmp_path / "bert"), corpus.rows("colour", "val")
     tasks = {"colour": {"kind": "classification", "train": corpus.rows("colour", "train"), "test": rows}}
-    unlabelled = {"colour": [{"text": row["text"]} for row in rows]}
+    unlabelled = {"colour": [*({"text": row["text"]} for row in rows), {"text": ""}]}
     data = package.MultiTaskDataModule(tasks, encoder, batch_size=5, predict=unlabelled, cache_dir=tmp_path)
     model, trainer = (
         package.MultiTaskModule(data, lr=1e-2, optimizer=torch.optim.RAdam),
@@ -111,9 +111,10 @@ def test_a_checkpoint_loads_with_no_data_or_encoder_and_then_tests_and_predicts(
     loaded = package.MultiTaskModule.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
     assert gap(loaded.state_dict(), model.state_dict()) == 0 and loaded.hparams["lr"] == 1e-2
     (scores,) = trainer_of(tmp_path).test(loaded, datamodule=data, verbose=False)
-    predicted = [
+    *predicted, blank = [
         each["prediction"] for batch in trainer_of(tmp_path).predict(loaded, datamodule=data) for each in batch
     ]
+    assert blank is None
     right = sum(label == row["label"] for label, row in zip(predicted, rows, strict=True))
     assert scores["test/colour/accuracy"] == scores["test/score"] == pytest.approx(right / len(rows))
     loaded.save(tmp_path / "model")

@@ -197,7 +197,7 @@ def test_csv_has_kept_columns_and_runs_no_formula(lockstep, trained, model, tmp_
     lockstep.run("predict", *words, run_dir=trained.dir, cwd=tmp_path)
     with (tmp_path / "out.csv").open(newline="") as file:
         header, *rows = csv.reader(file)
-    assert header == ["line", "id", "text", "prediction", "score", "scores", "truncated"]
+    assert header == ["line", "id", "text", "prediction", "score", "scores", "truncated", "empty"]
     cells = [["2", "007", "'=1+1"], ["3", "'+x", f"'{texts[1]}"], ["5", "", "-5"], ["6", "9", LONG]]
     assert [row[:3] for row in rows] == cells
     assert [[row[3], float(row[4]), json.loads(row[5]), row[6]] for row in rows] == approximately(
@@ -224,8 +224,10 @@ def test_parquet_types_hold_every_row_and_not_only_the_first(tmp_path, monkeypat
         "a.entities": [[], [entity], None],
         "a.scores": [[("x", 0.5)], [("y", 1.0)], None],
         "a.truncated": [False, False, None],
+        "a.empty": [False, False, None],
         "b.prediction": [None, None, 1.5],
         "b.truncated": [None, None, True],
+        "b.empty": [None, None, False],
     }
     for name in ("out.xlsx", "out.csv.gz"):
         with pytest.raises(InputError, match="cannot be written"):
@@ -242,7 +244,7 @@ def test_group_joins_a_word_per_row_and_keep_reads_each_kind_of_file(lockstep, t
 
     (tmp_path / "in.txt").write_text("red, old cat\n\na dog\n")
     lines = list(FileInput(model.network.tasks, "in.txt", tmp_path, {}, ["text"]))
-    assert [(line.number, line.kept["text"]) for line in lines] == [(1, "red, old cat"), (3, "a dog")]
+    assert [(line.number, line.kept["text"]) for line in lines] == [(1, "red, old cat"), (2, ""), (3, "a dog")]
     assert sorted(lines[0].query) == ONE_TEXT
     with pytest.raises(InputError, match="no column 'pages' for `keep`"):
         FileInput(model.network.tasks, "words.csv", tmp_path, {}, ["pages"])

@@ -3,10 +3,10 @@
   lockstep predict run_dir=R input=F [name=TASK] [output=F.csv] [top_k=3] [keep=[id]] [trainer.devices=4]
   lockstep predict run_dir=R text='Where is my parcel?' [pair='a second text'] [name=TASK]
 
-Without `name`, every task that fits the input answers. There is one result per input, in order. `output` is
-CSV, TSV or Parquet if its name says so, and otherwise JSON lines, as on the terminal. `top_k` adds the likeliest
-labels with their probabilities, and `keep` copies columns of the input. With role=passage, an embedding task takes the
-inputs as passages, and not as queries.
+Without `name`, every task that fits the input answers. There is one result per input, in order, and that of an
+empty text says `empty` and has no prediction. `output` is CSV, TSV or Parquet if its name says so, and otherwise JSON
+lines, as on the terminal. `top_k` adds the likeliest labels with their probabilities, and `keep` copies columns of the
+input. With role=passage, an embedding task takes the inputs as passages, and not as queries.
 
 The file needs the tasks' text columns and no labels. Name other columns with tasks.TASK.text=, and override
 reader keys in the same way. For question answering, `text` is the question and `pair` the context.
@@ -99,7 +99,7 @@ def predict(settings: PredictSettings, layout: Layout) -> None:
     check_keep(settings.keep, ["line", *result_keys(tasks[settings.name])] if settings.name else ["line", "tasks"])
     if settings.text is None:
         lines = ranks.rank_zero_first(lambda: _file_input(tasks, settings))
-        results = _file_results(network, lines, settings, layout)
+        results = _counting_empty(_file_results(network, lines, settings, layout))
     else:
         typed = settings.text if settings.pair is None else (settings.text, settings.pair)
         queries = queries_of(tasks, [typed], every_task=not several_tasks)
@@ -144,6 +144,22 @@ def _file_results(
             timer.beat("writing predictions", slow=True)  # whatever reads the output may be slow
             yield from everyone
             advance(len(everyone))
+
+
+def _counting_empty(results: Iterator[tuple[Record, Record]]) -> Iterator[tuple[Record, Record]]:
+    """Pass `results` on, and then say how many of them are flagged as empty."""
+    total = empty = first_line = 0
+    for cells, by_task in results:
+        total += 1
+        if any("empty" in result for result in by_task.values()):
+            empty += 1
+            first_line = first_line or cells["line"]
+        yield cells, by_task
+    if empty:
+        log.warning(
+            f"no text in {empty:,} of {total:,} rows, first on line {first_line}. "
+            "They are flagged as `empty`, and have no prediction."
+        )
 
 
 def _own_batches(lines: Iterator[Line], size: int, ranks: Ranks) -> Iterator[list[Line]]:

@@ -155,7 +155,10 @@ class StreamFeed(TaskFeed):
     def _tokenised(self, drawn: Drawn, positions: Sequence[int]) -> list[Example]:
         rows = [drawn.rows[position] for position in positions]
         examples = zip(self.task.encode(rows), rows, strict=True)
-        return [replace(example, file=row.file, line=row.line) for example, row in examples]
+        return [replace(example, file=row.file, line=row.line, empty=self._is_empty(row)) for example, row in examples]
+
+    def _is_empty(self, row: Row) -> bool:
+        return self.rows.unlabelled and self.task.is_empty(row.values[:-1])
 
     def _fill(self, draw: Draw, number: int) -> list[tuple[int, Row]]:
         held_pass, held = self._at

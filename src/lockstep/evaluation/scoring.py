@@ -62,8 +62,11 @@ class Scorer:
         """All ranks' decoded results, in the input's order, each with its `task` and `line`."""
         own = {}
         for micro, logits in self.logits(steps):
-            decoded = self.network.tasks[task_of(micro.task)].decode(logits, micro.data)
+            task = self.network.tasks[task_of(micro.task)]
+            decoded = task.decode(logits, micro.data)
             for row, example, result in zip(micro.ids, micro.data.examples, decoded, strict=False):
+                if example.empty:
+                    result = task.empty_result()
                 own[micro.step, row, example.first_window] = {"task": micro.task, "line": example.line} | result
         everyone = {key: result for part in self.ranks.all_gather(own) for key, result in part.items()}
         return [everyone[key] for key in sorted(everyone)]

@@ -1,6 +1,6 @@
 """Run a network outside training: for validation, scoring and prediction."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
@@ -28,7 +28,11 @@ class AnyNetwork(Protocol):
 
 
 def infer_together(
-    network: AnyNetwork, batches: Sequence[tuple[str, Batch]], precision: str, max_tokens: int | None
+    network: AnyNetwork,
+    batches: Sequence[tuple[str, Batch]],
+    precision: str,
+    max_tokens: int | None,
+    before_pass: Callable[[], None] = lambda: None,
 ) -> list[Tensor]:
     """The logits of each (task, batch) pair, in float64 on the CPU.
 
@@ -37,10 +41,12 @@ def infer_together(
         batches: They hold the same tokens, which the encoder reads once.
         precision: A mixed precision turns autocast on. Any other leaves autocast as the caller has it.
         max_tokens: A longer example runs in several forward passes.
+        before_pass: It may raise an exception, to give up the passes that are left.
     """
     device, tasks, by_pass = network.device, [task for task, _ in batches], []
     with torch.no_grad(), _autocast(device, precision):
         for parts in zip(*(forward_passes(batch, max_tokens) for _, batch in batches), strict=True):
+            before_pass()
             logits = network.forward_each([(task, part.to(device)) for task, part in zip(tasks, parts, strict=True)])
             by_pass.append([each.cpu().double() for each in logits])
     for _, batch in batches:

@@ -29,21 +29,25 @@ class Encoded(NamedTuple):
     """One input, tokenised."""
 
     query: Query
-    examples: dict[Reading, Example]
+    examples: dict[Reading, Example]  # none for a task that finds the input empty
 
 
 def result_keys(task: Task) -> list[str]:
     """What a result of `task` may hold."""
-    return [*task.result_keys, "scores", "truncated"]
+    return [*task.result_keys, "scores", "truncated", "empty"]
 
 
 def check_top_k(top_k: int | None, tasks: Iterable[Task]) -> None:
     """Refuse a `top_k` that would do nothing for any of `tasks`."""
-    ranks_labels = {task.name: type(task).probabilities is not Task.probabilities for task in tasks}
+    ranks_labels = {task.name: _ranks_labels(task) for task in tasks}
     if checked_count("top_k", top_k) and ranks_labels and not any(ranks_labels.values()):
         raise InputError(
             f"top_k needs a probability per label, as classification has. There is none for {', '.join(ranks_labels)}."
         )
+
+
+def _ranks_labels(task: Task) -> bool:
+    return type(task).probabilities is not Task.probabilities
 
 
 def encode(tasks: Mapping[str, Task], queries: Sequence[Query]) -> list[Encoded]:
@@ -52,6 +56,8 @@ def encode(tasks: Mapping[str, Task], queries: Sequence[Query]) -> list[Encoded]
     rows: dict[Reading, list[tuple[Encoded, Row]]] = defaultdict(list)
     for each in encoded:
         for name, row in each.query.items():
+            if tasks[name].is_empty(row.values[:-1]):
+                continue
             for number, read in enumerate(tasks[name].readings(row)):
                 rows[name, number].append((each, read))
     for (name, number), pairs in sorted(rows.items()):
@@ -69,6 +75,7 @@ def answer(
     batch_size: int | None = None,
     max_tokens: int | None = MICRO_BATCH_TOKENS,
     precision: str = "32-true",
+    before_pass: Callable[[], None] = lambda: None,
 ) -> list[dict[str, Result]]:
     """For each input, each of its tasks' results.
 
@@ -78,7 +85,8 @@ def answer(
         top_k: How many of the likeliest labels to list under `scores`.
         batch_size: The most inputs in one pass.
         max_tokens: The most tokens in one pass.
-        precision: As for `infer`.
+        precision: As for `infer_together`.
+        before_pass: As for `infer_together`.
     """
     results: list[dict[Reading, Result]] = [{} for _ in inputs]
     for readings, numbers in _by_shared_tokens(inputs).items():
@@ -87,11 +95,11 @@ def answer(
         for part, first in fitting(firsts, max_tokens, batch_size):
             others = (Batch([inputs[number].examples[reading] for number in part]) for reading in readings[1:])
             batches = [(name, batch) for (name, _), batch in zip(readings, [first, *others], strict=True)]
-            all_logits = infer_together(network, batches, precision, max_tokens)
+            all_logits = infer_together(network, batches, precision, max_tokens, before_pass)
             for reading, (name, batch), logits in zip(readings, batches, all_logits, strict=True):
                 for number, result in zip(part, _decode(network.tasks[name], logits, batch, top_k), strict=True):
                     results[number][reading] = result
-    return [_by_task(network.tasks, each, found) for each, found in zip(inputs, results, strict=True)]
+    return [_by_task(network.tasks, each, found, top_k) for each, found in zip(inputs, results, strict=True)]
 
 
 def _by_shared_tokens(inputs: Sequence[Encoded]) -> dict[tuple[Reading, ...], list[int]]:
@@ -119,11 +127,22 @@ def _decode(task: Task, logits: Any, batch: Batch, top_k: int | None) -> list[Re
     return results
 
 
-def _by_task(tasks: Mapping[str, Task], encoded: Encoded, results: dict[Reading, Result]) -> dict[str, Result]:
+def _by_task(
+    tasks: Mapping[str, Task], encoded: Encoded, results: dict[Reading, Result], top_k: int | None
+) -> dict[str, Result]:
     decoded = defaultdict(list)
     for name, number in encoded.examples:
         decoded[name].append(results[name, number])
-    return {name: tasks[name].result(encoded.query[name], each) for name, each in decoded.items()}
+    return {
+        name: tasks[name].result(row, decoded[name]) if name in decoded else _empty_result(tasks[name], top_k)
+        for name, row in encoded.query.items()
+    }
+
+
+def _empty_result(task: Task, top_k: int | None) -> Result:
+    if top_k and _ranks_labels(task):
+        return task.empty_result() | {"scores": {}}
+    return task.empty_result()
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from lockstep.data.unlabelled import unlabelled_rows
 from lockstep.errors import InputError
 from lockstep.mixing import Draw
 from lockstep.predict.answering import Query
+from lockstep.readers.cells import is_empty_text
 from lockstep.readers.columns import is_lone_input
 from lockstep.readers.rows import Row
 from lockstep.tasks.base import Task
@@ -55,7 +56,8 @@ class FileInput:
         self.keep = list(map(str, keep))
         readers: dict[Selection, list[str]] = {}  # tasks that read alike share one reading of the file
         for name, task in tasks.items():
-            readers.setdefault(unlabelled_rows(task, location, root, typed.get(name, ()), keep), []).append(name)
+            rows = unlabelled_rows(task, location, root, typed.get(name, ()), keep, keep_blank_rows=True)
+            readers.setdefault(rows, []).append(name)
         self._feeds: list[tuple[list[str], StreamFeed]] = []
         misfits: list[tuple[list[str], InputError]] = []
         for rows, names in readers.items():
@@ -99,9 +101,9 @@ class FileInput:
 
 
 def _first_fault(rows: Selection) -> InputError | None:
-    """Why not even the first row can be read, or None."""
+    """Why not even the first row can be read, or None. A blank row fits any task, so it does not count."""
     try:
-        next(iter(rows))
+        next((row for row in rows if not is_empty_text(row.values)), None)
     except InputError as error:
         return error
     return None

@@ -1,5 +1,6 @@
 """What a caller gives to `predict`: texts, pairs, lists of words, or the rows of a table."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,8 @@ def listed(inputs: Any) -> list[Any]:
         return list(records(inputs, "inputs"))
     if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable):
         raise InputError(f"inputs is a {type(inputs).__name__}. Give a list with an item per input, or a DataFrame.")
+    if hasattr(inputs, "notna"):  # a pandas Series marks an empty cell in several ways
+        inputs = [cell if is_given else None for cell, is_given in zip(inputs, inputs.notna(), strict=True)]
     return list(inputs)
 
 
@@ -90,7 +93,8 @@ def _are_words(given: Any, has_pairs: bool) -> bool:
 
 
 def _texts(given: Any, fields: list[Field], task: str, may_be_words: bool) -> list[Any]:
-    parts = list(given) if isinstance(given, list | tuple) else [given]
+    given = _missing_as_empty(given)
+    parts = list(map(_missing_as_empty, given)) if isinstance(given, list | tuple) else [given]
     takes_words = fields[0].shape is Shape.WORDS
     if any(field.shape is Shape.CANDIDATES for field in fields):
         return _query_and_candidates(parts, given, task)
@@ -106,6 +110,11 @@ def _texts(given: Any, fields: list[Field], task: str, may_be_words: bool) -> li
     if takes_words:
         wanted += " or a list of words"
     raise Misfit(f"the task {task!r} takes {wanted} per input, and got {given!r:.80}.")
+
+
+def _missing_as_empty(given: Any) -> Any:
+    """None and NaN are how JSON and pandas leave out a text."""
+    return "" if given is None or (isinstance(given, float) and math.isnan(given)) else given
 
 
 def _query_and_candidates(parts: list[Any], given: Any, task: str) -> list[Any]:

@@ -66,6 +66,7 @@ class Predictor:
         """One result per input, with its `prediction` and, where the kind has one, its `score`.
 
         Tagging adds `entities`, and an input that was cut at `max_length` adds `"truncated": True`.
+        An empty or missing text adds `"empty": True`, and its `prediction` is None.
 
         Args:
             task: The task's name.

@@ -2,10 +2,12 @@
 
 import csv
 import json
+import logging
 import pickle
 import re
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -19,13 +21,15 @@ from lockstep.files import replacing
 from lockstep.readers.options import COMPRESSIONS, format_by_name
 from lockstep.tasks.base import Columns
 
+log = logging.getLogger(__name__)
+
 Record = dict[str, Any]
 Chunks = Callable[[], Iterator[list[Record]]]
 
 ROWS_AT_ONCE = 4096
-# A spreadsheet runs a cell that starts like this, unless it is a plain number.
+# A spreadsheet runs a cell that starts like this, unless it is a plain number or has nothing but signs.
 FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+HARMLESS = re.compile(r"[+-]?\d+(\.\d+)?|[+-]+|\+/-")
 PROBABILITIES = pa.map_(pa.string(), pa.float64())
 
 
@@ -64,9 +68,7 @@ def write_results(results: Iterable[tuple[Record, Record]], path: Path | None, s
             if kind == "parquet":
                 return _write_parquet(columns, chunks, partial)
             with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-                writer = csv.writer(file, delimiter="," if kind == "csv" else "\t")
-                writer.writerow(map(_cell, columns))
-                writer.writerows([_cell(row.get(name)) for name in columns] for chunk in chunks() for row in chunk)
+                _write_delimited(columns, chunks, file, "," if kind == "csv" else "\t")
 
 
 def _write_lines(results: Iterable[tuple[Record, Record]], stream: TextIO, several_tasks: bool) -> None:
@@ -78,7 +80,9 @@ def _write_lines(results: Iterable[tuple[Record, Record]], stream: TextIO, sever
 def _flat(cells: Record, by_task: Record, several_tasks: bool) -> Record:
     row = dict(cells)
     for name, result in by_task.items():
-        for key, value in ({"prediction": None} | result | {"truncated": "truncated" in result}).items():
+        flags = {flag: flag in result for flag in ("truncated", "empty")}
+        answers = {"prediction": result.get("prediction")} if flags["empty"] else result
+        for key, value in ({"prediction": None} | answers | flags).items():
             column = f"{name}.{key}" if several_tasks else key
             if isinstance(value, Columns):
                 row |= {f"{column}.{part}": cell for part, cell in value.items()}
@@ -90,9 +94,11 @@ def _flat(cells: Record, by_task: Record, several_tasks: bool) -> Record:
 def _spooled(rows: Iterator[Record], spool: Any) -> tuple[list[str], Chunks]:
     """The columns of `rows`, and a function that reads the rows back from `spool` in chunks."""
     columns: dict[str, None] = {}
+    widest: Record = {}  # it orders the columns, since the row of an empty input lacks most of them
     count = 0
     while chunk := list(islice(rows, ROWS_AT_ONCE)):
         columns |= {name: None for row in chunk for name in row}
+        widest = max(widest, *chunk, key=len)
         pickle.dump(chunk, spool)
         count += 1
 
@@ -100,7 +106,7 @@ def _spooled(rows: Iterator[Record], spool: Any) -> tuple[list[str], Chunks]:
         spool.seek(0)
         return (pickle.load(spool) for _ in range(count))
 
-    return list(columns), chunks
+    return list(dict.fromkeys(widest) | columns), chunks
 
 
 def _text(value: Any) -> str | None:
@@ -109,11 +115,25 @@ def _text(value: Any) -> str | None:
     return None if value is None else str(value)
 
 
-def _cell(value: Any) -> Any:
+def _write_delimited(columns: list[str], chunks: Chunks, file: TextIO, delimiter: str) -> None:
     """Lists and mappings become JSON. An apostrophe goes before a text that a spreadsheet would run as a formula."""
-    if isinstance(value, str) and FORMULA.match(value) and not NUMBER.fullmatch(value):
-        return f"'{value}"
-    return _text(value)
+    changed: Counter[str] = Counter()
+
+    def cell(column: str, value: Any) -> str | None:
+        if isinstance(value, str) and FORMULA.match(value) and not HARMLESS.fullmatch(value):
+            changed[column] += 1
+            return f"'{value}"
+        return _text(value)
+
+    writer = csv.writer(file, delimiter=delimiter)
+    writer.writerow(cell(name, name) for name in columns)
+    writer.writerows([cell(name, row.get(name)) for name in columns] for chunk in chunks() for row in chunk)
+    if changed:
+        by_column = ", ".join(f"{count:,} in `{name}`" for name, count in changed.items())
+        log.warning(
+            f"a spreadsheet would run {changed.total():,} of the cells as formulas ({by_column}), so each now starts "
+            "with an apostrophe. A .jsonl or .parquet output keeps every text as it is."
+        )
 
 
 def _write_parquet(columns: list[str], chunks: Chunks, path: Path) -> None:

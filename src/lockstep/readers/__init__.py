@@ -40,7 +40,9 @@ def read_ungrouped(source: Source, fields: Sequence[Field]) -> Iterator[Row]:
     options = source.options
     if source.dataset:
         version = source.fingerprint() if source.files and not source.dataset.streaming else ""
-        cells = partial(read_hub, source.dataset, where=str(source), version=version)
+        cells = partial(
+            read_hub, source.dataset, where=str(source), version=version, keep_blank_rows=options.keep_blank_rows
+        )
         yield from shaped(cells, fields, str(source), options.group)
         return
     for path, label in zip(source.files, source.classes, strict=True):

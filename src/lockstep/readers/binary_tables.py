@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lockstep.errors import InputError
-from lockstep.readers.columns import Cells, is_blank, names_found, pick, position
+from lockstep.readers.columns import Cells, has_content, is_blank, names_found, pick, position
 from lockstep.readers.limits import HEAD_ROWS
 from lockstep.readers.options import ReadOptions
 from lockstep.readers.rows import Field
@@ -26,7 +26,7 @@ def read_parquet(path: Path, fields: Sequence[Field], options: ReadOptions) -> I
             batches = file.iter_batches(1024, columns=list(dict.fromkeys(wanted)), use_threads=False)
             rows = (row for batch in batches for row in zip(*(batch[n].to_pylist() for n in wanted), strict=True))
             for number, row in enumerate(rows, 1):
-                if not is_blank(row):
+                if options.keep_blank_rows or not is_blank(row):
                     yield number, row
     except (pa.ArrowException, OSError, UnicodeError, KeyError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0][:200]}") from None
@@ -40,7 +40,7 @@ def read_excel(path: Path, fields: Sequence[Field], options: ReadOptions) -> Ite
             with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
                 workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
             if sheet := _choose_sheet(workbook.worksheets, fields, path):
-                yield from pick(_rectangle(_rows(sheet)), fields, options.header, path)
+                yield from pick(_rectangle(_rows(sheet, options.keep_blank_rows)), fields, options, path)
     except InputError:
         raise
     except Exception as error:  # openpyxl passes on whatever zipfile, zlib and the XML parser raise
@@ -60,16 +60,20 @@ def _choose_sheet(sheets: list[Any], fields: Sequence[Field], path: Path) -> Any
     return best[0] if best else None
 
 
-def _rows(sheet: Any) -> Iterator[Cells]:
+def _rows(sheet: Any, keep_spaces: bool = False) -> Iterator[Cells]:
+    """The rows that hold something. A sheet often ends in thousands that have only a format."""
     sheet.reset_dimensions()  # some programs record too small a size, which would cut off rows
     for number, cells in enumerate(sheet.iter_rows(values_only=True), 1):
-        if any(cell is not None and str(cell).strip() for cell in cells):
+        if has_content(cells) or (keep_spaces and not is_blank(cells)):
             yield number, cells
 
 
 def _rectangle(rows: Iterator[Cells]) -> Iterator[Cells]:
-    """Rows end at their last filled cell, but a cell's column is never in doubt."""
+    """Rows end at their last filled cell, but a cell's column is never in doubt. Gaps become blank rows."""
     head = list(islice(rows, HEAD_ROWS))
     width = max(len(cells) for _, cells in head)
+    previous = 0
     for number, cells in chain(head, rows):
+        yield from ((skipped, [None] * width) for skipped in range(previous + 1, number))
         yield number, [cells[i] if i < len(cells) else None for i in range(width)]
+        previous = number

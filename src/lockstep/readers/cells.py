@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import regex
+
 from lockstep.readers.limits import MAX_ROW_CHARS, TOO_LONG
 
 UNLABELLED = object()  # stands in for the label of a row that an annotator skipped or rejected
@@ -19,6 +21,7 @@ _PRINTED_ARRAY = re.compile(r"(?:array|tensor)\((\[.*\])[^\[\]]*\)", re.DOTALL)
 _NESTED = re.compile(r"""\s*(?:\[\s*)?\{\s*(?:"[^"]*"|'[^']*'|\w+)\s*:|\s*\[\s*[\[(]\s*[\d"']""")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _JUDGEMENTS = {"true": 1, "yes": 1, "false": 0, "no": 0}
+_VISIBLE = regex.compile(r"[^\s\p{Cc}\p{Cf}]")
 show = reprlib.repr
 
 
@@ -36,6 +39,13 @@ def as_text(cell: Any) -> str:
     if cell is None or cell != cell:  # NaN is how pandas leaves a cell empty
         return ""
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+def is_empty_text(value: Any) -> bool:
+    """Whether a text, or each text in a list, has only white space and invisible marks such as a zero-width space."""
+    if isinstance(value, list | tuple):
+        return all(map(is_empty_text, value))
+    return value is None or (isinstance(value, str) and not _VISIBLE.search(value))
 
 
 def as_label(cell: Any) -> str | None:

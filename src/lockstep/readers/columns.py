@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from lockstep.errors import InputError, suggest
 from lockstep.readers.limits import HEAD_ROWS
 from lockstep.readers.lines import fault
+from lockstep.readers.options import ReadOptions
 from lockstep.readers.rows import Field, Shape
 
 Cells = tuple[int, Sequence[Any]]  # a line number, and what the file holds there
@@ -63,6 +64,11 @@ def is_blank(cells: Iterable[Any]) -> bool:
     return all(cell is None or cell == "" for cell in cells)
 
 
+def has_content(cells: Iterable[Any]) -> bool:
+    """Whether any cell holds more than white space."""
+    return any(cell is not None and str(cell).strip() for cell in cells)
+
+
 def matching(field: Field, names: Sequence[Any]) -> list[int]:
     """The columns called as the field asks. Case and spacing count only when there is an exact match."""
     defaults = [name or field.key for name in _USUAL_NAMES.get(field.shape, ("",))]
@@ -102,20 +108,18 @@ def names_found(fields: Sequence[Field], cells: Sequence[Any]) -> int:
     return sum(1 for field in fields if not field.is_numbered and matching(field, cells))
 
 
-def pick(rows: Iterator[Cells], fields: Sequence[Field], header: bool | None, path: Path) -> Iterator[Cells]:
-    """The fields' cells from each row of a table. `rows` has no empty ones."""
-    head = list(islice(rows, HEAD_ROWS))
+def pick(rows: Iterator[Cells], fields: Sequence[Field], options: ReadOptions, path: Path) -> Iterator[Cells]:
+    """The fields' cells from each row of a table."""
+    start, head = _start(rows)
     if not head:
         return
-    if header is None:
-        header = _has_header(head[0], fields, path)
+    header = _has_header(head[0], fields, path) if options.header is None else options.header
+    first_line, names = head[_header_row(head, fields) if header else 0]
     if header:
-        (first_line, names), *head = head[_header_row(head, fields) :]
-    else:
-        first_line, names = head[0]
+        start = [(line, cells) for line, cells in start if line > first_line]
     positions = _positions(fields, names, header, path, first_line)
     width = len(names)
-    for line, cells in chain(head, rows):
+    for line, cells in _data_rows(chain(start, rows), width, options.keep_blank_rows):
         if len(cells) != width:
             expected = "1 column" if width == 1 else f"{width} columns"
             remedy = "Mend the row, or check `delimiter` and `quoting`."
@@ -123,6 +127,27 @@ def pick(rows: Iterator[Cells], fields: Sequence[Field], header: bool | None, pa
         repeats_header = header and width > 1 and cells == names  # as in files joined with `cat`
         if not repeats_header:
             yield line, [cells[i] for i in positions]
+
+
+def _start(rows: Iterator[Cells]) -> tuple[list[Cells], list[Cells]]:
+    """Take the first rows. Returns them all, and those that are not blank."""
+    start, filled = [], []
+    for row in rows:
+        start.append(row)
+        if has_content(row[1]):
+            filled.append(row)
+        if len(filled) == HEAD_ROWS:
+            break
+    return start, filled
+
+
+def _data_rows(rows: Iterable[Cells], width: int, keep_blank_rows: bool) -> Iterator[Cells]:
+    """In a table of several columns even a blank row has delimiters, so an empty line is no row there."""
+    for line, cells in rows:
+        if has_content(cells):
+            yield line, cells
+        elif keep_blank_rows and (width == 1 or len(cells) > 1):
+            yield line, [""] * width
 
 
 def _has_header(first_row: Cells, fields: Sequence[Field], path: Path) -> bool:

@@ -38,7 +38,7 @@ def read_delimited(path: Path, fields: Sequence[Field], options: ReadOptions) ->
         quoted = len(delimiter) == 1
     lines = chain(head, lines)
     rows = _quoted(lines, delimiter, _is_spaced(head, delimiter), path) if quoted else _unquoted(lines, delimiter)
-    picked = pick(rows, fields, options.header, path)
+    picked = pick(rows, fields, options, path)
     return _decimal_commas(picked, fields) if delimiter == ";" else picked
 
 
@@ -100,8 +100,7 @@ def _quoted(lines: Iterable[str], delimiter: str, spaced: bool, path: Path) -> I
     line = 1
     try:
         for cells in reader:
-            if "".join(cells).strip():
-                yield line, cells
+            yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
@@ -113,9 +112,7 @@ def _quoted(lines: Iterable[str], delimiter: str, spaced: bool, path: Path) -> I
 
 def _unquoted(lines: Iterable[str], delimiter: str) -> Iterator[Cells]:
     for number, line in enumerate(lines, 1):
-        cells = line.removesuffix("\n").split(delimiter)
-        if "".join(cells).strip():
-            yield number, cells
+        yield number, line.removesuffix("\n").split(delimiter)
 
 
 def _decimal_commas(rows: Iterator[Cells], fields: Sequence[Field]) -> Iterator[Cells]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lockstep.errors import InputError
 from lockstep.readers.cells import is_scalar
-from lockstep.readers.columns import Cells, is_lone_input
+from lockstep.readers.columns import Cells, has_content, is_lone_input
 from lockstep.readers.limits import MAX_ROW_CHARS, SAMPLE_ROWS, TOO_LONG
 from lockstep.readers.lines import fault
 from lockstep.readers.rows import Field, Shape
@@ -25,7 +25,7 @@ def grouped(read: CellReader, fields: Sequence[Field], file: str, group: str | i
     by_id = [*fields, Field("group", Shape.GROUP, group)]
     if group is not None and not is_lone_input([field for field in fields if field.shape is not Shape.CELL]):
         return _joined(_by_id(read(by_id), file), fields, file)
-    rows = read(fields)
+    rows = _not_blank(read(fields))
     head = list(islice(rows, SAMPLE_ROWS))
     if len(head) > 1 and sum(_is_word(cells[0]) for _, cells in head) >= 0.9 * len(head):
         with suppress(InputError):  # there is no such column
@@ -37,7 +37,12 @@ def grouped(read: CellReader, fields: Sequence[Field], file: str, group: str | i
             # Within a run of adjacent lines, the line number less the row number is constant.
             runs = ((line - number, line, cells) for number, (line, cells) in enumerate(chain(head, rows)))
             return _joined(runs, fields, file)
-    return chain(head, rows)
+    return read(fields)
+
+
+def _not_blank(rows: Iterable[Cells]) -> Iterator[Cells]:
+    """Among the rows of one example, a blank one is only a gap."""
+    return ((line, cells) for line, cells in rows if has_content(cells))
 
 
 def _is_word(cell: Any) -> bool:
@@ -47,7 +52,7 @@ def _is_word(cell: Any) -> bool:
 def _by_id(rows: Iterable[Cells], file: str) -> Iterator[Keyed]:
     """Some tables give the id only beside a sentence's first word."""
     key = None
-    for line, (*cells, given) in rows:
+    for line, (*cells, given) in _not_blank(rows):
         if given is not None and str(given).strip():
             key = given
         if key is None:

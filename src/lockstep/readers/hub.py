@@ -63,7 +63,9 @@ def find(repository: str, name: str | None, split: str | None, revision: str | N
     return HubSet(repository, name, split, commit, streaming, tuple(urls))
 
 
-def read_hub(source: HubSet, fields: Sequence[Field], where: str, version: str) -> Iterator[Cells]:
+def read_hub(
+    source: HubSet, fields: Sequence[Field], where: str, version: str, keep_blank_rows: bool = False
+) -> Iterator[Cells]:
     """The fields' cells. `where` names the set in messages, and `version` keys the cache of a local folder."""
     number = 0
     signed: set[str] = set()  # columns in which -1 is an ordinary number
@@ -79,7 +81,7 @@ def read_hub(source: HubSet, fields: Sequence[Field], where: str, version: str) 
             columns.append(column)
         for row in zip(*columns, strict=True):
             number += 1
-            if not is_blank(row):
+            if keep_blank_rows or not is_blank(row):
                 yield number, row
 
 

@@ -22,7 +22,7 @@ def read_jsonl(path: Path, fields: Sequence[Field], options: ReadOptions) -> Ite
         lines = enumerate(read_lines(path, options.encoding), 1)
         return ((number, _parse(line.rstrip(), path, number)) for number, line in lines if line.strip())
 
-    return _pick(records, fields, path)
+    return _pick(records, fields, path, options)
 
 
 def read_json(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
@@ -33,7 +33,7 @@ def read_json(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iter
     if len(text) > MAX_JSON_CHARS:
         raise InputError(f"{path} is over the limit of {MAX_JSON_CHARS:,} characters. Save it as JSON lines.")
     document = _parse(text, path, 1)
-    return _pick(lambda: enumerate(_records(document, path), 1), fields, path)
+    return _pick(lambda: enumerate(_records(document, path), 1), fields, path, options)
 
 
 def is_json(text: str) -> bool:
@@ -90,7 +90,9 @@ def _squad_questions(article: dict[str, Any]) -> Iterator[dict[str, Any]]:
             yield {"title": article.get("title"), **question, "context": paragraph["context"], "answers": answers}
 
 
-def _pick(records: Callable[[], Iterable[tuple[int, Any]]], fields: Sequence[Field], path: Path) -> Iterator[Cells]:
+def _pick(
+    records: Callable[[], Iterable[tuple[int, Any]]], fields: Sequence[Field], path: Path, options: ReadOptions
+) -> Iterator[Cells]:
     """The fields' values. A record may leave out a label, but some record in the file must have it."""
     objects = _ObjectCells(fields, path)
     label = next((field for field in fields if field.key == "label"), None)
@@ -102,8 +104,9 @@ def _pick(records: Callable[[], Iterable[tuple[int, Any]]], fields: Sequence[Fie
         except ValueError as error:
             raise fault(path, line, error) from None
         if record in (None, "", []) or (isinstance(record, dict) and is_blank(record.values())):
-            continue
-        if isinstance(record, dict):
+            if options.keep_blank_rows:
+                yield line, [None] * len(fields)
+        elif isinstance(record, dict):
             yield line, objects.cells(record, line, unlabelled=None if labelled else label)
         else:
             yield line, _unnamed_cells(record, fields, f"{path}, line {line}")

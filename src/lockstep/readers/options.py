@@ -38,6 +38,8 @@ class ReadOptions:
     encoding: str | None = None
     header: bool | None = None
     group: str | int | None = None
+    # For prediction, whose output must line up with its input. No task key sets it.
+    keep_blank_rows: bool = False
 
     def __post_init__(self) -> None:
         for key, spellings in (("format", _FORMATS), ("quoting", _QUOTING)):

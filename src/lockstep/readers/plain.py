@@ -21,17 +21,16 @@ def read_text(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iter
             "Set `delimiter` for a table, or `format: folder` if each file's folder is its label."
         )
     lines = enumerate(read_lines(path, options.encoding), 1)
-    rows = ((number, [line.removesuffix("\n")]) for number, line in lines if line.strip())
     if options.header:
-        next(rows, None)
-    return rows
+        next((line for _, line in lines if line.strip()), None)
+    return ((number, [line.removesuffix("\n")]) for number, line in lines if line.strip() or options.keep_blank_rows)
 
 
 def read_fasttext(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
     if not is_lone_input(fields[:1]) or len(fields) > 2 or any(field.key != "label" for field in fields[1:]):
         raise InputError(f"{path} is in fastText's format, which gives only one text and its labels for each line.")
     for number, line in enumerate(read_lines(path, options.encoding), 1):
-        if not line.strip():
+        if not (line.strip() or options.keep_blank_rows):
             continue
         text, labels = FASTTEXT_LABEL.sub("", line).strip(), FASTTEXT_LABEL.findall(line)
         if len(fields) == 1:
@@ -47,5 +46,5 @@ def read_document(path: Path, label: str, fields: Sequence[Field], options: Read
     if not is_lone_input(fields[:1]) or any(others):
         raise InputError(f"{path}: a folder per class gives only one text and one label for each file.")
     text = read_start(path, options.encoding, MAX_ROW_CHARS + 1)
-    if text.strip():
+    if text.strip() or options.keep_blank_rows:
         yield 1, [text] + [label for _ in fields[1:]]

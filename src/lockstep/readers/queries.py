@@ -6,6 +6,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+from lockstep.readers.cells import is_empty_text
 from lockstep.readers.groups import shared_cell
 from lockstep.readers.limits import MAX_ROW_CHARS, TOO_LONG
 from lockstep.readers.lines import fault
@@ -62,6 +63,8 @@ def _keyed(read: RowReader, fields: Sequence[Field], group: str | int | None) ->
 def _stands_alone(row: Row, fields: Sequence[Field], query_id: str | None) -> bool:
     if any(field.shape is Shape.SCORES and value is None for field, value in zip(fields, row.values, strict=True)):
         return True  # an unlabelled pair is skipped by itself
+    if is_empty_text(row.values):
+        return True  # a blank row is no candidate of the query above it
     if query_id or fields[1].joining == "adjacent":
         return False
     # Many rows may ask "Which is right?", each with a whole list of its own.

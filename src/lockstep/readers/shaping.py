@@ -19,7 +19,7 @@ from lockstep.readers.cells import (
     as_texts,
     is_scalar,
 )
-from lockstep.readers.columns import Cells, is_blank
+from lockstep.readers.columns import Cells, has_content, is_blank
 from lockstep.readers.groups import CellReader, grouped
 from lockstep.readers.labels import LabelCells
 from lockstep.readers.limits import SAMPLE_ROWS
@@ -117,7 +117,7 @@ def _with_defaults(read: CellReader, fields: Sequence[Field]) -> Iterator[Cells]
 
 def _can_read(read: CellReader, fields: Sequence[Field]) -> bool:
     try:
-        next(read(fields), None)
+        next((cells for _, cells in read(fields) if has_content(cells)), None)
     except InputError:
         return False
     return True

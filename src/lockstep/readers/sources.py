@@ -44,7 +44,7 @@ class Source:
     def _hash(self, sampled: bool, version: str | None) -> str:
         """Saved runs hold this hash, so what goes into it must stay as it is."""
         contents = [(format_by_name(path), _hash_file(path, sampled)) for path in self.files]
-        options = astuple(self.options)
+        options = astuple(self.options)[:-1]  # without `keep_blank_rows`
         if self.options.group is None:
             options = options[:-1]  # release 1 had no `group`
         if self.queries or self.corpus:

@@ -13,6 +13,7 @@ from torchmetrics import Metric
 
 from lockstep.errors import InputError, suggest
 from lockstep.imports import resolve
+from lockstep.readers.cells import is_empty_text
 from lockstep.readers.rows import Field, Row, Shape
 from lockstep.readers.sources import Source
 from lockstep.tasks import KINDS
@@ -264,6 +265,15 @@ class Task(ABC):
     def probabilities(self, logits: Tensor) -> Tensor | None:
         """For each example, the probability of each of `labels`. None if the kind has no such thing."""
         return None
+
+    @classmethod
+    def is_empty(cls, inputs: Sequence[Any]) -> bool:
+        """Whether a row's values for `input_fields` leave nothing to answer. A title with no body is not empty."""
+        return all(map(is_empty_text, inputs))
+
+    def empty_result(self) -> dict[str, Any]:
+        """What `predict` gives for an empty input."""
+        return {"prediction": None, "score": None, "empty": True}
 
     def readings(self, row: Row) -> list[Row]:
         """The rows that `predict` encodes and decodes for one input."""

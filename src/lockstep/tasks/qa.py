@@ -14,6 +14,7 @@ from torchmetrics import Metric
 from torchmetrics.functional.text import squad
 
 from lockstep.errors import InputError
+from lockstep.readers.cells import is_empty_text
 from lockstep.readers.rows import Field, Row, Shape
 from lockstep.readers.words import UNSPACED, split_words
 from lockstep.tasks.base import Task
@@ -104,6 +105,10 @@ class QuestionAnswering(Task):
                 remedy = f"The longest has {max(longer):,} words and marks. Raise tasks.{self.name}.{key}"
                 found.append(Doubt("answers", f"{finding}. {remedy}."))
         return found
+
+    @classmethod
+    def is_empty(cls, inputs: Sequence[Any]) -> bool:
+        return any(map(is_empty_text, inputs))
 
     @property
     def outputs(self) -> int:

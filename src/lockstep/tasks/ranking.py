@@ -15,6 +15,7 @@ from torchmetrics import Metric
 
 from lockstep.errors import InputError
 from lockstep.readers import read_ungrouped
+from lockstep.readers.cells import is_empty_text
 from lockstep.readers.columns import column_names, matching
 from lockstep.readers.rows import Field, Joining, Row, Shape
 from lockstep.readers.sources import Source
@@ -181,6 +182,13 @@ class Ranking(Task):
                     f"If {self.spec.text_columns[1]!r} is always right, set `options.triplets: true`.",
                 )
         return []
+
+    @classmethod
+    def is_empty(cls, inputs: Sequence[Any]) -> bool:
+        """Multiple choice may do without a question, as when it picks the likeliest sentence."""
+        query, *candidates = inputs
+        is_choice = isinstance(candidates[0], str)
+        return is_empty_text(candidates) or (is_empty_text(query) and not is_choice)
 
     def doubts(self) -> list[Doubt]:
         rows = surveyed_rows(self)

@@ -98,6 +98,9 @@ class Regression(SequenceTask):
             values = [Columns(zip(self.labels, row, strict=True)) for row in values]
         return [{"prediction": value} for value in values]
 
+    def empty_result(self) -> dict[str, Any]:
+        return {"prediction": Columns(dict.fromkeys(self.labels)) if self.has_several_targets else None, "empty": True}
+
     def metrics(self) -> dict[str, Metric]:
         if not self.has_several_targets:
             return {"pearson": Correlation(), "spearman": Correlation(ranked=True), "mse": MeanSquaredError()}

@@ -295,6 +295,9 @@ class Tagging(Task):
             result.setdefault("entities", described(words, ranges, scores))
         return result
 
+    def empty_result(self) -> dict[str, Any]:
+        return super().empty_result() | {"entities": []}
+
     def metrics(self) -> dict[str, Metric]:
         return {"f1": TagF1(self.labels, self.entities), "accuracy": TagAccuracy()}
 
