@@ -50,7 +50,7 @@ def test_sixteen_clients_get_the_answers_that_one_gets(port, trained):
     model, texts = package.load(trained.dir), [row["text"] for row in corpus.rows("colour", "val")]
     bodies = [{"inputs": texts[start : start + 1 + start % 4]} for start in range(len(texts))]
     bodies += [{"inputs": [[text, "red"], {"a": "old", "b": text}], "tasks": ["pair"], "top_k": 1} for text in texts]
-    bodies += [{"inputs": []}]
+    bodies += [{"inputs": []}, {"inputs": ["", "red", None, " "]}]
     alone = [ask(port, body) for body in bodies]
     assert [list(each) for each in alone] == approximately([[200, model.predict_all(**body)] for body in bodies])
     bodies.insert(0, {"inputs": [7]})
@@ -72,7 +72,7 @@ def test_sixteen_clients_get_the_answers_that_one_gets(port, trained):
         pytest.param(b'["a"]', 422, "must be an object", id="list"),
         ({"input": ["a"]}, 422, "Did you mean 'inputs'"),
         ({"inputs": "a"}, 422, "inputs is 'a'"),
-        ({"inputs": ["a", None]}, 422, "Input 2 fits no task"),
+        ({"inputs": ["a", 7]}, 422, "Input 2 fits no task"),
         ({"inputs": ["\ud800"]}, 422, "not valid Unicode"),
         ({"inputs": [{"text": {"a": 1}}]}, 422, "expected one value"),
         ({"inputs": ["a"], "tasks": ["color"]}, 422, "Did you mean 'colour'"),
@@ -99,13 +99,13 @@ def test_a_port_that_is_in_use_is_named(lockstep, trained, port):
 def test_waiting_requests_join_one_batch_and_a_fault_stays_with_its_request():
     batches = []
 
-    def work(queries, top_k):
+    def work(queries, top_k, before_pass):
         batches.append(queries)
         return [(12 // query, top_k) for query in queries]
 
     async def send(*requests):
         batcher = Batcher(work, max_inputs=4)
-        return await asyncio.gather(*(batcher.submit(*each) for each in requests), return_exceptions=True)
+        return await asyncio.gather(*(batcher.submit(*each, size=10) for each in requests), return_exceptions=True)
 
     results = asyncio.run(send(([1, 2], None), ([3], 5), ([4, 6], None), ([12], None)))
     assert results == [[(12, None), (6, None)], [(4, 5)], [(3, None), (2, None)], [(1, None)]]

@@ -15,7 +15,7 @@ EXTRAS = {
     "optuna": ["optuna"],
     "lora": ["peft"],
     "onnx": ["onnx", "onnxruntime", "onnxscript"],
-    "serve": ["starlette", "uvicorn"],
+    "serve": ["prometheus_client", "starlette", "uvicorn"],
     "notebooks": ["ipykernel", "nbclient", "nbformat"],
 }
 PROGRAMS = {

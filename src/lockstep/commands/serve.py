@@ -1,18 +1,23 @@
 """Answer HTTP requests with a saved model or an ONNX export.
 
   lockstep serve run_dir=R [port=8000] [host=127.0.0.1] [max_inputs=256] [max_bytes=1000000]
+                 [client_timeout_s=60] [request_log=true]
   curl localhost:8000/predict -d '{"inputs": ["Where is my parcel?"], "top_k": 3}'
 
 POST /predict takes `inputs` and optionally `tasks` and `top_k`, and gives one {task: result} per input.
-GET /health lists the tasks. port=0 takes a free port. The server has no passwords and no encryption,
-so put a proxy in front of it before you open it to other machines with host=0.0.0.0.
+GET /health lists the tasks, and GET /metrics is for Prometheus. port=0 takes a free port. A client has
+client_timeout_s to send its request, and again to read the answer. The server has no passwords and no
+encryption, so put a proxy in front of it before you open it to other machines with host=0.0.0.0.
 """
 
+import gc
 import logging
+import os
 import socket
-from typing import Annotated, Any
+import sys
+from typing import Annotated
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from lockstep.commands import saved
 from lockstep.commands.saved import SavedSettings, saved_settings
@@ -25,7 +30,8 @@ from lockstep.terminal import quiet_libraries
 
 log = logging.getLogger(__name__)
 
-MAX_CONNECTIONS = 1024  # beyond them the answer is 503, which bounds the memory of requests that wait
+BACKLOG = 2048  # connections that wait to be accepted
+SWITCH_INTERVAL_S = 0.0002
 
 
 class ServeSettings(SavedSettings):
@@ -33,6 +39,8 @@ class ServeSettings(SavedSettings):
     port: Annotated[int, Field(ge=0, lt=2**16)] = 8000
     max_inputs: PositiveInt = 256
     max_bytes: PositiveInt = 1_000_000
+    client_timeout_s: PositiveFloat = 60
+    request_log: bool = True
 
     def used_keys(self) -> set[str]:
         return saved.DEVICE_KEYS | saved.SPEED_KEYS | saved.BATCH_KEYS | {"tasks.*.text"}
@@ -40,13 +48,10 @@ class ServeSettings(SavedSettings):
 
 def run(arguments: Arguments) -> int:
     settings = saved_settings(arguments, ServeSettings)
-    require_extra("serve", "starlette", "uvicorn")
-    import uvicorn
-
+    require_extra("serve", "prometheus_client", "starlette", "uvicorn")
     from lockstep.commands.saved_network import saved_network
-    from lockstep.predict.answering import Query, answer, encode
-    from lockstep.predict.inputs import in_role
-    from lockstep.predict.server import Options, make_app
+    from lockstep.predict.connections import Server
+    from lockstep.predict.server import answering, make_app
 
     layout = layout_of(settings.changed(trainer={"devices": 1}) if settings.trainer.devices == "auto" else settings)
     if layout.world_size > 1 or settings.exact:
@@ -56,23 +61,30 @@ def run(arguments: Arguments) -> int:
     reuse_freed_memory()
     network, data = saved_network(settings, layout), settings.data
     tasks = {name: network.tasks[name] for name in sorted(settings.tasks)}
-    limits = (data.micro_batch_size or data.batch_size, data.micro_batch_tokens)
-
-    def work(queries: list[Query], options: Options) -> list[Any]:
-        inputs = encode(in_role(tasks, options.role), queries)
-        return answer(network, inputs, options.top_k, *limits, settings.trainer.precision)
-
-    app = make_app(tasks, work, settings.max_inputs, settings.max_bytes)
+    batch_size = data.micro_batch_size or data.batch_size
+    work = answering(network, batch_size, data.micro_batch_tokens, settings.trainer.precision)
+    app = make_app(tasks, work, settings.max_inputs, settings.max_bytes, settings.request_log)
+    _keep_threads_responsive()
     with _listen(settings.host, settings.port) as listener:
         host = f"[{settings.host}]" if listener.family == socket.AF_INET6 else settings.host
         log.info(f"Serving {', '.join(tasks)} at http://{host}:{listener.getsockname()[1]}")
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", limit_concurrency=MAX_CONNECTIONS)).run([listener])
+        Server(app, listener, settings.client_timeout_s).run()
     return 0
 
 
+def _keep_threads_responsive() -> None:
+    """Keep the thread of a long request from holding up that of a short one."""
+    # Each of a pass's hundreds of operators gives up the interpreter's lock, and by default waits 5 ms to get it back.
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    # With this on, all threads queue for one pool of the tokenizer's own, which a few long texts fill.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    gc.freeze()  # a collection stops every thread, so it should not walk through all that the libraries have loaded
+
+
 def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
     except OSError as error:
         raise InputError(f"Cannot listen at host={host} port={port}: {error.strerror}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each answer's body waits 40 ms for an ACK

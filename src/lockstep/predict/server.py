@@ -1,23 +1,35 @@
 """The HTTP interface of `lockstep serve`. It needs the `serve` extra."""
 
+import asyncio
 import json
+import logging
+import traceback
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
+from prometheus_client.exposition import choose_encoder
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lockstep.errors import InputError
-from lockstep.predict.answering import Query, check_top_k
+from lockstep.model.inference import AnyNetwork
+from lockstep.predict.answering import Query, answer, check_top_k, encode
 from lockstep.predict.batcher import Batcher, Work
+from lockstep.predict.connections import ClientTimer
 from lockstep.predict.inputs import chosen_tasks, in_role, queries_of
+from lockstep.predict.monitoring import Metrics, Monitor
 from lockstep.predict.writers import as_json
 from lockstep.schema import validated
 from lockstep.tasks.base import Task
+
+log = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499  # nginx's status for it. It is only logged and counted, as nobody is there to read it.
 
 
 class Body(BaseModel):
@@ -38,37 +50,101 @@ class Options(NamedTuple):
     role: str | None
 
 
-def make_app(tasks: dict[str, Task], work: Work, max_inputs: int, max_bytes: int) -> Starlette:
-    """The ASGI application.
+def answering(network: AnyNetwork, batch_size: int | None, max_tokens: int | None, precision: str) -> Work:
+    """The work of a server for `network`. The other arguments are those of `answer`."""
+
+    def work(queries: list[Query], options: Options, before_pass: Callable[[], None]) -> list[Any]:
+        inputs = encode(in_role(network.tasks, options.role), queries)
+        return answer(network, inputs, options.top_k, batch_size, max_tokens, precision, before_pass)
+
+    return work
+
+
+def make_app(tasks: dict[str, Task], work: Work, max_inputs: int, max_bytes: int, request_log: bool = True) -> ASGIApp:
+    """The ASGI application, for a `connections.Server`.
 
     Args:
         tasks: The model's tasks.
         work: Answers a batch of queries.
         max_inputs: The most inputs in a request, and in a batch of requests.
         max_bytes: The largest body of a request.
+        request_log: Whether to log a line for each request.
     """
-    batcher = Batcher(work, max_inputs)
+    api = _Api(tasks, work, max_inputs, max_bytes)
+    routes = [
+        Route("/predict", api.predict, methods=["POST"]),
+        Route("/health", api.health),
+        Route("/metrics", api.show_metrics),
+    ]
+    refused = dict.fromkeys((HTTPException, InputError, ClientDisconnect), _refusal)
+    monitored = Monitor(
+        Starlette(routes=routes, exception_handlers=refused), api.metrics, [each.path for each in routes], request_log
+    )
 
-    def read(content: bytes) -> tuple[list[Query], Options]:
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        ClientTimer.of(scope).restart()  # a connection may serve many requests
+        await monitored(scope, receive, send)
+
+    return app
+
+
+class _Api:
+    def __init__(self, tasks: dict[str, Task], work: Work, max_inputs: int, max_bytes: int) -> None:
+        self.tasks, self.work, self.max_inputs, self.max_bytes = tasks, work, max_inputs, max_bytes
+        self.batcher, self.metrics = Batcher(self._counted_work, max_inputs), Metrics()
+
+    async def predict(self, request: Request) -> Response:
+        content = await _content(request, self.max_bytes)
+        try:
+            with ClientTimer.of(request.scope).paused():
+                return await _unless_client_leaves(request, asyncio.create_task(self._answer(request, content)))
+        except (HTTPException, InputError, ClientDisconnect):
+            raise
+        except Exception as error:
+            # An exception's message may quote the input, so only the client gets it.
+            stack = "".join(traceback.format_tb(error.__traceback__))
+            log.error(f"A request failed with {type(error).__name__}:\n{stack.rstrip()}")
+            raise HTTPException(500, f"{type(error).__name__}: {error!s:.300}") from None
+
+    async def health(self, _: Request) -> Response:
+        described = {name: {"kind": task.spec.kind, "labels": task.labels} for name, task in self.tasks.items()}
+        return _response({"status": "ok", "tasks": described})
+
+    async def show_metrics(self, request: Request) -> Response:
+        encoder, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encoder(self.metrics.registry), media_type=media_type)
+
+    async def _answer(self, request: Request, content: bytes) -> Response:
+        queries, options = await asyncio.to_thread(self._read, content)
+        request.state.inputs = len(queries)
+        results = await self.batcher.submit(queries, options, len(content))
+        self.metrics.count_results(results)
+        return await asyncio.to_thread(_response, results)
+
+    def _read(self, content: bytes) -> tuple[list[Query], Options]:
         body = validated(Body, _parsed(content))
-        if len(body.inputs) > max_inputs:
-            raise HTTPException(413, f"There are {len(body.inputs):,} inputs, and max_inputs is {max_inputs:,}.")
-        chosen = in_role(chosen_tasks(tasks, body.tasks), body.role)
+        if len(body.inputs) > self.max_inputs:
+            raise HTTPException(413, f"There are {len(body.inputs):,} inputs, and max_inputs is {self.max_inputs:,}.")
+        chosen = in_role(chosen_tasks(self.tasks, body.tasks), body.role)
         check_top_k(body.top_k, chosen.values())
         return queries_of(chosen, body.inputs, every_task=body.tasks is not None), Options(body.top_k, body.role)
 
-    async def predict(request: Request) -> Response:
-        queries, options = await run_in_threadpool(read, await _content(request, max_bytes))
-        return _response(await batcher.submit(queries, options))
+    def _counted_work(self, queries: list[Query], options: Options, before_pass: Callable[[], None]) -> list[Any]:
+        self.metrics.batch_inputs.observe(len(queries))
+        return self.work(queries, options, before_pass)
 
-    async def health(_: Request) -> Response:
-        described = {name: {"kind": task.spec.kind, "labels": task.labels} for name, task in tasks.items()}
-        return _response({"status": "ok", "tasks": described})
 
-    return Starlette(
-        routes=[Route("/predict", predict, methods=["POST"]), Route("/health", health)],
-        exception_handlers=dict.fromkeys((HTTPException, InputError, ClientDisconnect), _refusal),
-    )
+async def _unless_client_leaves(request: Request, response: asyncio.Task[Response]) -> Response:
+    """Wait for `response`, or cancel it if the connection closes first. The body must have been read."""
+    leaving = asyncio.ensure_future(request.receive())  # after the body, the only message left is a disconnect
+    try:
+        await asyncio.wait([response, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not response.done():
+            raise ClientDisconnect
+        return response.result()
+    finally:
+        leaving.cancel()
+        response.cancel()
 
 
 async def _content(request: Request, max_bytes: int) -> bytes:
@@ -77,6 +153,7 @@ async def _content(request: Request, max_bytes: int) -> bytes:
     async for chunk in request.stream():
         if (size := size + len(chunk)) <= max_bytes:
             content += chunk
+    request.state.bytes = size
     if size > max_bytes:
         raise HTTPException(413, f"The body has {size:,} bytes, and max_bytes is {max_bytes:,}.")
     return bytes(content)
@@ -95,6 +172,8 @@ def _parsed(content: bytes) -> dict[str, Any]:
 def _refusal(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return _response({"error": error.detail}, error.status_code, error.headers)
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=CLIENT_LEFT)
     return _response({"error": str(error)}, 422)
 
 
