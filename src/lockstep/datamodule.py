@@ -24,6 +24,7 @@ from lockstep.mixing.policies import find_policy
 from lockstep.model.pretrained import Pretrained
 from lockstep.schema import check_task_names
 from lockstep.settings import Settings
+from lockstep.storage.initial_weights import with_vector_options
 from lockstep.storage.manifest import find_model
 from lockstep.storage.trust import allow_imports
 from lockstep.tasks.base import Task
@@ -82,7 +83,11 @@ class MultiTaskDataModule(LightningDataModule):
         self.init_from = find_model(self.settings.init_from) if self.settings.init_from else None
         if self.settings.init_from and self.settings.trust_code:
             allow_imports(self.settings.init_from)
-        self.pretrained = Pretrained(str(self.init_from or self.settings.model.encoder), weights=not self.init_from)
+        self.pretrained = Pretrained(
+            str(self.init_from or self.settings.model.encoder),
+            weights=not self.init_from,
+            as_release_2=all(spec.release for spec in self.settings.tasks.values()),
+        )
         self.preparer = Preparer(self.settings.data.root, Cache(self.settings.data.cache_dir), self.seed)
         self.tasks = {name: self._task(name, spec) for name, spec in self.settings.tasks.items()}
         self.splits = self.preparer.splits(self.tasks)
@@ -98,6 +103,7 @@ class MultiTaskDataModule(LightningDataModule):
     def _task(self, name: str, spec: TaskSpec) -> Task:
         key = f"tasks.{name}.max_length" if spec.max_length else "data.max_length"
         length = self.pretrained.max_length(spec.max_length or self.settings.data.max_length, key)
+        spec = with_vector_options(name, spec, self.pretrained, self.init_from)
         return self.preparer.task(name, spec, self.pretrained.tokenizer, length)
 
     def _training_feed(self, names: list[str]) -> TextFeed:

@@ -119,12 +119,12 @@ def test_what_an_export_cannot_do_is_refused(lockstep, calibrated, exported, tmp
         package.load(damaged.parent)
 
 
-def export_job(job, folder):
+def export_job(job, folder, quantized=False):
     from lockstep.export.onnx.folder import export_onnx
 
     network = job.network.eval()
     save_description(network, folder / "model", seed=0)
-    export_onnx(network, list(network.tasks), folder / "model", folder / "onnx")
+    export_onnx(network, list(network.tasks), folder / "model", folder / "onnx", quantized)
     return OnnxNetwork.load(folder / "onnx")
 
 
@@ -135,6 +135,19 @@ def test_other_families_and_a_users_head_give_the_same_logits(lockstep, tmp_path
     job = lockstep.job(lockstep.tasks("colour", "pair", "places", "where"), encoder, head)
     graph = export_job(job, tmp_path)
     assert largest_gap(job.network, graph, job.splits["val"]) < 1e-4
+
+
+def test_the_weights_beside_a_large_graph_have_a_checksum(lockstep, tmp_path, monkeypatch):
+    save = torch.onnx.ONNXProgram.save
+    monkeypatch.setattr(torch.onnx.ONNXProgram, "save", lambda *given: save(*given, external_data=True))  # as over 2 GB
+    encoder = encoders.build(
+        "eurobert", tmp_path / "encoder", mask_token_id=4, intermediate_size=128, num_hidden_layers=1
+    )
+    export_job(lockstep.job(lockstep.tasks("colour"), f"model.encoder={encoder}"), tmp_path, quantized=True)
+    weights = tmp_path / "onnx" / "model.onnx.data"
+    weights.write_bytes(weights.read_bytes()[::-1])
+    with pytest.raises(InputError, match=r"model\.onnx\.data is damaged"):
+        OnnxNetwork.load(tmp_path / "onnx")
 
 
 def test_a_head_that_no_graph_can_hold_is_refused_by_name(lockstep, tmp_path):

@@ -147,3 +147,26 @@ def test_a_data_set_repository(tmp_path, monkeypatch, capfd, streaming):
     for key, message in {"split": "no split 'other'", "name": "'other' not found"}.items():
         with pytest.raises(InputError, match=message):
             locate(spec | {key: "other"}, tmp_path)
+
+
+def test_offline_a_pinned_revision_is_that_one_or_is_refused(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    cached, other = "a" * 40, "b" * 40
+    write(tmp_path / "set", {"train.jsonl": '{"text": "in Rome"}\n'})
+    builder = datasets.load_dataset_builder(str(tmp_path / "set"))
+    builder.download_and_prepare(str(tmp_path / "cache" / "some___set" / "default" / "0.0.0" / cached))
+    repository = tmp_path / "hub" / "datasets--some--set"
+    write(repository / "refs", {"v1": other, "v2": cached})
+    for commit in (cached, other):
+        write(repository / "snapshots" / commit, {"README.md": "A set."})
+    spec = {"hub": "some/set", "split": "train"}
+    for revision in (cached, cached[:8], "v2"):
+        assert values(locate(spec | {"revision": revision}, tmp_path)) == [("in Rome",)]
+    for revision in (other, "v1", "v3"):
+        with pytest.raises(InputError, match=f"wanted at the revision {revision}.* cache is at {cached}"):
+            locate(spec | {"revision": revision}, tmp_path)

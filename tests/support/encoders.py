@@ -51,12 +51,15 @@ def tokenizer(family, lower=True):
     )
 
 
-def build(family, folder):
+def build(family, folder, auto_class=None, **changes):
+    """`changes` are further keys of the configuration. A family outside `FAMILIES` gets those of Qwen3's size."""
     positions = {} if family == "xlnet" else {"max_position_embeddings": 48}
     ids = {"pad_token_id": None if family in DECODERS else 0, "bos_token_id": 2, "eos_token_id": 3}
-    config = AutoConfig.for_model(family, vocab_size=len(VOCABULARY), **ids, **positions, **FAMILIES[family])
+    size = FAMILIES.get(family, FAMILIES["qwen3"])
+    config = AutoConfig.for_model(family, vocab_size=len(VOCABULARY), **(ids | positions | size | changes))
     config.initializer_range = 0.2  # large enough that attention matters
     torch.manual_seed(0)
-    (AutoModelForPreTraining if family == "bert" else AutoModel).from_config(config).save_pretrained(folder)
+    auto_class = auto_class or (AutoModelForPreTraining if family == "bert" else AutoModel)
+    auto_class.from_config(config).save_pretrained(folder)
     tokenizer(family).save_pretrained(folder)
     return folder

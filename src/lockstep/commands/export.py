@@ -6,6 +6,8 @@
 The first writes one folder per task that plain `transformers` loads. The second writes one ONNX graph with all
 heads, which `predict`, `evaluate`, `serve` and `lockstep.load` open too. `quantize` stores its weights as int8,
 and prints what that costs each task on its validation data.
+
+An export is loaded with its own library and compared with the model first. If that fails, nothing is written.
 """
 
 import logging
@@ -17,7 +19,7 @@ from lockstep.commands.saved import DATA_SET_KEYS, SavedSettings, check_output, 
 from lockstep.commands.saved_network import adopt_specs
 from lockstep.config.arguments import Arguments
 from lockstep.errors import InputError, suggest
-from lockstep.export.huggingface import check_exportable, export_task
+from lockstep.export.huggingface import check_exportable, export_tasks
 from lockstep.export.model_card import has_our_card
 from lockstep.files import read_json
 from lockstep.imports import require_extra
@@ -63,15 +65,16 @@ def _check_target(folder: Path, is_export: Callable[[Path], bool], what: str) ->
 
 
 def _export_transformers(settings: ExportSettings, names: list[str]) -> None:
-    network = load_network(settings.model_dir, settings.trust_code)
+    network = load_network(settings.model_dir, settings.trust_code).float()
     for name in names:
         _check_target(settings.output / name, has_our_card, "export")
         check_exportable(network, name)
     scored = settings.model_dir.parent / "metrics.json"
     metrics = read_json(scored) if scored.is_file() else {}
-    for name in names:
-        export_task(network, name, settings.output / name, read_manifest(settings.model_dir)["encoder"], metrics)
-        log.info(f"Wrote {settings.output / name}")
+    folders = {name: settings.output / name for name in names}
+    export_tasks(network, folders, read_manifest(settings.model_dir)["encoder"], metrics)
+    for folder in folders.values():
+        log.info(f"Wrote {folder}")
 
 
 def _export_onnx(settings: ExportSettings, names: list[str]) -> None:

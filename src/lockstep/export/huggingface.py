@@ -1,6 +1,8 @@
 """One task as its family's own `AutoModelFor…` class, with tokenizer, label names and a model card."""
 
 import copy
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +10,24 @@ import numpy as np
 import torch
 from tokenizers.pre_tokenizers import ByteLevel, Sequence
 
-from lockstep.errors import InputError, LockstepError
+from lockstep.errors import InputError
 from lockstep.export.model_card import render_card, write_card
+from lockstep.export.staging import staged
+from lockstep.export.trial import try_export
 from lockstep.files import write_json
-from lockstep.model.heads import PoolingHead
+from lockstep.model.heads import PoolingHead, reads_last_token
 from lockstep.model.network import Network
-from lockstep.model.sentence_modules import module_files
+from lockstep.model.sentence_modules import module_files, with_own_settings
 from lockstep.tasks.base import Task
+
+# Files that only some exports have, and that would change how a library reads the others.
+OPTIONAL_FILES = (
+    "model*.safetensors*",
+    "chat_template.jinja",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+)
 
 
 def check_exportable(network: Network, name: str) -> None:
@@ -33,6 +46,9 @@ def plain_model(network: Network, name: str) -> Any:
     check_exportable(network, name)
     task, head = network.tasks[name], network.head(name)
     config = network.encoder.pretrained.configured(**_label_config(task) | task.export_recipe().config)
+    vars(config).pop("auto_map", None)  # it names code that the export does not have
+    if getattr(config, "classifier_pooling", None) == "late" and head.pooling == "first":
+        config.classifier_pooling = "bos"
     model = head.auto_class.from_config(config, dtype=torch.float32)
     prefix = "" if task.pools_only else f"{model.base_model_prefix}."
     weights = {prefix + key: value for key, value in network.encoder.model.state_dict().items()}
@@ -67,6 +83,9 @@ def plain_tokenizer(task: Task) -> Any:
     """A tokenizer that gives the tokens that training saw."""
     tokenizer = copy.deepcopy(task.tokenizer.pretrained)
     tokenizer.model_max_length = task.max_length
+    tokenizer.chat_template = None  # training used none, and sentence-transformers would apply it
+    for key in ("chat_template", "auto_map"):
+        tokenizer.init_kwargs.pop(key, None)
     tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = "right"
     if task.export_recipe().prefix_space and tokenizer.is_fast:
         splitter = tokenizer.backend_tokenizer.pre_tokenizer
@@ -77,29 +96,56 @@ def plain_tokenizer(task: Task) -> Any:
     return tokenizer
 
 
-def export_task(network: Network, name: str, folder: Path, encoder: str, metrics: dict[str, Any]) -> None:
-    """Write one task as a folder that plain `transformers` loads.
+def _match_padding(model: Any, tokenizer: Any) -> None:
+    """Make `model` read the token that training read, also in a padded batch."""
+    side = "left" if getattr(model.config, "summary_type", None) == "last" else "right"
+    tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = side
+    if not reads_last_token(model):
+        return
+    # Such a class skips the padding token, so that must not be the one which the tokenizer puts after each text.
+    unfit = (tokenizer("a")["input_ids"][-1], tokenizer.unk_token_id)
+    if tokenizer.pad_token_id == unfit[0]:
+        spare = [at for at, token in tokenizer.added_tokens_decoder.items() if token.special and at not in unfit]
+        tokenizer.pad_token_id = min(spare, default=tokenizer.pad_token_id)
+    model.config.pad_token_id = tokenizer.pad_token_id
+
+
+def export_tasks(network: Network, folders: Mapping[str, Path], encoder: str, metrics: dict[str, Any]) -> None:
+    """Write tasks as folders that plain `transformers` loads. No folder changes until all have passed a trial.
 
     Args:
-        network: The trained network.
-        name: The task.
-        folder: Where to write. A model card that was edited there is kept.
-        encoder: The name of the encoder that training started from, for the card.
+        network: The trained network. It is put in evaluation mode.
+        folders: Where to write each task. A model card that was edited there is kept.
+        encoder: The name of the encoder that training started from, for the cards.
         metrics: The content of the run's `metrics.json`, or nothing.
     """
-    task, model = network.tasks[name], plain_model(network, name)
-    files, head = task.export_recipe().files, network.head(name)
+    network.eval()
+    with ExitStack() as stack:
+        ready = {}
+        for name, folder in folders.items():
+            ready[name] = stack.enter_context(staged(folder, OPTIONAL_FILES))
+            _write_task(network, name, ready[name])
+            try_export(network, name, ready[name])
+        for name, folder in folders.items():
+            write_card(ready[name], folder, render_card(network, name, encoder, metrics))
+
+
+def export_task(network: Network, name: str, folder: Path, encoder: str, metrics: dict[str, Any]) -> None:
+    """`export_tasks`, for one task."""
+    export_tasks(network, {name: folder}, encoder, metrics)
+
+
+def _write_task(network: Network, name: str, folder: Path) -> None:
+    task, head = network.tasks[name], network.head(name)
+    model, tokenizer, files = plain_model(network, name), plain_tokenizer(task), task.export_recipe().files
+    _match_padding(model, tokenizer)
     if isinstance(head, PoolingHead):
         files = module_files(head.pooling, bool(head.normalize), model.config.hidden_size, task.max_length) | files
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        write_card(folder, render_card(network, name, encoder, metrics))
-        model.save_pretrained(folder)
-        plain_tokenizer(task).save_pretrained(folder)
-        for file, content in files.items():
-            if file.endswith(".npy"):
-                np.save(folder / file, content)
-            else:
-                write_json(folder / file, content)
-    except OSError as error:
-        raise LockstepError(f"Cannot write {folder}: {error.strerror}.") from None
+        files = with_own_settings(files, model.config)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    for file, content in files.items():
+        if file.endswith(".npy"):
+            np.save(folder / file, content)
+        else:
+            write_json(folder / file, content)

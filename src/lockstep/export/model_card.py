@@ -51,14 +51,14 @@ def _signed(text: str) -> str:
     return f"{text}<!-- generated: {hashlib.sha256(text.encode()).hexdigest()[:16]} -->\n"
 
 
-def write_card(folder: Path, text: str) -> None:
-    """Write the card. If the one that is there was edited, keep it and write the new one beside it."""
-    path = folder / CARD
+def write_card(ready: Path, folder: Path, text: str) -> None:
+    """Write the card to `ready`, whose files will go to `folder`. If the card there was edited, take another name."""
+    path, name = folder / CARD, CARD
     if path.exists():
         earlier = path.read_text(encoding="utf-8", errors="replace")
         if earlier != _signed(earlier.rpartition("<!-- generated: ")[0]):
             log.warning(
                 f"{path} is kept, as it may hold your edits. This model's scores are in {SPARE_CARD} beside it."
             )
-            path = folder / SPARE_CARD
-    write_text(path, _signed(text.rstrip() + "\n\n"))
+            name = SPARE_CARD
+    write_text(ready / name, _signed(text.rstrip() + "\n\n"))

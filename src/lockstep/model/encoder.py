@@ -104,7 +104,7 @@ class Encoder(nn.Module):
         if self.uses_types:
             inputs["token_type_ids"] = types
         if self.family in packing.FAMILIES:
-            inputs["position_ids"] = places + self.pretrained.first_position
+            inputs["position_ids"] = self.pretrained.position_ids(ids, places)
         return {name: batch.tensor(values) for name, values in inputs.items()}
 
     def _padded(self, batch: Batch, wanted: np.ndarray, groups: Sequence[Sequence[int]] = ()) -> Tensor:

@@ -12,6 +12,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAtte
 from lockstep.model.dropout import KeyedDropout
 from lockstep.model.encoder import Encoder
 from lockstep.model.masks import Masks, token_seeds
+from lockstep.model.sentence_modules import own_settings_of
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
@@ -46,6 +47,11 @@ class _StandIn(nn.Module):
         return _Output(last_hidden_state=inputs_embeds, pooler_output=pooled)
 
 
+def reads_last_token(model: nn.Module) -> bool:
+    """Whether `model` is the classifier of a decoder's family. It reads the last token even if attention is two-way."""
+    return hasattr(model, "score") and type(model).__name__.endswith("ForSequenceClassification")
+
+
 class Head(nn.Module):
     """Chooses and pools the hidden states that a task needs. A subclass builds `model`, which makes them logits."""
 
@@ -57,6 +63,8 @@ class Head(nn.Module):
         super().__init__()
         self.task_name, self.kind, config = task.name, task.head, encoder.pretrained.config
         own_pooling = getattr(config, "classifier_pooling", None) or getattr(config, "summary_type", "first")
+        if own_pooling == "late":  # only the family's own head has it
+            own_pooling = "first"
         self.causal = encoder.causal
         self.pooling = "last" if self.causal else own_pooling  # in a decoder, only the last token has seen all others
 
@@ -74,12 +82,14 @@ class Head(nn.Module):
         """The places in `batch.ids` whose hidden states this head needs."""
         if self.kind != "sequence":
             return batch.picks
-        if self.pooling in ("mean", "max"):
+        if self.pooling in ("mean", "max", "late"):
             return np.arange(len(batch.ids))
         return batch.starts + batch.lengths - 1 if self.pooling == "last" else batch.starts
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         """The logits, from the `hidden` states at the places that `reads(batch)` gave."""
+        if self.pooling == "late":  # EuroBERT averages the tokens' logits, and its head has no dropout
+            return torch.stack([window.mean(0) for window in self.logits(hidden).split(batch.lengths.tolist())])
         if self.kind == "sequence" and self.pooling in ("mean", "max"):
             pool = torch.mean if self.pooling == "mean" else torch.amax
             hidden = torch.stack([pool(window, 0) for window in hidden.split(batch.lengths.tolist())])
@@ -100,11 +110,14 @@ class PoolingHead(Head):
 
     def __init__(self, task: Task, encoder: Encoder, seed: int) -> None:
         super().__init__(task, encoder)
-        own = getattr(encoder.pretrained.config, "sentence_pooling", None) or {}
+        config = encoder.pretrained.config
+        own = getattr(config, "sentence_pooling", None) or {}
         if own.get("unsupported") and not task.options.get("pooling"):
             problem = f"the encoder has {own['unsupported'][0]}, which Lockstep cannot follow"
             raise task.error("options.pooling", f"{problem}. To train without it, set this key.")
-        self.pooling = task.options.get("pooling") or own.get("pooling") or ("last" if self.causal else "mean")
+        two_way = not self.causal or (getattr(config, "is_causal", None) is False and not task.spec.release)
+        self.pooling = task.options.get("pooling") or own.get("pooling") or ("mean" if two_way else "last")
+        self.size = own_settings_of(config).get("truncate_dim")
         self.normalize = task.options.get("normalize")
         if self.normalize is None:
             self.normalize = own.get("normalize", True)
@@ -116,7 +129,8 @@ class PoolingHead(Head):
 
     def logits(self, hidden: Tensor) -> Tensor:
         hidden = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
-        return nn.functional.normalize(hidden) if self.normalize else hidden
+        vectors = nn.functional.normalize(hidden) if self.normalize else hidden
+        return vectors[:, : self.size]
 
 
 class FamilyHead(Head):
@@ -134,6 +148,8 @@ class FamilyHead(Head):
         # Its encoder is thrown away, so one layer of it is enough.
         self.model, missing = encoder.pretrained.build(self.auto_class, num_hidden_layers=1, **outputs)
         setattr(self.model, self.model.base_model_prefix, _StandIn(self.model.base_model, task.head == "sequence"))
+        if task.head == "sequence" and not task.spec.release:
+            self._follow_family_pooling(config)
         if task.head != "masked_lm":  # a fine-tuned encoder's output layer may be for other labels
             missing |= set(self.output_names())
         elif getattr(config, "tie_word_embeddings", True):
@@ -152,10 +168,17 @@ class FamilyHead(Head):
                 generator = torch.Generator().manual_seed(seed_for(seed, "head", task.name, name))
                 nn.init.normal_(weight, std=INIT_STD, generator=generator)
 
+    def _follow_family_pooling(self, config: Any) -> None:
+        if reads_last_token(self.model):
+            self.pooling = "last"
+        elif getattr(config, "classifier_pooling", None) == "late":
+            self.pooling = "late"
+
     def logits(self, hidden: Tensor) -> Tensor:
         # Each hidden state goes through as a sequence of one token.
-        mask = hidden.new_ones(len(hidden), 1)
-        ids = {"input_ids": mask.long()} if self.causal else {}  # or a decoder's class warns that it sees no padding
+        mask = torch.ones_like(hidden[:, :1])
+        # Without ids, a decoder's class warns that it sees no padding.
+        ids = {"input_ids": mask.long()} if self.causal or reads_last_token(self.model) else {}
         output = self.model(inputs_embeds=hidden[:, None], attention_mask=mask, **ids)
         if self.kind == "span":
             return torch.cat([output.start_logits, output.end_logits], dim=1)

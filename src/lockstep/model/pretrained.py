@@ -8,13 +8,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from tokenizers import normalizers
+from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils import logging as transformers_logging
 
 from lockstep.errors import InputError
 from lockstep.files import read_json
-from lockstep.model.sentence_modules import own_pooling
+from lockstep.model.adapter import ADAPTER_CONFIG, Adapter
+from lockstep.model.model_files import optional_json
+from lockstep.model.sentence_modules import own_pooling, own_settings, own_settings_of
 from lockstep.model.transformers_internals import forget_hub_kernels
 from lockstep.settings import HIDDEN
 from lockstep.tasks.tokenizer import Tokenizer
@@ -25,21 +29,41 @@ DEFAULT_MAX_LENGTH = 128
 JSON_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 # Families whose first position is the padding id + 1.
 OFFSET_POSITIONS = {"roberta", "xlm-roberta", "camembert", "mpnet"}
+# Families that began with code of their own, which `transformers` has taken over. Their configs still name it.
+ADOPTED_FAMILIES = {"eurobert", "nomic_bert", "jina_embeddings_v3", "falcon", "phi3"}
 
 
 class Pretrained:
-    """With `weights=False`, models are built with random weights, for a saved model to fill."""
+    """The encoder `name`. It never runs code that came with it.
 
-    def __init__(self, name: str, dropout: float | str | None = None, weights: bool = True) -> None:
+    Args:
+        name: On the hub, or a folder. It may be a PEFT adapter.
+        dropout: See `set_dropout`.
+        weights: If False, models are built with random weights, for a saved model to fill.
+        as_release_2: Ignore those of the encoder's settings that release 2 ignored, for a run that it began.
+    """
+
+    def __init__(
+        self, name: str, dropout: float | str | None = None, weights: bool = True, as_release_2: bool = False
+    ) -> None:
         self.name, self.weights = name, weights
         with self._loading():
-            self.config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            if weights:  # a saved model has it in its config
-                self.config.sentence_pooling = own_pooling(name)
+            adapter = optional_json(name, ADAPTER_CONFIG) if weights else None
+            self._adapter = Adapter(name, adapter) if adapter else None
+            if weights and not as_release_2:
+                self._refuse_own_code()
+            self.config = AutoConfig.from_pretrained(self._source_of("config.json"), trust_remote_code=False)
+            forget_hub_kernels(self.config)
+            tokenizer = AutoTokenizer.from_pretrained(self._source_of("tokenizer_config.json"), trust_remote_code=False)
+            if self._adapter:
+                model, _ = self._adapter.merged(copy.deepcopy(self.config))
+                self.config.update({"architectures": [type(model).__name__], "num_labels": model.config.num_labels})
+            if weights:  # a saved model has them in its config
+                self._read_sentence_files(tokenizer, as_release_2)
+        if own_settings_of(self.config).get("do_lower_case"):
+            tokenizer = _lower_casing(tokenizer)
         if self.config.is_encoder_decoder or len(tokenizer) <= len(set(tokenizer.all_special_ids)):
             raise InputError(f"model.encoder: {name!r} is not a BERT-like or GPT-like model with its tokenizer files.")
-        forget_hub_kernels(self.config)
         # Decoders come with no padding token. An export needs one, to find each text's last token in a batch.
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
         if getattr(self.config, "pad_token_id", None) is None:
@@ -54,6 +78,27 @@ class Pretrained:
             self.config.vocab_size = needed
         if dropout is not None:
             self.set_dropout(dropout)
+
+    def _source_of(self, file: str) -> str:
+        return self._adapter.source_of(file) if self._adapter else self.name
+
+    def _refuse_own_code(self) -> None:
+        """`transformers` would take the stock class of the family instead, which is another model."""
+        files = ("config.json", "tokenizer_config.json")
+        contents = {file: optional_json(self._source_of(file), file) or {} for file in files}
+        for file, content in contents.items():
+            if content.get("auto_map") and contents["config.json"].get("model_type") not in ADOPTED_FAMILIES:
+                raise InputError(
+                    f"model.encoder: {self._source_of(file)} needs code of its own (`auto_map` in {file}), "
+                    "which Lockstep never runs. Choose another encoder. "
+                    "If the stock class is the same model, remove that key from a copy."
+                )
+
+    def _read_sentence_files(self, tokenizer: Any, as_release_2: bool) -> None:
+        source = self._source_of("modules.json")
+        self.config.sentence_pooling = own_pooling(source, self.config)
+        has_modules = "pooling" in (self.config.sentence_pooling or {})
+        self.config.sentence_settings = own_settings(source) if has_modules and not as_release_2 else {}
 
     def set_dropout(self, dropout: float | str) -> None:
         """One value for every dropout, or `HIDDEN`. Earlier copies of this object are left as they are."""
@@ -71,6 +116,8 @@ class Pretrained:
         transformers_logging.set_verbosity_error()
         try:
             yield
+        except InputError:
+            raise
         except Exception as error:  # the hub, the file system and each file format have their own
             for file in (Path(self.name, name) for name in JSON_FILES if Path(self.name, name).is_file()):
                 read_json(file)  # its message names the file, and transformers' often does not
@@ -93,6 +140,18 @@ class Pretrained:
             raise InputError(f"{key} is {wanted}, and {self.name} takes at most {limit} tokens.")
         return wanted or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
 
+    def position_ids(self, ids: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """The position of each token in the rows of `ids`, from its place in its window.
+
+        Families whose positions start after the padding id do not count a padding token, even inside a text.
+        """
+        if not self.first_position:
+            return places
+        is_padding = ids == self.config.pad_token_id
+        before = np.cumsum(is_padding, -1) - is_padding
+        skipped = before - np.take_along_axis(before, np.arange(ids.shape[-1]) - places, -1)
+        return np.where(is_padding, self.config.pad_token_id, places - skipped + self.first_position)
+
     def build(self, auto_class: Any, **changes: Any) -> tuple[Any, set[str]]:
         """A float32 model, and the names of its parameters that are not pretrained."""
         config = self.configured(**changes)
@@ -103,14 +162,26 @@ class Pretrained:
         if grows := getattr(config, "vocab_size", None) != self._stored_tokens:
             config.vocab_size = self._stored_tokens
         with self._loading():
-            model, found = auto_class.from_pretrained(
-                self.name,
+            source: str | None = self.name
+            loader, merged = auto_class, None
+            if self._adapter:
+                with torch.device("meta"):  # only a model's own class takes weights from memory
+                    loader, source = type(auto_class.from_config(config, trust_remote_code=False)), None
+                _, merged = self._adapter.merged(self.configured(vocab_size=self._stored_tokens))
+            model, found = loader.from_pretrained(
+                source,
+                state_dict=merged,
                 config=config,
                 dtype=torch.float32,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
                 trust_remote_code=False,
                 use_kernels=False,  # or on a GPU, transformers downloads binaries to replace some layers
+            )
+        if auto_class is AutoModel and getattr(config, "is_causal", None) is False and not _looks_ahead(model):
+            raise InputError(
+                f"model.encoder: {self.name} has is_causal=false, which the {config.model_type} family ignores, "
+                "so it would be another model. Choose another encoder."
             )
         if grows:
             _grow_embeddings(model, self.config.vocab_size)
@@ -120,6 +191,26 @@ class Pretrained:
         config = copy.deepcopy(self.config)
         config.update(changes)
         return config
+
+
+def _lower_casing(tokenizer: Any) -> Any:
+    """`tokenizer`, lower-casing its input. It gets the generic class, as a family's own forgets that when saved."""
+    backend = tokenizer.backend_tokenizer
+    steps = [backend.normalizer] if backend.normalizer else []
+    if steps and "A" not in backend.normalizer.normalize_str("A"):
+        return tokenizer
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
+    keys = ("model_max_length", "model_input_names", "padding_side", "truncation_side")
+    kept = {key: getattr(tokenizer, key) for key in keys}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **tokenizer.special_tokens_map, **kept)
+
+
+@torch.no_grad()
+def _looks_ahead(model: Any) -> bool:
+    """Whether the first token's hidden state depends on the next token."""
+    ids = torch.tensor([[5, 6], [5, 7]])
+    first, second = model(input_ids=ids, attention_mask=torch.ones_like(ids))[0][:, 0]
+    return not torch.allclose(first, second, rtol=1e-5, atol=1e-6)
 
 
 @torch.no_grad()

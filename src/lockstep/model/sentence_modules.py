@@ -1,11 +1,14 @@
 """Read and write the files in which sentence-transformers says how hidden states become one vector."""
 
-from pathlib import Path
+import logging
 from typing import Any
 
-from lockstep.files import read_json
-from lockstep.model.transformers_internals import optional_file
+from lockstep.model.model_files import is_out_of_reach, optional_json
 
+log = logging.getLogger(__name__)
+
+MODEL_SETTINGS, ENCODER_SETTINGS = "config_sentence_transformers.json", "sentence_bert_config.json"
+KEPT_SETTINGS = ("prompts", "default_prompt_name", "similarity_fn_name", "truncate_dim")
 # The names that sentence-transformers has for a pooling, in its newer and its older files.
 MODES = {
     "first": ("cls", "cls_token"),
@@ -15,21 +18,60 @@ MODES = {
 }
 
 
-def own_pooling(name: str) -> dict[str, Any] | None:
+def own_pooling(name: str, config: Any) -> dict[str, Any] | None:
     """The `pooling` and `normalize` of the encoder `name`, and any `unsupported` parts. None for a plain encoder."""
-    if not (modules := _json(name, "modules.json")):
+    if not (modules := optional_json(name, "modules.json")):
+        # A model that was saved with no head is most often one for vectors, and its pooling must not be guessed.
+        has_no_head = any(each.endswith("Model") and "Head" not in each for each in config.architectures or ())
+        if has_no_head and is_out_of_reach(name, "modules.json"):
+            return {"unsupported": ["an unknown pooling (its modules.json is not cached, and the hub is out of reach)"]}
         return None
     paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
-    config = (_json(name, f"{paths['Pooling']}/config.json") if "Pooling" in paths else None) or {}
-    chosen = [key.removeprefix("pooling_mode_") for key, on in config.items() if "pooling_mode_" in key and on]
-    given = str(config.get("pooling_mode") or " and ".join(chosen))
+    pooler = (optional_json(name, f"{paths['Pooling']}/config.json") if "Pooling" in paths else None) or {}
+    chosen = [key.removeprefix("pooling_mode_") for key, on in pooler.items() if "pooling_mode_" in key and on]
+    given = str(pooler.get("pooling_mode") or " and ".join(chosen))
     pooling = next((mode for mode, names in MODES.items() if given in names), None)
     unsupported = [f"a {kind} layer" for kind in paths if kind not in ("Transformer", "Pooling", "Normalize")]
+    unsupported += [
+        f"the module {each['type']}" for each in modules if not each["type"].startswith("sentence_transformers.")
+    ]
     if not pooling:
         unsupported.append(f"the pooling {given!r}")
-    if config.get("include_prompt") is False:
+    if pooler.get("include_prompt") is False:
         unsupported.append("a pooling that leaves out the prefix")
     return {"pooling": pooling, "normalize": "Normalize" in paths, "unsupported": unsupported}
+
+
+def own_settings(name: str) -> dict[str, Any]:
+    """The `KEPT_SETTINGS` and `do_lower_case` of the encoder `name`, where it has them."""
+    found: dict[str, Any] = {}
+    for file, keys in ((MODEL_SETTINGS, KEPT_SETTINGS), (ENCODER_SETTINGS, ("do_lower_case",))):
+        content = optional_json(name, file)
+        if content is None and is_out_of_reach(name, file):
+            log.warning(f"{file} of {name} is not cached and the hub is out of reach, so its settings are not used.")
+        found |= {key: value for key, value in (content or {}).items() if key in keys and value}
+    return found
+
+
+def own_settings_of(config: Any) -> dict[str, Any]:
+    """What `own_settings` found. An encoder's configuration holds it, so that a saved model keeps it."""
+    return getattr(config, "sentence_settings", None) or {}
+
+
+def own_options(config: Any) -> dict[str, Any]:
+    """The encoder's prompts and similarity, as options of a task that gives vectors."""
+    own = own_settings_of(config)
+    prompts = own.get("prompts") or {}
+    query = prompts.get("query")
+    passage = prompts.get("document") or prompts.get("passage") or prompts.get("corpus")
+    if not (query or passage):
+        query = passage = prompts.get(own.get("default_prompt_name"))
+    options = {"query_prefix": query, "passage_prefix": passage}
+    if own.get("similarity_fn_name", "cosine") != "cosine":
+        options["similarity"] = own["similarity_fn_name"]
+        if not config.sentence_pooling.get("normalize"):
+            options["scale"] = 1.0  # the default suits values from -1 to 1
+    return {key: value for key, value in options.items() if value}
 
 
 def module_files(pooling: str, normalize: bool, hidden_size: int, max_length: int) -> dict[str, Any]:
@@ -44,10 +86,16 @@ def module_files(pooling: str, normalize: bool, hidden_size: int, max_length: in
             for index, (kind, path) in enumerate(paths.items())
         ],
         "1_Pooling/config.json": {"word_embedding_dimension": hidden_size, **modes},
-        "sentence_bert_config.json": {"max_seq_length": max_length, "do_lower_case": False},
+        ENCODER_SETTINGS: {"max_seq_length": max_length},
     }
 
 
-def _json(name: str, file: str) -> Any:
-    path = optional_file(name, file)
-    return read_json(Path(path)) if path else None
+def with_own_settings(files: dict[str, Any], config: Any) -> dict[str, Any]:
+    """An export's `files`, with the settings of the encoder that its task has not replaced."""
+    own, written = own_settings_of(config), files.get(MODEL_SETTINGS, {})
+    settings = {key: own[key] for key in KEPT_SETTINGS if key in own} | written
+    if any((own.get("prompts") or {}).values()):
+        settings["prompts"] = own["prompts"] | written.get("prompts", {})
+        settings["default_prompt_name"] = own.get("default_prompt_name")
+    encoder = files[ENCODER_SETTINGS] | {"do_lower_case": bool(own.get("do_lower_case"))}
+    return files | {MODEL_SETTINGS: settings, ENCODER_SETTINGS: encoder}

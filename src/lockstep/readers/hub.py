@@ -1,6 +1,7 @@
 """Data sets on the Hugging Face hub, or in a local folder laid out like one.
 
-This is the only file that relies on undocumented names of `datasets`: a builder's `hash`, and the cache's place.
+This is the only file that relies on undocumented names of `datasets`: a builder's `hash` and class, and the cache's
+place.
 """
 
 import hashlib
@@ -18,6 +19,8 @@ from typing import Any
 from lockstep.errors import InputError, suggest
 from lockstep.readers.columns import Cells, is_blank, position
 from lockstep.readers.rows import Field
+
+SHORT_COMMIT = 7  # the fewest digits that name a commit
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,23 @@ def find(repository: str, name: str | None, split: str | None, revision: str | N
             raise InputError(f"The data set {repository} has no split {part!r}. {suggest(part, splits)}")
         urls += (builder.config.data_files or {}).get(unsliced, ())
     commit = None if Path(repository).is_dir() else builder.hash
+    # Without the hub, `datasets` takes the latest copy in its cache, whatever the revision.
+    if commit and revision and type(builder).__name__ == "Cache" and not _is_revision(commit, repository, revision):
+        raise InputError(
+            f"The data set {repository} is wanted at the revision {revision}. The hub is out of reach, and the latest "
+            f"copy in the cache is at {commit}. Connect to the hub, or use a cache that has only that revision."
+        )
     return HubSet(repository, name, split, commit, streaming, tuple(urls))
+
+
+def _is_revision(commit: str, repository: str, revision: str) -> bool:
+    """Whether `revision` names `commit`, as far as the hub's cache can tell."""
+    from huggingface_hub import try_to_load_from_cache
+
+    card = try_to_load_from_cache(repository, "README.md", revision=revision, repo_type="dataset")
+    if isinstance(card, str):  # its folder is named after the commit
+        return Path(card).parent.name == commit
+    return len(revision) >= SHORT_COMMIT and commit.startswith(revision)
 
 
 def read_hub(

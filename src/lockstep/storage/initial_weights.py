@@ -12,11 +12,37 @@ from torch import Tensor
 from lockstep.model.heads import FamilyHead, Head
 from lockstep.model.network import Network
 from lockstep.model.pretrained import Pretrained
+from lockstep.model.sentence_modules import own_options
 from lockstep.storage.manifest import WEIGHTS, read_manifest
 from lockstep.storage.saved_model import check_custom_head, read_weights
-from lockstep.tasks.base import Task
+from lockstep.tasks.base import Task, kind_of
+from lockstep.tasks.spec import TaskSpec
 
 log = logging.getLogger(__name__)
+
+RELEVANT = ("relevant", "positive", "yes", "true", "1", "entailment")  # a reranker's names for its higher label
+VECTOR_OPTIONS = ("pooling", "normalize", "query_prefix", "passage_prefix", "similarity", "scale")
+
+
+def with_vector_options(name: str, spec: TaskSpec, pretrained: Pretrained, init_from: Path | None) -> TaskSpec:
+    """`spec`, where a task that gives vectors starts as the model in `init_from` gave them, or else as the encoder.
+
+    The earlier model counts by its task of this name. If it has none, its other such tasks count where they agree.
+    """
+    kind = kind_of(name, spec)
+    if spec.release or not kind.pools_only:
+        return spec
+    saved = read_manifest(init_from)["tasks"] if init_from else {}
+    alike = {
+        other: task["spec"].get("options", {}) for other, task in saved.items() if task["spec"]["kind"] == spec.kind
+    }
+    earlier = [alike[name]] if name in alike else list(alike.values())
+    options = own_options(pretrained.config)
+    for key in VECTOR_OPTIONS:
+        if earlier and all(key in each and each[key] == earlier[0][key] for each in earlier):
+            options[key] = earlier[0][key]
+    known = {key: value for key, value in options.items() if key in kind.option_defaults()}
+    return spec.model_copy(update={"options": known | spec.options})
 
 
 def new_network(
@@ -100,22 +126,45 @@ def keep_fine_tuned_outputs(network: Network) -> None:
     """If the encoder came with a head of a task's type, give the task its output for each label that they share."""
     pretrained = network.encoder.pretrained
     labels = [label for _, label in sorted(pretrained.config.id2label.items())]
-    for name, task in network.tasks.items():
-        head = network.head(name)
-        fits = isinstance(head, FamilyHead) and type(head.model).__name__ in (pretrained.config.architectures or ())
-        if not fits or task.head == "masked_lm" or pretrained.config.problem_type not in (None, task.problem_type):
-            continue
-        if task.outputs == len(task.labels):
-            rows = _shared_labels(task.labels, labels)
-        else:
-            # A regression's output says nothing of what it measures, so only its name can match.
-            named = task.problem_type != "regression" or labels == [name]
-            rows = {row: row for row in range(task.outputs)} if named and task.outputs == len(labels) else {}
-        if rows:
-            model, missing = pretrained.build(head.auto_class, num_hidden_layers=1)
-            if head.output_names()[0] not in missing:
-                _copy_outputs(task, head, model.state_dict(), rows, pretrained.name)
-                _standardise_outputs(task, head, list(rows))
+    fitting = [task for task in network.tasks.values() if _has_encoders_head(network.head(task.name), pretrained)]
+    kept = [task for task in fitting if _keep_outputs(task, network.head(task.name), pretrained, labels)]
+    if fitting and not kept:
+        log.warning(
+            f"the head of {pretrained.name}, with the labels {labels!r:.120}, does not fit "
+            f"{', '.join(task.name for task in fitting)}. A new output layer takes its place."
+        )
+
+
+def _has_encoders_head(head: Head, pretrained: Pretrained) -> bool:
+    is_its_class = isinstance(head, FamilyHead) and type(head.model).__name__ in (pretrained.config.architectures or ())
+    return is_its_class and head.kind != "masked_lm"
+
+
+def _keep_outputs(task: Task, head: Head, pretrained: Pretrained, labels: list[str]) -> bool:
+    """Copy what `task` can use of the encoder's output layer, which is for `labels`. Returns whether there was any."""
+    is_relevance = task.head == "sequence" and task.outputs == 1 and not (task.problem_type or task.spec.release)
+    if is_relevance:
+        rows = {0: 0} if len(labels) <= 2 else {}
+    elif pretrained.config.problem_type not in (None, task.problem_type):
+        rows = {}
+    elif task.outputs == len(task.labels):
+        rows = _shared_labels(task.labels, labels)
+    else:
+        # A regression's output says nothing of what it measures, so only its name can match.
+        named = task.problem_type != "regression" or labels == [task.name]
+        rows = {row: row for row in range(task.outputs)} if named and task.outputs == len(labels) else {}
+    if not rows:
+        return False
+    model, missing = pretrained.build(head.auto_class, num_hidden_layers=1)
+    if head.output_names()[0] in missing:
+        return False
+    layer = {name: weight for name, weight in model.state_dict().items() if name in head.output_names()}
+    if is_relevance and len(labels) == 2:  # the log-odds of being relevant
+        yes, no = (0, 1) if labels[0].casefold() in RELEVANT else (1, 0)
+        layer = {name: weight[[yes]] - weight[[no]] for name, weight in layer.items()}
+    _copy_outputs(task, head, layer, rows, pretrained.name)
+    _standardise_outputs(task, head, list(rows))
+    return True
 
 
 def _shared_labels(labels: Sequence[str], earlier: Sequence[str]) -> dict[int, int]:
@@ -132,6 +181,8 @@ def _copy_outputs(task: Task, head: Head, weights: Mapping[str, Tensor], rows: d
         if name in head.own:
             parameter = head.model.get_parameter(name)
             parameter[list(rows)] = weights[name][list(rows.values())].to(parameter.dtype)
+    if len(rows) == task.outputs and not task.spec.release:  # so the layer trains at the pretrained rate
+        head.new -= set(head.output_names())
     log.info(f"{task.name} takes {len(rows)} of its {task.outputs} outputs from {source}.")
 
 

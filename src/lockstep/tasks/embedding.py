@@ -24,6 +24,7 @@ from lockstep.tasks.explainer import Explainer
 from lockstep.tasks.export_recipe import ExportRecipe
 from lockstep.tasks.scores import Correlation, score_of
 from lockstep.tasks.search_columns import FRACTIONAL, GRADED, holds_ids, text_field
+from lockstep.tasks.similarity import SIMILARITIES, paired_similarities, similarities
 from lockstep.tasks.spec import TaskSpec
 
 POOLINGS = ("mean", "first", "last", "max")
@@ -60,6 +61,7 @@ class Embedding(Task):
     default_metric = "ndcg"
     default_options: ClassVar = {
         "scale": 20.0,
+        "similarity": "cosine",
         "pooling": None,
         "normalize": None,
         "query_prefix": "",
@@ -73,6 +75,7 @@ class Embedding(Task):
         scale, self._prefix = self.options["scale"], self.options["query_prefix"]
         for key, valid, wanted in (
             ("scale", type(scale) in (int, float) and 0 < scale < math.inf, "a number above 0"),
+            ("similarity", self.options["similarity"] in SIMILARITIES, f"one of {', '.join(SIMILARITIES)}"),
             ("pooling", self.options["pooling"] in (None, *POOLINGS), f"one of {', '.join(POOLINGS)}"),
             ("normalize", isinstance(self.options["normalize"], bool | None), "true or false"),
             ("query_prefix", isinstance(self.options["query_prefix"], str), "a text. Put it in quotes"),
@@ -183,23 +186,25 @@ class Embedding(Task):
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         return self._order_loss(logits, batch) if self.has_similarities else self._search_loss(logits, batch)
 
-    def _cosines(self, logits: Tensor, batch: Batch) -> tuple[Tensor, np.ndarray]:
-        """Each passage's cosine with its own query, and its grade."""
+    def _pair_similarities(self, logits: Tensor, batch: Batch) -> tuple[Tensor, np.ndarray]:
+        """Each passage's similarity to its own query, and its grade."""
         roles, grades, *_ = batch.target.reshape(-1, TARGET_SIZE).T
         passages = np.flatnonzero(roles != QUERY)
         queries = np.flatnonzero(roles == QUERY)[np.cumsum(roles == QUERY)[passages] - 1]
-        vectors = normalize(logits)
-        return (vectors[batch.tensor(queries)] * vectors[batch.tensor(passages)]).sum(1), grades[passages]
+        vectors, name = self._compared(logits), self.options["similarity"]
+        return paired_similarities(name, vectors[batch.tensor(queries)], vectors[batch.tensor(passages)]), grades[
+            passages
+        ]
 
     def _order_loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        """CoSENT (Su, 2022): of any two pairs, the one with the higher score should have the higher cosine."""
-        cosines, grades = self._cosines(logits, batch)
-        excess = (cosines[:, None] - cosines) * self.options["scale"]
+        """CoSENT (Su, 2022): of any two pairs, the one with the higher score should have the higher similarity."""
+        nearness, grades = self._pair_similarities(logits, batch)
+        excess = (nearness[:, None] - nearness) * self.options["scale"]
         excess = excess.masked_fill(batch.tensor(grades[:, None] >= grades), -math.inf)
         return torch.cat([excess.new_zeros(1), excess.flatten()]).logsumexp(0) * batch.weight
 
     def _search_loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        """Cross-entropy over scaled cosines. A query's own text, its other positives and their copies are left out."""
+        """Cross-entropy over similarities. A query's own text, its other positives and their copies are left out."""
         roles, _, hashes, wordings = batch.target.reshape(-1, TARGET_SIZE).T
         passages = np.flatnonzero(roles != QUERY)
         right = np.flatnonzero(roles[passages] == POSITIVE)  # one per pair of a query and a positive
@@ -211,11 +216,14 @@ class Embedding(Task):
         if self.spec.release != 2:
             left_out |= wordings[queries][:, None] == wordings[passages]
         left_out[np.arange(len(right)), right] = False
-        vectors = normalize(logits)
-        scores = vectors[batch.tensor(queries)] * self.options["scale"] @ vectors[batch.tensor(passages)].T
+        vectors, name, scale = self._compared(logits), self.options["similarity"], self.options["scale"]
+        scores = similarities(name, vectors[batch.tensor(queries)], vectors[batch.tensor(passages)], scale)
         scores = scores.masked_fill_(batch.tensor(left_out), -math.inf)
         losses = cross_entropy(scores, batch.tensor(right), reduction="none")
         return batch.weighted_sum(losses, [list(each.target[::TARGET_SIZE]).count(POSITIVE) for each in batch.examples])
+
+    def _compared(self, vectors: Tensor) -> Tensor:
+        return normalize(vectors) if self.options["similarity"] == "cosine" else vectors
 
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         return [{"prediction": vectors[0].tolist()} for vectors in logits.split(self.rows_per_example(batch))]
@@ -223,13 +231,14 @@ class Embedding(Task):
     def metrics(self) -> dict[str, Metric]:
         if self.has_similarities:
             return {"spearman": Correlation(ranked=True), "pearson": Correlation()}
-        return {score: Retrieval(score, ranks_own_text=self.spec.release == 2) for score in ("ndcg", "mrr", "recall")}
+        how = {"ranks_own_text": self.spec.release == 2, "similarity": self.options["similarity"]}
+        return {score: Retrieval(score, **how) for score in ("ndcg", "mrr", "recall")}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         if self.has_similarities:
-            cosines, grades = self._cosines(logits, batch)
-            return cosines, batch.tensor(grades)
-        return normalize(logits), batch.tensor(batch.target.reshape(-1, TARGET_SIZE))
+            nearness, grades = self._pair_similarities(logits, batch)
+            return nearness, batch.tensor(grades)
+        return self._compared(logits), batch.tensor(batch.target.reshape(-1, TARGET_SIZE))
 
     def explainer(self) -> Explainer:
         return EmbeddingExplainer(self)
@@ -240,7 +249,7 @@ class Embedding(Task):
         recipe.files["config_sentence_transformers.json"] = {
             "prompts": prompts,
             "default_prompt_name": "query" if prompts["query"] else None,
-            "similarity_fn_name": "cosine",
+            "similarity_fn_name": self.options["similarity"],
         }
         return recipe
 
@@ -257,16 +266,16 @@ class EmbeddingExplainer(Explainer):
 
 
 class Retrieval(Metric):
-    """Ranks all distinct passages for each distinct query that has a positive, by cosine. It scores the first `DEPTH`.
+    """Ranks all distinct passages for each distinct query that has a positive, and scores the first `DEPTH`.
 
     It holds one vector per distinct text. Every rank gets the whole set, so there is nothing to synchronise.
     """
 
     higher_is_better = True
 
-    def __init__(self, name: str, ranks_own_text: bool = False) -> None:
+    def __init__(self, name: str, ranks_own_text: bool = False, similarity: str = "cosine") -> None:
         super().__init__()
-        self.name, self.ranks_own_text = name, ranks_own_text
+        self.name, self.ranks_own_text, self.similarity = name, ranks_own_text, similarity
         # All by the hash of a text's tokens.
         self.queries: dict[float, Tensor] = {}
         self.passages: dict[float, Tensor] = {}
@@ -293,10 +302,11 @@ class Retrieval(Metric):
         passages, places = torch.stack(list(self.passages.values())), {key: i for i, key in enumerate(self.passages)}
         parts = torch.stack([self.queries[key] for key in self.grades]).split(max(1, COSINES_AT_ONCE // len(passages)))
         scores = []
-        for query, cosines in zip(self.grades, (row for p in parts for row in (p @ passages.T).numpy()), strict=True):
+        rows = (row for part in parts for row in similarities(self.similarity, part, passages).numpy())
+        for query, nearness in zip(self.grades, rows, strict=True):
             positives, grades = self.grades[query], np.zeros(len(places))
             grades[[places[key] for key in positives]] = list(positives.values())
             if not self.ranks_own_text:
-                cosines[[places[key] for key in self.worded[self.wordings[query]] - positives.keys()]] = -np.inf
-            scores.append(score_of(self.name, cosines, grades, DEPTH))
+                nearness[[places[key] for key in self.worded[self.wordings[query]] - positives.keys()]] = -np.inf
+            scores.append(score_of(self.name, nearness, grades, DEPTH))
         return torch.tensor(scores, dtype=torch.float64).mean()

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from lockstep.errors import LockstepError
 from lockstep.export.onnx.graph import quantize, refusal, write_graph
-from lockstep.export.onnx.network import OnnxNetwork, graph_checksum
+from lockstep.export.onnx.network import GRAPH_DATA, OnnxNetwork, checksums
+from lockstep.export.staging import staged
 from lockstep.files import write_json
 from lockstep.model.network import Network
 from lockstep.storage.manifest import GRAPH, MANIFEST, read_manifest
@@ -16,6 +16,7 @@ from lockstep.storage.saved_model import saved_facts
 from lockstep.tasks.batch import Batch, Example
 
 TRIAL_TOLERANCE = 1e-3  # relative and absolute. Rounding stays far below it, and a wrong graph far above.
+INT8_TOLERANCE = 10.0  # it catches only a broken graph. What int8 costs is measured on validation data.
 
 
 def export_onnx(network: Network, names: Sequence[str], source: Path, folder: Path, quantized: bool = False) -> Path:
@@ -29,33 +30,24 @@ def export_onnx(network: Network, names: Sequence[str], source: Path, folder: Pa
         quantized: Whether to store the weights as int8.
     """
     manifest, pretrained = read_manifest(source), network.float().encoder.pretrained
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.resolve().parent, prefix=f".{folder.name}.") as scratch:
-            ready = Path(scratch, "ready")
-            ready.mkdir()
+    with staged(folder, outdated=[GRAPH_DATA]) as ready:
+        with tempfile.TemporaryDirectory(dir=ready) as scratch:
             graph = Path(scratch if quantized else ready, GRAPH)
             write_graph(network, names, graph)
-            _try_graph(network, names, graph)
+            _try_graph(network, names, graph, TRIAL_TOLERANCE)
             if quantized:
                 quantize(graph, ready / GRAPH)
-            pretrained.config.save_pretrained(ready)
-            pretrained.tokenizer.pretrained.save_pretrained(ready)
-            step = (saved_facts(source) or {}).get("step")
-            facts = {"quantized": quantized, "step": step, "sha256": graph_checksum(ready)}
-            tasks = {name: manifest["tasks"][name] for name in names}
-            write_json(ready / MANIFEST, manifest | {"tasks": tasks, "onnx": facts})
-            folder.mkdir(exist_ok=True)
-            (folder / f"{GRAPH}.data").unlink(missing_ok=True)  # the weights of an earlier graph of over 2 GB
-            for file in list(ready.iterdir()):
-                file.replace(folder / file.name)
-    except OSError as error:
-        raise LockstepError(f"Cannot write {folder}: {error.strerror}.") from None
+                _try_graph(network, names, ready / GRAPH, INT8_TOLERANCE)
+        pretrained.config.save_pretrained(ready)
+        pretrained.tokenizer.pretrained.save_pretrained(ready)
+        facts = {"quantized": quantized, "step": (saved_facts(source) or {}).get("step"), **checksums(ready)}
+        tasks = {name: manifest["tasks"][name] for name in names}
+        write_json(ready / MANIFEST, manifest | {"tasks": tasks, "onnx": facts})
     return folder / GRAPH
 
 
 @torch.no_grad()
-def _try_graph(network: Network, names: Sequence[str], graph: Path) -> None:
+def _try_graph(network: Network, names: Sequence[str], graph: Path, tolerance: float) -> None:
     """The exporter follows one path through the code. This checks that the path also holds for other shapes."""
     tokenizer = network.encoder.pretrained.tokenizer
     room = max(network.tasks[name].max_length for name in names) - tokenizer.special_tokens(1)
@@ -70,5 +62,5 @@ def _try_graph(network: Network, names: Sequence[str], graph: Path) -> None:
         raise refusal(network, names, str(error).strip().partition("\n")[0][:200]) from None
     for batches, all_logits in zip(trials, found, strict=True):
         for name, logits, wanted in zip(names, all_logits, network.forward_each(batches), strict=True):
-            if logits.shape != wanted.shape or not logits.allclose(wanted, TRIAL_TOLERANCE, TRIAL_TOLERANCE):
+            if logits.shape != wanted.shape or not logits.allclose(wanted, tolerance, tolerance):
                 raise refusal(network, [name], f"the graph gives other logits for {name}.")

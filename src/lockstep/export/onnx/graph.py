@@ -1,9 +1,6 @@
 """The encoder and all heads as one ONNX graph, on padded input. It needs the `onnx` extra."""
 
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
@@ -12,10 +9,11 @@ from onnxruntime.quantization import quantize_dynamic
 from torch import Tensor, nn
 
 from lockstep.errors import InputError
-from lockstep.export.onnx.network import PICKS, output_name
+from lockstep.export.onnx.network import GRAPH_DATA, PICKS, output_name
 from lockstep.model import packing
 from lockstep.model.heads import Head
 from lockstep.model.network import Network
+from lockstep.terminal import silenced_libraries
 
 OPSET = 20
 EXAMPLE_SHAPE = (3, 7)  # windows and tokens. The exporter would take a size of 1, or two equal sizes, for a rule.
@@ -42,9 +40,8 @@ class Graph(nn.Module):
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
         if token_type_ids is not None:
             inputs["token_type_ids"] = token_type_ids
-        if self.encoder.family in packing.FAMILIES:
-            places = torch.arange(input_ids.shape[1]) + self.encoder.pretrained.first_position
-            inputs["position_ids"] = places.expand_as(input_ids)
+        if self.encoder.family in packing.FAMILIES and not self.encoder.pretrained.first_position:
+            inputs["position_ids"] = torch.arange(input_ids.shape[1]).expand_as(input_ids)
         hidden = self.encoder.model(**inputs)[0]
         return tuple(_logits(head, hidden, attention_mask, picks) for head in self.heads)  # type: ignore[arg-type]
 
@@ -54,6 +51,9 @@ def _logits(head: Head, hidden: Tensor, mask: Tensor, picks: Tensor | None) -> T
         return head.logits(hidden.flatten(0, 1)[picks])
     if head.kind != "sequence":
         return head.logits(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
+    if head.pooling == "late":
+        logits = head.logits(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
+        return (logits * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
     if head.pooling == "mean":
         return head.logits((hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
     if head.pooling == "max":
@@ -61,18 +61,6 @@ def _logits(head: Head, hidden: Tensor, mask: Tensor, picks: Tensor | None) -> T
     if head.pooling == "last":
         return head.logits(hidden[torch.arange(hidden.shape[0]), mask.sum(1) - 1])
     return head.logits(hidden[:, 0])
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter and the quantiser log advice for their own authors."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(level)
 
 
 def write_graph(network: Network, names: Sequence[str], path: Path) -> None:
@@ -86,7 +74,7 @@ def write_graph(network: Network, names: Sequence[str], path: Path) -> None:
     if any(network.tasks[name].head == "masked_lm" for name in names):
         inputs[PICKS], shapes[PICKS] = torch.arange(5), {0: "places"}
     try:
-        with _quietly(), torch.no_grad():
+        with silenced_libraries(), torch.no_grad():
             program = torch.onnx.export(
                 Graph(network, names).eval(),
                 kwargs=inputs,
@@ -116,6 +104,7 @@ def quantize(source: Path, target: Path) -> None:
     """Store the weights of the graph in `source` as int8. Activations are scaled to 8 bits as the graph runs."""
     model = onnx.load(source)
     del model.graph.value_info[:]  # the quantiser transposes some weights, and would trip over their old shapes
-    with _quietly():
+    is_large = source.with_name(GRAPH_DATA).exists()
+    with silenced_libraries():
         # Without VNNI, x86 adds pairs of products in 16 bits. The reduced range keeps those sums from saturating.
-        quantize_dynamic(model, target, per_channel=True, reduce_range=True)
+        quantize_dynamic(model, target, per_channel=True, reduce_range=True, use_external_data_format=is_large)

@@ -17,6 +17,8 @@ from lockstep.storage.trust import check_imports
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
 
+GRAPH_DATA = f"{GRAPH}.data"  # the weights of a graph of over 2 GB
+CHECKSUM_KEYS = {GRAPH: "sha256", GRAPH_DATA: "data_sha256"}  # in the manifest
 PICKS = "picks"  # the input of masked LM: places in the flattened [windows, tokens]
 
 
@@ -24,9 +26,14 @@ def output_name(task: str) -> str:
     return f"{task}_logits"
 
 
-def graph_checksum(folder: Path) -> str:
-    with (folder / GRAPH).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def checksums(folder: Path) -> dict[str, str]:
+    """Those of the graph's files, by their keys in the manifest."""
+    found = {}
+    for name, key in CHECKSUM_KEYS.items():
+        if (folder / name).is_file():
+            with (folder / name).open("rb") as file:
+                found[key] = hashlib.file_digest(file, "sha256").hexdigest()
+    return found
 
 
 class OnnxNetwork:
@@ -57,9 +64,10 @@ class OnnxNetwork:
         """Open a folder that `export format=onnx` wrote. With `trust_code`, its kinds may be modules inside it."""
         manifest = read_manifest(folder)
         check_imports(import_paths(manifest), folder, trust_code)
-        facts = manifest.get("onnx", {})
-        if facts.get("sha256") != graph_checksum(folder):
-            raise InputError(f"{folder / GRAPH} is damaged, or has changed since its export. Export it again.")
+        facts, found = manifest.get("onnx", {}), checksums(folder)
+        for name, key in CHECKSUM_KEYS.items():
+            if (name == GRAPH or key in facts) and facts.get(key) != found.get(key):
+                raise InputError(f"{folder / name} is damaged, or has changed since its export. Export it again.")
         return cls(folder / GRAPH, load_description(folder)[1], facts["quantized"])
 
     def __call__(self, task: str, batch: Batch) -> Tensor:
