@@ -25,12 +25,14 @@ def rows(kind: str) -> list[dict]:
     if kind == "qa":
         answer = [{"text": words[0], "answer_start": 0}]
         return [{"question": "where?", "context": each, "answers": answer} for each in (text, text[:50])]
+    if kind == "classification":
+        return [{"text": text, "label": "long"}, {"text": "a red cat", "label": "short"}]
     return [{"text": text}, {"text": "a red cat"}]
 
 
 def main() -> None:
     print("| Kind | Training and validation | Prediction |\n| --- | ---: | ---: |")
-    for kind in ("tagging", "qa", "mlm"):
+    for kind in ("classification", "tagging", "qa", "mlm"):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             (file := folder / "rows.json").write_text(json.dumps(rows(kind)))

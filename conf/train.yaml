@@ -53,7 +53,7 @@ data: # batches and loading
   micro_batch_size: null # the most examples on one device at once
   micro_batch_tokens: 4096 # the most tokens on one device at once; null is no limit
   num_workers: auto # loader processes per rank; auto is up to 4 for a GPU, and none for the CPU or your own Trainer
-  max_length: null # tokens per input; null is 128, or the encoder's limit if that is lower
+  max_length: null # the tokens at which an input is cut; null reads it whole, in windows of the encoder's limit
   cache_dir: null # where tokens are kept; null is $LOCKSTEP_CACHE, or else ~/.cache/lockstep
 
 optim: # other keys go to the optimizer, as in optim._target_=torch.optim.SGD optim.momentum=0.9

@@ -4,7 +4,6 @@ defaults:
   - override /task: reviews
 
 data:
-  max_length: 512
   micro_batch_size: 8
 trainer:
   max_epochs: 3

@@ -12,6 +12,7 @@ from lockstep import keywords
 from lockstep.data.cache import Cache
 from lockstep.data.feeds import StreamFeed, TextFeed
 from lockstep.data.joint import JointFeed, joint_groups
+from lockstep.data.lengths import max_length_of, with_truncation
 from lockstep.data.loading import EvaluationLoader, Feeds, Loading
 from lockstep.data.prepare import Preparer
 from lockstep.data.tables import as_file, with_files
@@ -89,7 +90,7 @@ class MultiTaskDataModule(LightningDataModule):
             as_release_2=all(spec.release for spec in self.settings.tasks.values()),
         )
         self.preparer = Preparer(self.settings.data.root, Cache(self.settings.data.cache_dir), self.seed)
-        self.tasks = {name: self._task(name, spec) for name, spec in self.settings.tasks.items()}
+        self.tasks = {name: self._task(name) for name in self.settings.tasks}
         self.splits = self.preparer.splits(self.tasks)
 
         self.features = [*shipped_features(self.settings), *features]
@@ -100,9 +101,9 @@ class MultiTaskDataModule(LightningDataModule):
         self._loader: MixedLoader | None = None
         self.plan()  # refuses probabilities that cannot be met
 
-    def _task(self, name: str, spec: TaskSpec) -> Task:
-        key = f"tasks.{name}.max_length" if spec.max_length else "data.max_length"
-        length = self.pretrained.max_length(spec.max_length or self.settings.data.max_length, key)
+    def _task(self, name: str) -> Task:
+        spec = with_truncation(name, self.settings, self.pretrained)
+        length = max_length_of(name, self.settings, self.pretrained)
         spec = with_vector_options(name, spec, self.pretrained, self.init_from)
         return self.preparer.task(name, spec, self.pretrained.tokenizer, length)
 

@@ -41,6 +41,7 @@ class ForwardPass:
     Attributes:
         network: The encoder and the heads.
         logits: Those of each task that trains in this pass, by its name. A row is a window, or a word or token.
+            A long text's windows may lie in several passes, and are not pooled yet.
         batches: The examples behind each task's `logits`.
         examples: How many examples start in this pass. Over all passes and ranks, they add up to the global batch.
         probes: What this feature's `probes` asked for: each task's name, batch and logits.

@@ -102,7 +102,8 @@ class MultiTaskModule(LightningModule):
     def training_step(self, batch: Step, batch_idx: int) -> dict[str, Any]:
         """Run this rank's micro-batches. Each adds its summed loss, divided by the global batch's weight."""
         self._step = batch
-        loss_of = StepLoss(self.network, batch, self.ranks, self.seed, self.reducer.max_tokens, self.features)
+        budget, missing = self.settings.data.micro_batch_tokens, self.reducer.missing_parts
+        loss_of = StepLoss(self.network, batch, self.ranks, self.seed, budget, self.features, missing)
         loss = self.reducer.accumulate(batch, loss_of)
         return {"loss": loss, "task_losses": [loss_of.parts[micro_batch.part] for micro_batch in batch]}
 

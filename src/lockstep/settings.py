@@ -116,7 +116,7 @@ class Data(Section):
         "nothing",
     )
     max_length: PositiveInt | None = setting(
-        None, "tokens per input; null is 128, or the encoder's limit if that is lower"
+        None, "the tokens at which an input is cut; null reads it whole, in windows of the encoder's limit"
     )
     cache_dir: Annotated[Place, BeforeValidator(lambda path: path or default_cache_dir())] = setting(
         None, "where tokens are kept; null is $LOCKSTEP_CACHE, or else ~/.cache/lockstep", "nothing"

@@ -98,7 +98,8 @@ def test_a_model_of_a_newer_format_is_refused(trained, tmp_path):
 
 def test_pipelines_serve_the_exported_folders(lockstep, trained, tmp_path):
     output = lockstep.run("export", f"output={tmp_path}", run_dir=trained.dir).output
-    assert all(line.startswith("Wrote ") for line in output.splitlines())
+    limit = "  The export reads at most 48 tokens from one end. Lockstep reads a longer input whole, in windows."
+    assert {line for line in output.splitlines() if not line.startswith("Wrote ")} == {limit}
     assert {folder.name for folder in tmp_path.iterdir()} == set(corpus.TASKS)
     ours = package.load(trained.dir)
 

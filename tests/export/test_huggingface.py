@@ -45,8 +45,9 @@ def byte_level(folder, stock_class):
     return folder
 
 
-def test_the_cards_pipeline_cuts_a_long_text_as_training_did(lockstep, tmp_path):
-    job = lockstep.job(lockstep.tasks("colour"))
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_the_cards_pipeline_cuts_a_long_text_as_training_did(lockstep, tmp_path, side):
+    job = lockstep.job(lockstep.tasks("colour"), f"tasks.colour.truncate={side}")
     (served,), own = exported(job, "colour", tmp_path)["model"](LONG), answer(job.network, "colour", LONG)
     assert (served["label"], served["score"]) == (own["prediction"], pytest.approx(own["score"], abs=1e-5))
 

@@ -134,7 +134,7 @@ def test_adamw_is_never_told_to_run_one_tensor_at_a_time(lockstep):
 
 
 def test_the_length_limit_is_the_models_own(job_of):
-    assert [job_of(family).network.tasks["pair"].max_length for family in ("bert", "roberta", "xlnet")] == [48, 47, 128]
+    assert [job_of(family).network.tasks["pair"].max_length for family in ("bert", "roberta", "xlnet")] == [48, 47, 512]
 
 
 def test_a_wrong_packed_result_is_caught_and_padding_takes_over(job_of, monkeypatch, caplog):

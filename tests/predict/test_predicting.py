@@ -59,20 +59,20 @@ def test_tasks_that_read_the_same_tokens_share_one_pass(model):
         assert list(model.predict_all(SHORT[:2])[0]) == ONE_TEXT and seen == [alone]
         seen.clear()
         model.predict_all([LONG], ["colour", "colours", "places"])
-        assert len(seen) == 2 and min(seen) == 48  # the two that cut it, and the one that runs windows
+        assert len(seen) == 2 and min(seen) > 48  # the two that pool their windows, and the one that tags words
 
 
-def test_top_k_lists_the_likeliest_labels_and_a_cut_input_is_marked(model):
+def test_top_k_lists_the_likeliest_labels_and_a_long_input_is_not_cut(model):
     short, long = model.predict("colour", ["a red cat", LONG], top_k=9)
     assert list(short["scores"].values()) == sorted(short["scores"].values(), reverse=True)
     assert sum(short["scores"].values()) == pytest.approx(1) and sorted(short["scores"]) == sorted(corpus.COLOURS)
     assert model.predict("colour", ["a red cat"], top_k=1)[0]["scores"] == approximately(
         {short["prediction"]: short["score"]}
     )
-    assert "truncated" not in short and long["truncated"] is True
+    assert "truncated" not in short and "truncated" not in long
     (every,) = model.predict_all([LONG], top_k=2)
     assert [name for name in every if len(every[name].get("scores", ())) == 2] == ["colour", "colours", "flow"]
-    assert [name for name in every if "truncated" in every[name]] == ["colour", "colours", "flow"]
+    assert not any("truncated" in result for result in every.values())
 
 
 def test_entities_leave_out_punctuation_and_prediction_keeps_a_tag_per_word(model, monkeypatch):

@@ -61,7 +61,7 @@ def test_the_reviews_recipe_reads_long_texts(lockstep, tmp_path):
     run = lockstep.run(
         "train", "experiment=reviews", "model=tiny", "trainer.max_steps=1", run_dir=tmp_path / "r", cwd=tmp_path
     )
-    assert 18 * 400 < run.audit["ranks"][0]["tokens"] <= 18 * 512
+    assert run.audit["ranks"][0]["tokens"] > 18 * 512
 
 
 @pytest.mark.public_data

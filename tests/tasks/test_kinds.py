@@ -5,8 +5,6 @@ import json
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from lockstep.data.loading import Loading
 from lockstep.distributed.ranks import Ranks
@@ -41,15 +39,6 @@ def scores(job, name):
     for batch, logits in Scorer(job.network.eval(), Loading(7)).read(feeds):
         board.update(batch, logits)
     return board.compute()[name]
-
-
-@given(st.integers(0, 60), st.integers(0, 60))
-def test_pairs_are_cut_as_transformers_cuts_them(job, first, second):
-    task, texts = job.network.tasks["pair"], ("red " * first + "a", "blue " * second + "a")
-    expected = task.tokenizer.pretrained(*texts, truncation=True, max_length=48)
-    example = encode(task, *texts, "no")
-    assert (example.ids, example.types) == (expected["input_ids"], expected["token_type_ids"])
-    assert example.truncated == (first + second + 5 > 48)
 
 
 def test_forty_words_at_length_16_get_forty_tags(job):

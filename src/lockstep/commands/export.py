@@ -73,8 +73,10 @@ def _export_transformers(settings: ExportSettings, names: list[str]) -> None:
     metrics = read_json(scored) if scored.is_file() else {}
     folders = {name: settings.output / name for name in names}
     export_tasks(network, folders, read_manifest(settings.model_dir)["encoder"], metrics)
-    for folder in folders.values():
+    for name, folder in folders.items():
         log.info(f"Wrote {folder}")
+        if limit := network.tasks[name].export_recipe().limit:
+            log.info(f"  {limit}")
 
 
 def _export_onnx(settings: ExportSettings, names: list[str]) -> None:

@@ -50,6 +50,7 @@ def part_windows(example: Example, max_tokens: int | None, targets_per: str = "e
                 ids=ids[tokens],
                 types=types[tokens],
                 lengths=example.lengths[start:stop],
+                windows_per_text=(),  # only the whole example's logits can be pooled
                 picks=picks[inside] - tokens.start,
                 target=own_target,
                 soft_targets=soft_targets,
@@ -73,5 +74,12 @@ def forward_passes(batch: Batch, max_tokens: int | None) -> list[Batch]:
     """`batch` as inputs of at most `max_tokens`. Their logits, joined, are the batch's."""
     if max_tokens is None or len(batch.ids) <= max_tokens:
         return [batch]
-    parts = [(None, part) for example in batch.examples for part in part_windows(example, max_tokens)]
+    parts = [(None, part) for example in batch.examples for part in _part_input(example, max_tokens)]
     return [each for _, each in fitting(parts, max_tokens)]
+
+
+def _part_input(example: Example, max_tokens: int) -> list[Example]:
+    """As `part_windows`. The examples of joined tasks that share this input are parted with it."""
+    parts = part_windows(example, max_tokens)
+    shared = {name: part_windows(own, max_tokens) for name, own in example.shared_by.items()}
+    return [replace(part, shared_by={name: own[at] for name, own in shared.items()}) for at, part in enumerate(parts)]

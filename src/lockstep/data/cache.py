@@ -30,6 +30,7 @@ SCHEMA = pa.schema(
         "ids": pa.list_(pa.int32()),
         "types": pa.list_(pa.int8()),
         "lengths": pa.list_(pa.int32()),
+        "windows_per_text": pa.list_(pa.int32()),
         "picks": pa.list_(pa.int32()),
         "target": pa.list_(pa.float64()),
         "weight": pa.float64(),
@@ -101,7 +102,7 @@ class Cache:
 
     def tokens(self, rows: Selection, task: Task) -> TokenFile:
         weighting = task.spec.class_weights and (task.spec.class_weights, task.label_counts(weighted=True).tolist())
-        encoding = (task.tokenizer.fingerprint, task.max_length, task.labels, task.options, weighting)
+        encoding = (task.tokenizer.fingerprint, task.max_length, task.truncation, task.labels, task.options, weighting)
         files = [str(rows.source)] if rows.source.dataset else [str(file) for file in rows.source.files]
         key = (rows.key, type(task).__qualname__, code_of(type(task)), encoding, sorted(task.survey.traits.items()))
         return TokenFile(self.entry(key, ".arrow", lambda path: _build(path, rows, task, files)), files)

@@ -42,8 +42,22 @@ def show_overview(splits: Splits, plan: Plan, training_feeds: TrainingFeeds) -> 
         log.info(_example(feed))
         for doubt in feed.task.doubts():
             log.warning(f"{feed.task.name}: {doubt.finding}")
+    for split, feeds in splits.items():
+        for name, feed in feeds.items():
+            if share := feed.truncated:
+                log.warning(f"{name}: {_cut_rows(feed, share, split)}")
     for message in advice_on_joins(splits["train"], training_feeds, plan.active):
         log.info(message)
+
+
+def _cut_rows(feed: TaskFeed, share: float, split: str) -> str:
+    task, count = feed.task, round(share * len(feed))
+    rows = f"{'about ' if feed.rows.streaming else ''}{count:,} of {len(feed):,} {split} rows"
+    if task.can_truncate:
+        remedy = f"To read them whole, set tasks.{task.name}.truncate=false"
+    else:
+        remedy = f"To cut fewer, raise tasks.{task.name}.max_length"
+    return f"{rows} are cut to fit {task.max_length} tokens. {remedy}."
 
 
 def _example(feed: TaskFeed) -> str:
@@ -52,7 +66,7 @@ def _example(feed: TaskFeed) -> str:
     example = task.encode([row])[0]
     tokens = task.tokenizer.pretrained.convert_ids_to_tokens([int(token) for token in example.ids])
     lines: dict[str, str] = {"tokens": " ".join(map(str, tokens))}
-    if task.head == "sequence" and len(example.lengths) > 1:  # a query and its passages, or its candidates
+    if task.head == "sequence" and len(example.lengths) > 1:  # a long text, or a query and its passages
         windows = enumerate(islice(pairwise(accumulate([0, *example.lengths])), MAX_WINDOWS))
         lines = {f"tokens {index}": " ".join(map(str, tokens[start:stop])) for index, (start, stop) in windows}
     if task.label_shape:

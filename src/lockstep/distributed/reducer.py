@@ -51,10 +51,9 @@ class Reducer:
     def __init__(self, trainer: Trainer, module: MultiTaskModule) -> None:
         self.trainer, self.module = trainer, module
 
-    @property
-    def max_tokens(self) -> int | None:
-        """In training, a longer example runs in several passes of the encoder."""
-        return self.module.settings.data.micro_batch_tokens if self.allows_extra_passes else None
+    def missing_parts(self, passes: int) -> int:
+        """As `missing_passes`, for the passes that one micro-batch of a long example takes in training."""
+        return 0 if self.allows_extra_passes else self.missing_passes(passes)
 
     def problems(self, data: MultiTaskDataModule) -> Iterator[str]:
         """A message for each setting or callback that this reducer cannot work with."""

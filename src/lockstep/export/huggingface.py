@@ -86,7 +86,8 @@ def plain_tokenizer(task: Task) -> Any:
     tokenizer.chat_template = None  # training used none, and sentence-transformers would apply it
     for key in ("chat_template", "auto_map"):
         tokenizer.init_kwargs.pop(key, None)
-    tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = "right"
+    if task.truncation in ("left", "right") or not task.can_truncate:
+        tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = task.truncation or "right"
     if task.export_recipe().prefix_space and tokenizer.is_fast:
         splitter = tokenizer.backend_tokenizer.pre_tokenizer
         steps: Any = splitter if isinstance(splitter, Sequence) else [splitter]

@@ -14,7 +14,7 @@ import torch
 from pyarrow.compute import list_value_length
 from torch import Tensor
 
-from lockstep.data.budget import fitting, forward_passes
+from lockstep.data.budget import fitting
 from lockstep.data.cache import Cache, TokenFile, chunks, code_of
 from lockstep.data.feeds import CachedFeed, TaskFeed
 from lockstep.data.prepare import Preparer, about
@@ -25,6 +25,7 @@ from lockstep.distributed.exact import reproducible_kernels
 from lockstep.errors import InputError
 from lockstep.feature import Feature
 from lockstep.files import replacing
+from lockstep.model.inference import infer_together
 from lockstep.model.network import Network
 from lockstep.settings import MICRO_BATCH_TOKENS
 from lockstep.storage.manifest import find_model, read_manifest
@@ -149,7 +150,8 @@ class Teacher:
                 for chunk in self._logits(task, rows):
                     writer.write_batch(pa.record_batch([[each.ravel() for each in chunk]], schema=LOGITS))
 
-        teacher = (self.fingerprint, self.saved[task.name]["max_length"], self.device.type)
+        saved = self.saved[task.name]
+        teacher = (self.fingerprint, saved["max_length"], saved["spec"].get("truncate"), self.device.type)
         scale = [each.tolist() for each in task.scale_per_output()]
         student = (task.name, task.labels, scale, sorted(task.survey.traits.items()), code_of(type(task)))
         return cache.entry((rows.key, teacher, student), ".logits", build)
@@ -164,10 +166,9 @@ class Teacher:
         factor, offset = (each.float() for each in task.scale_per_output())
         own_factor, own_offset = (each[columns].float() for each in own.scale_per_output())
 
-        @torch.no_grad()
         def run(batch: Batch) -> Sequence[Tensor]:
-            passes = forward_passes(batch, MICRO_BATCH_TOKENS)
-            found = torch.cat([self._network(task.name, each.to(self.device)) for each in passes]).cpu()[:, columns]
+            found = infer_together(self._network, [(task.name, batch)], "32-true", MICRO_BATCH_TOKENS)[0]
+            found = found[:, columns].to(next(self._network.parameters()).dtype)
             return ((found * own_factor + own_offset - offset) / factor).split(own.rows_per_example(batch))
 
         # A batch runs on one core, so that its bits do not depend on how many there are.

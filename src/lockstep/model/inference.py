@@ -53,7 +53,8 @@ def infer_together(
         batch.to(torch.device("cpu"))
     if sum(each.nbytes for logits in by_pass for each in logits) > LARGE_LOGITS_BYTES:
         trim_heap()
-    return [_joined(parts) for parts in zip(*by_pass, strict=True)]
+    joined = [_joined(parts) for parts in zip(*by_pass, strict=True)]
+    return [network.tasks[task].pooled(own, batch.examples) for (task, batch), own in zip(batches, joined, strict=True)]
 
 
 def _autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:

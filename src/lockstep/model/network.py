@@ -41,11 +41,11 @@ class Network(nn.Module):
         return head
 
     def forward(self, task: str, batch: Batch) -> Tensor:
-        """Logits in float32 or better: a row per window for sequence heads, else a row per pick."""
-        return self.forward_each([(task, batch)])[0]
+        """Logits in float32 or better: a row per text or pair for sequence heads, else a row per pick."""
+        return self.tasks[task].pooled(self.forward_each([(task, batch)])[0], batch.examples)
 
     def forward_each(self, batches: Sequence[tuple[str, Batch]]) -> list[Tensor]:
-        """The logits of each (task, batch) pair, as `forward` gives them, from one pass of the encoder.
+        """The logits of each (task, batch) pair, from one pass of the encoder. A text's windows are not pooled yet.
 
         Args:
             batches: All on one device. They must hold the same tokens; their picks and targets may differ. The first

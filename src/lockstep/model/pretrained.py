@@ -12,23 +12,24 @@ import numpy as np
 import torch
 from tokenizers import normalizers
 from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedTokenizerFast
+from transformers.tokenization_utils_base import LARGE_INTEGER
 from transformers.utils import logging as transformers_logging
 
 from lockstep.errors import InputError
 from lockstep.files import read_json
 from lockstep.model.adapter import ADAPTER_CONFIG, Adapter
 from lockstep.model.model_files import optional_json
-from lockstep.model.sentence_modules import own_pooling, own_settings, own_settings_of
+from lockstep.model.sentence_modules import own_length, own_pooling, own_settings, own_settings_of
 from lockstep.model.transformers_internals import forget_hub_kernels
-from lockstep.settings import HIDDEN
+from lockstep.settings import HIDDEN, MICRO_BATCH_TOKENS
 from lockstep.tasks.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MAX_LENGTH = 128
+UNLIMITED_LENGTH = 512  # the default `max_length` of an encoder that has no limit
 JSON_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 # Families whose first position is the padding id + 1.
-OFFSET_POSITIONS = {"roberta", "xlm-roberta", "camembert", "mpnet"}
+OFFSET_POSITIONS = {"roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "data2vec-text", "xlm-roberta-xl"}
 # Families that began with code of their own, which `transformers` has taken over. Their configs still name it.
 ADOPTED_FAMILIES = {"eurobert", "nomic_bert", "jina_embeddings_v3", "falcon", "phi3"}
 
@@ -99,6 +100,8 @@ class Pretrained:
         self.config.sentence_pooling = own_pooling(source, self.config)
         has_modules = "pooling" in (self.config.sentence_pooling or {})
         self.config.sentence_settings = own_settings(source) if has_modules and not as_release_2 else {}
+        if has_modules:
+            tokenizer.model_max_length = own_length(source) or tokenizer.model_max_length
 
     def set_dropout(self, dropout: float | str) -> None:
         """One value for every dropout, or `HIDDEN`. Earlier copies of this object are left as they are."""
@@ -132,13 +135,24 @@ class Pretrained:
     def first_position(self) -> int:
         return self.config.pad_token_id + 1 if self.config.model_type in OFFSET_POSITIONS else 0
 
-    def max_length(self, wanted: int | None, key: str) -> int:
-        """Check a length against the model's own limit; tokenizers often claim a wrong one."""
-        positions = getattr(self.config, "max_position_embeddings", -1)
-        limit = positions - self.first_position if positions > 0 else None
-        if wanted and limit and wanted > limit:
-            raise InputError(f"{key} is {wanted}, and {self.name} takes at most {limit} tokens.")
-        return wanted or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
+    @property
+    def positions(self) -> int | None:
+        """The most tokens that the model can take, if it has a limit. Its tokenizer may claim another."""
+        stored = getattr(self.config, "max_position_embeddings", -1)
+        return stored - self.first_position if stored > 0 else None
+
+    def default_length(self, for_vectors: bool) -> int:
+        """The lower of the model's limit and its tokenizer's, and at most the default token budget.
+
+        The budget cannot part a window. It does not bind a sentence-transformers model that is used `for_vectors`,
+        which must be those of that library.
+        """
+        claimed = self.tokenizer.pretrained.model_max_length
+        limits = [limit for limit in (self.positions, claimed) if limit and 0 < limit < LARGE_INTEGER]
+        limit = int(min(limits, default=UNLIMITED_LENGTH))
+        if for_vectors and getattr(self.config, "sentence_pooling", None):
+            return limit
+        return min(limit, MICRO_BATCH_TOKENS)
 
     def position_ids(self, ids: np.ndarray, places: np.ndarray) -> np.ndarray:
         """The position of each token in the rows of `ids`, from its place in its window.

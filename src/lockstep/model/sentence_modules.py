@@ -42,6 +42,11 @@ def own_pooling(name: str, config: Any) -> dict[str, Any] | None:
     return {"pooling": pooling, "normalize": "Normalize" in paths, "unsupported": unsupported}
 
 
+def own_length(name: str) -> int | None:
+    """The `max_seq_length` of the encoder `name`. Newer folders leave it to their tokenizer."""
+    return (optional_json(name, ENCODER_SETTINGS) or {}).get("max_seq_length")
+
+
 def own_settings(name: str) -> dict[str, Any]:
     """The `KEPT_SETTINGS` and `do_lower_case` of the encoder `name`, where it has them."""
     found: dict[str, Any] = {}

@@ -1,7 +1,7 @@
 """The loss of one optimizer step, one micro-batch at a time."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -39,6 +39,7 @@ class StepLoss:
         max_tokens: A longer example that could not be parted runs in several passes, which are computed again in the
             backward pass.
         features: They may replace a task's loss, and add terms of their own.
+        missing_passes: Given this rank's number of such passes, how many stand-ins it must add. All ranks call it.
 
     Attributes:
         parts: By a micro-batch's number, its part of each task's mean loss.
@@ -52,10 +53,11 @@ class StepLoss:
         seed: int,
         max_tokens: int | None = None,
         features: Sequence[Feature] = (),
+        missing_passes: Callable[[int], int] = lambda passes: 0,
     ) -> None:
         self.network, self.step, self.ranks, self.seed, self.features = network, step, ranks, seed, features
         self.tasks = {name: network.tasks[name] for name in step.tasks}
-        self.max_tokens = max_tokens if len(self.tasks) == 1 else None
+        self.max_tokens, self.missing_passes = max_tokens, missing_passes
         self.weights = self._stream_weights() if None in step.weights.values() else step.weights
         self.parts: dict[int, dict[str, Tensor]] = {}
         self._batch_loss: BatchLoss | None = None
@@ -110,11 +112,24 @@ class StepLoss:
 
     def _outputs(self, micro: MicroBatch, features: Sequence[Feature]) -> Outputs:
         passes = forward_passes(micro.data, self.max_tokens)
-        if len(passes) == 1:
-            return self._pass(micro, passes[0], features)
-        device, name = micro.data.device, self.step.task
-        parts = [checkpoint(self._pass, micro, data.to(device), features, use_reentrant=False) for data in passes]
-        return Outputs({name: torch.cat([part.logits[name] for part in parts])}, sum(part.extra_loss for part in parts))
+        missing = self.missing_passes(len(passes))
+        if len(passes) + missing == 1:
+            logits, extra_loss = self._pass(micro, passes[0], features)
+        else:
+            logits, extra_loss = self._recomputed_passes(micro, passes, missing, features)
+        pooled = {name: task.pooled(logits[name], micro.data.examples_of(name)) for name, task in self.tasks.items()}
+        return Outputs(pooled, extra_loss)
+
+    def _recomputed_passes(
+        self, micro: MicroBatch, passes: list[Batch], missing: int, features: Sequence[Feature]
+    ) -> Outputs:
+        """Passes that keep no activations, and then `missing` stand-ins, which run backwards too and add nothing."""
+        inputs = [data.to(micro.data.device) for data in passes + passes[-1:] * missing]
+        parts = [checkpoint(self._pass, micro, data, features, use_reentrant=False) for data in inputs]
+        real, stand_ins = parts[: len(passes)], parts[len(passes) :]
+        logits = {name: torch.cat([part.logits[name] for part in real]) for name in self.tasks}
+        nothing = sum((own.sum() + part.extra_loss) * 0.0 for part in stand_ins for own in part.logits.values())
+        return Outputs(logits, sum(part.extra_loss for part in real) + nothing)
 
     def _pass(self, micro: MicroBatch, inputs: Batch, features: Sequence[Feature]) -> Outputs:
         """One pass of the encoder, for the heads of the step's tasks and those that the features ask for."""

@@ -17,11 +17,12 @@ from lockstep.readers.cells import is_empty_text
 from lockstep.readers.rows import Field, Row, Shape
 from lockstep.readers.sources import Source
 from lockstep.tasks import KINDS
-from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.calibration import Calibration, Calibrator
 from lockstep.tasks.explainer import Explainer, TagExplainer
 from lockstep.tasks.export_recipe import ExportRecipe, default_recipe
-from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.long_inputs import fitted
+from lockstep.tasks.spec import TaskSpec, Truncation
 from lockstep.tasks.survey import (
     MISSING,
     Doubt,
@@ -57,6 +58,7 @@ class Task(ABC):
     label_shape: ClassVar[Shape | None] = Shape.LABEL
     max_texts: ClassVar[int | None] = 2  # the most columns that `text` may name
     skipped_when: ClassVar[str] = "no label"  # what the rows have whose last value is None
+    can_truncate: ClassVar[bool] = False  # `encode` calls `windows`, and so honours the task key `truncate`
 
     # The head
     head: ClassVar[HeadType] = "sequence"
@@ -234,7 +236,9 @@ class Task(ABC):
 
     def rows_per_example(self, batch: Batch) -> list[int]:
         """How many rows of logits each example has."""
-        return [len(example.lengths if self.head == "sequence" else example.picks) for example in batch.examples]
+        if self.head == "sequence":
+            return [len(example.windows_per_text or example.lengths) for example in batch.examples]
+        return [len(example.picks) for example in batch.examples]
 
     @abstractmethod
     def encode(self, rows: Sequence[Row]) -> list[Example]:
@@ -255,6 +259,34 @@ class Task(ABC):
     def teacher_input(self, row: Row) -> Row:
         """`row` without its label, in a form for which a teacher gives as many rows of logits as this task does."""
         return row._replace(values=(*row.values[:-1], None))
+
+    # Long inputs, for kinds that give one answer for a text or a pair
+
+    @property
+    def truncation(self) -> Truncation:
+        """The side that an input over `max_length` loses, or False if it is read whole."""
+        if self.spec.truncate is None:
+            return "right" if self.spec.release == 2 else False
+        return self.spec.truncate
+
+    def windows(self, *texts: list[int]) -> list[Window]:
+        """The encoder's inputs for the ids of one text or a pair, for `Example.of_texts`."""
+        room = self.max_length - self.tokenizer.special_tokens(len(texts))
+        windows = [self.tokenizer.window(*parts) for parts in fitted(texts, room, self.truncation)]
+        if self.truncation and sum(map(len, texts)) > room:
+            return [windows[0]._replace(cut=True)]
+        return windows
+
+    def pool_windows(self, logits: Tensor) -> Tensor:
+        """One text's logits [outputs], from those of its several windows [windows, outputs]."""
+        return logits.mean(0)
+
+    def pooled(self, logits: Tensor, examples: Sequence[Example]) -> Tensor:
+        """The head's `logits` for whole `examples`, with one row for each text in place of one for each window."""
+        if not any(example.windows_per_text for example in examples):
+            return logits
+        counts = [count for example in examples for count in example.windows_per_text or [1] * len(example.lengths)]
+        return torch.stack([self.pool_windows(own) if len(own) > 1 else own[0] for own in logits.split(counts)])
 
     # Predicting
 
@@ -358,6 +390,8 @@ def kind_of(name: str, spec: TaskSpec) -> type[Task]:
         raise InputError(f"tasks.{name}.kind: {spec.kind!r} is not a subclass of lockstep.tasks.base.Task.")
     if len(spec.text_columns) > (kind.max_texts or math.inf):
         raise InputError(f"tasks.{name}.text: the kind {spec.kind} reads at most {kind.max_texts} columns.")
+    if spec.truncate and not kind.can_truncate:
+        raise InputError(f"tasks.{name}.truncate: the kind {spec.kind} cannot cut its inputs so. Remove the key.")
     for key in kind.unused_keys:
         if getattr(spec, key) != TaskSpec.model_fields[key].default:
             raise InputError(f"tasks.{name}.{key}: the kind {spec.kind} does not use it. Remove the key.")

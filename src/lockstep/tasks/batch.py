@@ -15,6 +15,7 @@ class Window(NamedTuple):
     ids: Sequence[int]
     types: Sequence[int]
     picks: Sequence[int] = ()  # the positions that a token-level head reads
+    cut: bool = False  # whether some of its text is left unread
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Example:
     line: int = 0
     row_weight: float = 1.0  # from the task's `weight` column
     key: int = 0  # a 63-bit seed for this draw of this row, the same on any layout. It keys the dropout masks.
+    # How many windows each of its texts or pairs fills, if any fills several. They are pooled to one row of logits.
+    windows_per_text: Sequence[int] = ()
     first_window: int = 0  # above 0 if this is a later part of an example whose windows were parted
     soft_targets: Any = None  # from a feature, for its loss: an array with a row per window or pick
     empty: bool = False  # an input to predict on that leaves nothing to answer
@@ -57,6 +60,15 @@ class Example:
             ids += window.ids
             types += window.types
         return cls(ids, types, [len(window.ids) for window in windows], picks, target, weight, truncated, note)
+
+    @classmethod
+    def of_texts(cls, texts: Sequence[Sequence[Window]], target: Sequence[float], weight: float = 1.0) -> "Example":
+        """An example with one row of logits for each of `texts`, which are what `Task.windows` gave."""
+        windows = [window for text in texts for window in text]
+        example = cls.of(windows, target, weight, truncated=any(window.cut for window in windows))
+        if len(windows) > len(texts):
+            example.windows_per_text = [len(text) for text in texts]
+        return example
 
     def weighted(self, row_weight: float) -> "Example":
         """Give a new example its row's weight, which also multiplies its part of the count. Returns the example."""

@@ -10,6 +10,7 @@ from torchmetrics import Metric
 from lockstep.readers.rows import Row
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.calibration import Calibrator, TemperatureScaling
+from lockstep.tasks.long_inputs import log_mean_exp
 from lockstep.tasks.scores import F1, Accuracy, Matthews
 from lockstep.tasks.sequence import SequenceTask
 
@@ -32,6 +33,9 @@ class Classification(SequenceTask):
     def target(self, row: Row) -> tuple[list[float], float]:
         label = self.label_id(row.values[-1], row)
         return [label], self.weights[label]
+
+    def pool_windows(self, logits: Tensor) -> Tensor:
+        return log_mean_exp(logits)
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         target, weights = batch.tensor(batch.target, torch.long), batch.tensor(self.weights, logits.dtype)

@@ -19,9 +19,10 @@ from lockstep.readers.sources import Source
 from lockstep.seeds import seed_for
 from lockstep.tasks import search_columns
 from lockstep.tasks.base import Task
-from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.explainer import Explainer
 from lockstep.tasks.export_recipe import ExportRecipe
+from lockstep.tasks.long_inputs import behind_prefix
 from lockstep.tasks.scores import Correlation, score_of
 from lockstep.tasks.search_columns import FRACTIONAL, GRADED, holds_ids, text_field
 from lockstep.tasks.similarity import SIMILARITIES, paired_similarities, similarities
@@ -47,7 +48,7 @@ def _is_judged(spec: TaskSpec) -> bool:
 
 
 class Embedding(Task):
-    """An example has a window for its query, and one for each positive and each hard negative.
+    """An example has a vector for its query, and one for each positive and each hard negative.
 
     A text's target is its role, its grade, a hash of its tokens, which its copies share, and a hash of its wording
     without the prefix, which finds a query's own text among the passages.
@@ -57,6 +58,7 @@ class Embedding(Task):
     pools_only = True
     loss_over = "batch"
     max_texts = None
+    can_truncate = True
     skipped_when = "no positive, or no label"
     default_metric = "ndcg"
     default_options: ClassVar = {
@@ -160,14 +162,25 @@ class Embedding(Task):
         by_row = [self._texts(row) for row in rows]
         distinct = list({self._prefixed(text) for texts in by_row for text in texts})
         pieces = dict(zip(distinct, self.tokenizer.pieces(distinct), strict=True))
-        room, examples = self.max_length - self.tokenizer.special_tokens(1), []
+        examples = []
         for row, texts in zip(rows, by_row, strict=True):
-            windows = [self.tokenizer.window(pieces[self._prefixed(text)][:room]) for text in texts]
-            target = [x for text, own in zip(texts, windows, strict=True) for x in _target(text, own.ids)]
-            truncated = any(len(pieces[self._prefixed(text)]) > room for text in texts)
+            windows = [self._windows_of(text, pieces[self._prefixed(text)]) for text in texts]
+            target = [x for text, own in zip(texts, windows, strict=True) for x in _target(text, own)]
             positives = sum(text.role == POSITIVE for text in texts)
-            examples.append(Example.of(windows, target, positives, truncated).weighted(row.weight))
+            examples.append(Example.of_texts(windows, target, positives).weighted(row.weight))
         return examples
+
+    def _windows_of(self, text: Text, ids: list[int]) -> list[Window]:
+        """Each window of a long text starts with its prefix."""
+        room = self.max_length - self.tokenizer.special_tokens(1)
+        if self.truncation or len(ids) <= room:
+            return self.windows(ids)
+        (prefix,) = self.tokenizer.pieces([self._prefixed(text._replace(words=""))])
+        return [self.tokenizer.window(part) for part in behind_prefix(ids, prefix, room)]
+
+    def pool_windows(self, logits: Tensor) -> Tensor:
+        """The direction of the vectors' mean, at their mean length. So unit vectors give a unit vector."""
+        return normalize(logits.mean(0), dim=0) * logits.norm(dim=1).mean()
 
     def _texts(self, row: Row) -> list[Text]:
         query, *cells, last = row.values
@@ -254,8 +267,9 @@ class Embedding(Task):
         return recipe
 
 
-def _target(text: Text, ids: Sequence[int]) -> tuple[float, ...]:
+def _target(text: Text, windows: Sequence[Window]) -> tuple[float, ...]:
     """A hash has 52 bits, which a float64 holds exactly."""
+    ids = [token for window in windows for token in window.ids]
     wording = " ".join(text.words.casefold().split())
     return text.role, text.grade, seed_for(*ids) % 2**52, seed_for(wording) % 2**52
 

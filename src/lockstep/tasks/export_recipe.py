@@ -24,6 +24,7 @@ class ExportRecipe:
     usage: str  # the card's Python code that loads the model
     library: str = "transformers"  # the card's `library_name`
     notes: str = ""  # Markdown, below that code
+    limit: str = ""  # what Lockstep does and the export cannot. It is printed, and stands in the card.
     config: dict[str, Any] = field(default_factory=dict)  # further keys of `config.json`
     files: dict[str, Any] = field(default_factory=dict)  # by name: an array for `.npy`, and otherwise JSON
     prefix_space: bool = False  # whether the tokenizer is to put a space before a text's first word
@@ -42,6 +43,9 @@ def default_recipe(task: "Task") -> ExportRecipe:
     else:
         pipeline = "token-classification" if task.head == "token" else "fill-mask"
         recipe = ExportRecipe(pipeline, pipeline_usage(pipeline))
+    if task.can_truncate and task.truncation in (False, "middle"):
+        own = "keeps both ends of a longer input" if task.truncation else "reads a longer input whole, in windows"
+        recipe.limit = f"The export reads at most {task.max_length} tokens from one end. Lockstep {own}."
     if task.calibration.rows:
         recipe.notes = f"{task.calibration.summary()} It is part of the output layer."
     elif task.head != "sequence":

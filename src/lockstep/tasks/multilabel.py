@@ -16,6 +16,7 @@ from lockstep.tasks.calibration import DEFAULT_THRESHOLD, Calibrator, ThresholdT
 from lockstep.tasks.classification import softened_divergence
 from lockstep.tasks.explainer import Explainer
 from lockstep.tasks.export_recipe import ExportRecipe
+from lockstep.tasks.long_inputs import log_mean_exp
 from lockstep.tasks.sequence import SequenceTask
 
 CARD_NOTES = '''A label applies when its score is above its threshold in `config.json`:
@@ -82,6 +83,9 @@ class Multilabel(SequenceTask):
         for row, example in zip(marks, batch.examples, strict=True):
             row[np.asarray(example.target, dtype=int)] = True
         return marks
+
+    def pool_windows(self, logits: Tensor) -> Tensor:
+        return log_mean_exp(logits)
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         marks, weights = (batch.tensor(values, logits.dtype) for values in (self._marks(batch), self.weights))

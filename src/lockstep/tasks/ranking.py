@@ -24,9 +24,9 @@ from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.explainer import Explainer, Piece, Quote
 from lockstep.tasks.export_recipe import ExportRecipe
+from lockstep.tasks.long_inputs import log_mean_exp
 from lockstep.tasks.scores import Mean, score_of
 from lockstep.tasks.search_columns import FRACTIONAL, GRADED, holds_ids, text_field
-from lockstep.tasks.sequence import longest_first
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import ENOUGH_ROWS, Doubt, surveyed_rows
 
@@ -65,7 +65,7 @@ class Judged(NamedTuple):
 
 
 class Ranking(Task):
-    """An example has a window, a logit and a relevance for each candidate.
+    """An example has a logit and a relevance for each candidate.
 
     With two text columns, each row has a candidate or a list of them. With more, the further columns are choices,
     one of which the label names, or else positives and then negatives.
@@ -73,6 +73,7 @@ class Ranking(Task):
 
     label_shape = Shape.RELEVANCE
     max_texts = None
+    can_truncate = True
     skipped_when = "no label, or no relevant candidate"
     trains_bias = False
     default_options: ClassVar = {"relevant_from": None, "triplets": None}
@@ -226,13 +227,11 @@ class Ranking(Task):
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         pieces = iter(self.tokenizer.pieces([text for row in rows for text in (row.values[0], *self.candidates(row))]))
-        room, examples = self.max_length - self.tokenizer.special_tokens(2), []
+        examples = []
         for row in rows:
             query = next(pieces)
-            pairs = [[query, next(pieces)] for _ in self.candidates(row)]
-            windows = [self.tokenizer.window(*longest_first(pair, room)) for pair in pairs]
-            truncated = any(len(query) + len(candidate) > room for _, candidate in pairs)
-            examples.append(Example.of(windows, self._relevance(row), truncated=truncated).weighted(row.weight))
+            pairs = [self.windows(query, next(pieces)) for _ in self.candidates(row)]
+            examples.append(Example.of_texts(pairs, self._relevance(row)).weighted(row.weight))
         return examples
 
     def _log_shares(self, logits: Tensor, batch: Batch) -> Tensor:
@@ -240,6 +239,9 @@ class Ranking(Task):
         sizes = self.rows_per_example(batch)
         padded = pad_sequence(list(logits[:, 0].split(sizes)), batch_first=True, padding_value=-math.inf)
         return torch.cat([own[:size] for own, size in zip(padded.log_softmax(1), sizes, strict=True)])
+
+    def pool_windows(self, logits: Tensor) -> Tensor:
+        return log_mean_exp(logits)
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """Cross-entropy of the softmax over a query's candidates, against their shares of its relevance."""

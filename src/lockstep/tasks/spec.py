@@ -13,6 +13,7 @@ Name = Annotated[str, BeforeValidator(str)]
 Column = NonNegativeInt | str
 Columns = Column | Annotated[list[Column], Field(min_length=1)]
 Source = str | list[Any] | dict[str, Any]
+Truncation = Literal["right", "left", "middle", False]
 HeldOutShare = Annotated[float, Field(gt=0, lt=1, strict=True)]
 
 SETS = ("train", "val", "test")
@@ -41,6 +42,9 @@ class TaskSpec(Section):
     loss_weight: Weight = setting(1.0, "multiplies its loss, and the limit at which its gradient is clipped")
     batch_size: PositiveInt | None = setting(None, "replaces data.batch_size for this task")
     max_length: PositiveInt | None = setting(None, "replaces data.max_length for this task")
+    truncate: Truncation | None = setting(
+        None, "cut a long input at the right, left or middle, or false to read it whole; null cuts at a set max_length"
+    )
     metric: str | None = setting(None, "the score that chooses the best model; null is the kind's own")
     labels: list[Name] | None = setting(None, "the labels' names in order; null is those in train, sorted")
     skip_labels: list[Name] | None = setting(None, "cells that mark a row as unlabelled")

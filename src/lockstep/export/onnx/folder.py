@@ -15,6 +15,7 @@ from lockstep.storage.manifest import GRAPH, MANIFEST, read_manifest
 from lockstep.storage.saved_model import saved_facts
 from lockstep.tasks.batch import Batch, Example
 
+TRIAL_TOKENS = 2048  # at most, since a graph's attention needs memory by the square of the length
 TRIAL_TOLERANCE = 1e-3  # relative and absolute. Rounding stays far below it, and a wrong graph far above.
 INT8_TOLERANCE = 10.0  # it catches only a broken graph. What int8 costs is measured on validation data.
 
@@ -50,7 +51,8 @@ def export_onnx(network: Network, names: Sequence[str], source: Path, folder: Pa
 def _try_graph(network: Network, names: Sequence[str], graph: Path, tolerance: float) -> None:
     """The exporter follows one path through the code. This checks that the path also holds for other shapes."""
     tokenizer = network.encoder.pretrained.tokenizer
-    room = max(network.tasks[name].max_length for name in names) - tokenizer.special_tokens(1)
+    longest = min(max(network.tasks[name].max_length for name in names), TRIAL_TOKENS)
+    room = longest - tokenizer.special_tokens(1)
     ids = [token % len(tokenizer.pretrained) for token in range(1005, 1005 + room)]
     trials = []
     for lengths in ([room], [2, 9, 1, 5]):

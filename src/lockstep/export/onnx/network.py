@@ -71,7 +71,7 @@ class OnnxNetwork:
         return cls(folder / GRAPH, load_description(folder)[1], facts["quantized"])
 
     def __call__(self, task: str, batch: Batch) -> Tensor:
-        return self.forward_each([(task, batch)])[0]
+        return self.tasks[task].pooled(self.forward_each([(task, batch)])[0], batch.examples)
 
     def forward_each(self, batches: Sequence[tuple[str, Batch]]) -> list[Tensor]:
         """The logits that `Network.forward_each` gives."""

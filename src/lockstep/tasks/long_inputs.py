@@ -1,0 +1,67 @@
+"""What becomes of a text or a pair that is longer than `max_length`: it is cut, or read in several windows."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import Tensor
+
+from lockstep.tasks.spec import Truncation
+
+Ids = list[int]
+
+
+def fitted(texts: Sequence[Ids], room: int, truncate: Truncation) -> list[Sequence[Ids]]:
+    """What each window holds of one text or a pair: at most `room` tokens, without the special ones."""
+    if sum(map(len, texts)) <= room:
+        return [texts]
+    if truncate:
+        return [[_cut(ids, size, truncate) for ids, size in zip(texts, _longest_first(texts, room), strict=True)]]
+    if len(texts) == 1:
+        return [[part] for part in _even_parts(texts[0], room)]
+    first, second = texts
+    if len(first) <= len(second):
+        return [[short, long] for short, long in _side_by_side(first, second, room)]
+    return [[long, short] for short, long in _side_by_side(second, first, room)]
+
+
+def behind_prefix(ids: Ids, prefix: Ids, room: int) -> list[Ids]:
+    """`ids` in parts of at most `room`, which each repeat its `prefix`, or as much of that as fills half of one."""
+    size = 0
+    while size < min(len(prefix), room // 2) and ids[size] == prefix[size]:  # its last space may join the next word
+        size += 1
+    return [ids[:size] + part for part in _even_parts(ids[size:], room - size)]
+
+
+def _longest_first(texts: Sequence[Ids], room: int) -> list[int]:
+    """How many tokens each text keeps. It is the rule of `transformers`, so an exported model sees the same tokens."""
+    if len(texts) == 1:
+        return [room]
+    first, second = map(len, texts)
+    kept = min(first, second, room // 2)
+    return [kept, room - kept] if first <= second else [room - kept, kept]
+
+
+def _cut(ids: Ids, size: int, side: str) -> Ids:
+    """`size` tokens of `ids`, with the others taken from that `side`."""
+    at_the_end = {"right": 0, "middle": size // 2, "left": size}[side]
+    return ids[: size - at_the_end] + ids[len(ids) - at_the_end :]
+
+
+def _even_parts(ids: Ids, room: int) -> list[Ids]:
+    """The fewest parts of at most `room`. They are equally long, so that no scrap counts as much as a full window."""
+    count = max(1, math.ceil(len(ids) / room))
+    return [ids[start:stop] for start, stop in pairwise(len(ids) * part // count for part in range(count + 1))]
+
+
+def _side_by_side(short: Ids, long: Ids, room: int) -> list[tuple[Ids, Ids]]:
+    """Each part of `long` with all of `short`. If that needs over half the room, both are read from start to end."""
+    shorts = _even_parts(short, room // 2)
+    longs = _even_parts(long, room - max(map(len, shorts)))
+    count = max(len(shorts), len(longs))
+    return [(shorts[window * len(shorts) // count], longs[window * len(longs) // count]) for window in range(count)]
+
+
+def log_mean_exp(logits: Tensor) -> Tensor:
+    """Pools [windows, outputs]. It is near their mean while they agree, and near the highest when one stands out."""
+    return logits.logsumexp(0) - math.log(len(logits))
