@@ -8,3 +8,4 @@ tasks:
     label: ${glue_column:label,Quality}
     labels: [not_equivalent, equivalent]
     metric: f1
+    options: { positive: equivalent } # as GLUE scores it, though it is the commoner label

@@ -10,6 +10,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 
 from lockstep import keywords
 from lockstep.data.cache import Cache
+from lockstep.data.checks import refuse_grave_doubts
 from lockstep.data.feeds import StreamFeed, TextFeed
 from lockstep.data.joint import JointFeed, joint_groups
 from lockstep.data.lengths import max_length_of, with_truncation
@@ -89,7 +90,8 @@ class MultiTaskDataModule(LightningDataModule):
             weights=not self.init_from,
             as_release_2=all(spec.release for spec in self.settings.tasks.values()),
         )
-        self.preparer = Preparer(self.settings.data.root, Cache(self.settings.data.cache_dir), self.seed)
+        data = self.settings.data
+        self.preparer = Preparer(data.root, Cache(data.cache_dir), self.seed, data.split_seed, self.init_from)
         self.tasks = {name: self._task(name) for name in self.settings.tasks}
         self.splits = self.preparer.splits(self.tasks)
 
@@ -116,6 +118,10 @@ class MultiTaskDataModule(LightningDataModule):
             raise InputError(f"predict: there is no task {name!r}. {suggest(name, self.tasks)}")
         path = as_file(source, f"predict.{name}", self.preparer.cache.folder)
         return unlabelled_feed(self.tasks[name], path, self.preparer.root)
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            refuse_grave_doubts(self.splits)
 
     # The plan
 

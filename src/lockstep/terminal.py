@@ -9,18 +9,22 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+if TYPE_CHECKING:
+    from lockstep.tasks.base import Task
+
 log = logging.getLogger("lockstep")
 _backlog: deque[logging.LogRecord] = deque(maxlen=100)  # for the log file, which opens after the checks
 
 QUIET = "LOCKSTEP_QUIET"  # set in the environment, it leaves only errors
 TUNED = "_tuned"  # ends the name of a split whose scores use thresholds that were tuned on its own rows
+UNSEEN = "_unseen"  # ends the name of a split without the rows that it shares with training
 
 # Advice that does not apply here, or that is addressed to the libraries' own authors.
 _NOISE = (
@@ -142,19 +146,25 @@ def score_table(metrics: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]
     return ["task", "split", *keys], rows
 
 
-def score_notes(metrics: Mapping[str, Any]) -> list[str]:
-    """What a reader of `score_table` must know about scores that were tuned on their own rows."""
-    return [
+def score_notes(metrics: Mapping[str, Any], tasks: Iterable["Task"] = ()) -> list[str]:
+    """What a reader of `score_table` must know: which scores flatter the model, and what the `tasks` add."""
+    notes = [
         f"{split} uses the saved thresholds, which were tuned on these same rows, so it is optimistic. "
         f"{split.removesuffix(TUNED)} does not use them."
         for split in metrics
         if split.endswith(TUNED)
     ]
+    for split in ("val", "test"):
+        for name, unseen in metrics.get(split + UNSEEN, {}).items():
+            rows = metrics[split][name]["examples"]
+            shared = f"{rows - unseen['examples']:,} of its {rows:,} {split} rows"
+            notes.append(f"{name} shares {shared} with the training data. {split}{UNSEEN} leaves them out.")
+    return notes + [note for task in tasks if (note := task.note_on_scores())]
 
 
-def show_scores(metrics: Mapping[str, Any]) -> None:
+def show_scores(metrics: Mapping[str, Any], tasks: Iterable["Task"] = ()) -> None:
     columns, rows = score_table(metrics)
     if rows:
         show_table(f"Scores of the saved model (step {metrics['step']})", columns, rows, text_columns=2)
-    for note in score_notes(metrics):
-        log.info(note)
+        for note in score_notes(metrics, tasks):
+            log.info(note)

@@ -15,6 +15,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 from lockstep.callbacks import BestModel, Checkpointer, ProgressReport, RunFolder, SafeStop, TrainingLog, Watchdog
 from lockstep.config import trainer_parts
 from lockstep.config.composing import as_yaml
+from lockstep.data.checks import refuse_grave_doubts
 from lockstep.data.overview import show_overview
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.distributed.layout import Layout
@@ -133,10 +134,11 @@ def train(settings: Settings, layout: Layout) -> None:
     run_dir = ranks.on_rank_zero(lambda: settings.run_dir or run_folder.default_run_dir(settings.digest()))
     settings = ranks.on_every_rank(lambda: _as_begun(settings, run_dir))
     job = build_on_all_ranks(settings, layout, run_dir)
+    ranks.on_rank_zero(lambda: refuse_grave_doubts(job.splits))
     try:
         if job.folder.claim(ranks):
             log.info(f"The run in {run_dir} has finished, and is left as it is.")
-            return ranks.on_rank_zero(lambda: show_scores(run_folder.Run(run_dir).metrics))
+            return ranks.on_rank_zero(lambda: show_scores(run_folder.Run(run_dir).metrics, job.data.tasks.values()))
         ckpt_path, step = ranks.on_rank_zero(lambda: _checkpoint(run_dir, settings, job))
         with logging_to(run_dir / "train.log"), _closing_loggers(job.trainer, run_dir):
             device = "CPU rank" if layout.accelerator == "cpu" else "GPU"

@@ -139,13 +139,14 @@ def test_kept_tasks_rehearse_on_data_that_is_found_and_keep_the_promise(lockstep
 def test_a_kept_task_holds_out_the_rows_that_it_held_out_before(home, tmp_path):
     def data(name, seed, **keys):
         task = {"kind": "classification", "train": home / "colour.train.jsonl", "val": 0.3}
-        return MultiTaskDataModule({name: task}, home / "bert", seed=seed, cache_dir=home / "cache", **keys)
+        return MultiTaskDataModule({name: task}, home / "bert", split_seed=seed, cache_dir=home / "cache", **keys)
 
     MultiTaskModule(first := data("old", 1)).save(tmp_path / "1")
     MultiTaskModule(data("new", 2, init_from=tmp_path / "1", keep_tasks=True)).save(tmp_path / "2")
     third = data("newer", 3, init_from=tmp_path / "2", keep_tasks=True)
     assert list(third.splits["val"]["old"].rows) == list(first.splits["val"]["old"].rows)
-    assert list(third.splits["val"]["old"].rows) != list(third.splits["val"]["newer"].rows)
+    assert list(third.splits["val"]["old"].rows) == list(third.splits["val"]["newer"].rows)
+    assert list(third.splits["val"]["old"].rows) != list(data("old", 3).splits["val"]["old"].rows)
 
 
 def logits(network, name, rows):

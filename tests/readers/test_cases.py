@@ -16,6 +16,7 @@ from seqeval import scheme as schemes
 from sklearn.metrics import f1_score
 
 from lockstep.data.cache import Cache
+from lockstep.data.checks import inspect_data
 from lockstep.data.overview import show_overview
 from lockstep.data.prepare import Preparer
 from lockstep.errors import InputError
@@ -24,7 +25,6 @@ from lockstep.tasks.batch import Batch
 from lockstep.tasks.qa import AnswerScore
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.tokenizer import Tokenizer
-from lockstep.tools.data_checks import inspect_data
 from tests.support import corpus, encoders
 from tests.support.needs import PUBLIC_DATA
 
@@ -291,7 +291,7 @@ def test_scripts_without_spaces_are_scored_by_characters(said, true, f1):
 )
 def test_doctor_names_the_cause_and_not_the_overlap(prepare, tmp_path, kind, record, cause):
     corpus.write_rows(tmp_path / "a.jsonl", map(record, range(30)))
-    (verdict,) = inspect_data(prepare(kind=kind, train="a.jsonl", val=0.2))
+    (verdict,) = inspect_data(prepare(kind=kind, train="a.jsonl", val="a.jsonl"))
     assert verdict.level == "FAULT" and re.search(cause, verdict.finding)
 
 

@@ -74,6 +74,7 @@ def runs(home, folder):
         "e": {"kind": "classification", "train": train},
         "f": {"kind": "classification", "train": train},
         "s": {"kind": "embedding", "train": [{"q": "red", "p": "blue"}], "text": ["q", "p"]},
+        "h": {"kind": "classification", "train": other, "val": 0.3},
     }
     data = {"init_from": first, "keep_tasks": True, "teacher": first, "exact": 2, "cache_dir": home / "cache"}
     data |= {"batch_size": 7, "features": [Weighted(1)]}
@@ -114,11 +115,12 @@ def runs(home, folder):
     of_trainer |= {"check_val_every_n_epoch": 2, "limit_train_batches": 3, "limit_val_batches": 1}
     of_trainer |= {"gradient_clip_val": 1.0}
     of_tasks = {
-        "a": {"val": 0.5, "test": other, "text": "other", "label": "more", "weight": "w", "prob": 0.1},
+        "a": {"test": other, "text": "other", "label": "more", "weight": "w", "prob": 0.1},
         "b": {"kind": "multilabel", "train": other, "streaming": False, "shuffle_buffer": 3, "rows": 9},
         "c": {"separator": ",", "format": "tsv", "delimiter": "tab", "quoting": "none", "encoding": "ascii"},
         "d": {"release": 2, "group": "id", "options": {"constrained": False}},
         "e": {"joins": "a", "labels": corpus.COLOURS, "skip_labels": ["-1"], "class_weights": "balanced"},
+        "h": {"val": 0.5, "split_by": "text"},
     }
     texts = [{"id": colour, "text": "a cat"} for colour in corpus.COLOURS]
     of_tasks["s"] = {"queries": texts, "corpus": texts}

@@ -169,8 +169,8 @@ def test_cut_rows_are_counted(lockstep, caplog):
     show_overview(job.splits, job.plan, job.data.training_feeds)
     remedy = "are cut to fit 3 tokens. To read them whole, set tasks.colour.truncate=false."
     assert [line for line in caplog.messages if "are cut" in line] == [
-        f"colour: 17 of 17 train rows {remedy}",
-        f"colour: 23 of 23 val rows {remedy}",
+        f"colour: truncation: 17 of 17 train rows {remedy}",
+        f"colour: truncation: 23 of 23 val rows {remedy}",
     ]
 
 

@@ -117,7 +117,7 @@ class RunFolder(Callback):
         def write_model() -> None:
             save_calibrations(network.tasks, folder)
             write_json(self.dir / "audit.json", record.audit())
-            show_scores(metrics)
+            show_scores(metrics, network.tasks.values())
 
         def mark_as_finished() -> None:
             write_json(self.dir / "metrics.json", metrics)

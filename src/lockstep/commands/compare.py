@@ -94,9 +94,13 @@ def _alone(base: Settings, name: str, mix: Path) -> Settings:
         raise InputError(f"{name} got no steps in the mix. Train for longer, or raise its prob.")
     interval = math.ceil(steps / max(1, audit["validations"]))
     host = base.tasks[base.tasks[name].joins or name]
-    alone = base.model_copy(update={"tasks": {name: base.tasks[name]}})
+    # All tasks on a file decide together which rows it holds out, so the others stay, with no steps.
+    sharing = [other for other, spec in base.tasks.items() if isinstance(spec.val, float) and spec.train == host.train]
+    tasks: dict[str, Any] = {other: {"prob": 0.0, "joins": None} for other in sharing if name in sharing}
+    tasks[name] = {"prob": None, "joins": None, "batch_size": host.batch_size}
+    alone = base.model_copy(update={"tasks": {each: base.tasks[each] for each in tasks}})
     return alone.changed(
-        tasks={name: {"prob": None, "joins": None, "batch_size": host.batch_size}},
+        tasks=tasks,
         trainer={"max_steps": steps, "val_check_interval": interval},
     )
 

@@ -60,6 +60,6 @@ def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
         scores = Scorer(network, loading, ranks, settings.trainer.precision, timer.beat).scores(splits)
     facts = saved_facts(settings.model_dir) or read_manifest(settings.model_dir)["onnx"]
     metrics = {"step": facts["step"], **scores}
-    show_scores(metrics)
+    show_scores(metrics, [network.tasks[name] for name in settings.tasks])
     if output := settings.output:
         ranks.on_rank_zero(lambda: write_json(output, metrics))

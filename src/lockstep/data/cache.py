@@ -91,6 +91,10 @@ class Cache:
         path = self.entry(key, ".json", lambda path: write_json(path, asdict(rows.survey(kind, limit))))
         return Survey(**read_json(path))
 
+    def plain(self, key: tuple[Any, ...], compute: Callable[[], Any]) -> Any:
+        """What `compute` returns, as JSON gives it back."""
+        return read_json(self.entry(key, ".json", lambda path: write_json(path, {"value": compute()})))["value"]
+
     def labelled(self, rows: Selection) -> np.ndarray:
         """For each row, whether it has a label."""
 

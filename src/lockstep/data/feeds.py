@@ -56,7 +56,15 @@ class TextFeed(Feed):
 
 
 class TaskFeed(TextFeed):
-    """The examples of one set of one task."""
+    """The examples of one set of one task.
+
+    Attributes:
+        shared: In a validation or test set, the numbers of the rows that belong with a training row.
+        is_sorted: Whether it is a training stream whose order a shuffle buffer cannot mend.
+    """
+
+    shared: frozenset[int] = frozenset()
+    is_sorted = False
 
     def __init__(self, task: Task, rows: Selection, survey: Survey) -> None:
         self.task, self.rows, self.survey = task, rows, survey

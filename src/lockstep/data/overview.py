@@ -4,6 +4,7 @@ import logging
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
+from lockstep.data.checks import inspect_data
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.joint import advice_on_joins
 from lockstep.data.loading import TrainingFeeds
@@ -40,24 +41,11 @@ def show_overview(splits: Splits, plan: Plan, training_feeds: TrainingFeeds) -> 
     show_table(f"{plan.steps:,} steps, {plan.epoch_steps:,} to an epoch", columns, rows, text_columns=2)
     for feed in splits["train"].values():
         log.info(_example(feed))
-        for doubt in feed.task.doubts():
-            log.warning(f"{feed.task.name}: {doubt.finding}")
-    for split, feeds in splits.items():
-        for name, feed in feeds.items():
-            if share := feed.truncated:
-                log.warning(f"{name}: {_cut_rows(feed, share, split)}")
+    for verdict in inspect_data(splits):
+        if verdict.level != "ok":
+            log.warning(f"{verdict.subject}: {verdict.finding}")
     for message in advice_on_joins(splits["train"], training_feeds, plan.active):
         log.info(message)
-
-
-def _cut_rows(feed: TaskFeed, share: float, split: str) -> str:
-    task, count = feed.task, round(share * len(feed))
-    rows = f"{'about ' if feed.rows.streaming else ''}{count:,} of {len(feed):,} {split} rows"
-    if task.can_truncate:
-        remedy = f"To read them whole, set tasks.{task.name}.truncate=false"
-    else:
-        remedy = f"To cut fewer, raise tasks.{task.name}.max_length"
-    return f"{rows} are cut to fit {task.max_length} tokens. {remedy}."
 
 
 def _example(feed: TaskFeed) -> str:

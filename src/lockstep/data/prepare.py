@@ -1,22 +1,29 @@
 """From a task's settings to its checked, tokenised splits."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from lockstep.data.cache import Cache
+from lockstep.data.cache import Cache, code_of
+from lockstep.data.checks import is_sorted
+from lockstep.data.earlier_holdouts import earlier_holdouts
 from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed
-from lockstep.data.selection import Holdout, Selection, fields_of
+from lockstep.data.groups import Reading, shared_rows
+from lockstep.data.holdout import choose_holdout
+from lockstep.data.screening import commonest_spellings
+from lockstep.data.selection import HeldOutRows, Holdout, Selection, fields_of
 from lockstep.errors import InputError, suggest
 from lockstep.readers.rows import Shape
 from lockstep.readers.sources import ReadOptions, Source, locate
 from lockstep.tasks.base import Survey, Task, kind_of
 from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.survey import CERTAIN_SEPARATORS, STREAM_SAMPLE, joined_label
+from lockstep.tasks.survey import CERTAIN_SEPARATORS, STREAM_SAMPLE, joined_label, surveyed_rows
 from lockstep.tasks.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -46,6 +53,11 @@ def source_for(spec: TaskSpec, location: Any, root: Path) -> Source:
     return replace(locate(location, root, options, spec.streaming), queries=queries, corpus=corpus)
 
 
+def _kind_key(task: Task) -> tuple[Any, ...]:
+    """What decides a task's `group_keys` and `strata`, besides the rows."""
+    return type(task).__qualname__, code_of(type(task)), task.options
+
+
 @dataclass(frozen=True)
 class Preparer:
     """Builds tasks and their examples.
@@ -53,23 +65,32 @@ class Preparer:
     Attributes:
         root: The folder at which relative paths start.
         cache: Where surveys and tokens are kept.
-        seed: Picks the rows that a `val` share holds out.
+        seed: Picks the rows that a `val` share holds out, for a task of an earlier release.
+        split_seed: Picks them for any other task, unless it was saved with its own.
+        init_from: The model that training starts from. The rows that it has trained on are not held out.
     """
 
     root: Path
     cache: Cache
     seed: int
+    split_seed: int = 0
+    init_from: Path | None = None
 
     def task(self, name: str, spec: TaskSpec, tokenizer: Tokenizer, max_length: int) -> Task:
         """The task, with its labels and statistics taken from its training data."""
         kind = kind_of(name, spec)
+        if spec.split_by is not None and (spec.release or not isinstance(spec.val, float)):
+            raise InputError(f"tasks.{name}.split_by: it needs a `val` that is a share, such as 0.1, and no `release`.")
         with about(f"tasks.{name}.train"):
-            survey = self._survey(self._select(name, spec, spec.train, training=True), kind, spec.rows)
+            select = partial(self._select, name, spec, spec.train, training=True, labels=spec.labels or ())
+            survey = self._survey(select(), kind, spec.rows)
             if kind.label_shape is Shape.LABELS and not spec.separator:
                 found = survey.counts.keys() - set(spec.labels or ())
                 if joined := joined_label(found, set(spec.labels or found), CERTAIN_SEPARATORS):
-                    rows = self._select(name, spec, spec.train, training=True, separator=joined[1])
-                    survey = replace(self._survey(rows, kind, spec.rows), separator=joined[1])
+                    survey = replace(self._survey(select(separator=joined[1]), kind, spec.rows), separator=joined[1])
+            if not spec.labels and len(labels := commonest_spellings(survey.counts)) < len(survey.counts):
+                rows = select(separator=survey.separator, labels=labels)
+                survey = replace(self._survey(rows, kind, spec.rows), separator=survey.separator)
         task = kind(name, spec, survey, tokenizer, max_length)
         if task.metric not in (known := ["loss", *task.metrics()]):
             raise task.error("metric", f"{task.metric!r} is unknown. {suggest(task.metric, known)}")
@@ -77,31 +98,90 @@ class Preparer:
 
     def splits(self, tasks: Mapping[str, Task], splits: tuple[str, ...] = SPLITS) -> Splits:
         """The checked and tokenised examples of `tasks`, for each of the named `splits`."""
+        if "train" in splits:
+            self._hold_out(tasks.values())
         feeds: Splits = {split: {} for split in splits}
         for split in splits:
             for task in tasks.values():
                 with about(f"tasks.{task.name}.{split}"):
                     for name, rows in self._selections(task, split).items():
-                        feeds[split][name] = self._feed(task, rows, split)
+                        feeds[split][name] = feed = self._feed(task, rows, split)
+                        if split == "train":
+                            feed.is_sorted = self._is_sorted(feed)
+                        else:
+                            feed.shared = self._shared_with_training(name, feed)
         return feeds
 
     def _select(
-        self, name: str, spec: TaskSpec, location: Any, training: bool = False, separator: str = ""
+        self,
+        name: str,
+        spec: TaskSpec,
+        location: Any,
+        training: bool = False,
+        separator: str = "",
+        labels: Iterable[str] = (),
     ) -> Selection:
         fields = fields_of(name, spec, separator)
         weight = spec.weight if training else None
-        return Selection(source_for(spec, location, self.root), fields, spec.streaming, weight=weight)
+        rows = Selection(source_for(spec, location, self.root), fields, spec.streaming, weight=weight)
+        if spec.release == 2:
+            return rows
+        kind = kind_of(name, spec)
+        return replace(rows, screened_by=kind, inputs=len(kind.input_fields(spec)), labels=tuple(labels))
+
+    def _rows_at(self, task: Task, location: Any, training: bool) -> Selection:
+        return self._select(task.name, task.spec, location, training, task.survey.separator, task.labels)
+
+    def _hold_out(self, tasks: Iterable[Task]) -> None:
+        """Choose the rows of each `val` share that has none yet. Tasks on one file get the same."""
+        by_file: dict[tuple[str, int], list[Reading]] = defaultdict(list)
+        for task in tasks:
+            if isinstance(task.spec.val, float) and not (task.survey.held_out or task.spec.release):
+                rows = self._rows_at(task, task.spec.train, training=True)
+                content = replace(rows.source, options=ReadOptions()).fingerprint(sampled=True)
+                by_file[content, task.survey.rows + task.survey.skipped].append((task, rows))
+        for readings in by_file.values():
+            readings.sort(key=lambda reading: (reading[0].spec.split_by is None, reading[0].name))
+            held_out = self._held_out_rows(readings)
+            for task, _ in readings:
+                task.survey = replace(task.survey, held_out=held_out, held_share=cast(float, task.spec.val))
+
+    def _held_out_rows(self, readings: Sequence[Reading]) -> str:
+        names = ", ".join(task.name for task, _ in readings)
+        shares = {cast(float, task.spec.val) for task, _ in readings}
+        if len(shares) > 1:
+            log.warning(f"{names} read one file, so they hold out the same rows: the largest share, {max(shares):g}.")
+        earlier = list(earlier_holdouts(self.init_from, readings, self.cache)) if self.init_from else []
+        choosing = (max(shares), self.split_seed, earlier)
+        key = [(rows.key, task.spec.split_by, _kind_key(task)) for task, rows in readings]
+        with about(f"tasks.{readings[0][0].name}.train"):
+            held_out, warnings = self.cache.plain(
+                ("holdout", key, choosing), lambda: choose_holdout(readings, *choosing)
+            )
+        if earlier:
+            log.info(f"{names}: validation keeps the rows of init_from. `val` and data.split_seed pick only new ones.")
+        for warning in warnings:
+            log.warning(f"{names}: {warning}")
+        return held_out
+
+    def _holdout(self, task: Task) -> HeldOutRows | Holdout:
+        """The rows of the task's `val` share."""
+        survey, share = task.survey, cast(float, task.spec.val)
+        if task.spec.release == 2:
+            if survey.rows + survey.skipped < 2:
+                raise task.error("val", "a share cannot be held out of a single row.")
+            return Holdout.of_share(
+                survey.rows + survey.skipped, share, self.seed if survey.seed is None else survey.seed
+            )
+        if share != survey.held_share:
+            raise task.error("val", f"training held out {survey.held_share:.0%} of the rows, and saw all the others.")
+        return HeldOutRows(survey.held_out)
 
     def _selections(self, task: Task, split: str) -> dict[str, Selection]:
         spec, location = task.spec, getattr(task.spec, split)
-        select = partial(self._select, task.name, spec, training=split == "train", separator=task.survey.separator)
+        select = partial(self._rows_at, task, training=split == "train")
         if isinstance(spec.val, float) and split != "test":
-            rows = task.survey.rows + task.survey.skipped
-            if rows < 2:
-                raise task.error("val", "a share cannot be held out of a single row.")
-            seed = self.seed if task.survey.seed is None else task.survey.seed
-            holdout = Holdout(rows, min(max(1, round(spec.val * rows)), rows - 1), seed)
-            whole = select(spec.train)
+            holdout, whole = self._holdout(task), select(spec.train)
             if not whole.has_content(task.survey.fingerprint):
                 raise task.error(
                     "val", f"{whole.source} has changed since training, so its held-out rows are not known."
@@ -112,6 +192,27 @@ class Preparer:
         if split != "train" and isinstance(location, dict) and "hub" not in location:
             return {f"{task.name}/{key}": select(each) for key, each in location.items()}
         return {task.name: select(location)}
+
+    def _is_sorted(self, feed: TaskFeed) -> bool:
+        task, spec = feed.task, feed.task.spec
+        surveyed = surveyed_rows(task)
+        if not (spec.streaming and task.label_shape) or min(len(feed), surveyed) <= spec.shuffle_buffer:
+            return False
+        key = ("sorted", feed.rows.key, _kind_key(task), spec.shuffle_buffer, spec.rows)
+        return self.cache.plain(key, lambda: is_sorted(task, islice(feed.rows, surveyed)))
+
+    def _shared_with_training(self, name: str, feed: TaskFeed) -> frozenset[int]:
+        """A saved model's training data may be gone. Of a stream that states its length, only the start is read."""
+        task = feed.task
+        try:
+            trained = self._selections(task, "train")[task.name]
+            if not trained.has_content(task.survey.fingerprint):
+                raise InputError(f"{trained.source} has changed")
+            key, limit = ("shared", feed.rows.key, trained.key, _kind_key(task), task.spec.rows), surveyed_rows(task)
+            return frozenset(self.cache.plain(key, lambda: shared_rows(task, feed.rows, islice(trained, limit))))
+        except InputError:
+            log.info(f"{name} is not compared with its training data, which has moved or changed.")
+            return frozenset()
 
     def _survey(self, rows: Selection, kind: type[Task], stated_rows: int | None) -> Survey:
         if stated_rows is None:
@@ -127,8 +228,10 @@ class Preparer:
             log.warning(warning)
         for warning in task.check_labels(task.survey if split == "train" else survey)[:5]:
             log.warning(warning)
-        if survey.skipped:
-            log.warning(f"{task.name} skips {survey.skipped:,} rows of {rows.source} that have {task.skipped_when}.")
+        if unlabelled := survey.skipped - sum(survey.skipped_for.values()):
+            log.warning(f"{task.name} skips {unlabelled:,} rows of {rows.source} that have {task.skipped_when}.")
+        for reason, count in survey.skipped_for.items():
+            log.warning(f"{task.name} skips {count:,} rows that have {reason}. The first: {survey.first_seen[reason]}.")
         for remark, count in survey.remarks.items():
             log.warning(
                 f"{task.name}: {count:,} of {survey.rows:,} rows {remark}. The first: {survey.first_seen[remark]}."

@@ -1,11 +1,17 @@
 """The columns and rows of a source that a split really uses, and the survey of them."""
 
+import base64
+import hashlib
 import math
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
+import numpy as np
+
+from lockstep.data.screening import EMPTY_TEXT, TOTALS, as_one_text, respelled, without_blanks_and_totals
 from lockstep.errors import InputError
 from lockstep.readers import read
 from lockstep.readers.cells import as_label
@@ -54,15 +60,37 @@ def fields_of(name: str, spec: TaskSpec, found_separator: str = "") -> tuple[Fie
 
 
 @dataclass(frozen=True)
-class Holdout:
-    """Picks one row from each of `held` equal stretches of a source, so it needs no memory.
+class HeldOutRows:
+    """The numbers of a source's held-out rows. `text` has a bit per row, compressed, and is saved with the model."""
 
-    It is keyed by the seed and not by the task: tasks that share a file hold out the same rows.
-    """
+    text: str
+
+    @classmethod
+    def of(cls, mask: np.ndarray) -> "HeldOutRows":
+        return cls(base64.b64encode(zlib.compress(np.packbits(mask).tobytes())).decode())
+
+    @cached_property
+    def _bytes(self) -> bytes:
+        return zlib.decompress(base64.b64decode(self.text))
+
+    def mask(self, rows: int) -> np.ndarray:
+        return np.unpackbits(np.frombuffer(self._bytes, np.uint8), count=rows).astype(bool)
+
+    def __contains__(self, index: int) -> bool:
+        return index // 8 < len(self._bytes) and bool(self._bytes[index // 8] & (128 >> index % 8))
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """The holdout of releases 1 and 2: one row from each of `held` equal stretches of a source."""
 
     rows: int
     held: int
     seed: int
+
+    @classmethod
+    def of_share(cls, rows: int, share: float, seed: int) -> "Holdout":
+        return cls(rows, min(max(1, round(share * rows)), rows - 1), seed)
 
     def __contains__(self, index: int) -> bool:
         stretch = index * self.held // self.rows
@@ -77,11 +105,14 @@ class Selection:
     source: Source
     fields: tuple[Field, ...]
     streaming: bool = False
-    holdout: Holdout | None = None
+    holdout: HeldOutRows | Holdout | None = None
     held_out: bool = False
     unlabelled: bool = False  # for prediction: every row counts, and its label is None
     weight: int | str | None = None  # the column that gives `Row.weight`
     with_corpus: bool = False  # whether to fill `Row.unjudged`
+    screened_by: type[Task] | None = None  # the kind whose rows of empty inputs, or of totals, are skipped
+    inputs: int = 0  # how many of the fields are its inputs
+    labels: tuple[str, ...] = ()  # the spellings that labels in another case or spacing get
 
     def __iter__(self) -> Iterator[Row]:
         if self.unlabelled:
@@ -95,6 +126,10 @@ class Selection:
             rows = read(self.source, self.fields)
         else:
             rows = map(_weighted, read(self.source, (*self.fields, Field("weight", Shape.NUMBER, self.weight))))
+        if self.screened_by:
+            rows = without_blanks_and_totals(rows, self.inputs, self.screened_by)
+        if self.labels and self.fields[-1].shape in (Shape.LABEL, Shape.LABELS):
+            rows = respelled(rows, self.labels)
         if (holdout := self.holdout) is None:
             return rows
         return (row for index, row in enumerate(rows) if (index in holdout) == self.held_out)
@@ -110,17 +145,18 @@ class Selection:
     @property
     def key(self) -> str:
         """Everything that decides which values come out."""
-        return repr(
-            (self.fingerprint, self.fields, self.holdout, self.held_out, self.unlabelled, self.weight, self.with_corpus)
-        )
+        reading = (self.fields, self.weight, self.with_corpus, self.screened_by, self.labels)
+        return repr((self.fingerprint, reading, self.holdout, self.held_out, self.unlabelled))
 
     def survey(self, kind: type[Task], limit: int | None = None) -> Survey:
         """Read the rows once, in constant memory. Every fault in the file shows here."""
         found, numbers, total = Survey(self.fingerprint), NumberSurvey(), 0.0
+        texts = hashlib.sha256()
         for row in islice(self.with_unlabelled(), limit):
+            texts.update(f"{as_one_text(row.values[0])}\0".encode(errors="replace"))
             label = row.values[-1]
             if label is None and not self.unlabelled:
-                found.skipped += 1
+                _count_skipped(found, row)
                 continue
             found.rows += 1
             total += row.weight
@@ -129,10 +165,12 @@ class Selection:
             numbers.add(row)
             self._count_label(found, kind, row)
         if not found.rows:
-            raise InputError(f"{self.source} has no labelled rows: all {found.skipped:,} labels are empty.")
+            what = "texts or labels" if found.skipped_for else "labels"
+            raise InputError(f"{self.source} has no labelled rows: all {found.skipped:,} {what} are empty.")
         if not 0 < total < math.inf:
             raise InputError(f"{self.source}: the column that `weight` names adds up to {total:g}.")
         numbers.record(found)
+        found.texts = texts.hexdigest()[:16]
         return found
 
     def _count_label(self, found: Survey, kind: type[Task], row: Row) -> None:
@@ -159,6 +197,13 @@ class Selection:
                 f"{row.where}: more than {MAX_LABELS:,} different labels, which is the limit. "
                 "Does `label` name the right column?"
             )
+
+
+def _count_skipped(found: Survey, row: Row) -> None:
+    found.skipped += 1
+    for reason in {EMPTY_TEXT, TOTALS}.intersection(row.remarks):
+        found.first_seen.setdefault(reason, row.where)
+        found.skipped_for[reason] = found.skipped_for.get(reason, 0) + 1
 
 
 def _weighted(row: Row) -> Row:

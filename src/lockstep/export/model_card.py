@@ -24,7 +24,7 @@ def render_card(network: Network, name: str, encoder: str, metrics: dict[str, An
     task = network.tasks[name]
     sets = [
         (key, split, values)
-        for split in ("val", "test")
+        for split in ("val", "val_unseen", "test", "test_unseen")
         for key, values in metrics.get(split, {}).items()
         if task_of(key) == name
     ]

@@ -87,7 +87,7 @@ def _word_rows(lines: list[str]) -> list[list[str]]:
 
 def _check_shapes(path: Path, fields: Sequence[Field]) -> None:
     for field in fields:
-        if field.key in ("weight", "group", "keep"):
+        if field.key in ("weight", "group", "split_by", "keep"):
             raise InputError(f"{path} reads as CoNLL, which takes no `{field.key}`. For a table, set `format: csv`.")
     if any(field.shape not in (*INPUTS, Shape.TAGS) for field in fields):
         raise InputError(f"{path} is CoNLL, which has a tag per word. It suits `kind: tagging`.")

@@ -42,7 +42,7 @@ def read_fasttext(path: Path, fields: Sequence[Field], options: ReadOptions) -> 
 
 
 def read_document(path: Path, label: str, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
-    others = (f.key == "weight" or f.shape in (*INPUTS, Shape.TAGS, Shape.ANSWERS) for f in fields[1:])
+    others = (f.key in ("weight", "split_by") or f.shape in (*INPUTS, Shape.TAGS, Shape.ANSWERS) for f in fields[1:])
     if not is_lone_input(fields[:1]) or any(others):
         raise InputError(f"{path}: a folder per class gives only one text and one label for each file.")
     text = read_start(path, options.encoding, MAX_ROW_CHARS + 1)

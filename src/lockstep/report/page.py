@@ -61,7 +61,7 @@ def write_report(
         step=metrics["step"],
         steps=steps,
         scores=score_table(metrics),
-        notes=score_notes(metrics),
+        notes=score_notes(metrics, dict.fromkeys(feed.task for feeds in splits.values() for feed in feeds.values())),
         mix=plots.paired_bars("Share of steps", list(planned), mix),
         audit=audit,
         tasks=tasks,

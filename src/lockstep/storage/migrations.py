@@ -45,6 +45,8 @@ def upgraded_identity(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> di
     identity = json.loads(re.sub(r'(?<=[".])(True|False)"', lambda found: found[0].lower(), text))
     if _is_from_release_2(identity):
         identity |= {f"tasks.{name}.release": 2 for name in identity["tasks"] if f"tasks.{name}.kind" in now}
+        # The recipe for MRPC names the label that was the default then.
+        identity = {key: value for key, value in now.items() if key.endswith(".options.positive")} | identity
     if "optimizer_args" not in identity:
         return identity
     arguments = flattened(identity.pop("optimizer_args"), "optim.")

@@ -29,6 +29,7 @@ from lockstep.tasks.survey import (
     Survey,
     doubts_about_label_lists,
     doubts_about_labels,
+    doubts_about_spellings,
     doubts_about_tags,
 )
 from lockstep.tasks.tokenizer import Tokenizer
@@ -59,6 +60,7 @@ class Task(ABC):
     max_texts: ClassVar[int | None] = 2  # the most columns that `text` may name
     skipped_when: ClassVar[str] = "no label"  # what the rows have whose last value is None
     can_truncate: ClassVar[bool] = False  # `encode` calls `windows`, and so honours the task key `truncate`
+    grouped_by: ClassVar[str] = "text"  # what rows with one of their `group_keys` in common share, for messages
 
     # The head
     head: ClassVar[HeadType] = "sequence"
@@ -100,7 +102,7 @@ class Task(ABC):
             raise self.error("labels", "a label is listed twice.")
         # YAML writes these two in lower case, and Python's and pandas' files with a capital.
         self.label_ids = {k.title(): i for k, i in self.label_ids.items() if k in ("true", "false")} | self.label_ids
-        inputs = len(self.input_fields(spec))
+        self._inputs = inputs = len(self.input_fields(spec))
         if max_length < tokenizer.special_tokens(min(inputs, 2)) + inputs:
             raise self.error("max_length", f"{max_length} leaves no room for text beside the special tokens.")
         self.metric = spec.metric or self.default_metric
@@ -163,14 +165,27 @@ class Task(ABC):
         return []
 
     def doubts(self) -> list[Doubt]:
-        """What looks wrong in the survey of the training data. It is shown before training, and by `doctor`."""
+        """What looks wrong in the survey of the training data. `doctor` lists it, and a grave one stops `train`."""
         if self.label_shape is Shape.LABEL:
-            return list(doubts_about_labels(self))
+            return [*doubts_about_labels(self), *doubts_about_spellings(self)]
         if self.label_shape is Shape.LABELS:
-            return [*doubts_about_labels(self), *doubts_about_label_lists(self)]
+            return [*doubts_about_labels(self), *doubts_about_label_lists(self), *doubts_about_spellings(self)]
         if self.label_shape is Shape.TAGS:
-            return list(doubts_about_tags(self))
+            return [*doubts_about_tags(self), *doubts_about_spellings(self)]
         return []
+
+    # Splitting the data
+
+    def group_keys(self, row: Row) -> list[Sequence[Any]]:
+        """Rows with a key in common stay on one side of a split. By default they are copies of an input.
+
+        A key is a sequence of texts, whose case, spacing and order do not count. The row may have no label.
+        """
+        return [row.values[: self._inputs]]
+
+    def strata(self, label: Any) -> Iterable[str]:
+        """The classes that a row with this label counts in. A split gives each side its share of every one."""
+        return self.labels_in(label) if self.label_shape else []
 
     # Labels
 
@@ -338,6 +353,10 @@ class Task(ABC):
     def higher_is_better(self) -> bool:
         """Of the main metric."""
         return self.metric != "loss" and self.metrics()[self.metric].higher_is_better is not False
+
+    def note_on_scores(self) -> str | None:
+        """What a reader of this task's scores must know. It stands below their table."""
+        return None
 
     # Calibration
 

@@ -11,7 +11,7 @@ from lockstep.readers.rows import Row
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.calibration import Calibrator, TemperatureScaling
 from lockstep.tasks.long_inputs import log_mean_exp
-from lockstep.tasks.scores import F1, Accuracy, Matthews
+from lockstep.tasks.scores import F1, Accuracy, Matthews, note_on_positive_class, positive_class
 from lockstep.tasks.sequence import SequenceTask
 
 
@@ -19,7 +19,7 @@ class Classification(SequenceTask):
     """A softmax over the labels. A fitted temperature changes its probabilities, and never which label wins."""
 
     default_metric = "accuracy"
-    default_options: ClassVar = {"calibrate": None}
+    default_options: ClassVar = {"calibrate": None, "positive": None}
     problem_type = "single_label_classification"
     loss_keys = ("weight", "label_smoothing")
 
@@ -28,6 +28,7 @@ class Classification(SequenceTask):
         if len(self.labels) < 2:
             raise self.error("label", f"the only label is {self.labels}. List two or more under `labels`.")
         self.weights = self.class_weights()
+        self.positive = positive_class(self, binary=len(self.labels) == 2)
         self._calibrates = self.wants_calibration(Classification)
 
     def target(self, row: Row) -> tuple[list[float], float]:
@@ -60,7 +61,11 @@ class Classification(SequenceTask):
 
     def metrics(self) -> dict[str, Metric]:
         classes = len(self.labels)
-        return {"accuracy": Accuracy(classes), "f1": F1(classes), "mcc": Matthews(classes)}
+        return {"accuracy": Accuracy(classes), "f1": F1(classes, self.positive), "mcc": Matthews(classes)}
+
+    def note_on_scores(self) -> str | None:
+        is_binary = len(self.labels) == 2 and "f1" in self.metrics()
+        return note_on_positive_class(self, self.positive) if is_binary else None
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return logits.argmax(-1), batch.tensor(batch.target, torch.long)

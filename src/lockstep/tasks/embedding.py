@@ -60,6 +60,7 @@ class Embedding(Task):
     max_texts = None
     can_truncate = True
     skipped_when = "no positive, or no label"
+    grouped_by = "query"
     default_metric = "ndcg"
     default_options: ClassVar = {
         "scale": 20.0,
@@ -148,6 +149,11 @@ class Embedding(Task):
             f"If that says which pairs match, set tasks.{self.name}.label={column}."
             for column in unused
         ]
+
+    def group_keys(self, row: Row) -> list[Sequence[Any]]:
+        """A query's rows belong together, and so do a pair and its reverse."""
+        query, passages = row.values[0], row.values[1 if _is_judged(self.spec) else -1]
+        return [[query], *([query, passage] for passage in passages or ())]
 
     def in_role(self, role: str) -> Self:
         """Passages are read from their own column, and get their own prefix."""

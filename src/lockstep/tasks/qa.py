@@ -55,6 +55,7 @@ class QuestionAnswering(Task):
     head = "span"
     targets_per = "window"
     label_shape = Shape.ANSWERS
+    grouped_by = "context"
     default_metric = "f1"
     default_options: ClassVar = {"overlap": None, "max_answer_length": None}  # None follows the training answers
     loss_keys = ("weight", "label_smoothing")
@@ -86,6 +87,12 @@ class QuestionAnswering(Task):
     def fields(cls, spec: TaskSpec) -> list[Field]:
         column = "answers" if spec.label is None else spec.label_column
         return [*cls.input_fields(spec), Field("label", Shape.ANSWERS, column)]
+
+    def group_keys(self, row: Row) -> list[Sequence[Any]]:
+        return [[row.values[1]]]
+
+    def strata(self, label: Any) -> Iterable[str]:
+        return [] if label else [UNANSWERABLE]
 
     @classmethod
     def labels_in(cls, label: Any) -> Iterable[str]:

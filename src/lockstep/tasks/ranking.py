@@ -75,6 +75,7 @@ class Ranking(Task):
     max_texts = None
     can_truncate = True
     skipped_when = "no label, or no relevant candidate"
+    grouped_by = "query"
     trains_bias = False
     default_options: ClassVar = {"relevant_from": None, "triplets": None}
     result_keys = ("prediction", "score", "relevance")
@@ -190,6 +191,10 @@ class Ranking(Task):
         query, *candidates = inputs
         is_choice = isinstance(candidates[0], str)
         return is_empty_text(candidates) or (is_empty_text(query) and not is_choice)
+
+    def group_keys(self, row: Row) -> list[Sequence[Any]]:
+        """A question with choices may be as bare as "Which is true?", so its choices are part of it."""
+        return super().group_keys(row) if _is_choice(self.spec) else [[row.values[0]]]
 
     def doubts(self) -> list[Doubt]:
         rows = surveyed_rows(self)

@@ -1,7 +1,7 @@
 """One number for a text or a pair, or one for each of several targets."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,15 @@ class Regression(SequenceTask):
             for label, rows in zip(self.labels, found.rows_per_target, strict=False)
             if not rows
         ]
+
+    def strata(self, label: Any) -> Iterable[str]:
+        """Bands that are one standard deviation wide. The outermost two are open.
+
+        With several targets, a row counts for each one that it has.
+        """
+        if self.has_several_targets:
+            return [name for name, value in zip(self.labels, label, strict=True) if value is not None]
+        return [str(round(min(max((label - self.survey.mean) / (self.survey.std or 1.0), -2), 2)))]
 
     def _values(self, logits: Tensor) -> Tensor:
         """In the users' units: a number per example, or a row of them for several targets."""

@@ -3,7 +3,7 @@
 The stock torchmetrics compute in float32, and build a matrix of classes by classes at each update.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,6 +11,11 @@ from scipy import stats
 from torch import Tensor
 from torchmetrics import MeanMetric, Metric
 from torchmetrics.utilities import dim_zero_cat
+
+from lockstep.errors import suggest
+
+if TYPE_CHECKING:
+    from lockstep.tasks.base import Task
 
 
 class Mean(MeanMetric):
@@ -43,12 +48,39 @@ class Accuracy(ClassCounts):
 
 
 class F1(ClassCounts):
-    """The last class's for two classes, and otherwise the mean over those that are true or predicted."""
+    """The `positive` class's for two classes, and otherwise the mean over those that are true or predicted."""
+
+    def __init__(self, num_classes: int, positive: int = 1) -> None:
+        super().__init__(num_classes)
+        self.positive = positive
 
     def compute(self) -> Tensor:
         right, predicted, true = self.counts.double()
         scores = 2 * right / (predicted + true)
-        return scores[1].nan_to_num() if len(scores) == 2 else scores.nanmean()
+        return scores[self.positive].nan_to_num() if len(scores) == 2 else scores.nanmean()
+
+
+def positive_class(task: "Task", binary: bool) -> int:
+    """The class whose F1 a `binary` task reports: the option `positive`, or else the rarer one in training.
+
+    The commoner one's would be high for a model that always gives the same answer. Release 2 took the last.
+    """
+    if (given := task.options.get("positive")) is not None:
+        if not binary:
+            raise task.error("options.positive", "it chooses between two classes, and this task's f1 covers all.")
+        if str(given) not in task.label_ids:
+            raise task.error("options.positive", f"{given!r:.60} is no label. {suggest(given, task.labels)}")
+        return task.label_ids[str(given)]
+    if not binary or task.spec.release == 2:
+        return 1
+    task.check_labels(task.survey)
+    first, last = task.label_counts()
+    return 0 if first < last else 1
+
+
+def note_on_positive_class(task: "Task", positive: int) -> str:
+    key = f"tasks.{task.name}.options.positive"
+    return f"The f1 of {task.name} is that of the label {task.labels[positive]!r}. {key} chooses the label."
 
 
 class Matthews(ClassCounts):

@@ -20,7 +20,7 @@ SETS = ("train", "val", "test")
 LOOKUPS = ("queries", "corpus")
 READING = ("format", "delimiter", "quoting", "encoding", "header", "streaming", "shuffle_buffer", "rows")
 DISTILLING = ("teacher", "unlabelled", "teacher_weight", "teacher_temperature")
-INHERITED = (*SETS, *LOOKUPS, *READING, "text", "max_length", "release")  # by a task that joins another
+INHERITED = (*SETS, *LOOKUPS, *READING, "text", "split_by", "max_length", "release")  # by a task that joins another
 
 
 class TaskSpec(Section):
@@ -33,6 +33,7 @@ class TaskSpec(Section):
     text: Columns | None = setting(None, "the input's column or columns, by name or by number from 0")
     label: Columns | None = setting(None, "the label's column, or a list with a column per label or target")
     group: Column | None = setting(None, "the column whose equal values make one example: a sentence, or a query")
+    split_by: Column | None = setting(None, "a column whose equal values stay on one side of a holdout")
     weight: Column | None = setting(None, "the column of each training row's weight")
     queries: Source | None = setting(None, "the text of each id in the column of queries", "content")
     corpus: Source | None = setting(None, "the text of each id in the columns of passages", "content")
@@ -61,6 +62,7 @@ class TaskSpec(Section):
     teacher_temperature: Annotated[float, Field(gt=0)] = setting(2.0, "divides the logits of teacher and student")
     unlabelled: Source | None = setting(None, "further texts, which only the teacher labels", "content")
     options: dict[str, Any] = setting(dict, "the kind's own settings")
+    accept_doubts: bool = setting(False, "train even if the data looks misread", "nothing")
     release: Literal[2] | None = setting(
         None, "read, split and cut the rows as release 2 did; older runs get it by themselves"
     )

@@ -1,6 +1,7 @@
 """What one read through a task's data found, and signs that it was read as something its owner cannot have meant."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -26,7 +27,7 @@ class Survey:
 
     fingerprint: str = ""
     rows: int = 0
-    skipped: int = 0  # rows with an empty label
+    skipped: int = 0  # rows with an empty label, and those in `skipped_for`
     counts: dict[str, int] = field(default_factory=dict)  # how often each label occurs
     first_seen: dict[str, str] = field(default_factory=dict)  # each label's first file and line
     traits: dict[str, int] = field(default_factory=dict)  # how many rows have each of the kind's traits
@@ -40,6 +41,10 @@ class Survey:
     remarks: dict[str, int] = field(default_factory=dict)  # how many rows the reader mended, in each way
     separator: str = ""  # what joins labels in this data, besides the usual separators
     seed: int | None = None  # of the run that held out a `val` share, if that was an earlier one
+    skipped_for: dict[str, int] = field(default_factory=dict)  # how many rows were skipped for each other reason
+    texts: str = ""  # a hash of every row's first input, by which a file is known after it has grown
+    held_out: str = ""  # the rows that a `val` share holds out, as `HeldOutRows.text`
+    held_share: float = 0.0  # that share
 
 
 class Doubt(NamedTuple):
@@ -50,9 +55,24 @@ class Doubt(NamedTuple):
     grave: bool = False
 
 
+def folded(text: str) -> str:
+    """What is left of a text if case and spacing do not count."""
+    return "".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
 def surveyed_rows(task: "Task") -> int:
     """How many rows the labels and traits were counted in."""
     return min(task.survey.rows, STREAM_SAMPLE) if task.spec.rows else task.survey.rows
+
+
+def doubts_about_spellings(task: "Task") -> Iterator[Doubt]:
+    """Reading merges such labels where a cell is a name or a list of names. Tags and columns are left to the user."""
+    spellings: dict[str, str] = {}
+    for label in () if task.spec.labels else task.labels:
+        if (other := spellings.setdefault(folded(label), label)) != label:
+            finding = f"the labels {other[:80]!r} and {label[:80]!r} differ only in case or spacing"
+            yield Doubt("labels", f"{finding}. Spell them alike, or list both in tasks.{task.name}.labels.", grave=True)
+            return
 
 
 def doubts_about_labels(task: "Task") -> Iterator[Doubt]:

@@ -13,13 +13,13 @@ import torch
 import torch.distributed as dist
 
 from lockstep.callbacks import Checkpointer, TrainingLog, Watchdog
+from lockstep.data.checks import Verdict, inspect_data
 from lockstep.data.overview import show_overview
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.settings import Mixing, Settings
 from lockstep.storage.checkpoints import LAST, load_checkpoint
 from lockstep.terminal import show_table, silenced
-from lockstep.tools.data_checks import Verdict, inspect_data
 from lockstep.training import Job, build, build_on_all_ranks
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ def diagnose(settings: Settings, layout: Layout) -> int:
     show_overview(job.splits, job.plan, job.data.training_feeds)
     verdicts = ranks.on_rank_zero(lambda: list(inspect_data(job.splits)))
     settings = settings.changed(early_stopping={"patience": None}, checkpoint={"every_n_steps": None})
+    settings = settings.changed(tasks={name: {"accept_doubts": True} for name in settings.tasks})
     settings = settings.model_copy(update={"loggers": {}, "callbacks": {}})
     log.info(f"Comparing a few steps on one process and on {_layout_name(ranks)}.")
     verdicts += _compare_weights(settings, layout, job)

@@ -21,14 +21,17 @@ class TagAccuracy(Mean):
 
 
 class TagF1(Metric):
-    """Over whole entities if `by_entity`, in characters where the data has spans. Otherwise over words."""
+    """Over whole entities if `by_entity`, in characters where the data has spans. Otherwise over words.
+
+    Over words with two tags, it is the `positive` one's.
+    """
 
     higher_is_better = True
     counts: Tensor
 
-    def __init__(self, tags: Sequence[str], by_entity: bool) -> None:
+    def __init__(self, tags: Sequence[str], by_entity: bool, positive: int = 1) -> None:
         super().__init__()
-        self.by_entity = by_entity
+        self.by_entity, self.positive = by_entity, positive
         self.columns = {tag: column for column, tag in enumerate(tags)}
         # Rows: right, predicted, true. Columns: one per tag, then one for all unseen tags.
         self.add_state("counts", torch.zeros(3, len(tags) + 1, dtype=torch.long), dist_reduce_fx="sum")
@@ -50,4 +53,4 @@ class TagF1(Metric):
     def compute(self) -> Tensor:
         right, predicted, true = self.counts.double()
         scores = 2 * right / (predicted + true)
-        return scores[1] if len(self.columns) == 2 and not self.by_entity else scores.nanmean()
+        return scores[self.positive] if len(self.columns) == 2 and not self.by_entity else scores.nanmean()

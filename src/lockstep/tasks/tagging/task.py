@@ -21,6 +21,7 @@ from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.classification import softened_divergence
 from lockstep.tasks.explainer import Explainer, Item, Quote, TagExplainer, highlighted
 from lockstep.tasks.export_recipe import ExportRecipe, pipeline_usage
+from lockstep.tasks.scores import note_on_positive_class, positive_class
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import ENOUGH_ROWS, Doubt, surveyed_rows
 from lockstep.tasks.tagging.joints import split_at_joints, traits_of_joints
@@ -51,7 +52,7 @@ class Tagging(Task):
     head = "token"
     targets_per = "pick"
     label_shape = Shape.TAGS
-    default_options: ClassVar = {"constrained": True, "overlap": 128}
+    default_options: ClassVar = {"constrained": True, "overlap": 128, "positive": None}
     loss_keys = ("weight", "label_smoothing")
     result_keys = ("prediction", "score", "offsets", "entities")
 
@@ -68,6 +69,8 @@ class Tagging(Task):
         self.overlap = self._overlap()
         self.moves = self._moves() if self.entities and self.options["constrained"] else None
         self.metric = self.spec.metric or ("f1" if self.entities else "accuracy")
+        self._is_binary = len(self.labels) == 2 and not self.entities
+        self.positive = positive_class(self, self._is_binary)
 
     @property
     def raw_text(self) -> bool:
@@ -299,7 +302,10 @@ class Tagging(Task):
         return super().empty_result() | {"entities": []}
 
     def metrics(self) -> dict[str, Metric]:
-        return {"f1": TagF1(self.labels, self.entities), "accuracy": TagAccuracy()}
+        return {"f1": TagF1(self.labels, self.entities, self.positive), "accuracy": TagAccuracy()}
+
+    def note_on_scores(self) -> str | None:
+        return note_on_positive_class(self, self.positive) if self._is_binary else None
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[list[str]], list[list[str]]]:
         predicted, true = [], []

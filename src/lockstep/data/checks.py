@@ -1,0 +1,134 @@
+"""Checks of data that is readable, but may not teach or measure what its owner thinks.
+
+`doctor` lists all the verdicts. `train` shows those that are not "ok", and stops at a grave doubt.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from lockstep.data.feeds import TaskFeed
+from lockstep.readers.rows import Row, Shape
+from lockstep.tasks.base import Task
+from lockstep.tasks.survey import Doubt, Survey
+
+if TYPE_CHECKING:
+    from lockstep.data.prepare import Splits
+
+OVERLAP_FAULT = 0.2  # share of a validation or test set
+RARE_LABEL = 3
+MAX_NAMED = 5
+SORTED = 0.15  # on a scale from a shuffled stream's buffers to buffers of one label each
+
+
+class Verdict(NamedTuple):
+    level: Literal["ok", "warning", "FAULT"]
+    subject: str
+    finding: str
+
+
+def inspect_data(splits: "Splits") -> Iterator[Verdict]:
+    """A verdict on each task's labels, truncation, and overlap between training and held-out rows."""
+    for name, feed in splits["train"].items():
+        doubts = _doubts(feed)
+        for doubt in doubts:
+            yield Verdict("FAULT" if doubt.grave else "warning", f"{name}: {doubt.subject}", doubt.finding)
+        if any(doubt.grave for doubt in doubts):
+            continue  # the other checks would only report its effects
+        if feed.task.labels and feed.survey.counts:
+            yield _labels(feed.task)
+        yield from _cut_rows(name, "train", feed) or [Verdict("ok", f"{name}: truncation", "no training row is cut")]
+        for split in ("val", "test"):
+            for key, held in splits[split].items():
+                if held.task is feed.task:
+                    yield from _cut_rows(key, split, held)
+                    yield _overlap(key, split, held)
+                    yield from _lacking_labels(name, feed, held)
+
+
+def refuse_grave_doubts(splits: "Splits") -> None:
+    """A task of an earlier release goes on, as it did then."""
+    for name, feed in splits["train"].items():
+        grave = [doubt for doubt in _doubts(feed) if doubt.grave]
+        if grave and feed.task.spec.release is None:
+            override = f"To train on it as it is, set tasks.{name}.accept_doubts: true."
+            raise feed.task.error("train", f"{grave[0].finding} {override}")
+
+
+def _doubts(feed: TaskFeed) -> list[Doubt]:
+    task, doubts = feed.task, list(feed.task.doubts())
+    if feed.is_sorted:
+        finding = f"the stream is sorted by label, and only {task.spec.shuffle_buffer:,} rows are shuffled at a time"
+        remedy = f"Shuffle the file, or set tasks.{task.name}.streaming: false or `shuffle_buffer: {len(feed)}`"
+        doubts.append(Doubt("order", f"{finding}, so the model would forget each label in turn. {remedy}.", grave=True))
+    return [doubt._replace(grave=False) for doubt in doubts] if task.spec.accept_doubts else doubts
+
+
+def is_sorted(task: Task, rows: Iterable[Row]) -> bool:
+    """Whether two rows of one shuffle buffer have the same label far more often than any two rows of the stream."""
+    labels = (frozenset(task.strata(row.values[-1])) for row in rows)
+    overall: Counter[frozenset[str]] = Counter()
+    within, pairs = 0.0, 0
+    while buffer := Counter(islice(labels, task.spec.shuffle_buffer)):
+        overall += buffer
+        within += buffer.total() * _agreement(buffer)
+        pairs += buffer.total() * (buffer.total() - 1) // 2
+    within, chance = within / overall.total(), _agreement(overall)
+    if chance == 1:  # only a stream's start is read, if it states its length
+        return bool(task.spec.rows) and task.label_shape is Shape.LABEL
+    noise = 3 / max(1, pairs) ** 0.5
+    # With many labels, a buffer that has a few of them is far from having one.
+    return (within - chance) / (1 - chance) > SORTED + noise or within > 2 * chance + noise
+
+
+def _agreement(counts: Counter[frozenset[str]]) -> float:
+    """The chance that two different rows have the same label."""
+    rows = counts.total()
+    return sum(count * (count - 1) for count in counts.values()) / max(1, rows * (rows - 1))
+
+
+def _labels(task: Task) -> Verdict:
+    subject, counts = f"{task.name}: labels", dict(zip(task.labels, task.label_counts(), strict=True))
+    in_use = {*task.survey.counts, *(task.spec.labels or ())}  # a kind may add labels of its own
+    if rare := [label for label, count in counts.items() if count < RARE_LABEL and label in in_use]:
+        return Verdict("warning", subject, f"under {RARE_LABEL} rows have {_named(rare)}")
+    commonest = max(counts.values()) / max(1, sum(counts.values()))
+    return Verdict("ok", subject, f"{len(counts)} labels; the commonest has {commonest:.0%}")
+
+
+def _cut_rows(name: str, split: str, feed: TaskFeed) -> list[Verdict]:
+    if not (share := feed.truncated):
+        return []
+    task = feed.task
+    rows = f"{'about ' if feed.rows.streaming else ''}{round(share * len(feed)):,} of {len(feed):,} {split} rows"
+    if task.can_truncate:
+        remedy = f"To read them whole, set tasks.{task.name}.truncate=false"
+    else:
+        remedy = f"To cut fewer, raise tasks.{task.name}.max_length"
+    return [Verdict("warning", f"{name}: truncation", f"{rows} are cut to fit {task.max_length} tokens. {remedy}.")]
+
+
+def _lacking_labels(name: str, train: TaskFeed, held: TaskFeed) -> Iterator[Verdict]:
+    """Name the labels that one side of a holdout lacks."""
+
+    def lacking(side: Survey) -> list[str]:
+        return [label for label, count in train.task.survey.counts.items() if count and not side.counts.get(label)]
+
+    if held.rows.holdout and (labels := lacking(held.survey)):
+        yield Verdict("warning", f"{name}: val", f"no held-out row has {_named(labels)}, so the scores leave that out")
+    if held.rows.holdout and (labels := lacking(train.survey)):
+        yield Verdict("warning", f"{name}: val", f"only held-out rows have {_named(labels)}, so that is not learnt")
+
+
+def _named(labels: list[str]) -> str:
+    more = f" or {len(labels) - MAX_NAMED:,} more" if len(labels) > MAX_NAMED else ""
+    return f"the label {' or '.join(repr(label[:80]) for label in labels[:MAX_NAMED])}{more}"
+
+
+def _overlap(name: str, split: str, held: TaskFeed) -> Verdict:
+    subject, seen = f"{name}: {split} overlap", len(held.shared)
+    finding = f"{seen:,} of {len(held):,} rows have a {held.task.grouped_by} that is also in the training data"
+    if seen > OVERLAP_FAULT * len(held):
+        return Verdict("FAULT", subject, f"{finding}, so the score flatters the model")
+    return Verdict("warning" if seen else "ok", subject, finding)

@@ -1,0 +1,124 @@
+"""Choose the rows that a `val` share holds out: whole groups, and the same share of each stratum."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lockstep.data.groups import Groups, Reading, find_groups, split_by_keys, text_keys
+from lockstep.data.selection import HeldOutRows
+from lockstep.seeds import seed_for
+
+ENOUGH_GROUPS = 5  # a stratum with that many has one in validation, however small the share
+MOST_GROUPED_ROWS = 2_000_000  # of a stream; grouping takes memory for each row
+
+
+class Earlier(NamedTuple):
+    """What the model that a run starts from did with a source's first rows."""
+
+    rows: int
+    held_out: HeldOutRows
+
+
+def choose_holdout(
+    readings: Sequence[Reading], share: float, seed: int, earlier: Sequence[Earlier] = ()
+) -> tuple[str, list[str]]:
+    """The held-out rows as `HeldOutRows.text`, and warnings about them.
+
+    Args:
+        readings: Tasks that read the same rows, and will all hold out these.
+        share: Of the labelled rows.
+        seed: Picks them.
+        earlier: Of the rows that these cover, all that can be are held out again, and no others.
+    """
+    task, rows = readings[0]
+    count, warnings = task.survey.rows + task.survey.skipped, []
+    known, trained = np.zeros(count, bool), np.zeros(count, bool)
+    for each in earlier:
+        known[: each.rows] = True
+        trained[: each.rows] |= ~each.held_out.mask(each.rows)
+    if rows.streaming and count > MOST_GROUPED_ROWS:
+        return HeldOutRows.of(np.where(known, ~trained, _by_hash(readings[0], share, seed))).text, []
+
+    groups = find_groups(readings, seed)
+    if task.spec.split_by is not None and groups.sizes.max() > groups.sizes.sum() / 2:
+        by_column = find_groups(readings, seed, by_text=False)
+        if by_column.sizes.max() < groups.sizes.max():
+            groups = by_column
+            warnings.append("copies of texts link most values of `split_by`, so only those values are kept together.")
+    new = ~groups.having(known)
+    held = (~new & ~groups.having(trained)) | _pick(groups, new & (groups.sizes > 0), share)
+    held_rows, all_rows = groups.sizes[held].sum(), groups.sizes.sum()
+
+    together = f"the same {task.grouped_by}" + ("" if task.spec.split_by is None else " or value in `split_by`")
+    if not held_rows:
+        problem = f"all {all_rows:,} rows have {together}, or are linked by rows that do, so none can be held out"
+        if all_rows == 1:
+            problem = "a share cannot be held out of a single row"
+        if earlier:
+            problem = f"the model of init_from has trained on every row, or on one with {together}"
+        raise task.error("val", f"{problem}. Give `val` a file of its own, or set it to null.")
+    if not earlier and groups.sizes.max() > max(1, share * all_rows):
+        warnings.append(
+            f"{groups.sizes.max():,} of {all_rows:,} rows have {together}, and stay on one side. "
+            f"Validation gets {held_rows:,} rows."
+        )
+    return HeldOutRows.of(held[groups.of_row]).text, warnings
+
+
+def _by_hash(reading: Reading, share: float, seed: int) -> np.ndarray:
+    """Let each row's first key decide. With so many rows, each stratum gets about its share by chance."""
+    task, rows = reading
+    pairs = zip(rows.with_unlabelled(), split_by_keys(task, rows), strict=True)
+    keys = (own or text_keys(task, row) for row, own in pairs)
+    return np.fromiter((seed_for(seed, *each[:1]) < share * 2**63 for each in keys), bool)
+
+
+def _pick(groups: Groups, among: np.ndarray, share: float) -> np.ndarray:
+    """For each group, whether it is held out. They come from those that are true in `among`, and one at least stays."""
+    held, sizes = np.zeros(len(among), bool), groups.sizes
+    if among.sum() < 2:
+        return held
+    rows_left = int(sizes[among].sum())
+    wanted = max(1, round(share * rows_left))
+    free = _candidates(groups, among, wanted)
+    strata = groups.rarest_strata()
+    ordered = groups.order[among[groups.order]]
+    ordered = ordered[np.argsort(strata[ordered], kind="stable")]
+    # From the rarest stratum on, so that the commonest makes up for the rounding in the others.
+    for members in np.split(ordered, np.flatnonzero(np.diff(strata[ordered])) + 1):
+        rows = int(sizes[members].sum())
+        quota = rows * max(wanted / rows_left, share / 2)
+        taken = _fill(members[free[members]], sizes, quota, at_least_one=len(members) >= ENOUGH_GROUPS)
+        held[taken] = True
+        wanted, rows_left = wanted - int(sizes[taken].sum()), rows_left - rows
+    if not held.any():
+        held[min(ordered[free[ordered]], key=lambda group: sizes[group])] = True
+    return held
+
+
+def _candidates(groups: Groups, among: np.ndarray, wanted: int) -> np.ndarray:
+    """Those of `among` that may be held out, for a validation set of `wanted` rows."""
+    places = np.argsort(groups.order)
+    members, strata = groups.strata[:, among[groups.strata[0]]]
+    last = np.full(strata.max() + 1, -1)
+    np.maximum.at(last, strata, places[members])
+    free = among.copy()
+    free[groups.order[last[last >= 0]]] = False  # each stratum keeps a group in training
+    if not free.any():
+        free = among.copy()
+        free[groups.order[last.max()]] = False
+    small = free & (groups.sizes <= wanted / 2)  # a score should not rest on one group
+    return small if groups.sizes[small].sum() >= 2 * wanted else free
+
+
+def _fill(members: np.ndarray, sizes: np.ndarray, quota: float, at_least_one: bool) -> list[int]:
+    """Each of the groups `members`, in turn, that brings the number of rows nearer to `quota`."""
+    taken = []
+    for group, size in zip(members.tolist(), sizes[members].tolist(), strict=True):
+        if size <= 2 * quota:
+            taken.append(group)
+            quota -= size
+    if at_least_one and len(members) and not taken:
+        return [members[sizes[members].argmin()]]
+    return taken
