@@ -7,6 +7,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, RobertaTokenizer
 
+import lockstep as package
 from lockstep.export.huggingface import export_task, plain_model
 from lockstep.readers.rows import Row
 from lockstep.tasks.batch import Batch
@@ -76,6 +77,32 @@ def test_the_cards_pipeline_finds_entities_in_every_window(lockstep, tmp_path):
     tags = answer(job.network, "places", words)["prediction"]
     found = [next((e["entity_group"] for e in served if e["start"] <= at < e["end"]), "") for at, _ in words.offsets]
     assert found == [tag[2:] for tag in tags] and any(found[-14:])
+
+
+@pytest.mark.parametrize("layout", ["characters", "words", "spans"])
+def test_the_cards_call_finds_a_chinese_taggers_entities(lockstep, tmp_path, layout):
+    """The tokenizer is like XLM-RoBERTa's, with which the pipeline takes a whole sentence for one word."""
+    text, encoder = "王明住在北京。他在AT&T工作3年。", encoders.build("xlm-roberta", tmp_path / "encoder")
+    pieces = ["<pad>", "<unk>", "<s>", "</s>", "▁", *dict.fromkeys(text)]
+    core = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=1))
+    core.pre_tokenizer = pre_tokenizers.Metaspace()
+    core.post_processor = processors.RobertaProcessing(("</s>", 3), ("<s>", 2))
+    PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", pad_token="<pad>").save_pretrained(encoder)
+    row = {
+        "characters": {"text": list(text[:6]), "label": ["B-PER", "I-PER", "O", "O", "B-LOC", "I-LOC"]},
+        "words": {"text": ["王明", "住在", "北京"], "label": ["B-PER", "O", "B-LOC"]},
+        "spans": {"text": text, "label": [[0, 2, "PER"], [4, 6, "LOC"]]},
+    }[layout]
+    file = corpus.write_rows(tmp_path / "a.jsonl", [row])
+    options = [f"tasks.places.train={file}", "tasks.places.val=null", f"model.encoder={encoder}"]
+    job = lockstep.job(lockstep.tasks("places"), *options)
+    text = text.replace("。", "")  # Lockstep leaves marks off an entity's ends, which an untrained model puts there
+    found = exported(job, "places", tmp_path / "out")["model"](text)
+    job.model.save(tmp_path / "model")
+    (own,) = package.load(tmp_path / "model").predict("places", [text])
+    wanted = [(each["label"], each["start"], each["end"], each["text"]) for each in own["entities"]]
+    assert [(each["entity_group"], each["start"], each["end"], each["word"]) for each in found] == wanted
+    assert len(wanted) > 1
 
 
 def test_a_second_export_keeps_an_edited_card(lockstep, tmp_path, caplog):

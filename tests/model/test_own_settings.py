@@ -1,11 +1,14 @@
 """What an encoder's own files say counts: its prompts, pooling, head, adapter and attention."""
 
 import json
+import runpy
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import yaml
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer, BertTokenizer
@@ -17,6 +20,7 @@ from lockstep.readers.rows import Row
 from lockstep.tasks.batch import Batch, Example
 from tests.support import encoders
 
+CASES = Path(__file__).parents[1] / "cases"
 TEXTS = ["the Red cat", "old dog near oslo", "blue"]
 SEARCH = {
     "kind": "embedding",
@@ -238,3 +242,46 @@ def test_an_adapter_brings_its_head(module_for, home, tmp_path):
     adapted.save_pretrained(tmp_path)
     tokens = AutoTokenizer.from_pretrained(home / "bert")(["red"] * 3, TEXTS, padding=True, return_tensors="pt")
     assert torch.allclose(logits(module_for(RERANK, tmp_path), "red", TEXTS), adapted(**tokens).logits, atol=1e-5)
+
+
+@pytest.fixture
+def case(module_for, tmp_path):
+    """Runs a case's `make.py`, and gives its encoder's folder and its untrained module."""
+
+    def build(name):
+        folder = shutil.copytree(CASES / name, tmp_path / name)
+        runpy.run_path(str(folder / "make.py"))
+        keys = yaml.safe_load((folder / "task.yaml").read_text())["tasks"][name]
+        return folder / "encoder", module_for(keys | {"train": folder / keys["train"]}, folder / "encoder")
+
+    return build
+
+
+@pytest.mark.download
+def test_the_case_emb_prompts(case, tmp_path):
+    folder, module = case("emb_prompts")
+    module.save(tmp_path / "model")
+    assert_same_vectors(SentenceTransformer(str(folder)), load(tmp_path / "model"))
+    export_task(module.network, "t", tmp_path / "out", "tiny", {})
+    assert SentenceTransformer(str(tmp_path / "out")).prompts == {"query": "query: ", "document": "passage: "}
+
+
+@pytest.mark.download
+def test_the_case_rank_two_label_head(case):
+    folder, module = case("rank_two_label_head")
+    query = "how do I clean my kettle"
+    passages = ["To clean a kettle, follow the kettle leaflet.", "To ship a ladder, follow the ladder leaflet."]
+    tokens = AutoTokenizer.from_pretrained(folder)([query] * 2, passages, padding=True, return_tensors="pt")
+    wanted = AutoModelForSequenceClassification.from_pretrained(folder)(**tokens).logits.diff()
+    assert torch.allclose(logits(module, query, passages), wanted, atol=1e-5) and wanted[0] > 1 and wanted[1] < -1
+
+
+@pytest.mark.download
+@pytest.mark.lora
+def test_the_case_peft_adapter(case):
+    from peft import PeftModel
+
+    folder, module = case("peft_adapter")
+    states, batch = hidden_states(module.network.encoder, [2000, 3000, 4000])
+    adapted = PeftModel.from_pretrained(AutoModel.from_pretrained("google/bert_uncased_L-2_H-128_A-2"), folder)
+    assert torch.allclose(states, adapted(input_ids=torch.tensor(batch.ids)[None])[0][0], atol=1e-5)

@@ -12,7 +12,7 @@ from lockstep.tasks.tagging.schemes import entities
 
 _RUN = rf"(?:(?!{UNSPACED})[\p{{L}}\p{{N}}]\p{{M}}*)+"
 _POSSESSIVE = r"['\u2019][sS]\b"
-_TOKEN = regex.compile(
+TOKEN = regex.compile(
     rf"""https?://[^\s<>"]*[\w/]
     | (?:\p{{L}}\.){{2,8}}(?!\w)  # U.S.
     | {_POSSESSIVE}
@@ -27,7 +27,7 @@ _OPENS, _CLOSES = regex.compile(r"\p{Ps}"), regex.compile(r"\p{Pe}")
 
 def split_off_punctuation(text: str) -> Words:
     """Cut raw text as corpora with a word per line are cut: marks around a word stand alone, and those inside stay."""
-    return Words(text, [match.span() for match in _TOKEN.finditer(text)])
+    return Words(text, [match.span() for match in TOKEN.finditer(text)])
 
 
 def joined_by_spaces(words: Sequence[str]) -> Words:
