@@ -5,8 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import lockstep as package
+from lockstep.features.kept_tasks import KeptTasks
 from tests.support.commands import gap
 from tests.support.plugins import PROBE
 
@@ -52,6 +54,29 @@ def test_resuming_with_dropout_is_bit_identical(lockstep):
     )
     first = lockstep.train(*options, ok=False, PROBE="SIGTERM 3 0")
     assert gap(lockstep.train(*options, run_dir=first.dir).weights, lockstep.train(*options).weights) == 0
+
+
+class NoDrift(package.Feature):
+    """Before the first update, the earlier model must give the network's own logits."""
+
+    def start(self, module):
+        self.module = module
+        (self.kept,) = (feature for feature in module.features if isinstance(feature, KeptTasks))
+
+    def probes(self, task, inputs):
+        return self.kept.probes(task, inputs)
+
+    def loss(self, forward):
+        assert next(forward.network.parameters()).dtype == torch.bfloat16
+        if self.module.global_step == 0:
+            print(f"The drift is {float(self.kept.loss(forward).detach())}.")
+
+
+def test_in_16_bits_kept_tasks_are_compared_in_16_bits(lockstep, one_process):
+    options = (lockstep.tasks("colour"), f"init_from={one_process.dir}", "keep_tasks=true", "trainer.max_steps=2")
+    options += ("protection.rehearse=false", f"features.check._target_={__name__}.NoDrift", "model.dropout=0")
+    run = lockstep.train(*options, "strategy=deepspeed", "trainer.precision=bf16-mixed")
+    assert "The drift is 0.0." in run.output
 
 
 @pytest.mark.parametrize("launcher", ["deepspeed", "torch.distributed.launch"])

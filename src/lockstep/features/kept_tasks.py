@@ -114,6 +114,7 @@ class KeptTasks(Feature):
         """The squared change of the logits, relative to their size. It is a mean within a window, and else a sum."""
         if self.earlier is None or not forward.probes:
             return None
+        self.earlier.match_precision(forward.network)
         with torch.no_grad():
             earlier_logits = self.earlier.forward_each([(name, probe) for name, probe, _ in forward.probes])
         sums = []
