@@ -50,7 +50,9 @@ NOISE = 0.01  # share of entities that may break a rule by mistake
 MOVES_FILE = "tag_moves.npy"  # in an export
 BESIDE_PIPELINE = """The pipeline finds words in its own way, and tags each word alone.
 This function gives exactly the tags that Lockstep gives:"""
-NO_PIPELINE = "Call `model(text)`. Do not use `transformers.pipeline`, which cuts a text in another way than training did."
+NO_PIPELINE = (
+    "Call `model(text)`. Do not use `transformers.pipeline`, which cuts a text in another way than training did."
+)
 
 
 class Tagging(Task):
