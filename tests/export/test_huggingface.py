@@ -90,7 +90,7 @@ def test_the_cards_call_finds_a_chinese_taggers_entities(lockstep, tmp_path, lay
     PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", pad_token="<pad>").save_pretrained(encoder)
     row = {
         "characters": {"text": list(text[:6]), "label": ["B-PER", "I-PER", "O", "O", "B-LOC", "I-LOC"]},
-        "words": {"text": ["王明", "住在", "北京"], "label": ["B-PER", "O", "B-LOC"]},
+        "words": {"text": ["王明", "住在", "北京"], "label": ["S-PER", "O", "S-LOC"]},
         "spans": {"text": text, "label": [[0, 2, "PER"], [4, 6, "LOC"]]},
     }[layout]
     file = corpus.write_rows(tmp_path / "a.jsonl", [row])

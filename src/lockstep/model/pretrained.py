@@ -49,18 +49,7 @@ class Pretrained:
     ) -> None:
         self.name, self.weights = name, weights
         with self._loading():
-            adapter = optional_json(name, ADAPTER_CONFIG) if weights else None
-            self._adapter = Adapter(name, adapter) if adapter else None
-            if weights and not as_release_2:
-                self._refuse_own_code()
-            self.config = AutoConfig.from_pretrained(self._source_of("config.json"), trust_remote_code=False)
-            forget_hub_kernels(self.config)
-            tokenizer = AutoTokenizer.from_pretrained(self._source_of("tokenizer_config.json"), trust_remote_code=False)
-            if self._adapter:
-                model, _ = self._adapter.merged(copy.deepcopy(self.config))
-                self.config.update({"architectures": [type(model).__name__], "num_labels": model.config.num_labels})
-            if weights:  # a saved model has them in its config
-                self._read_sentence_files(tokenizer, as_release_2)
+            tokenizer = self._read_files(as_release_2)
         if own_settings_of(self.config).get("do_lower_case"):
             tokenizer = _lower_casing(tokenizer)
         if self.config.is_encoder_decoder or len(tokenizer) <= len(set(tokenizer.all_special_ids)):
@@ -79,6 +68,22 @@ class Pretrained:
             self.config.vocab_size = needed
         if dropout is not None:
             self.set_dropout(dropout)
+
+    def _read_files(self, as_release_2: bool) -> Any:
+        """Find the adapter and the configuration. Returns the tokenizer."""
+        adapter = optional_json(self.name, ADAPTER_CONFIG) if self.weights else None
+        self._adapter = Adapter(self.name, adapter) if adapter else None
+        if self.weights and not as_release_2:
+            self._refuse_own_code()
+        self.config = AutoConfig.from_pretrained(self._source_of("config.json"), trust_remote_code=False)
+        forget_hub_kernels(self.config)
+        tokenizer = AutoTokenizer.from_pretrained(self._source_of("tokenizer_config.json"), trust_remote_code=False)
+        if self._adapter:
+            model, _ = self._adapter.merged(copy.deepcopy(self.config))
+            self.config.update({"architectures": [type(model).__name__], "num_labels": model.config.num_labels})
+        if self.weights:  # a saved model has them in its config
+            self._read_sentence_files(tokenizer, as_release_2)
+        return tokenizer
 
     def _source_of(self, file: str) -> str:
         return self._adapter.source_of(file) if self._adapter else self.name

@@ -21,25 +21,41 @@ MODES = {
 def own_pooling(name: str, config: Any) -> dict[str, Any] | None:
     """The `pooling` and `normalize` of the encoder `name`, and any `unsupported` parts. None for a plain encoder."""
     if not (modules := optional_json(name, "modules.json")):
-        # A model that was saved with no head is most often one for vectors, and its pooling must not be guessed.
-        has_no_head = any(each.endswith("Model") and "Head" not in each for each in config.architectures or ())
-        if has_no_head and is_out_of_reach(name, "modules.json"):
-            return {"unsupported": ["an unknown pooling (its modules.json is not cached, and the hub is out of reach)"]}
-        return None
+        return _unknown_pooling(name, config)
     paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
     pooler = (optional_json(name, f"{paths['Pooling']}/config.json") if "Pooling" in paths else None) or {}
-    chosen = [key.removeprefix("pooling_mode_") for key, on in pooler.items() if "pooling_mode_" in key and on]
-    given = str(pooler.get("pooling_mode") or " and ".join(chosen))
+    given = _mode_in(pooler)
     pooling = next((mode for mode, names in MODES.items() if given in names), None)
-    unsupported = [f"a {kind} layer" for kind in paths if kind not in ("Transformer", "Pooling", "Normalize")]
-    unsupported += [
-        f"the module {each['type']}" for each in modules if not each["type"].startswith("sentence_transformers.")
-    ]
+    unsupported = _other_modules([module["type"] for module in modules])
     if not pooling:
         unsupported.append(f"the pooling {given!r}")
     if pooler.get("include_prompt") is False:
         unsupported.append("a pooling that leaves out the prefix")
     return {"pooling": pooling, "normalize": "Normalize" in paths, "unsupported": unsupported}
+
+
+def _unknown_pooling(name: str, config: Any) -> dict[str, Any] | None:
+    """A model that was saved with no head is most often one for vectors, so its pooling must not be guessed."""
+    has_no_head = any(each.endswith("Model") and "Head" not in each for each in config.architectures or ())
+    if has_no_head and is_out_of_reach(name, "modules.json"):
+        return {"unsupported": ["an unknown pooling (its modules.json is not cached, and the hub is out of reach)"]}
+    return None
+
+
+def _mode_in(pooler: dict[str, Any]) -> str:
+    chosen = [key.removeprefix("pooling_mode_") for key, on in pooler.items() if "pooling_mode_" in key and on]
+    return str(pooler.get("pooling_mode") or " and ".join(chosen))
+
+
+def _other_modules(types: list[str]) -> list[str]:
+    """In words, those of the modules with these import paths that Lockstep has no counterpart of."""
+    found = []
+    for path in types:
+        if not path.startswith("sentence_transformers."):
+            found.append(f"the module {path}")
+        elif (kind := path.rpartition(".")[2]) not in ("Transformer", "Pooling", "Normalize"):
+            found.append(f"a {kind} layer")
+    return found
 
 
 def own_length(name: str) -> int | None:

@@ -142,29 +142,37 @@ def _has_encoders_head(head: Head, pretrained: Pretrained) -> bool:
 
 def _keep_outputs(task: Task, head: Head, pretrained: Pretrained, labels: list[str]) -> bool:
     """Copy what `task` can use of the encoder's output layer, which is for `labels`. Returns whether there was any."""
-    is_relevance = task.head == "sequence" and task.outputs == 1 and not (task.problem_type or task.spec.release)
-    if is_relevance:
-        rows = {0: 0} if len(labels) <= 2 else {}
-    elif pretrained.config.problem_type not in (None, task.problem_type):
-        rows = {}
-    elif task.outputs == len(task.labels):
-        rows = _shared_labels(task.labels, labels)
-    else:
-        # A regression's output says nothing of what it measures, so only its name can match.
-        named = task.problem_type != "regression" or labels == [task.name]
-        rows = {row: row for row in range(task.outputs)} if named and task.outputs == len(labels) else {}
+    rows = _fitting_rows(task, labels, pretrained.config.problem_type)
     if not rows:
         return False
     model, missing = pretrained.build(head.auto_class, num_hidden_layers=1)
     if head.output_names()[0] in missing:
         return False
     layer = {name: weight for name, weight in model.state_dict().items() if name in head.output_names()}
-    if is_relevance and len(labels) == 2:  # the log-odds of being relevant
+    if _gives_relevance(task) and len(labels) == 2:  # the log-odds of being relevant
         yes, no = (0, 1) if labels[0].casefold() in RELEVANT else (1, 0)
         layer = {name: weight[[yes]] - weight[[no]] for name, weight in layer.items()}
     _copy_outputs(task, head, layer, rows, pretrained.name)
     _standardise_outputs(task, head, list(rows))
     return True
+
+
+def _gives_relevance(task: Task) -> bool:
+    """Whether the task's one output only puts texts in order, so that any reranker's head can give it."""
+    return task.head == "sequence" and task.outputs == 1 and not (task.problem_type or task.spec.release)
+
+
+def _fitting_rows(task: Task, labels: list[str], problem_type: str | None) -> dict[int, int]:
+    """For each output of `task` that a head with these `labels` has too, its row there."""
+    if _gives_relevance(task):
+        return {0: 0} if len(labels) <= 2 else {}
+    if problem_type not in (None, task.problem_type):
+        return {}
+    if task.outputs == len(task.labels):
+        return _shared_labels(task.labels, labels)
+    # A regression's output says nothing of what it measures, so only its name can match.
+    named = task.problem_type != "regression" or labels == [task.name]
+    return {row: row for row in range(task.outputs)} if named and task.outputs == len(labels) else {}
 
 
 def _shared_labels(labels: Sequence[str], earlier: Sequence[str]) -> dict[int, int]:
