@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from tests.support import search
+from tests.support import corpus, search
 from tests.support.commands import gap
 
 # Batches of 8 leave one row for the last of a pass, so two of three ranks get none.
-RUN = ("checkpoint.select=last", "mixing=round_robin", "trainer.max_steps=12", "data.batch_size=8", "model.dropout=0.1")
+RUN = ("checkpoint.select=last", "mixing=round_robin", "trainer.max_steps=21", "data.batch_size=8", "model.dropout=0.1")
 FLOAT64 = "trainer.precision=64-true"
 LAYOUTS = {
     "cached, and a list over the budget": ["data.micro_batch_tokens=24", "model.gradient_checkpointing=true"],
@@ -20,7 +20,24 @@ LAYOUTS = {
 
 @pytest.fixture(scope="module")
 def tasks(home):
-    return search.write(home)
+    """Also judgements by id, labelled and scored pairs, and two targets, of which a row may lack one."""
+    pairs = [
+        row | {"query-id": i, "corpus-id": i, "match": i % 2, "score": i % 5 / 4, "size": i % 3 or None}
+        for i, row in enumerate(search.rows("search", "train"))
+    ]
+    texts = [{"id": i, "text": row["p"]} for i, row in enumerate(pairs + search.rows("search", "val"))]
+    file, lookup = (str(corpus.write_rows(home / f"{n}.jsonl", r)) for n, r in (("pairs", pairs), ("texts", texts)))
+    by_id = {"text": ["query-id", "corpus-id"], "label": "match", "queries": lookup, "corpus": lookup}
+    more = {
+        "by_id": {"kind": "embedding", **by_id},
+        "labelled": {"kind": "embedding", "text": ["q", "p"], "label": "match"},
+        "scored": {"kind": "embedding", "text": ["q", "p"], "label": "score"},
+        "targets": {"kind": "regression", "text": "q", "label": ["score", "size"]},
+    }
+    others = str(corpus.write_rows(home / "others.jsonl", [row | {"q": f"{row['q']} lima"} for row in pairs]))
+    asked = str(corpus.write_rows(home / "asked.jsonl", [row | {"query-id": 17 + row["query-id"]} for row in pairs]))
+    more = {name: task | {"train": file, "val": asked if name == "by_id" else others} for name, task in more.items()}
+    return f"task=[{search.write(home).removeprefix('task=')},{corpus.write_tasks(home / 'more.yaml', more)}]"
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +49,7 @@ def alone(lockstep, tasks):
 def test_with_dropout_the_weights_and_scores_are_the_same(lockstep, tasks, alone, layout):
     run = lockstep.train(tasks, *RUN, FLOAT64, *LAYOUTS[layout])
     assert gap(run.weights, alone.weights) < 1e-9
-    for name in search.TASKS:
+    for name in alone.metrics["val"]:
         assert run.metrics["val"][name] == pytest.approx(alone.metrics["val"][name], abs=1e-9)
 
 
