@@ -37,13 +37,24 @@ def fields_of(name: str, spec: TaskSpec, found_separator: str = "") -> tuple[Fie
     kind = kind_of(name, spec)
     *inputs, last = fields = kind.fields(spec)
     shape = last.shape if kind.label_shape else None
+    _refuse_unusable_keys(name, spec, {field.shape for field in fields}, shape)
+    if shape is None:
+        return tuple(fields)
+    separators = (spec.separator,) if spec.separator else (*last.separators, *found_separator)
+    skip = tuple(filter(None, map(as_label, spec.skip_labels or ())))
+    last = replace(last, release=spec.release)
+    return (*inputs, replace(last, names=tuple(spec.labels or ()), skip=skip, separators=separators))
+
+
+def _refuse_unusable_keys(name: str, spec: TaskSpec, shapes: set[Shape], shape: Shape | None) -> None:
+    """`shapes` are those of all fields, and `shape` is the label's."""
 
     def refusal(key: str, problem: str) -> InputError:
         return InputError(f"tasks.{name}.{key}: the kind {spec.kind} {problem}.")
 
-    if spec.group is not None and not any(field.shape in (Shape.WORDS, Shape.CANDIDATES) for field in fields):
+    if spec.group is not None and shapes.isdisjoint((Shape.WORDS, Shape.CANDIDATES)):
         raise refusal("group", "does not join rows")
-    if (spec.queries or spec.corpus) and not any(field.shape in LISTS for field in fields):
+    if (spec.queries or spec.corpus) and shapes.isdisjoint(LISTS):
         raise refusal("corpus" if spec.corpus else "queries", "does not look up ids")
     if isinstance(spec.label_column, tuple) and shape not in (Shape.LABEL, Shape.LABELS, Shape.NUMBER):
         raise refusal("label", "reads one column")
@@ -51,12 +62,6 @@ def fields_of(name: str, spec: TaskSpec, found_separator: str = "") -> tuple[Fie
         raise refusal("separator", "has no lists of labels")
     if spec.skip_labels and shape is None:
         raise refusal("skip_labels", "has no labels")
-    if shape is None:
-        return tuple(fields)
-    separators = (spec.separator,) if spec.separator else (*last.separators, *found_separator)
-    skip = tuple(filter(None, map(as_label, spec.skip_labels or ())))
-    last = replace(last, release=spec.release)
-    return (*inputs, replace(last, names=tuple(spec.labels or ()), skip=skip, separators=separators))
 
 
 @dataclass(frozen=True)
