@@ -73,6 +73,8 @@ def test_a_stretch_of_empty_rows_is_remarked_on_and_can_be_skipped(rows):
     assert [row.line for row in rows_of(path, TAGGING, skip=("[]",)) if row.values[1]] == list(range(1, 19))
     records = [{"text": "a", "label": label} for label in [["x"], [], []] * 30 + [[]] * 12 + [["x"]] + [[]] * 60]
     assert [row.line for row in rows(records, MULTI) if row.remarks] == list(range(104, 164))
+    records = [{"text": "a", "label": label} for label in ([["x"]] * 50 + [[]] * 12) * 2]
+    assert [row.line for row in rows(records, MULTI) if row.remarks] == list(range(113, 125))
     assert labels(rows([{"text": "a", "label": ""}], MULTI, "csv", skip=("[]",))) == [None]
 
 

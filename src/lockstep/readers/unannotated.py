@@ -9,7 +9,7 @@ from lockstep.readers.rows import Marks, Row, Tags
 EMPTY = "[]"  # in `skip_labels`
 IF_UNANNOTATED = f'If nobody has annotated them yet, skip them with `skip_labels: ["{EMPTY}"]`'
 EMPTY_STRETCH = f"come one after another with nothing marked, and are taken to have nothing. {IF_UNANNOTATED}"
-SHORTEST_STRETCH = 10
+AT_THE_END, ELSEWHERE = 10, 30  # the fewest rows; within a file, one document's sentences may well all be empty
 CHANCE = 1e-6
 
 
@@ -37,7 +37,12 @@ def with_empty_stretches_remarked(rows: Iterable[Row], label: int) -> Iterator[R
             continue
         waiting.append(row)
         stretch += 1
-        if stretch >= min(SAMPLE_ROWS, max(SHORTEST_STRETCH, math.log(CHANCE, empty / seen))):
-            yield from (each._replace(remarks=(*each.remarks, EMPTY_STRETCH)) for each in waiting)
+        if stretch >= min(SAMPLE_ROWS, max(ELSEWHERE, math.log(CHANCE, empty / seen))):
+            yield from map(_remarked, waiting)
             waiting = []
-    yield from waiting
+    is_long = stretch >= max(AT_THE_END, math.log(CHANCE, empty / seen))
+    yield from map(_remarked, waiting) if is_long else waiting
+
+
+def _remarked(row: Row) -> Row:
+    return row._replace(remarks=(*row.remarks, EMPTY_STRETCH))
