@@ -49,7 +49,7 @@ def test_scores_per_label_are_those_of_the_references(lockstep, name):
 
 
 def test_entity_types_count_characters_where_the_data_has_spans(lockstep, tmp_path):
-    rows = [{"text": "new oslo", "label": [[0, 3, "A"], [4, 7, "B"]]}] * 40  # no word ends where B does
+    rows = [{"text": "new oslofjordside", "label": [[0, 3, "A"], [4, 7, "B"]]}] * 40  # no part ends where B does
     file = corpus.write_rows(tmp_path / "a.jsonl", rows)
     _, findings, *_ = randomly_answered(lockstep, "places", f"tasks.places.train={file}", f"tasks.places.val={file}")
     scores = findings.label_scores()

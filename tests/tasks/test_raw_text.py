@@ -105,6 +105,11 @@ def test_a_span_inside_a_word_is_learnt_and_found(feed_of, caplog, text, entity)
     assert entities_in(text, feed_of(records, release=2)) != [(entity, "X")]
 
 
+def test_parts_have_tags_that_no_whole_word_has(feed_of):
+    feed = feed_of([{"text": "7pm 5kg", "label": [[0, 1, "HOUR"], [1, 3, "HALF"], [4, 5, "MASS"]]}] * 2)
+    assert entities_in("7pm 5kg", feed) == [("7", "HOUR"), ("pm", "HALF"), ("5", "MASS")]
+
+
 def test_a_teacher_gives_a_row_of_logits_for_each_of_the_students_parts(feed_of):
     parts, whole = (feed_of([sentence("森川/B-X さん は")], release=release) for release in (None, 2))
     for student, teacher, picks in ((parts, whole, 5), (whole, parts, 3)):

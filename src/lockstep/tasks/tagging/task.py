@@ -46,6 +46,7 @@ OPENS_INSIDE = "opens an entity with I-"
 MARKS_END, LEAVES_OPEN = "ends an entity with E- or S-", "ends an entity with B- or I-"
 SPANS, NO_SPANS = "has character spans", "has an empty list of spans"
 SPACELESS = "is in a script without spaces"
+NO_WORD_HAS = "has a span that shares its word, so no word has "  # with the tag
 NOISE = 0.01  # share of entities that may break a rule by mistake
 MOVES_FILE = "tag_moves.npy"  # in an export
 BESIDE_PIPELINE = """The pipeline finds words in its own way, and tags each word alone.
@@ -97,16 +98,23 @@ class Tagging(Task):
 
     def _add_tags_of_parts(self) -> list[list[int]]:
         """For each label, those of a word's first, middle and last part. Any that whole words never had are added."""
+        if self.raw_text and not self.spec.labels:
+            hidden = [trait.removeprefix(NO_WORD_HAS) for trait in self.survey.traits if trait.startswith(NO_WORD_HAS)]
+            for tag in ("O", *sorted(hidden)):
+                self._add_tag(tag, 1.0)
         found = []
         for tag in self.labels:  # and the added ones
-            names = tags_of_parts(tag, self.labels)
-            for name in names:
-                if name not in self.label_ids:
-                    self.label_ids[name] = len(self.labels)
-                    self.labels.append(name)
-                    self.weights = np.append(self.weights, self.weights[self.label_ids[tag]])
-            found.append([self.label_ids[name] for name in names])
+            weight = self.weights[self.label_ids[tag]]
+            found.append([self._add_tag(name, weight) for name in tags_of_parts(tag, self.labels)])
         return found
+
+    def _add_tag(self, tag: str, weight: float) -> int:
+        """The place of `tag` in `labels`, which gain it if they lack it."""
+        if tag not in self.label_ids:
+            self.label_ids[tag] = len(self.labels)
+            self.labels.append(tag)
+            self.weights = np.append(self.weights, weight)
+        return self.label_ids[tag]
 
     def _over_parts(self, tag: int, parts: int) -> list[int]:
         """The tag of each part of a word with `tag`."""
@@ -150,7 +158,8 @@ class Tagging(Task):
         if not (text := "".join(words)).isascii() and regex.search(UNSPACED, text):
             traits.append(SPACELESS)
         if isinstance(tags, Tags):
-            return [*traits, *traits_of_spans(words, tags.spans)]
+            hidden = {f"B-{name}" for *_, name in tags.spans} - set(tags)
+            return [*traits, *traits_of_spans(words, tags.spans), *(NO_WORD_HAS + tag for tag in sorted(hidden))]
         return [*traits, *traits_of_words(words), *traits_of_joints(words)]
 
     def doubts(self) -> list[Doubt]:
