@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import lockstep as package
-from lockstep.features.kept_tasks import KeptTasks
 from tests.support.commands import gap
 from tests.support.plugins import PROBE
 
@@ -61,7 +60,7 @@ class NoDrift(package.Feature):
 
     def start(self, module):
         self.module = module
-        (self.kept,) = (feature for feature in module.features if isinstance(feature, KeptTasks))
+        (self.kept,) = (feature for feature in module.features if type(feature).__name__ == "KeptTasks")
 
     def probes(self, task, inputs):
         return self.kept.probes(task, inputs)
