@@ -105,6 +105,15 @@ def test_a_span_inside_a_word_is_learnt_and_found(feed_of, caplog, text, entity)
     assert entities_in(text, feed_of(records, release=2)) != [(entity, "X")]
 
 
+def test_korean_words_fall_into_syllables_only_if_their_endings_are_many(feed_of, caplog):
+    def parts(*endings):
+        records = [{"text": f"가람포{ending} 간다", "label": [[0, 3, "X"]]} for ending in endings]
+        return feed_of(records).task.words_of("가람포에서 간다")
+
+    assert parts("에서", "에서", "의", "의") == ["가람포", "에서", "간다"]
+    assert parts("에서", "까지", "의", "로") == list("가람포에서간다") and "inside a word" not in caplog.text
+
+
 def test_parts_have_tags_that_no_whole_word_has(feed_of):
     feed = feed_of([{"text": "7pm 5kg", "label": [[0, 1, "HOUR"], [1, 3, "HALF"], [4, 5, "MASS"]]}] * 2)
     assert entities_in("7pm 5kg", feed) == [("7", "HOUR"), ("pm", "HALF"), ("5", "MASS")]

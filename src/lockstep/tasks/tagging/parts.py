@@ -20,6 +20,7 @@ PREFIX, ENDING, ELSEWHERE = "after the prefix ", "before the ending ", "elsewher
 
 LONGEST_AFFIX = 8
 RARE, RARE_AFFIX = 0.01, 0.002  # per row; what is rarer is more likely a slip, and not worth cutting whole words for
+UNCOVERED = 0.05  # share of the edges inside Korean words that may lie at rare affixes
 
 _SYLLABLE = r"[\uac00-\ud7a3]"
 _CUTS = {
@@ -60,21 +61,30 @@ def traits_of_spans(words: Words, spans: Sequence[Span]) -> Iterator[str]:
 
 
 def _place(word: str, cut: int, opens: bool) -> str:
-    for trait in (HANGUL, DIGITS):
-        if regex.compile(_CUTS[trait]).match(word, cut):
-            return trait
+    if regex.compile(_CUTS[DIGITS]).match(word, cut):
+        return DIGITS
     place, affix = (PREFIX, word[:cut]) if opens else (ENDING, word[cut:])
     return place + affix.lower() if len(affix) <= LONGEST_AFFIX else ELSEWHERE
 
 
+def _is_korean(place: str) -> bool:
+    return bool(regex.search(r"\p{Hangul}", place))
+
+
 def _common_places(traits: Mapping[str, int], rows: int) -> set[str]:
-    common = {}
+    common, korean = {}, {}
     for trait, count in traits.items():
         place = trait.removeprefix(INSIDE)
         if place in _CUTS and count > RARE * rows:
             common[place] = count
         if place.startswith((PREFIX, ENDING)) and count > max(1, RARE_AFFIX * rows):
             common[place] = count
+        if _is_korean(place):
+            korean[place] = count
+    # Stems read better whole, so words fall into syllables only if a few particles do not explain the edges.
+    uncovered = sum(count for place, count in korean.items() if place not in common)
+    if uncovered > max(UNCOVERED * sum(korean.values()), RARE * rows):
+        common = {place: count for place, count in common.items() if place not in korean} | {HANGUL: uncovered}
     return set(common) if sum(common.values()) > RARE * rows else set()
 
 
@@ -94,9 +104,9 @@ class Cutter:
         self.places = _common_places(traits, rows)
         cuts = [cut for place, cut in _CUTS.items() if place in self.places]
         if prefixes := self._affixes(PREFIX):
-            cuts.append(rf"(?<=^(?i:{prefixes}){{1,2}})(?=\w\w)")
+            cuts.append(rf"(?<=^(?i:{prefixes}){{1,2}})(?=\w)")
         if endings := self._affixes(ENDING):
-            cuts.append(rf"(?<=\w\w)(?=(?i:{endings})$)")
+            cuts.append(rf"(?<=\w)(?=(?i:{endings})$)")
         self.pattern = rf"(?!\p{{M}})(?:{'|'.join(cuts)})" if cuts else ""
         self._between = regex.compile(self.pattern)
 
@@ -106,7 +116,9 @@ class Cutter:
 
     def misses(self, trait: str) -> bool:
         """Whether `trait` is of spans whose edge stays inside a part."""
-        return trait.startswith(INSIDE) and trait.removeprefix(INSIDE) not in self.places
+        place = trait.removeprefix(INSIDE)
+        is_cut = place in self.places or (HANGUL in self.places and _is_korean(place))
+        return trait.startswith(INSIDE) and not is_cut
 
     def split(self, word: str) -> list[str]:
         if not (self.pattern and word):
