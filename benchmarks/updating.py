@@ -1,6 +1,7 @@
-"""Add WNUT-17 to a Banking77 model, and compare LoRA with full training.
+"""Add WNUT-17 to a Banking77 model, add ten classes to one, and compare LoRA with full training.
 
   python -m benchmarks.updating keep --data data --folder outputs/keep model=tiny
+  python -m benchmarks.updating labels --data data --folder outputs/labels model=tiny
   python -m benchmarks.updating lora --data data --folder outputs/lora
 
 Further key=value arguments go to every run. Finished runs in the folder are reused.
@@ -10,6 +11,8 @@ import argparse
 import json
 from pathlib import Path
 from statistics import fmean
+
+import pandas as pd
 
 from benchmarks.measuring import TRAIN, measure
 
@@ -41,6 +44,32 @@ def keep(options: argparse.Namespace) -> None:
         print(f"| {name} | {old:.4f} | {new:.4f} |", flush=True)
 
 
+def labels(options: argparse.Namespace) -> None:
+    """Every eighth class, from the one with the number `--first`, comes later and from a file of its own."""
+    options.folder.mkdir(parents=True, exist_ok=True)
+    files = {}
+    for split in ("train", "test"):
+        rows = pd.read_csv(options.data / "banking77" / f"{split}.csv")
+        is_new = rows["category"].isin(sorted(set(rows["category"]))[options.first :: 8])
+        for age, part in (("old", rows[~is_new]), ("new", rows[is_new])):
+            files[age, split] = options.folder.absolute() / f"{age}-{split}.csv"
+            part.to_csv(files[age, split], index=False)
+
+    def on(age: str) -> list[str]:
+        sets = [f"tasks.intent.{split}={files[age, split]}" for split in ("train", "test")]
+        return [*BANKING, *sets, "tasks.intent.val=null"]
+
+    first, *_ = train(options, "first", *on("old"))
+    before = json.loads((first / "metrics.json").read_text())["test"]["intent"]["accuracy"]
+    print(f"| | Old classes | New classes |\n| --- | ---: | ---: |\n| before | {before:.4f} | |")
+    for number, (name, words) in enumerate({"with the old rows": [], "without": ["protection.rehearse=false"]}.items()):
+        run, *_ = train(options, f"update-{number}", *on("new"), f"init_from={first}", "keep_tasks=true", *words)
+        scores = json.loads((run / "metrics.json").read_text())["test"]
+        print(
+            f"| {name} | {scores['intent/earlier']['accuracy']:.4f} | {scores['intent']['accuracy']:.4f} |", flush=True
+        )
+
+
 def lora(options: argparse.Namespace) -> None:
     print("| | Accuracy | Training | Peak memory | Checkpoint |\n| --- | ---: | ---: | ---: | ---: |")
     for name, rank in (("full", "null"), ("LoRA, rank 8", 8)):
@@ -53,12 +82,13 @@ def lora(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["keep", "lora"])
+    parser.add_argument("what", choices=["keep", "labels", "lora"])
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--data", type=Path, required=True, help="the folder of banking77/ and wnut17/")
     parser.add_argument("--folder", type=Path, required=True, help="where the runs are kept")
+    parser.add_argument("--first", type=int, default=0, help="for labels: the first class that comes later")
     options = parser.parse_intermixed_args()
-    (keep if options.what == "keep" else lora)(options)
+    {"keep": keep, "labels": labels, "lora": lora}[options.what](options)
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ data: # batches and loading
 
 optim: # other keys go to the optimizer, as in optim._target_=torch.optim.SGD optim.momentum=0.9
   _target_: torch.optim.AdamW # a subclass of torch.optim.Optimizer
-  lr: 1e-4 # the peak learning rate
+  lr: auto # the peak learning rate; auto suits the encoder's width and depth
   head_lr_factor: 30 # new layers and adapters get this many times the rate
   warmup: 0.1 # the share of the steps in which the rate rises to its peak
   schedule: linear # after the warm-up: linear, cosine, constant, or a function of your own

@@ -1,5 +1,3 @@
 # @package _global_
 model:
   encoder: google/bert_uncased_L-2_H-128_A-2
-optim:
-  lr: 5e-4

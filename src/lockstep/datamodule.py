@@ -31,6 +31,7 @@ from lockstep.storage.manifest import find_model
 from lockstep.storage.trust import allow_imports
 from lockstep.tasks.base import Task
 from lockstep.tasks.spec import TaskSpec, with_inherited_keys
+from lockstep.tasks.survey import Survey
 
 Tasks = Mapping[str, Mapping[str, Any] | TaskSpec]
 
@@ -74,13 +75,20 @@ class MultiTaskDataModule(LightningDataModule):
         **settings: Any,
     ) -> None:
         super().__init__()
-        self.settings = _checked(tasks, encoder, mixing, features, settings)
-        self.seed, self.teacher_device = self.settings.seed, torch.device(teacher_device)
-        policy = self.settings.mixing
-        self.policy = mixing if callable(mixing) else find_policy(policy.policy, **policy.model_extra or {})
-        self.groups = joint_groups(self.settings.tasks)
-        self.probs = {name: spec.prob for name, spec in self.settings.tasks.items() if spec.prob is not None}
+        self.teacher_device = torch.device(teacher_device)
+        self._policy = mixing if callable(mixing) else None
+        self._own_features, self._unlabelled_sources = features, predict or {}
+        self._loader: MixedLoader | None = None
+        self.read(_checked(tasks, encoder, mixing, features, settings))
+
+    def read(self, settings: Settings) -> None:
+        """Read, check and tokenise all data as `settings` say."""
+        self.settings, self.seed = settings, settings.seed
+        self.policy = self._policy or find_policy(settings.mixing.policy, **settings.mixing.model_extra or {})
+        self.groups = joint_groups(settings.tasks)
+        self.probs = {name: spec.prob for name, spec in settings.tasks.items() if spec.prob is not None}
         self.frozen: set[str] = set()
+        self.features = [*shipped_features(settings), *self._own_features]
 
         self.init_from = find_model(self.settings.init_from) if self.settings.init_from else None
         if self.settings.init_from and self.settings.trust_code:
@@ -94,20 +102,23 @@ class MultiTaskDataModule(LightningDataModule):
         self.preparer = Preparer(data.root, Cache(data.cache_dir), self.seed, data.split_seed, self.init_from)
         self.tasks = {name: self._task(name) for name in self.settings.tasks}
         self.splits = self.preparer.splits(self.tasks)
-
-        self.features = [*shipped_features(self.settings), *features]
         for feature in self.features:
             feature.prepare(self)
         self.training_feeds = {host: self._training_feed(names) for host, names in self.groups.items()}
-        self._to_predict = {name: self._unlabelled(name, source) for name, source in (predict or {}).items()}
-        self._loader: MixedLoader | None = None
+        self._to_predict = {name: self._unlabelled(name, source) for name, source in self._unlabelled_sources.items()}
         self.plan()  # refuses probabilities that cannot be met
 
     def _task(self, name: str) -> Task:
         spec = with_truncation(name, self.settings, self.pretrained)
         length = max_length_of(name, self.settings, self.pretrained)
         spec = with_vector_options(name, spec, self.pretrained, self.init_from)
-        return self.preparer.task(name, spec, self.pretrained.tokenizer, length)
+
+        def amend(survey: Survey) -> Survey:
+            for feature in self.features:
+                survey = feature.survey(self, name, spec, survey)
+            return survey
+
+        return self.preparer.task(name, spec, self.pretrained.tokenizer, length, amend)
 
     def _training_feed(self, names: list[str]) -> TextFeed:
         feeds = {name: self.splits["train"][name] for name in names}

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from lockstep.settings import Settings
     from lockstep.tasks.base import Task
     from lockstep.tasks.batch import Batch
+    from lockstep.tasks.spec import TaskSpec
+    from lockstep.tasks.survey import Survey
 
 
 def shipped_features(settings: Settings, besides: Sequence[Feature] = ()) -> list[Feature]:
@@ -26,7 +28,7 @@ def shipped_features(settings: Settings, besides: Sequence[Feature] = ()) -> lis
     wanted = {
         "lockstep.features.distillation:Distillation": settings.teacher
         or any(t.distils for t in settings.tasks.values()),
-        "lockstep.features.kept_tasks:KeptTasks": settings.keep_tasks,
+        "lockstep.features.kept_tasks.feature:KeptTasks": settings.keep_tasks,
         "lockstep.features.lora:Lora": settings.model.lora.rank,
         "lockstep.report.feature:Report": True,
     }
@@ -85,6 +87,10 @@ class Feature:
     """
 
     # Before training
+
+    def survey(self, data: MultiTaskDataModule, name: str, spec: TaskSpec, found: Survey) -> Survey:
+        """Change what was `found` in a task's training data, such as its labels, before the task is built from that."""
+        return found
 
     def prepare(self, data: MultiTaskDataModule) -> None:
         """Add rows or tasks, by changing `data.splits`, `data.tasks` and `data.groups`."""

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -42,7 +42,7 @@ class MultiTaskModule(LightningModule):
 
     Args:
         data: Gives the encoder, the tasks and the seed. `load_from_checkpoint` passes a saved description instead.
-        lr: The peak learning rate.
+        lr: The peak learning rate. The default, "auto", suits the encoder's width and depth.
         optimizer_args: The optimizer's further arguments.
         settings: Any of those below. `optimizer` may also be the class itself, and `schedule` a function
             `(step, steps) -> share of lr`, in which both numbers count from the end of the warm-up.
@@ -56,7 +56,7 @@ class MultiTaskModule(LightningModule):
     def __init__(
         self,
         data: MultiTaskDataModule | Mapping[str, bytes],
-        lr: float | None = None,
+        lr: float | Literal["auto"] | None = None,
         *,
         optimizer_args: Mapping[str, Any] | None = None,
         **settings: Any,
@@ -75,9 +75,13 @@ class MultiTaskModule(LightningModule):
             self.settings = keywords.module_settings(Settings(), arguments, saved=True)
             self.network, self.seed = network_from(data)
             self.features = []
+        config = self.network.encoder.pretrained.config
+        self.optimization = Optimization(
+            self.settings.optim, config, arguments.get("optimizer"), arguments.get("schedule")
+        )
         self.save_hyperparameters(ignore="data")
-        self.hparams.update(keywords.module_arguments(self.settings))  # all of them, as a checkpoint's plain values
-        self.optimization = Optimization(self.settings.optim, arguments.get("optimizer"), arguments.get("schedule"))
+        # All of them, as a checkpoint's plain values.
+        self.hparams.update(keywords.module_arguments(self.settings), lr=self.optimization.lr)
         if isinstance(data, MultiTaskDataModule):  # a saved lambda cannot be found again, and only training needs it
             self.optimization.check()
 

@@ -128,7 +128,9 @@ class Optim(Section):
 
     model_config = ConfigDict(extra="allow", serialize_by_alias=True)
     target: str = setting(ADAMW, "a subclass of torch.optim.Optimizer", alias="_target_")
-    lr: NonNegativeFloat = setting(1e-4, "the peak learning rate")
+    lr: NonNegativeFloat | Literal["auto"] = setting(
+        "auto", "the peak learning rate; auto suits the encoder's width and depth"
+    )
     head_lr_factor: NonNegativeFloat = setting(30.0, "new layers and adapters get this many times the rate")
     warmup: Share = setting(0.1, "the share of the steps in which the rate rises to its peak")
     schedule: str = setting("linear", "after the warm-up: linear, cosine, constant, or a function of your own")

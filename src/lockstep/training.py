@@ -144,6 +144,10 @@ def train(settings: Settings, layout: Layout) -> None:
             device = "CPU rank" if layout.accelerator == "cpu" else "GPU"
             where = f"{ranks.world_size} {device}s" if ranks.world_size > 1 else f"1 {device}"
             log.info(f"Training {settings.model.encoder} on {where}, in {run_dir}")
+            if settings.optim.lr == "auto":
+                log.info(
+                    f"The peak learning rate is {job.model.optimization.lr:g}, which suits this encoder (optim.lr)."
+                )
             ranks.on_rank_zero(lambda: show_overview(job.splits, job.plan, job.data.training_feeds))
             if ckpt_path:
                 log.info(f"Resuming after step {step}.")

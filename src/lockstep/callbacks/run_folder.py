@@ -27,6 +27,7 @@ from lockstep.seeds import digest
 from lockstep.storage import run_folder
 from lockstep.storage.checkpoints import LAST
 from lockstep.storage.identity import Identity, differences, identity
+from lockstep.storage.migrations import continue_as_begun
 from lockstep.storage.saved_model import load_network, saved_facts, weights_sha256
 from lockstep.terminal import show_scores
 
@@ -74,7 +75,9 @@ class RunFolder(Callback):
         if stage != "fit" or self._lock:
             return
         best_model = required_callback(trainer, BestModel, by=self)
-        self.identity = self.identity or _identity_under(trainer, module, best_model)
+        if self.identity is None:
+            continue_as_begun(module, run_folder.begun_identity(self.dir))
+            self.identity = _identity_under(trainer, module, best_model)
         if self.claim(Ranks.of(trainer)):
             raise InputError(f"The run in {self.dir} has finished. Choose another folder.")
 

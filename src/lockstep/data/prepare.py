@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -76,8 +76,15 @@ class Preparer:
     split_seed: int = 0
     init_from: Path | None = None
 
-    def task(self, name: str, spec: TaskSpec, tokenizer: Tokenizer, max_length: int) -> Task:
-        """The task, with its labels and statistics taken from its training data."""
+    def task(
+        self,
+        name: str,
+        spec: TaskSpec,
+        tokenizer: Tokenizer,
+        max_length: int,
+        amend: Callable[[Survey], Survey] = lambda survey: survey,
+    ) -> Task:
+        """The task, with its labels and statistics taken from its training data. `amend` may change those."""
         kind = kind_of(name, spec)
         if spec.split_by is not None and (spec.release or not isinstance(spec.val, float)):
             raise InputError(f"tasks.{name}.split_by: it needs a `val` that is a share, such as 0.1, and no `release`.")
@@ -91,7 +98,7 @@ class Preparer:
             if not spec.labels and len(labels := commonest_spellings(survey.counts)) < len(survey.counts):
                 rows = select(separator=survey.separator, labels=labels)
                 survey = replace(self._survey(rows, kind, spec.rows), separator=survey.separator)
-        task = kind(name, spec, survey, tokenizer, max_length)
+        task = kind(name, spec, amend(survey), tokenizer, max_length)
         if task.metric not in (known := ["loss", *task.metrics()]):
             raise task.error("metric", f"{task.metric!r} is unknown. {suggest(task.metric, known)}")
         return task

@@ -33,19 +33,34 @@ def constant(step: int, steps: int) -> float:
 SCHEDULES = {schedule.__name__: f"{__name__}.{schedule.__name__}" for schedule in (linear, cosine, constant)}
 
 
+def suitable_rate(config: Any) -> float:
+    """The peak rate for an encoder: 0.09 / (width * the root of its depth), to one digit and at most 1e-3.
+
+    That gives the rates that are known to work: 5e-4 for 2 layers of 128, 1e-4 for MiniLM, 5e-5 for DistilBERT,
+    3e-5 for a base model and 2e-5 for a large one.
+    """
+    return min(1e-3, float(f"{0.09 / (config.hidden_size * math.sqrt(config.num_hidden_layers)):.0e}"))
+
+
 class Optimization:
     """How the weights are updated.
 
     Args:
         settings: The section `optim`.
+        encoder: The encoder's config, for `lr: auto`.
         optimizer: The class itself, in place of the import path in `settings`.
         schedule: The function itself, likewise.
     """
 
     def __init__(
-        self, settings: Optim, optimizer: str | type[Optimizer] | None = None, schedule: str | Schedule | None = None
+        self,
+        settings: Optim,
+        encoder: Any,
+        optimizer: str | type[Optimizer] | None = None,
+        schedule: str | Schedule | None = None,
     ) -> None:
         self.settings = settings
+        self.lr = suitable_rate(encoder) if settings.lr == "auto" else settings.lr
         self.optimizer = optimizer or settings.target
         self.schedule = schedule or settings.schedule
 
@@ -61,7 +76,7 @@ class Optimization:
         for parameter in network.parameters():
             if not parameter.requires_grad:
                 continue
-            name, lr, weight_decay = "pretrained", self.settings.lr, self.settings.weight_decay
+            name, lr, weight_decay = "pretrained", self.lr, self.settings.weight_decay
             if id(parameter) in new:
                 name, lr = "new", lr * self.settings.head_lr_factor
             if parameter.dim() <= 1:
@@ -131,7 +146,7 @@ class Optimization:
         kind: Any = resolve(self.optimizer, {}, "optim._target_") if isinstance(self.optimizer, str) else self.optimizer
         if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
             raise InputError(f"optim._target_: {self.optimizer} is not a subclass of torch.optim.Optimizer.")
-        arguments: dict[str, Any] = {"lr": self.settings.lr, **self.settings.arguments}
+        arguments: dict[str, Any] = {"lr": self.lr, **self.settings.arguments}
         if kind in (torch.optim.Adam, torch.optim.AdamW):
             arguments = ADAM_DEFAULTS | arguments
         known = inspect.signature(kind).parameters

@@ -20,7 +20,7 @@ from lockstep.files import replacing
 from lockstep.imports import import_path, resolve
 from lockstep.step.optimizer import SCHEDULES
 from lockstep.storage.manifest import import_paths
-from lockstep.storage.migrations import upgrade_format_1
+from lockstep.storage.migrations import begun_by, continue_as_begun, upgrade_format_1
 from lockstep.storage.saved_model import manifest_in
 from lockstep.storage.trust import allow_imports, check_imports, is_installed
 
@@ -161,6 +161,7 @@ def restore_progress(checkpoint: dict[str, Any], module: Any) -> lightning_inter
     """Make the `MultiTaskModule`'s Trainer and features continue from what `add_progress` wrote."""
     if checkpoint["format"] == 1:
         upgrade_format_1(checkpoint, module)
+    continue_as_begun(module, begun_by(checkpoint))
     for key, feature in _by_key(module.features).items():
         if state := checkpoint.get("features", {}).get(key):
             feature.load_state_dict(state)

@@ -24,7 +24,7 @@ TYPED = ("model.freeze", "trainer.val_check_interval", "trainer.limit_train_batc
 
 def identity(settings: Settings, module: MultiTaskModule, data: MultiTaskDataModule) -> Identity:
     """The settings that decide the result, and hashes of what they name. Call it before training."""
-    found = settings.decisive() | {"tasks": sorted(data.tasks)}
+    found = settings.decisive() | {"tasks": sorted(data.tasks), "optim.lr": module.optimization.lr}
     found["content of the tokenizer"] = data.pretrained.tokenizer.fingerprint
     for split, feeds in data.splits.items():
         found |= {f"content of tasks.{name}.{split}": feed.rows.fingerprint for name, feed in feeds.items()}

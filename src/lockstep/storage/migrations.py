@@ -57,13 +57,38 @@ def upgraded_identity(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> di
 
 def as_begun(settings: Settings, begun: Mapping[str, Any]) -> Settings:
     """`settings`, with the defaults of the release that began the run whose identity is `begun`."""
-    if _is_from_release_2(begun):
-        log.info("An earlier release began this run, so its rows are read, split and cut as they were then.")
-        settings = settings.changed(tasks={name: {"release": 2} for name in settings.tasks})
+    earlier_tasks = [name for name in settings.tasks if _is_from_release_2(begun) or begun.get(f"tasks.{name}.release")]
+    if earlier_tasks:
+        log.info("This run began with the defaults of release 2, and continues with them.")
+        settings = settings.changed(tasks={name: {"release": 2} for name in earlier_tasks})
+        if settings.optim.lr == "auto":
+            settings = settings.changed(optim={"lr": begun.get("optim.lr", begun.get("lr"))})
     if settings.model.dropout == HIDDEN and begun.get("model.dropout", HIDDEN) is None:
         log.info("This run began with model.dropout=null, and continues with it.")
         return settings.changed(model={"dropout": None})
     return settings
+
+
+def continue_as_begun(module: Any, begun: Mapping[str, Any]) -> None:
+    """As `as_begun`, under a user's own Trainer, where the `MultiTaskModule` and its data have been built already."""
+    data = module.data
+    settings = as_begun(data.settings, begun)
+    if settings.tasks == data.settings.tasks:
+        return
+    data.read(settings)
+    module.network.tasks |= data.tasks
+    if module.optimization.settings.lr == "auto":
+        module.hparams["lr"] = module.optimization.lr = data.settings.optim.lr
+    module.check(module.trainer, data)
+
+
+def begun_by(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """As much of an identity as `continue_as_begun` needs, from a checkpoint, which may have none."""
+    saved = checkpoint.get("hyper_parameters", {})
+    if "data" not in saved:
+        return {}
+    tasks = upgraded_manifest(json.loads(saved["data"]["tasks.json"]))["tasks"]
+    return {"lr": saved["lr"]} | {f"tasks.{name}.release": task["spec"].get("release") for name, task in tasks.items()}
 
 
 def upgrade_format_1(checkpoint: dict[str, Any], module: Any) -> None:

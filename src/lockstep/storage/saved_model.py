@@ -26,23 +26,37 @@ from lockstep.storage.trust import check_imports
 from lockstep.tasks.base import Survey, Task, kind_of
 from lockstep.tasks.calibration import Calibration
 from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.tokenizer import Tokenizer
+
+
+def record_of(task: Task) -> dict[str, Any]:
+    """A task as `tasks.json` holds it."""
+    return {
+        "spec": task.spec.model_dump(mode="json", exclude_defaults=True),
+        "labels": task.labels,
+        "metric": task.metric,
+        "higher_is_better": task.higher_is_better,
+        "survey": asdict(replace(task.survey, first_seen={})),
+        "max_length": task.max_length,
+        "calibration": task.calibration.as_json(),
+    }
+
+
+def task_from(name: str, record: Mapping[str, Any], tokenizer: Tokenizer, file: Path | str = MANIFEST) -> Task:
+    """The task that `record_of` described in `file`. This imports its kind."""
+    try:
+        spec, survey = validated(TaskSpec, record["spec"], f"tasks.{name}."), Survey(**record["survey"])
+    except (InputError, TypeError) as error:
+        raise InputError(f"{file} is damaged, or from a later Lockstep: {error}") from None
+    task = kind_of(name, spec)(name, spec, survey, tokenizer, record["max_length"])
+    task.calibration = Calibration(**record.get("calibration") or {})
+    return task
 
 
 def save_description(network: Network, folder: Path, seed: int) -> None:
     """Write the tasks, the encoder's configuration and the tokenizer to `folder`. A run does not change them."""
     pretrained = network.encoder.pretrained
-    tasks = {
-        name: {
-            "spec": task.spec.model_dump(mode="json", exclude_defaults=True),
-            "labels": task.labels,
-            "metric": task.metric,
-            "higher_is_better": task.higher_is_better,
-            "survey": asdict(replace(task.survey, first_seen={})),
-            "max_length": task.max_length,
-            "calibration": task.calibration.as_json(),
-        }
-        for name, task in network.tasks.items()
-    }
+    tasks = {name: record_of(task) for name, task in network.tasks.items()}
     write_json(folder / MANIFEST, {"format": FORMAT, "encoder": pretrained.name, "seed": seed, "tasks": tasks})
     pretrained.config.save_pretrained(folder)
     pretrained.tokenizer.pretrained.save_pretrained(folder)
@@ -115,14 +129,8 @@ def load_description(folder: Path) -> tuple[Pretrained, dict[str, Task]]:
 
     It imports the tasks' kinds, so the caller first passes them to `trust.check_imports`.
     """
-    pretrained, tasks = Pretrained(str(folder), weights=False), {}
-    for name, saved in read_manifest(folder)["tasks"].items():
-        try:
-            spec, survey = validated(TaskSpec, saved["spec"], f"tasks.{name}."), Survey(**saved["survey"])
-        except (InputError, TypeError) as error:
-            raise InputError(f"{folder / MANIFEST} is damaged, or from a later Lockstep: {error}") from None
-        tasks[name] = kind_of(name, spec)(name, spec, survey, pretrained.tokenizer, saved["max_length"])
-        tasks[name].calibration = Calibration(**saved.get("calibration") or {})
+    pretrained, records = Pretrained(str(folder), weights=False), read_manifest(folder)["tasks"]
+    tasks = {name: task_from(name, record, pretrained.tokenizer, folder / MANIFEST) for name, record in records.items()}
     return pretrained, tasks
 
 

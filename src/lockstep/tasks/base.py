@@ -97,6 +97,8 @@ class Task(ABC):
         self.options = defaults | spec.options
         columns = spec.label_column if isinstance(spec.label_column, tuple) else ()
         self.labels = list(spec.labels or map(str, columns or sorted_labels(survey.counts)))
+        if not spec.labels:
+            self.labels += survey.inherited
         self.label_ids = {label: index for index, label in enumerate(self.labels)}
         if len(self.label_ids) < len(self.labels):
             raise self.error("labels", "a label is listed twice.")
@@ -227,6 +229,13 @@ class Task(ABC):
         if len(given) != len(self.labels):
             raise self.error("class_weights", f"{len(given)} weights for {len(self.labels)} labels.")
         return np.array(given)
+
+    def with_labels_from(self, earlier: "Task", logits: Tensor, batch: Batch) -> Batch:
+        """`batch`, with those of the `survey.inherited` labels that `earlier`'s `logits` predict added to its targets.
+
+        It is for kinds in which a text can have further labels than its row gives.
+        """
+        return batch
 
     def is_like(self, other: "Task") -> bool:
         """Whether `other` can be scored on this task's examples."""

@@ -1,5 +1,6 @@
 """Any number of labels for a text or a pair."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from torchmetrics.classification import MultilabelExactMatch, MultilabelF1Score
 
 from lockstep.errors import suggest
 from lockstep.readers.rows import Row, Shape
+from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.calibration import DEFAULT_THRESHOLD, Calibrator, ThresholdTuning
 from lockstep.tasks.classification import softened_divergence
@@ -77,6 +79,13 @@ class Multilabel(SequenceTask):
 
     def target(self, row: Row) -> tuple[list[float], float]:
         return sorted({self.label_id(label, row) for label in row.values[-1]}), 1.0
+
+    def with_labels_from(self, earlier: Task, logits: Tensor, batch: Batch) -> Batch:
+        inherited, examples = set(self.survey.inherited) & set(self.labels), []
+        for example, result in zip(batch.examples, earlier.decode(logits, batch), strict=True):
+            added = {self.label_ids[label] for label in inherited.intersection(result["prediction"])}
+            examples.append(replace(example, target=sorted({*map(int, example.target), *added})))
+        return Batch(examples).to(batch.device)
 
     def _marks(self, batch: Batch) -> np.ndarray:
         marks = np.zeros((len(batch.examples), len(self.labels)), dtype=bool)

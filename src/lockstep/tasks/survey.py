@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from lockstep.tasks.base import Task
@@ -45,6 +45,8 @@ class Survey:
     texts: str = ""  # a hash of every row's first input, by which a file is known after it has grown
     held_out: str = ""  # the rows that a `val` share holds out, as `HeldOutRows.text`
     held_share: float = 0.0  # that share
+    inherited: list[str] = field(default_factory=list)  # labels of an earlier model's task that this data lacks
+    forerunner: dict[str, Any] | None = None  # that task, as it was saved, if this one has other labels
 
 
 class Doubt(NamedTuple):

@@ -1,5 +1,6 @@
 """One tag per word, read from the word's first piece. Long sentences run in windows."""
 
+import copy
 import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
@@ -242,6 +243,19 @@ class Tagging(Task):
                 ids += words[at]
             windows.append(self.tokenizer.window(ids, picks=picks))
         return windows
+
+    def with_labels_from(self, earlier: Task, logits: Tensor, batch: Batch) -> Batch:
+        """A word outside all entities takes the earlier model's tag, if that is of a type that this data lacks."""
+        lacking = {role_and_type(tag)[1] for tag in self.survey.inherited}
+        lacking -= {role_and_type(tag)[1] for tag in self.survey.counts}
+        outside = [self.label_ids[tag] for tag in self.labels if role_and_type(tag)[0] == "O"]
+        added = [
+            self.label_ids.get(tag, UNSEEN) if role_and_type(tag)[1] in lacking else UNSEEN for tag in earlier.labels
+        ]
+        tags = np.array(added)[logits.argmax(-1).numpy()]
+        completed = copy.copy(batch)
+        completed.target = np.where(np.isin(batch.target, outside) & (tags != UNSEEN), tags, batch.target)
+        return completed
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         target, weights = batch.tensor(batch.target, torch.long), batch.tensor(self.weights, logits.dtype)

@@ -1,0 +1,122 @@
+"""The data of an earlier model's task: where it is now, and which of its rows an update can use."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lockstep.data.feeds import CachedFeed, Examples, TaskFeed
+from lockstep.data.prepare import SPLITS, Preparer
+from lockstep.data.selection import Selection
+from lockstep.errors import InputError
+from lockstep.readers.rows import Row
+from lockstep.readers.sources import files_at
+from lockstep.schema import validated
+from lockstep.seeds import digest, seed_for
+from lockstep.storage.recorded import each_text
+from lockstep.storage.saved_model import task_from
+from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Example
+from lockstep.tasks.spec import DISTILLING, TaskSpec
+
+log = logging.getLogger(__name__)
+
+OF_THE_EARLIER_RUN = ("prob", "joins", *DISTILLING)  # task keys that a kept task loses
+
+
+def restore_keys(task: Task, recorded: dict[str, Any], root: Path) -> None:
+    """Give a saved task the keys that it was trained with. Its paths become absolute, as this run's root differs."""
+    keys = {key: value for key, value in recorded["tasks"][task.name].items() if key not in OF_THE_EARLIER_RUN}
+    for split in keys.keys() & SPLITS:
+        keys[split] = each_text(keys[split], lambda text: str(root / text) if files_at(text, root) else text)
+    task.spec = validated(TaskSpec, keys, f"tasks.{task.name}.")
+    if task.survey.seed is None:
+        task.survey = replace(task.survey, seed=recorded["seed"])
+
+
+def found_sets(task: Task, preparer: Preparer, split: str) -> dict[str, TaskFeed] | None:
+    """A saved task's sets of one split. If they are gone, or the training data has changed, it says so."""
+    try:
+        feeds = preparer.splits({task.name: task}, (split,))[split]
+        if split == "train" and not feeds[task.name].rows.has_content(task.survey.fingerprint):
+            raise InputError(f"{feeds[task.name].rows.source} has changed since that model was trained.")
+    except InputError as error:
+        reason = str(error).partition(". ")[0].rstrip(".")
+        log.info(f"{task.name} is kept without its {split} set ({reason}).")
+        return None
+    return feeds
+
+
+def forerunners(task: Task) -> Iterator[Task]:
+    """The tasks whose labels `task` took over, from the latest update back to the first."""
+    while task.survey.forerunner:
+        record = task.survey.forerunner
+        spec = record["spec"] | {"kind": task.spec.kind}  # only this kind's import has been checked
+        task = task_from(task.name, record | {"spec": spec}, task.tokenizer)
+        yield task
+
+
+def text_key(task: Task, row: Row) -> int:
+    """Equal for rows whose inputs differ at most in case and spacing."""
+    inputs = row.values[: len(task.input_fields(task.spec))]
+    texts = [" ".join(value) if isinstance(value, list) else str(value) for value in inputs]
+    return seed_for(*(" ".join(text.casefold().split()) for text in texts))
+
+
+@dataclass(frozen=True)
+class UsableRows(Selection):
+    """Those rows of one task's set that another task can read: with none but its labels, and with a new text."""
+
+    owner: Any = None
+    reader: Any = None
+    known_texts: frozenset[int] = frozenset()
+
+    @classmethod
+    def of(cls, feed: TaskFeed, reader: Task, known_texts: frozenset[int] = frozenset()) -> "UsableRows":
+        same = {field.name: getattr(feed.rows, field.name) for field in fields(feed.rows)}
+        return cls(**same | {"streaming": False, "owner": feed.task, "reader": reader, "known_texts": known_texts})
+
+    def with_unlabelled(self) -> Iterator[Row]:
+        for row in super().with_unlabelled():
+            *inputs, label = row.values
+            if label is None or text_key(self.owner, row) in self.known_texts:
+                continue
+            given = list(self.owner.labels_in(label))
+            names = [self._name(each, row) for each in given]
+            if not all(name in self.reader.label_ids for name in names):
+                continue
+            if names != given:  # the file holds the labels' numbers, which the reader counts in another way
+                label = names[0] if isinstance(label, str) else names
+            yield row._replace(values=(*inputs, label))
+
+    def _name(self, label: str, row: Row) -> str:
+        return self.owner.labels[self.owner.label_id(label, row)] if self.owner.knows(label) else label
+
+    @property
+    def key(self) -> str:
+        return repr((super().key, self.owner.labels, self.reader.labels, digest(sorted(self.known_texts))))
+
+
+def feed_of(rows: UsableRows, task: Task, preparer: Preparer) -> CachedFeed | None:
+    """`rows` as `task` encodes them, or None if there are none."""
+    if next(iter(rows), None) is None:
+        return None
+    return CachedFeed(task, rows, preparer.cache.survey(rows, type(task)), preparer.cache.tokens(rows, task))
+
+
+class Concatenated:
+    """Several files of examples, one after the other."""
+
+    def __init__(self, files: Sequence[Examples]) -> None:
+        self.files, self.starts = files, [0, *accumulate(len(file.tokens) for file in files)]
+        self.tokens = np.concatenate([file.tokens for file in files])
+        self.weights = np.concatenate([file.weights for file in files])
+        self.truncated = sum(file.truncated for file in files)
+
+    def __getitem__(self, index: int) -> Example:
+        number = int(np.searchsorted(self.starts, index, side="right")) - 1
+        return self.files[number][index - self.starts[number]]

@@ -1,0 +1,258 @@
+"""The feature itself: it adds the earlier model's tasks, labels and rows, and a loss term for their drift.
+
+On each training text, the kept logits are held to those of the earlier model (Li and Hoiem, 2016). Both models get the
+same keyed dropout masks, so the difference is zero until the weights move. A task that has steps on its old data is
+held only on those, which leaves the encoder more freedom on the new texts.
+"""
+
+import copy
+import logging
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep.data.feeds import CachedFeed
+from lockstep.data.prepare import SPLITS
+from lockstep.datamodule import MultiTaskDataModule
+from lockstep.errors import InputError
+from lockstep.evaluation.selection import task_of
+from lockstep.feature import Feature, ForwardPass, ScoredRun
+from lockstep.features.kept_tasks import earlier_data
+from lockstep.features.kept_tasks.changes import show_changes
+from lockstep.features.kept_tasks.stand_ins import StandIns, begin_pass
+from lockstep.model.network import Network
+from lockstep.module import MultiTaskModule
+from lockstep.storage.initial_weights import new_network
+from lockstep.storage.manifest import import_paths, read_manifest
+from lockstep.storage.recorded import recorded_settings
+from lockstep.storage.saved_model import load_description, record_of
+from lockstep.storage.trust import check_imports
+from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Batch
+from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.survey import Survey, folded, surveyed_rows
+from lockstep.terminal import silenced
+
+log = logging.getLogger(__name__)
+
+MASKED_LM_STRIDE = 8  # its logits are as large as the vocabulary, so it is compared at every eighth token
+
+
+class KeptTasks(Feature):
+    """A task that the run does not list is *kept*. One that it lists with other labels is *relabelled*.
+
+    Attributes:
+        saved: All tasks of the earlier model.
+        protected: Those of them that are kept or relabelled.
+        earlier: The earlier model with those tasks, in training mode. It is None if nothing has to be protected.
+        weight: Multiplies their drift.
+        rehearsed: The tasks that have steps on their old data.
+    """
+
+    def __init__(self) -> None:
+        self.saved: dict[str, Task] = {}
+        self.protected: dict[str, Task] = {}
+        self.earlier: Network | None = None
+        self.weight = 0.0
+        self.rehearsed: set[str] = set()
+        self._groups: dict[str, list[str]] = {}
+        self._stand_ins: dict[str, StandIns] = {}
+        self._fingerprints: dict[str, str] = {}
+
+    def _open(self, data: MultiTaskDataModule) -> None:
+        if data.init_from is None:
+            raise InputError("keep_tasks needs init_from: the model whose tasks are to stay.")
+        self.folder = data.init_from
+        check_imports(import_paths(read_manifest(self.folder)), self.folder, data.settings.trust_code)
+        recorded = recorded_settings(self.folder)
+        self.preparer = replace(data.preparer, root=Path(recorded["data"].get("root", data.preparer.root)))
+        _, self.saved = load_description(self.folder)
+        for task in self.saved.values():
+            earlier_data.restore_keys(task, recorded, self.preparer.root)
+
+    def survey(self, data: MultiTaskDataModule, name: str, spec: TaskSpec, found: Survey) -> Survey:
+        """A listed task takes over the labels of the earlier task of its name, unless it lists its own."""
+        if not self.saved:
+            self._open(data)
+        old = self.saved.get(name)
+        if old is None or old.spec.kind != spec.kind or old.outputs != len(old.labels) or spec.release:
+            return found
+        if len(old.input_fields(old.spec)) != len(old.input_fields(spec)):
+            return found
+        if not spec.labels:
+            found = _spelt_as(old.labels, found)
+        numbered = {str(number): label for number, label in enumerate(spec.labels or ()) if not label.isdecimal()}
+        spelt = {spelling: old.labels[number] for spelling, number in old.label_ids.items()}
+        in_the_data = {spelt.get(label) or numbered.get(label, label) for label in found.counts}
+        learnt = {label for label, rows in zip(old.labels, old.label_counts(), strict=True) if rows}
+        if in_the_data == learnt and not old.survey.forerunner:
+            return found
+        self.protected[name] = old
+        lacking = [label for label in old.labels if label not in in_the_data]
+        return replace(found, inherited=lacking, forerunner=record_of(old))
+
+    def prepare(self, data: MultiTaskDataModule) -> None:
+        no_share_is_left = data.probs.keys() == data.groups.keys()
+        kept = {name: task for name, task in self.saved.items() if name not in data.tasks}
+        for task in kept.values():
+            self._keep(task, data)
+        log.info(f"Keeping {', '.join(kept) or 'no task'} from {self.folder}.")
+        with_steps = [name for name in kept if name in data.splits["train"]]
+        data.groups |= {name: [name] for name in with_steps}
+        if no_share_is_left:
+            data.probs |= dict.fromkeys(with_steps, fmean(data.probs.values()))
+        self.rehearsed = set(with_steps)
+        self.protected |= kept
+        for name in self.protected:
+            self._add_forerunners_data(data.tasks[name], data)
+
+    def _keep(self, task: Task, data: MultiTaskDataModule) -> None:
+        data.tasks[task.name] = task
+        data.frozen.add(task.name)
+        rehearse = data.settings.protection.rehearse and data.settings.model.freeze is not True
+        for split in SPLITS if rehearse else ("val", "test"):
+            feeds = earlier_data.found_sets(task, self.preparer, split)
+            data.splits[split] |= feeds or {}
+            if feeds is None and split != "train":
+                task.spec = task.spec.model_copy(update={split: None})
+
+    def _add_forerunners_data(self, task: Task, data: MultiTaskDataModule) -> None:
+        """Score `task` on the sets from which it had its older labels, and train it on their rows too."""
+        if not task.survey.forerunner:
+            return
+        own_rows = data.splits["train"][task.name].rows if task.name in data.splits["train"] else ()
+        trained_on = frozenset(earlier_data.text_key(task, row) for row in islice(own_rows, surveyed_rows(task)))
+        for number, old in enumerate(earlier_data.forerunners(task), 1):
+            for split in ("val", "test"):
+                for name, feed in (earlier_data.found_sets(old, self.preparer, split) or {}).items():
+                    own = [each.rows.key for key, each in data.splits[split].items() if task_of(key) == task.name]
+                    added = earlier_data.feed_of(
+                        earlier_data.UsableRows.of(feed, task, trained_on), task, self.preparer
+                    )
+                    if added and feed.rows.key not in own:
+                        data.splits[split][f"{name}/earlier" + (f"-{number}" if number > 1 else "")] = added
+        if data.settings.protection.rehearse and self._rehearse_forerunners(task, data):
+            self.rehearsed.add(task.name)
+        else:
+            self.rehearsed.discard(task.name)
+
+    def _rehearse_forerunners(self, task: Task, data: MultiTaskDataModule) -> bool:
+        """Add their training rows, but for texts that the task has already. Returns whether all were found."""
+        feed = data.splits["train"].get(task.name)
+        if (
+            not isinstance(feed, CachedFeed)
+            or len(data.groups.get(task.name, ())) != 1
+            or feed.file[0].soft_targets is not None
+        ):
+            return False  # a stream, a joined task and a taught one have no place for further rows
+        sets = [each for feeds in data.splits.values() for key, each in feeds.items() if task_of(key) == task.name]
+        known = {earlier_data.text_key(task, row) for each in sets for row in each.rows}
+        files, all_found = [feed.file], True
+        for number, old in enumerate(earlier_data.forerunners(task), 1):
+            found = earlier_data.found_sets(old, self.preparer, "train")
+            if found is None:
+                all_found = False
+                continue
+            rows = earlier_data.UsableRows.of(found[task.name], task, frozenset(known))
+            if added := earlier_data.feed_of(rows, task, self.preparer):
+                log.info(f"{task.name} also trains on {len(added):,} rows of {rows.source}, to keep its old labels.")
+                files.append(added.file)
+                known |= {earlier_data.text_key(task, row) for row in rows}
+                self._fingerprints[f"content of tasks.{task.name}.train, earlier {number}"] = rows.fingerprint
+        examples = earlier_data.Concatenated(files)
+        data.splits["train"][task.name] = CachedFeed(
+            task, feed.rows, replace(feed.survey, rows=len(examples.tokens)), examples
+        )
+        return all_found
+
+    def fingerprints(self) -> dict[str, str]:
+        return self._fingerprints
+
+    def start(self, module: MultiTaskModule) -> None:
+        """The earlier model is no part of the module, so no strategy wraps it and no checkpoint holds it."""
+        data, settings = module.data, module.settings
+        self.earlier, self.weight, self._groups = None, settings.protection.weight, data.groups
+        can_drift = {
+            name: task
+            for name, task in self.protected.items()
+            if settings.model.freeze is not True or name not in data.frozen
+        }
+        if not (can_drift and self.weight):
+            return
+        with silenced():
+            earlier = new_network(data.pretrained, can_drift, module.seed, settings.model.dropout, self.folder)
+        self.earlier = earlier.to(next(module.parameters())).requires_grad_(False)
+        module.choose_kernels(self.earlier.encoder)
+        plan = data.plan(data.total_steps(module.trainer))
+        self.rehearsed &= {name for name, steps in plan.counts(plan.steps).items() if steps}
+        for name in can_drift.keys() - self.rehearsed - data.frozen:
+            task = data.tasks[name]
+            competes = task.problem_type == "single_label_classification" and task.spec.head is None
+            if competes and can_drift[name].spec.head is None and set(task.survey.inherited) & set(task.labels):
+                log.info(f"{name} has no rows of its old classes, so vectors from the earlier model stand in for them.")
+                self._stand_ins[name] = StandIns(name, module.network, self.earlier)
+
+    def probes(self, task: str, inputs: Batch) -> list[tuple[str, Batch]]:
+        """For each task that this step protects, `inputs` with the tokens picked at which its logits are compared."""
+        if self.earlier is None:
+            return []
+        begin_pass(self._groups.get(task, [task]))
+        places, probes = np.arange(len(inputs.ids)) - np.repeat(inputs.starts, inputs.lengths), []
+        for name, kept in self.earlier.tasks.items():
+            if name == task or name not in self.rehearsed:
+                stride = MASKED_LM_STRIDE if kept.head == "masked_lm" else 1
+                probe = copy.copy(inputs)
+                probe.picks = np.flatnonzero(places % stride == 0)
+                probes.append((name, probe))
+        return probes
+
+    def task_loss(self, task: Task, logits: Tensor, batch: Batch) -> Tensor | None:
+        """A file that lacks some old labels may have texts that they apply to. The earlier model says where."""
+        if self.earlier is None or not task.survey.inherited or type(task).with_labels_from is Task.with_labels_from:
+            return None
+        with torch.no_grad():
+            before = self.earlier(task.name, batch).cpu().double()
+        return task.loss(logits, task.with_labels_from(self.earlier.tasks[task.name], before, batch))
+
+    def loss(self, forward: ForwardPass) -> Tensor | None:
+        """The squared change of the logits, relative to their size. It is a mean within a window, and else a sum."""
+        if self.earlier is None or not forward.probes:
+            return None
+        self.earlier.match_precision(forward.network)
+        with torch.no_grad():
+            earlier_logits = self.earlier.forward_each([(name, probe) for name, probe, _ in forward.probes])
+        sums = []
+        for (name, probe, now), before in zip(forward.probes, earlier_logits, strict=True):
+            old, new = self.earlier.tasks[name], forward.network.tasks[name]
+            if old.labels != new.labels:
+                shared = [label for label in old.labels if label in new.label_ids]
+                now = now[:, probe.tensor([new.label_ids[label] for label in shared], torch.long)]
+                before = before[:, probe.tensor([old.label_ids[label] for label in shared], torch.long)]
+            changes = (now - before).square().sum(1) / (before.square().sum(1) + 1)
+            if old.head != "sequence":
+                windows = np.searchsorted(probe.starts, probe.picks, "right") - 1
+                changes = changes / probe.tensor(np.bincount(windows)[windows], changes.dtype)
+            sums.append(changes.sum())
+        stand_ins = [
+            each.loss(forward.batches[name]) for name, each in self._stand_ins.items() if name in forward.logits
+        ]
+        return sum(stand_ins, torch.stack(sums).sum() * self.weight)
+
+    def finish(self, run: ScoredRun) -> None:
+        show_changes(run, self.folder)
+
+
+def _spelt_as(labels: list[str], survey: Survey) -> Survey:
+    """`survey`, where a label that differs from one of `labels` only in case or spacing has that one's spelling."""
+    spellings = {folded(label): label for label in labels if label not in survey.counts}
+
+    def renamed(by_label: dict[str, Any]) -> dict[str, Any]:
+        return {key if key in labels else spellings.get(folded(key), key): value for key, value in by_label.items()}
+
+    return replace(survey, counts=renamed(survey.counts), weighted_counts=renamed(survey.weighted_counts))
