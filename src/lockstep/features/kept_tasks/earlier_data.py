@@ -3,16 +3,17 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lockstep.data.feeds import CachedFeed, Examples, TaskFeed
-from lockstep.data.prepare import SPLITS, Preparer
+from lockstep.data.prepare import SPLITS, Preparer, Splits
 from lockstep.data.selection import Selection
 from lockstep.errors import InputError
+from lockstep.evaluation.selection import task_of
 from lockstep.readers.rows import Row
 from lockstep.readers.sources import files_at
 from lockstep.schema import validated
@@ -22,6 +23,7 @@ from lockstep.storage.saved_model import task_from
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Example
 from lockstep.tasks.spec import DISTILLING, TaskSpec
+from lockstep.tasks.survey import folded, surveyed_rows
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +66,7 @@ def text_key(task: Task, row: Row) -> int:
     """Equal for rows whose inputs differ at most in case and spacing."""
     inputs = row.values[: len(task.input_fields(task.spec))]
     texts = [" ".join(value) if isinstance(value, list) else str(value) for value in inputs]
-    return seed_for(*(" ".join(text.casefold().split()) for text in texts))
+    return seed_for(*map(folded, texts))
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,44 @@ def feed_of(rows: UsableRows, task: Task, preparer: Preparer) -> CachedFeed | No
     if next(iter(rows), None) is None:
         return None
     return CachedFeed(task, rows, preparer.cache.survey(rows, type(task)), preparer.cache.tokens(rows, task))
+
+
+def add_forerunners_sets(task: Task, splits: Splits, preparer: Preparer) -> None:
+    """Add their validation and test sets as "task/earlier", without the texts that `task` trains on."""
+    own_rows = islice(splits["train"][task.name].rows, surveyed_rows(task)) if task.name in splits["train"] else ()
+    trained_on = frozenset(text_key(task, row) for row in own_rows)
+    for number, old in enumerate(forerunners(task), 1):
+        suffix = "earlier" if number == 1 else f"earlier-{number}"
+        for split in ("val", "test"):
+            known = [_content(feed) for name, feed in splits[split].items() if task_of(name) == task.name]
+            for name, feed in (found_sets(old, preparer, split) or {}).items():
+                added = feed_of(UsableRows.of(feed, task, trained_on), task, preparer)
+                if added and _content(feed) not in known:
+                    splits[split][f"{name}/{suffix}"] = added
+
+
+def _content(feed: TaskFeed) -> tuple[Any, ...]:
+    return feed.rows.fingerprint, feed.rows.holdout
+
+
+def add_forerunners_rows(task: Task, splits: Splits, preparer: Preparer) -> list[str | None]:
+    """Add their training rows, but for texts that `task` has already. Returns each file's fingerprint, or None."""
+    own = splits["train"][task.name]
+    assert isinstance(own, CachedFeed)
+    sets = [feed for feeds in splits.values() for name, feed in feeds.items() if task_of(name) == task.name]
+    known = {text_key(task, row) for feed in sets for row in feed.rows}
+    files, fingerprints = [own.file], list[str | None]()
+    for old in forerunners(task):
+        found = found_sets(old, preparer, "train")
+        fingerprints.append(found[task.name].rows.fingerprint if found else None)
+        added = found and feed_of(UsableRows.of(found[task.name], task, frozenset(known)), task, preparer)
+        if added:
+            log.info(f"{task.name} also trains on {len(added):,} rows of {added.rows.source}, to keep its old labels.")
+            files.append(added.file)
+            known |= {text_key(task, row) for row in added.rows}
+    examples = Concatenated(files)
+    splits["train"][task.name] = CachedFeed(task, own.rows, replace(own.survey, rows=len(examples.tokens)), examples)
+    return fingerprints
 
 
 class Concatenated:

@@ -8,7 +8,6 @@ held only on those, which leaves the encoder more freedom on the new texts.
 import copy
 import logging
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,13 +20,13 @@ from lockstep.data.feeds import CachedFeed
 from lockstep.data.prepare import SPLITS
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.errors import InputError
-from lockstep.evaluation.selection import task_of
 from lockstep.feature import Feature, ForwardPass, ScoredRun
 from lockstep.features.kept_tasks import earlier_data
 from lockstep.features.kept_tasks.changes import show_changes
 from lockstep.features.kept_tasks.stand_ins import StandIns, begin_pass
 from lockstep.model.network import Network
 from lockstep.module import MultiTaskModule
+from lockstep.seeds import digest
 from lockstep.storage.initial_weights import new_network
 from lockstep.storage.manifest import import_paths, read_manifest
 from lockstep.storage.recorded import recorded_settings
@@ -36,7 +35,7 @@ from lockstep.storage.trust import check_imports
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.survey import Survey, folded, surveyed_rows
+from lockstep.tasks.survey import Survey, folded
 from lockstep.terminal import silenced
 
 log = logging.getLogger(__name__)
@@ -110,7 +109,8 @@ class KeptTasks(Feature):
         self.rehearsed = set(with_steps)
         self.protected |= kept
         for name in self.protected:
-            self._add_forerunners_data(data.tasks[name], data)
+            if data.tasks[name].survey.forerunner:
+                self._add_forerunners_data(data.tasks[name], data)
 
     def _keep(self, task: Task, data: MultiTaskDataModule) -> None:
         data.tasks[task.name] = task
@@ -124,52 +124,17 @@ class KeptTasks(Feature):
 
     def _add_forerunners_data(self, task: Task, data: MultiTaskDataModule) -> None:
         """Score `task` on the sets from which it had its older labels, and train it on their rows too."""
-        if not task.survey.forerunner:
-            return
-        own_rows = data.splits["train"][task.name].rows if task.name in data.splits["train"] else ()
-        trained_on = frozenset(earlier_data.text_key(task, row) for row in islice(own_rows, surveyed_rows(task)))
-        for number, old in enumerate(earlier_data.forerunners(task), 1):
-            for split in ("val", "test"):
-                for name, feed in (earlier_data.found_sets(old, self.preparer, split) or {}).items():
-                    own = [each.rows.key for key, each in data.splits[split].items() if task_of(key) == task.name]
-                    added = earlier_data.feed_of(
-                        earlier_data.UsableRows.of(feed, task, trained_on), task, self.preparer
-                    )
-                    if added and feed.rows.key not in own:
-                        data.splits[split][f"{name}/earlier" + (f"-{number}" if number > 1 else "")] = added
-        if data.settings.protection.rehearse and self._rehearse_forerunners(task, data):
-            self.rehearsed.add(task.name)
-        else:
-            self.rehearsed.discard(task.name)
-
-    def _rehearse_forerunners(self, task: Task, data: MultiTaskDataModule) -> bool:
-        """Add their training rows, but for texts that the task has already. Returns whether all were found."""
+        earlier_data.add_forerunners_sets(task, data.splits, self.preparer)
+        self.rehearsed.discard(task.name)
         feed = data.splits["train"].get(task.name)
-        if (
-            not isinstance(feed, CachedFeed)
-            or len(data.groups.get(task.name, ())) != 1
-            or feed.file[0].soft_targets is not None
-        ):
-            return False  # a stream, a joined task and a taught one have no place for further rows
-        sets = [each for feeds in data.splits.values() for key, each in feeds.items() if task_of(key) == task.name]
-        known = {earlier_data.text_key(task, row) for each in sets for row in each.rows}
-        files, all_found = [feed.file], True
-        for number, old in enumerate(earlier_data.forerunners(task), 1):
-            found = earlier_data.found_sets(old, self.preparer, "train")
-            if found is None:
-                all_found = False
-                continue
-            rows = earlier_data.UsableRows.of(found[task.name], task, frozenset(known))
-            if added := earlier_data.feed_of(rows, task, self.preparer):
-                log.info(f"{task.name} also trains on {len(added):,} rows of {rows.source}, to keep its old labels.")
-                files.append(added.file)
-                known |= {earlier_data.text_key(task, row) for row in rows}
-                self._fingerprints[f"content of tasks.{task.name}.train, earlier {number}"] = rows.fingerprint
-        examples = earlier_data.Concatenated(files)
-        data.splits["train"][task.name] = CachedFeed(
-            task, feed.rows, replace(feed.survey, rows=len(examples.tokens)), examples
-        )
-        return all_found
+        # A stream, a joined task and a taught one have no place for further rows.
+        is_alone = data.groups.get(task.name) == [task.name]
+        has_room = isinstance(feed, CachedFeed) and is_alone and feed.file[0].soft_targets is None
+        if data.settings.protection.rehearse and has_room:
+            found = earlier_data.add_forerunners_rows(task, data.splits, self.preparer)
+            self._fingerprints[f"content of tasks.{task.name}.train, from earlier runs"] = digest(found)
+            if None not in found:
+                self.rehearsed.add(task.name)
 
     def fingerprints(self) -> dict[str, str]:
         return self._fingerprints

@@ -75,7 +75,7 @@ class StandIns:
         signed = self.signs[batch.tensor(chosen)] * vectors.abs()[:, None]
         made_up = torch.where(batch.tensor(changed), signed, vectors[:, None])
         made_up = made_up.clamp(min=vectors.amin(1)[:, None, None])  # after a ReLU, nothing is below 0
-        logits = self.layer(made_up.flatten(0, 1)).to(vectors.dtype)
+        logits = self.layer(made_up.flatten(0, 1).to(found.dtype)).to(vectors.dtype)
         losses = cross_entropy(logits, batch.tensor(self.classes[chosen].ravel()), reduction="none")
         losses = losses.view(-1, PER_EXAMPLE).mean(1)
         starts_here = batch.tensor([each.first_window == 0 for each in batch.examples], losses.dtype)
