@@ -7,6 +7,7 @@ held only on those, which leaves the encoder more freedom on the new texts.
 
 import copy
 import logging
+import math
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -94,7 +95,9 @@ class KeptTasks(Feature):
             return found
         self.protected[name] = old
         lacking = [label for label in old.labels if label not in in_the_data]
-        return replace(found, inherited=lacking, forerunner=record_of(old))
+        # What the earlier data showed, such as where words are cut, still holds for as large a share of the rows.
+        traits = {trait: math.ceil(rows * found.rows / old.survey.rows) for trait, rows in old.survey.traits.items()}
+        return replace(found, inherited=lacking, forerunner=record_of(old), traits=traits | found.traits)
 
     def prepare(self, data: MultiTaskDataModule) -> None:
         no_share_is_left = data.probs.keys() == data.groups.keys()
