@@ -42,7 +42,7 @@ class ForwardPass:
         network: The encoder and the heads.
         logits: Those of each task that trains in this pass, by its name. A row is a window, or a word or token.
         batches: The examples behind each task's `logits`.
-        examples: How many examples start in this pass. Over all passes and ranks, they add up to the global batch.
+        examples: The number of examples that start in this pass.
         probes: What this feature's `probes` asked for: each task's name, batch and logits.
     """
 
@@ -51,6 +51,11 @@ class ForwardPass:
     batches: Mapping[str, Batch]
     examples: int
     probes: Sequence[tuple[str, Batch, Tensor]]
+
+    @property
+    def tasks(self) -> Mapping[str, Task]:
+        """Each task by its name, with its class, labels and keys."""
+        return self.network.tasks
 
 
 @dataclass(frozen=True)
@@ -113,6 +118,7 @@ class Feature:
 
         Lockstep divides it by the number of rows in the global batch, so the step gets its mean on any layout.
         Multiply a term that depends on the weights alone by `forward.examples`.
+        It must change no state: it may run on several threads, twice for one pass, or on a stand-in that counts as 0.
         """
         return None
 

@@ -143,6 +143,8 @@ def train(settings: Settings, layout: Layout) -> None:
             where = f"{ranks.world_size} {device}s" if ranks.world_size > 1 else f"1 {device}"
             log.info(f"Training {settings.model.encoder} on {where}, in {run_dir}")
             ranks.on_rank_zero(lambda: show_overview(job.splits, job.plan, job.data.training_feeds))
+            for name, target in settings.features.items():
+                log.info(f"The feature {name} is on: {target['_target_']}")
             if ckpt_path:
                 log.info(f"Resuming after step {step}.")
             job.trainer.fit(job.model, datamodule=job.data, ckpt_path=ckpt_path)

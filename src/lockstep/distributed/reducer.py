@@ -79,12 +79,16 @@ class Reducer:
         return 0
 
     def accumulate(self, step: Step, loss_of: StepLoss) -> Tensor:
-        """Run all micro-batches forwards, and all but the last backwards. Lightning does that with the result."""
+        """Run all micro-batches forwards, and all but the last backwards. Lightning does that with the result.
+
+        This runs inside DDP's `forward`, and DDP arms its exchange only when that returns. So the earlier backward
+        passes stay on this rank with no need for `no_sync`.
+        """
         self.zero_gradients()
         micro_batches = list(step)
         stand_in = micro_batches[-1]._replace(scale=0.0)
         micro_batches += [stand_in] * self.missing_passes(len(step))
-        loss_of.look_ahead(micro_batches, hold_first=True)
+        loss_of.look_ahead(micro_batches, hold_first=True)  # only a loss over the whole batch needs this
         earlier = []
         for number, micro_batch in enumerate(trimming_heap(micro_batches), 1):
             is_last = number == len(micro_batches)
@@ -94,7 +98,7 @@ class Reducer:
                 with torch.autocast(loss.device.type, enabled=False):
                     self.trainer.strategy.backward(loss, None)
                 earlier.append(loss.detach())
-        return loss + sum(earlier)
+        return loss + sum(earlier)  # the value of the whole step, with the gradient of the last micro-batch
 
     def before_micro_batch(self, is_last: bool) -> None:
         """For a strategy that has to be told when to exchange."""

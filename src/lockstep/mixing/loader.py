@@ -72,6 +72,7 @@ class MixedLoader(CombinedLoader):
     """A `CombinedLoader` with `mode="random"`: each step is one task's batch, the same task on every rank.
 
     It yields `(MicroBatch, batch_idx, 0)`. Under Lightning set `accumulate_grad_batches=loader.micro_batches`.
+    Lockstep's own module uses `whole_steps=True`, and gets a `Step` in place of each `MicroBatch`.
 
     Args:
         datasets: Each task's map-style data set, or its `Feed`.

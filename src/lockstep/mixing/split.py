@@ -1,4 +1,4 @@
-"""Deal a global batch into pieces of about equal cost. The division never changes the result."""
+"""Deal a global batch into pieces of about equal cost. The division changes only the rounding."""
 
 import heapq
 import math

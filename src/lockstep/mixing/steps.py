@@ -22,8 +22,8 @@ class MicroBatch(NamedTuple):
     Attributes:
         task: The task's name.
         data: The collated examples.
-        scale: The loss *summed* over `data`, times `scale`, gives the global batch's mean after the usual means over
-            ranks and micro-batches. Inside a `Step` it is 1. For a stand-in it is always 0.
+        scale: Multiplies the loss that is *summed* over `data`. Inside a `Step` it is 1, or 0 for a stand-in. Where
+            `MixedLoader` yields single micro-batches, it also turns the sums into the global batch's mean.
         ids: The examples' numbers. It is empty for a stand-in, which a rank without examples runs to stay in step.
         step: The optimizer step, from 0.
         part: The number of this micro-batch within the step.
