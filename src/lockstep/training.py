@@ -149,6 +149,8 @@ def train(settings: Settings, layout: Layout) -> None:
                     f"The peak learning rate is {job.model.optimization.lr:g}, which suits this encoder (optim.lr)."
                 )
             ranks.on_rank_zero(lambda: show_overview(job.splits, job.plan, job.data.training_feeds))
+            for name, target in settings.features.items():
+                log.info(f"The feature {name} is on: {target['_target_']}")
             if ckpt_path:
                 log.info(f"Resuming after step {step}.")
             job.trainer.fit(job.model, datamodule=job.data, ckpt_path=ckpt_path)
