@@ -110,6 +110,10 @@ def test_an_unused_label_column_is_named(case, caplog, task, column):
     assert f"set tasks.t.label={column}." in caplog.text
 
 
+def test_a_held_out_share_has_its_part_of_the_positives(case):
+    assert [whole(feed).weight for feed in case("emb_pair_labels", "labelled", label="label", val=0.5)] == [6, 6]
+
+
 def test_a_querys_pairs_with_label_0_are_its_hard_negatives(case):
     train, _ = case("rank_scattered_groups", kind="embedding", label="label", group=None)
     assert [(len(passages), sum(grades)) for _, passages, grades in values(train)] == [(4, 1)] * 16
@@ -236,6 +240,12 @@ def test_triplets_are_lists_of_candidates(case):
     rows += [next(iter(unlabelled_rows(task, "train.jsonl", CASES / "rank_triplets")))]
     rows += [task.teacher_input(next(iter(train.rows)))]
     assert [task.candidates(row) for row in rows] == [wanted] * 4
+
+
+def test_triplets_with_no_negatives_are_refused(case, tmp_path):
+    file = str(corpus.write_rows(tmp_path / "a.jsonl", [{"query": "a b", "pos": ["c"], "neg": []}]))
+    with pytest.raises(InputError, match="have no negatives"):
+        case("rank_triplets", train=file, val=None)
 
 
 def test_choices_are_not_taken_for_triplets(case, tmp_path):

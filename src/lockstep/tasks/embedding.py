@@ -155,6 +155,10 @@ class Embedding(Task):
         query, passages = row.values[0], row.values[1 if _is_judged(self.spec) else -1]
         return [[query], *([query, passage] for passage in passages or ())]
 
+    def strata(self, label: Any) -> Iterable[str]:
+        """Only a query with a positive is scored, so validation must get its share of those."""
+        return ["has a positive"] if _is_judged(self.spec) and max(label) > 0 else []
+
     def in_role(self, role: str) -> Self:
         """Passages are read from their own column, and get their own prefix."""
         if role == "query":
@@ -211,9 +215,8 @@ class Embedding(Task):
         passages = np.flatnonzero(roles != QUERY)
         queries = np.flatnonzero(roles == QUERY)[np.cumsum(roles == QUERY)[passages] - 1]
         vectors, name = self._compared(logits), self.options["similarity"]
-        return paired_similarities(name, vectors[batch.tensor(queries)], vectors[batch.tensor(passages)]), grades[
-            passages
-        ]
+        nearness = paired_similarities(name, vectors[batch.tensor(queries)], vectors[batch.tensor(passages)])
+        return nearness, grades[passages]
 
     def _order_loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """CoSENT (Su, 2022): of any two pairs, the one with the higher score should have the higher similarity."""

@@ -174,7 +174,12 @@ class Ranking(Task):
     def check_columns(self, source: Source) -> list[str]:
         if self.spec.release == 2 or _is_choice(self.spec):
             return []
-        search_columns.refuse_ids(self.spec, search_columns.sampled_texts(self.spec, source))
+        texts = search_columns.sampled_texts(self.spec, source)
+        search_columns.refuse_ids(self.spec, texts)
+        if _is_triplets(self.spec) and not any(texts[column] for column in self.spec.text_columns[2:]):
+            raise InputError(
+                f"the first rows of {source} have no negatives, so any order of their candidates is right."
+            )
         if _is_triplets(self.spec) and self.options["triplets"] is None:
             names = column_names(partial(read_ungrouped, source))
             if matching(Field("label", Shape.LABEL), names):
