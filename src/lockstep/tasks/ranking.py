@@ -305,6 +305,11 @@ class Ranking(Task):
 class RankingExplainer(Explainer):
     task: Ranking
 
+    def label_lines(self, label: Any, example: Example, tokens: list[str]) -> dict[str, str]:
+        if self.task.labels:
+            return super().label_lines(label, example, tokens)
+        return {"relevance": " ".join(f"{grade:g}" for grade in example.target)}
+
     def quote(self, row: Row, truth: Any, prediction: Any) -> Quote:
         """The query, with its best candidate and the one that was chosen."""
         candidates = self.task.candidates(row)
