@@ -24,6 +24,7 @@ from lockstep.data.cache import Cache
 from lockstep.data.prepare import Preparer
 from lockstep.data.unlabelled import unlabelled_rows
 from lockstep.errors import InputError
+from lockstep.features.kept_tasks.earlier_data import restore_keys
 from lockstep.predict.inputs import queries_of
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.scores import score_of
@@ -216,6 +217,12 @@ def test_a_changed_corpus_changes_the_data(case, tmp_path):
     before, _ = case("emb_qrels", root=root, **LOOKUPS)
     (root / "corpus.jsonl").write_text((root / "corpus.jsonl").read_text().replace("Kettle care", "Kettle"))
     assert not whole(before).same_tokens(whole(case("emb_qrels", root=root, **LOOKUPS)[0]))
+
+
+def test_a_kept_task_finds_its_texts_from_any_folder(case, tmp_path):
+    task = case("emb_qrels", **LOOKUPS)[0].task
+    restore_keys(task, {"seed": 0, "tasks": {"t": task.spec.model_dump(exclude_defaults=True)}}, CASES / "emb_qrels")
+    assert len(Preparer(tmp_path, Cache(tmp_path / "cache"), 0).splits({"t": task})["val"]["t"]) == 6
 
 
 def test_a_model_that_was_trained_by_ids_predicts_on_texts(case, tmp_path):

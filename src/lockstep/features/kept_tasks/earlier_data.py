@@ -22,7 +22,7 @@ from lockstep.storage.recorded import each_text
 from lockstep.storage.saved_model import task_from
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Example
-from lockstep.tasks.spec import DISTILLING, TaskSpec
+from lockstep.tasks.spec import DISTILLING, LOOKUPS, TaskSpec
 from lockstep.tasks.survey import folded, surveyed_rows
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ OF_THE_EARLIER_RUN = ("prob", "joins", *DISTILLING)  # task keys that a kept tas
 def restore_keys(task: Task, recorded: dict[str, Any], root: Path) -> None:
     """Give a saved task the keys that it was trained with. Its paths become absolute, as this run's root differs."""
     keys = {key: value for key, value in recorded["tasks"][task.name].items() if key not in OF_THE_EARLIER_RUN}
-    for split in keys.keys() & SPLITS:
+    for split in keys.keys() & {*SPLITS, *LOOKUPS}:
         keys[split] = each_text(keys[split], lambda text: str(root / text) if files_at(text, root) else text)
     task.spec = validated(TaskSpec, keys, f"tasks.{task.name}.")
     if task.survey.seed is None:
