@@ -108,7 +108,7 @@ def test_a_kind_says_how_it_is_checked_explained_predicted_and_exported(lockstep
     run = lockstep.train(
         lockstep.tasks("colour"), f"tasks.colour.kind={__name__}.Loud", "trainer.max_steps=1", run_dir=tmp_path / "run"
     )
-    assert "colour: they are too quiet." in run.output and "  shout: " in run.output
+    assert "colour: labels: they are too quiet." in run.output and "  shout: " in run.output
     page = (tmp_path / "run/report.html").read_text()
     assert "per shout" in page and "&lt;b&gt;so loud&lt;/b&gt;" in page
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lockstep.data.budget import forward_passes
@@ -12,10 +12,10 @@ from lockstep.data.loading import EvaluationLoader, Feeds, Loading
 from lockstep.distributed.ranks import Ranks
 from lockstep.evaluation.scoreboard import Scoreboard
 from lockstep.evaluation.selection import Scores, task_of
+from lockstep.evaluation.unseen import UnseenScoreboard
 from lockstep.mixing import MicroBatch, Step
 from lockstep.model.inference import AnyNetwork, infer_together
 from lockstep.tasks.base import Task
-from lockstep.tasks.batch import Batch
 from lockstep.terminal import TUNED, UNSEEN
 
 Observer = Callable[[str, Task, MicroBatch, Tensor], None]  # gets the split's name, the task, a micro-batch, its logits
@@ -91,20 +91,17 @@ class Scorer:
             boards = {split: self.board(feeds, tuned=feeds.keys() - seen)}
             if seen:
                 boards[split + TUNED] = self.board(seen, tuned=seen)
-            shared = {name: feed.shared for name, feed in feeds.items() if feed.shared and not feed.task.spec.release}
-            partly_new = [name for name in shared if len(shared[name]) < len(feeds[name])]
-            unseen = self.board(partly_new, tuned=feeds.keys() - seen)
+            unseen = UnseenScoreboard(feeds, partial(self.board, tuned=feeds.keys() - seen))
             for micro_batch, logits in self.read(feeds, f"scoring {split}"):
-                if task := unseen.tasks.get(micro_batch.task):
-                    unseen.update(*_without(shared[micro_batch.task], task, micro_batch, logits))
+                unseen.update(micro_batch, logits)
                 for board in boards.values():
                     if micro_batch.task in board.tasks:
                         board.update(micro_batch, logits)
                 for observe in observers:
                     observe(split, self.network.tasks[task_of(micro_batch.task)], micro_batch, logits)
             scores |= {name: board.compute() for name, board in boards.items()}
-            if shared:
-                scores[split + UNSEEN] = {name: {"examples": 0} for name in shared} | unseen.compute()
+            if unseen.shared:
+                scores[split + UNSEEN] = unseen.compute()
         return scores
 
     def _seen_in_tuning(self, split: str, feeds: Feeds) -> list[str]:
@@ -116,13 +113,3 @@ class Scorer:
             if calibration.thresholds and (split == "val" or same_content):
                 seen.append(name)
         return seen
-
-
-def _without(rows: Container[int], task: Task, batch: MicroBatch, logits: Tensor) -> tuple[MicroBatch, Tensor]:
-    """A micro-batch and its logits without the examples of these `rows`. With none left, it is a stand-in."""
-    kept = [place for place, row in enumerate(batch.ids) if row not in rows]
-    if not kept:
-        return batch._replace(ids=[], scale=0.0), logits
-    by_example = logits.split(task.rows_per_example(batch.data))
-    data = Batch([batch.data.examples[place] for place in kept])
-    return batch._replace(ids=[batch.ids[place] for place in kept], data=data), torch.cat([by_example[i] for i in kept])
