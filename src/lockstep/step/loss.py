@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lockstep.data.budget import forward_passes
+from lockstep.distributed.allocator import trimming_heap
 from lockstep.distributed.ranks import Ranks
 from lockstep.feature import Feature, ForwardPass
 from lockstep.mixing import MicroBatch, Step
@@ -125,7 +126,7 @@ class StepLoss:
     ) -> Outputs:
         """Passes that keep no activations, and then `missing` stand-ins, which run backwards too and add nothing."""
         inputs = [data.to(micro.data.device) for data in passes + passes[-1:] * missing]
-        parts = [checkpoint(self._pass, micro, data, features, use_reentrant=False) for data in inputs]
+        parts = [checkpoint(self._pass, micro, data, features, use_reentrant=False) for data in trimming_heap(inputs)]
         real, stand_ins = parts[: len(passes)], parts[len(passes) :]
         logits = {name: torch.cat([part.logits[name] for part in real]) for name in self.tasks}
         nothing = sum((own.sum() + part.extra_loss) * 0.0 for part in stand_ins for own in part.logits.values())
