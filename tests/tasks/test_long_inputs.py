@@ -250,6 +250,20 @@ def test_a_teacher_reads_windows_for_a_student_that_cuts(lockstep, windowed, alo
     assert np.allclose(taught, teacher("rerank", batch).detach(), atol=1e-5)
 
 
+def test_an_update_that_keeps_tasks_and_labels_does_not_depend_on_the_budget(lockstep, home, tmp_path):
+    def rows(name, *labels):
+        made = [row | {"label": list(labels[: i % 3])} for i, row in enumerate(corpus.rows("colour", "train"))]
+        return {"kind": "multilabel", "train": corpus.write_rows(tmp_path / f"{name}.jsonl", made)} | WINDOWS
+
+    earlier = {"tags": rows("old", "red", "green"), "kept": rows("kept", "cat", "dog")}
+    data = package.MultiTaskDataModule(earlier, home / "bert", cache_dir=home / "cache")
+    package.MultiTaskModule(data).save(tmp_path / "model")
+    update = {"tags": rows("new", "blue", "grey") | {"train": str(tmp_path / "new.jsonl")}}
+    options = [f"task={corpus.write_tasks(tmp_path / 'new.yaml', update)}", *RUN, FLOAT64]
+    options += [f"init_from={tmp_path / 'model'}", "keep_tasks=true", "protection.rehearse=false"]
+    assert gap(lockstep.train(*options).weights, lockstep.train(*options, BUDGET).weights) < 1e-9
+
+
 # With a pretrained encoder
 
 TINY = "google/bert_uncased_L-2_H-128_A-2"

@@ -25,6 +25,7 @@ from lockstep.feature import Feature, ForwardPass, ScoredRun
 from lockstep.features.kept_tasks import earlier_data
 from lockstep.features.kept_tasks.changes import show_changes
 from lockstep.features.kept_tasks.stand_ins import StandIns, begin_pass
+from lockstep.model.inference import infer_together
 from lockstep.model.network import Network
 from lockstep.module import MultiTaskModule
 from lockstep.seeds import digest
@@ -62,6 +63,7 @@ class KeptTasks(Feature):
         self.weight = 0.0
         self.rehearsed: set[str] = set()
         self._groups: dict[str, list[str]] = {}
+        self._max_tokens: int | None = None
         self._stand_ins: dict[str, StandIns] = {}
         self._fingerprints: dict[str, str] = {}
 
@@ -146,6 +148,7 @@ class KeptTasks(Feature):
         """The earlier model is no part of the module, so no strategy wraps it and no checkpoint holds it."""
         data, settings = module.data, module.settings
         self.earlier, self.weight, self._groups = None, settings.protection.weight, data.groups
+        self._max_tokens = settings.data.micro_batch_tokens
         can_drift = {
             name: task
             for name, task in self.protected.items()
@@ -184,8 +187,7 @@ class KeptTasks(Feature):
         """A file that lacks some old labels may have texts that they apply to. The earlier model says where."""
         if self.earlier is None or not task.survey.inherited or type(task).with_labels_from is Task.with_labels_from:
             return None
-        with torch.no_grad():
-            before = self.earlier(task.name, batch).cpu().double()
+        (before,) = infer_together(self.earlier, [(task.name, Batch(batch.examples))], "32-true", self._max_tokens)
         return task.loss(logits, task.with_labels_from(self.earlier.tasks[task.name], before, batch))
 
     def loss(self, forward: ForwardPass) -> Tensor | None:
