@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from lockstep import MultiTaskDataModule, MultiTaskModule, load
+from lockstep.errors import InputError
 from lockstep.mixing import Draw
 from tests.support import corpus
 from tests.support.commands import gap
@@ -108,3 +109,15 @@ def test_the_table_compares_test_sets_on_the_old_labels_and_any_layout_agrees(lo
     assert before["colour (test), old labels"]["accuracy"] == pytest.approx(float(right.double().mean()))
     assert before["colour/earlier"]["accuracy"] == pytest.approx(trained.metrics["val"]["colour"]["accuracy"])
     assert "colour (test), old labels" in one.output
+
+
+def test_a_regression_is_refused_if_it_would_lose_a_target(home, tmp_path):
+    rows = [
+        {"text": word, "warmth": number, "size": -number, "age": number % 3}
+        for number, word in enumerate(corpus.FILLER)
+    ]
+    task = {"kind": "regression", "train": rows, "label": ["warmth", "size", "age"]}
+    MultiTaskModule(MultiTaskDataModule({"looks": task}, home / "bert", cache_dir=home / "cache")).save(tmp_path / "a")
+    assert update(home, tmp_path / "a", "looks", **task).tasks["looks"].labels == task["label"]
+    with pytest.raises(InputError, match="would lose the earlier model's outputs age"):
+        update(home, tmp_path / "a", "looks", **task | {"label": ["warmth", "size"]}).tasks.keys()

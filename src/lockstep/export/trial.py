@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -89,7 +90,7 @@ def _from_sentence_transformers(network: Network, task: Task, folder: Path, inpu
     from sentence_transformers import CrossEncoder, SentenceTransformer
 
     library_class = SentenceTransformer if task.pools_only else CrossEncoder
-    model = library_class(str(folder), device="cpu", local_files_only=True, trust_remote_code=False)
+    model: Any = library_class(str(folder), device="cpu", local_files_only=True, trust_remote_code=False)
     if task.pools_only:
         found = model.encode(next(_columns(inputs)), prompt="", show_progress_bar=False)
     else:

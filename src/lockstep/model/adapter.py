@@ -58,7 +58,8 @@ class Adapter:
             use_kernels=False,
         )
         adapted = peft.get_peft_model(model, adapter_config)
-        if unused := peft.set_peft_model_state_dict(adapted, dict(own)).unexpected_keys:
+        loading: Any = peft.set_peft_model_state_dict(adapted, dict(own))
+        if unused := loading.unexpected_keys:
             raise self._error(f"has the weight {unused[0]}, which does not fit {self.base}")
         model = adapted.merge_and_unload()
         random = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}

@@ -82,7 +82,8 @@ def _flat(cells: Record, by_task: Record, several_tasks: bool) -> Record:
     for name, result in by_task.items():
         flags = {flag: flag in result for flag in ("truncated", "empty")}
         answers = {"prediction": result.get("prediction")} if flags["empty"] else result
-        for key, value in ({"prediction": None} | answers | flags).items():
+        columns: Record = {"prediction": None} | answers | flags
+        for key, value in columns.items():
             column = f"{name}.{key}" if several_tasks else key
             if isinstance(value, Columns):
                 row |= {f"{column}.{part}": cell for part, cell in value.items()}

@@ -16,7 +16,8 @@ LISTS = (Shape.TEXTS, Shape.CANDIDATES)
 def with_texts(read: Reader, source: Source, fields: Sequence[Field]) -> Iterator[Row]:
     """The rows of `source` with texts in place of ids. Only the texts that they name are held in memory."""
     passages = [at for at, field in enumerate(fields) if field.shape in LISTS]
-    query_ids, passage_ids = set(), set()
+    query_ids: set[str] = set()
+    passage_ids: set[str] = set()
     for row in read(source, fields):
         query_ids.add(row.values[0].strip())
         passage_ids.update(key.strip() for at in passages for key in row.values[at] or ())

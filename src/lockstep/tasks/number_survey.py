@@ -47,7 +47,8 @@ class NumberSurvey:
             case tuple([float() | None, *_]) as values:
                 self._add_targets(values, row)
             case [float(), *_] as grades:
-                self.grades = [min(self.grades + grades), max(self.grades + grades)]
+                known = [*self.grades, *grades]
+                self.grades = [min(known), max(known)]
 
     def _add_targets(self, values: tuple[float | None, ...], row: Row) -> None:
         self.targets = self.targets or [_Moments() for _ in values]

@@ -57,7 +57,8 @@ def sampled_texts(spec: TaskSpec, source: Source) -> dict[Column, list[str]]:
     fields = [text_field(spec, Shape.TEXTS, column) for column in spec.text_columns]
     rows = list(islice(read_ungrouped(source, fields), SAMPLE))
     return {
-        field.column: [text.strip() for row in rows for text in row.values[at] or ()] for at, field in enumerate(fields)
+        column: [text.strip() for row in rows for text in row.values[at] or ()]
+        for at, column in enumerate(spec.text_columns)
     }
 
 

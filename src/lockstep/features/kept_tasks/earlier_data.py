@@ -79,8 +79,8 @@ class UsableRows(Selection):
 
     @classmethod
     def of(cls, feed: TaskFeed, reader: Task, known_texts: frozenset[int] = frozenset()) -> "UsableRows":
-        same = {field.name: getattr(feed.rows, field.name) for field in fields(feed.rows)}
-        return cls(**same | {"streaming": False, "owner": feed.task, "reader": reader, "known_texts": known_texts})
+        same = {field.name: getattr(feed.rows, field.name) for field in fields(feed.rows) if field.name != "streaming"}
+        return cls(**same, streaming=False, owner=feed.task, reader=reader, known_texts=known_texts)
 
     def with_unlabelled(self) -> Iterator[Row]:
         for row in super().with_unlabelled():

@@ -83,15 +83,11 @@ class KeptTasks(Feature):
         if not self.saved:
             self._open(data)
         old = self.saved.get(name)
-        if old is None or old.spec.kind != spec.kind or old.outputs != len(old.labels) or spec.release:
-            return found
-        if len(old.input_fields(old.spec)) != len(old.input_fields(spec)):
+        if old is None or not _continues(old, spec):
             return found
         if not spec.labels:
             found = _spelt_as(old.labels, found)
-        numbered = {str(number): label for number, label in enumerate(spec.labels or ()) if not label.isdecimal()}
-        spelt = {spelling: old.labels[number] for spelling, number in old.label_ids.items()}
-        in_the_data = {spelt.get(label) or numbered.get(label, label) for label in found.counts}
+        in_the_data = _labels_meant(found, spec, old)
         learnt = {label for label, rows in zip(old.labels, old.label_counts(), strict=True) if rows}
         if in_the_data == learnt and not old.survey.forerunner:
             return found
@@ -113,6 +109,8 @@ class KeptTasks(Feature):
             data.probs |= dict.fromkeys(with_steps, fmean(data.probs.values()))
         self.rehearsed = set(with_steps)
         self.protected |= kept
+        for name in self.saved.keys() - self.protected.keys():
+            _refuse_lost_outputs(self.saved[name], data.tasks[name])
         for name in self.protected:
             if data.tasks[name].survey.forerunner:
                 self._add_forerunners_data(data.tasks[name], data)
@@ -216,6 +214,30 @@ class KeptTasks(Feature):
 
     def finish(self, run: ScoredRun) -> None:
         show_changes(run, self.folder)
+
+
+def _continues(old: Task, spec: TaskSpec) -> bool:
+    """Whether a task of `spec` can take over the labels of `old`: the same kind and inputs, and an output per label."""
+    if old.spec.kind != spec.kind or old.outputs != len(old.labels) or spec.release:
+        return False
+    return len(old.input_fields(old.spec)) == len(old.input_fields(spec))
+
+
+def _labels_meant(found: Survey, spec: TaskSpec, old: Task) -> set[str]:
+    """The labels in the data, by their names. A file may give a label's number, or another spelling of it."""
+    numbered = {str(number): label for number, label in enumerate(spec.labels or ()) if not label.isdecimal()}
+    spelt = {spelling: old.labels[number] for spelling, number in old.label_ids.items()}
+    return {spelt.get(label) or numbered.get(label, label) for label in found.counts}
+
+
+def _refuse_lost_outputs(old: Task, new: Task) -> None:
+    """Outputs that no file's cells name, such as a regression's targets, cannot be carried over."""
+    lost = [label for label in old.labels if label not in new.labels]
+    if lost and len(old.labels) > 1 and _continues(old, new.spec) and not new.spec.labels:
+        raise InputError(
+            f"Task {new.name!r} would lose the earlier model's outputs {', '.join(lost)}. "
+            "Give the new data another task name, or set keep_tasks=false."
+        )
 
 
 def _spelt_as(labels: list[str], survey: Survey) -> Survey:

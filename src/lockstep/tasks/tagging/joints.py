@@ -45,9 +45,9 @@ def split_at_joints(words: Words, traits: Mapping[str, int]) -> Words:
 
 def _spaces(left: str, mark: str, right: str, traits: Mapping[str, int]) -> tuple[str, str]:
     """The space before the mark, and the one after it."""
-    shapes = [left + right]
-    if shapes == ["aa"] and mark == "-":  # a name may be typed without its capital
-        shapes.append("Aa")
+    shapes = [(left, right)]
+    if shapes == [("a", "a")] and mark == "-":  # a name may be typed without its capital
+        shapes.append(("A", "a"))
     for first, last in shapes:
         counts = {each: traits.get(f"{JOINT}{first}{each[0]}{mark}{each[1]}{last}", 0) for each in _SPACES}
         if any(counts.values()):
