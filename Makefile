@@ -20,8 +20,8 @@ lint: .venv/.dev
 gpu-check: .venv/.dev  # every GPU path against the CPU, and the speed benchmark; needs no network once set up
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
-extras: .venv/.core  # DeepSpeed, Weights & Biases, LoRA, Hydra's plugins, ONNX, the server, and what the notebooks need
-	$(PIP) --editable '.[deepspeed,wandb,lora,submitit,optuna,onnx,serve,notebooks]'
+extras: .venv/.core  # DeepSpeed, Weights & Biases, Triton, LoRA, Hydra's plugins, ONNX, the server, and what the notebooks need
+	$(PIP) --editable '.[deepspeed,wandb,kernels,lora,submitit,optuna,onnx,serve,notebooks]'
 
 .venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -3,6 +3,7 @@
   python -m benchmarks.speed --glue glue_data
   python -m benchmarks.speed --glue glue_data --scaling
   python -m benchmarks.speed --glue glue_data --encoder google-bert/bert-base-uncased --steps 600 --bf16 speed=gpu
+  python -m benchmarks.speed --glue glue_data --lockstep torch fused exact --profile --bf16 speed=gpu
 
 Further key=value arguments go to Lockstep. Every row trains once on the same examples: whole batches
 picked from the Trainer's own length grouping of each full set, so that grouping is as tight as in a long run.
@@ -17,6 +18,8 @@ import sys
 import tempfile
 import timeit
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -45,6 +48,12 @@ TRAINER_ROWS = {  # the row's name, whether it is grouped by length (and given L
     "dynamic": ("Trainer, dynamic padding", False, False),
     "grouped": ("Trainer, grouped by length", True, False),
     "compiled": ("Trainer, grouped and compiled", True, True),
+}
+LOCKSTEP_ROWS = {  # the row's name, and its settings
+    "given": ("Lockstep", []),
+    "torch": ("Lockstep, torch's kernels", ["model.kernels=torch"]),
+    "fused": ("Lockstep, fused kernels", ["model.kernels=fused"]),
+    "exact": ("Lockstep, fused kernels, exact=4", ["model.kernels=fused", "exact=4"]),
 }
 SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 
@@ -149,6 +158,14 @@ class Work:
             "wait": sum(row["speed/data_wait"] * row["speed/seconds"] for row in timed) / seconds,
         }
 
+    def profile(self, *overrides: str) -> str:
+        """A table of a step's time by kernel. It is a run of its own, since a profiler slows the launches."""
+        output = self.folder / "profile.md"
+        arguments = {"_target_": "benchmarks.profiling.KernelProfile", "output": output}
+        arguments["steps"] = min(10, self.options.steps - self.options.warm)
+        self.lockstep(1, *overrides, *(f"callbacks.profile.{key}={value}" for key, value in arguments.items()))
+        return output.read_text()
+
 
 def peak_flops(size: int = 2048) -> float:
     """The cores' best rate in a large float32 product, by torch's default library or by oneDNN."""
@@ -166,6 +183,13 @@ def flops_per_token(config: Any) -> int:
     return 6 * (config.num_hidden_layers * (3 * hidden**2 + after_attention) - after_attention)
 
 
+def compare_with_trainer(speeds: dict[str, float]) -> None:
+    fastest = max((speed for name, speed in speeds.items() if name.startswith("Trainer")), default=0)
+    for name, speed in speeds.items():
+        if fastest and name.startswith("Lockstep"):
+            print(f"\n{name}: {speed / fastest:.2f} times the Trainer's fastest row.")
+
+
 def report(results: dict[str, list[dict[str, float]]], chart: Path | None) -> None:
     print("\n| | Real tokens/s: median (range) | Ratio | Computed ÷ real | Start and warm-up | Peak RAM | Data wait |")
     print("| --- |" + " ---: |" * 6)
@@ -181,6 +205,7 @@ def report(results: dict[str, list[dict[str, float]]], chart: Path | None) -> No
             f"| {median['speed'] / first:.2f} | {median['computed']:.2f} | {results[name][0]['other_s']:.0f} s",
             f"| {median['peak_mb']:,.0f} MB | {wait} |",
         )
+    compare_with_trainer({name: median["speed"] for name, median in medians.items()})
     if chart:
         with plots.chart(chart, 6.4, 2.0, kind=chart.suffix[1:]) as axes:
             colors = [plots.BLUE if name.startswith("Lockstep") else plots.GREY for name in medians]
@@ -202,11 +227,41 @@ def arguments(description: str) -> argparse.Namespace:
     parser.add_argument("--warm", type=int, default=5, help="steps left out of the timing")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rows", nargs="+", choices=TRAINER_ROWS, default=list(TRAINER_ROWS), help="of the Trainer")
+    parser.add_argument("--lockstep", nargs="+", choices=LOCKSTEP_ROWS, default=["given"], help="its rows")
+    parser.add_argument("--profile", action="store_true", help="also show a step of the fused row by kernel")
+    parser.add_argument("--keep-going", action="store_true", help="report a row that fails, and run the others")
     parser.add_argument("--family", help="random weights of this family, with the size and tokenizer of --encoder")
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--scaling", action="store_true", help="2 ranks against 1, one thread each")
     parser.add_argument("--chart", type=Path)
-    return parser.parse_intermixed_args()
+    options = parser.parse_intermixed_args()
+    if options.profile and "fused" not in options.lockstep:
+        parser.error("--profile needs --lockstep fused")
+    return options
+
+
+@contextmanager
+def reporting_failure(name: str, keep_going: bool) -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as failure:
+        if not keep_going:
+            raise
+        print(f"{failure}\n{name}: FAILED: {str(failure).strip().splitlines()[-1]}", flush=True)
+
+
+def run_in_turns(rows: dict[str, Any], options: argparse.Namespace) -> tuple[dict[str, list], list[float]]:
+    """Each row's results, and on a CPU its peak rates. In turns, so that a drifting machine treats all rows alike."""
+    results, peaks = defaultdict(list), []
+    for _ in range(options.repeats):
+        if not torch.cuda.is_available():
+            peaks.append(peak_flops())
+        for name, row in rows.items():
+            with reporting_failure(name, options.keep_going):
+                result = row()
+                results[name].append(result)
+                print(f"{name}: {result['speed']:,.0f} tokens/s", flush=True)
+    return results, peaks
 
 
 def main() -> None:
@@ -228,15 +283,16 @@ def main() -> None:
             }
         else:
             rows = {name: partial(work.trainer, *how) for name, *how in map(TRAINER_ROWS.get, options.rows)}
-            rows["Lockstep"] = work.lockstep
-        results, peaks = defaultdict(list), []
-        for _ in range(options.repeats):  # in turns, so that a drifting machine treats all rows alike
-            peaks.append(peak_flops())
-            for name, row in rows.items():
-                results[name].append(row())
-                print(f"{name}: {results[name][-1]['speed']:,.0f} tokens/s", flush=True)
-    report(results, options.chart)
-    if config.model_type == "bert" and not (options.family or options.scaling or torch.cuda.is_available()):
+            for name, settings in map(LOCKSTEP_ROWS.get, options.lockstep):
+                rows[name] = partial(work.lockstep, 1, *settings)
+        results, peaks = run_in_turns(rows, options)
+        if results:
+            report(results, options.chart)
+        fused, settings = LOCKSTEP_ROWS["fused"]
+        if options.profile and fused in results:
+            with reporting_failure("The profile", options.keep_going):
+                print(f"\n{work.profile(*settings)}")
+    if config.model_type == "bert" and "Lockstep" in results and peaks and not options.family:
         peak, speed = statistics.median(peaks), statistics.median(run["speed"] for run in results["Lockstep"])
         share = speed * flops_per_token(config) / peak
         print(f"\nLockstep's linear layers alone are {share:.0%} of the matrix-product peak, {peak / 1e9:.0f} GFLOP/s.")

@@ -43,6 +43,7 @@ model: # the encoder, and how it runs
     alpha: 8.0 # an adapter's output is multiplied by alpha / rank
   gradient_checkpointing: false # recompute activations in the backward pass, to save memory
   packed: true # compute no padding, where the encoder's family allows it
+  kernels: torch # auto takes the fused GPU kernels where they apply and pass their trial; fused insists
   attention: grouped # or flash, on a GPU in 16 bits
   compile: null # true compiles the layers; reduce-overhead adds CUDA graphs
 

@@ -1,4 +1,8 @@
 import logging
+import os
+
+# Triton reads this when it is imported, which torch does. It lets the fused kernels run on the CPU.
+os.environ["TRITON_INTERPRET"] = "1"
 
 import pytest
 import torch
@@ -13,7 +17,7 @@ torch.set_num_threads(1)  # as in the commands; threads that compete with other 
 
 # The longest files start first, so that the workers end together.
 LONGEST = ["test_slurm.py", "test_simulated_gpu.py", "test_public_data.py", "test_deepspeed.py", "test_resume.py"]
-LONGEST += ["test_faults.py", "test_exact.py", "test_updates.py", "test_updating.py", "test_sweeps.py"]
+LONGEST += ["test_runs.py", "test_faults.py", "test_exact.py", "test_updates.py", "test_updating.py", "test_sweeps.py"]
 LONGEST += ["test_package.py", "test_onnx.py", "test_own_trainer.py", "test_api.py", "test_hydra_plugins.py"]
 
 

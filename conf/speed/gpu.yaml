@@ -5,6 +5,7 @@ trainer:
 data:
   micro_batch_tokens: 32768
 model:
-  attention: flash
+  kernels: auto
+  attention: flash # this and optim.fused are for where the fused kernels do not apply
 optim:
   fused: true

@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from lockstep.datamodule import MultiTaskDataModule
+    from lockstep.distributed.reducer import Reducer
     from lockstep.evaluation.scoring import Scorer
     from lockstep.mixing import MicroBatch, Plan
+    from lockstep.model.encoder import Encoder
     from lockstep.model.network import Network
     from lockstep.module import MultiTaskModule
     from lockstep.settings import Settings
@@ -30,6 +32,7 @@ def shipped_features(settings: Settings, besides: Sequence[Feature] = ()) -> lis
         or any(t.distils for t in settings.tasks.values()),
         "lockstep.features.kept_tasks.feature:KeptTasks": settings.keep_tasks,
         "lockstep.features.lora:Lora": settings.model.lora.rank,
+        "lockstep.kernels.feature:FusedKernels": settings.model.kernels != "torch",
         "lockstep.report.feature:Report": True,
     }
     classes = [pkgutil.resolve_name(path) for path, is_on in wanted.items() if is_on]
@@ -107,6 +110,13 @@ class Feature:
     def adapt(self, network: Network, settings: Settings) -> None:
         """Change the network, just after it is built. `saved_weights` must undo any change to its weights' names."""
 
+    def choose_kernels(self, module: MultiTaskModule, encoder: Encoder) -> None:
+        """Give `encoder` a `runner`, if need be. It is the module's own or another feature's, and is on its device."""
+
+    def reducer(self, module: MultiTaskModule) -> Reducer | None:
+        """One to use in place of that which the strategy and `exact` give, or None."""
+        return None
+
     def start(self, module: MultiTaskModule) -> None:
         """Training is about to start or resume. The network is on its device, and no checkpoint is loaded yet."""
 
@@ -149,3 +159,8 @@ class Feature:
 
     def finish(self, run: ScoredRun) -> None:
         """Write or print something about the run, before it is marked as finished."""
+
+    # At the end of `fit`, `validate`, `test` and `predict`
+
+    def teardown(self) -> None:
+        """Let go of the device's memory, and of anything that cannot be copied with the module."""

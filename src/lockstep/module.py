@@ -122,9 +122,7 @@ class MultiTaskModule(LightningModule):
         self.reducer.clip(optimizer, limit, gradient_clip_algorithm == "value", self._step.task)
 
     def configure_optimizers(self) -> Any:
-        optimizer = self.optimization.build(
-            self.network, self.optimization.is_fused(self.device, self.trainer.precision)
-        )
+        optimizer = self.reducer.build_optimizer()
         scheduler = self.optimization.scheduler(optimizer, self.data.total_steps(self.trainer))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
@@ -208,6 +206,8 @@ class MultiTaskModule(LightningModule):
         self.to(self.trainer.strategy.root_device)
         self.reducer: Reducer = reducer_for(self.trainer, self)
         self.choose_kernels(self.network.encoder)
+        for feature in self.features:
+            self.reducer = feature.reducer(self) or self.reducer
         self.reducer.setup(training=stage == "fit")
         if stage == "fit":
             self.train()
@@ -221,8 +221,12 @@ class MultiTaskModule(LightningModule):
             encoder.pack(model.attention, model.compile)
         if not self.reducer.allows_extra_passes:
             encoder.by_length = False
+        for feature in self.features:
+            feature.choose_kernels(self, encoder)
 
     def teardown(self, stage: str) -> None:
+        for feature in self.features:
+            feature.teardown()
         self.reducer.teardown()
         del self.reducer  # it holds the Trainer, which a copy of this module must not
 

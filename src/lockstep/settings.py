@@ -89,10 +89,21 @@ class Model(Section):
         False, "recompute activations in the backward pass, to save memory", "nothing"
     )
     packed: bool = setting(True, "compute no padding, where the encoder's family allows it", "rounding")
+    kernels: Literal["torch", "auto", "fused"] = setting(
+        "torch", "auto takes the fused GPU kernels where they apply and pass their trial; fused insists", "rounding"
+    )
     attention: Literal["grouped", "flash"] = setting("grouped", "or flash, on a GPU in 16 bits", "rounding")
     compile: Annotated[Literal["default", "reduce-overhead"] | None, also({True: "default", False: None})] = setting(
         None, "true compiles the layers; reduce-overhead adds CUDA graphs", "nothing", needs="packed"
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fused_kernels_bring_their_own_attention(cls, keys: Any) -> Any:
+        """`speed=gpu` asks for flash attention only as what `auto` falls back to."""
+        if isinstance(keys, dict) and (keys.get("kernels"), keys.get("attention")) == ("fused", "flash"):
+            return keys | {"attention": "grouped"}
+        return keys
 
 
 class Mixing(Section):
@@ -271,7 +282,8 @@ class Settings(Section):
 
     def in_full_precision(self) -> Self:
         precision = "64-true" if self.trainer.precision == "64-true" else "32-true"
-        return self.changed(trainer={"precision": precision, "tf32": False}, model={"attention": "grouped"})
+        plain = {"attention": "grouped", "kernels": "torch"}
+        return self.changed(trainer={"precision": precision, "tf32": False}, model=plain)
 
     def decisive(self) -> dict[str, Any]:
         """The settings that decide the result, by dotted key. Files count by their content, which is not read here."""

@@ -1,5 +1,6 @@
 """Every use of torch's private parts."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +17,21 @@ def is_batch_norm(module: torch.nn.Module) -> bool:
 def flash_attention(*arguments: Any, **options: Any) -> torch.Tensor:
     """The operator behind `torch.nn.attention.varlen`. That wrapper has no dropout."""
     return torch.ops.aten._flash_attention_forward(*arguments, **options)[0]
+
+
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """In a few launches for all."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def add_each(targets: Sequence[torch.Tensor], terms: Sequence[torch.Tensor]) -> None:
+    """In one launch for all."""
+    torch._foreach_add_(list(targets), list(terms))
+
+
+def has_output_hooks(module: torch.nn.Module) -> bool:
+    """Whether a hook is to see the module's output or its gradient."""
+    return bool(module._forward_hooks or module._backward_hooks)
 
 
 def allow_compiled_shapes(count: int) -> None:

@@ -19,6 +19,7 @@ RUN = ("mixing=round_robin", "trainer.max_steps=8", "checkpoint.select=last", "d
 RUN += ("trainer.log_every_n_steps=100", "optim.head_lr_factor=2")
 GPU, NO_WAITS = "trainer.accelerator=gpu", "callbacks.waits._target_=tests.support.simulated_cuda.device.NoWaits"
 FLOAT64 = "trainer.precision=64-true"
+FLASH = ("speed=gpu", "model.kernels=torch")  # tests/kernels has the fused ones
 UPDATE = ("keep_tasks=true", "protection.rehearse=false", "model.lora.rank=2")
 
 
@@ -37,9 +38,9 @@ def runs(lockstep, guard, tmp_path_factory):
         "float32": [NO_WAITS, "data.micro_batch_size=4"],
         "bf16": [NO_WAITS, "trainer.precision=bf16-mixed"],
         "fp16": ["trainer.precision=16-mixed"],
-        "fast": [NO_WAITS, "speed=gpu"],
-        "old": [pair, "speed=gpu", "$SIMULATE_OLD_GPU=1"],
-        "modern": [pair, NO_WAITS, "speed=gpu", f"model.encoder={modern}"],
+        "fast": [NO_WAITS, *FLASH],
+        "old": [pair, *FLASH, "$SIMULATE_OLD_GPU=1"],
+        "modern": [pair, NO_WAITS, *FLASH, f"model.encoder={modern}"],
         "waiting": [pair, NO_WAITS, "tasks.pair.kind=tests.support.plugins.Waiting"],
         "mixing": [pair, "tasks.pair.kind=tests.support.plugins.OnTheHost"],
         "exact": [pair, NO_WAITS, "exact=2"],
@@ -55,7 +56,7 @@ def runs(lockstep, guard, tmp_path_factory):
     }
     asked = [f"run_dir={places['float64']}", f"input={lockstep.home / 'colour.val.jsonl'}"]
     commands["predict"] = ["predict", *asked, *one, "data.num_workers=0", f"output={folder / 'predicted.jsonl'}"]
-    commands["doctor"] = ["doctor", *lockstep.defaults, *RUN, *one, pair, "speed=gpu", "$SIMULATE_OLD_GPU=1"]
+    commands["doctor"] = ["doctor", *lockstep.defaults, *RUN, *one, pair, *FLASH, "$SIMULATE_OLD_GPU=1"]
     results = finish(start(guard, list(commands.values()), **lockstep.environment))
     found = {
         name: SimpleNamespace(**result, dir=places.get(name)) for name, result in zip(commands, results, strict=True)

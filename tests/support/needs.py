@@ -13,6 +13,7 @@ EXTRAS = {
     "wandb": ["wandb"],
     "submitit": ["submitit"],
     "optuna": ["optuna"],
+    "kernels": ["triton"],
     "lora": ["peft"],
     "onnx": ["onnx", "onnxruntime", "onnxscript"],
     "serve": ["prometheus_client", "starlette", "uvicorn"],

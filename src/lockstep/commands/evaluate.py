@@ -10,7 +10,7 @@ from typing import Literal
 
 from lockstep.commands import saved
 from lockstep.commands.saved import SavedSettings, check_output, data_files, saved_settings
-from lockstep.commands.saved_network import running, saved_network
+from lockstep.commands.saved_network import network_on_all_ranks, running
 from lockstep.config.arguments import Arguments
 from lockstep.data.cache import Cache
 from lockstep.data.prepare import Preparer, Splits
@@ -44,7 +44,7 @@ def run(arguments: Arguments) -> int:
 def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
     """One rank's part."""
     ranks = Ranks(layout.rank, layout.world_size)
-    network = ranks.on_every_rank(lambda: saved_network(settings, layout))
+    network = network_on_all_ranks(settings, layout)
 
     def read() -> Splits:
         preparer = Preparer(settings.data.root, Cache(settings.data.cache_dir), settings.seed)

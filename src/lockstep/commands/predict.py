@@ -25,7 +25,7 @@ from pydantic import BeforeValidator, Field, PositiveInt
 
 from lockstep.commands import saved
 from lockstep.commands.saved import SavedSettings, check_output, data_files, saved_settings
-from lockstep.commands.saved_network import running, saved_network
+from lockstep.commands.saved_network import network_on_all_ranks, running
 from lockstep.config.arguments import Arguments
 from lockstep.data.unlabelled import FORMAT_KEYS
 from lockstep.distributed.launch import launch
@@ -93,7 +93,7 @@ def predict(settings: PredictSettings, layout: Layout) -> None:
     output_format(settings.output)
     if settings.text is not None:
         settings = settings.in_full_precision()
-    network = ranks.on_every_rank(lambda: saved_network(settings, layout))
+    network = network_on_all_ranks(settings, layout)
     tasks = {name: network.tasks[name] for name in ([settings.name] if settings.name else sorted(settings.tasks))}
     tasks = in_role(tasks, settings.role)
     check_keep(settings.keep, ["line", *result_keys(tasks[settings.name])] if settings.name else ["line", "tasks"])

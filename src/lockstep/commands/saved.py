@@ -19,7 +19,7 @@ DEVICE_KEYS = {"trainer.accelerator", "trainer.devices"}
 LAUNCH_KEYS = {"trainer.num_nodes", "strategy", "strategy.name", "trainer.strategy"}
 SPEED_KEYS = {"speed", "trainer.precision", "model.packed", "model.attention"}
 BATCH_KEYS = {"data.batch_size", "data.micro_batch_size", "data.micro_batch_tokens"}
-LOOP_KEYS = {"exact", "timeout_s", "data.num_workers", "trainer.tf32"}
+LOOP_KEYS = {"exact", "timeout_s", "data.num_workers", "trainer.tf32", "model.kernels"}
 DATA_SET_KEYS = {"seed", "data.root", "data.cache_dir", "tasks.*.*"}
 
 
@@ -53,7 +53,7 @@ def _refuse_unused_keys(arguments: Arguments, settings: SavedSettings) -> None:
     own = type(settings).model_fields.keys() - Settings.model_fields.keys() - {"typed_keys"}
     used = settings.used_keys() | own | {"run_dir", "trust_code"}
     if (settings.model_dir / GRAPH).is_file():  # an ONNX export
-        used -= {"model.packed", "model.attention"}
+        used -= {"model.packed", "model.attention", "model.kernels"}
     for key in _dotted_keys(arguments.changes()):
         match key.split("."):
             case ["tasks", _]:  # `~tasks.NAME` leaves a task out

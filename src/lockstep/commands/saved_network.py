@@ -10,8 +10,10 @@ from lockstep.data.loading import Loading
 from lockstep.data.unlabelled import FORMAT_KEYS
 from lockstep.distributed.exact import reproducible_kernels
 from lockstep.distributed.layout import Layout
+from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.stall_timer import StallTimer
 from lockstep.errors import InputError
+from lockstep.kernels.choosing import choose_kernels
 from lockstep.model.inference import AnyNetwork
 from lockstep.model.network import Network
 from lockstep.predict.predictor import open_network
@@ -44,6 +46,15 @@ def saved_network(settings: SavedSettings, layout: Layout) -> AnyNetwork:
     elif trainer.precision != "32-true" or trainer.accelerator not in ("auto", "cpu"):
         key = "accelerator" if trainer.precision == "32-true" else "precision"
         raise InputError(f"trainer.{key}: an ONNX export runs on the CPU, in the precision that it was exported in.")
+    return network
+
+
+def network_on_all_ranks(settings: SavedSettings, layout: Layout) -> AnyNetwork:
+    """`saved_network`, with the kernels that the ranks agree on."""
+    ranks = Ranks(layout.rank, layout.world_size)
+    network = ranks.on_every_rank(lambda: saved_network(settings, layout))
+    if isinstance(network, Network):
+        choose_kernels(network.encoder, settings.model, settings.trainer.precision, ranks)
     return network
 
 

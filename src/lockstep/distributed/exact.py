@@ -19,7 +19,6 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from lockstep.distributed.allocator import trimming_heap
 from lockstep.distributed.reducer import Reducer
@@ -74,8 +73,7 @@ class ExactReducer(Reducer):
     def accumulate(self, step: Step, loss_of: StepLoss) -> Tensor:
         self.zero_gradients()
         loss_of.look_ahead(list(step), hold_first=False)
-        if isinstance(self.trainer.model, DistributedDataParallel):
-            self.trainer.model.require_backward_grad_sync = False
+        self.leave_out_ddp()
         parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
 
         def gradient(piece: list[MicroBatch]) -> Gradients:
@@ -83,7 +81,9 @@ class ExactReducer(Reducer):
                 return gradient_of([partial(loss_of, micro_batch) for micro_batch in piece], parameters)
 
         own_pieces = [partial(gradient, piece) for piece in step.pieces]
-        set_gradients(parameters, own_pieces, self.pieces, self.trainer.world_size, self._threads)
+        totals = sum_over_pieces(parameters, own_pieces, self.pieces, self.trainer.world_size, self._threads)
+        for parameter, total in zip(parameters, totals, strict=True):
+            parameter.grad = total
         # The gradients are set, so Lightning's own backward pass is given nothing to do.
         losses = [loss for part in loss_of.parts.values() for loss in part.values()]
         return (torch.stack(losses).sum() * self.trainer.world_size).requires_grad_()
@@ -135,14 +135,14 @@ def _sum(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return second + first if first.is_sparse else first + second  # torch adds a sparse tensor only on the right
 
 
-def set_gradients(
-    parameters: Sequence[nn.Parameter],
+def sum_over_pieces(
+    parameters: Sequence[Tensor],
     own_pieces: Sequence[Callable[[], Gradients]],
     pieces: int,
     world_size: int,
     threads: int = 1,
-) -> None:
-    """Set every parameter's `.grad` to the sum over all ranks' pieces.
+) -> list[Tensor]:
+    """Each parameter's gradient, summed over all ranks' pieces.
 
     Args:
         parameters: The same on all ranks.
@@ -167,8 +167,7 @@ def set_gradients(
             for piece in received.view(world_size, -1):
                 own_slice += piece
         dist.all_gather(list(flat.chunk(world_size)), own_slice)
-    for parameter, view in zip(parameters, views, strict=True):
-        parameter.grad = view
+    return views
 
 
 def _add(totals: Sequence[Tensor], gradient: Gradients) -> None:

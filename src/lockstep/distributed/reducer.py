@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lockstep.distributed import lightning_internals
@@ -73,6 +74,12 @@ class Reducer:
     def teardown(self) -> None:
         """Undo what `setup` did to the process."""
 
+    def build_optimizer(self) -> Optimizer:
+        optimization = self.module.optimization
+        return optimization.build(
+            self.module.network, optimization.is_fused(self.module.device, self.trainer.precision)
+        )
+
     def missing_passes(self, passes: int) -> int:
         """How many stand-in passes a rank must add to its own `passes`. All ranks call it."""
         return 0
@@ -101,6 +108,11 @@ class Reducer:
 
     def before_micro_batch(self, is_last: bool) -> None:
         """For a strategy that has to be told when to exchange."""
+
+    def leave_out_ddp(self) -> None:
+        """For a reducer that exchanges the gradients itself. Call it in each step."""
+        if isinstance(self.trainer.model, DistributedDataParallel):
+            self.trainer.model.require_backward_grad_sync = False
 
     def zero_gradients(self) -> None:
         if not self.module.network.encoder.graphed:

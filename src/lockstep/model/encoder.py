@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -52,13 +52,25 @@ def _keep_wanted(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]
     return tuple(part.index_select(1, wanted) for part in inputs)
 
 
-def _rounding(device: torch.device) -> float:
+def float32_rounding(device: torch.device) -> float:
     """The relative difference in hidden states that float32 may cause. TF32 rounds its products as 16 bits do."""
     return HALF_ROUNDING if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32" else 1e-4
 
 
+class Runner(Protocol):
+    """Another way to run an encoder, on the same weights and with the same dropout masks."""
+
+    mode: str  # in words
+
+    def takes(self, batch: Batch) -> bool:
+        """Whether it runs this batch. If not, the encoder does."""
+
+    def __call__(self, batch: Batch, wanted: np.ndarray) -> Tensor:
+        """As `Encoder.forward`."""
+
+
 class Encoder(nn.Module):
-    """The base model of `pretrained`. It keeps no state of a call, so several threads may use it at once."""
+    """The base model of `pretrained`. Without a `runner`, several threads may use it at once."""
 
     def __init__(self, pretrained: Pretrained) -> None:
         super().__init__()
@@ -73,9 +85,10 @@ class Encoder(nn.Module):
         takes_types = "token_type_ids" in inspect.signature(self.model.forward).parameters
         self.uses_types = takes_types and "token_type_ids" in pretrained.tokenizer.pretrained.model_input_names
         self.kernel: str | None = None  # None runs padded
+        self.runner: Runner | None = None
         self.by_length = False  # whether padded windows run in groups of similar length
-        self.compiled = self.graphed = False
-        self.fallbacks: list[str] = []  # what `pack` was asked for and could not do
+        self.compiled = self.graphed = self.checkpointed = False
+        self.fallbacks: list[str] = []  # what it was asked for and could not do
         self.causal = any(getattr(module, "is_causal", None) is True for module in self.model.modules())
         if self.causal:
             self.model.config.use_cache = False
@@ -88,12 +101,18 @@ class Encoder(nn.Module):
             attention.register_forward_pre_hook(_note_wanted, with_kwargs=True)
             attention.output.register_forward_pre_hook(_keep_wanted)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A runner belongs to these weights and this process, so a copy goes without."""
+        return super().__getstate__() | {"runner": None}
+
     def _layers(self) -> list[nn.Module]:
         stack = getattr(self.model, "encoder", None) or getattr(self.model, "transformer", None)
         return list(getattr(stack, "layer", None) or getattr(self.model, "layers", []))
 
     def forward(self, batch: Batch, wanted: np.ndarray) -> Tensor:
         """[len(wanted), hidden size], where `wanted` holds places in `batch.ids`."""
+        if self.runner and self.runner.takes(batch):
+            return self.runner(batch, wanted)
         if self.kernel:
             return self._packed(batch, wanted, self.kernel)
         cost = PASS_COST["cpu" if batch.device.type == "cpu" else "gpu"]
@@ -186,6 +205,8 @@ class Encoder(nn.Module):
     @property
     def mode(self) -> str:
         """How it runs, in words."""
+        if self.runner:
+            return self.runner.mode
         if self.kernel:
             return f"packed, with {self.kernel} attention" + (" and compiled layers" if self.compiled else "")
         return "padded, in groups of similar length" if self.by_length else "padded"
@@ -209,7 +230,8 @@ class Encoder(nn.Module):
                 padded = self._padded(batch, wanted)
                 set_attention(config, packing.UNCOMPILED_ATTENTION if compiling else packing.ATTENTION)
                 packed = self._packed(batch, wanted, kernel)
-            if not (packed - padded).norm() <= (HALF_ROUNDING if half else _rounding(batch.device)) * padded.norm():
+            limit = HALF_ROUNDING if half else float32_rounding(batch.device)
+            if not (packed - padded).norm() <= limit * padded.norm():
                 fault = "the hidden states differ"
         except (AssertionError, RuntimeError, TypeError) as error:
             fault = str(error).partition("\n")[0][:160].rstrip(".") or type(error).__name__
@@ -221,6 +243,8 @@ class Encoder(nn.Module):
     def keyed_dropout_gap(self) -> str | None:
         """Why some dropout masks depend on the layout, or None if all are keyed by example. Call it after `pack`."""
         config = self.model.config
+        if self.runner:
+            return None
         if self.kernel == "flash" and any(getattr(config, key, 0) for key in ATTENTION_DROPOUT):
             return "the flash kernel draws its own masks for attention dropout (model.attention=grouped does not)"
         if self.kernel or self._padded_masks_are_keyed():
@@ -265,5 +289,6 @@ class Encoder(nn.Module):
         """Recompute each layer during the backward pass, to save memory."""
         if not self.model.supports_gradient_checkpointing:
             raise InputError(f"model.gradient_checkpointing: the {self.family} family does not have it.")
+        self.checkpointed = True
         self.model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": checkpoint_contexts})
         self.model.disable_input_require_grads()  # only reentrant checkpoints need that hook, and it cannot be pickled

@@ -49,6 +49,11 @@ def _hash(seeds: np.ndarray, counters: np.ndarray) -> np.ndarray:
     return bits ^ (bits >> np.uint64(31))
 
 
+def offsets_of(states: Tensor) -> Tensor:
+    """Where in the long mask the slices of generators in these states start."""
+    return (states >> (64 - OFFSET_BITS)) & (OFFSETS - 1)
+
+
 class Masks:
     """The generators of one forward pass.
 
@@ -63,7 +68,7 @@ class Masks:
     def next_offsets(self) -> Tensor:
         """Advance the generators, and return where each row's slice starts."""
         self.states = self.states * MULTIPLIER
-        return (self.states >> (64 - OFFSET_BITS)) & (OFFSETS - 1)
+        return offsets_of(self.states)
 
     def drop(self, values: Tensor, p: float) -> Tensor | None:
         """Apply dropout to hidden states or attention weights. Returns None if they have no row per generator."""
@@ -102,14 +107,22 @@ def drop_attention(weights: Tensor, offsets: Tensor, p: float) -> Tensor:
 
 def drop_rows(values: Tensor, offsets: Tensor, p: float) -> Tensor:
     """Dropout with a slice of the long mask per row. `offsets` has the shape of the first dimensions of `values`."""
-    dropped = round(p * LEVELS)
-    scale = LEVELS / max(LEVELS - dropped, 1)
-    slices = _constant_long_mask(dropped, values.device).unfold(0, values.shape[offsets.dim() :].numel(), 1)
+    scale = boost(p)
+    slices = long_mask(p, values.device).unfold(0, values.shape[offsets.dim() :].numel(), 1)
     kept = slices.index_select(0, offsets.flatten()).view(values.shape)
     if values.is_cpu and values.dtype.itemsize >= 4:
         return values * kept.to(values.dtype).mul_(scale)  # the CPU is slow to multiply mixed types
     # A 16-bit mask would round the scale by up to 0.4%, while a Python number is applied in float32.
     return values * kept * scale
+
+
+def boost(p: float) -> float:
+    """What dropout multiplies the values that it keeps by."""
+    return LEVELS / max(LEVELS - round(p * LEVELS), 1)
+
+
+def long_mask(p: float, device: torch.device) -> Tensor:
+    return _constant_long_mask(round(p * LEVELS), device)
 
 
 @torch.compiler.assume_constant_result  # or the compiler would trace the drawing, as it ignores `lru_cache`

@@ -65,7 +65,10 @@ def as_begun(settings: Settings, begun: Mapping[str, Any]) -> Settings:
             settings = settings.changed(optim={"lr": begun.get("optim.lr", begun.get("lr"))})
     if settings.model.dropout == HIDDEN and begun.get("model.dropout", HIDDEN) is None:
         log.info("This run began with model.dropout=null, and continues with it.")
-        return settings.changed(model={"dropout": None})
+        settings = settings.changed(model={"dropout": None})
+    if begun.get("exact") and "model.kernels" not in begun and settings.model.kernels == "auto":
+        log.info("This exact run began with torch's kernels, and continues with them.")
+        settings = settings.changed(model={"kernels": "torch"})
     return settings
 
 

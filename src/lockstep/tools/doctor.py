@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import LambdaCallback
 
 from lockstep.callbacks import Checkpointer, TrainingLog, Watchdog
 from lockstep.data.checks import Verdict, inspect_data
@@ -58,15 +59,19 @@ def _ranks(layout: Layout) -> Ranks:
 
 
 def _trial(settings: Settings, layout: Layout) -> dict[str, Any]:
-    """Train in a scratch folder, with no model saved or scored. Rank 0 gets the last checkpoint, and the encoder."""
+    """Train in a scratch folder, with no model saved or scored. Rank 0 gets the last checkpoint, and how it ran."""
     with silenced(), tempfile.TemporaryDirectory() as folder:
         job = _ranks(layout).rank_zero_first(lambda: build(settings, layout, Path(folder)))
         trainer: Any = job.trainer
         trainer.callbacks = [
             each for each in trainer.callbacks if isinstance(each, Watchdog | TrainingLog | Checkpointer)
         ]
+        encoder = job.network.encoder
+        how: dict[str, Any] = {}
+        note = LambdaCallback(on_train_start=lambda *_: how.update(mode=encoder.mode, fallbacks=encoder.fallbacks))
+        trainer.callbacks.append(note)
         trainer.fit(job.model, datamodule=job.data)
-        return load_checkpoint(Path(folder) / LAST) | {"encoder": job.network.encoder} if layout.rank == 0 else {}
+        return load_checkpoint(Path(folder) / LAST) | how if layout.rank == 0 else {}
 
 
 def _trial_alone(settings: Settings, layout: Layout) -> dict[str, Any]:
@@ -111,8 +116,9 @@ def _compare_weights(settings: Settings, layout: Layout, job: Job) -> list[Verdi
     if settings.model.packed:
         job.network.encoder.pack()
     unkeyed = None if settings.exact else job.network.encoder.keyed_dropout_gap()
+    kernels = settings.model.kernels if settings.exact else "torch"  # the fused ones have no float64
     trial = _short(settings, job, ranks).changed(
-        model={"attention": "grouped", "compile": None} | ({"dropout": 0.0} if unkeyed else {}),
+        model={"attention": "grouped", "compile": None, "kernels": kernels} | ({"dropout": 0.0} if unkeyed else {}),
         trainer={"precision": precision},
     )
     steps = trial.trainer.max_steps
@@ -144,13 +150,13 @@ def _check_real_settings(settings: Settings, layout: Layout, job: Job) -> list[V
     plain = _trial(short.in_full_precision().changed(model={"packed": False, "compile": None}), layout)
 
     def judge() -> Iterator[Verdict]:
-        how = f"{options.precision}, {real['encoder'].mode}"
+        how = f"{options.precision}, {real['mode']}"
         limit = LOSS_ROUNDING[16 if "16" in options.precision or options.tf32 else 32]
         if found := _differing_loss(real, plain, limit, limit):
             yield Verdict("FAULT", "settings", "with {}, {} is {:.4g}, and padded it is {:.4g}".format(how, *found))
         else:
             yield Verdict("ok", "settings", f"{how}: losses within {limit:.1%} of padded float32")
-        yield from (Verdict("warning", "fallback", fallback) for fallback in real["encoder"].fallbacks)
+        yield from (Verdict("warning", "fallback", fallback) for fallback in real["fallbacks"])
 
     return ranks.on_rank_zero(lambda: list(judge()))
 

@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import sys
+from importlib.util import find_spec
 
 
 def main(guard, commands):
@@ -14,6 +15,10 @@ def main(guard, commands):
     from tests.support.simulated_cuda import device
 
     device.install()
+    if find_spec("triton"):
+        from tests.support.simulated_cuda import triton_kernels
+
+        triton_kernels.install()
     for words in json.loads(commands):
         device.operators.clear()
         variables = dict(word.removeprefix("$").split("=") for word in words if word.startswith("$"))

@@ -1,8 +1,5 @@
 """Tensors that report the device "cuda" and hold CPU values. It uses private parts of torch."""
 
-import contextlib
-from collections import Counter
-
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule
@@ -11,7 +8,7 @@ from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from tests.support.simulated_cuda import flash
+from tests.support.simulated_cuda import flash, graphs
 
 aten = torch.ops.aten
 MAY_MIX_DEVICES = {aten.copy_.default, aten.index.Tensor, aten.index_put_.default, aten.index_put.default}
@@ -23,7 +20,18 @@ STAND_INS[aten._softmax_backward_data] = lambda gradient, output, dim, dtype: at
     gradient, output, dim, output.dtype
 ).to(dtype)
 
-operators = Counter()  # all that ran on the device
+
+def _addmm(bias, first, second, *out_dtype, **options):
+    """Only CUDA's takes 16 bits and adds to 32."""
+    if out_dtype:
+        assert first.dtype == second.dtype and (bias.dtype,) == out_dtype == (torch.float32,)
+        first, second = first.float(), second.float()
+    return torch.addmm(bias, first, second, **options)
+
+
+STAND_INS[aten.addmm] = _addmm
+
+operators = graphs.counts  # all that was launched on the device
 
 
 class NoWaits(Callback):
@@ -53,6 +61,22 @@ class OnDevice(torch.Tensor):
     def tolist(self):
         return self.cpu().tolist()
 
+    def data_ptr(self):
+        return self.host.data_ptr()
+
+    @property
+    def data(self):
+        return torch.Tensor.data.__get__(self)
+
+    @data.setter
+    def data(self, other):
+        torch.Tensor.data.__set__(self, other)
+        self.host = other.host
+
+    def __deepcopy__(self, memo):
+        twin = self.detach().clone()
+        return torch.nn.Parameter(twin, self.requires_grad) if isinstance(self, torch.nn.Parameter) else twin
+
     def __reduce_ex__(self, protocol):
         return self.host.__reduce_ex__(protocol)
 
@@ -64,6 +88,18 @@ class OnDevice(torch.Tensor):
 class _Simulation(TorchDispatchMode):
     def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
         return _run(operator, args, kwargs or {})
+
+
+def _refuse_misuse(operator, tensors, device, non_blocking):
+    on_device = [each for each in tensors if isinstance(each, OnDevice)]
+    if on_device and operator not in MAY_MIX_DEVICES and len({each.device for each in tensors if each.dim()}) > 1:
+        raise RuntimeError(f"Expected all tensors to be on the same device: {operator}")
+    downloads = operator.overloadpacket in READ_VALUES or device.type == "cpu"
+    uploads = not on_device and operator is aten._to_copy.default and not non_blocking
+    if NoWaits.inside and (downloads or uploads):
+        raise RuntimeError(f"The step waits for the device: {operator}")
+    if graphs.Graph.capturing and (downloads or len(on_device) < len(tensors)):
+        raise RuntimeError(f"The host takes part in a captured operator: {operator}")
 
 
 def _run(operator, args, kwargs):
@@ -78,18 +114,18 @@ def _run(operator, args, kwargs):
         with _Simulation():
             return operator.decompose(*args, **kwargs)
     operators[operator.overloadpacket.__name__] += 1
-    if on_device and operator not in MAY_MIX_DEVICES and len({each.device for each in tensors if each.dim()}) > 1:
-        raise RuntimeError(f"Expected all tensors to be on the same device: {operator}")
     device = torch.device("cuda", 0) if asked == torch.device("cuda") else asked or on_device[0].device
-    uploads = not on_device and operator is aten._to_copy.default and not kwargs.get("non_blocking")
-    if NoWaits.inside and (operator.overloadpacket in READ_VALUES or device.type == "cpu" or uploads):
-        raise RuntimeError(f"The step waits for the device: {operator}")
+    _refuse_misuse(operator, tensors, device, kwargs.get("non_blocking"))
 
+    graph = graphs.Graph.capturing
     given = {id(getattr(each, "host", each)): each for each in tensors}
     args, kwargs = tree_map(lambda each: each.host if isinstance(each, OnDevice) else each, (args, kwargs))
     with torch._C._DisableAutocast():
         on_cpu = {} if asked is None else {"device": torch.device("cpu")}
-        result = STAND_INS.get(operator.overloadpacket, operator)(*args, **kwargs | on_cpu)
+        function = STAND_INS.get(operator.overloadpacket, operator)
+        result = (
+            graph.record(operator, function, args, kwargs | on_cpu) if graph else function(*args, **kwargs | on_cpu)
+        )
 
     def wrapped(each):
         if not isinstance(each, torch.Tensor) or device.type == "cpu":
@@ -99,7 +135,12 @@ def _run(operator, args, kwargs):
         with torch.inference_mode(each.is_inference()):
             return OnDevice(each, device)
 
-    return tree_map(wrapped, result)
+    result = tree_map(wrapped, result)
+    if graph and not operator.is_view:
+        graph.uses(on_device)
+        if not operator._schema.is_mutable:
+            graph.allocated(tree_leaves(result))
+    return result
 
 
 def install():
@@ -107,11 +148,11 @@ def install():
     answers = dict.fromkeys(("_lazy_init", "set_device", "empty_cache", "synchronize", "set_rng_state_all"))
     answers |= {"manual_seed_all": None, "get_rng_state_all": [], "is_current_stream_capturing": False}
     answers |= {"device_count": 2, "current_device": 0, "is_available": True, "is_bf16_supported": True}
-    answers |= {"get_device_capability": (8, 0), "get_device_name": "simulated", "stream": contextlib.nullcontext()}
+    answers |= {"get_device_capability": (8, 0), "get_device_name": "simulated"}
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.cuda.manual_seed = torch.default_generator.manual_seed
-    torch.cuda.Stream = type("Stream", (), {"__init__": lambda *_, **__: None})
+    graphs.install()
     torch.Tensor.pin_memory = torch.Tensor.clone
     join = dist.init_process_group
     dist.init_process_group = lambda backend=None, **options: join("gloo", **options)

@@ -1,0 +1,54 @@
+"""One buffer for all weights and one for their gradients, so that one launch or one message handles them all."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+ALIGNMENT = 64  # each parameter starts at a multiple of this many numbers, as cuBLAS's fastest kernels need
+
+
+class Flat:
+    """Moves `parameters` into `weights`, in order. Each keeps a view of it, and its `.grad` one of `gradients`."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        self.parameters = list(parameters)
+        self._places: dict[Tensor, slice] = {}
+        size = 0
+        for parameter in self.parameters:
+            padded = -(-parameter.numel() // ALIGNMENT) * ALIGNMENT
+            self._places[parameter] = slice(size, size + padded)
+            size += padded
+        self.weights = self.parameters[0].new_zeros(size)
+        self.gradients = torch.zeros_like(self.weights)
+        self._views = [(self.view(self.weights, each), self.view(self.gradients, each)) for each in self.parameters]
+        self.attach()
+
+    def attach(self) -> None:
+        """Take back in any weight or gradient that was given other memory, as `Module.zero_grad` does."""
+        for parameter, (weight, gradient) in zip(self.parameters, self._views, strict=True):
+            if parameter.data_ptr() != weight.data_ptr():
+                parameter.data = weight.copy_(parameter.detach())
+            if parameter.grad is None:
+                parameter.grad = gradient.zero_()
+            elif parameter.grad is not gradient:
+                parameter.grad = gradient.copy_(parameter.grad.detach())
+
+    def view(self, buffer: Tensor, first: Tensor, *following: Tensor) -> Tensor:
+        """A parameter's part of `buffer`. Parameters that follow each other are joined along their first dimension."""
+        start = stop = self._places[first].start
+        for parameter in (first, *following):
+            if self._places[parameter].start != stop:
+                raise ValueError("The query, key and value weights do not follow each other in the optimizer.")
+            stop += parameter.numel()
+        return buffer[start:stop].view((-1, *first.shape[1:]) if following else first.shape)
+
+    def spans(self, parameters: Sequence[Tensor]) -> list[slice]:
+        """The fewest slices of a buffer that hold these parameters and no others."""
+        spans: list[slice] = []
+        for place in sorted((self._places[each] for each in parameters), key=lambda place: place.start):
+            if spans and spans[-1].stop == place.start:
+                spans[-1] = slice(spans[-1].start, place.stop)
+            else:
+                spans.append(place)
+        return spans
