@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -18,7 +19,6 @@ from lockstep.distributed.exact import ExactReducer, sum_over_pieces
 from lockstep.distributed.reducer import Reducer
 from lockstep.kernels.adamw import AdamW
 from lockstep.kernels.passes import FusedPasses
-from lockstep.step.optimizer import Optimization
 
 if TYPE_CHECKING:
     from lockstep.mixing import MicroBatch, Step
@@ -36,7 +36,9 @@ class FusedReducer(Reducer):
     def build_optimizer(self) -> Optimizer:
         if self.module.device.type == "cuda":  # DDP may still write, on its own stream, to weights that now move
             torch.cuda.synchronize()
-        optimizer = Optimization(self.module.settings.optim, AdamW).build(self.module.network)
+        optimization = copy.copy(self.module.optimization)
+        optimization.optimizer = AdamW
+        optimizer = optimization.build(self.module.network)
         assert isinstance(optimizer, AdamW)
         self.optimizer, self.flat = optimizer, optimizer.flat
         return optimizer

@@ -48,7 +48,7 @@ def pack(batch: Batch, encoder: Encoder, training: bool) -> Tensor:
     inputs[0, :tokens] = batch.ids
     if encoder.uses_types:
         inputs[1, :tokens] = batch.types
-    inputs[2, :tokens] = np.arange(tokens) - starts + encoder.pretrained.first_position
+    inputs[2, :tokens] = encoder.pretrained.position_ids(batch.ids, np.arange(tokens) - starts)
     if training:
         inputs[3, :tokens] = masks.token_seeds(batch, "encoder")
     inputs[4, :tokens] = starts
