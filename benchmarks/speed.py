@@ -228,16 +228,13 @@ def arguments(description: str) -> argparse.Namespace:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rows", nargs="+", choices=TRAINER_ROWS, default=list(TRAINER_ROWS), help="of the Trainer")
     parser.add_argument("--lockstep", nargs="+", choices=LOCKSTEP_ROWS, default=["given"], help="its rows")
-    parser.add_argument("--profile", action="store_true", help="also show a step of the fused row by kernel")
+    parser.add_argument("--profile", action="store_true", help="also show a step by kernel: of the fused row, or the first")
     parser.add_argument("--keep-going", action="store_true", help="report a row that fails, and run the others")
     parser.add_argument("--family", help="random weights of this family, with the size and tokenizer of --encoder")
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--scaling", action="store_true", help="2 ranks against 1, one thread each")
     parser.add_argument("--chart", type=Path)
-    options = parser.parse_intermixed_args()
-    if options.profile and "fused" not in options.lockstep:
-        parser.error("--profile needs --lockstep fused")
-    return options
+    return parser.parse_intermixed_args()
 
 
 @contextmanager
@@ -288,8 +285,8 @@ def main() -> None:
         results, peaks = run_in_turns(rows, options)
         if results:
             report(results, options.chart)
-        fused, settings = LOCKSTEP_ROWS["fused"]
-        if options.profile and fused in results:
+        profiled, settings = LOCKSTEP_ROWS["fused" if "fused" in options.lockstep else options.lockstep[0]]
+        if options.profile and profiled in results:
             with reporting_failure("The profile", options.keep_going):
                 print(f"\n{work.profile(*settings)}")
     if config.model_type == "bert" and "Lockstep" in results and peaks and not options.family:
