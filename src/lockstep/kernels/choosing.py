@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 DTYPES = {"bf16-mixed": torch.bfloat16, "32-true": torch.float32}
+TRIAL_LENGTH = 128
 
 
 def choose_kernels(
@@ -120,7 +121,7 @@ def _failure(encoder: Encoder, batch: Batch, dtype: torch.dtype, training: bool)
 def _random_tokens(encoder: Encoder) -> Batch:
     """Texts of several lengths, which cross the kernels' tiles."""
     tokenizer, generator = encoder.pretrained.tokenizer, np.random.default_rng(0)
-    longest = encoder.pretrained.max_length(None, "data.max_length") - 2
+    longest = min(encoder.pretrained.positions or TRIAL_LENGTH, TRIAL_LENGTH) - 2
     texts = [generator.integers(len(tokenizer.pretrained), size=length) for length in (1, longest, longest // 3, 9)]
     return keyed([Example.of([tokenizer.window(text.tolist())]) for text in texts])
 

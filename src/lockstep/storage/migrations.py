@@ -63,6 +63,8 @@ def as_begun(settings: Settings, begun: Mapping[str, Any]) -> Settings:
         settings = settings.changed(tasks={name: {"release": 2} for name in earlier_tasks})
         if settings.optim.lr == "auto":
             settings = settings.changed(optim={"lr": begun.get("optim.lr", begun.get("lr"))})
+        if settings.data.max_length is None:  # a recipe may have set it then
+            settings = settings.changed(data={"max_length": begun.get("data.max_length")})
     if settings.model.dropout == HIDDEN and begun.get("model.dropout", HIDDEN) is None:
         log.info("This run began with model.dropout=null, and continues with it.")
         settings = settings.changed(model={"dropout": None})
