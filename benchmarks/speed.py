@@ -228,7 +228,9 @@ def arguments(description: str) -> argparse.Namespace:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rows", nargs="+", choices=TRAINER_ROWS, default=list(TRAINER_ROWS), help="of the Trainer")
     parser.add_argument("--lockstep", nargs="+", choices=LOCKSTEP_ROWS, default=["given"], help="its rows")
-    parser.add_argument("--profile", action="store_true", help="also show a step by kernel: of the fused row, or the first")
+    parser.add_argument(
+        "--profile", action="store_true", help="also show a step by kernel: of the fused row, or the first"
+    )
     parser.add_argument("--keep-going", action="store_true", help="report a row that fails, and run the others")
     parser.add_argument("--family", help="random weights of this family, with the size and tokenizer of --encoder")
     parser.add_argument("--bf16", action="store_true")

@@ -221,6 +221,8 @@ class MultiTaskModule(LightningModule):
             encoder.pack(model.attention, model.compile)
         if not self.reducer.allows_extra_passes:
             encoder.by_length = False
+        elif not self.settings.exact:  # its bits should depend on the processor as little as they can
+            encoder.use_onednn_if_faster()
         for feature in self.features:
             feature.choose_kernels(self, encoder)
 

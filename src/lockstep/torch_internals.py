@@ -19,6 +19,16 @@ def flash_attention(*arguments: Any, **options: Any) -> torch.Tensor:
     return torch.ops.aten._flash_attention_forward(*arguments, **options)[0]
 
 
+def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """The public way to oneDNN converts the tensors to a layout of its own, which costs what it gains."""
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def processor_name() -> str:
+    """Empty with a version of torch that cannot tell."""
+    return str(torch.cpu.get_capabilities().get("cpu_name", "")) if hasattr(torch.cpu, "get_capabilities") else ""
+
+
 def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     """In a few launches for all."""
     torch._foreach_copy_(list(targets), list(sources))

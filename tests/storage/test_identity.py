@@ -104,6 +104,7 @@ def runs(home, folder):
         "model.lora.alpha": {"lora_alpha": 3},
         "model.packed": {"packed": False},
         "model.attention": {"attention": "flash"},
+        "model.kernels": {"kernels": "auto"},
         "optim._target_": {"optimizer": torch.optim.Adam},
         "optim.betas": {"optimizer_args": {"betas": (0.5, 0.9)}},
         "optim.eps": {"optimizer_args": {"eps": 1e-3}},

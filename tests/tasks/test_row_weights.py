@@ -27,8 +27,9 @@ def whole_batch(job, name):
 def loss_in_parts(job, name):
     whole, task = whole_batch(job, name), job.network.tasks[name]
     parts = [whole.collate(part) for part in (range(2), range(2, len(whole.ids)))]
-    assert sum(part.weight for part in parts) == pytest.approx(whole.weight)
-    return sum(task.loss(job.network(name, part), part) for part in parts).item() / whole.weight
+    count = sum(part.weight for part in parts)
+    assert whole.weight[name] == (None if task.spec.streaming else pytest.approx(count))  # a stream's ranks add theirs
+    return sum(task.loss(job.network(name, part), part) for part in parts).item() / count
 
 
 def plain_loss_and_count(task, logits, example, smoothing):

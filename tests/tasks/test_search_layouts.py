@@ -25,7 +25,8 @@ def tasks(home):
         row | {"query-id": i, "corpus-id": i, "match": i % 2, "score": i % 5 / 4, "size": i % 3 or None}
         for i, row in enumerate(search.rows("search", "train"))
     ]
-    texts = [{"id": i, "text": row["p"]} for i, row in enumerate(pairs + search.rows("search", "val"))]
+    unseen = [f"{row['p']} lima" for row in search.rows("search", "val")]
+    texts = [{"id": i, "text": text} for i, text in enumerate([row["p"] for row in pairs] + unseen)]
     file, lookup = (str(corpus.write_rows(home / f"{n}.jsonl", r)) for n, r in (("pairs", pairs), ("texts", texts)))
     by_id = {"text": ["query-id", "corpus-id"], "label": "match", "queries": lookup, "corpus": lookup}
     more = {

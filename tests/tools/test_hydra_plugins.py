@@ -46,11 +46,15 @@ REFUSED = {
 }
 
 
+def rate_of(job):
+    return 1e-4 if job.optim.lr == "auto" else job.optim.lr
+
+
 @pytest.fixture
 def jobs(monkeypatch, tmp_path):
     """Runs `train` in this process with no training, and returns the jobs' settings. A job with seed 13 fails."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sweep, "_scores", lambda folder: {"val/score": -abs(started[-1].optim.lr - 3e-4)})
+    monkeypatch.setattr(sweep, "_scores", lambda folder: {"val/score": -abs(rate_of(started[-1]) - 3e-4)})
     monkeypatch.setattr(sweep_job, "launch_apart", lambda _, job: started.append(job) or int(job.seed == 13))
     started = []
 

@@ -38,7 +38,7 @@ def test_compare_gives_each_side_its_budget_and_reuses_runs(lockstep, tmp_path):
     options = (*lockstep.defaults, lockstep.tasks("amount", "pair"), "tasks.pair.prob=0.75", "tasks.amount.metric=mse")
     lockstep.run("compare", *options, "trainer.max_steps=24", "seeds=[3]", run_dir=tmp_path)
     output = lockstep.run(
-        "compare", *options, "trainer.max_steps=24", "seeds=[3,4]", "then_alone=true", run_dir=tmp_path
+        "compare", *options, "trainer.max_steps=24", "seeds=[3,4]", "then_alone=true", run_dir=tmp_path, RENDER_CHARTS=1
     ).output
     assert (output.count("Reusing"), output.count("Training")) == (3, 7)
     runs = {

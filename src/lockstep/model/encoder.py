@@ -7,6 +7,7 @@ to the longest window.
 import inspect
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import takewhile
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 from lockstep.errors import InputError
-from lockstep.model import packing
+from lockstep.model import onednn, packing
 from lockstep.model.dropout import KeyedDropout, checkpoint_contexts, current, replace_dropout
 from lockstep.model.masks import Masks, XLNetMasks, token_seeds
 from lockstep.model.pretrained import Pretrained
@@ -87,6 +88,7 @@ class Encoder(nn.Module):
         self.kernel: str | None = None  # None runs padded
         self.runner: Runner | None = None
         self.by_length = False  # whether padded windows run in groups of similar length
+        self.onednn = False  # whether packed training in float32 has oneDNN's linear layers
         self.compiled = self.graphed = self.checkpointed = False
         self.fallbacks: list[str] = []  # what it was asked for and could not do
         self.causal = any(getattr(module, "is_causal", None) is True for module in self.model.modules())
@@ -147,7 +149,10 @@ class Encoder(nn.Module):
         return torch.cat(states).index_select(0, batch.tensor(rows[wanted]))
 
     def _packed(self, batch: Batch, wanted: np.ndarray, kernel: str) -> Tensor:
-        spare = packing.bucket(len(batch.ids)) - len(batch.ids) if self.compiled else 0
+        with_onednn = self.onednn and self.training and not torch.is_autocast_enabled("cpu")
+        spare = -len(batch.ids) % onednn.ROWS if with_onednn else 0
+        if self.compiled:
+            spare = packing.bucket(len(batch.ids)) - len(batch.ids)
         lengths = np.concatenate([batch.lengths, np.diff([*range(0, spare, FILLER_LENGTH), spare])]).astype(int)
         ids, types = np.pad(batch.ids, (0, spare)), np.pad(batch.types, (0, spare))
         places = np.arange(len(ids)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
@@ -158,7 +163,7 @@ class Encoder(nn.Module):
         masks = Masks(batch.tensor(np.pad(token_seeds(batch, "encoder"), (0, spare))[None])) if self.training else None
         if self.graphed:  # or torch would take each layer for a new pass, and free the layer's input
             torch.compiler.cudagraph_mark_step_begin()
-        with KeyedDropout(masks, functions=False):
+        with KeyedDropout(masks, functions=False), onednn.OneDnnLinears() if with_onednn else nullcontext():
             hidden = self.model(**inputs, pack=pack, wanted=index if trimmed else None)[0].squeeze(0)
         return hidden if trimmed else hidden.index_select(0, index)
 
@@ -187,6 +192,11 @@ class Encoder(nn.Module):
             log.info(f"This encoder runs {self.mode}: the {self.family} family cannot be packed.")
         if self.kernel and compile_mode:
             self._compile_layers(compile_mode)
+
+    def use_onednn_if_faster(self) -> None:
+        """Call it after `pack`. A compiled or recomputed layer would run outside the context that switches to it."""
+        is_plain = bool(self.kernel) and not (self.compiled or self.checkpointed)
+        self.onednn = is_plain and onednn.suits(next(self.parameters()), self.model.config.hidden_size)
 
     def _try_kernels(self, wanted: str, compiling: bool) -> None:
         for kernel in dict.fromkeys([wanted, "grouped"]):

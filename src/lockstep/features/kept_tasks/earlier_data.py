@@ -79,8 +79,9 @@ class UsableRows(Selection):
 
     @classmethod
     def of(cls, feed: TaskFeed, reader: Task, known_texts: frozenset[int] = frozenset()) -> "UsableRows":
-        same = {field.name: getattr(feed.rows, field.name) for field in fields(feed.rows) if field.name != "streaming"}
-        return cls(**same, streaming=False, owner=feed.task, reader=reader, known_texts=known_texts)
+        keys: dict[str, Any] = {field.name: getattr(feed.rows, field.name) for field in fields(feed.rows)}
+        keys.update(streaming=False, owner=feed.task, reader=reader, known_texts=known_texts)
+        return cls(**keys)
 
     def with_unlabelled(self) -> Iterator[Row]:
         for row in super().with_unlabelled():
