@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 import regex
 import torch
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torchmetrics import Metric
@@ -17,17 +16,18 @@ from lockstep.errors import InputError
 from lockstep.readers.rows import Field, Row, Shape, Tags, Words
 from lockstep.readers.spans import tags_over
 from lockstep.readers.unannotated import EMPTY_STRETCH, IF_UNANNOTATED
-from lockstep.readers.words import UNSPACED, WORD, split_at_spaces, split_words
+from lockstep.readers.words import UNSPACED, split_at_spaces, split_words
 from lockstep.tasks.base import Survey, Task
 from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.classification import softened_divergence
 from lockstep.tasks.explainer import Explainer, Item, Quote, TagExplainer, highlighted
-from lockstep.tasks.export_recipe import ExportRecipe, pipeline_usage
+from lockstep.tasks.export_recipe import ExportRecipe
 from lockstep.tasks.scores import note_on_positive_class, positive_class
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import ENOUGH_ROWS, Doubt, surveyed_rows
+from lockstep.tasks.tagging.export import tagging_recipe
 from lockstep.tasks.tagging.joints import split_at_joints, traits_of_joints
-from lockstep.tasks.tagging.offsets import TOKEN, described, entity_ranges, joined_by_spaces, split_off_punctuation
+from lockstep.tasks.tagging.offsets import described, entity_ranges, joined_by_spaces, split_off_punctuation
 from lockstep.tasks.tagging.parts import Cutter, Parts, traits_of_spans, traits_of_words
 from lockstep.tasks.tagging.schemes import (
     allowed_moves,
@@ -49,12 +49,6 @@ SPANS, NO_SPANS = "has character spans", "has an empty list of spans"
 SPACELESS = "is in a script without spaces"
 NO_WORD_HAS = "has a span that shares its word, so no word has "  # with the tag
 NOISE = 0.01  # share of entities that may break a rule by mistake
-MOVES_FILE = "tag_moves.npy"  # in an export
-BESIDE_PIPELINE = """The pipeline finds words in its own way, and tags each word alone.
-This function gives exactly the tags that Lockstep gives:"""
-NO_PIPELINE = (
-    "Call `model(text)`. Do not use `transformers.pipeline`, which cuts a text in another way than training did."
-)
 
 
 class Tagging(Task):
@@ -364,36 +358,8 @@ class Tagging(Task):
         return EntityExplainer(self) if self.entities else TagExplainer(self)
 
     def export_recipe(self) -> ExportRecipe:
-        recipe = super().export_recipe()
-        recipe.prefix_space = True  # as `encode` does
-        if self.moves is not None:
-            recipe.files[MOVES_FILE] = self.moves
-        # The pipeline cuts a text only as its tokenizer does, so it cannot find words that have no space between them.
-        if self.cutter.pattern or self.survey.traits.get(SPACELESS, 0) > NOISE * surveyed_rows(self):
-            recipe.usage, recipe.notes = self._card_code(cuts_inside_runs=True), NO_PIPELINE
-            return recipe
-        if self.tokenizer.pretrained.is_fast:
-            # The pipeline joins words into entities only by the prefixes `B-` and `I-`, or by runs of one tag.
-            joins = all(
-                tag == "O" or tag[:2] in ("B-", "I-") or role_and_type(tag) == ("I", tag) for tag in self.labels
-            )
-            options = ['aggregation_strategy="first"'] if self.entities and joins else []
-            recipe.usage = pipeline_usage(recipe.pipeline, f"stride={self.overlap}", *options)
-        recipe.notes = f"{BESIDE_PIPELINE}\n\n```python\n{self._card_code(cuts_inside_runs=False)}\n```"
-        return recipe
-
-    def _card_code(self, cuts_inside_runs: bool) -> str:
-        """The model card's `tag(text)`. If words may have no space between them, it adds `model(text)`."""
-        templates = Environment(loader=PackageLoader(__package__, "."), undefined=StrictUndefined, trim_blocks=True)
-        code = templates.get_template("card_code.jinja").render(
-            task=self,
-            cuts_inside_runs=cuts_inside_runs,
-            word_pattern=WORD,
-            token_pattern=TOKEN.pattern,
-            roles={tag: role_and_type(tag) if self.entities else ("S", tag) for tag in self.labels},
-            moves_file=MOVES_FILE,
-        )
-        return code.rstrip()
+        is_spaceless = self.survey.traits.get(SPACELESS, 0) > NOISE * surveyed_rows(self)
+        return tagging_recipe(self, super().export_recipe(), cuts_inside_runs=bool(self.cutter.pattern) or is_spaceless)
 
 
 class EntityExplainer(TagExplainer):
