@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from lockstep.model import onednn
 from lockstep.model.encoder import Encoder
@@ -37,3 +38,17 @@ def test_they_give_the_same_states_and_gradients_with_dropout_on(tmp_path, famil
         results.append([hidden, *(parameter.grad for parameter in encoder.parameters())])
         assert set(calls) == ({64} if wanted else set())
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
+def test_a_pass_that_is_computed_again_as_for_a_long_text_gives_the_same_gradients(tmp_path, monkeypatch):
+    monkeypatch.setattr(onednn, "LEAST_WIDTH", 1)
+    monkeypatch.setattr(onednn, "LEAST_ROWS", onednn.ROWS)
+    example = Example.of([Window(list(range(20)), [0] * 20)])
+    example.key = 1
+    encoder = Encoder(Pretrained(str(encoders.build("bert", tmp_path / "bert")), 0.1)).train()
+    encoder.pack()
+    encoder.onednn = True
+    inputs = (Batch([example]), np.array([0]))
+    passes = (encoder(*inputs), checkpoint(encoder, *inputs, use_reentrant=False))
+    gradients = [torch.autograd.grad(hidden[0, 0], list(encoder.parameters())) for hidden in passes]
+    torch.testing.assert_close(*gradients, atol=0, rtol=0)
