@@ -10,6 +10,7 @@ from lockstep.model.network import Network
 from lockstep.predict.predictor import Predictor
 from lockstep.storage.initial_weights import start_from
 from lockstep.storage.saved_model import load_network, save_description, save_weights
+from lockstep.tasks.tagging import Tagging
 from tests.support import heads
 from tests.support.commands import EXACT, gap
 from tests.support.plugins import PROBE
@@ -96,6 +97,29 @@ def test_init_from_takes_a_head_only_if_it_is_defined_alike(network_with, tmp_pa
     assert start_from(later, save(earlier, tmp_path)) == ["pair"]
     assert torch.equal(weights(later, "pair"), weights(earlier, "pair")) and not later.head("pair").new
     assert all(torch.equal(weights(later, name), before[name]) and later.head(name).new for name in before)
+
+
+class WithLayers(Tagging):
+    def head_layers(self, hidden_size):
+        return torch.nn.Sequential(torch.nn.Linear(hidden_size, 6), torch.nn.Tanh(), torch.nn.Linear(6, self.outputs))
+
+
+def test_a_kinds_own_layers_are_seeded_carried_over_by_label_and_not_exported_to_transformers(job, tmp_path):
+    task = job.network.tasks["places"]
+
+    def network(seed, labels):
+        spec = task.spec.model_copy(update={"head": None, "labels": labels})
+        own = WithLayers("places", spec, task.survey, task.tokenizer, task.max_length)
+        return Network(job.network.encoder.pretrained, {"places": own}, seed)
+
+    earlier, later = network(1, task.labels), network(2, ["B-NEW", *task.labels])
+    assert torch.equal(weights(earlier, "places"), weights(network(1, task.labels), "places"))
+    old, new = earlier.head("places").model, later.head("places").model
+    assert set(earlier.new_parameters()) == set(old.parameters()) and not torch.equal(old[0].weight, new[0].weight)
+    start_from(later, save(earlier, tmp_path))
+    assert torch.equal(old[0].weight, new[0].weight) and torch.equal(old[2].weight, new[2].weight[1:])
+    with pytest.raises(InputError, match="places: no `transformers` class can hold the head of the kind"):
+        plain_model(earlier, "places")
 
 
 def test_a_head_whose_code_has_changed_is_refused(network_with, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
+from lockstep.errors import InputError
 from lockstep.model.dropout import KeyedDropout
 from lockstep.model.encoder import Encoder
 from lockstep.model.masks import Masks, token_seeds
@@ -133,6 +134,33 @@ class PoolingHead(Head):
         return vectors[:, : self.size]
 
 
+class KindHead(Head):
+    """The `layers` that the task's kind has built in `Task.head_layers`."""
+
+    def __init__(self, task: Task, encoder: Encoder, layers: nn.Module) -> None:
+        super().__init__(task, encoder)
+        self.model, self.task_kind = layers, task.spec.kind
+        self.own = [name for name, _ in layers.named_parameters()]
+        self.new = set(self.own)
+        _set_dropout(layers, encoder.pretrained.config)
+
+    @property
+    def auto_class(self) -> Any:
+        raise InputError(
+            f"{self.task_name}: no `transformers` class can hold the head of the kind {self.task_kind}. "
+            "Use format=onnx, or export another task with name=TASK."
+        )
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.model(hidden)
+
+
+def _set_dropout(model: nn.Module, config: Any) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = getattr(config, "head_dropout", module.p)
+
+
 class FamilyHead(Head):
     """The default head: the family's own `AutoModelFor…` class with the encoder taken out.
 
@@ -154,9 +182,7 @@ class FamilyHead(Head):
             missing |= set(self.output_names())
         elif getattr(config, "tie_word_embeddings", True):
             self.model.get_output_embeddings().weight = encoder.model.get_input_embeddings().weight
-        for module in self.model.modules():
-            if isinstance(module, nn.Dropout):
-                module.p = getattr(config, "head_dropout", module.p)
+        _set_dropout(self.model, config)
         shared = set(map(id, encoder.parameters()))
         self.own = [name for name, weight in self.model.named_parameters() if id(weight) not in shared]
         self.new = missing & set(self.own)

@@ -1,6 +1,6 @@
 """One encoder and a head per task."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from lockstep.model.custom_head import CustomHead
 from lockstep.model.encoder import Encoder
-from lockstep.model.heads import FamilyHead, Head, PoolingHead
+from lockstep.model.heads import FamilyHead, Head, KindHead, PoolingHead
 from lockstep.model.pretrained import Pretrained
+from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
 
@@ -25,9 +26,8 @@ class Network(nn.Module):
         self.heads = nn.ModuleDict()
         self.added: set[str] = set()  # the names of new parameters that a feature has added
         for name, task in self.tasks.items():
-            head_class = _head_class(task)
             # The prefix keeps a task called `type` or `train` clear of a module's own attributes.
-            self.heads[f"for_{name}"] = head_class(task, self.encoder, seed)
+            self.heads[f"for_{name}"] = _new_head(task, self.encoder, seed)
         self.train()  # `from_pretrained` leaves dropout off
 
     @property
@@ -105,7 +105,12 @@ class Network(nn.Module):
             parameter.copy_(weights[name])
 
 
-def _head_class(task: Task) -> Callable[[Task, Encoder, int], Head]:
+def _new_head(task: Task, encoder: Encoder, seed: int) -> Head:
     if task.pools_only:
-        return PoolingHead
-    return FamilyHead if task.spec.head is None else CustomHead
+        return PoolingHead(task, encoder, seed)
+    if task.spec.head is not None:
+        return CustomHead(task, encoder, seed)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed_for(seed, "head", task.name))
+        layers = task.head_layers(encoder.pretrained.config.hidden_size)
+    return FamilyHead(task, encoder, seed) if layers is None else KindHead(task, encoder, layers)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.model.heads import FamilyHead, Head
+from lockstep.model.heads import FamilyHead, Head, KindHead
 from lockstep.model.network import Network
 from lockstep.model.pretrained import Pretrained
 from lockstep.model.sentence_modules import own_options
@@ -83,18 +83,18 @@ def start_from(network: Network, folder: Path) -> list[str]:
             check_custom_head(network, name, weights, folder)
             _copy_parts(head, head.own, weights, donors=[name])
             whole.append(name)
-        elif isinstance(head, FamilyHead):
+        elif isinstance(head, FamilyHead | KindHead):
             _borrow(task, head, weights, saved, folder)
     return whole
 
 
 def _borrow(task: Task, head: Head, weights: Mapping[str, Tensor], saved: Mapping[str, Any], folder: Path) -> None:
     """Give a default head that cannot be taken whole its shared labels' outputs, and the layers below them."""
-    donors = [name for name in saved if saved[name]["spec"].get("head") is None]
+    donors = [name for name in saved if saved[name]["spec"].get("head") is None and isinstance(head, FamilyHead)]
     if task.name in saved and _alike(task, saved[task.name]):
         donors.insert(0, task.name)
-        if task.outputs == len(task.labels):
-            rows = _shared_labels(task.labels, saved[task.name]["labels"])
+        if outputs := task.outputs_for(task.labels):
+            rows = _shared_labels(outputs, task.outputs_for(saved[task.name]["labels"]))
             _copy_outputs(task, head, _weights_of_head(weights, task.name), rows, folder)
     output_layer = () if task.head == "masked_lm" else head.output_names()
     _copy_parts(head, [part for part in head.own if part not in output_layer], weights, donors)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lockstep.errors import InputError, suggest
@@ -247,6 +247,22 @@ class Task(ABC):
     def outputs(self) -> int:
         """Logits per row, or per pick."""
         return len(self.labels)
+
+    def outputs_for(self, labels: Sequence[str]) -> list[str]:
+        """A name for each output that this task would have with `labels`. Empty if its outputs have no names.
+
+        When the labels change, `init_from` and `keep_tasks` carry over the outputs whose names are still there.
+        """
+        return list(labels) if self.outputs == len(self.labels) else []
+
+    def head_layers(self, hidden_size: int) -> nn.Module | None:
+        """New layers that map hidden states [rows, hidden_size] to [rows, outputs], in place of the family's head.
+
+        Torch's generator is seeded for the call. Only parameters are saved, and rows must not depend on each other.
+        To score pairs of picks, give each pick a vector here, and combine two vectors without further weights in
+        `loss` and `decode`, as by a dot product. Any pair can then be scored after one pass, from an ONNX graph too.
+        """
+        return None
 
     @property
     def output_scale(self) -> tuple[Scale, Scale]:

@@ -200,8 +200,8 @@ class KeptTasks(Feature):
             old, new = self.earlier.tasks[name], forward.network.tasks[name]
             if old.labels != new.labels:
                 shared = [label for label in old.labels if label in new.label_ids]
-                now = now[:, probe.tensor([new.label_ids[label] for label in shared], torch.long)]
-                before = before[:, probe.tensor([old.label_ids[label] for label in shared], torch.long)]
+                now = now[:, probe.tensor(_columns(new, shared), torch.long)]
+                before = before[:, probe.tensor(_columns(old, shared), torch.long)]
             changes = (now - before).square().sum(1) / (before.square().sum(1) + 1)
             if old.head != "sequence":
                 windows = np.searchsorted(probe.starts, probe.picks, "right") - 1
@@ -216,9 +216,15 @@ class KeptTasks(Feature):
         show_changes(run, self.folder)
 
 
+def _columns(task: Task, labels: list[str]) -> list[int]:
+    """Where the logits of `task` have the outputs that it would have with only these of its `labels`."""
+    places = {name: column for column, name in enumerate(task.outputs_for(task.labels))}
+    return [places[name] for name in task.outputs_for([task.labels[task.label_ids[label]] for label in labels])]
+
+
 def _continues(old: Task, spec: TaskSpec) -> bool:
-    """Whether a task of `spec` can take over the labels of `old`: the same kind and inputs, and an output per label."""
-    if old.spec.kind != spec.kind or old.outputs != len(old.labels) or spec.release:
+    """Whether a task of `spec` can take over the labels of `old`: the same kind and inputs, and named outputs."""
+    if old.spec.kind != spec.kind or not old.outputs_for(old.labels) or spec.release:
         return False
     return len(old.input_fields(old.spec)) == len(old.input_fields(spec))
 
