@@ -259,3 +259,22 @@ def test_loading_and_predicting_import_no_lightning(trained):
     source = Path(package.__file__).parents[1]
     done = subprocess.run([sys.executable, "-c", code], cwd=source, capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[-1] == "[]"
+
+
+def test_min_score_leaves_out_entities_and_labels_and_nothing_else(lockstep, trained, model):
+    texts = [*TEXTS, *(row["text"] for row in corpus.rows("colours", "val"))]
+    whole = model.predict_all(texts)
+    of_labels = sorted(score for each in whole for score in each["colours"]["score"] or ())
+    of_entities = sorted(entity["score"] for each in whole for entity in each["places"]["entities"])
+    for least in (of_labels[len(of_labels) // 2], of_entities[len(of_entities) // 2]):
+        for before, after in zip(whole, model.predict_all(texts, min_score=least), strict=True):
+            entities = [each for each in before["places"]["entities"] if each["score"] >= least]
+            assert after["places"] == before["places"] | {"entities": entities} and after["colour"] == before["colour"]
+            labels = zip(before["colours"]["prediction"] or (), before["colours"]["score"] or (), strict=True)
+            kept = zip(after["colours"]["prediction"] or (), after["colours"]["score"] or (), strict=True)
+            assert list(kept) == [(label, score) for label, score in labels if score >= least]
+    printed = lockstep.run("predict", f"text={LONG}", "name=places", "min_score=1", run_dir=trained.dir).output
+    assert json.loads(printed)["entities"] == [] != model.predict("places", [LONG])[0]["entities"]
+    for name, least, message in [("colour", 0.5, "none for colour"), ("places", 80, "a number from 0 to 1")]:
+        with pytest.raises(InputError, match=message):
+            model.predict(name, texts, min_score=least)

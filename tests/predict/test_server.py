@@ -50,6 +50,7 @@ def test_sixteen_clients_get_the_answers_that_one_gets(port, trained):
     model, texts = package.load(trained.dir), [row["text"] for row in corpus.rows("colour", "val")]
     bodies = [{"inputs": texts[start : start + 1 + start % 4]} for start in range(len(texts))]
     bodies += [{"inputs": [[text, "red"], {"a": "old", "b": text}], "tasks": ["pair"], "top_k": 1} for text in texts]
+    bodies += [{"inputs": texts[:5], "min_score": least} for least in (0.5, 0.9, 1)]
     bodies += [{"inputs": []}, {"inputs": ["", "red", None, " "]}]
     alone = [ask(port, body) for body in bodies]
     assert [list(each) for each in alone] == approximately([[200, model.predict_all(**body)] for body in bodies])

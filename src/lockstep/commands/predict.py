@@ -1,12 +1,14 @@
 """Label a file, or a typed text.
 
-  lockstep predict run_dir=R input=F [name=TASK] [output=F.csv] [top_k=3] [keep=[id]] [trainer.devices=4]
+  lockstep predict run_dir=R input=F [name=TASK] [output=F.csv] [top_k=3] [min_score=0.8] [keep=[id]]
+                   [trainer.devices=4]
   lockstep predict run_dir=R text='Where is my parcel?' [pair='a second text'] [name=TASK]
 
 Without `name`, every task that fits the input answers. There is one result per input, in order, and that of an
 empty text says `empty` and has no prediction. `output` is CSV, TSV or Parquet if its name says so, and otherwise JSON
 lines, as on the terminal. `top_k` adds the likeliest labels with their probabilities, and `keep` copies columns of the
-input. With role=passage, an embedding task takes the inputs as passages, and not as queries.
+input. `min_score` leaves out the entities, and the labels of a multi-label answer, that score less. With role=passage,
+an embedding task takes the inputs as passages, and not as queries.
 
 The file needs the tasks' text columns and no labels. Name other columns with tasks.TASK.text=, and override
 reader keys in the same way. For question answering, `text` is the question and `pair` the context.
@@ -34,7 +36,16 @@ from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError, suggest
 from lockstep.mixing.steps import map_in_workers
 from lockstep.model.inference import AnyNetwork
-from lockstep.predict.answering import Encoded, answer, check_top_k, encode, progress_bar, result_keys
+from lockstep.predict.answering import (
+    Encoded,
+    answer,
+    check_min_score,
+    check_top_k,
+    encode,
+    progress_bar,
+    result_keys,
+    without_low_scores,
+)
 from lockstep.predict.file_input import FileInput, Line
 from lockstep.predict.inputs import check_keep, in_role, queries_of
 from lockstep.predict.writers import Record, output_format, write_results
@@ -56,6 +67,7 @@ class PredictSettings(SavedSettings):
     pair: str | None = None
     output: Place | None = None
     top_k: PositiveInt | None = None
+    min_score: float | None = None
     role: str | None = None
     keep: Columns = ()
     typed_keys: dict[str, list[str]] = Field(default_factory=dict)  # by task: those typed, as against saved with it
@@ -104,7 +116,9 @@ def predict(settings: PredictSettings, layout: Layout) -> None:
         typed = settings.text if settings.pair is None else (settings.text, settings.pair)
         queries = queries_of(tasks, [typed], every_task=not several_tasks)
         check_top_k(settings.top_k, [tasks[name] for name in queries[0]])
+        check_min_score(settings.min_score, [tasks[name] for name in queries[0]])
         results = (({}, result) for result in answer(network, encode(tasks, queries), settings.top_k))
+    results = ((cells, without_low_scores(tasks, by_task, settings.min_score)) for cells, by_task in results)
     if ranks.rank == 0:
         write_results(results, settings.output, several_tasks)
     else:
@@ -119,6 +133,7 @@ def _file_input(tasks: dict[str, Task], settings: PredictSettings) -> FileInput:
     lines = FileInput(tasks, str(settings.input), root, settings.typed_keys, settings.keep)
     check_output(settings.output, lines.files)
     check_top_k(settings.top_k, lines.tasks.values())
+    check_min_score(settings.min_score, lines.tasks.values())
     return lines
 
 

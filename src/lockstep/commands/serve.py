@@ -4,7 +4,7 @@
                  [client_timeout_s=60] [request_log=true]
   curl localhost:8000/predict -d '{"inputs": ["Where is my parcel?"], "top_k": 3}'
 
-POST /predict takes `inputs` and optionally `tasks` and `top_k`, and gives one {task: result} per input.
+POST /predict takes `inputs` and optionally `tasks`, `top_k` and `min_score`, and gives one {task: result} per input.
 GET /health lists the tasks, and GET /metrics is for Prometheus. port=0 takes a free port. A client has
 client_timeout_s to send its request, and again to read the answer. The server has no passwords and no
 encryption, so put a proxy in front of it before you open it to other machines with host=0.0.0.0.

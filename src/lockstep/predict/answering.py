@@ -4,6 +4,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +49,37 @@ def check_top_k(top_k: int | None, tasks: Iterable[Task]) -> None:
 
 def _ranks_labels(task: Task) -> bool:
     return type(task).probabilities is not Task.probabilities
+
+
+def check_min_score(min_score: float | None, tasks: Iterable[Task]) -> None:
+    """Refuse a `min_score` that is no probability, or that would do nothing for any of `tasks`."""
+    if min_score is None:
+        return
+    if isinstance(min_score, bool) or not (isinstance(min_score, Real) and 0 <= float(min_score) <= 1):
+        raise InputError(f"min_score is {min_score!r:.60}; it should be a number from 0 to 1.")
+    takes_it = {task.name: _takes_min_score(task) for task in tasks}
+    if takes_it and not any(takes_it.values()):
+        raise InputError(
+            f"min_score is for entities and multi-label answers, and there are none for {', '.join(takes_it)}. "
+            "A classification task has options.abstain."
+        )
+
+
+def _takes_min_score(task: Task) -> bool:
+    return type(task).without_low_scores is not Task.without_low_scores
+
+
+def without_low_scores(
+    tasks: Mapping[str, Task], results: dict[str, Result], min_score: float | None
+) -> dict[str, Result]:
+    """One input's `results`, by task, without the parts that score under `min_score`."""
+    if min_score is None:
+        return results
+    return results | {
+        name: tasks[name].without_low_scores(result, min_score)
+        for name, result in results.items()
+        if _takes_min_score(tasks[name]) and "empty" not in result
+    }
 
 
 def encode(tasks: Mapping[str, Task], queries: Sequence[Query]) -> list[Encoded]:

@@ -10,7 +10,17 @@ from lockstep.errors import InputError
 from lockstep.export.onnx.network import OnnxNetwork
 from lockstep.model.inference import AnyNetwork
 from lockstep.model.network import Network
-from lockstep.predict.answering import Query, Result, answer, check_top_k, encode, progress_bar, result_keys
+from lockstep.predict.answering import (
+    Query,
+    Result,
+    answer,
+    check_min_score,
+    check_top_k,
+    encode,
+    progress_bar,
+    result_keys,
+    without_low_scores,
+)
 from lockstep.predict.inputs import Input, check_keep, chosen_tasks, in_role, kept_cells, listed, queries_of
 from lockstep.schema import checked_count
 from lockstep.storage.manifest import find_model, is_onnx
@@ -59,6 +69,7 @@ class Predictor:
         batch_size: int = 32,
         *,
         top_k: int | None = None,
+        min_score: float | None = None,
         keep: Sequence[str] = (),
         role: str | None = None,
         progress: bool = False,
@@ -75,6 +86,7 @@ class Predictor:
                 task's `text` columns.
             batch_size: The most inputs in one pass of the encoder.
             top_k: Adds `scores`: that many of the likeliest labels, with their probabilities.
+            min_score: Leaves out the entities, and the labels of a multi-label answer, that score less.
             keep: Columns of a table to copy into each result.
             role: Whether an embedding task takes the inputs as "query", which is the default, or as "passage".
             progress: Whether to draw a progress bar, where the error stream is a terminal.
@@ -83,7 +95,7 @@ class Predictor:
         tasks = in_role(chosen_tasks(self.network.tasks, [task]), role)
         check_keep(keep, result_keys(tasks[task]))
         kept = kept_cells(inputs, keep)
-        results = _results(self.network, tasks, queries_of(tasks, inputs, True), batch_size, top_k, progress)
+        results = _results(self.network, tasks, queries_of(tasks, inputs, True), batch_size, top_k, min_score, progress)
         return [cells | result[task] for cells, result in zip(kept, results, strict=True)]
 
     def predict_all(
@@ -93,6 +105,7 @@ class Predictor:
         batch_size: int = 32,
         *,
         top_k: int | None = None,
+        min_score: float | None = None,
         keep: Sequence[str] = (),
         role: str | None = None,
         progress: bool = False,
@@ -106,7 +119,7 @@ class Predictor:
         kept, chosen = kept_cells(inputs, keep), in_role(chosen_tasks(self.network.tasks, tasks), role)
         check_keep(keep, chosen)
         queries = queries_of(chosen, inputs, every_task=tasks is not None)
-        results = _results(self.network, chosen, queries, batch_size, top_k, progress)
+        results = _results(self.network, chosen, queries, batch_size, top_k, min_score, progress)
         return [cells | result for cells, result in zip(kept, results, strict=True)]
 
 
@@ -115,14 +128,16 @@ def _results(
     tasks: Mapping[str, Task],
     queries: list[Query],
     batch_size: int,
-    top_k: int | None = None,
-    progress: bool = False,
+    top_k: int | None,
+    min_score: float | None,
+    progress: bool,
 ) -> list[dict[str, Result]]:
     check_top_k(top_k, tasks.values())
+    check_min_score(min_score, tasks.values())
     results, size = [], checked_count("batch_size", batch_size) * BATCHES_AT_ONCE
     with progress_bar(len(queries), progress) as advance:
         for start in range(0, len(queries), size):
             part = encode(tasks, queries[start : start + size])
-            results += answer(network, part, top_k, batch_size)
+            results += [without_low_scores(tasks, each, min_score) for each in answer(network, part, top_k, batch_size)]
             advance(len(part))
     return results

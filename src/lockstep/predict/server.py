@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 from prometheus_client.exposition import choose_encoder
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr
+from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt, StrictStr
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lockstep.errors import InputError
 from lockstep.model.inference import AnyNetwork
-from lockstep.predict.answering import Query, answer, check_top_k, encode
+from lockstep.predict.answering import Query, answer, check_min_score, check_top_k, encode, without_low_scores
 from lockstep.predict.batcher import Batcher, Work
 from lockstep.predict.connections import ClientTimer
 from lockstep.predict.inputs import chosen_tasks, in_role, queries_of
@@ -40,6 +40,7 @@ class Body(BaseModel):
     inputs: list[Any]
     tasks: list[StrictStr] | None = None
     top_k: Annotated[StrictInt, Field(gt=0)] | None = None
+    min_score: StrictFloat | None = None
     role: StrictStr | None = None
 
 
@@ -47,6 +48,7 @@ class Options(NamedTuple):
     """Requests share a batch only if these are equal."""
 
     top_k: int | None
+    min_score: float | None
     role: str | None
 
 
@@ -55,7 +57,8 @@ def answering(network: AnyNetwork, batch_size: int | None, max_tokens: int | Non
 
     def work(queries: list[Query], options: Options, before_pass: Callable[[], None]) -> list[Any]:
         inputs = encode(in_role(network.tasks, options.role), queries)
-        return answer(network, inputs, options.top_k, batch_size, max_tokens, precision, before_pass)
+        results = answer(network, inputs, options.top_k, batch_size, max_tokens, precision, before_pass)
+        return [without_low_scores(network.tasks, each, options.min_score) for each in results]
 
     return work
 
@@ -127,7 +130,9 @@ class _Api:
             raise HTTPException(413, f"There are {len(body.inputs):,} inputs, and max_inputs is {self.max_inputs:,}.")
         chosen = in_role(chosen_tasks(self.tasks, body.tasks), body.role)
         check_top_k(body.top_k, chosen.values())
-        return queries_of(chosen, body.inputs, every_task=body.tasks is not None), Options(body.top_k, body.role)
+        check_min_score(body.min_score, chosen.values())
+        options = Options(body.top_k, body.min_score, body.role)
+        return queries_of(chosen, body.inputs, every_task=body.tasks is not None), options
 
     def _counted_work(self, queries: list[Query], options: Options, before_pass: Callable[[], None]) -> list[Any]:
         self.metrics.batch_inputs.observe(len(queries))

@@ -355,6 +355,10 @@ class Task(ABC):
         """What `predict` gives for the input `row`, from what `decode` gave for each of its `readings`."""
         return decoded[0]
 
+    def without_low_scores(self, result: dict[str, Any], min_score: float) -> dict[str, Any]:
+        """`result` without the entities or labels that score under `min_score`. A kind without it refuses that key."""
+        raise NotImplementedError
+
     def in_role(self, role: str) -> "Task | None":
         """This task, set to read its inputs as "query" or as "passage". None if the kind has no roles."""
         return None

@@ -118,6 +118,10 @@ class Multilabel(SequenceTask):
             for chosen, scores in zip(self._chosen(logits), self.probabilities(logits), strict=True)
         ]
 
+    def without_low_scores(self, result: dict[str, Any], min_score: float) -> dict[str, Any]:
+        kept = [place for place, score in enumerate(result["score"]) if score >= min_score]
+        return result | {key: [result[key][place] for place in kept] for key in ("prediction", "score")}
+
     def metrics(self) -> dict[str, Metric]:
         labels = len(self.labels)
         return {

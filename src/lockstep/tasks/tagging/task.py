@@ -325,6 +325,9 @@ class Tagging(Task):
             result.setdefault("entities", described(words, ranges, scores))
         return result
 
+    def without_low_scores(self, result: dict[str, Any], min_score: float) -> dict[str, Any]:
+        return result | {"entities": [each for each in result.get("entities", ()) if each["score"] >= min_score]}
+
     def empty_result(self) -> dict[str, Any]:
         return super().empty_result() | {"entities": []}
 
