@@ -87,13 +87,19 @@ class Head(nn.Module):
             return np.arange(len(batch.ids))
         return batch.starts + batch.lengths - 1 if self.pooling == "last" else batch.starts
 
+    def pool(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """A sequence head's vector for each window, from the `hidden` states at the places that `reads(batch)` gave."""
+        if self.pooling not in ("mean", "max", "late"):
+            return hidden
+        pool = torch.amax if self.pooling == "max" else torch.mean
+        return torch.stack([pool(window, 0) for window in hidden.split(batch.lengths.tolist())])
+
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         """The logits, from the `hidden` states at the places that `reads(batch)` gave."""
         if self.pooling == "late":  # EuroBERT averages the tokens' logits, and its head has no dropout
             return torch.stack([window.mean(0) for window in self.logits(hidden).split(batch.lengths.tolist())])
-        if self.kind == "sequence" and self.pooling in ("mean", "max"):
-            pool = torch.mean if self.pooling == "mean" else torch.amax
-            hidden = torch.stack([pool(window, 0) for window in hidden.split(batch.lengths.tolist())])
+        if self.kind == "sequence":
+            hidden = self.pool(hidden, batch)
         masks = None
         if self.training:
             rows = batch.starts if self.kind == "sequence" else batch.picks
