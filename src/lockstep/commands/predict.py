@@ -48,8 +48,9 @@ from lockstep.predict.answering import (
 )
 from lockstep.predict.file_input import FileInput, Line
 from lockstep.predict.inputs import check_keep, in_role, queries_of
-from lockstep.predict.writers import Record, output_format, write_results
+from lockstep.predict.writers import output_format, write_results
 from lockstep.settings import Place
+from lockstep.storage.table_files import Record
 from lockstep.tasks.base import Task
 from lockstep.tasks.spec import Column
 

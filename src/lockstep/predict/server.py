@@ -23,8 +23,8 @@ from lockstep.predict.batcher import Batcher, Work
 from lockstep.predict.connections import ClientTimer
 from lockstep.predict.inputs import chosen_tasks, in_role, queries_of
 from lockstep.predict.monitoring import Metrics, Monitor
-from lockstep.predict.writers import as_json
 from lockstep.schema import validated
+from lockstep.storage.table_files import as_json
 from lockstep.tasks.base import Task
 
 log = logging.getLogger(__name__)
