@@ -20,6 +20,8 @@ init_from: null # a run or a model/ folder whose weights to start from
 keep_tasks: false # the other tasks of init_from stay in the new model, and are protected
 teacher: null # a run or a model/ folder to distil from
 ckpt_path: null # a checkpoint from elsewhere to continue; run_dir's own one wins
+folds: null # cross-validate in this many folds of each task's train, and list the labels that look wrong
+fold: null # train only this one of the folds, counted from 0
 trust_code: false # let a saved model import code from its own folder
 exact: null # N cuts each batch into N pieces, for the same bits on up to N ranks; true is 8
 timeout_s: 600 # a step that takes longer ends the job

@@ -12,6 +12,7 @@ from lockstep import keywords
 from lockstep.data.cache import Cache
 from lockstep.data.checks import refuse_grave_doubts
 from lockstep.data.feeds import StreamFeed, TextFeed
+from lockstep.data.folds import fold_of, with_folds_as_shares
 from lockstep.data.joint import JointFeed, joint_groups
 from lockstep.data.lengths import max_length_of, with_truncation
 from lockstep.data.loading import EvaluationLoader, Feeds, Loading
@@ -83,6 +84,8 @@ class MultiTaskDataModule(LightningDataModule):
 
     def read(self, settings: Settings) -> None:
         """Read, check and tokenise all data as `settings` say."""
+        fold = fold_of(settings)
+        settings = with_folds_as_shares(settings) if fold else settings
         self.settings, self.seed = settings, settings.seed
         self.policy = self._policy or find_policy(settings.mixing.policy, **settings.mixing.model_extra or {})
         self.groups = joint_groups(settings.tasks)
@@ -99,7 +102,7 @@ class MultiTaskDataModule(LightningDataModule):
             as_release_2=all(spec.release for spec in self.settings.tasks.values()),
         )
         data = self.settings.data
-        self.preparer = Preparer(data.root, Cache(data.cache_dir), self.seed, data.split_seed, self.init_from)
+        self.preparer = Preparer(data.root, Cache(data.cache_dir), self.seed, data.split_seed, self.init_from, fold)
         self.tasks = {name: self._task(name) for name in self.settings.tasks}
         self.splits = self.preparer.splits(self.tasks)
         for feature in self.features:

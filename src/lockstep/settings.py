@@ -32,6 +32,7 @@ from lockstep.tasks.spec import TaskSpec
 ADAMW = "torch.optim.AdamW"
 ADAM_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-7}
 DEFAULT_PIECES = 8  # for `exact=true`
+MAX_FOLDS = 100
 MICRO_BATCH_TOKENS = 4096
 HIDDEN: Final = "hidden"  # as `dropout`: the encoder's own on its hidden states, and none in attention or in heads
 SHORT_PRECISIONS = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
@@ -254,6 +255,10 @@ class Settings(Section):
     ckpt_path: Place | None = setting(
         None, "a checkpoint from elsewhere to continue; run_dir's own one wins", "nothing"
     )
+    folds: Annotated[int, Field(ge=2, le=MAX_FOLDS)] | None = setting(
+        None, "cross-validate in this many folds of each task's train, and list the labels that look wrong"
+    )
+    fold: NonNegativeInt | None = setting(None, "train only this one of the folds, counted from 0")
     trust_code: bool = setting(False, "let a saved model import code from its own folder", "nothing")
     exact: Annotated[PositiveInt | None, also({True: DEFAULT_PIECES, False: None}), also({0: None})] = setting(
         None, "N cuts each batch into N pieces, for the same bits on up to N ranks; true is 8"

@@ -190,7 +190,11 @@ def test_holdouts_and_scores_without_shared_rows_are_the_same_on_1_and_3_ranks(l
     options = (f"task={corpus.write_tasks(tmp_path / 'tasks.yaml', tasks)}", *EXACT, "mixing=round_robin")
     one, three = (lockstep.train(*options, "trainer.max_steps=6", f"trainer.devices={ranks}") for ranks in (1, 3))
     assert gap(one.weights, three.weights) < 1e-9
-    assert list(one.metrics) == list(three.metrics) == ["step", "val", "test", "test_unseen"]
+    assert (
+        list(one.metrics)
+        == list(three.metrics)
+        == ["step", "val", "test", "test_unseen", "intervals", "slices", "labels"]
+    )
     for split in ("val", "test", "test_unseen"):
         for name, scores in one.metrics[split].items():
             assert three.metrics[split][name] == pytest.approx(scores, abs=1e-6)

@@ -2,6 +2,7 @@
 
 import html
 import re
+from operator import itemgetter
 
 import numpy as np
 import pytest
@@ -11,9 +12,12 @@ from sklearn.metrics import classification_report
 from sklearn.preprocessing import MultiLabelBinarizer
 
 import lockstep as package
+from lockstep.distributed.ranks import Ranks
+from lockstep.evaluation.summary import label_scores
+from lockstep.evaluation.table import Recorder, Table
 from lockstep.mixing import MicroBatch
 from lockstep.readers.words import split_words
-from lockstep.report.findings import Findings
+from lockstep.report.findings import findings_in
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.explainer import Piece, highlighted
 from lockstep.tasks.tagging.schemes import entities
@@ -21,21 +25,27 @@ from tests.support import corpus
 
 
 def randomly_answered(lockstep, name, *options):
-    """The task, its findings on random logits, the logits, and the answers."""
+    """The task, its table for random logits, the logits, and the answers."""
     job = lockstep.job(lockstep.tasks(name), *options)
     feed = job.splits["val"][name]
     batch = Batch(feed.task.encode(list(feed.rows)))
     shape = (len(batch.picks) or len(batch.examples), feed.task.outputs)
-    logits, findings = torch.tensor(np.random.default_rng(0).normal(size=shape)), Findings(feed.task)
+    logits = torch.tensor(np.random.default_rng(0).normal(size=shape))
     if feed.task.head == "token":  # or hardly any entity would be right
         logits += 2 * torch.eye(shape[1])[batch.target.astype(int)]
-    findings.update(MicroBatch(name, batch, 1.0, list(range(len(batch.examples))), 0, 0, True), logits)
-    return feed.task, findings, logits, feed.task.decode(logits, batch)
+    recorder = Recorder(Table(lockstep.new_folder(), "val", name), feed.task, feed, Ranks(), 32)
+    recorder.update(MicroBatch(name, batch, 1.0, list(range(len(batch.examples))), 0, 0, True), logits)
+    recorder.finish()
+    return feed.task, recorder.table, logits, feed.task.decode(logits, batch)
+
+
+def scores_in(table):
+    return {label: tuple(row.values()) for label, row in label_scores(table, np.ones(len(table), bool)).items()}
 
 
 @pytest.mark.parametrize("name", ["colour", "colours", "places"])
 def test_scores_per_label_are_those_of_the_references(lockstep, name):
-    task, findings, _, answers = randomly_answered(lockstep, name)
+    task, table, _, answers = randomly_answered(lockstep, name)
     sides = [row["label"] for row in corpus.rows(name, "val")], [answer["prediction"] for answer in answers]
     if name == "colours":
         sides = [MultiLabelBinarizer(classes=task.labels).fit_transform(side) for side in sides]
@@ -44,23 +54,24 @@ def test_scores_per_label_are_those_of_the_references(lockstep, name):
     else:
         expected = classification_report(*sides, target_names=task.labels, output_dict=True, zero_division=0)
     expected = {label: tuple(row.values()) for label, row in expected.items() if label[-3:] not in ("avg", "acy")}
-    assert findings.label_scores() == {label: pytest.approx(row) for label, row in expected.items()}
-    assert all(0 < scores.f1 < 1 for scores in findings.label_scores().values())
+    assert scores_in(table) == {label: pytest.approx(row) for label, row in expected.items()}
+    assert all(0 < f1 < 1 for _, _, f1, _ in scores_in(table).values())
 
 
 def test_entity_types_count_characters_where_the_data_has_spans(lockstep, tmp_path):
     rows = [{"text": "new oslofjordside", "label": [[0, 3, "A"], [4, 7, "B"]]}] * 40  # no part ends where B does
     file = corpus.write_rows(tmp_path / "a.jsonl", rows)
-    _, findings, *_ = randomly_answered(lockstep, "places", f"tasks.places.train={file}", f"tasks.places.val={file}")
-    scores = findings.label_scores()
-    assert scores["A"].recall > 0.3 and scores["B"] == (0, 0, 0, 40)
+    _, table, *_ = randomly_answered(lockstep, "places", f"tasks.places.train={file}", f"tasks.places.val={file}")
+    scores = scores_in(table)
+    assert scores["A"][1] > 0.3 and scores["B"] == (0, 0, 0, 40)
 
 
 @pytest.mark.parametrize("name", ["colour", "colours", "places"])
 def test_an_errors_confidence_is_that_of_its_surest_wrong_answer(lockstep, name):
-    task, findings, logits, answers = randomly_answered(lockstep, name)
-    assert len(findings.worst) == 10
-    for _, row, truth, prediction, confidence in findings.worst:
+    task, table, logits, answers = randomly_answered(lockstep, name)
+    worst = findings_in(table, task).worst
+    assert len(worst) == 10
+    for row, truth, prediction, confidence in map(itemgetter("row", "truth", "prediction", "probability"), worst):
         if name == "colour":
             wrong = logits[row].softmax(0).tolist()
         elif name == "colours":
@@ -106,4 +117,4 @@ def test_highlighted_words_and_tags_stay_text(home, tmp_path, restored_messages)
     page = (run.dir / "report.html").read_text()
     assert "<script" not in page and "<img src=x" not in page and "&lt;img src=x&gt;" in page
     assert kind in map(html.unescape, re.findall(r'<mark class="wrong span">.*?<b>(.*?)</b>', page))
-    assert "per entity type" in page and re.search(r"confidence 0\.\d{3}", page)
+    assert "per entity type" in page and re.search(r"probability 0\.\d{3}", page)

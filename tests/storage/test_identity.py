@@ -147,8 +147,9 @@ def test_every_setting_that_decides_the_result_is_refused(home, tmp_path, monkey
     deciding = {key for key, field in all_fields() if declared(field, "affects") != "nothing"}
     deciding |= {key for key, field in all_fields(TaskSpec, "tasks.*.") if declared(field, "affects") != "nothing"}
     only_find_files = {"data.root", "glue.dir", "glue.hub"}
+    only_for_train = {"folds", "fold"}  # a Trainer of your own has none
     tried = {f"tasks.*.{key.split('.')[2]}" if key.startswith("tasks.") else key for key in changes}
-    assert tried == deciding - only_find_files
+    assert tried == deciding - only_find_files - only_for_train
 
     monkeypatch.setattr(identity, "MAX_NAMED", 100)
     with pytest.raises(Interrupted):

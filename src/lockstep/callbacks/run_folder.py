@@ -29,7 +29,7 @@ from lockstep.storage.checkpoints import LAST
 from lockstep.storage.identity import Identity, differences, identity
 from lockstep.storage.migrations import continue_as_begun
 from lockstep.storage.saved_model import load_network, saved_facts, weights_sha256
-from lockstep.terminal import show_scores
+from lockstep.terminal import show_scores, show_slices
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +113,9 @@ class RunFolder(Callback):
         scorer = Scorer(network, data.loading, ranks, beat=beat)
         calibrate(scorer, {key: feed for key, feed in data.splits["val"].items() if task_of(key) not in data.frozen})
         splits = {split: data.splits[split] for split in ("val", "test")}
-        scores = scorer.scores(splits, [feature.observe for feature in module.features])
+        scores = scorer.results(
+            splits, self.dir / run_folder.PREDICTIONS, [feature.observe for feature in module.features]
+        )
         metrics = {"step": ranks.on_rank_zero(lambda: (saved_facts(folder) or {})["step"]), **scores}
         record, plan = required_callback(trainer, TrainingLog, by=self), data.plan(data.total_steps(trainer))
 
@@ -121,6 +123,7 @@ class RunFolder(Callback):
             save_calibrations(network.tasks, folder)
             write_json(self.dir / "audit.json", record.audit())
             show_scores(metrics, network.tasks.values())
+            show_slices(metrics, network.tasks)
 
         def mark_as_finished() -> None:
             write_json(self.dir / "metrics.json", metrics)

@@ -38,6 +38,8 @@ class CompareSettings(Settings):
 
 def run(arguments: Arguments) -> int:
     asked = settings_from(arguments, CompareSettings)
+    if asked.folds:
+        raise InputError("folds: `compare` repeats its runs over `seeds`, and not over folds. Leave it out.")
     base = Settings.model_validate(asked.model_dump(exclude=OWN_KEYS))
     names = [
         name for name, spec in base.tasks.items() if spec.val is not None and base.tasks[spec.joins or name].prob != 0

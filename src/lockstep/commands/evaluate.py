@@ -2,13 +2,18 @@
 
   lockstep evaluate run_dir=R [split=val] [output=F.json] [trainer.devices=4]
   lockstep evaluate run_dir=R split=test tasks.intent.test=new.csv
+  lockstep evaluate run_dir=B against=A
 
-`split` is val, test or train. `output` is shaped like metrics.json.
+`split` is val, test or train. `output` is shaped like metrics.json, and `predictions` is a folder for the tables
+of scored rows. `against` is another model, which is scored on the same rows.
 """
 
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal
 
 from lockstep.commands import saved
+from lockstep.commands.against import Rival
 from lockstep.commands.saved import SavedSettings, check_output, data_files, saved_settings
 from lockstep.commands.saved_network import network_on_all_ranks, running
 from lockstep.config.arguments import Arguments
@@ -19,16 +24,19 @@ from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
 from lockstep.evaluation.scoring import Scorer
+from lockstep.evaluation.table import Table
 from lockstep.files import write_json
 from lockstep.settings import Place
 from lockstep.storage.manifest import read_manifest
 from lockstep.storage.saved_model import saved_facts
-from lockstep.terminal import show_scores
+from lockstep.terminal import show_scores, show_slices
 
 
 class EvaluateSettings(SavedSettings):
     split: Literal["train", "val", "test"] = "val"
     output: Place | None = None
+    predictions: Place | None = None
+    against: Place | None = None
 
     def used_keys(self) -> set[str]:
         running = saved.DEVICE_KEYS | saved.LAUNCH_KEYS | saved.SPEED_KEYS | saved.BATCH_KEYS | saved.LOOP_KEYS
@@ -38,6 +46,9 @@ class EvaluateSettings(SavedSettings):
 def run(arguments: Arguments) -> int:
     settings = saved_settings(arguments, EvaluateSettings)
     check_output(settings.output, data_files(settings))
+    check_output(settings.predictions, folder=True)
+    if settings.predictions and settings.predictions.is_file():
+        raise InputError(f"predictions: {settings.predictions} is a file. Give a folder's name.")
     return launch("lockstep.commands.evaluate:evaluate", settings)
 
 
@@ -45,21 +56,28 @@ def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
     """One rank's part."""
     ranks = Ranks(layout.rank, layout.world_size)
     network = network_on_all_ranks(settings, layout)
+    rival = Rival(settings, settings.against, network, layout) if settings.against else None
+    preparer = Preparer(settings.data.root, Cache(settings.data.cache_dir), settings.seed)
 
     def read() -> Splits:
-        preparer = Preparer(settings.data.root, Cache(settings.data.cache_dir), settings.seed)
         splits = preparer.splits({name: network.tasks[name] for name in settings.tasks}, (settings.split,))
         if not splits[settings.split]:
             raise InputError(f"No task has a {settings.split} set. Give one with tasks.NAME.{settings.split}=FILE.")
         files = [file for feed in splits[settings.split].values() for file in feed.rows.source.files]
         check_output(settings.output, files)
+        for name in splits[settings.split] if settings.predictions else ():
+            check_output(Table(settings.predictions, settings.split, name).path, [*files, *data_files(settings)])
         return splits
 
     splits = ranks.rank_zero_first(read)
-    with running(settings, layout) as (loading, timer):
-        scores = Scorer(network, loading, ranks, settings.trainer.precision, timer.beat).scores(splits)
     facts = saved_facts(settings.model_dir) or read_manifest(settings.model_dir)["onnx"]
-    metrics = {"step": facts["step"], **scores}
-    show_scores(metrics, [network.tasks[name] for name in settings.tasks])
+    with running(settings, layout) as (loading, timer), TemporaryDirectory() as temporary:
+        scorer = Scorer(network, loading, ranks, settings.trainer.precision, timer.beat)
+        tables = settings.predictions or Path(temporary)
+        metrics = {"step": facts["step"], **scorer.results(splits, tables)}
+        show_scores(metrics, [network.tasks[name] for name in settings.tasks])
+        show_slices(metrics, network.tasks)
+        if rival:
+            metrics |= rival.compare(scorer, splits, metrics, tables, preparer)
     if output := settings.output:
         ranks.on_rank_zero(lambda: write_json(output, metrics))

@@ -5,10 +5,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from lockstep.data.feeds import TaskFeed
+from lockstep.data.selection import Selection
+from lockstep.errors import InputError
+from lockstep.readers.limits import MAX_SLICES
 from lockstep.readers.rows import Row, Shape
 from lockstep.tasks.base import Task
 from lockstep.tasks.survey import Doubt, Survey
@@ -132,3 +136,16 @@ def _overlap(name: str, split: str, held: TaskFeed) -> Verdict:
     if seen > OVERLAP_FAULT * len(held):
         return Verdict("FAULT", subject, f"{finding}, so the score flatters the model")
     return Verdict("warning" if seen else "ok", subject, finding)
+
+
+def check_slices(rows: Selection, columns: tuple[int | str, ...]) -> None:
+    """Refuse a set that lacks one of the `columns`, or that has too many different values in one."""
+    found: list[set[str]] = [set() for _ in columns]
+    for row in replace(rows, slices=columns):
+        for column, values, value in zip(columns, found, row.slices, strict=True):
+            values.add(value)
+            if len(values) > MAX_SLICES:
+                raise InputError(
+                    f"{row.where}: the column {column!r} of `slices` has more than {MAX_SLICES:,} different values, "
+                    "which is the limit. Slice by a column with a few values, such as a channel."
+                )

@@ -8,6 +8,7 @@ import numpy as np
 from lockstep.data.groups import Groups, Reading, find_groups, split_by_keys, text_keys
 from lockstep.data.selection import HeldOutRows
 from lockstep.seeds import seed_for
+from lockstep.tasks.base import Task
 
 ENOUGH_GROUPS = 5  # a stratum with that many has one in validation, however small the share
 MOST_GROUPED_ROWS = 2_000_000  # of a stream; grouping takes memory for each row
@@ -32,25 +33,20 @@ def choose_holdout(
         earlier: Of the rows that these cover, all that can be are held out again, and no others.
     """
     task, rows = readings[0]
-    count, warnings = task.survey.rows + task.survey.skipped, []
+    count = task.survey.rows + task.survey.skipped
     known, trained = np.zeros(count, bool), np.zeros(count, bool)
     for each in earlier:
         known[: each.rows] = True
         trained[: each.rows] |= ~each.held_out.mask(each.rows)
     if rows.streaming and count > MOST_GROUPED_ROWS:
-        return HeldOutRows.of(np.where(known, ~trained, _by_hash(readings[0], share, seed))).text, []
+        return HeldOutRows.of(np.where(known, ~trained, hashes_of(readings[0], seed) < share)).text, []
 
-    groups = find_groups(readings, seed)
-    if task.spec.split_by is not None and groups.sizes.max() > groups.sizes.sum() / 2:
-        by_column = find_groups(readings, seed, by_text=False)
-        if by_column.sizes.max() < groups.sizes.max():
-            groups = by_column
-            warnings.append("copies of texts link most values of `split_by`, so only those values are kept together.")
+    groups, warnings = groups_to_split(readings, seed)
     new = ~groups.having(known)
     held = (~new & ~groups.having(trained)) | _pick(groups, new & (groups.sizes > 0), share)
     held_rows, all_rows = groups.sizes[held].sum(), groups.sizes.sum()
 
-    together = f"the same {task.grouped_by}" + ("" if task.spec.split_by is None else " or value in `split_by`")
+    together = what_joins_rows(task)
     if not held_rows:
         problem = f"all {all_rows:,} rows have {together}, or are linked by rows that do, so none can be held out"
         if all_rows == 1:
@@ -66,12 +62,28 @@ def choose_holdout(
     return HeldOutRows.of(held[groups.of_row]).text, warnings
 
 
-def _by_hash(reading: Reading, share: float, seed: int) -> np.ndarray:
-    """Let each row's first key decide. With so many rows, each stratum gets about its share by chance."""
+def groups_to_split(readings: Sequence[Reading], seed: int) -> tuple[Groups, list[str]]:
+    """The groups that stay on one side, and warnings about them."""
+    groups = find_groups(readings, seed)
+    if readings[0][0].spec.split_by is not None and groups.sizes.max() > groups.sizes.sum() / 2:
+        by_column = find_groups(readings, seed, by_text=False)
+        if by_column.sizes.max() < groups.sizes.max():
+            return by_column, [
+                "copies of texts link most values of `split_by`, so only those values are kept together."
+            ]
+    return groups, []
+
+
+def what_joins_rows(task: Task) -> str:
+    return f"the same {task.grouped_by}" + ("" if task.spec.split_by is None else " or value in `split_by`")
+
+
+def hashes_of(reading: Reading, seed: int) -> np.ndarray:
+    """A number from 0 to 1 for each row's first key. With very many rows, each stratum gets its share by chance."""
     task, rows = reading
     pairs = zip(rows.with_unlabelled(), split_by_keys(task, rows), strict=True)
     keys = (own or text_keys(task, row) for row, own in pairs)
-    return np.fromiter((seed_for(seed, *each[:1]) < share * 2**63 for each in keys), bool)
+    return np.fromiter((seed_for(seed, *each[:1]) / 2**63 for each in keys), float)
 
 
 def _pick(groups: Groups, among: np.ndarray, share: float) -> np.ndarray:

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from lockstep.data.cache import Cache, code_of
-from lockstep.data.checks import is_sorted
+from lockstep.data.checks import check_slices, is_sorted
 from lockstep.data.earlier_holdouts import earlier_holdouts
 from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed
+from lockstep.data.folds import Fold, choose_fold
 from lockstep.data.groups import Reading, shared_rows
 from lockstep.data.holdout import choose_holdout
 from lockstep.data.screening import commonest_spellings
@@ -68,6 +69,7 @@ class Preparer:
         seed: Picks the rows that a `val` share holds out, for a task of an earlier release.
         split_seed: Picks them for any other task, unless it was saved with its own.
         init_from: The model that training starts from. The rows that it has trained on are not held out.
+        fold: In a cross-validation, the one that is held out in place of a share.
     """
 
     root: Path
@@ -75,6 +77,7 @@ class Preparer:
     seed: int
     split_seed: int = 0
     init_from: Path | None = None
+    fold: Fold | None = None
 
     def task(
         self,
@@ -116,7 +119,8 @@ class Preparer:
                         if split == "train":
                             feed.is_sorted = self._is_sorted(feed)
                         else:
-                            feed.shared = self._shared_with_training(name, feed)
+                            feed.shared = self.shared_with_training(name, task, rows)
+                            self._check_slices(feed)
         return feeds
 
     def _select(
@@ -159,12 +163,11 @@ class Preparer:
         if len(shares) > 1:
             log.warning(f"{names} read one file, so they hold out the same rows: the largest share, {max(shares):g}.")
         earlier = list(earlier_holdouts(self.init_from, readings, self.cache)) if self.init_from else []
-        choosing = (max(shares), self.split_seed, earlier)
+        choosing = (self.fold or max(shares), self.split_seed, earlier)
+        choose: Callable[..., Any] = choose_fold if self.fold else choose_holdout
         key = [(rows.key, task.spec.split_by, _kind_key(task)) for task, rows in readings]
         with about(f"tasks.{readings[0][0].name}.train"):
-            held_out, warnings = self.cache.plain(
-                ("holdout", key, choosing), lambda: choose_holdout(readings, *choosing)
-            )
+            held_out, warnings = self.cache.plain(("holdout", key, choosing), lambda: choose(readings, *choosing))
         if earlier:
             log.info(f"{names}: validation keeps the rows of init_from. `val` and data.split_seed pick only new ones.")
         for warning in warnings:
@@ -208,15 +211,21 @@ class Preparer:
         key = ("sorted", feed.rows.key, _kind_key(task), spec.shuffle_buffer, spec.rows)
         return self.cache.plain(key, lambda: is_sorted(task, islice(feed.rows, surveyed)))
 
-    def _shared_with_training(self, name: str, feed: TaskFeed) -> frozenset[int]:
-        """A saved model's training data may be gone. Of a stream that states its length, only the start is read."""
-        task = feed.task
+    def _check_slices(self, feed: TaskFeed) -> None:
+        if columns := feed.task.spec.slice_columns:
+            self.cache.plain(("slices", feed.rows.key, columns), lambda: check_slices(feed.rows, columns))
+
+    def shared_with_training(self, name: str, task: Task, rows: Selection) -> frozenset[int]:
+        """The numbers of those of a set's `rows` that belong with one that `task` has trained on.
+
+        A saved model's training data may be gone. Of a stream that states its length, only the start is read.
+        """
         try:
             trained = self._selections(task, "train")[task.name]
             if not trained.has_content(task.survey.fingerprint):
                 raise InputError(f"{trained.source} has changed")
-            key, limit = ("shared", feed.rows.key, trained.key, _kind_key(task), task.spec.rows), surveyed_rows(task)
-            return frozenset(self.cache.plain(key, lambda: shared_rows(task, feed.rows, islice(trained, limit))))
+            key, limit = ("shared", rows.key, trained.key, _kind_key(task), task.spec.rows), surveyed_rows(task)
+            return frozenset(self.cache.plain(key, lambda: shared_rows(task, rows, islice(trained, limit))))
         except InputError:
             log.info(f"{name} is not compared with its training data, which has moved or changed.")
             return frozenset()
@@ -245,6 +254,10 @@ class Preparer:
             )
         if split != "train" and task.searches_corpus:
             rows = replace(rows, with_corpus=True)
+        return self.tokenised(task, rows, survey)
+
+    def tokenised(self, task: Task, rows: Selection, survey: Survey) -> TaskFeed:
+        """`rows`, which have been checked, as `task` encodes them."""
         if rows.streaming:
             return StreamFeed(task, rows, survey)
         return CachedFeed(task, rows, survey, self.cache.tokens(rows, task))

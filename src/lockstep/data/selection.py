@@ -25,6 +25,8 @@ from lockstep.tasks.number_survey import NumberSurvey
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Survey
 
+EMPTY_SLICE = "(empty)"
+
 
 def fields_of(name: str, spec: TaskSpec, found_separator: str = "") -> tuple[Field, ...]:
     """The kind's fields. A key that cannot apply to them is refused.
@@ -118,6 +120,7 @@ class Selection:
     screened_by: type[Task] | None = None  # the kind whose rows of empty inputs, or of totals, are skipped
     inputs: int = 0  # how many of the fields are its inputs
     labels: tuple[str, ...] = ()  # the spellings that labels in another case or spacing get
+    slices: tuple[int | str, ...] = ()  # the columns that give `Row.slices`
 
     def __iter__(self) -> Iterator[Row]:
         if self.unlabelled:
@@ -127,10 +130,13 @@ class Selection:
 
     def with_unlabelled(self) -> Iterator[Row]:
         """All rows on this side of the holdout, also those whose label is empty."""
-        if self.weight is None:
-            rows = read(self.source, self.fields)
-        else:
-            rows = map(_weighted, read(self.source, (*self.fields, Field("weight", Shape.NUMBER, self.weight))))
+        weight = [] if self.weight is None else [Field("weight", Shape.NUMBER, self.weight)]
+        slices = [Field("slices", Shape.CELL, column) for column in self.slices]
+        rows = read(self.source, (*self.fields, *weight, *slices))
+        if slices:
+            rows = (_sliced(row, len(slices)) for row in rows)
+        if weight:
+            rows = map(_weighted, rows)
         if self.screened_by:
             rows = without_blanks_and_totals(rows, self.inputs, self.screened_by)
         if self.labels and self.fields[-1].shape in (Shape.LABEL, Shape.LABELS):
@@ -209,6 +215,12 @@ def _count_skipped(found: Survey, row: Row) -> None:
     for reason in {EMPTY_TEXT, TOTALS}.intersection(row.remarks):
         found.first_seen.setdefault(reason, row.where)
         found.skipped_for[reason] = found.skipped_for.get(reason, 0) + 1
+
+
+def _sliced(row: Row, columns: int) -> Row:
+    """Move the last values to `Row.slices`, as texts."""
+    cells = (as_label(as_one_text(cell)) or EMPTY_SLICE for cell in row.values[-columns:])
+    return row._replace(values=row.values[:-columns], slices=tuple(cells))
 
 
 def _weighted(row: Row) -> Row:

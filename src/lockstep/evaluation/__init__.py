@@ -1,1 +1,1 @@
-"""One loop that runs a network over data sets, and what is computed from it: scores and calibration."""
+"""One loop that runs a network over data sets, and the table of rows that it gives, and what is computed from them."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lockstep.distributed.ranks import Ranks
 from lockstep.evaluation.selection import Scores, Selection, task_of
+from lockstep.evaluation.statistics import new_metrics
 from lockstep.mixing import MicroBatch
 from lockstep.step.batch_loss import gather
 from lockstep.tasks.base import Task
@@ -44,14 +45,13 @@ class Scoreboard:
         self.tasks |= {name: task.uncalibrated() for name, task in self.tasks.items() if name not in tuned}
         # Examples, loss and weight. Fractions add without rounding, so their order does not matter.
         self.sums: dict[str, list[Any]] = {name: [0, 0, 0] for name in self.tasks}
-        self.metrics = {name: task.metrics() for name, task in self.tasks.items()}
+        self.metrics = {name: new_metrics(task) for name, task in self.tasks.items()}
         self._inputs: dict[int, tuple[Any, ...]] = {}  # of the current batch, by micro-batch
         self._held: dict[str, list[tuple[MicroBatch, Tensor]]] = {
             name: [] for name, task in self.tasks.items() if task.loss_over == "batch"
         }
         for name, metrics in self.metrics.items():
             for metric in metrics.values():
-                metric.set_dtype(torch.float64)
                 metric.dist_sync_fn = _own_state if exact or name in self._held else self._all_gather
 
     def _all_gather(self, state: Tensor, group: Any = None) -> list[Tensor]:

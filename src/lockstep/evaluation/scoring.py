@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +13,8 @@ from lockstep.data.loading import EvaluationLoader, Feeds, Loading
 from lockstep.distributed.ranks import Ranks
 from lockstep.evaluation.scoreboard import Scoreboard
 from lockstep.evaluation.selection import Scores, task_of
+from lockstep.evaluation.summary import summary
+from lockstep.evaluation.table import Recorder, Table
 from lockstep.evaluation.unseen import UnseenScoreboard
 from lockstep.mixing import MicroBatch, Step
 from lockstep.model.inference import AnyNetwork, infer_together
@@ -30,7 +33,7 @@ class Scorer:
         loading: How this rank loads.
         ranks: This rank and its peers.
         precision: A mixed precision turns autocast on. Any other leaves autocast as the caller has it.
-        beat: Hears what is being done, at each micro-batch.
+        beat: Hears what is being done, at each micro-batch, and whether that may be slow.
         missing_passes: See `Reducer.missing_passes`.
     """
 
@@ -38,7 +41,7 @@ class Scorer:
     loading: Loading
     ranks: Ranks = Ranks()  # noqa: RUF009 (it is frozen)
     precision: str = "32-true"
-    beat: Callable[[str], None] = lambda doing: None
+    beat: Callable[..., None] = lambda doing, slow=False: None
     missing_passes: Callable[[int], int] = lambda passes: 0
 
     def logits(self, steps: Iterable[Step]) -> Iterator[tuple[MicroBatch, Tensor]]:
@@ -78,8 +81,16 @@ class Scorer:
         exact, batch_size = bool(self.loading.exact), self.loading.batch_size
         return Scoreboard(self.network.tasks, sets, self.ranks, exact, tuned, batch_size)
 
-    def scores(self, splits: Mapping[str, Feeds], observers: Iterable[Observer] = ()) -> dict[str, Scores]:
-        """The scores of each split's sets.
+    def results(self, splits: Mapping[str, Feeds], tables: Path, observers: Iterable[Observer] = ()) -> dict[str, Any]:
+        """The `scores`, and the `summary` of their tables. With the model's step, that is `metrics.json`."""
+        scores = self.scores(splits, observers, tables)
+        self.beat("computing intervals", True)
+        return scores | self.ranks.on_rank_zero(lambda: summary(tables, splits, scores))
+
+    def scores(
+        self, splits: Mapping[str, Feeds], observers: Iterable[Observer] = (), tables: Path | None = None
+    ) -> dict[str, Scores]:
+        """The scores of each split's sets. Rank 0 writes each set's table of rows to the folder `tables`.
 
         They use the tuned thresholds, except on the rows that those were tuned on. Such a set is scored as in
         training, and again with the thresholds in a further split, such as "val_tuned". A set that shares rows
@@ -92,17 +103,31 @@ class Scorer:
             if seen:
                 boards[split + TUNED] = self.board(seen, tuned=seen)
             unseen = UnseenScoreboard(feeds, partial(self.board, tuned=feeds.keys() - seen))
+            recorders = self._recorders(tables, boards, feeds) if tables else []
             for micro_batch, logits in self.read(feeds, f"scoring {split}"):
+                for recorder in recorders:
+                    recorder.update(micro_batch, logits)
                 unseen.update(micro_batch, logits)
                 for board in boards.values():
                     if micro_batch.task in board.tasks:
                         board.update(micro_batch, logits)
                 for observe in observers:
                     observe(split, self.network.tasks[task_of(micro_batch.task)], micro_batch, logits)
+            for recorder in recorders:
+                self.beat(f"writing the rows of {recorder.table.name}", True)
+                recorder.finish()
             scores |= {name: board.compute() for name, board in boards.items()}
             if unseen.shared:
                 scores[split + UNSEEN] = unseen.compute()
         return scores
+
+    def _recorders(self, folder: Path, boards: Mapping[str, Scoreboard], feeds: Feeds) -> list[Recorder]:
+        """One for each set of each split's board."""
+        return [
+            Recorder(Table(folder, split, name), task, feeds[name], self.ranks, self.loading.batch_size)
+            for split, board in boards.items()
+            for name, task in board.tasks.items()
+        ]
 
     def _seen_in_tuning(self, split: str, feeds: Feeds) -> list[str]:
         """The sets that their task's thresholds were tuned on: validation sets, and others with the same content."""

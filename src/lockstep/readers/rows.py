@@ -73,6 +73,7 @@ class Row(NamedTuple):
     weight: float = 1.0  # from the task's `weight` column
     remarks: tuple[str, ...] = ()  # what the reader had to mend, for a warning that counts such rows
     unjudged: tuple[str, ...] = ()  # its part of the passages of a `corpus` that no row of its set names
+    slices: tuple[str, ...] = ()  # its cells in the task's `slices`, where those are read
 
     @property
     def where(self) -> str:

@@ -2,7 +2,7 @@
 
 import base64
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,23 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lockstep.data.feeds import TaskFeed
-from lockstep.data.prepare import Splits
+from lockstep.data.loading import Feeds
 from lockstep.evaluation.selection import task_of
+from lockstep.evaluation.table import Table
+from lockstep.feature import ScoredRun
 from lockstep.files import write_text
-from lockstep.mixing import Plan
 from lockstep.report import plots
-from lockstep.report.findings import Findings
-from lockstep.terminal import figure, score_notes, score_table
+from lockstep.report.advice import advice_on
+from lockstep.report.findings import accuracy_by_share, findings_in
+from lockstep.storage.run_folder import PREDICTIONS
+from lockstep.storage.table_files import Record
+from lockstep.tasks.base import Task
+from lockstep.terminal import TUNED, as_range, figure, score_notes, scored_splits, worst_first
 
 MATRIX_LABELS = 20
 MAX_POINTS = 400
 MAX_TEXT = 400  # characters of a quoted text
+SHOWN_SUSPECTS = 25
 
 History = list[dict[str, float]]
 
@@ -28,80 +34,113 @@ History = list[dict[str, float]]
 def write_report(
     run_dir: Path,
     metrics: dict[str, Any],
-    history: History,
-    audit: dict[str, Any],
-    plan: Plan,
-    splits: Splits,
-    findings: Mapping[str, Findings],
+    splits: Mapping[str, Feeds],
+    run: ScoredRun | None = None,
+    suspects: Sequence[Record] | None = None,
 ) -> None:
     """Write `report.html`.
 
     Args:
-        run_dir: The run's folder, which already holds `config.yaml`.
+        run_dir: The run's folder, which already holds `config.yaml` and the tables of scored rows.
         metrics: The content of `metrics.json`.
-        history: The logged values, a row per step that logged.
-        audit: The content of `audit.json`.
-        plan: The planned mix.
-        splits: The data, from which the worst errors are quoted.
-        findings: Each validation set's counts per label, confusions and worst errors.
+        splits: The scored sets, from which the worst errors are quoted.
+        run: How it was trained. A cross-validation leaves that to the reports of its folds.
+        suspects: The rows whose labels a cross-validation doubts.
     """
-    steps = sum(audit["steps"].get(task, 0) for task in plan.tasks)  # without the tasks that join these
-    planned = plan.mean_shares()
-    mix = {"planned": list(planned.values()), "real": [audit["steps"].get(task, 0) / steps for task in planned]}
-    tasks = []
-    for name, feed in splits["train"].items():
-        sets = [key for key in splits["val"] if task_of(key) == name]
-        details = [_details(key, findings[key], splits["val"][key]) for key in sets]
-        charts = _charts(name, feed.task.metric, sets, history, metrics["step"])
-        tasks.append({"name": name, "kind": feed.task.spec.kind, "rows": len(feed), "charts": charts, "sets": details})
+    tasks = run.scorer.network.tasks if run else {feed.task.name: feed.task for feed in splits["val"].values()}
+    sets = [
+        _details(run_dir, metrics, split, name, feed, tasks[task_of(name)])
+        for split, feeds in splits.items()
+        for name, feed in feeds.items()
+    ]
     environment = Environment(loader=PackageLoader("lockstep.report", "."), autoescape=True, undefined=StrictUndefined)
     environment.filters["image"] = lambda svg: "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
+    environment.filters |= {"figure": figure, "as_range": as_range, "short": _short}
     page = environment.get_template("report.html.jinja").render(
         name=run_dir.name,
-        step=metrics["step"],
-        steps=steps,
-        scores=score_table(metrics),
-        notes=score_notes(metrics, dict.fromkeys(feed.task for feeds in splits.values() for feed in feeds.values())),
-        mix=plots.paired_bars("Share of steps", list(planned), mix),
-        audit=audit,
-        tasks=tasks,
+        metrics=metrics,
+        scores=_scores(metrics, tasks),
+        notes=score_notes(metrics, tasks.values()),
+        sets=sets,
+        doubts=[f"{task.name}: {doubt.finding}." for task in tasks.values() for doubt in task.doubts()],
+        suspects=suspects and sorted(suspects, key=lambda suspect: -suspect["score"])[:SHOWN_SUSPECTS],
+        all_suspects=len(suspects or ()),
+        training=_training(run) if run else None,
         settings=(run_dir / "config.yaml").read_text(encoding="utf-8"),
     )
     write_text(run_dir / "report.html", page)
 
 
-def _details(name: str, findings: Findings, feed: TaskFeed) -> dict[str, Any]:
-    """What the page shows of one validation set."""
-    explainer = findings.task.explainer()
+def _scores(metrics: dict[str, Any], tasks: Mapping[str, Task]) -> list[dict[str, Any]]:
+    """A row for each set: its main score, and the others."""
+    rows = []
+    for split in scored_splits(metrics):
+        for name, values in metrics[split].items():
+            task, intervals = tasks[task_of(name)], metrics["intervals"].get(split, {}).get(name, {})
+            scores = {key: (value, intervals.get(key)) for key, value in values.items() if key != "examples"}
+            value, interval = scores.pop(task.metric, (None, None))
+            is_share = task.higher_is_better and interval and 0 <= interval[0] <= interval[1] <= 1
+            row = {"name": name, "split": split, "examples": values["examples"], "metric": task.metric}
+            rows.append(row | {"value": value, "interval": interval, "is_share": is_share, "others": scores})
+    return rows
+
+
+def _details(run_dir: Path, metrics: dict[str, Any], split: str, name: str, feed: TaskFeed, task: Task) -> Record:
+    """What the page shows of one set. Its errors are those that the saved thresholds make."""
+    title = f"{name} ({split})"
+    interval = metrics["intervals"].get(split, {}).get(name, {}).get(task.metric)
+    is_tuned = name in metrics.get(split + TUNED, {})
+    split += TUNED if is_tuned else ""
+    table, explainer = Table(run_dir / PREDICTIONS, split, name), task.explainer()
+    findings, curve = findings_in(table, task), accuracy_by_share(table)
+    labels, slices = (metrics[section].get(split, {}).get(name, {}) for section in ("labels", "slices"))
     return {
-        "name": name,
+        "title": title,
+        "metric": task.metric,
         "unit": explainer.unit,
-        "label_scores": sorted(findings.label_scores().items(), key=lambda item: item[1].f1),
+        "curve": curve and plots.accuracy_by_share(curve, None),
+        "slices": {column: worst_first(values, task) for column, values in slices.items()},
+        "label_scores": sorted(labels.items(), key=lambda item: item[1]["f1"]),
         "thresholds": explainer.thresholds(),
-        "calibration": findings.task.calibration,
-        "errors": _quoted_errors(findings, feed),
+        "is_tuned": is_tuned,
+        "calibration": task.calibration,
+        "errors": _quoted_errors(findings.worst, feed, task),
+        "advice": list(advice_on(title, feed, interval, labels, findings.confusions)),
         **_matrix(findings.confusions),
     }
 
 
-def _quoted_errors(findings: Findings, feed: TaskFeed) -> list[dict[str, Any]]:
-    """The worst errors. Their texts come from the file again, as they were written."""
-    explainer, wanted = findings.task.explainer(), {mistake.row for mistake in findings.worst}
+def _quoted_errors(worst: list[Record], feed: TaskFeed, task: Task) -> list[dict[str, Any]]:
+    """Their texts come from the file again, as they were written."""
+    explainer, wanted = task.explainer(), {mistake["row"] for mistake in worst}
     rows = {index: row for index, row in enumerate(islice(feed.rows, max(wanted, default=-1) + 1)) if index in wanted}
     errors = []
-    for mistake in findings.worst:
-        row = rows[mistake.row]
-        quote = explainer.quote(row, mistake.truth, mistake.prediction)
+    for mistake in worst:
+        quote = explainer.quote(rows[mistake["row"]], mistake["truth"], mistake["prediction"])
         errors.append(
             {
-                "where": f"{Path(row.file).name}:{row.line}",
-                "confidence": mistake.confidence,
+                "where": f"{mistake['file']}:{mistake['line']}",
+                "probability": mistake["probability"],
                 "text": _short(quote.text),
                 "true": [piece._replace(text=_short(piece.text)) for piece in quote.true],
                 "predicted": [piece._replace(text=_short(piece.text)) for piece in quote.predicted],
             }
         )
     return errors
+
+
+def _training(run: ScoredRun) -> dict[str, Any]:
+    """The curves of each task, and the planned and the real mix."""
+    steps = sum(run.audit["steps"].get(task, 0) for task in run.plan.tasks)  # without the tasks that join these
+    planned = run.plan.mean_shares()
+    mix = {"planned": list(planned.values()), "real": [run.audit["steps"].get(task, 0) / steps for task in planned]}
+    tasks = []
+    for name, feed in run.data.splits["train"].items():
+        sets = [key for key in run.data.splits["val"] if task_of(key) == name]
+        charts = _charts(name, feed.task.metric, sets, run.history, run.metrics["step"])
+        tasks.append({"name": name, "kind": feed.task.spec.kind, "rows": len(feed), "charts": charts})
+    bars = plots.paired_bars("Share of steps", list(planned), mix)
+    return {"steps": steps, "audit": run.audit, "mix": bars, "tasks": tasks}
 
 
 def _short(value: Any) -> str:

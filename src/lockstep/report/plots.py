@@ -9,7 +9,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 BLUE, ORANGE, GREY = "#2563a8", "#d9730d", "#9aa3ad"
 STYLE: Any = {
@@ -60,4 +60,20 @@ def paired_bars(title: str, names: Sequence[str], series: Mapping[str, Sequence[
         axes.spines["bottom"].set_visible(False)
         axes.invert_yaxis()
         axes.figure.legend(loc="outside lower center", ncols=2)
+    return svg.getvalue()
+
+
+def accuracy_by_share(points: Sequence[tuple[float, float]], chosen: tuple[float, float] | None) -> bytes:
+    """`points` are (share answered, accuracy of those answers). `chosen` is where the model abstains."""
+    svg = io.BytesIO()
+    with chart(svg) as axes:
+        axes.figure.set_layout_engine(None)
+        axes.figure.subplots_adjust(0.15, 0.17, 0.97, 0.95)
+        axes.plot(*zip(*points, strict=True))
+        if chosen:
+            axes.plot(*chosen, "o", color=ORANGE, label="with the saved threshold")
+            axes.legend(loc="lower left")
+        axes.set(xlabel="share of the rows answered, surest first", ylabel="accuracy of the answers", xlim=(0, 1.02))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
     return svg.getvalue()

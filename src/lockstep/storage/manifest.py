@@ -30,6 +30,8 @@ def find_model(path: str | PathLike[str], onnx: bool = False) -> Path:
     for folder in (Path(path).expanduser() / "model", Path(path).expanduser()):
         if (folder / MANIFEST).is_file() and (folder / WEIGHTS).is_file():
             return folder
+    if (folder / "fold-0").is_dir():
+        raise InputError(f"{path} is a cross-validation, with a model for each fold. Give one, as in {path}/fold-0.")
     raise InputError(f"{path} holds no saved model. Give a run's folder, or its model/ folder.")
 
 

@@ -22,7 +22,8 @@ from lockstep.storage.manifest import MANIFEST, WEIGHTS, read_manifest
 FORMAT = 1
 RECORD = RUN_RECORD
 WRITES: tuple[str, ...] = ("config.yaml", "metrics.json", "audit.json", "before.json", "report.html")
-WRITES += ("model", "checkpoints", "csv", "tensorboard")
+PREDICTIONS, SUSPECTS, FIRST_FOLD = "predictions", "suspects.csv", "fold-0"
+WRITES += ("model", "checkpoints", "csv", "tensorboard", PREDICTIONS, SUSPECTS)
 WANDB_ID = "wandb_id.txt"
 MODEL_FILES = {MANIFEST, "README.md", "merges.txt", "*config.json", "*token*.json", "*vocab.*", "*.model", "*.codes"}
 MODEL_FILES |= {"*.safetensors", "*.onnx", "*.bin", "*.npy", "*.jinja"}
@@ -48,10 +49,16 @@ class Run:
     @property
     def score(self) -> float | None:
         """The saved model's `val/score`, or None if no task that was trained has a validation set."""
-        tasks, trained = read_manifest(self.dir / "model")["tasks"], read_json(self.dir / "audit.json")["steps"]
+        folder = with_a_model(self.dir)
+        tasks, trained = read_manifest(folder / "model")["tasks"], read_json(folder / "audit.json")["steps"]
         main_metrics = {name: (tasks[name]["metric"], tasks[name]["higher_is_better"]) for name in trained}
         selection = selection_score(self.metrics["val"], main_metrics)
         return selection.score if selection else None
+
+
+def with_a_model(run_dir: Path) -> Path:
+    """A cross-validation has no model, so its first fold says what its tasks are. Any other run speaks for itself."""
+    return run_dir / FIRST_FOLD if "folds" in Run(run_dir).metrics else run_dir
 
 
 def default_run_dir(digest: str) -> Path:
@@ -83,7 +90,8 @@ def claim(run_dir: Path, identity: dict[str, Any], held: ExitStack) -> bool:
 
 def begun_identity(run_dir: Path) -> dict[str, Any]:
     """The identity of the run in the folder, if that has saved any of its work."""
-    saved = any((run_dir / name).exists() for name in ("checkpoints/last.ckpt", f"model/{WEIGHTS}", "metrics.json"))
+    work = ("checkpoints/last.ckpt", f"model/{WEIGHTS}", "metrics.json")
+    saved = any((folder / name).exists() for folder in (run_dir, run_dir / FIRST_FOLD) for name in work)
     return _recorded_identity(run_dir) if saved else {}
 
 
@@ -109,7 +117,13 @@ def _recorded_identity(run_dir: Path) -> dict[str, Any]:
 def _remove_partial_files(run_dir: Path) -> None:
     """Delete what a killed job was writing. safetensors has a temporary file of its own."""
     patterns = [f".{name}.partial" for name in (*WRITES, RECORD, WANDB_ID)]
-    for pattern in (*patterns, "checkpoints/**/.*.partial", "model/.*.partial", "model/.tmp??????"):
+    for pattern in (
+        *patterns,
+        "checkpoints/**/.*.partial",
+        "model/.*.partial",
+        "model/.tmp??????",
+        f"{PREDICTIONS}/**/.*.partial",
+    ):
         for file in run_dir.glob(pattern):
             file.unlink()
 

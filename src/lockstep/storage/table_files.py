@@ -29,10 +29,10 @@ PROBABILITIES = pa.map_(pa.string(), pa.float64())
 class SpooledTable:
     """A table's columns and their types are known only at the end, so its rows wait in a temporary file."""
 
-    def __init__(self) -> None:
+    def __init__(self, columns: Iterable[str] = ()) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (`__exit__` closes it)
         self._chunks = 0
-        self._names: dict[str, None] = {}
+        self._names = dict.fromkeys(columns)
         self._widest: Record = {}  # it orders the columns, since the row of an empty input lacks most of them
 
     def __enter__(self) -> Self:

@@ -378,6 +378,13 @@ class Task(ABC):
         """The arguments of each metric's `update`. `logits` are float64, on the CPU."""
         return logits, batch.tensor(batch.target)
 
+    def scores_by_example(self, logits: Tensor, batch: Batch) -> list[dict[str, float]] | None:
+        """Each example's own scores, for a kind whose examples cannot be scored one at a time. Otherwise None.
+
+        It needs `loss_over = "batch"`, and gets the whole set. A set's score must be the mean of its examples'.
+        """
+        return None
+
     @property
     def higher_is_better(self) -> bool:
         """Of the main metric."""

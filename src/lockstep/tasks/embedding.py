@@ -262,6 +262,21 @@ class Embedding(Task):
             return nearness, batch.tensor(grades)
         return self._compared(logits), batch.tensor(batch.target.reshape(-1, TARGET_SIZE))
 
+    def scores_by_example(self, logits: Tensor, batch: Batch) -> list[dict[str, float]] | None:
+        """A query is ranked against the passages of all rows. If it has several rows, the first has its scores."""
+        if self.has_similarities:
+            return None
+        found: list[dict[str, float]] = [{} for _ in batch.examples]
+        for name, metric in self.metrics().items():
+            if not isinstance(metric, Retrieval):  # a subclass's own
+                continue
+            metric.update(*self.metric_inputs(logits, batch))
+            by_query = metric.by_query()
+            for scores, example in zip(found, batch.examples, strict=True):
+                if (query := example.target[2]) in by_query:
+                    scores[name] = by_query.pop(query)
+        return found
+
     def explainer(self) -> Explainer:
         return EmbeddingExplainer(self)
 
@@ -295,6 +310,7 @@ class Retrieval(Metric):
     """
 
     higher_is_better = True
+    plot_lower_bound, plot_upper_bound = 0.0, 1.0
 
     def __init__(self, name: str, ranks_own_text: bool = False, similarity: str = "cosine") -> None:
         super().__init__()
@@ -320,16 +336,19 @@ class Retrieval(Metric):
                 self.grades[query][key] = max(grade, self.grades[query].get(key, 0.0))
 
     def compute(self) -> Tensor:
+        return torch.tensor(list(self.by_query().values()), dtype=torch.float64).mean()
+
+    def by_query(self) -> dict[float, float]:
         if not self.grades:
-            return torch.tensor(math.nan)
+            return {}
         passages, places = torch.stack(list(self.passages.values())), {key: i for i, key in enumerate(self.passages)}
         parts = torch.stack([self.queries[key] for key in self.grades]).split(max(1, COSINES_AT_ONCE // len(passages)))
-        scores = []
+        scores = {}
         rows = (row for part in parts for row in similarities(self.similarity, part, passages).numpy())
         for query, nearness in zip(self.grades, rows, strict=True):
             positives, grades = self.grades[query], np.zeros(len(places))
             grades[[places[key] for key in positives]] = list(positives.values())
             if not self.ranks_own_text:
                 nearness[[places[key] for key in self.worded[self.wordings[query]] - positives.keys()]] = -np.inf
-            scores.append(score_of(self.name, nearness, grades, DEPTH))
-        return torch.tensor(scores, dtype=torch.float64).mean()
+            scores[query] = score_of(self.name, nearness, grades, DEPTH)
+        return scores

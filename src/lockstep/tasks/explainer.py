@@ -66,6 +66,24 @@ class Explainer:
         score = decoded.get("score")
         return score if isinstance(score, float) else None
 
+    def suspicion(self, example: Example, logits: Tensor) -> float | None:
+        """The model's probability that a row's label is wrong. It ranks `suspects.csv`, and None leaves a row out."""
+        probabilities = self.task.probabilities(logits)
+        if probabilities is None or len(example.target) != 1:
+            return None
+        return 1 - float(probabilities[0, int(example.target[0])])
+
+    def text_of(self, row: Row) -> str:
+        """A row's text, for a list of rows."""
+        values = (value.text if isinstance(value, Words) else value for value in row.values)
+        texts = list(values)[: len(self.task.spec.text_columns)]
+        return " ‖ ".join(" ".join(text) if isinstance(text, list) else str(text) for text in texts)
+
+    def in_words(self, row: Row, truth: Any, prediction: Any) -> tuple[str, str]:
+        """A wrong row's two answers as plain texts. In a sentence, they are what only one side has marked."""
+        quote = self.quote(row, truth, prediction)
+        return _in_words(quote.true), _in_words(quote.predicted)
+
     def quote(self, row: Row, truth: Any, prediction: Any) -> Quote:
         """A wrong row's text, and both answers."""
         text = " ‖ ".join(" ".join(value) if isinstance(value, list) else str(value) for value in row.values[:-1])
@@ -88,6 +106,13 @@ class TagExplainer(Explainer):
     def items(self, truth: Any, prediction: Any, example: Example, logits: Tensor) -> tuple[set[Item], set[Item]]:
         return {(str(tag), at) for at, tag in enumerate(truth)}, {(str(tag), at) for at, tag in enumerate(prediction)}
 
+    def suspicion(self, example: Example, logits: Tensor) -> float | None:
+        """That of the word whose tag the model disagrees with most."""
+        if len(example.target) != len(logits):
+            return None
+        pairs = zip(logits.softmax(-1), map(int, example.target), strict=True)
+        return max((1 - float(word[tag]) for word, tag in pairs if tag >= 0), default=None)
+
     def confidence(self, truth: Any, decoded: dict[str, Any], logits: Tensor) -> float | None:
         if not isinstance(decoded.get("score"), list):
             return super().confidence(truth, decoded, logits)
@@ -98,6 +123,11 @@ class TagExplainer(Explainer):
         if not isinstance(row.values[0], list):
             return super().quote(row, truth, prediction)
         return highlighted(row.values[0], truth, prediction)
+
+
+def _in_words(pieces: list[Piece]) -> str:
+    marked = [piece for piece in pieces if piece.label is not None and (piece.wrong or not piece.text)]
+    return ", ".join(f"{piece.text} [{piece.label}]" if piece.text else str(piece.label) for piece in marked)
 
 
 def _labels_in(answer: Any) -> set[Item]:

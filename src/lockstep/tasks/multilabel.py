@@ -125,9 +125,9 @@ class Multilabel(SequenceTask):
     def metrics(self) -> dict[str, Metric]:
         labels = len(self.labels)
         return {
-            "f1": MultilabelF1Score(labels, average="macro"),
-            "micro_f1": MultilabelF1Score(labels, average="micro"),
-            "accuracy": MultilabelExactMatch(labels),
+            "f1": MultilabelF1Score(labels, average="macro", validate_args=False),
+            "micro_f1": MultilabelF1Score(labels, average="micro", validate_args=False),
+            "accuracy": MultilabelExactMatch(labels, validate_args=False),
         }
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -153,6 +153,12 @@ class MultilabelExplainer(Explainer):
 
     def thresholds(self) -> dict[str, float]:
         return self.task.label_thresholds()
+
+    def suspicion(self, example: Example, logits: Tensor) -> float:
+        """That of the label that the model disagrees with most, be it given or left out."""
+        marks = torch.zeros(len(self.task.labels), dtype=logits.dtype)
+        marks[np.asarray(example.target, dtype=int)] = 1
+        return float((self.task.probabilities(logits)[0] - marks).abs().max())
 
     def confidence(self, truth: Any, decoded: dict[str, Any], logits: Tensor) -> float | None:
         prediction = decoded["prediction"]

@@ -148,6 +148,7 @@ class TargetsExplainer(Explainer):
 class TargetScore(Metric):
     """The mean over some `targets` of "pearson", "spearman" or "mse", each on the rows that have that target."""
 
+    plot_lower_bound, plot_upper_bound = -1.0, 1.0  # of a correlation
     pairs: list[Tensor]
 
     def __init__(self, name: str, targets: Sequence[int]) -> None:

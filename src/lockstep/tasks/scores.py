@@ -22,12 +22,15 @@ class Mean(MeanMetric):
     """The base of scores that are a mean over examples or tokens."""
 
     higher_is_better: Any = True
+    plot_lower_bound: Any = 0.0  # torchmetrics' names for a score's range, which its interval stays within
+    plot_upper_bound: Any = 1.0
 
 
 class ClassCounts(Metric):
     """The base of scores that follow from how often each class was right, predicted and true."""
 
     higher_is_better = True
+    plot_lower_bound, plot_upper_bound = 0.0, 1.0
     counts: Tensor
 
     def __init__(self, num_classes: int) -> None:
@@ -86,6 +89,8 @@ def note_on_positive_class(task: "Task", positive: int) -> str:
 class Matthews(ClassCounts):
     """It is 0 when either side holds one class only."""
 
+    plot_lower_bound = -1.0
+
     def compute(self) -> Tensor:
         right, predicted, true = self.counts.double()
         total = true.sum()
@@ -97,6 +102,7 @@ class Correlation(Metric):
     """Pearson's, or Spearman's if `ranked`. NaN when either side is constant."""
 
     higher_is_better = True
+    plot_lower_bound, plot_upper_bound = -1.0, 1.0
     pairs: list[Tensor]
 
     def __init__(self, ranked: bool = False) -> None:
@@ -115,8 +121,8 @@ class Correlation(Metric):
 def correlation(predicted: Tensor, true: Tensor, ranked: bool) -> float:
     if not len(true) or any(side.max() == side.min() for side in (predicted, true)):
         return np.nan
-    measure = stats.spearmanr if ranked else stats.pearsonr
-    return float(measure(predicted.numpy(force=True), true.numpy(force=True)).statistic)
+    sides = [side.numpy(force=True) for side in (predicted, true)]
+    return float(np.corrcoef(*(map(stats.rankdata, sides) if ranked else sides))[0, 1])
 
 
 def ranks_of(relevant: np.ndarray, others: np.ndarray) -> np.ndarray:

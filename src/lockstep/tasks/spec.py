@@ -34,6 +34,7 @@ class TaskSpec(Section):
     label: Columns | None = setting(None, "the label's column, or a list with a column per label or target")
     group: Column | None = setting(None, "the column whose equal values make one example: a sentence, or a query")
     split_by: Column | None = setting(None, "a column whose equal values stay on one side of a holdout")
+    slices: Columns | None = setting(None, "columns by whose values the val and test sets are also scored", "nothing")
     weight: Column | None = setting(None, "the column of each training row's weight")
     queries: Source | None = setting(None, "the text of each id in the column of queries", "content")
     corpus: Source | None = setting(None, "the text of each id in the columns of passages", "content")
@@ -96,6 +97,12 @@ class TaskSpec(Section):
     def distils(self) -> bool:
         """Whether any of the keys of distillation is set."""
         return any(getattr(self, key) != TaskSpec.model_fields[key].default for key in DISTILLING)
+
+    @property
+    def slice_columns(self) -> tuple[int | str, ...]:
+        if self.slices is None:
+            return ()
+        return tuple(dict.fromkeys(self.slices)) if isinstance(self.slices, list) else (self.slices,)
 
     @property
     def text_columns(self) -> list[int | str | None]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
@@ -11,19 +11,17 @@ import numpy as np
 
 from lockstep.data.feeds import CachedFeed, Examples, TaskFeed
 from lockstep.data.prepare import SPLITS, Preparer, Splits
-from lockstep.data.selection import Selection
+from lockstep.data.usable_rows import UsableRows, feed_of, text_key
 from lockstep.errors import InputError
 from lockstep.evaluation.selection import task_of
-from lockstep.readers.rows import Row
 from lockstep.readers.sources import files_at
 from lockstep.schema import validated
-from lockstep.seeds import digest, seed_for
 from lockstep.storage.recorded import each_text
 from lockstep.storage.saved_model import task_from
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Example
 from lockstep.tasks.spec import DISTILLING, LOOKUPS, TaskSpec
-from lockstep.tasks.survey import folded, surveyed_rows
+from lockstep.tasks.survey import surveyed_rows
 
 log = logging.getLogger(__name__)
 
@@ -60,55 +58,6 @@ def forerunners(task: Task) -> Iterator[Task]:
         spec = record["spec"] | {"kind": task.spec.kind}  # only this kind's import has been checked
         task = task_from(task.name, record | {"spec": spec}, task.tokenizer)
         yield task
-
-
-def text_key(task: Task, row: Row) -> int:
-    """Equal for rows whose inputs differ at most in case and spacing."""
-    inputs = row.values[: len(task.input_fields(task.spec))]
-    texts = [" ".join(value) if isinstance(value, list) else str(value) for value in inputs]
-    return seed_for(*map(folded, texts))
-
-
-@dataclass(frozen=True)
-class UsableRows(Selection):
-    """Those rows of one task's set that another task can read: with none but its labels, and with a new text."""
-
-    owner: Any = None
-    reader: Any = None
-    known_texts: frozenset[int] = frozenset()
-
-    @classmethod
-    def of(cls, feed: TaskFeed, reader: Task, known_texts: frozenset[int] = frozenset()) -> "UsableRows":
-        keys: dict[str, Any] = {field.name: getattr(feed.rows, field.name) for field in fields(feed.rows)}
-        keys.update(streaming=False, owner=feed.task, reader=reader, known_texts=known_texts)
-        return cls(**keys)
-
-    def with_unlabelled(self) -> Iterator[Row]:
-        for row in super().with_unlabelled():
-            *inputs, label = row.values
-            if label is None or text_key(self.owner, row) in self.known_texts:
-                continue
-            given = list(self.owner.labels_in(label))
-            names = [self._name(each, row) for each in given]
-            if not all(name in self.reader.label_ids for name in names):
-                continue
-            if names != given:  # the file holds the labels' numbers, which the reader counts in another way
-                label = names[0] if isinstance(label, str) else names
-            yield row._replace(values=(*inputs, label))
-
-    def _name(self, label: str, row: Row) -> str:
-        return self.owner.labels[self.owner.label_id(label, row)] if self.owner.knows(label) else label
-
-    @property
-    def key(self) -> str:
-        return repr((super().key, self.owner.labels, self.reader.labels, digest(sorted(self.known_texts))))
-
-
-def feed_of(rows: UsableRows, task: Task, preparer: Preparer) -> CachedFeed | None:
-    """`rows` as `task` encodes them, or None if there are none."""
-    if next(iter(rows), None) is None:
-        return None
-    return CachedFeed(task, rows, preparer.cache.survey(rows, type(task)), preparer.cache.tokens(rows, task))
 
 
 def add_forerunners_sets(task: Task, splits: Splits, preparer: Preparer) -> None:

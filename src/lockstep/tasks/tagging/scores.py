@@ -27,6 +27,7 @@ class TagF1(Metric):
     """
 
     higher_is_better = True
+    plot_lower_bound, plot_upper_bound = 0.0, 1.0
     counts: Tensor
 
     def __init__(self, tags: Sequence[str], by_entity: bool, positive: int = 1) -> None:

@@ -30,7 +30,7 @@ from lockstep.evaluation.selection import task_of
 from lockstep.seeds import digest
 from lockstep.settings import Settings
 from lockstep.storage.manifest import read_manifest
-from lockstep.storage.run_folder import Run
+from lockstep.storage.run_folder import Run, with_a_model
 from lockstep.terminal import figure, show_table
 from lockstep.tools.sweep import submitit_launcher
 from lockstep.tools.sweep.job import JobLoader, Outcome, run_job
@@ -156,7 +156,7 @@ def _set_up_optuna(keys: DictConfig) -> None:
 
 def _scores(folder: Path) -> dict[str, float | None]:
     """A finished run's `val/score`, and the main score on each validation set."""
-    run, tasks = Run(folder), read_manifest(folder / "model")["tasks"]
+    run, tasks = Run(folder), read_manifest(with_a_model(folder) / "model")["tasks"]
     scores = {SCORE: run.score}
     for name, values in run.metrics["val"].items():
         metric = tasks[task_of(name)]["metric"]

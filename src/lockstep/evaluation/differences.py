@@ -1,0 +1,170 @@
+"""Whether one model is better than another: both score the same rows, and each row is compared with itself."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lockstep.data.feeds import TaskFeed
+from lockstep.data.prepare import Preparer
+from lockstep.data.usable_rows import UsableRows, feed_of
+from lockstep.evaluation.intervals import margin, units_for
+from lockstep.evaluation.scoring import Scorer
+from lockstep.evaluation.selection import Scores, task_of
+from lockstep.evaluation.statistics import Tally
+from lockstep.evaluation.table import Table
+from lockstep.readers.rows import Shape
+from lockstep.storage.table_files import Record
+from lockstep.tasks.base import Task
+from lockstep.terminal import figure
+
+MAX_LISTED = 1000  # fixed rows, and broken ones
+ENOUGH_ROWS = 6  # with fewer that differ, even all on one side is chance more than one time in twenty
+COLUMNS = ["before", "after", "change", "95% interval", "verdict"]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Two models on the same rows of a set.
+
+    Attributes:
+        task: The later model's.
+        before: The earlier model's scores.
+        after: The later model's.
+        changes: For each score of both, the `value` of after minus before, and its `interval` or None.
+        counts: How many rows have "changed" their prediction, and how many of those were "fixed" and "broken".
+        listed: The first of the "fixed" rows, and of the "broken" ones.
+    """
+
+    task: Task
+    before: dict[str, Any]
+    after: dict[str, Any]
+    changes: dict[str, dict[str, Any]]
+    counts: Counter[str]
+    listed: dict[str, list[Record]]
+
+    @property
+    def verdict(self) -> str:
+        """Of the main score."""
+        change = self.changes.get(self.task.metric)
+        if not change or not change["interval"]:
+            return "cannot tell"
+        low, high = change["interval"]
+        if low == high == 0:
+            return "the same"
+        if low <= 0 <= high:
+            return "within noise"
+        if 0 < self.counts["changed"] < ENOUGH_ROWS and self.task.metric != "loss":
+            return "too few rows differ"
+        return "better" if (low > 0) == self.task.higher_is_better else "worse"
+
+    def cells(self) -> list[str]:
+        """The `COLUMNS` of a table's row, for the main score."""
+        metric = self.task.metric
+        change = self.changes.get(metric, {})
+        value = f"{change['value']:+.4f}" if change else ""
+        bounds = "{:+.4f} to {:+.4f}".format(*change["interval"]) if change.get("interval") else ""
+        return [figure(self.before.get(metric)), figure(self.after[metric]), value, bounds, self.verdict]
+
+
+def can_compare(task: Task, earlier: Task | None) -> bool:
+    """Whether `earlier` answers the same question from the same inputs."""
+    if earlier is None or earlier.spec.kind != task.spec.kind:
+        return False
+    if task.head == "masked_lm":  # it predicts the pieces of its own tokenizer
+        return task.tokenizer.fingerprint == earlier.tokenizer.fingerprint
+    if task.label_shape is Shape.NUMBER and not task.is_like(earlier):
+        return False
+    return len(task.input_fields(task.spec)) == len(earlier.input_fields(earlier.spec))
+
+
+class _Scored(NamedTuple):
+    task: Task
+    scores: dict[str, Any]
+    table: Table
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Compares a network that has been scored with an earlier one.
+
+    Attributes:
+        later: Has scored its sets.
+        scores: What that gave.
+        tables: The folder of its tables.
+        earlier: Scores the other network.
+        preparer: Tokenises the rows for it.
+    """
+
+    later: Scorer
+    scores: Mapping[str, Scores]
+    tables: Path
+    earlier: Scorer
+    preparer: Preparer
+
+    def on(self, split: str, name: str, feed: TaskFeed, left_out: frozenset[int] = frozenset()) -> Difference | None:
+        """The difference on one set, without the rows `left_out` and those with a label that the earlier one lacks.
+
+        All ranks must call it, and all get the result. It is None if no row is left.
+        """
+        ranks = self.later.ranks
+        old_feed, new_feed = ranks.rank_zero_first(lambda: self._feeds(task_of(name), feed, left_out))
+        if old_feed is None or new_feed is None:
+            return None
+
+        def scored(scorer: Scorer, own: TaskFeed, folder: Path) -> _Scored:
+            scores = scorer.scores({split: {name: own}}, tables=folder)
+            return _Scored(own.task, scores[split][name], Table(folder, split, name))
+
+        with TemporaryDirectory() as folder:
+            old = scored(self.earlier, old_feed, Path(folder, "before"))
+            new = _Scored(feed.task, self.scores[split][name], Table(self.tables, split, name))
+            if len(new_feed) < len(feed):
+                new = scored(self.later, new_feed, Path(folder, "after"))
+            self.later.beat(f"comparing {name}", True)
+            changes = ranks.on_rank_zero(lambda: _changes(old, new))
+            counts, listed = ranks.on_rank_zero(lambda: _changed_rows(old.table, new.table, new_feed))
+        return Difference(new.task, old.scores, new.scores, changes, counts, listed)
+
+    def _feeds(self, name: str, feed: TaskFeed, left_out: frozenset[int]) -> list[TaskFeed | None]:
+        """The same rows, as the earlier and the later network read them."""
+        then, task = self.earlier.network.tasks[name], self.later.network.tasks[name]
+        if task.is_like(then) and not left_out:
+            return [self.preparer.tokenised(then, feed.rows, feed.survey), feed]
+        rows = replace(UsableRows.of(feed, then), left_out=left_out)
+        return [feed_of(rows, reader, self.preparer) for reader in (then, task)]
+
+
+def _changes(old: _Scored, new: _Scored) -> dict[str, dict[str, Any]]:
+    units = units_for(np.ones(len(new.table), bool))
+    before, after = (Tally(each.task, each.table.chunks("statistics"), units) for each in (old, new))
+    from_rows = set(before.reproduced(old.scores)) & set(after.reproduced(new.scores))
+
+    def change(name: str) -> dict[str, Any]:
+        value, half = new.scores[name] - old.scores[name], math.nan
+        if name in from_rows:
+            half = margin(lambda kept: after.score(name, kept) - before.score(name, kept), len(after.rows))
+        return {"value": value, "interval": [value - half, value + half] if math.isfinite(half) else None}
+
+    defined = [name for name in ("loss", *after.metrics) if None not in (old.scores.get(name), new.scores[name])]
+    return {name: change(name) for name in defined}
+
+
+def _changed_rows(before: Table, after: Table, feed: TaskFeed) -> tuple[Counter[str], dict[str, list[Record]]]:
+    counts, explainer = Counter[str](), feed.task.explainer()
+    listed: dict[str, list[Record]] = {"fixed": [], "broken": []}
+    for old, new, row in zip(before.explained_rows(), after.explained_rows(), feed.rows, strict=False):
+        counts["changed"] += old.get("prediction") != new.get("prediction")
+        if old["wrong"] != new["wrong"]:
+            change = "fixed" if old["wrong"] else "broken"
+            counts[change] += 1
+            if counts[change] <= MAX_LISTED:
+                place = {"file": new["file"], "line": new["line"], "text": explainer.text_of(row)}
+                answers = {"truth": new["truth"], "before": old["prediction"], "after": new["prediction"]}
+                listed[change].append(place | answers)
+    return counts, listed

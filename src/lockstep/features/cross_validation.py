@@ -1,0 +1,116 @@
+"""`folds=K`: a run for each fold, and then scores over all rows, each from the model that did not train on it."""
+
+import gc
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lockstep import training
+from lockstep.callbacks import RunFolder
+from lockstep.data.checks import refuse_grave_doubts
+from lockstep.data.feeds import StreamFeed, TaskFeed
+from lockstep.data.selection import HeldOutRows
+from lockstep.distributed.layout import Layout
+from lockstep.distributed.ranks import Ranks
+from lockstep.errors import InputError
+from lockstep.evaluation.statistics import Tally
+from lockstep.evaluation.summary import summary
+from lockstep.evaluation.suspects import suspects_in, write_suspects
+from lockstep.evaluation.table import Table
+from lockstep.files import write_json, write_text
+from lockstep.report.page import write_report
+from lockstep.settings import Settings
+from lockstep.storage.manifest import read_manifest
+from lockstep.storage.run_folder import PREDICTIONS, SUSPECTS, Run
+from lockstep.storage.table_files import Record, SpooledTable
+from lockstep.terminal import logging_to, show_scores, show_slices
+
+log = logging.getLogger(__name__)
+
+
+def cross_validate(settings: Settings, layout: Layout, run_dir: Path) -> None:
+    """Train, or continue training, every fold as one rank of `layout`. Finished folds are left as they are."""
+    assert settings.folds
+    ranks = Ranks(layout.rank, layout.world_size)
+    if settings.ckpt_path:
+        raise InputError("ckpt_path: it is of one fold. To continue `folds`, repeat the command with its run_dir.")
+    folder, feeds = _checked(settings, layout, run_dir)
+    try:
+        if folder.claim(ranks):
+            log.info(f"The run in {run_dir} has finished, and is left as it is.")
+            return ranks.on_rank_zero(lambda: show_scores(Run(run_dir).metrics, [feed.task for feed in feeds.values()]))
+        ranks.on_rank_zero(lambda: write_text(run_dir / "config.yaml", folder.config or ""))
+        if replaced := [name for name, spec in settings.tasks.items() if spec.val is not None]:
+            log.info(f"The folds of `train` take the place of `val`, for {', '.join(replaced)}.")
+        runs = [Run(run_dir / f"fold-{fold}") for fold in range(settings.folds)]
+        for fold, run in enumerate(runs):
+            gc.collect()  # a Trainer refers to itself, and would keep the last fold's model on the device
+            log.info(f"\nFold {fold}, of 0 to {settings.folds - 1}")
+            training.train(settings.changed(fold=fold, run_dir=run.dir), layout)
+        with logging_to(run_dir / "train.log"):
+            ranks.on_rank_zero(lambda: _finish(run_dir, runs, feeds))
+    finally:
+        folder.release()
+
+
+def _checked(settings: Settings, layout: Layout, run_dir: Path) -> tuple[RunFolder, dict[str, TaskFeed]]:
+    """Build the first fold, which refuses bad input. Of that it keeps the folder's record, and each task's rows."""
+    job = training.build_on_all_ranks(settings, layout, run_dir)
+    Ranks(layout.rank, layout.world_size).on_rank_zero(lambda: refuse_grave_doubts(job.splits))
+    return job.folder, {name: _all_rows(feed) for name, feed in job.splits["val"].items()}
+
+
+def _all_rows(fold: TaskFeed) -> TaskFeed:
+    """The set of all rows, from that of one fold. It is only read, and never tokenised."""
+    return StreamFeed(fold.task, replace(fold.rows, holdout=None, held_out=False), fold.task.survey)
+
+
+def _finish(run_dir: Path, runs: list[Run], feeds: dict[str, TaskFeed]) -> None:
+    scores, suspects = {}, []
+    for name, feed in feeds.items():
+        table = Table(run_dir / PREDICTIONS, "val", name)
+        with SpooledTable() as rows:
+            rows.extend(_rows_of_all_folds(runs, feed))
+            table.write(rows)
+        scores[name] = _pooled_scores(table, feed, [run.metrics["val"][name] for run in runs])
+        suspects += suspects_in(table, feed)
+    metrics = {"step": max(run.metrics["step"] for run in runs), "folds": len(runs), "val": scores, "test": {}}
+    metrics |= summary(run_dir / PREDICTIONS, {"val": feeds}, {"val": scores})
+    write_suspects(run_dir / SUSPECTS, suspects)
+    write_report(run_dir, metrics, {"val": feeds}, suspects=suspects)
+    show_scores(metrics, [feed.task for feed in feeds.values()])
+    show_slices(metrics, {name: feed.task for name, feed in feeds.items()})
+    write_json(run_dir / "metrics.json", metrics)
+    log.info(f"{SUSPECTS} lists {len(suspects):,} rows whose label may be wrong, the likeliest first.")
+    log.info(f"It, the scores and report.html are in {run_dir}")
+
+
+def _rows_of_all_folds(runs: list[Run], feed: TaskFeed) -> Iterator[Record]:
+    """In the order of the training file, each with its `fold`."""
+    name, survey = feed.task.name, feed.task.survey
+    folds = np.zeros(survey.rows + survey.skipped, int)
+    for fold, run in enumerate(runs):
+        held_out = HeldOutRows(read_manifest(run.dir / "model")["tasks"][name]["survey"]["held_out"])
+        folds[held_out.mask(len(folds))] = fold
+    tables = [Table(run.dir / PREDICTIONS, "val", name).rows() for run in runs]
+    labelled = (row.values[-1] is not None for row in feed.rows.with_unlabelled())
+    for number, fold in enumerate(folds[np.fromiter(labelled, bool)].tolist()):
+        yield next(tables[fold]) | {"row": number, "fold": fold}
+
+
+def _pooled_scores(table: Table, feed: TaskFeed, by_fold: list[dict[str, Any]]) -> dict[str, Any]:
+    """A score that the rows do not add up to is the mean of the folds' scores."""
+    tally = Tally(feed.task, table.chunks("statistics"), np.fromiter(table.cells("fold"), int))
+    scores: dict[str, Any] = {"examples": len(table)}
+    for name in ("loss", *tally.metrics):
+        found = {fold: own[name] for fold, own in enumerate(by_fold) if own[name] is not None}
+        value = tally.score(name)
+        if not all(tally.gives(name, score, np.arange(len(by_fold)) == fold) for fold, score in found.items()):
+            value = float(np.average(list(found.values()), weights=tally.rows[list(found)]))
+        scores[name] = value if math.isfinite(value) else None
+    return scores

@@ -1,0 +1,115 @@
+"""`folds=K`: every row is held out once, by a holdout's rules, and wrong labels come first."""
+
+import csv
+import random
+import shutil
+from collections import Counter
+
+import pandas as pd
+import pytest
+from sklearn.metrics import f1_score
+
+import lockstep as package
+from lockstep.errors import InputError
+from tests.support import corpus
+
+ROWS = 240
+FLIPPED = {"colour": (7, "red"), "colours": (9, ["green", "blue"]), "places": (11, None)}  # a line, and its new label
+
+
+def rows_of(name):
+    rng = random.Random(name)
+    rows = [corpus.ROWS[name](rng, i) | {"customer": i // 2} for i in range(ROWS)]
+    line, label = FLIPPED.get(name, (1, rows[0]["label"]))
+    rows[line - 1]["label"] = label or ["O"] * len(rows[line - 1]["label"])
+    if name == "colour":
+        rows[line - 1]["text"] = "=blue blue"
+        rows[2]["label"] = None
+    return rows
+
+
+def task_file(folder, names, **keys):
+    files = {name: str(corpus.write_rows(folder / f"{name}.jsonl", rows_of(name))) for name in names}
+    tasks = {name: {key: corpus.TASKS[name].get(key) for key in ("kind", "text")} for name in names}
+    tasks = {name: task | {"train": files[name]} | keys for name, task in tasks.items()}
+    return f"task={corpus.write_tasks(folder / 'tasks.yaml', tasks)}"
+
+
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    tasks = task_file(tmp_path_factory.mktemp("folds"), [*FLIPPED, "amount"], split_by="customer")
+    return tasks, "folds=3", "trainer.max_steps=400", "optim.lr=5e-3", "optim.head_lr_factor=3", "model.dropout=0"
+
+
+@pytest.fixture(scope="module")
+def run(lockstep, options):
+    return lockstep.train(*options)
+
+
+def table_of(folder, name):
+    return pd.read_parquet(folder / "predictions" / "val" / f"{name}.parquet")
+
+
+def test_each_row_is_scored_once_by_the_fold_that_held_it_out(run):
+    table = table_of(run.dir, "colour")
+    assert table["line"].tolist() == [line for line in range(1, ROWS + 1) if line != 3]
+    assert table.groupby((table["line"] - 1) // 2)["fold"].nunique().max() == 1  # a customer's rows
+    for fold, rows in table.groupby("fold"):
+        assert table_of(run.dir / f"fold-{fold}", "colour")["score"].tolist() == rows["score"].tolist()
+        assert all(24 <= count <= 29 for count in Counter(rows["truth"]).values())
+    scores, amounts = run.metrics["val"], table_of(run.dir, "amount")
+    assert scores["colour"]["examples"] == ROWS - 1
+    assert scores["colour"]["f1"] == pytest.approx(f1_score(table["truth"], table["prediction"], average="macro"))
+    assert scores["amount"]["pearson"] == pytest.approx(amounts["truth"].corr(amounts["prediction"]))
+    assert run.metrics["intervals"]["val"].keys() == scores.keys() and 0 < package.Run(run.dir).score < 1
+
+
+def test_a_fold_does_not_train_on_its_rows(lockstep, options, run):
+    table = table_of(run.dir, "colour")
+    trained = [row.line for row in lockstep.job(*options, "fold=1").splits["train"]["colour"].rows]
+    assert trained == table["line"][table["fold"] != 1].tolist()
+
+
+def test_the_flipped_labels_are_the_first_suspects(run):
+    with (run.dir / "suspects.csv").open(newline="") as file:
+        suspects = list(csv.DictReader(file))
+    assert [float(row["score"]) for row in suspects] == sorted((float(row["score"]) for row in suspects), reverse=True)
+    first = {row["task"]: row for row in reversed(suspects)}
+    assert {name: int(row["line"]) for name, row in first.items()} == {name: at for name, (at, _) in FLIPPED.items()}
+    assert [first["colour"][key] for key in ("text", "label", "suggestion")] == ["'=blue blue", "red", "blue"]
+    assert (first["places"]["label"], first["places"]["suggestion"]) == ("", "green [COL]")
+    assert "green [COL]" in (run.dir / "report.html").read_text()
+
+
+def test_it_resumes_at_the_unfinished_fold_and_refuses_other_settings(lockstep, options, run, tmp_path):
+    folder = shutil.copytree(run.dir, tmp_path / "run")
+    (folder / "metrics.json").unlink()
+    shutil.rmtree(folder / "fold-2")
+    assert "folds (3 against 2)" in lockstep.train(*options, "folds=2", run_dir=folder, ok=False).output
+    resumed = lockstep.train(*options, run_dir=folder)
+    assert resumed.metrics == run.metrics and resumed.output.count("has finished, and is left as it is") == 2
+    with pytest.raises(InputError, match="fold-0"):
+        package.load(folder)
+
+
+def test_every_file_is_the_same_on_one_and_three_ranks(lockstep, tmp_path):
+    tasks = task_file(tmp_path, [*FLIPPED, "amount"], slices="customer")
+    options = tasks, "folds=2", "exact=3", "trainer.max_steps=4"
+    one, three = (lockstep.train(*options, f"trainer.devices={ranks}").dir for ranks in (1, 3))
+    files = [file for name in ("metrics.json", "suspects.csv", "*.parquet") for file in one.rglob(name)]
+    assert len(files) >= 16
+    assert [file for file in files if file.read_bytes() != (three / file.relative_to(one)).read_bytes()] == []
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("tasks.amount.split_by=label folds=6", "fill only 5 of 6 folds"),
+        ("fold=3", "needs folds=4"),
+        ("tasks.colour.release=2", "tasks.colour.release: it cannot be combined with folds"),
+        ("init_from={run}/fold-0", "init_from has trained on these rows"),
+    ],
+)
+def test_folds_that_cannot_be_made_are_refused(lockstep, options, run, option, message):
+    with pytest.raises(InputError, match=message):
+        lockstep.job(*options, *option.format(run=run.dir).split())
