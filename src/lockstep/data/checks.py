@@ -104,13 +104,8 @@ def _labels(task: Task) -> Verdict:
 def _cut_rows(name: str, split: str, feed: TaskFeed) -> list[Verdict]:
     if not (share := feed.truncated):
         return []
-    task = feed.task
     rows = f"{'about ' if feed.rows.streaming else ''}{round(share * len(feed)):,} of {len(feed):,} {split} rows"
-    if task.can_truncate:
-        remedy = f"To read them whole, set tasks.{task.name}.truncate=false"
-    else:
-        remedy = f"To cut fewer, raise tasks.{task.name}.max_length"
-    return [Verdict("warning", f"{name}: truncation", f"{rows} are cut to fit {task.max_length} tokens. {remedy}.")]
+    return [Verdict("warning", f"{name}: truncation", f"{rows} {feed.task.note_on_cut_rows()}")]
 
 
 def _lacking_labels(name: str, train: TaskFeed, held: TaskFeed) -> Iterator[Verdict]:

@@ -148,7 +148,8 @@ class KindHead(Head):
         self.model, self.task_kind = layers, task.spec.kind
         self.own = [name for name, _ in layers.named_parameters()]
         self.new = set(self.own)
-        _set_dropout(layers, encoder.pretrained.config)
+        config = encoder.pretrained.config  # `model.dropout` sets the first key by default, and a number the second
+        _set_dropout(layers, getattr(config, "head_dropout", getattr(config, "classifier_dropout", None)))
 
     @property
     def auto_class(self) -> Any:
@@ -161,10 +162,10 @@ class KindHead(Head):
         return self.model(hidden)
 
 
-def _set_dropout(model: nn.Module, config: Any) -> None:
+def _set_dropout(model: nn.Module, p: float | None) -> None:
     for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = getattr(config, "head_dropout", module.p)
+        if isinstance(module, nn.Dropout) and p is not None:
+            module.p = p
 
 
 class FamilyHead(Head):
@@ -188,7 +189,7 @@ class FamilyHead(Head):
             missing |= set(self.output_names())
         elif getattr(config, "tie_word_embeddings", True):
             self.model.get_output_embeddings().weight = encoder.model.get_input_embeddings().weight
-        _set_dropout(self.model, config)
+        _set_dropout(self.model, getattr(config, "head_dropout", None))
         shared = set(map(id, encoder.parameters()))
         self.own = [name for name, weight in self.model.named_parameters() if id(weight) not in shared]
         self.new = missing & set(self.own)

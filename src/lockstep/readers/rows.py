@@ -44,6 +44,7 @@ class Field:
         passages: Whether a text may be a mapping, such as {title, text}.
         titled: Whether a column `title`, if the table has one, goes before the text.
         joining: For `CANDIDATES`.
+        only_spans: For `TAGS`: the cell must list character spans, and all of them are learnt, even if they overlap.
         release: The task's `release`. With 2, a label is read as it was then.
     """
 
@@ -57,6 +58,7 @@ class Field:
     passages: bool = False
     titled: bool = False
     joining: Joining = "adjacent"
+    only_spans: bool = False
     release: int | None = None
 
     @property

@@ -18,17 +18,18 @@ from lockstep.readers.cells import (
     as_text,
     as_texts,
     is_scalar,
+    show,
 )
 from lockstep.readers.columns import Cells, has_content, is_blank
 from lockstep.readers.groups import CellReader, grouped
 from lockstep.readers.labels import LabelCells
-from lockstep.readers.limits import SAMPLE_ROWS
+from lockstep.readers.limits import MAX_SPANS, SAMPLE_ROWS
 from lockstep.readers.lines import fault
 from lockstep.readers.offset_units import OffsetUnit
 from lockstep.readers.passages import as_plain, title_field
 from lockstep.readers.rows import Field, Row, Shape, Words
 from lockstep.readers.side_columns import with_side_columns
-from lockstep.readers.spans import as_answers, located_answers, offset_unit, span_items, tags_from_spans
+from lockstep.readers.spans import OVERLAPPING, as_answers, located_answers, offset_unit, span_items, tags_from_spans
 from lockstep.readers.unannotated import EMPTY, with_empty_stretches_remarked
 from lockstep.readers.words import as_tags, as_words
 
@@ -166,6 +167,8 @@ def _converter(field: Field, head: list[Any]) -> Callable[[Any], Any]:
         return partial(as_answers, release=field.release)
     if field.shape is not Shape.TAGS:
         return _CONVERTERS[field.shape]
+    if field.only_spans:
+        return _as_spans
     # An empty list is a text with no entities in a file of spans, and an unlabelled row in a file of tags.
     has_tags = False
     with suppress(ValueError):
@@ -176,6 +179,17 @@ def _converter(field: Field, head: list[Any]) -> Callable[[Any], Any]:
         return as_tags(cell, field.names) if items is None or (has_tags and not items) else _SpanItems(items)
 
     return convert
+
+
+def _as_spans(cell: Any) -> _SpanItems | None:
+    items = span_items(cell)
+    if items is None and as_tags(cell):
+        raise ValueError(
+            f"expected spans like [start, end, label], not {show(cell)}. For tags, set `kind: tagging`."
+        )
+    if items and len(items) > MAX_SPANS:
+        raise ValueError(f"there are {len(items):,} spans, and the limit is {MAX_SPANS:,}. Cut the text into rows.")
+    return None if items is None else _SpanItems(items)
 
 
 def _one_each(grades: list[float], candidates: list[str], field: Field) -> list[float]:
@@ -193,6 +207,7 @@ def _match_to_texts(values: list[Any], fields: Sequence[Field], unit: OffsetUnit
         if isinstance(label, _SpanItems):
             if isinstance(text, Words):
                 values[i - 1], values[i], remarks = tags_from_spans(text.text, label, unit)
+                remarks = [remark for remark in remarks if not (field.only_spans and remark == OVERLAPPING)]
             elif label:
                 raise ValueError("character spans need raw text, not a list of words. Set `text` to its column.")
             else:

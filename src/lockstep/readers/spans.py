@@ -16,7 +16,9 @@ from lockstep.readers.rows import Span, Tags, Words
 from lockstep.readers.words import split_words
 
 CONVERTED = "have offsets that count {}. They were converted to characters"
-OVERLAPPING = "have spans that overlap. The longest is learnt, and the others count as missed"
+OVERLAPPING = (
+    "have spans that overlap. The longest is learnt, and the others count as missed. To learn all, set `kind: spans`"
+)
 MOVED_SPAN = "have a span whose offsets were a few characters off. Its text was found nearby"
 MOVED_ANSWER = "have an answer whose `answer_start` was a few characters off. It was found nearby"
 

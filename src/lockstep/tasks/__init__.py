@@ -5,6 +5,7 @@ KINDS = {
     "multilabel": f"{__name__}.multilabel.Multilabel",
     "regression": f"{__name__}.regression.Regression",
     "tagging": f"{__name__}.tagging.Tagging",
+    "spans": f"{__name__}.spans.Spans",
     "qa": f"{__name__}.qa.QuestionAnswering",
     "mlm": f"{__name__}.mlm.MaskedLM",
     "embedding": f"{__name__}.embedding.Embedding",

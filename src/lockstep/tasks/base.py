@@ -176,6 +176,12 @@ class Task(ABC):
             return [*doubts_about_tags(self), *doubts_about_spellings(self)]
         return []
 
+    def note_on_cut_rows(self) -> str:
+        """What the rows lose whose examples are `truncated`, and the remedy. It follows "3 of 80 train rows"."""
+        if self.can_truncate:
+            return f"are cut to fit {self.max_length} tokens. To read them whole, set tasks.{self.name}.truncate=false."
+        return f"are cut to fit {self.max_length} tokens. To cut fewer, raise tasks.{self.name}.max_length."
+
     # Splitting the data
 
     def group_keys(self, row: Row) -> list[Sequence[Any]]:

@@ -24,6 +24,8 @@ class Piece(NamedTuple):
     text: Any = ""
     label: str | None = None
     wrong: bool = False  # the other side lacks it
+    # For spans that overlap: the lines under a plain text, from the top. One whose label is None leaves a gap.
+    bars: tuple["Piece", ...] = ()
 
 
 class Quote(NamedTuple):

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from lockstep.readers.unannotated import EMPTY_STRETCH, IF_UNANNOTATED
+
 if TYPE_CHECKING:
     from lockstep.tasks.base import Task
 
@@ -14,6 +16,8 @@ STREAM_SAMPLE = 100_000  # rows surveyed of a stream that states its own length
 MISSING = re.compile(r"-1|-9+|-100|#(N/A|[A-Z/0]+[!?])|<NA>|None|(?i:n/?a|nan|null)|\\N|\?")
 CERTAIN_SEPARATORS = ("#", "\n", "\t")  # doccano writes the first
 POSSIBLE_SEPARATORS = (" / ", " + ", " & ", " - ", "/", "+", "&", " ", "::", ":", "__", "~", "^")
+
+NO_SPANS = "has an empty list of spans"  # a trait
 
 ENOUGH_ROWS = 10  # fewer rows prove nothing
 ONE_WORD = 1.2  # mean words per sentence
@@ -119,6 +123,12 @@ def doubts_about_tags(task: "Task") -> Iterator[Doubt]:
     elif words >= 10 * ENOUGH_ROWS and len(counts) > words / 4:
         finding = f"{len(counts):,} tags on {words:,} words"
         yield Doubt("labels", f"{finding}. Check that {key}.label names the tags and not the words.", grave=True)
+
+
+def doubts_about_empty_rows(task: "Task") -> Iterator[Doubt]:
+    empty, rows = task.survey.traits.get(NO_SPANS, 0), surveyed_rows(task)
+    if empty >= ENOUGH_ROWS and empty > rows / 2 and EMPTY_STRETCH not in task.survey.remarks:
+        yield Doubt("labels", f"{empty:,} of {rows:,} rows have no entity. {IF_UNANNOTATED}.")
 
 
 def joined_label(

@@ -12,6 +12,7 @@ import regex
 
 from lockstep.readers.rows import Span, Words
 from lockstep.readers.words import UNSPACED
+from lockstep.tasks.survey import Survey
 
 # Traits. Those of spans start with INSIDE, and count the spans' edges. The others count rows.
 INSIDE = "a span's edge inside a word: "
@@ -119,6 +120,16 @@ class Cutter:
         place = trait.removeprefix(INSIDE)
         is_cut = place in self.places or (HANGUL in self.places and _is_korean(place))
         return trait.startswith(INSIDE) and not is_cut
+
+    def warnings(self, found: Survey) -> list[str]:
+        """About the spans of a source that have such an edge."""
+        missed = [trait for trait in found.traits if self.misses(trait)]
+        if not missed or missed[0] not in found.first_seen:
+            return []
+        return [
+            f"{found.first_seen[missed[0]]}: a span starts or ends inside a word, at a place that is too rare in "
+            f"training to cut words at. It counts as missed. Such places: {sum(found.traits[t] for t in missed):,}."
+        ]
 
     def split(self, word: str) -> list[str]:
         if not (self.pattern and word):

@@ -15,7 +15,6 @@ from torchmetrics import Metric
 from lockstep.errors import InputError
 from lockstep.readers.rows import Field, Row, Shape, Tags, Words
 from lockstep.readers.spans import tags_over
-from lockstep.readers.unannotated import EMPTY_STRETCH, IF_UNANNOTATED
 from lockstep.readers.words import UNSPACED, split_at_spaces, split_words
 from lockstep.tasks.base import Survey, Task
 from lockstep.tasks.batch import Batch, Example, Window
@@ -24,7 +23,7 @@ from lockstep.tasks.explainer import Explainer, Item, Quote, TagExplainer, highl
 from lockstep.tasks.export_recipe import ExportRecipe
 from lockstep.tasks.scores import note_on_positive_class, positive_class
 from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.survey import ENOUGH_ROWS, Doubt, surveyed_rows
+from lockstep.tasks.survey import NO_SPANS, Doubt, doubts_about_empty_rows, surveyed_rows
 from lockstep.tasks.tagging.export import tagging_recipe
 from lockstep.tasks.tagging.joints import split_at_joints, traits_of_joints
 from lockstep.tasks.tagging.offsets import described, entity_ranges, joined_by_spaces, split_off_punctuation
@@ -40,12 +39,12 @@ from lockstep.tasks.tagging.schemes import (
     tags_of_parts,
 )
 from lockstep.tasks.tagging.scores import TagAccuracy, TagF1
-from lockstep.tasks.tagging.windows import overlapping
+from lockstep.tasks.tagging.windows import checked_overlap, overlapping, tokens_of_words
 
 UNSEEN = -100  # a tag that training never had: no loss, and scored as missed
 OPENS_INSIDE = "opens an entity with I-"
 MARKS_END, LEAVES_OPEN = "ends an entity with E- or S-", "ends an entity with B- or I-"
-SPANS, NO_SPANS = "has character spans", "has an empty list of spans"
+SPANS = "has character spans"
 SPACELESS = "is in a script without spaces"
 NO_WORD_HAS = "has a span that shares its word, so no word has "  # with the tag
 NOISE = 0.01  # share of entities that may break a rule by mistake
@@ -87,9 +86,7 @@ class Tagging(Task):
 
     def _overlap(self) -> int:
         overlap = self.spec.options.get("overlap", 0) if self.spec.release == 2 else self.options["overlap"]
-        if not isinstance(overlap, int) or overlap < 0:
-            raise self.error("options.overlap", f"{overlap!r} is not a number of tokens.")
-        return min(overlap, self.room // 2)
+        return checked_overlap(self, overlap, self.room)
 
     def _add_tags_of_parts(self) -> list[list[int]]:
         """For each label, those of a word's first, middle and last part. Any that whole words never had are added."""
@@ -158,19 +155,10 @@ class Tagging(Task):
         return [*traits, *traits_of_words(words), *traits_of_joints(words)]
 
     def doubts(self) -> list[Doubt]:
-        empty, rows = self.survey.traits.get(NO_SPANS, 0), surveyed_rows(self)
-        if empty < ENOUGH_ROWS or empty <= rows / 2 or EMPTY_STRETCH in self.survey.remarks:
-            return super().doubts()
-        return [*super().doubts(), Doubt("labels", f"{empty:,} of {rows:,} rows have no entity. {IF_UNANNOTATED}.")]
+        return [*super().doubts(), *doubts_about_empty_rows(self)]
 
     def check_labels(self, found: Survey) -> list[str]:
-        warnings = []
-        missed = [trait for trait in found.traits if self.cutter.misses(trait)]
-        if missed and missed[0] in found.first_seen:
-            warnings.append(
-                f"{found.first_seen[missed[0]]}: a span starts or ends inside a word, at a place that is too rare in "
-                f"training to cut words at. It counts as missed. Such places: {sum(found.traits[t] for t in missed):,}."
-            )
+        warnings = self.cutter.warnings(found)
         if found is self.survey:
             return warnings + super().check_labels(found)
         return warnings + [
@@ -198,9 +186,7 @@ class Tagging(Task):
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         sentences = [self.words_in(row) for row in rows]
         parts = [self._parts_of(words) for words in sentences]
-        distinct = list({part for words in parts for word in words for part in word})
-        # The space makes byte-level tokenizers treat each word as they would inside a sentence.
-        pieces = dict(zip(distinct, self.tokenizer.pieces([f" {word}" for word in distinct]), strict=True))
+        pieces = tokens_of_words(self.tokenizer, (p for words in parts for word in words for p in word), self.room)
         return [self._encode_row(*each, pieces) for each in zip(rows, sentences, parts, strict=True)]
 
     def _encode_row(self, row: Row, words: list[str], parts: list[list[str]], pieces: dict[str, list[int]]) -> Example:
@@ -226,7 +212,6 @@ class Tagging(Task):
         return json.dumps(note) if note else ""
 
     def _windows(self, words: list[list[int]]) -> list[Window]:
-        words = [pieces[: self.room] or [self.tokenizer.unknown] for pieces in words]
         windows = []
         for held, tagged in overlapping(list(map(len, words)), self.room, self.overlap):
             ids: list[int] = []

@@ -1,8 +1,27 @@
 """A long sentence as overlapping windows, each of which tags the words that have the most context in it."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
+from typing import Any
+
+from lockstep.tasks.base import Task
+from lockstep.tasks.tokenizer import Tokenizer
+
+
+def tokens_of_words(tokenizer: Tokenizer, words: Iterable[str], room: int) -> dict[str, list[int]]:
+    """The ids of each of `words`: at least one, and at most the `room` of a window."""
+    distinct = list(set(words))
+    # The space makes byte-level tokenizers treat each word as they would inside a sentence.
+    pieces = tokenizer.pieces([f" {word}" for word in distinct])
+    return {word: ids[:room] or [tokenizer.unknown] for word, ids in zip(distinct, pieces, strict=True)}
+
+
+def checked_overlap(task: Task, overlap: Any, room: int) -> int:
+    """The value of the option `overlap`, limited to half of a window's `room`."""
+    if not isinstance(overlap, int) or overlap < 0:
+        raise task.error("options.overlap", f"{overlap!r} is not a number of tokens.")
+    return min(overlap, room // 2)
 
 
 def overlapping(sizes: Sequence[int], room: int, overlap: int) -> Iterator[tuple[range, range]]:
