@@ -184,9 +184,7 @@ def _converter(field: Field, head: list[Any]) -> Callable[[Any], Any]:
 def _as_spans(cell: Any) -> _SpanItems | None:
     items = span_items(cell)
     if items is None and as_tags(cell):
-        raise ValueError(
-            f"expected spans like [start, end, label], not {show(cell)}. For tags, set `kind: tagging`."
-        )
+        raise ValueError(f"expected spans like [start, end, label], not {show(cell)}. For tags, set `kind: tagging`.")
     if items and len(items) > MAX_SPANS:
         raise ValueError(f"there are {len(items):,} spans, and the limit is {MAX_SPANS:,}. Cut the text into rows.")
     return None if items is None else _SpanItems(items)

@@ -3,13 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import pairwise, zip_longest
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from lockstep.readers.rows import Row, Span
-from lockstep.tasks.batch import Example
+from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.explainer import Explainer, Item, Piece, Quote
+
+if TYPE_CHECKING:
+    from lockstep.tasks.spans.task import Spans
 
 NO_ENTITY = "(none)"  # in the confusion matrix
 CONTEXT, MAX_CHARS = 80, 380  # characters around the wrong spans, and in all
@@ -21,6 +24,7 @@ def as_spans(entities: Iterable[dict[str, Any]]) -> set[Span]:
 
 
 class SpanExplainer(Explainer):
+    task: "Spans"
     unit = "entity type"
 
     def label_lines(self, label: Any, example: Example, tokens: list[str]) -> dict[str, str]:
@@ -42,6 +46,20 @@ class SpanExplainer(Explainer):
     def confidence(self, truth: Any, decoded: dict[str, Any], logits: Tensor) -> float | None:
         scores = {(each["start"], each["end"], each["label"]): each["score"] for each in decoded["entities"]}
         return max((scores[span] for span in scores.keys() - as_spans(truth)), default=None)
+
+    def suspicion(self, example: Example, logits: Tensor) -> float | None:
+        """That of the span which the model disagrees with most, whether the row has it or lacks it."""
+        batch = Batch([example])
+        lacking = self.confidence(self.task.truth(example), self.task.decode(logits, batch)[0], logits)
+        return max(lacking or 0.0, 1 - min(self.task.probabilities_of_truth(logits, batch), default=1.0))
+
+    def in_words(self, row: Row, truth: Any, prediction: Any) -> tuple[str, str]:
+        wrong = as_spans(truth) ^ as_spans(prediction)
+        true, predicted = (
+            ", ".join(f"{each['text']} [{each['label']}]" for each in side if as_spans([each]) <= wrong)
+            for side in (truth, prediction)
+        )
+        return true, predicted
 
     def quote(self, row: Row, truth: Any, prediction: Any) -> Quote:
         """The text from shortly before its first mistake, twice."""

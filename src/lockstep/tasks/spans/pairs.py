@@ -73,18 +73,33 @@ class Pairs:
         mean_inside = (self._inside_so_far[window, last] - until_first + inside) / (last - first + 1)[:, None]
         return starts + self._ends_type[window, last] + mean_inside
 
-    def losses(self, ranges: Tensor, types: Tensor) -> Tensor:
+    def _own(self, spans: np.ndarray) -> np.ndarray:
+        """Those of a batch's `spans` that are in these windows, with a place in `windows` for the window's number."""
+        own = spans[np.isin(spans[:, 0], self.windows)]
+        own[:, 0] = np.searchsorted(self.windows, own[:, 0])
+        return own
+
+    def losses(self, spans: np.ndarray, batch: Batch) -> Tensor:
         """Each window's binary cross-entropy, summed over its pairs and over its entities' types.
 
-        Args:
-            ranges: [entities, 3]: the window, first word and last word of each entity, once.
-            types: [entities, types]: 1 for each type that it has.
+        `spans` are the true ones of the whole batch, as rows of a window's number, a first and last word, and a type.
         """
-        window, first, last = ranges.unbind(1)
-        of_types = binary_cross_entropy_with_logits(self.has_type(window, first, last), types, reduction="none")
+        own = self._own(spans)
+        ranges, entity = np.unique(own[:, :3], axis=0, return_inverse=True)
+        window, first, last = batch.tensor(ranges).unbind(1)
+        logits = self.has_type(window, first, last)
+        types = np.zeros(logits.shape, bool)
+        types[entity, own[:, 3]] = True
+        of_types = binary_cross_entropy_with_logits(logits, batch.tensor(types, logits.dtype), reduction="none")
         # softplus(x) is the loss of a pair that is no entity, and softplus(x) - x that of an entity.
         of_entities = of_types.sum(1) - self.is_entity[window, first, last]
         return softplus(self.is_entity).sum((1, 2)).index_add(0, window, of_entities)
+
+    def probabilities(self, spans: np.ndarray) -> list[float]:
+        """Of those of `spans` that are in these windows."""
+        window, first, last, label = torch.from_numpy(self._own(spans)).unbind(1)
+        has_type = self.has_type(window, first, last)[torch.arange(len(label)), label]
+        return (self.is_entity[window, first, last].sigmoid() * has_type.sigmoid()).tolist()
 
     def above(self, threshold: float) -> Iterator[tuple[int, int, int, int, float]]:
         """Each span and type that is likelier than `threshold`: its window's number, words, type and probability."""

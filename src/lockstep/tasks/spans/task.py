@@ -146,17 +146,11 @@ class Spans(Task):
         return self.tokenizer.window([token for word in words for token in word], picks=picks)
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        windows = [len(example.lengths) for example in batch.examples]
-        spans, losses = _spans_in_windows(batch), logits[:0].sum().repeat(len(batch.lengths))
+        spans = _spans_in_windows(batch)
+        losses = logits[:0].sum().repeat(len(batch.lengths))  # zeros, with a gradient even if no window has a word
         for pairs in pairs_in(logits, batch):
-            own = spans[np.isin(spans[:, 0], pairs.windows)]
-            own[:, 0] = np.searchsorted(pairs.windows, own[:, 0])
-            ranges, entity = np.unique(own[:, :3], axis=0, return_inverse=True)
-            types = np.zeros((len(ranges), len(self.labels)), np.float32)
-            types[entity, own[:, 3]] = 1
-            found = pairs.losses(batch.tensor(ranges), batch.tensor(types, logits.dtype))
-            losses = losses.index_add(0, batch.tensor(pairs.windows), found)
-        return batch.weighted_sum(losses, windows)
+            losses = losses.index_add(0, batch.tensor(pairs.windows), pairs.losses(spans, batch))
+        return batch.weighted_sum(losses, [len(example.lengths) for example in batch.examples])
 
     def with_labels_from(self, earlier: Task, logits: Tensor, batch: Batch) -> Batch:
         """Adds the spans that the earlier model finds, if they are of a type that this data lacks."""
@@ -212,6 +206,11 @@ class Spans(Task):
     def truth(self, example: Example) -> list[dict[str, Any]]:
         note = json.loads(example.note)
         return [_entity(note["text"], *span) for span in sorted(note["spans"], key=_outer_first)]
+
+    def probabilities_of_truth(self, logits: Tensor, batch: Batch) -> list[float]:
+        """Of each true span, in each window that holds it."""
+        spans = _spans_in_windows(batch)
+        return [each for pairs in pairs_in(logits, batch) for each in pairs.probabilities(spans)]
 
     def explainer(self) -> Explainer:
         return SpanExplainer(self)
