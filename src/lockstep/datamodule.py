@@ -30,7 +30,7 @@ from lockstep.settings import Settings
 from lockstep.storage.initial_weights import with_vector_options
 from lockstep.storage.manifest import find_model
 from lockstep.storage.trust import allow_imports
-from lockstep.tasks.base import Task
+from lockstep.tasks.base import Task, attach_hosts
 from lockstep.tasks.spec import TaskSpec, with_inherited_keys
 from lockstep.tasks.survey import Survey
 
@@ -104,6 +104,7 @@ class MultiTaskDataModule(LightningDataModule):
         data = self.settings.data
         self.preparer = Preparer(data.root, Cache(data.cache_dir), self.seed, data.split_seed, self.init_from, fold)
         self.tasks = {name: self._task(name) for name in self.settings.tasks}
+        attach_hosts(self.tasks)
         self.splits = self.preparer.splits(self.tasks)
         for feature in self.features:
             feature.prepare(self)

@@ -22,6 +22,7 @@ from lockstep.files import read_json
 from lockstep.settings import Settings
 from lockstep.storage.manifest import read_manifest
 from lockstep.storage.run_folder import owner_of
+from lockstep.tasks.base import kind_of
 from lockstep.tools.sweep.job import TRAIN
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,9 @@ def run(arguments: Arguments) -> int:
     names = [
         name for name, spec in base.tasks.items() if spec.val is not None and base.tasks[spec.joins or name].prob != 0
     ]
+    for name in [name for name in names if base.tasks[name].joins and kind_of(name, base.tasks[name]).builds_on_host]:
+        log.info(f"{name} is not compared, as it cannot answer without {base.tasks[name].joins}.")
+        names.remove(name)
     if len(base.tasks) < 2 or not names:
         raise InputError("compare needs a mix of two or more tasks, at least one of them with a `val` set.")
     folder = base.run_dir or Path("outputs", f"compare-{base.digest()}").absolute()

@@ -87,6 +87,9 @@ def _export_onnx(settings: ExportSettings, names: list[str]) -> None:
     _check_target(settings.output, is_onnx, "ONNX export")
     network = load_network(settings.model_dir, settings.trust_code)
     adopt_specs(network, settings)
+    if settings.name and (host := network.tasks[settings.name].host):
+        log.info(f"{settings.name} needs the answers of {host.name}, so the export holds both.")
+        names = [host.name, settings.name]
     graph = export_onnx(network, names, settings.model_dir, settings.output, settings.quantize)
     log.info(f"Wrote {graph}")
     if settings.quantize:

@@ -105,10 +105,8 @@ class Cache:
         return np.fromfile(self.entry((rows.key, "labelled", code_of(Task)), ".mask", build), bool)
 
     def tokens(self, rows: Selection, task: Task) -> TokenFile:
-        weighting = task.spec.class_weights and (task.spec.class_weights, task.label_counts(weighted=True).tolist())
-        encoding = (task.tokenizer.fingerprint, task.max_length, task.truncation, task.labels, task.options, weighting)
         files = [str(rows.source)] if rows.source.dataset else [str(file) for file in rows.source.files]
-        key = (rows.key, type(task).__qualname__, code_of(type(task)), encoding, sorted(task.survey.traits.items()))
+        key = (rows.key, _encoding(task))
         return TokenFile(self.entry(key, ".arrow", lambda path: _build(path, rows, task, files)), files)
 
     def entry(self, key: tuple[Any, ...], suffix: str, build: Callable[[Path], None]) -> Path:
@@ -125,6 +123,14 @@ class Cache:
             except OSError as error:
                 raise InputError(f"data.cache_dir: cannot use {self.folder}: {error.strerror}.") from None
         return path
+
+
+def _encoding(task: Task) -> tuple[Any, ...]:
+    """All that decides what a task's `encode` makes of a row."""
+    weighting = task.spec.class_weights and (task.spec.class_weights, task.label_counts(weighted=True).tolist())
+    settings = (task.tokenizer.fingerprint, task.max_length, task.truncation, task.labels, task.options, weighting)
+    host = task.host and _encoding(task.host)
+    return type(task).__qualname__, code_of(type(task)), settings, sorted(task.survey.traits.items()), host
 
 
 def _remove_partial_files(folder: Path) -> None:

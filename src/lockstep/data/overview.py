@@ -23,6 +23,7 @@ def show_overview(splits: Splits, plan: Plan, training_feeds: TrainingFeeds) -> 
     """Log the table of tasks, each task's first example, and a warning for each doubt about its data."""
     steps = plan.counts(plan.steps)
     host = {name: feed.task.spec.joins or name for name, feed in splits["train"].items()}
+    host |= {name: name for name in training_feeds}  # a kept task has steps of its own, whatever it joins
     rows = [
         [
             name,

@@ -47,7 +47,7 @@ def infer_together(
     with torch.no_grad(), _autocast(device, precision):
         for parts in zip(*(forward_passes(batch, max_tokens) for _, batch in batches), strict=True):
             before_pass()
-            logits = network.forward_each([(task, part.to(device)) for task, part in zip(tasks, parts, strict=True)])
+            logits = _with_hosts(network, [(task, part.to(device)) for task, part in zip(tasks, parts, strict=True)])
             by_pass.append([each.cpu().double() for each in logits])
     for _, batch in batches:
         batch.to(torch.device("cpu"))
@@ -55,6 +55,19 @@ def infer_together(
         trim_heap()
     joined = [_joined(parts) for parts in zip(*by_pass, strict=True)]
     return [network.tasks[task].pooled(own, batch.examples) for (task, batch), own in zip(batches, joined, strict=True)]
+
+
+def _with_hosts(network: AnyNetwork, batches: list[tuple[str, Batch]]) -> list[Tensor]:
+    """One pass of the encoder. The rows of a task with a `host` in `network` go on with that host's outputs."""
+    hosts = {
+        number: (host.name, batch)
+        for number, (task, batch) in enumerate(batches)
+        if (host := network.tasks[task].host) and host.name in network.tasks
+    }
+    logits = network.forward_each([*batches, *hosts.values()])
+    for number, of_host in zip(hosts, logits[len(batches) :], strict=True):
+        logits[number] = torch.cat([logits[number], of_host], 1)
+    return logits[: len(batches)]
 
 
 def _autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:

@@ -9,6 +9,7 @@ from lockstep.predict.answering import Query
 from lockstep.readers import records
 from lockstep.readers.cells import as_candidates, as_text, as_texts
 from lockstep.readers.columns import is_lone_input, matching, position
+from lockstep.readers.links import Entities
 from lockstep.readers.passages import as_plain, titled
 from lockstep.readers.rows import Field, Row, Shape, Words
 from lockstep.readers.words import as_words, split_at_spaces
@@ -62,7 +63,7 @@ def in_role(tasks: Mapping[str, Task], role: str | None) -> dict[str, Task]:
 def queries_of(tasks: Mapping[str, Task], inputs: Sequence[Any], every_task: bool) -> list[Query]:
     """Each input as a row for each task. With `every_task` all must fit it, and otherwise at least one."""
     fields = {name: task.input_fields(task.spec) for name, task in tasks.items()}
-    has_pairs = any(len(each) == 2 for each in fields.values())
+    has_pairs = any(len(each) == 2 and not _takes_entities(each) for each in fields.values())
     queries = []
     for line, given in enumerate(inputs, 1):
         query, misfits = {}, []
@@ -85,6 +86,10 @@ def queries_of(tasks: Mapping[str, Task], inputs: Sequence[Any], every_task: boo
     return queries
 
 
+def _takes_entities(fields: list[Field]) -> bool:
+    return fields[-1].shape is Shape.ENTITIES
+
+
 def _are_words(given: Any, has_pairs: bool) -> bool:
     """Where no task is named, two texts are a pair if any task takes one, and texts with spaces are no words."""
     if not isinstance(given, list | tuple):
@@ -98,6 +103,8 @@ def _texts(given: Any, fields: list[Field], task: str, may_be_words: bool) -> li
     takes_words = fields[0].shape is Shape.WORDS
     if any(field.shape is Shape.CANDIDATES for field in fields):
         return _query_and_candidates(parts, given, task)
+    if _takes_entities(fields):
+        return _text_and_entities(parts, given, task)
     if all(isinstance(part, str) for part in parts):
         "".join(parts).encode()  # half of a surrogate pair raises here, and not in the tokenizer
         if takes_words and may_be_words:
@@ -126,6 +133,13 @@ def _query_and_candidates(parts: list[Any], given: Any, task: str) -> list[Any]:
     return [as_text(parts[0]), list(map(as_text, candidates))]
 
 
+def _text_and_entities(parts: list[Any], given: Any, task: str) -> list[Any]:
+    match parts:
+        case [str(text), list() | tuple() as entities]:
+            return [as_text(text), Entities(text, entities).spans]
+    raise Misfit(f"the task {task!r} takes a text and the list of its entities per input, and got {given!r:.80}.")
+
+
 def _cells(record: Mapping[Any, Any], fields: list[Field], task: Task) -> list[Any]:
     names, cells = list(record), [each.tolist() if hasattr(each, "tolist") else each for each in record.values()]
     only_column = len(names) == 1 and is_lone_input(fields) and isinstance(fields[0].column, int)
@@ -139,6 +153,8 @@ def _cells(record: Mapping[Any, Any], fields: list[Field], task: Task) -> list[A
             f"the task {task.name!r} needs whole sentences, and this row is one word of one. "
             f"Give frame.groupby({task.spec.group!r}, sort=False)[{fields[0].column or 'word'!r}].agg(list)."
         )
+    if _takes_entities(fields):
+        return [text := as_text(found[0]), Entities(text, found[1]).spans]
     return [_value(cell, field, record) for field, cell in zip(fields, found, strict=True)]
 
 

@@ -9,33 +9,33 @@ from lockstep.readers.rows import Field, Shape
 PATH_SEPARATOR = " / "  # as Label Studio shows a Taxonomy's paths
 
 
-def flattened(record: Any, label: Field | None) -> tuple[Any, bool]:
+def flattened(record: Any, label: Field | None, linked: bool = False) -> tuple[Any, bool]:
     """A flat record, and whether it is labelled. A record of any other origin is returned as it is.
 
     Args:
         record: One parsed record.
         label: The task's label field, or None when predicting.
+        linked: Whether the task reads `entities` as an input, and `relations` as its label.
     """
     match record:
         case [str(text), {"entities": _} | {"cats": _} as annotations]:  # spaCy's training tuples
             return {"text": text, **annotations}, True
-        case {"data": dict(data), "annotations": list(annotations)}:
-            return _label_studio(data, annotations, label)
-        case {"data": dict(data), "completions": list(annotations)}:  # its older name for them
-            return _label_studio(data, annotations, label)
+        # `completions` is Label Studio's older name for them.
+        case {"data": dict(data), "annotations": list(done)} | {"data": dict(data), "completions": list(done)}:
+            return _label_studio_links(data, done) if linked else _label_studio(data, done, label)
         case {"data": str(text)} if "text" not in record:  # doccano before 1.5
             return record | {"text": text}, True
         case {"text": str()} if record.keys() & {"_input_hash", "spans", "accept", "ents"}:  # Prodigy, Doc.to_json
-            return _prodigy(record, label)
+            return _prodigy(record, label, linked)
     return record, True
 
 
-def _prodigy(record: dict[str, Any], label: Field | None) -> tuple[dict[str, Any], bool]:
+def _prodigy(record: dict[str, Any], label: Field | None, linked: bool) -> tuple[dict[str, Any], bool]:
     flat = dict(record)
     tokens = record.get("tokens")
     if isinstance(tokens, list) and all(isinstance(token, dict) for token in tokens):
         del flat["tokens"]  # these are objects and not words, and the spans count characters of `text`
-    if label and label.shape is Shape.TAGS and "ents" not in record:
+    if (linked or (label and label.shape is Shape.TAGS)) and "ents" not in record:
         flat = {"spans": []} | flat  # Prodigy leaves out empty `spans`
     unwanted = ("ignore",) if label and label.column == "answer" else ("ignore", "reject")
     return flat, record.get("answer") not in unwanted
@@ -120,6 +120,20 @@ def _label_studio(data: dict[str, Any], annotations: list[Any], label: Field | N
     if len(others) > 1:
         raise ValueError(f"the annotation has the controls {', '.join(others)}. Set `label` to one of them.")
     return data | {"label": next(iter(others.values()), None)}, True
+
+
+def _label_studio_links(data: dict[str, Any], annotations: list[Any]) -> tuple[dict[str, Any], bool]:
+    """A relation belongs to no control, and names its two regions by the ids of their results."""
+    annotation = _final_annotation(annotations) or {}
+    results = [result for result in annotation.get("result") or [] if isinstance(result, dict)]
+    entities = [
+        span | {"id": result.get("id")}
+        for result in results
+        for spans in _controls({"result": [result]}, None)[0].values()
+        for span in spans
+    ]
+    relations = [result for result in results if result.get("type") == "relation"]
+    return data | {"entities": entities, "relations": relations}, bool(annotation)
 
 
 def _final_annotation(annotations: list[Any]) -> dict[str, Any] | None:

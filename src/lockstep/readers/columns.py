@@ -13,7 +13,7 @@ from lockstep.readers.options import ReadOptions
 from lockstep.readers.rows import Field, Shape
 
 Cells = tuple[int, Sequence[Any]]  # a line number, and what the file holds there
-INPUTS = (Shape.TEXT, Shape.WORDS, Shape.CANDIDATES)
+INPUTS = (Shape.TEXT, Shape.WORDS, Shape.CANDIDATES, Shape.ENTITIES)
 
 _ID_ENDINGS = (" id", "id", " #", "#", " idx", " no", " num", "")
 _SENTENCE_IDS = [noun + ending for noun in ("sentence", "sent") for ending in _ID_ENDINGS]
@@ -22,6 +22,8 @@ _SENTENCE_IDS = [noun + ending for noun in ("sentence", "sent") for ending in _I
 _USUAL_NAMES = {
     Shape.WORDS: ("tokens", "words", "", "token", "word"),
     Shape.TAGS: ("tags", "ner_tags", "labels", "", "ner_tag", "tag", "entities", "ents", "spans"),
+    Shape.ENTITIES: ("entities", "spans", "ents", "label", "labels"),
+    Shape.LINKS: ("relations", "links"),
     Shape.LABEL: ("", "cats", "accept"),
     Shape.LABELS: ("", "labels", "tags", "cats", "accept"),
     Shape.RELEVANCE: ("", "labels", "relevance"),

@@ -12,7 +12,7 @@ from lockstep.readers.columns import INPUTS, Cells, is_blank, is_lone_input, mat
 from lockstep.readers.limits import MAX_JSON_CHARS, MAX_JSON_DEPTH, MAX_ROW_CHARS
 from lockstep.readers.lines import fault, read_lines, read_start
 from lockstep.readers.options import ReadOptions
-from lockstep.readers.rows import Field
+from lockstep.readers.rows import Field, Shape
 
 _TOO_DEEP = f"the JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels."
 
@@ -98,9 +98,10 @@ def _pick(
     label = next((field for field in fields if field.key == "label"), None)
     numbered = all(field.is_numbered for field in fields)
     binary = BinaryAnswers(records, label)
+    linked = any(field.shape is Shape.ENTITIES for field in fields)
     for line, found in records():
         try:
-            record, labelled = (found, True) if numbered else binary.flattened(found) or flattened(found, label)
+            record, labelled = (found, True) if numbered else binary.flattened(found) or flattened(found, label, linked)
         except ValueError as error:
             raise fault(path, line, error) from None
         if record in (None, "", []) or (isinstance(record, dict) and is_blank(record.values())):

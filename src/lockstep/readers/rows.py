@@ -10,6 +10,14 @@ Span = tuple[int, int, str]  # an entity's first character, the one after its la
 Joining = Literal["anywhere", "sorted", "adjacent", "never"]
 
 
+class Link(NamedTuple):
+    """A typed, directed link between two entities of one text."""
+
+    head: Span
+    tail: Span
+    label: str
+
+
 class Shape(Enum):
     """The Python value that a reader makes of a cell."""
 
@@ -20,6 +28,8 @@ class Shape(Enum):
     WORDS = auto()  # list[str]
     TAGS = auto()  # list[str], one per word; None when empty
     ANSWERS = auto()  # list[tuple[text, start]]; [] when unanswerable, None when not given
+    ENTITIES = auto()  # tuple[Span, ...] in the text of the field before it; () when empty
+    LINKS = auto()  # list[Link] between the entities of the field before it; None when empty
     TEXTS = auto()  # list[str], from a text or a list of texts; None when empty
     CANDIDATES = auto()  # list[str], from the rows of one query
     RELEVANCE = auto()  # list[float], one per candidate; None when none is above 0

@@ -25,6 +25,7 @@ from lockstep.readers.groups import CellReader, grouped
 from lockstep.readers.labels import LabelCells
 from lockstep.readers.limits import MAX_SPANS, SAMPLE_ROWS
 from lockstep.readers.lines import fault
+from lockstep.readers.links import Entities, link_items, links_between
 from lockstep.readers.offset_units import OffsetUnit
 from lockstep.readers.passages import as_plain, title_field
 from lockstep.readers.rows import Field, Row, Shape, Words
@@ -41,6 +42,8 @@ _CONVERTERS: dict[Shape, Callable[[Any], Any]] = {
     Shape.CANDIDATES: as_candidates,
     Shape.RELEVANCE: as_grades,
     Shape.SCORES: as_grades,
+    Shape.ENTITIES: lambda cell: cell,  # it is read with its text
+    Shape.LINKS: link_items,
     Shape.GROUP: as_label,
     Shape.CELL: lambda cell: None if cell != cell else cell,  # only NaN differs from itself
 }
@@ -56,7 +59,7 @@ def shaped(read: CellReader, fields: Sequence[Field], file: str, group: str | in
         group: The column that joins rows of one word each into sentences.
     """
     rows = _shaped(with_side_columns(read, fields), fields, file, group)
-    lists = [at for at, field in enumerate(fields) if field.shape in (Shape.LABELS, Shape.TAGS)]
+    lists = [at for at, field in enumerate(fields) if field.shape in (Shape.LABELS, Shape.TAGS, Shape.LINKS)]
     return with_empty_stretches_remarked(rows, lists[0]) if lists else rows
 
 
@@ -65,7 +68,7 @@ def _shaped(read: CellReader, fields: Sequence[Field], file: str, group: str | i
         rows = grouped(read, fields, file, group)
     else:
         rows = _with_label_columns(partial(_with_titles, partial(_with_defaults, read)), fields)
-    sampled = any(field.shape in (Shape.LABEL, Shape.LABELS, Shape.TAGS) for field in fields)
+    sampled = any(field.shape in (Shape.LABEL, Shape.LABELS, Shape.TAGS, Shape.ENTITIES) for field in fields)
     head = list(islice(rows, SAMPLE_ROWS)) if sampled else []
     converters = [
         _converter(field, [cells[i] for _, cells in head if not _is_skipped(cells[i], field)])
@@ -80,7 +83,7 @@ def _shaped(read: CellReader, fields: Sequence[Field], file: str, group: str | i
             except ValueError as error:
                 raise fault(file, line, f"in `{field.key}`, {error}") from None
         try:
-            remarks = _match_to_texts(values, fields, unit)
+            remarks = _match_to_texts(values, fields, unit) + _match_links(values, fields, unit)
         except ValueError as error:
             raise fault(file, line, error) from None
         yield Row(tuple(values), file, line, remarks=tuple(remarks))
@@ -88,7 +91,7 @@ def _shaped(read: CellReader, fields: Sequence[Field], file: str, group: str | i
 
 def _offset_unit(head: list[Cells], fields: Sequence[Field]) -> OffsetUnit | None:
     for i, field in enumerate(fields[1:], 1):
-        if field.shape is Shape.TAGS and field.release != 2:
+        if field.shape in (Shape.TAGS, Shape.ENTITIES) and field.release != 2:
             return offset_unit((cells[i - 1], cells[i]) for _, cells in head)
     return None
 
@@ -217,3 +220,16 @@ def _match_to_texts(values: list[Any], fields: Sequence[Field], unit: OffsetUnit
         elif field.shape is Shape.ANSWERS and label:
             values[i], remarks = located_answers(label, text, field.release)
     return remarks
+
+
+def _match_links(values: list[Any], fields: Sequence[Field], unit: OffsetUnit | None) -> list[str]:
+    """Fit entities to the text before them, and links to the entities before them, in place. Returns remarks."""
+    shapes = [field.shape for field in fields]
+    if Shape.ENTITIES not in shapes:
+        return []
+    at = shapes.index(Shape.ENTITIES)
+    entities, remarks = Entities(values[at - 1], values[at], unit), list[str]()
+    values[at] = entities.spans
+    if Shape.LINKS in shapes and values[at + 1]:
+        values[at + 1], remarks = links_between(entities, values[at + 1])
+    return entities.remarks + remarks

@@ -51,23 +51,30 @@ def offset_unit(head: Iterable[tuple[Any, Any]]) -> OffsetUnit:
     for text, cell in head:
         with suppress(ValueError):  # the row's own error comes later, with its line
             if isinstance(text, str) and (items := span_items(cell)):
-                rows.append((text, [(each.start, each.end) for each in map(_span, items) if not each.quoted]))
+                rows.append((text, [(each.start, each.end) for each in map(marked_span, items) if not each.quoted]))
     return OffsetUnit(rows)
 
 
 def tags_from_spans(text: str, items: Sequence[Any], unit: OffsetUnit | None = None) -> tuple[Words, Tags, list[str]]:
     """The words of `text`, their BIO tags, and remarks on the spans. With no `unit`, offsets count characters."""
-    marked, remarks = list(map(_span, items)), []
+    located, remarks = located_spans(text, items, unit)
+    spans = set().union(*located)
+    if any(after[0] < before[1] for before, after in pairwise(sorted(spans))):
+        remarks.append(OVERLAPPING)
+    words = split_words(text)
+    return words, tags_over(words, spans), remarks
+
+
+def located_spans(text: str, items: Sequence[Any], unit: OffsetUnit | None) -> tuple[list[set[Span]], list[str]]:
+    """For each of `items`, a span for each of its types, in characters of `text`. Also the remarks on them."""
+    marked, remarks = list(map(marked_span, items)), []
     if unit is not None and not any(each.quoted for each in marked):  # a quoted text settles its own place
         given = [(each.start, each.end) for each in marked]
         if (ranges := unit.in_characters(text, given)) != given:
             marked = [each._replace(start=start, end=end) for each, (start, end) in zip(marked, ranges, strict=True)]
             remarks.append(CONVERTED.format(unit.name))
-    spans, moved = _located_spans(text, marked)
-    if any(after[0] < before[1] for before, after in pairwise(sorted(spans))):
-        remarks.append(OVERLAPPING)
-    words = split_words(text)
-    return words, tags_over(words, spans), moved + remarks
+    spans, moved = _checked_spans(text, marked)
+    return spans, moved + remarks
 
 
 def tags_over(words: Words, spans: Collection[Span]) -> Tags:
@@ -81,10 +88,9 @@ def tags_over(words: Words, spans: Collection[Span]) -> Tags:
     return Tags(tags, spans)
 
 
-def _located_spans(text: str, marked: Sequence[_Marked]) -> tuple[set[Span], list[str]]:
+def _checked_spans(text: str, marked: Sequence[_Marked]) -> tuple[list[set[Span]], list[str]]:
     """The spans with their true offsets and no spaces at their edges, and a remark if one had to be moved."""
-    spans: set[Span] = set()
-    remarks = []
+    spans, remarks = [], []
     for start, end, types, quoted in marked:
         if quoted and text[start:end] != quoted and (found := _find_nearby(quoted, text, start)) is not None:
             start, end = found, found + len(quoted)
@@ -94,11 +100,11 @@ def _located_spans(text: str, marked: Sequence[_Marked]) -> tuple[set[Span], lis
             raise ValueError(f"the span from {start} to {end} covers no word of a text of {len(text)} characters.")
         if quoted and quoted.replace("\\n", " ").split() != covered.split():
             raise ValueError(f"the span from {start} to {end} covers {show(covered)}, and not {show(quoted)}.")
-        spans |= {(end - len(covered.lstrip()), start + len(covered.rstrip()), name) for name in types}
+        spans.append({(end - len(covered.lstrip()), start + len(covered.rstrip()), name) for name in types})
     return spans, remarks
 
 
-def _span(item: Any) -> _Marked:
+def marked_span(item: Any) -> _Marked:
     def first(*keys: str) -> Any:
         return next((item[key] for key in keys if item.get(key) is not None), None)
 

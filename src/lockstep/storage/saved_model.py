@@ -23,7 +23,7 @@ from lockstep.model.pretrained import Pretrained
 from lockstep.schema import validated
 from lockstep.storage.manifest import FORMAT, MANIFEST, WEIGHTS, find_model, import_paths, read_manifest
 from lockstep.storage.trust import check_imports
-from lockstep.tasks.base import Survey, Task, kind_of
+from lockstep.tasks.base import Survey, Task, attach_hosts, kind_of
 from lockstep.tasks.calibration import Calibration
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.tokenizer import Tokenizer
@@ -131,6 +131,7 @@ def load_description(folder: Path) -> tuple[Pretrained, dict[str, Task]]:
     """
     pretrained, records = Pretrained(str(folder), weights=False), read_manifest(folder)["tasks"]
     tasks = {name: task_from(name, record, pretrained.tokenizer, folder / MANIFEST) for name, record in records.items()}
+    attach_hosts(tasks)
     return pretrained, tasks
 
 

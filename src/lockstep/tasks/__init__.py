@@ -6,6 +6,7 @@ KINDS = {
     "regression": f"{__name__}.regression.Regression",
     "tagging": f"{__name__}.tagging.Tagging",
     "spans": f"{__name__}.spans.Spans",
+    "relations": f"{__name__}.relations.Relations",
     "qa": f"{__name__}.qa.QuestionAnswering",
     "mlm": f"{__name__}.mlm.MaskedLM",
     "embedding": f"{__name__}.embedding.Embedding",

@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -74,6 +74,10 @@ class Task(ABC):
     # With "batch", `loss` gets the logits and the examples of the whole global batch, on any layout.
     loss_over: ClassVar[Literal["example", "batch"]] = "example"
 
+    # With `joins`, its answers need those of the joined task, which becomes its `host`. See `build_on`.
+    builds_on_host: ClassVar[bool] = False
+    host: "Task | None" = None
+
     # The task's keys
     default_metric: ClassVar[str] = "loss"
     default_options: ClassVar[dict[str, Any]] = {}  # a subclass's add to its parent's
@@ -120,6 +124,14 @@ class Task(ABC):
     def error(self, key: str, message: str) -> InputError:
         """The error to raise about one of this task's keys."""
         return InputError(f"tasks.{self.name}.{key}: {message}")
+
+    def build_on(self, host: "Task") -> None:
+        """Take the joined task as `host`, or refuse it. A kind with `builds_on_host` gets this call before `encode`.
+
+        Outside training, the host's head then also runs on this task's batches, in the same pass of the encoder. Its
+        outputs follow this task's own in each row of `logits`. So both must have the same type of `head`.
+        """
+        self.host = host
 
     # Reading and checking the data
 
@@ -436,6 +448,15 @@ class Task(ABC):
     def export_recipe(self) -> ExportRecipe:
         """What an export for plain `transformers` has in its configuration, tokenizer, files and model card."""
         return default_recipe(self)
+
+
+def attach_hosts(tasks: Mapping[str, Task]) -> None:
+    """Give each of `tasks` that builds on another its `host`."""
+    for task in tasks.values():
+        if task.builds_on_host and task.spec.joins:
+            if task.spec.joins not in tasks:
+                raise task.error("joins", f"the model has no task {task.spec.joins!r}.")
+            task.build_on(tasks[task.spec.joins])
 
 
 def sorted_labels(labels: Iterable[str]) -> list[str]:

@@ -26,6 +26,7 @@ class Piece(NamedTuple):
     wrong: bool = False  # the other side lacks it
     # For spans that overlap: the lines under a plain text, from the top. One whose label is None leaves a gap.
     bars: tuple["Piece", ...] = ()
+    ends: tuple["Piece", ...] = ()  # for a link: its head and its tail, between which an arrow with the label is drawn
 
 
 class Quote(NamedTuple):

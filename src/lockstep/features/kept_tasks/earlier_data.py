@@ -31,6 +31,8 @@ OF_THE_EARLIER_RUN = ("prob", "joins", *DISTILLING)  # task keys that a kept tas
 def restore_keys(task: Task, recorded: dict[str, Any], root: Path) -> None:
     """Give a saved task the keys that it was trained with. Its paths become absolute, as this run's root differs."""
     keys = {key: value for key, value in recorded["tasks"][task.name].items() if key not in OF_THE_EARLIER_RUN}
+    if task.host:  # it has steps of its own now, but still needs that task's answers
+        keys["joins"] = task.host.name
     for split in keys.keys() & {*SPLITS, *LOOKUPS}:
         keys[split] = each_text(keys[split], lambda text: str(root / text) if files_at(text, root) else text)
     task.spec = validated(TaskSpec, keys, f"tasks.{task.name}.")

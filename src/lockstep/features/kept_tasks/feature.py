@@ -34,7 +34,7 @@ from lockstep.storage.manifest import import_paths, read_manifest
 from lockstep.storage.recorded import recorded_settings
 from lockstep.storage.saved_model import load_description, record_of
 from lockstep.storage.trust import check_imports
-from lockstep.tasks.base import Task
+from lockstep.tasks.base import Task, attach_hosts
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Survey, folded
@@ -100,6 +100,7 @@ class KeptTasks(Feature):
     def prepare(self, data: MultiTaskDataModule) -> None:
         no_share_is_left = data.probs.keys() == data.groups.keys()
         kept = {name: task for name, task in self.saved.items() if name not in data.tasks}
+        attach_hosts(data.tasks | kept)
         for task in kept.values():
             self._keep(task, data)
         log.info(f"Keeping {', '.join(kept) or 'no task'} from {self.folder}.")

@@ -14,7 +14,7 @@ from torchmetrics import Metric
 from lockstep.readers.rows import Field, Row, Shape, Span, Tags, Words
 from lockstep.readers.words import split_words
 from lockstep.tasks.base import Survey, Task
-from lockstep.tasks.batch import Batch, Example, Window
+from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.explainer import Explainer
 from lockstep.tasks.spans.explainer import SpanExplainer, as_spans
 from lockstep.tasks.spans.overlaps import WAYS, likeliest, ways_in
@@ -23,7 +23,7 @@ from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import NO_SPANS, Doubt, doubts_about_empty_rows, doubts_about_spellings, surveyed_rows
 from lockstep.tasks.tagging.parts import Cutter, traits_of_spans
 from lockstep.tasks.tagging.scores import TagF1
-from lockstep.tasks.tagging.windows import checked_overlap, overlapping, tokens_of_words
+from lockstep.tasks.tagging.windows import checked_overlap, edge_window, overlapping, tokens_of_words
 
 NO_SPAN = (-1, -1, -1)  # pads a window's target
 
@@ -133,17 +133,13 @@ class Spans(Task):
             for number in holders if label in self.label_ids else ():
                 targets[number].append((first - held[number][0], stop - 1 - held[number][0], self.label_ids[label]))
         note = json.dumps({"text": words.text, "offsets": words.offsets, "windows": held, "spans": spans})
-        windows = [self._window(tokens[start:stop]) for start, stop in held]
+        windows = [edge_window(self.tokenizer, tokens[start:stop]) for start, stop in held]
         weight = sum(stop - start for start, stop in held)
         return Example.of(windows, _padded(targets), weight, is_cut, note).weighted(row.weight)
 
     def _name(self, label: str, row: Row) -> str:
         """A file may give a type by its number."""
         return self.labels[self.label_id(label, row)] if self.knows(label) else label
-
-    def _window(self, words: list[list[int]]) -> Window:
-        picks = [pick for start, stop in pairwise(accumulate(map(len, words), initial=0)) for pick in (start, stop - 1)]
-        return self.tokenizer.window([token for word in words for token in word], picks=picks)
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         spans = _spans_in_windows(batch)

@@ -2,10 +2,11 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Window
 from lockstep.tasks.tokenizer import Tokenizer
 
 
@@ -15,6 +16,12 @@ def tokens_of_words(tokenizer: Tokenizer, words: Iterable[str], room: int) -> di
     # The space makes byte-level tokenizers treat each word as they would inside a sentence.
     pieces = tokenizer.pieces([f" {word}" for word in distinct])
     return {word: ids[:room] or [tokenizer.unknown] for word, ids in zip(distinct, pieces, strict=True)}
+
+
+def edge_window(tokenizer: Tokenizer, words: Sequence[Sequence[int]]) -> Window:
+    """A window of the words with these ids. It picks each word's first and last token."""
+    picks = [pick for start, stop in pairwise(accumulate(map(len, words), initial=0)) for pick in (start, stop - 1)]
+    return tokenizer.window([token for word in words for token in word], picks=picks)
 
 
 def checked_overlap(task: Task, overlap: Any, room: int) -> int:

@@ -1,0 +1,354 @@
+"""Each ordered pair of entities that share a window gets a probability for each type of link."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+from torchmetrics import Metric
+
+from lockstep.readers.limits import MAX_LINKED_ENTITIES
+from lockstep.readers.rows import Field, Link, Row, Shape, Span
+from lockstep.readers.words import split_at_spaces, split_words
+from lockstep.tasks.base import Survey, Task
+from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.explainer import Explainer
+from lockstep.tasks.relations.explainer import LinkExplainer
+from lockstep.tasks.relations.pairs import arrangements, new_head, output_names, pair_logits
+from lockstep.tasks.relations.passage import Held, Passage, as_links, as_span
+from lockstep.tasks.spans import Spans
+from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.survey import Doubt, doubts_about_spellings, surveyed_rows
+from lockstep.tasks.tagging import Tagging
+from lockstep.tasks.tagging.parts import Cutter, traits_of_spans
+from lockstep.tasks.tagging.windows import checked_overlap, edge_window, overlapping, tokens_of_words
+
+MAX_TYPES = 200  # each adds 140 outputs for every word
+# Traits. The first is followed by an entity's type, and the second by a link's two entity types and its own, as JSON.
+HAS_TYPE, HAS_LINK = "has an entity of the type ", "has a link of the types "
+
+
+class Scored(NamedTuple):
+    """The pairs of one window."""
+
+    example: int  # its number in the batch
+    entities: list[Span]
+    logits: Tensor  # [heads, tails, labels]
+    possible: np.ndarray  # which of those can be a link
+
+
+class Relations(Task):
+    """With `joins`, it reads the same tokens as its `host`, whose entities it links. It always trains on given ones."""
+
+    head = "token"
+    label_shape = Shape.LINKS
+    max_texts = 1
+    default_metric = "f1"
+    default_options: ClassVar = {"entities": None, "constrained": True, "overlap": 128, "threshold": 0.4}
+    unused_keys = ("class_weights",)
+    loss_keys = ("weight",)
+    result_keys = ("prediction", "score", "relations")
+    builds_on_host = True
+    host: Spans | Tagging | None
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if not self.labels:
+            raise self.error("label", "no training row has a link. Does this key name the right column?")
+        if len(self.labels) > MAX_TYPES:
+            raise self.error("label", f"there are {len(self.labels):,} types of links, and the limit is {MAX_TYPES}.")
+        self.cutter = Cutter(self.survey.traits, surveyed_rows(self))
+        self.room = self.max_length - self.tokenizer.special_tokens(1)
+        self.overlap = checked_overlap(self, self.options["overlap"], self.room)
+        self.threshold, constrained = self.options["threshold"], self.options["constrained"]
+        if not (isinstance(self.threshold, float) and 0 < self.threshold < 1):
+            raise self.error("options.threshold", f"{self.threshold!r:.60} is not a number between 0 and 1.")
+        if not isinstance(constrained, bool):
+            raise self.error("options.constrained", f"{constrained!r:.60} is neither true nor false.")
+
+    def build_on(self, host: Task) -> None:
+        if not (isinstance(host, Spans) or (isinstance(host, Tagging) and host.raw_text)):
+            raise self.error(
+                "joins",
+                f"{host.name} finds no entities in raw text. Join a task of the kind spans or tagging that does. "
+                f"To take the entities as given, let {host.name} join {self.name}.",
+            )
+        for key, same in (
+            ("text", self.spec.text == host.spec.text),
+            ("max_length", self.spec.max_length in (None, host.max_length)),
+            ("options.overlap", "overlap" not in self.spec.options),
+        ):
+            if not same:
+                raise self.error(key, f"it reads the tokens of {host.name}, which it joins. Set the key there.")
+        self.host, self.max_length = host, host.max_length
+        self.cutter, self.room, self.overlap = host.cutter, host.room, host.overlap
+
+    # Reading and checking the data
+
+    @classmethod
+    def input_fields(cls, spec: TaskSpec) -> list[Field]:
+        text, entities, _ = cls.fields(spec)
+        return [text] if spec.joins else [text, entities]
+
+    @classmethod
+    def fields(cls, spec: TaskSpec) -> list[Field]:
+        column = spec.options.get("entities")
+        return [
+            Field("text", Shape.TEXT, spec.text_columns[0]),
+            Field("options.entities", Shape.ENTITIES, column if isinstance(column, int | None) else str(column)),
+            Field("label", Shape.LINKS, spec.label_column),
+        ]
+
+    @classmethod
+    def labels_in(cls, label: Any) -> Iterable[str]:
+        return [link.label for link in label]
+
+    @classmethod
+    def traits_of_row(cls, row: Row) -> Iterable[str]:
+        text, entities, links = row.values
+        traits = {HAS_TYPE + entity_type for *_, entity_type in entities}
+        traits |= {HAS_LINK + json.dumps([link.head[2], link.tail[2], link.label]) for link in links}
+        return [*sorted(traits), *traits_of_spans(split_words(text), entities)]
+
+    def doubts(self) -> list[Doubt]:
+        return list(doubts_about_spellings(self))
+
+    def check_labels(self, found: Survey) -> list[str]:
+        if found is self.survey:
+            return super().check_labels(found)
+        return [
+            f"{found.first_seen[name]}: the link {name[:80]!r} is not in the training data, so it counts as missed."
+            for name in found.counts
+            if not self.knows(name)
+        ]
+
+    def note_on_cut_rows(self) -> str:
+        return (
+            "have a link that no window holds, which counts as missed. Windows hold any link that reaches over up to "
+            f"{self.overlap} tokens. For longer ones, raise tasks.{self.spec.joins or self.name}.options.overlap, "
+            "which is at most half of max_length."
+        )
+
+    def group_keys(self, row: Row) -> list[Sequence[Any]]:
+        return [row.values[:1]]
+
+    @classmethod
+    def is_empty(cls, inputs: Sequence[Any]) -> bool:
+        return super().is_empty(inputs[:1])
+
+    def is_like(self, other: Task) -> bool:
+        if not (isinstance(other, Relations) and super().is_like(other)):
+            return False
+        return len({(each.spec.joins, each.cutter.pattern, each.room, each.overlap) for each in (self, other)}) == 1
+
+    # Training
+
+    @cached_property
+    def outputs(self) -> int:  # type: ignore[override]
+        return len(output_names(self.labels))
+
+    def outputs_for(self, labels: Sequence[str]) -> list[str]:
+        return output_names(labels)
+
+    def head_layers(self, hidden_size: int) -> nn.Module:
+        return new_head(hidden_size, self.outputs)
+
+    def encode(self, rows: Sequence[Row]) -> list[Example]:
+        texts = [self.cutter.parts(split_words(row.values[0])) for row in rows]
+        tokens_of = tokens_of_words(self.tokenizer, chain(*texts), self.room)
+        examples = []
+        for row, words in zip(rows, texts, strict=True):
+            tokens = [tokens_of[word] for word in words]
+            held = [(each.start, each.stop) for each, _ in overlapping(list(map(len, tokens)), self.room, self.overlap)]
+            entities = row.values[1] or ()  # to predict with a host, a row has only its text
+            links = [link._replace(label=self._name(link.label, row)) for link in row.values[-1] or ()]
+            passage = Passage(words.text, words.offsets, held, entities, links)
+            windows = [edge_window(self.tokenizer, tokens[start:stop]) for start, stop in held]
+            weight = sum(stop - start for start, stop in held)  # as the host's, so that neither loss drowns the other
+            example = Example.of(windows, (), weight, not passage.holds_its_links(), passage.note)
+            examples.append(example.weighted(row.weight))
+        return examples
+
+    def _name(self, label: str, row: Row) -> str:
+        """A file may give a type by its number."""
+        return self.labels[self.label_id(label, row)] if self.knows(label) else label
+
+    @cached_property
+    def _seen(self) -> dict[tuple[str, str], list[int]]:
+        """For a head's and a tail's entity type, the labels that link them in the training data."""
+        seen: dict[tuple[str, str], list[int]] = {}
+        for trait in self.survey.traits:
+            if trait.startswith(HAS_LINK):
+                head, tail, label = json.loads(trait.removeprefix(HAS_LINK))
+                if self.knows(label):
+                    seen.setdefault((head, tail), []).append(self.label_id(label, Row((), "", 0)))
+        return seen
+
+    def _possible(self, names: Sequence[str], types: np.ndarray) -> np.ndarray:
+        """[heads, tails, labels] for entities whose `types` index `names`. A type that training lacked is free."""
+        by_type = np.ones((len(names), len(names), len(self.labels)), bool)
+        known = [(number, name) for number, name in enumerate(names) if HAS_TYPE + name in self.survey.traits]
+        for head, head_name in known if self.options["constrained"] else ():
+            for tail, tail_name in known:
+                by_type[head, tail] = False
+                by_type[head, tail, self._seen.get((head_name, tail_name), [])] = True
+        return by_type[types[:, None], types] & ~np.eye(len(types), dtype=bool)[..., None]
+
+    def _scored(self, logits: Tensor, batch: Batch, windows: Sequence[Iterable[Held]]) -> Iterator[Scored]:
+        """The pairs in each example's `windows`. `logits` have a row for each word's first and for its last token."""
+        starts = np.cumsum([0, *batch.picks_per_example])
+        numbered = [(number, held) for number, own in enumerate(windows) for held in own]
+        if not numbered:
+            return
+        rows = np.hstack([starts[number] + np.stack([2 * held.first, 2 * held.last + 1]) for number, held in numbered])
+        edges = logits.index_select(0, batch.tensor(rows.ravel()))[:, : self.outputs]
+        vectors = edges.unflatten(0, rows.shape).mean(0).split([len(held.entities) for _, held in numbered])
+        for (number, held), own in zip(numbered, vectors, strict=True):
+            types = np.array([entity_type for *_, entity_type in held.entities], object)
+            names, types = np.unique(types, return_inverse=True)
+            pairs = pair_logits(own, batch.tensor(arrangements(held.first, held.last, types)))
+            yield Scored(number, held.entities, pairs.to(logits.dtype), self._possible(names.tolist(), types))
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        passages = _passages(batch)
+        windows = [passage.holding(passage.entities, MAX_LINKED_ENTITIES) for passage in passages]
+        total = logits[:0].sum()
+        for scored in self._scored(logits, batch, windows):
+            places = {entity: place for place, entity in enumerate(scored.entities)}
+            target = np.zeros_like(scored.possible)
+            for head, tail, label in passages[scored.example].links:
+                if head in places and tail in places and label in self.label_ids:
+                    target[places[head], places[tail], self.label_ids[label]] = True
+            weights = scored.possible * batch.examples[scored.example].row_weight
+            target_and_weights = batch.tensor(np.stack([target, weights]), logits.dtype)
+            total = total + binary_cross_entropy_with_logits(scored.logits, *target_and_weights, reduction="sum")
+        return total
+
+    def with_labels_from(self, earlier: Task, logits: Tensor, batch: Batch) -> Batch:
+        """Adds the links that the earlier model finds, if they are of a type that this data lacks."""
+        assert isinstance(earlier, Relations)
+        passages, examples = _passages(batch), []
+        found = earlier._links(logits, Batch(batch.examples), passages, [passage.entities for passage in passages])
+        for example, passage, links in zip(batch.examples, passages, found, strict=True):
+            added = [link for link in links if link.label in self.survey.inherited]
+            examples.append(replace(example, note=passage._replace(links=[*passage.links, *added]).note))
+        return Batch(examples).to(batch.device)
+
+    # Predicting
+
+    def _links(
+        self, logits: Tensor, batch: Batch, passages: Sequence[Passage], entities: Sequence[Sequence[Span]]
+    ) -> list[dict[Link, float]]:
+        """For each example, the links between its `entities`, each with its highest probability in any window."""
+        found: list[dict[Link, float]] = [{} for _ in passages]
+        windows = [passage.holding(own, MAX_LINKED_ENTITIES) for passage, own in zip(passages, entities, strict=True)]
+        for scored in self._scored(logits, batch, windows):
+            scores, links = scored.logits.sigmoid().numpy(), found[scored.example]
+            for head, tail, label in np.argwhere(scored.possible & (scores >= self.threshold)):
+                link = Link(scored.entities[head], scored.entities[tail], self.labels[label])
+                links[link] = max(links.get(link, 0.0), float(scores[head, tail, label]))
+        return found
+
+    def _hosts_entities(self, logits: Tensor, batch: Batch, passages: Sequence[Passage]) -> list[dict[Span, float]]:
+        """What `predict` gives for the host, likeliest first. Its outputs follow this task's own in `logits`."""
+        assert self.host is not None
+        rows = [Row((split_at_spaces(passage.text), None), "", 0) for passage in passages]
+        hosts = Batch(self.host.encode(rows))
+        if not hosts.same_tokens(batch):
+            raise self.error("joins", f"{self.host.name} has its own way to tokenise, so they cannot share a pass.")
+        decoded = self.host.decode(logits[np.searchsorted(batch.picks, hosts.picks), self.outputs :], hosts)
+        found = [self.host.result(row, [each])["entities"] for row, each in zip(rows, decoded, strict=True)]
+        return [{as_span(each): each["score"] for each in sorted(own, key=lambda e: -e["score"])} for own in found]
+
+    def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
+        passages = _passages(batch)
+        entities: list[Any] = [passage.entities for passage in passages]
+        if self.host:
+            entities = self._hosts_entities(logits, batch, passages)
+        results, found = [], self._links(logits, batch, passages, list(map(list, entities)))
+        for passage, own, links in zip(passages, entities, found, strict=True):
+            relations = []
+            for link in sorted(links):
+                relations.append(passage.described(link) | {"score": links[link]})
+                if self.host:
+                    relations[-1]["head"]["score"], relations[-1]["tail"]["score"] = own[link.head], own[link.tail]
+            results.append(_result(relations))
+        return results
+
+    def without_low_scores(self, result: dict[str, Any], min_score: float) -> dict[str, Any]:
+        """A link goes with either of its ends, as the host leaves those out."""
+        kept = [
+            link
+            for link in result["relations"]
+            if min(link["score"], link["head"].get("score", 1), link["tail"].get("score", 1)) >= min_score
+        ]
+        return result | _result(kept)
+
+    def empty_result(self) -> dict[str, Any]:
+        return super().empty_result() | {"relations": []}
+
+    # Scoring
+
+    def metrics(self) -> dict[str, Metric]:
+        if self.spec.joins:
+            return {"f1": LinkF1("predicted"), "f1_given": LinkF1("given")}
+        return {"f1": LinkF1("predicted")}
+
+    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[dict[str, list[set[Link]]]]:
+        passages = _passages(batch)
+        given = self._links(logits, batch, passages, [passage.entities for passage in passages])
+        sides = {"true": [set(passage.links) for passage in passages], "given": list(map(set, given))}
+        if not self.host:
+            return (sides | {"predicted": sides["given"]},)
+        return (sides | {"predicted": [set(as_links(each["prediction"])) for each in self.decode(logits, batch)]},)
+
+    def note_on_scores(self) -> str | None:
+        if not self.host:
+            return None
+        return f"{self.name}: f1 links the entities that {self.host.name} finds, and f1_given those of the file."
+
+    def truth(self, example: Example) -> list[dict[str, Any]]:
+        passage = Passage.of(example.note)
+        return [passage.described(link) for link in sorted(passage.links)]
+
+    def explainer(self) -> Explainer:
+        return LinkExplainer(self)
+
+
+class LinkF1(Metric):
+    """Micro F1 of the links on one `side`. A link is right if its type is, and the offsets and types of both ends."""
+
+    higher_is_better = True
+    plot_lower_bound, plot_upper_bound = 0.0, 1.0
+    counts: Tensor
+
+    def __init__(self, side: str) -> None:
+        super().__init__()
+        self.side = side
+        self.add_state("counts", torch.zeros(3, dtype=torch.long), dist_reduce_fx="sum")  # right, predicted, true
+
+    def update(self, sides: dict[str, list[set[Link]]]) -> None:
+        for predicted, true in zip(sides[self.side], sides["true"], strict=True):
+            self.counts += torch.tensor([len(predicted & true), len(predicted), len(true)])
+
+    def compute(self) -> Tensor:
+        right, predicted, true = self.counts.double()
+        return 2 * right / (predicted + true)
+
+
+def _passages(batch: Batch) -> list[Passage]:
+    return [Passage.of(example.note) for example in batch.examples]
+
+
+def _result(relations: list[dict[str, Any]]) -> dict[str, Any]:
+    def unscored(part: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in part.items() if key != "score"}
+
+    prediction = [unscored(link) | {end: unscored(link[end]) for end in ("head", "tail")} for link in relations]
+    return {"prediction": prediction, "score": [link["score"] for link in relations], "relations": relations}
