@@ -229,7 +229,9 @@ class Trainer(Section):
 class Checkpoint(Section):
     every_n_steps: PositiveInt | None = setting(500, "one is also written on a signal, and at the end", "nothing")
     keep: PositiveInt = setting(1, "above 1, that many are also kept under their steps' names", "nothing")
-    select: Literal["best", "last"] = setting("best", "or last: which weights become model/")
+    select: Literal["best", "last"] = setting(
+        "best", "or last: which weights become model/; a fold always saves its last"
+    )
 
 
 class EarlyStopping(Section):

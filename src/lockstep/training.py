@@ -133,6 +133,8 @@ def train(settings: Settings, layout: Layout) -> None:
     """Train, or continue training, as one rank of `layout`."""
     ranks = Ranks(layout.rank, layout.world_size)
     run_dir = ranks.on_rank_zero(lambda: settings.run_dir or run_folder.default_run_dir(settings.digest()))
+    if settings.folds:  # weights that were chosen on a fold's rows would score too well on them
+        settings = settings.changed(checkpoint={"select": "last"})
     if settings.folds and settings.fold is None:
         return pkgutil.resolve_name("lockstep.features.cross_validation:cross_validate")(settings, layout, run_dir)
     settings = ranks.on_every_rank(lambda: _as_begun(settings, run_dir))

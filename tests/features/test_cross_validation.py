@@ -17,9 +17,18 @@ ROWS = 240
 FLIPPED = {"colour": (7, "red"), "colours": (9, ["green", "blue"]), "places": (11, None)}  # a line, and its new label
 
 
+def one_word_entities(rng, i):
+    """A word alone decides its tag, so the test's encoder can learn it."""
+    before, (word, tag) = (
+        corpus.words(rng, 1, 6),
+        ((rng.choice(corpus.PLACES), "B-LOC") if i % 2 else ("green", "B-COL")),
+    )
+    return {"text": [*before, word], "label": ["O"] * len(before) + [tag]}
+
+
 def rows_of(name):
-    rng = random.Random(name)
-    rows = [corpus.ROWS[name](rng, i) | {"customer": i // 2} for i in range(ROWS)]
+    rng, row = random.Random(name), one_word_entities if name == "places" else corpus.ROWS[name]
+    rows = [row(rng, i) | {"customer": i // 2} for i in range(ROWS)]
     line, label = FLIPPED.get(name, (1, rows[0]["label"]))
     rows[line - 1]["label"] = label or ["O"] * len(rows[line - 1]["label"])
     if name == "colour":
@@ -38,7 +47,7 @@ def task_file(folder, names, **keys):
 @pytest.fixture(scope="module")
 def options(tmp_path_factory):
     tasks = task_file(tmp_path_factory.mktemp("folds"), [*FLIPPED, "amount"], split_by="customer")
-    return tasks, "folds=3", "trainer.max_steps=400", "optim.lr=5e-3", "optim.head_lr_factor=3", "model.dropout=0"
+    return tasks, "folds=3", "trainer.max_steps=300", "optim.lr=5e-3", "optim.head_lr_factor=3", "model.dropout=0"
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +73,8 @@ def test_each_row_is_scored_once_by_the_fold_that_held_it_out(run):
     assert run.metrics["intervals"]["val"].keys() == scores.keys() and 0 < package.Run(run.dir).score < 1
 
 
-def test_a_fold_does_not_train_on_its_rows(lockstep, options, run):
+def test_a_fold_neither_trains_on_its_rows_nor_chooses_its_weights_on_them(lockstep, options, run):
+    assert [package.Run(run.dir / f"fold-{fold}").metrics["step"] for fold in range(3)] == [300] * 3
     table = table_of(run.dir, "colour")
     trained = [row.line for row in lockstep.job(*options, "fold=1").splits["train"]["colour"].rows]
     assert trained == table["line"][table["fold"] != 1].tolist()

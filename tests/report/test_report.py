@@ -83,7 +83,7 @@ def test_an_errors_confidence_is_that_of_its_surest_wrong_answer(lockstep, name)
 
 
 def shown(pieces):
-    return "".join(f"[{text}|{label}{'!' * wrong}]" if label else text for text, label, wrong in pieces).strip()
+    return "".join(f"[{text}|{label}{'!' * wrong}]" if label else text for text, label, wrong, *_ in pieces).strip()
 
 
 def test_entities_are_marked_in_the_text_as_it_was_written():

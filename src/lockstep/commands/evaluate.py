@@ -65,8 +65,9 @@ def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
             raise InputError(f"No task has a {settings.split} set. Give one with tasks.NAME.{settings.split}=FILE.")
         files = [file for feed in splits[settings.split].values() for file in feed.rows.source.files]
         check_output(settings.output, files)
-        for name in splits[settings.split] if settings.predictions else ():
-            check_output(Table(settings.predictions, settings.split, name).path, [*files, *data_files(settings)])
+        if settings.predictions:
+            for name in splits[settings.split]:
+                check_output(Table(settings.predictions, settings.split, name).path, [*files, *data_files(settings)])
         return splits
 
     splits = ranks.rank_zero_first(read)
