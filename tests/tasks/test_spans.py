@@ -4,6 +4,8 @@ import json
 import math
 import random
 import re
+from dataclasses import replace
+from itertools import combinations
 
 import pyarrow.parquet as pq
 import pytest
@@ -17,8 +19,10 @@ from lockstep.data.checks import inspect_data
 from lockstep.data.prepare import Preparer
 from lockstep.errors import InputError
 from lockstep.readers.rows import Row
+from lockstep.storage.saved_model import record_of
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.spans.overlaps import CROSSING, NESTED, SEVERAL_TYPES, likeliest, ways_in
+from lockstep.tasks.spans import Spans
+from lockstep.tasks.spans.overlaps import CROSSING, NESTED, SEVERAL_TYPES, Overlaps, ways_in
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.tokenizer import Tokenizer
 from tests.support import corpus, encoders
@@ -157,12 +161,50 @@ def test_spans_overlap_only_in_the_ways_that_training_has(splits_of):
     scores = {(0, 3, "A"): 0.9, (1, 2, "B"): 0.8, (2, 4, "B"): 0.7, (0, 3, "B"): 0.6, (4, 5, "A"): 0.5}
     assert ways_in(scores) == {NESTED, CROSSING, SEVERAL_TYPES} and not ways_in([(0, 3, "A"), (3, 5, "A")])
     for way, lost in {NESTED: (1, 2, "B"), CROSSING: (2, 4, "B"), SEVERAL_TYPES: (0, 3, "B")}.items():
-        assert scores.keys() - set(likeliest(scores, {way})) == {lost}
+        assert scores.keys() - set(Overlaps({way}, [{"A", "B"}]).likeliest(scores)) == {lost}
     rows = [marked("see new oslo", ("new oslo", "A"), ("oslo", "B"))]
     for constrained, wanted in ((True, {NESTED}), (False, {NESTED, CROSSING, SEVERAL_TYPES})):
         task, batch = task_and_batch(splits_of(rows, options={"constrained": constrained}))
         (everything,) = task.decode(torch.full((len(batch.picks), task.outputs), 3.0).double(), batch)
         assert ways_in(as_set(everything["entities"])) == wanted
+
+
+def test_the_ways_of_overlapping_are_those_of_a_look_at_every_pair():
+    rng = random.Random(0)
+    for _ in range(2000):
+        spans = {(*sorted(rng.sample(range(9), 2)), rng.choice("AB")) for _ in range(rng.randint(0, 5))}
+        wanted = set()
+        for one, other in combinations([set(range(*span[:2])) for span in spans], 2):
+            if one & other:
+                wanted.add(SEVERAL_TYPES if one == other else NESTED if one < other or other < one else CROSSING)
+        assert ways_in(spans) == wanted
+
+
+def test_an_updates_new_type_may_overlap_old_ones_though_no_file_has_overlaps(splits_of):
+    task, _ = task_and_batch(splits_of([marked("new oslo", ("new", "A"), ("oslo", "B"))]))
+    for added in "CD":
+        survey = replace(task.survey, counts={added: 1}, inherited=task.labels, forerunner=record_of(task))
+        task = Spans("t", task.spec, survey, task.tokenizer, task.max_length)
+    scores = {(0, 3, "A"): 0.9, (1, 2, "B"): 0.8, (1, 2, "C"): 0.7, (1, 3, "C"): 0.6, (1, 2, "D"): 0.5}
+    assert task.overlaps.likeliest(scores) == [(0, 3, "A"), (1, 2, "C"), (1, 2, "D")]
+
+
+def test_a_batch_with_no_span_or_no_word_has_a_loss_and_results(splits_of):
+    task, _ = task_and_batch(splits_of([marked("a cat", ("cat", "A"))]))
+    for texts in ([""], ["", "a"]):
+        batch = Batch(task.encode([Row((text.split(), None), "input", 1) for text in texts]))
+        logits = torch.full((len(batch.picks), task.outputs), -1.0, requires_grad=True)
+        task.loss(logits, batch).backward()
+        assert logits.grad.isfinite().all() and task.decode(logits.detach(), batch)[0]["entities"] == []
+
+
+def test_autocast_hardly_changes_a_long_windows_loss(splits_of):
+    task, batch = task_and_batch(splits_of([marked("dog " * 400 + "new oslo", ("new oslo", "A"))], length=512))
+    logits = random_logits(task, batch).float()
+    logits[:, :64] = 0  # the dot products, which autocast does round
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = task.loss(logits, batch)
+    assert float(rounded) == pytest.approx(float(task.loss(logits.double(), batch)), rel=1e-5)
 
 
 def test_no_tensor_grows_with_pairs_times_types_or_with_padding(splits_of):
@@ -188,6 +230,9 @@ def test_no_tensor_grows_with_pairs_times_types_or_with_padding(splits_of):
     [
         ([[2, 99, "A"]], {}, r"line 2: the span from 2 to 99 covers no word"),
         ([[0, 1, "A"]] * 2001, {}, r"line 2: .*2,001 spans, and the limit is 2,000"),
+        ([[0, 1, list(map(str, range(2001)))]], {}, r"line 2: .*2,001 spans"),
+        ([[3, 1, "A"]], {}, r"line 2: the span from 3 to 1 covers no word"),
+        ([[0, 1]], {}, r"line 2: .*expected a span such as"),
         (["O", "B-A"], {}, r"line 2: .*For tags, set `kind: tagging`"),
         ([[0, 1, "B"]], {"labels": ["A"]}, r"line 2: the label 'B' is not in tasks.t.labels"),
         ([], {"options": {"threshold": 2}}, r"options.threshold: 2 is not a number between 0 and 1"),

@@ -30,7 +30,15 @@ from lockstep.readers.offset_units import OffsetUnit
 from lockstep.readers.passages import as_plain, title_field
 from lockstep.readers.rows import Field, Row, Shape, Words
 from lockstep.readers.side_columns import with_side_columns
-from lockstep.readers.spans import OVERLAPPING, as_answers, located_answers, offset_unit, span_items, tags_from_spans
+from lockstep.readers.spans import (
+    OVERLAPPING,
+    as_answers,
+    located_answers,
+    marked_span,
+    offset_unit,
+    span_items,
+    tags_from_spans,
+)
 from lockstep.readers.unannotated import EMPTY, with_empty_stretches_remarked
 from lockstep.readers.words import as_tags, as_words
 
@@ -188,8 +196,8 @@ def _as_spans(cell: Any) -> _SpanItems | None:
     items = span_items(cell)
     if items is None and as_tags(cell):
         raise ValueError(f"expected spans like [start, end, label], not {show(cell)}. For tags, set `kind: tagging`.")
-    if items and len(items) > MAX_SPANS:
-        raise ValueError(f"there are {len(items):,} spans, and the limit is {MAX_SPANS:,}. Cut the text into rows.")
+    if (count := sum(len(marked_span(item).types) for item in items or ())) > MAX_SPANS:
+        raise ValueError(f"there are {count:,} spans, and the limit is {MAX_SPANS:,}. Cut the text into rows.")
     return None if items is None else _SpanItems(items)
 
 

@@ -1,41 +1,66 @@
 """The ways in which two spans can overlap. A prediction keeps to those that the training data has."""
 
-from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping
+from bisect import bisect_left, insort
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from lockstep.readers.rows import Span
+from lockstep.tasks.base import Task
 
 # Traits of a row
 NESTED, CROSSING, SEVERAL_TYPES = "has a span inside another", "has spans that cross", "has a span of several types"
 WAYS = {NESTED, CROSSING, SEVERAL_TYPES}
 
 
-def _way(one: Span, other: Span) -> str:
-    """How two spans that share something overlap."""
-    if one[:2] == other[:2]:
-        return SEVERAL_TYPES
-    return NESTED if (one[0] - other[0]) * (one[1] - other[1]) <= 0 else CROSSING
-
-
-def ways_in(spans: Iterable[Span]) -> set[str]:
-    """The ways in which `spans` overlap."""
-    ways: set[str] = set()
-    unfinished: list[Span] = []
-    for span in sorted(spans):
-        unfinished = [other for other in unfinished if other[1] > span[0]]
-        ways.update(_way(span, other) for other in unfinished)
-        unfinished.append(span)
+def ways_in(spans: Collection[Span]) -> set[str]:
+    """The ways in which these distinct `spans` overlap."""
+    ranges = sorted({span[:2] for span in spans}, key=lambda each: (each[0], -each[1]))
+    ways = {SEVERAL_TYPES} if len(ranges) < len(spans) else set()
+    furthest, open_ends = 0, list[int]()  # of the earlier ranges
+    for start, end in ranges:
+        while open_ends and open_ends[-1] <= start:
+            open_ends.pop()
+        if end <= furthest:
+            ways.add(NESTED)
+        if open_ends and open_ends[-1] < end:
+            ways.add(CROSSING)
+        furthest = max(furthest, end)
+        open_ends.append(end)
     return ways
 
 
-def likeliest(scores: Mapping[Span, float], forbidden: Container[str]) -> list[Span]:
-    """The spans, without those that overlap a likelier one in a `forbidden` way. Their offsets count words."""
-    kept = []
-    over_word: defaultdict[int, list[Span]] = defaultdict(list)
-    for span in sorted(scores, key=lambda span: (-scores[span], span)):
-        words = range(span[0], span[1])
-        if not any(_way(span, other) in forbidden for other in set().union(*(over_word[word] for word in words))):
-            kept.append(span)
-            for word in words:
-                over_word[word].append(span)
-    return kept
+class Overlaps(NamedTuple):
+    """Which spans may stand together in a prediction.
+
+    Attributes:
+        forbidden: The ways of overlapping that the training data lacks.
+        marked_together: The types that the task's data has, and those of each earlier model that it is an update of.
+            Two types that were never marked in the same data may overlap in any way, since nothing speaks against it.
+    """
+
+    forbidden: set[str]
+    marked_together: list[set[str]]
+
+    @classmethod
+    def of(cls, task: Task) -> "Overlaps":
+        together, earlier = [set(task.labels) - set(task.survey.inherited)], task.survey.forerunner
+        while earlier:
+            together.append(set(earlier["labels"]) - set(earlier["survey"]["inherited"]))
+            earlier = earlier["survey"]["forerunner"]
+        return cls(WAYS - task.survey.traits.keys() if task.options["constrained"] else set(), together)
+
+    def likeliest(self, scores: Mapping[Span, float]) -> list[Span]:
+        """The spans, without those that overlap a likelier one in a forbidden way."""
+        if not self.forbidden:
+            return list(scores)
+        kept: list[Span] = []
+        widest = max((end - start for start, end, _ in scores), default=0)
+        for span in sorted(scores, key=lambda span: (-scores[span], span)):
+            near = kept[bisect_left(kept, (span[0] - widest,)) : bisect_left(kept, (span[1],))]
+            if not any(self._clash(span, other) for other in near if other[1] > span[0]):
+                insort(kept, span)
+        return kept
+
+    def _clash(self, one: Span, other: Span) -> bool:
+        is_forbidden = not self.forbidden.isdisjoint(ways_in([one, other]))
+        return is_forbidden and any(one[2] in types and other[2] in types for types in self.marked_together)

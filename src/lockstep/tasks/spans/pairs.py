@@ -57,10 +57,10 @@ class Pairs:
         query, _, starts, _, continues, self._starts_type, _, inside = first_token.split(sizes, -1)
         _, key, _, ends, continues_too, _, self._ends_type, inside_too = last_token.split(sizes, -1)
         self._inside = (inside + inside_too) / 2
-        self._inside_so_far = self._inside.cumsum(1)
+        self._inside_so_far = _running_sums(self._inside)
 
         # Each word after a span's first must continue it. The sum over those is a difference of two running sums.
-        continued = logsigmoid((continues + continues_too) / 2).cumsum(1)
+        continued = _running_sums(logsigmoid((continues + continues_too) / 2))
         scores = _rotated(query / math.sqrt(PAIR_SIZE)) @ _rotated(key).mT + (starts - continued)
         places = torch.arange(vectors.shape[1], device=vectors.device)
         no_span = (places < places[:, None]) | (places >= words[:, None, None])
@@ -112,6 +112,12 @@ class Pairs:
         span, label = (scores > threshold).nonzero(as_tuple=True)
         columns = (self.windows[window[span].numpy()], first[span], last[span], label, scores[span, label])
         return zip(*(column.tolist() for column in columns), strict=True)
+
+
+def _running_sums(values: Tensor) -> Tensor:
+    """Over the words of [windows, words, outputs]. Torch's `cumsum` is not deterministic on a GPU, as `exact` needs."""
+    with torch.autocast(values.device.type, enabled=False):  # 16 bits would lose the difference of two large sums
+        return values.new_ones(values.shape[1], values.shape[1]).tril() @ values
 
 
 def _rotated(vectors: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from lockstep.tasks.base import Survey, Task
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.explainer import Explainer
 from lockstep.tasks.spans.explainer import SpanExplainer, as_spans
-from lockstep.tasks.spans.overlaps import WAYS, likeliest, ways_in
+from lockstep.tasks.spans.overlaps import Overlaps, ways_in
 from lockstep.tasks.spans.pairs import UNTYPED, new_head, output_names, pairs_in
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import NO_SPANS, Doubt, doubts_about_empty_rows, doubts_about_spellings, surveyed_rows
@@ -56,7 +56,7 @@ class Spans(Task):
             raise self.error("options.threshold", f"{self.threshold!r:.60} is not a number between 0 and 1.")
         if not isinstance(constrained, bool):
             raise self.error("options.constrained", f"{constrained!r:.60} is neither true nor false.")
-        self.forbidden = WAYS - self.survey.traits.keys() if constrained else set()
+        self.overlaps = Overlaps.of(self)
 
     # Reading and checking the data
 
@@ -156,7 +156,7 @@ class Spans(Task):
             targets[window].append(span)
         found = earlier._candidates(logits, Batch(batch.examples))  # on the CPU, as these logits are
         for window, scores in zip(targets, found, strict=True):
-            for first, stop, label in likeliest(scores, earlier.forbidden):
+            for first, stop, label in earlier.overlaps.likeliest(scores):
                 if label in self.survey.inherited and label in self.label_ids:
                     window.append((first, stop - 1, self.label_ids[label]))
         examples = [replace(example, target=_padded(own)) for example, own in _by_example(targets, batch)]
@@ -179,7 +179,7 @@ class Spans(Task):
             scores, at = _from_best_windows(by_window, note["windows"]), note["offsets"]
             entities = [
                 _entity(note["text"], at[first][0], at[stop - 1][1], label) | {"score": scores[first, stop, label]}
-                for first, stop, label in sorted(likeliest(scores, self.forbidden), key=_outer_first)
+                for first, stop, label in sorted(self.overlaps.likeliest(scores), key=_outer_first)
             ]
             results.append(_result(entities))
         return results
