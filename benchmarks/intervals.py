@@ -6,7 +6,6 @@ python -m benchmarks.intervals --sets 200
 import argparse
 import json
 from collections.abc import Callable
-from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,7 +14,7 @@ import torch
 from torchmetrics import Metric
 
 from lockstep.evaluation.intervals import interval, units_for
-from lockstep.evaluation.statistics import Tally, new_metrics, statistics_of
+from lockstep.evaluation.statistics import RowStatistics, Tally
 from lockstep.tasks.scores import F1, Correlation
 
 Draw = Callable[[np.random.Generator, int], np.ndarray]  # rows of a prediction and its truth
@@ -47,14 +46,9 @@ def coverage(new_metric: Callable[[], Metric], draw: Draw, rows: int, sets: int)
     generator = np.random.default_rng(rows)
     truth = float(new_metric()(*torch.from_numpy(draw(generator, 2_000_000)).T))
     task: Any = SimpleNamespace(metrics=lambda: {"score": new_metric()}, metric_inputs=lambda row, _: row.T)
-    metrics, covered = new_metrics(task), 0
-
-    @cache
-    def statistics(*row: float) -> str:
-        return json.dumps(statistics_of(task, metrics, torch.from_numpy(np.array([row])), None))
-
+    statistics, covered = RowStatistics(task), 0
     for _ in range(sets):
-        texts = [statistics(*row) for row in draw(generator, rows).tolist()]
+        texts = [json.dumps(statistics.of(row[None], None)) for row in torch.from_numpy(draw(generator, rows))]
         tally = Tally(task, [texts], units_for(np.ones(rows, bool)))
         low, high = interval(tally, "score", tally.score("score"), rows // 5)
         covered += low <= truth <= high

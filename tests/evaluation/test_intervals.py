@@ -11,7 +11,7 @@ from scipy import stats
 from sklearn.metrics import f1_score, roc_auc_score
 
 from lockstep.evaluation.intervals import MAX_UNITS, interval, units_for, wilson
-from lockstep.evaluation.statistics import Tally, new_metrics, statistics_of
+from lockstep.evaluation.statistics import RowStatistics, Tally
 from lockstep.tasks.scores import F1, Accuracy, Correlation
 
 
@@ -20,8 +20,8 @@ def task_with(metric):
 
 
 def statistics(task, rows):
-    metrics = new_metrics(task)
-    return [json.dumps(statistics_of(task, metrics, row[None], None)) for row in torch.as_tensor(rows)]
+    statistics = RowStatistics(task)
+    return [json.dumps(statistics.of(row[None], None)) for row in torch.as_tensor(rows)]
 
 
 def tally_of(task, texts):

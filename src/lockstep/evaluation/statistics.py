@@ -21,6 +21,7 @@ from lockstep.tasks.batch import Batch
 
 LEFT_OUT = -1  # in place of a row's unit
 MEAN = ""  # in place of a state's name, for a score that is a weighted mean of the rows' own
+MAX_REMEMBERED = 20_000  # pairs of classes
 
 
 class Statistic(NamedTuple):
@@ -39,20 +40,37 @@ def new_metrics(task: Task) -> dict[str, Metric]:
     return {name: metric.set_dtype(torch.float64) for name, metric in task.metrics().items()}
 
 
-def statistics_of(task: Task, metrics: dict[str, Metric], logits: Tensor, example: Batch) -> list[Statistic]:
-    """Those of a batch of one example. `metrics` are from `new_metrics`, and are left empty."""
-    if not (metrics and len(logits)):
-        return []
-    inputs, found = task.metric_inputs(logits, example), []
-    for name, metric in metrics.items():
-        metric.update(*inputs)
-        for key, state in metric.metric_state.items():
-            if isinstance(state, list):
-                found += [Statistic(name, key, None, torch.atleast_1d(part).tolist()) for part in state]
-            elif len(places := np.flatnonzero(state.numpy())):
-                found.append(Statistic(name, key, places.tolist(), state.numpy().ravel()[places].tolist()))
-        metric.reset()
-    return found
+class RowStatistics:
+    """Gives the statistics of a task's examples, one at a time."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, self._metrics = task, new_metrics(task)
+        self._of_classes: dict[tuple[int, ...], list[Statistic]] = {}
+
+    def of(self, logits: Tensor, example: Batch) -> list[Statistic]:
+        """Where the metrics read only a predicted and a true class, each such pair is computed once."""
+        if not (self._metrics and len(logits)):
+            return []
+        inputs = self.task.metric_inputs(logits, example)
+        if not all(isinstance(each, Tensor) and each.shape == (1,) and each.dtype == torch.long for each in inputs):
+            return self._states_after(inputs)
+        if (classes := tuple(map(int, inputs))) not in self._of_classes:
+            if len(self._of_classes) == MAX_REMEMBERED:
+                self._of_classes.clear()
+            self._of_classes[classes] = self._states_after(inputs)
+        return self._of_classes[classes]
+
+    def _states_after(self, inputs: Sequence[Any]) -> list[Statistic]:
+        found = []
+        for name, metric in self._metrics.items():
+            metric.update(*inputs)
+            for key, state in metric.metric_state.items():
+                if isinstance(state, list):
+                    found += [Statistic(name, key, None, torch.atleast_1d(part).tolist()) for part in state]
+                elif len(places := np.flatnonzero(state.numpy())):
+                    found.append(Statistic(name, key, places.tolist(), state.numpy().ravel()[places].tolist()))
+            metric.reset()
+        return found
 
 
 class Tally:

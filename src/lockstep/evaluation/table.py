@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lockstep.data.feeds import TaskFeed
 from lockstep.distributed.ranks import Ranks
-from lockstep.evaluation.statistics import Statistic, mean_statistic, new_metrics, statistics_of
+from lockstep.evaluation.statistics import RowStatistics, Statistic, mean_statistic
 from lockstep.files import replacing
 from lockstep.mixing import MicroBatch
 from lockstep.step.batch_loss import gather
@@ -88,7 +88,7 @@ class Recorder:
     def __init__(self, table: Table, task: Task, feed: TaskFeed, ranks: Ranks, batch_size: int) -> None:
         self.table, self.task, self.ranks = table, task, ranks
         self.batch_size = task.spec.batch_size or batch_size
-        self._metrics, self._explainer = new_metrics(task), task.explainer()
+        self._statistics, self._explainer = RowStatistics(task), task.explainer()
         self._slices = _slices_of(feed)
         self._spool, self._own, self._steps = SpooledTable(), list[Record](), 0
         self._held: list[tuple[MicroBatch, Tensor]] = []
@@ -127,7 +127,7 @@ class Recorder:
             for number, example, own, answer in zip(ids, batch.examples, by_example, answers, strict=True):
                 alone = Batch([example])
                 statistics = [mean_statistic("loss", float(self.task.loss(own, alone)), example.weight)]
-                statistics += statistics_of(self.task, self._metrics, own, alone)
+                statistics += self._statistics.of(own, alone)
                 yield self._row(number, example, own, answer, statistics)
 
     def _rows_of_whole_set(self, batch: Batch, logits: Tensor) -> list[Record]:
@@ -142,7 +142,7 @@ class Recorder:
                 example = batch.examples[number]
                 statistics = [mean_statistic("loss", loss * example.weight, example.weight)]
                 if scores is None:
-                    statistics += statistics_of(task, self._metrics, by_example[number], Batch([example]))
+                    statistics += self._statistics.of(by_example[number], Batch([example]))
                 else:
                     statistics += [mean_statistic(name, value, 1) for name, value in scores[number].items()]
                     answer["score"] = scores[number].get(task.metric)
