@@ -2,12 +2,13 @@
 
   python -m benchmarks.spans --data data [--sets genia snips_spans] [--epochs 10]
 
-Both kinds are scored on all spans of the validation file, by a count of this script's own. Tagging trains on the outer
-spans only. The seconds are those of the whole command, with an empty token cache, and then those of its training alone.
+The last weights are scored on all spans of the validation file, by a count of this script's own. The times are those of
+the whole command, with an empty token cache and a validation after each epoch, and then that of its training alone.
 """
 
 import argparse
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -41,21 +42,25 @@ def scores(run: Path, rows: list[dict]) -> tuple[float, float | None]:
     return 2 * len(found & true) / (len(found) + len(true)), len(found & hidden) / len(hidden) if hidden else None
 
 
+def cpu_seconds() -> float:
+    """Of the commands that have ended."""
+    return os.times().children_user + os.times().children_system
+
+
 def compare(kind: str, folder: Path, scratch: Path, epochs: int) -> str:
     train, val, run = folder / "train.jsonl", folder / VALIDATION[folder.name], scratch / "run"
-    if kind == "tagging":
-        outer = [row | {"label": sorted(spans_of(row) - inner(spans_of(row)))} for row in read(train)]
-        train = scratch / "outer.jsonl"
-        train.write_text("".join(json.dumps(row) + "\n" for row in outer))
     task = {"kind": kind, "train": str(train), "val": str(val)}
     (scratch / "task.yaml").write_text("# @package _global_\n" + json.dumps({"tasks": {"entities": task}}))
     keys = ["model=tiny", f"trainer.max_epochs={epochs}", "data.batch_size=16", f"data.cache_dir={scratch / 'cache'}"]
-    cost = measure([*TRAIN, f"task={scratch / 'task.yaml'}", f"run_dir={run}", *keys])
+    before = cpu_seconds()
+    cost = measure([*TRAIN, f"task={scratch / 'task.yaml'}", f"run_dir={run}", "checkpoint.select=last", *keys])
+    cpu = cpu_seconds() - before
     f1, recall = scores(run, read(val))
     own = json.loads((run / "metrics.json").read_text())["val"]["entities"]["f1"]
     training = json.loads((run / "audit.json").read_text())["train_s"]
     found = "" if recall is None else f"{recall:.3f}"
-    return f"| {folder.name} | {kind} | {f1:.4f} | {own:.4f} | {found} | {cost.seconds:.0f} | {training:.0f} |"
+    times = f"{cpu:.0f} | {cost.seconds:.0f} | {training:.0f}"
+    return f"| {folder.name} | {kind} | {f1:.4f} | {own:.4f} | {found} | {times} |"
 
 
 def main() -> None:
@@ -64,8 +69,8 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", choices=VALIDATION, default=list(VALIDATION))
     parser.add_argument("--epochs", type=int, default=10)
     options = parser.parse_args()
-    print("| Set | Kind | F1 | F1 in metrics.json | Inner spans found | Seconds | Of training |")
-    print("| --- | --- | ---: | ---: | ---: | ---: | ---: |")
+    print("| Set | Kind | F1 | F1 in metrics.json | Inner spans found | CPU seconds | Seconds | Of training |")
+    print("| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: |")
     for name in options.sets:
         for kind in ("tagging", "spans"):
             with tempfile.TemporaryDirectory() as scratch:

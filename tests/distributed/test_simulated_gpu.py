@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 from lockstep.distributed.ports import reserved_port
-from tests.support import encoders, search
+from tests.support import corpus, encoders, search
 from tests.support.commands import gap
 from tests.support.plugins import PROBE
 from tests.support.simulated_cuda.launching import build_guard, finish, start
@@ -33,7 +33,10 @@ def runs(lockstep, guard, tmp_path_factory):
     """One launch runs them all. Each trains every kind, unless it names its tasks."""
     folder, pair = tmp_path_factory.mktemp("simulated"), lockstep.tasks("pair", "places")
     one, modern = (GPU, "trainer.devices=1"), encoders.build("modernbert", folder / "encoder")
+    rows = [{"text": "see new oslo" + " a dog" * number, "label": [[4, 12, "A"], [8, 12, "B"]]} for number in range(30)]
+    spans = {"kind": "spans", "train": str(corpus.write_rows(folder / "spans.jsonl", rows)), "val": 0.2}
     trainings = {
+        "spans": [f"task={corpus.write_tasks(folder / 'spans.yaml', {'marks': spans})}", NO_WAITS, "exact=2"],
         "float64": [FLOAT64],
         "float32": [NO_WAITS, "data.micro_batch_size=4"],
         "bf16": [NO_WAITS, "trainer.precision=bf16-mixed"],
@@ -78,6 +81,11 @@ def val_losses(run):
 @pytest.fixture(scope="module")
 def on_cpu(lockstep):
     return lockstep.train(*RUN, FLOAT64)
+
+
+def test_spans_train_without_a_wait_or_an_operator_that_exact_refuses(runs):
+    assert val_losses(runs.spans)["marks"] > 0 and runs.spans.operators
+    assert not [name for name in runs.spans.operators if "cumsum" in name]
 
 
 def test_every_kind_trains_and_resumes_to_the_cpus_weights_with_dropout_on(runs, on_cpu):

@@ -19,15 +19,18 @@ from lockstep.data.checks import inspect_data
 from lockstep.data.prepare import Preparer
 from lockstep.errors import InputError
 from lockstep.readers.rows import Row
+from lockstep.readers.words import split_words
 from lockstep.storage.saved_model import record_of
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.spans import Spans
 from lockstep.tasks.spans.overlaps import CROSSING, NESTED, SEVERAL_TYPES, Overlaps, ways_in
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.tokenizer import Tokenizer
+from tests.predict.test_server import ask, serving
 from tests.support import corpus, encoders
 from tests.support.commands import gap
 from tests.support.plugins import PROBE
+from tests.support.results import approximately
 
 HOSTILE = "<script>alert(1)</script>"
 
@@ -318,6 +321,15 @@ def test_the_report_draws_overlapping_spans_and_text_stays_text(run):
     assert re.search(r'<span class="stack">new(<b class="wrong">(NAME)?</b>){2}</span>', page)
 
 
+def test_a_quote_is_cut_between_words_around_the_mistake(splits_of):
+    task, _ = task_and_batch(splits_of([marked("a cat", ("cat", "A"))]))
+    text = "walking " * 30 + "oslo" + " walking" * 30
+    truth = [{"start": 240, "end": 244, "label": "A"}]
+    quote = task.explainer().quote(Row((split_words(text), None), "", 1), truth, [])
+    assert "".join(piece.text for piece in quote.true) == "… " + "walking " * 9 + "oslo" + " walking" * 9 + " …"
+    assert [(piece.text, piece.bars[0].label) for piece in quote.true if piece.bars] == [("oslo", "A")]
+
+
 def test_suspects_name_the_spans_that_differ(splits_of):
     right = marked("see new oslo", ("new oslo", "A"), ("oslo", "B"))
     splits = splits_of([right, marked(right["text"], ("new oslo", "A")), marked(right["text"], ("see", "B"))])
@@ -337,6 +349,15 @@ def test_an_onnx_export_gives_the_same_entities(lockstep, run, val, tmp_path):
     ours, exported = (package.load(folder).predict("marks", texts) for folder in (run.dir, tmp_path / "onnx"))
     for one, other in zip(ours, exported, strict=True):
         assert one["prediction"] == other["prediction"] and one["score"] == pytest.approx(other["score"], abs=1e-4)
+
+
+@pytest.mark.serve
+def test_serve_gives_the_same_entities(lockstep, run, val):
+    body = {"inputs": [val[0]["text"], val[-1]["text"], ""], "min_score": 0.5}
+    with serving(lockstep, run) as port:
+        status, answer = ask(port, body)
+    assert status == 200 and answer[0]["marks"]["entities"]
+    assert answer == approximately(package.load(run.dir).predict_all(**body))
 
 
 def test_an_update_adds_a_type_and_keeps_the_old_ones(lockstep, run, val, tmp_path):

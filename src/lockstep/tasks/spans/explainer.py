@@ -65,8 +65,13 @@ class SpanExplainer(Explainer):
         """The text from shortly before its first mistake, twice."""
         text, true, predicted = row.values[0].text, as_spans(truth), as_spans(prediction)
         wrong = true ^ predicted
-        start = max(0, min((span[0] for span in wrong), default=0) - CONTEXT)
-        stop = min(len(text), start + MAX_CHARS, max((span[1] for span in wrong), default=0) + CONTEXT)
+        first, last = min((span[0] for span in wrong), default=0), max((span[1] for span in wrong), default=0)
+        start, stop = max(0, first - CONTEXT), min(len(text), last + CONTEXT)
+        if start > 0:  # between two words, if there is a space
+            start = max(start, text.find(" ", start, first) + 1)
+        if stop < len(text) and " " in text[last:stop]:
+            stop = text.rindex(" ", last, stop)
+        stop = min(stop, start + MAX_CHARS)
         return Quote("", underlined(text, start, stop, true, wrong), underlined(text, start, stop, predicted, wrong))
 
 
