@@ -205,7 +205,7 @@ def test_rows_that_an_annotator_skipped_or_rejected_have_no_label(values):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"text": TEXT, "label": [[4, 99, "LOC"]]}, "from 4 to 99 covers no word"),
+        ({"text": TEXT, "label": [[4, 99, "LOC"]]}, "from 4 to 99 ends outside its text"),
         ({"text": TEXT, "label": [[4, 12]]}, "expected a span"),
         ({"text": TEXT, "label": [MARKED | {"text": "Paris"}]}, "covers 'New York', and not 'Paris'"),
         ({"tokens": ["a"], "label": [[0, 1, "LOC"]]}, "need raw text"),

@@ -96,7 +96,9 @@ def _checked_spans(text: str, marked: Sequence[_Marked]) -> tuple[list[set[Span]
             start, end = found, found + len(quoted)
             remarks = [MOVED_SPAN]
         covered = text[start:end]
-        if not (0 <= start < end <= len(text) and covered.strip()):
+        if end > len(text):
+            raise ValueError(f"the span from {start} to {end} ends outside its text, which has {len(text)} characters.")
+        if not covered.strip():
             raise ValueError(f"the span from {start} to {end} covers no word of a text of {len(text)} characters.")
         if quoted and quoted.replace("\\n", " ").split() != covered.split():
             raise ValueError(f"the span from {start} to {end} covers {show(covered)}, and not {show(quoted)}.")
