@@ -11,17 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lockstep.tasks.batch import Batch
+
 KEY_SIZE = 32
 GAPS = (-1, 0, 1, 2, 3, 5, 8, 12, 20, 32)  # the most words between two entities in each class. -1 is an overlap.
 MOST_BETWEEN = 3  # more entities between two count as this many
 CLASSES = (len(GAPS) + 1, MOST_BETWEEN + 1, 4)  # of each part of an arrangement
 ARRANGEMENT_SIZE = 2 * sum(CLASSES)  # once for each order of the two
-QUERY_SIZE = KEY_SIZE + ARRANGEMENT_SIZE
+CONTEXT_SIZE = 32
+QUERY_SIZE = KEY_SIZE + ARRANGEMENT_SIZE + CONTEXT_SIZE
 ROLES = ("head", "tail")
 
 
 def output_names(labels: Sequence[str]) -> list[str]:
-    keys = [f"{role} key {number}" for role in ROLES for number in range(KEY_SIZE)]
+    keys = [f"context {number}" for number in range(CONTEXT_SIZE)]
+    keys += [f"{role} key {number}" for role in ROLES for number in range(KEY_SIZE)]
     return keys + [f"{role} query {n} of {label}" for role in ROLES for label in labels for n in range(QUERY_SIZE)]
 
 
@@ -46,11 +50,41 @@ def arrangements(first: np.ndarray, last: np.ndarray, types: np.ndarray) -> np.n
     return np.concatenate(one_hot, -1)
 
 
-def pair_logits(vectors: Tensor, arrangement: Tensor) -> Tensor:
-    """[heads, tails, labels], from the `vectors` [entities, outputs] of one window's entities."""
-    head_key, tail_key, queries = vectors.tensor_split([KEY_SIZE, 2 * KEY_SIZE], 1)
+def contexts(words: Tensor, first: np.ndarray, last: np.ndarray, batch: Batch) -> Tensor:
+    """[heads, tails, size]: the maximum of `words` [words, size] between two entities, or zeros if no word is there.
+
+    Each range is the union of two whose length is a power of two, so a wide pair costs what a narrow one does.
+    """
+    start, stop = np.minimum(last[:, None], last) + 1, np.maximum(first[:, None], first)
+    level = np.log2((stop - start).clip(1)).astype(int)
+    maxima = [words]  # at each level, of the 2 ** level words from each word on
+    for below in range(level.max()):
+        maxima.append(torch.maximum(maxima[-1], maxima[-1].roll(-(2**below), 0)))
+    table = torch.cat([*maxima, torch.zeros_like(words[:1])])
+    rows = np.where(start < stop, level * len(words) + np.stack([start, stop - 2**level]), len(table) - 1)
+    return table.index_select(0, batch.tensor(rows.ravel())).unflatten(0, rows.shape).amax(0)
+
+
+def pair_logits(words: Tensor, first: np.ndarray, last: np.ndarray, types: np.ndarray, batch: Batch) -> Tensor:
+    """[heads, tails, labels] for one window's entities.
+
+    Args:
+        words: [words, 2, outputs]: the head's vectors for each word's first and last token.
+        first: Each entity's first word.
+        last: Its last word.
+        types: A number for its type.
+        batch: For its device.
+    """
+    rows = batch.tensor(np.concatenate([2 * first, 2 * last + 1]))
+    entities = words.flatten(0, 1).index_select(0, rows).unflatten(0, (2, -1)).mean(0)
+    _, head_key, tail_key, queries = entities.tensor_split(np.cumsum([CONTEXT_SIZE, KEY_SIZE, KEY_SIZE]).tolist(), 1)
     as_head, as_tail = queries.unflatten(1, (len(ROLES), -1, QUERY_SIZE)).unbind(1)
-    arrangement, pairs = arrangement.to(vectors.dtype), (len(vectors), len(vectors), KEY_SIZE)
-    asked_by_head = torch.einsum("hlq,htq->htl", as_head, torch.cat([tail_key.expand(pairs), arrangement], -1))
-    asked_by_tail = torch.einsum("tlq,htq->htl", as_tail, torch.cat([head_key[:, None].expand(pairs), arrangement], -1))
-    return (asked_by_head + asked_by_tail) / KEY_SIZE**0.5
+    arrangement = batch.tensor(arrangements(first, last, types)).to(words.dtype)
+    pairs = torch.cat([arrangement, contexts(words[:, 0, :CONTEXT_SIZE], first, last, batch)], -1)
+    logits = (
+        torch.einsum("hlq,tq->htl", as_head[..., :KEY_SIZE], tail_key)
+        + torch.einsum("tlq,hq->htl", as_tail[..., :KEY_SIZE], head_key)
+        + torch.einsum("hlq,htq->htl", as_head[..., KEY_SIZE:], pairs)
+        + torch.einsum("tlq,htq->htl", as_tail[..., KEY_SIZE:], pairs)
+    )
+    return logits / KEY_SIZE**0.5

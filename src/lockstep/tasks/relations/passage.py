@@ -12,8 +12,9 @@ from lockstep.readers.rows import Link, Span
 class Held(NamedTuple):
     """The entities that lie wholly in one window."""
 
+    window: int  # its number in the example
     entities: list[Span]
-    first: np.ndarray  # each one's first word, counted over the example's windows end to end
+    first: np.ndarray  # each one's first word, counted from the window's start
     last: np.ndarray
 
 
@@ -41,13 +42,10 @@ class Passage(NamedTuple):
         starts, ends = np.reshape(self.offsets, (-1, 2)).T
         first = np.searchsorted(ends, [start for start, _, _ in entities], "right")
         last = np.searchsorted(starts, [end for _, end, _ in entities]) - 1
-        earlier_words = 0
-        for start, stop in self.windows:
+        for window, (start, stop) in enumerate(self.windows):
             inside = np.flatnonzero((start <= first) & (last < stop))[:most]
             if len(inside) > 1:
-                shift = earlier_words - start
-                yield Held([entities[number] for number in inside], first[inside] + shift, last[inside] + shift)
-            earlier_words += stop - start
+                yield Held(window, [entities[number] for number in inside], first[inside] - start, last[inside] - start)
 
     def holds_its_links(self) -> bool:
         """Whether each link has a window with both of its ends."""

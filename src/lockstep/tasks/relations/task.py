@@ -20,7 +20,7 @@ from lockstep.tasks.base import Survey, Task
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.explainer import Explainer
 from lockstep.tasks.relations.explainer import LinkExplainer
-from lockstep.tasks.relations.pairs import arrangements, new_head, output_names, pair_logits
+from lockstep.tasks.relations.pairs import new_head, output_names, pair_logits
 from lockstep.tasks.relations.passage import Held, Passage, as_links, as_span
 from lockstep.tasks.spans import Spans
 from lockstep.tasks.spec import TaskSpec
@@ -202,18 +202,16 @@ class Relations(Task):
 
     def _scored(self, logits: Tensor, batch: Batch, windows: Sequence[Iterable[Held]]) -> Iterator[Scored]:
         """The pairs in each example's `windows`. `logits` have a row for each word's first and for its last token."""
-        starts = np.cumsum([0, *batch.picks_per_example])
-        numbered = [(number, held) for number, own in enumerate(windows) for held in own]
-        if not numbered:
-            return
-        rows = np.hstack([starts[number] + np.stack([2 * held.first, 2 * held.last + 1]) for number, held in numbered])
-        edges = logits.index_select(0, batch.tensor(rows.ravel()))[:, : self.outputs]
-        vectors = edges.unflatten(0, rows.shape).mean(0).split([len(held.entities) for _, held in numbered])
-        for (number, held), own in zip(numbered, vectors, strict=True):
-            types = np.array([entity_type for *_, entity_type in held.entities], object)
-            names, types = np.unique(types, return_inverse=True)
-            pairs = pair_logits(own, batch.tensor(arrangements(held.first, held.last, types)))
-            yield Scored(number, held.entities, pairs.to(logits.dtype), self._possible(names.tolist(), types))
+        picks = np.diff(np.searchsorted(batch.picks, [*batch.starts, len(batch.ids)]))
+        by_window = logits[:, : self.outputs].split(picks.tolist())
+        starts = np.cumsum([0, *(len(example.lengths) for example in batch.examples)])
+        for number, own in enumerate(windows):
+            for held in own:
+                types = np.array([entity_type for *_, entity_type in held.entities], object)
+                names, types = np.unique(types, return_inverse=True)
+                words = by_window[starts[number] + held.window].unflatten(0, (-1, 2))
+                pairs = pair_logits(words, held.first, held.last, types, batch)
+                yield Scored(number, held.entities, pairs.to(logits.dtype), self._possible(names.tolist(), types))
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         passages = _passages(batch)
