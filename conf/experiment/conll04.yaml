@@ -4,7 +4,8 @@ defaults:
   - override /task: []
 
 model:
-  encoder: google-bert/bert-base-cased
+  encoder: bert-base-cased
+  freeze: 4 # a step costs a quarter less
 tasks:
   entities:
     kind: spans
@@ -13,9 +14,11 @@ tasks:
   relations:
     kind: relations
     joins: entities
+    loss_weight: 3
 data:
   batch_size: 8
 optim:
-  lr: 5e-5
+  lr: 7e-5
+  head_lr_factor: 10
 trainer:
-  max_epochs: 10
+  max_epochs: 11
