@@ -8,7 +8,7 @@ from typing import Any
 from lockstep.readers.cells import as_label, is_empty_text, parsed, show
 from lockstep.readers.limits import MAX_LINKED_ENTITIES, MAX_LINKS
 from lockstep.readers.offset_units import OffsetUnit
-from lockstep.readers.rows import Link, Span
+from lockstep.readers.rows import Field, Link, Shape, Span
 from lockstep.readers.spans import located_spans, marked_span, span_items
 
 UNTYPED = "related"
@@ -16,7 +16,6 @@ NO_TYPE = f"have a link with no type, which is read as {UNTYPED!r}"
 TO_ITSELF = "have a link from an entity to itself, which counts as missed"
 
 _ENDS = (("from_id", "to_id"), ("head_span", "child_span"), ("head", "tail"))  # the last are Lockstep's own
-_TOO_MANY = "there are {:,} {}, and the limit is {:,}. Cut the text into rows."
 
 
 class Entities:
@@ -47,7 +46,7 @@ class Entities:
         if isinstance(end, dict):
             offsets = marked_span(end | {"label": "any"})[:2]
             if not (there := self._by_offsets.get(offsets)):
-                raise ValueError(f"a link ends at the characters {offsets[0]} to {offsets[1]}, where no entity is.")
+                raise ValueError(f"a link ends at the characters {offsets[0]} to {offsets[1]}, which are no entity.")
             return {span for span in there if span[2] == end.get("label")} or there
         name = as_label(end)
         if name is None or name not in self._by_id:
@@ -59,7 +58,7 @@ class Entities:
 
 def _check_count(count: int, what: str, limit: int) -> None:
     if count > limit:
-        raise ValueError(_TOO_MANY.format(count, what, limit))
+        raise ValueError(f"there are {count:,} {what}, and the limit is {limit:,}. Cut the text into rows.")
 
 
 def link_items(cell: Any) -> Sequence[dict[str, Any]] | None:
@@ -78,7 +77,20 @@ def _no_link(found: Any) -> ValueError:
     return ValueError(f"expected links such as {{from_id, to_id, type}}, but found {show(found)}.")
 
 
-def links_between(entities: Entities, items: Sequence[dict[str, Any]]) -> tuple[list[Link], list[str]]:
+def match_links(values: list[Any], fields: Sequence[Field], unit: OffsetUnit | None) -> list[str]:
+    """Fit entities to the text before them, and links to the entities before them, in place. Returns remarks."""
+    shapes = [field.shape for field in fields]
+    if Shape.ENTITIES not in shapes:
+        return []
+    at = shapes.index(Shape.ENTITIES)
+    entities, remarks = Entities(values[at - 1], values[at], unit), list[str]()
+    values[at] = entities.spans
+    if Shape.LINKS in shapes and values[at + 1]:
+        values[at + 1], remarks = _links_between(entities, values[at + 1])
+    return entities.remarks + remarks
+
+
+def _links_between(entities: Entities, items: Sequence[dict[str, Any]]) -> tuple[list[Link], list[str]]:
     """The distinct links in `items`, in order, and remarks on them."""
     _check_count(len(items), "links", MAX_LINKS)
     links: set[Link] = set()

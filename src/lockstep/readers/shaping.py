@@ -25,7 +25,7 @@ from lockstep.readers.groups import CellReader, grouped
 from lockstep.readers.labels import LabelCells
 from lockstep.readers.limits import MAX_SPANS, SAMPLE_ROWS
 from lockstep.readers.lines import fault
-from lockstep.readers.links import Entities, link_items, links_between
+from lockstep.readers.links import link_items, match_links
 from lockstep.readers.offset_units import OffsetUnit
 from lockstep.readers.passages import as_plain, title_field
 from lockstep.readers.rows import Field, Row, Shape, Words
@@ -91,7 +91,7 @@ def _shaped(read: CellReader, fields: Sequence[Field], file: str, group: str | i
             except ValueError as error:
                 raise fault(file, line, f"in `{field.key}`, {error}") from None
         try:
-            remarks = _match_to_texts(values, fields, unit) + _match_links(values, fields, unit)
+            remarks = _match_to_texts(values, fields, unit) + match_links(values, fields, unit)
         except ValueError as error:
             raise fault(file, line, error) from None
         yield Row(tuple(values), file, line, remarks=tuple(remarks))
@@ -228,16 +228,3 @@ def _match_to_texts(values: list[Any], fields: Sequence[Field], unit: OffsetUnit
         elif field.shape is Shape.ANSWERS and label:
             values[i], remarks = located_answers(label, text, field.release)
     return remarks
-
-
-def _match_links(values: list[Any], fields: Sequence[Field], unit: OffsetUnit | None) -> list[str]:
-    """Fit entities to the text before them, and links to the entities before them, in place. Returns remarks."""
-    shapes = [field.shape for field in fields]
-    if Shape.ENTITIES not in shapes:
-        return []
-    at = shapes.index(Shape.ENTITIES)
-    entities, remarks = Entities(values[at - 1], values[at], unit), list[str]()
-    values[at] = entities.spans
-    if Shape.LINKS in shapes and values[at + 1]:
-        values[at + 1], remarks = links_between(entities, values[at + 1])
-    return entities.remarks + remarks

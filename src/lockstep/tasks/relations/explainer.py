@@ -1,7 +1,7 @@
 """How the report counts a relations task's mistakes, and draws entities and their links."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -11,15 +11,18 @@ from lockstep.tasks.explainer import Explainer, Item, Piece, Quote
 from lockstep.tasks.relations.passage import as_links
 from lockstep.tasks.spans.explainer import CONTEXT, MAX_CHARS, underlined
 
+if TYPE_CHECKING:
+    from lockstep.tasks.relations.task import Relations
+
 MAX_LINKS = 12  # of one side of a mistake
 
 
 class LinkExplainer(Explainer):
+    task: "Relations"
     unit = "link type"
 
     def label_lines(self, label: Any, example: Example, tokens: list[str]) -> dict[str, str]:
-        links = [f"{link['head']['text']!r} -{link['label']}-> {link['tail']['text']!r}" for link in label]
-        return {"links": ", ".join(links) or "none"}
+        return {"links": _listed(label) or "none"}
 
     def items(self, truth: Any, prediction: Any, example: Example, logits: Tensor) -> tuple[set[Item], set[Item]]:
         true, predicted = ({(link.label, link[:2]) for link in as_links(side)} for side in (truth, prediction))
@@ -28,6 +31,17 @@ class LinkExplainer(Explainer):
     def confidence(self, truth: Any, decoded: dict[str, Any], logits: Tensor) -> float | None:
         true, scored = set(as_links(truth)), zip(as_links(decoded["prediction"]), decoded["score"], strict=True)
         return max((score for link, score in scored if link not in true), default=None)
+
+    def suspicion(self, example: Example, logits: Tensor) -> float | None:
+        """That of the pair of given entities which the model disagrees with most."""
+        return self.task.disagreement(logits, example)
+
+    def in_words(self, row: Row, truth: Any, prediction: Any) -> tuple[str, str]:
+        wrong = set(as_links(truth)) ^ set(as_links(prediction))
+        true, predicted = (
+            _listed(each for each in side if as_links([each])[0] in wrong) for side in (truth, prediction)
+        )
+        return true, predicted
 
     def quote(self, row: Row, truth: Any, prediction: Any) -> Quote:
         """On each side, the text around the first wrong link with its entities underlined, and then the links."""
@@ -43,6 +57,10 @@ class LinkExplainer(Explainer):
         )
 
 
+def _listed(links: Iterable[dict[str, Any]]) -> str:
+    return ", ".join(f"{link['head']['text']} [{link['label']}] -> {link['tail']['text']}" for link in links)
+
+
 def _ends(links: Collection[Link]) -> set[Span]:
     return {end for link in links for end in (link.head, link.tail)}
 
@@ -51,7 +69,7 @@ def _arrows(text: str, links: set[Link], wrong: set[Link], invented: set[Span]) 
     """The wrong links come first."""
     pieces = []
     for link in sorted(links, key=lambda link: (link not in wrong, link))[:MAX_LINKS]:
-        ends = tuple(Piece(text[end[0] : end[1]], end[2], end in invented) for end in (link.head, link.tail))
+        ends = tuple(Piece(text[end[0] : end[1]][:CONTEXT], end[2], end in invented) for end in (link.head, link.tail))
         pieces.append(Piece(label=link.label, wrong=link in wrong, ends=ends))
     if len(links) > MAX_LINKS:
         pieces.append(Piece(f" ({len(links) - MAX_LINKS:,} more links are not drawn)"))

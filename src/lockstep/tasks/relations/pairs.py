@@ -1,8 +1,9 @@
 """The head gives each token a vector. Pairs of entities are scored from those, with no further weights.
 
 For each label, an entity's vector holds two queries: one for when it is a link's head, and one for when it is the tail.
-A query is multiplied with the other entity's key, and with the pair's *arrangement*: which of the two comes first, how
-far apart they are, and which entities lie between them. So one pass of the encoder serves any entities.
+A query is multiplied with three things: the other entity's key; the pair's *arrangement*, which says which of the two
+comes first, how far apart they are, and which entities lie between them; and the pair's *context*, which is the maximum
+over the words between them, as in SpERT (Eberts and Ulges, 2020). So one pass of the encoder serves any entities.
 """
 
 from collections.abc import Sequence
@@ -13,12 +14,11 @@ from torch import Tensor, nn
 
 from lockstep.tasks.batch import Batch
 
-KEY_SIZE = 32
+KEY_SIZE = CONTEXT_SIZE = 32
 GAPS = (-1, 0, 1, 2, 3, 5, 8, 12, 20, 32)  # the most words between two entities in each class. -1 is an overlap.
 MOST_BETWEEN = 3  # more entities between two count as this many
 CLASSES = (len(GAPS) + 1, MOST_BETWEEN + 1, 4)  # of each part of an arrangement
 ARRANGEMENT_SIZE = 2 * sum(CLASSES)  # once for each order of the two
-CONTEXT_SIZE = 32
 QUERY_SIZE = KEY_SIZE + ARRANGEMENT_SIZE + CONTEXT_SIZE
 ROLES = ("head", "tail")
 

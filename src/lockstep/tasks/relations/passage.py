@@ -8,6 +8,8 @@ import numpy as np
 
 from lockstep.readers.rows import Link, Span
 
+MOST_IN_WINDOW = 300  # entities. Time and memory grow with their square.
+
 
 class Held(NamedTuple):
     """The entities that lie wholly in one window."""
@@ -37,20 +39,20 @@ class Passage(NamedTuple):
     def note(self) -> str:
         return json.dumps(self)
 
-    def holding(self, entities: Sequence[Span], most: int) -> Iterator[Held]:
+    def holding(self, entities: Sequence[Span], most: int | None = MOST_IN_WINDOW) -> Iterator[Held]:
         """For each window that holds at least two of `entities`, the first `most` of them."""
         starts, ends = np.reshape(self.offsets, (-1, 2)).T
         first = np.searchsorted(ends, [start for start, _, _ in entities], "right")
         last = np.searchsorted(starts, [end for _, end, _ in entities]) - 1
         for window, (start, stop) in enumerate(self.windows):
-            inside = np.flatnonzero((start <= first) & (last < stop))[:most]
+            inside = np.flatnonzero((start <= first) & (first <= last) & (last < stop))[:most]
             if len(inside) > 1:
                 yield Held(window, [entities[number] for number in inside], first[inside] - start, last[inside] - start)
 
     def holds_its_links(self) -> bool:
         """Whether each link has a window with both of its ends."""
         lacking = [link for link in self.links if link.head != link.tail]
-        for held in self.holding(self.entities, len(self.entities)):
+        for held in self.holding(self.entities):
             inside = set(held.entities)
             lacking = [link for link in lacking if not {link.head, link.tail} <= inside]
         return not lacking

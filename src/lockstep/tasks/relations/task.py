@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torchmetrics import Metric
 
-from lockstep.readers.limits import MAX_LINKED_ENTITIES
+from lockstep.errors import InputError
 from lockstep.readers.rows import Field, Link, Row, Shape, Span
 from lockstep.readers.words import split_at_spaces, split_words
 from lockstep.tasks.base import Survey, Task
@@ -21,15 +21,17 @@ from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.explainer import Explainer
 from lockstep.tasks.relations.explainer import LinkExplainer
 from lockstep.tasks.relations.pairs import new_head, output_names, pair_logits
-from lockstep.tasks.relations.passage import Held, Passage, as_links, as_span
+from lockstep.tasks.relations.passage import MOST_IN_WINDOW, Held, Passage, as_links, as_span
 from lockstep.tasks.spans import Spans
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Doubt, doubts_about_spellings, surveyed_rows
 from lockstep.tasks.tagging import Tagging
 from lockstep.tasks.tagging.parts import Cutter, traits_of_spans
+from lockstep.tasks.tagging.schemes import role_and_type
 from lockstep.tasks.tagging.windows import checked_overlap, edge_window, overlapping, tokens_of_words
 
-MAX_TYPES = 200  # each adds 140 outputs for every word
+MAX_TYPES = 100  # each adds 204 outputs for every token that is read
+MAX_OUTPUTS = 2**27  # of one row. They take a gigabyte.
 # Traits. The first is followed by an entity's type, and the second by a link's two entity types and its own, as JSON.
 HAS_TYPE, HAS_LINK = "has an entity of the type ", "has a link of the types "
 
@@ -117,7 +119,13 @@ class Relations(Task):
         return [*sorted(traits), *traits_of_spans(split_words(text), entities)]
 
     def doubts(self) -> list[Doubt]:
-        return list(doubts_about_spellings(self))
+        doubts = list(doubts_about_spellings(self))
+        if self.host:
+            types = {entity_type for pair in self._seen for entity_type in pair}
+            for name in sorted(types - {*self.host.labels, *(role_and_type(tag)[1] for tag in self.host.labels)}):
+                finding = f"links have an end of the type {name[:80]!r}, which {self.host.name} cannot find."
+                doubts.append(Doubt("labels", f"{finding} Do `options.entities` and its `label` name one column?"))
+        return doubts
 
     def check_labels(self, found: Survey) -> list[str]:
         if found is self.survey:
@@ -169,11 +177,26 @@ class Relations(Task):
             entities = row.values[1] or ()  # to predict with a host, a row has only its text
             links = [link._replace(label=self._name(link.label, row)) for link in row.values[-1] or ()]
             passage = Passage(words.text, words.offsets, held, entities, links)
+            self._check_size(passage, row)
             windows = [edge_window(self.tokenizer, tokens[start:stop]) for start, stop in held]
             weight = sum(stop - start for start, stop in held)  # as the host's, so that neither loss drowns the other
             example = Example.of(windows, (), weight, not passage.holds_its_links(), passage.note)
             examples.append(example.weighted(row.weight))
         return examples
+
+    def _check_size(self, passage: Passage, row: Row) -> None:
+        words, most = sum(stop - start for start, stop in passage.windows), MAX_OUTPUTS // (2 * self.outputs)
+        if words > most:
+            raise InputError(
+                f"{row.where}: its windows have {words:,} words, and the limit for {len(self.labels)} types of links "
+                f"is {most:,}. Cut the text into rows."
+            )
+        for held in passage.holding(passage.entities, None):
+            if len(held.entities) > MOST_IN_WINDOW:
+                raise InputError(
+                    f"{row.where}: one window has {len(held.entities):,} entities, and the limit is {MOST_IN_WINDOW}. "
+                    "Cut the text into rows, or train with a lower max_length."
+                )
 
     def _name(self, label: str, row: Row) -> str:
         """A file may give a type by its number."""
@@ -215,18 +238,31 @@ class Relations(Task):
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         passages = _passages(batch)
-        windows = [passage.holding(passage.entities, MAX_LINKED_ENTITIES) for passage in passages]
+        windows = [passage.holding(passage.entities) for passage in passages]
         total = logits[:0].sum()
         for scored in self._scored(logits, batch, windows):
-            places = {entity: place for place, entity in enumerate(scored.entities)}
-            target = np.zeros_like(scored.possible)
-            for head, tail, label in passages[scored.example].links:
-                if head in places and tail in places and label in self.label_ids:
-                    target[places[head], places[tail], self.label_ids[label]] = True
-            weights = scored.possible * batch.examples[scored.example].row_weight
-            target_and_weights = batch.tensor(np.stack([target, weights]), logits.dtype)
-            total = total + binary_cross_entropy_with_logits(scored.logits, *target_and_weights, reduction="sum")
+            target = self._target(scored, passages[scored.example].links)
+            target_and_mask = batch.tensor(np.stack([target, scored.possible])).to(logits.dtype)
+            loss = binary_cross_entropy_with_logits(scored.logits, *target_and_mask, reduction="sum")
+            total = total + loss * batch.examples[scored.example].row_weight
         return total
+
+    def _target(self, scored: Scored, links: Sequence[Link]) -> np.ndarray:
+        """[heads, tails, labels]: which pairs of a window have which of the `links`."""
+        places = {entity: place for place, entity in enumerate(scored.entities)}
+        target = np.zeros_like(scored.possible)
+        for head, tail, label in links:
+            if head in places and tail in places and label in self.label_ids:
+                target[places[head], places[tail], self.label_ids[label]] = True
+        return target
+
+    def disagreement(self, logits: Tensor, example: Example) -> float:
+        """The highest probability that the model gives to the opposite of what the row says of a pair's link."""
+        passage, highest = Passage.of(example.note), 0.0
+        for scored in self._scored(logits, Batch([example]), [passage.holding(passage.entities)]):
+            gaps = abs(scored.logits.sigmoid().numpy() * scored.possible - self._target(scored, passage.links))
+            highest = max(highest, float(gaps.max()))
+        return highest
 
     def with_labels_from(self, earlier: Task, logits: Tensor, batch: Batch) -> Batch:
         """Adds the links that the earlier model finds, if they are of a type that this data lacks."""
@@ -245,7 +281,7 @@ class Relations(Task):
     ) -> list[dict[Link, float]]:
         """For each example, the links between its `entities`, each with its highest probability in any window."""
         found: list[dict[Link, float]] = [{} for _ in passages]
-        windows = [passage.holding(own, MAX_LINKED_ENTITIES) for passage, own in zip(passages, entities, strict=True)]
+        windows = [passage.holding(own) for passage, own in zip(passages, entities, strict=True)]
         for scored in self._scored(logits, batch, windows):
             scores, links = scored.logits.sigmoid().numpy(), found[scored.example]
             for head, tail, label in np.argwhere(scored.possible & (scores >= self.threshold)):

@@ -1,0 +1,140 @@
+"""Entities and their links, as doccano, Label Studio and Prodigy save them."""
+
+import csv
+import json
+
+import pytest
+
+from lockstep.data.cache import Cache
+from lockstep.data.prepare import Preparer
+from lockstep.errors import InputError
+from lockstep.readers.rows import Link
+from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.tokenizer import Tokenizer
+from tests.support import corpus, encoders
+
+TEXT = "🙂 red cat near oslo"  # the tools run in a browser, where the emoji counts as two characters
+RED, CAT, OSLO = (2, 5, "COLOUR"), (6, 9, "ANIMAL"), (15, 19, "PLACE")
+LINKS = [Link(RED, CAT, "of"), Link(CAT, OSLO, "near"), Link(OSLO, CAT, "near")]
+
+DOCCANO = {
+    "id": 1,
+    "text": TEXT,
+    "entities": [
+        {"id": number, "label": name, "start_offset": start + 1, "end_offset": end + 1}
+        for number, (start, end, name) in enumerate([RED, CAT, OSLO])
+    ],
+    "relations": [
+        {"id": 7, "from_id": 0, "to_id": 1, "type": "of"},
+        {"id": 8, "from_id": 1, "to_id": 2, "type": "near"},
+        {"id": 9, "from_id": 2, "to_id": 1, "type": "near"},
+    ],
+    "Comments": [],
+}
+
+
+def label_studio(*relations):
+    regions = [
+        {
+            "id": name.lower(),
+            "from_name": "label",
+            "type": "labels",
+            "value": {"start": start + 1, "end": end + 1, "text": TEXT[start:end], "labels": [name]},
+        }
+        for start, end, name in (RED, CAT, OSLO)
+    ]
+    choice = {"id": "c", "from_name": "mood", "type": "choices", "value": {"choices": ["calm"]}}
+    results = [*regions, choice, *({"type": "relation"} | each for each in relations)]
+    return {"id": 1, "data": {"text": TEXT}, "annotations": [{"result": results}]}
+
+
+LABEL_STUDIO = label_studio(
+    {"from_id": "animal", "to_id": "colour", "direction": "left", "labels": ["of"]},
+    {"from_id": "animal", "to_id": "place", "direction": "bi", "labels": ["near"]},
+)
+
+
+def prodigy_span(span):
+    return {"start": span[0], "end": span[1], "token_start": 0, "token_end": 0, "label": span[2]}
+
+
+PRODIGY = {
+    "text": TEXT,
+    "_input_hash": 1,
+    "tokens": [{"text": word, "id": number} for number, word in enumerate(TEXT.split())],
+    "spans": list(map(prodigy_span, (RED, CAT, OSLO))),
+    "relations": [
+        {"head": 1, "child": 2, "head_span": prodigy_span(head), "child_span": prodigy_span(tail), "label": label}
+        for head, tail, label in LINKS
+    ],
+    "answer": "accept",
+}
+
+
+@pytest.fixture
+def feed_of(tmp_path):
+    def feed(records, name="a.jsonl", length=48, **keys):
+        if records:
+            corpus.write_rows(tmp_path / name, records)
+        preparer = Preparer(tmp_path, Cache(tmp_path / "cache"), 0)
+        spec = TaskSpec(kind="relations", train=name, **keys)
+        task = preparer.task("t", spec, Tokenizer(encoders.tokenizer("bert")), length)
+        return preparer.splits({"t": task})["train"]["t"]
+
+    return feed
+
+
+@pytest.mark.parametrize("export", [DOCCANO, LABEL_STUDIO, PRODIGY], ids=["doccano", "Label Studio", "Prodigy"])
+def test_each_tools_export_gives_the_same_links(feed_of, export):
+    (row,) = feed_of([export]).rows
+    assert row.values == (TEXT, (RED, CAT, OSLO), LINKS)
+
+
+def test_a_table_may_hold_the_lists_in_columns_of_any_name(feed_of, tmp_path):
+    with (tmp_path / "a.csv").open("w", encoding="utf-8", newline="") as file:
+        rows = [["text", "things", "arrows"], [TEXT, json.dumps(DOCCANO["entities"]), DOCCANO["relations"]]]
+        csv.writer(file).writerows([*rows, ["a cat", "[]", "[]"], ["a dog", "", ""]])
+    feed = feed_of(None, "a.csv", label="arrows", options={"entities": "things"})
+    assert [row.values[1:] for row in feed.rows] == [((RED, CAT, OSLO), LINKS), ((), [])] and feed.survey.skipped == 1
+
+
+def test_rows_that_nobody_has_linked_are_skipped_and_counted(feed_of):
+    only_entities = {key: value for key, value in PRODIGY.items() if key != "relations"}
+    not_annotated = {"data": {"text": "a dog"}, "annotations": []}
+    feed = feed_of([PRODIGY, PRODIGY | {"answer": "ignore"}, only_entities, not_annotated, label_studio()])
+    assert [row.values[2] for row in feed.rows] == [LINKS, []] and feed.survey.skipped == 3
+
+
+def test_a_link_with_no_type_or_to_itself_is_read_with_a_warning(feed_of, caplog):
+    (row,) = feed_of([label_studio({"from_id": "animal", "to_id": "animal", "direction": "right"})]).rows
+    assert row.values[2] == [Link(CAT, CAT, "related")]
+    assert "a link with no type" in caplog.text and "from an entity to itself, which counts as missed" in caplog.text
+
+
+def crowd(entities):
+    spans = [[2 * number, 2 * number + 1, "A"] for number in range(entities)]
+    return {"text": "a " * entities, "entities": spans, "relations": []}
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (DOCCANO | {"relations": [{"from_id": 0, "to_id": 5, "type": "of"}]}, "no entity of this row has that id"),
+        (DOCCANO | {"entities": [each | {"id": 0} for each in DOCCANO["entities"]]}, "several entities have that id"),
+        (PRODIGY | {"spans": PRODIGY["spans"][:2]}, "ends at the characters 15 to 19, which are no entity"),
+        (DOCCANO | {"text": "a cat"}, "ends outside its text, which has 5 characters"),
+        (DOCCANO | {"relations": [[0, 1, "of"]]}, "expected links such as"),
+        (DOCCANO | {"relations": [{"from_id": 0, "type": "of"}]}, "expected links such as"),
+        (DOCCANO | {"entities": "cat"}, "expected entities such as"),
+        (label_studio({"from_id": "animal", "to_id": "place", "direction": "up"}), "must be right, left or bi"),
+        (DOCCANO | {"relations": DOCCANO["relations"] * 3400}, "10,200 links, and the limit is 10,000"),
+        (crowd(5000), "5,000 entities, and the limit is 1,000"),
+        (crowd(301), "one window has 301 entities, and the limit is 300"),
+        (crowd(0) | {"text": "a " * 110_000}, "words, and the limit for 2 types of links is 133,152"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_refused_with_its_line(feed_of, row, message):
+    with pytest.raises(InputError, match=f"line 2: .*{message}") as raised:
+        feed_of([DOCCANO, row], length=512)
+    assert len(str(raised.value)) < 400
