@@ -345,7 +345,7 @@ class Relations(Task):
     def note_on_scores(self) -> str | None:
         if not self.host:
             return None
-        return f"{self.name}: f1 links the entities that {self.host.name} finds, and f1_given those of the file."
+        return f"{self.name}: f1 is end to end, with what {self.host.name} finds. f1_given has the file's entities."
 
     def truth(self, example: Example) -> list[dict[str, Any]]:
         passage = Passage.of(example.note)
