@@ -22,7 +22,8 @@ class Cost(NamedTuple):
 
 def measure(command: list[str], **environment: str) -> Cost:
     start, peak = time.perf_counter(), 0
-    variables = os.environ | {"PYTHONPATH": str(ROOT / "src")} | environment
+    paths = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+    variables = os.environ | {"PYTHONPATH": paths} | environment
     with tempfile.TemporaryFile("w+") as output:
         process = psutil.Popen(command, cwd=ROOT, env=variables, stdout=output, stderr=subprocess.STDOUT)
         while process.poll() is None:

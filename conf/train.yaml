@@ -81,7 +81,7 @@ trainer: # devices, precision and the run's length
   precision: 32-true # or 64-true, bf16-mixed, 16-mixed
   tf32: false # round the inputs of float32 matrix products on a GPU, which is faster
   max_steps: null # the run's length in optimizer steps; it wins over max_epochs
-  max_epochs: 5 # the run's length in epochs
+  max_epochs: auto # the run's length in epochs; auto is 5, or more for few rows
   val_check_interval: null # steps between validations, or a share of an epoch; null follows check_val_every_n_epoch
   check_val_every_n_epoch: 1 # epochs between validations; null validates at the end only
   limit_train_batches: null # shortens an epoch to this many steps, or to this share

@@ -34,6 +34,8 @@ from lockstep.tasks.base import Task, attach_hosts
 from lockstep.tasks.spec import TaskSpec, with_inherited_keys
 from lockstep.tasks.survey import Survey
 
+LEAST_STEPS, STEPS_PER_LABEL, MOST_STEPS_FOR_LABELS = 40, 4, 500
+
 Tasks = Mapping[str, Mapping[str, Any] | TaskSpec]
 
 
@@ -154,6 +156,14 @@ class MultiTaskDataModule(LightningDataModule):
         if isinstance(limit_train_batches, float):
             return max(1, math.floor(limit_train_batches * steps))
         return min(steps, limit_train_batches or steps)
+
+    @property
+    def least_steps(self) -> int:
+        """What a small data set gets under `max_epochs=auto`. A classifier with random first weights needs more."""
+        tasks = [self.tasks[name] for name in self.settings.tasks]
+        from_scratch = [t for t in tasks if t.problem_type == "single_label_classification" and not t.survey.prototypes]
+        labels = max((len(task.labels) for task in from_scratch), default=0)
+        return max(LEAST_STEPS, min(STEPS_PER_LABEL * labels, MOST_STEPS_FOR_LABELS))
 
     def total_steps(self, trainer: Trainer) -> int:
         """The optimizer steps that `trainer` will take. The mix and the schedule depend on this number."""

@@ -31,6 +31,7 @@ def shipped_features(settings: Settings, besides: Sequence[Feature] = ()) -> lis
         "lockstep.features.distillation:Distillation": settings.teacher
         or any(t.distils for t in settings.tasks.values()),
         "lockstep.features.kept_tasks.feature:KeptTasks": settings.keep_tasks,
+        "lockstep.features.few_examples:FewExamples": True,
         "lockstep.features.lora:Lora": settings.model.lora.rank,
         "lockstep.kernels.feature:FusedKernels": settings.model.kernels != "torch",
         "lockstep.report.feature:Report": True,

@@ -32,6 +32,7 @@ from lockstep.tasks.spec import TaskSpec
 ADAMW = "torch.optim.AdamW"
 ADAM_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-7}
 DEFAULT_PIECES = 8  # for `exact=true`
+EPOCHS = 5  # for `max_epochs=auto`
 MAX_FOLDS = 100
 MICRO_BATCH_TOKENS = 4096
 HIDDEN: Final = "hidden"  # as `dropout`: the encoder's own on its hidden states, and none in attention or in heads
@@ -188,7 +189,7 @@ class Trainer(Section):
     precision: Precision = setting("32-true", "or 64-true, bf16-mixed, 16-mixed")
     tf32: bool = setting(False, "round the inputs of float32 matrix products on a GPU, which is faster", "rounding")
     max_steps: Limit = setting(None, "the run's length in optimizer steps; it wins over max_epochs")
-    max_epochs: Limit = setting(5, "the run's length in epochs")
+    max_epochs: Limit | Literal["auto"] = setting("auto", "the run's length in epochs; auto is 5, or more for few rows")
     val_check_interval: CountOrShare | None = setting(
         None, "steps between validations, or a share of an epoch; null follows check_val_every_n_epoch"
     )
@@ -211,11 +212,20 @@ class Trainer(Section):
     detect_anomaly: bool = setting(False, "name the operation that makes a gradient NaN, which is slow", "nothing")
     profiler: Literal["simple", "advanced", "pytorch"] | None = setting(None, "simple, advanced or pytorch", "nothing")
 
+    def lasting(self, least_steps: int, epoch: int) -> Self:
+        """With a number for `max_epochs=auto`. If five epochs are too short, the run and its intervals grow alike."""
+        if self.max_epochs != "auto" or self.max_steps:
+            return self
+        factor, every = math.ceil(least_steps / (EPOCHS * epoch)), self.check_val_every_n_epoch
+        return self.model_copy(
+            update={"max_epochs": EPOCHS * factor, "check_val_every_n_epoch": every and every * factor}
+        )
+
     def steps(self, epoch: int) -> int:
         """The run's length, given the steps in an epoch."""
         if not (self.max_steps or self.max_epochs):
             raise InputError("Set trainer.max_steps or trainer.max_epochs: the schedule needs the run's length.")
-        return self.max_steps or (self.max_epochs or 0) * epoch
+        return self.max_steps or (EPOCHS if self.max_epochs == "auto" else self.max_epochs or 0) * epoch
 
     def steps_between_validations(self, epoch: int) -> int | None:
         """None validates only after the last step."""

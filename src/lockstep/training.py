@@ -75,7 +75,10 @@ def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = N
     model = MultiTaskModule(data)
 
     epoch = data.epoch_steps(settings.trainer.limit_train_batches)
-    plan, val_every = data.plan(settings.trainer.steps(epoch)), settings.trainer.steps_between_validations(epoch)
+    lasting = (
+        settings.trainer if settings.trainer.limit_train_batches else settings.trainer.lasting(data.least_steps, epoch)
+    )
+    plan, val_every = data.plan(lasting.steps(epoch)), lasting.steps_between_validations(epoch)
     plan.counts(plan.steps)  # asks the policy about every step now, not in the middle of the run
     length = {"max_steps": plan.steps, "max_epochs": math.ceil(plan.steps / epoch), "limit_train_batches": epoch}
     validation: dict[str, Any] = {"limit_val_batches": 0}

@@ -62,7 +62,7 @@ def test_the_features_change_the_weights_in_the_same_way_on_any_layout(lockstep,
 def test_the_reference_of_task_adds_an_option_to_a_parents():
     names = {}
     exec(*code_in("reference/task.md"), names)
-    assert names["Focal"].option_defaults().keys() == {"gamma", "calibrate", "positive"}
+    assert names["Focal"].option_defaults().keys() == {"gamma", *names["Focal"].__base__.default_options}
 
 
 @pytest.mark.download

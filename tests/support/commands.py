@@ -111,6 +111,7 @@ class Commands:
         self.environment = {"LOCKSTEP_CACHE": str(home / "cache")}
         self.defaults = [f"task={home / 'all.yaml'}", f"model.encoder={home / 'bert'}", "data.batch_size=7"]
         self.defaults += ["trainer.accelerator=cpu", "trainer.check_val_every_n_epoch=null", "optim.lr=1e-3"]
+        self.defaults += ["trainer.max_epochs=5"]  # these small files would get more
         self.defaults += ["model.dropout=null"]  # so that the guarantees are tested with every kind of dropout
 
     def new_folder(self):

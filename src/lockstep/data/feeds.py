@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -110,6 +110,33 @@ class Examples(Protocol):
     truncated: int  # how many were cut
 
     def __getitem__(self, index: int) -> Example: ...
+
+
+class Concatenated:
+    """Several files of examples, one after the other."""
+
+    def __init__(self, files: Sequence[Examples]) -> None:
+        self.files, self.starts = files, [0, *accumulate(len(file.tokens) for file in files)]
+        self.tokens = np.concatenate([file.tokens for file in files])
+        self.weights = np.concatenate([file.weights for file in files])
+        self.truncated = sum(file.truncated for file in files)
+
+    def __getitem__(self, index: int) -> Example:
+        number = int(np.searchsorted(self.starts, index, side="right")) - 1
+        return self.files[number][index - self.starts[number]]
+
+
+class InMemory:
+    """A few examples that no file holds."""
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        self.examples = examples
+        self.tokens = np.array([len(example.ids) for example in examples])
+        self.weights = np.array([example.weight for example in examples])
+        self.truncated = sum(example.truncated for example in examples)
+
+    def __getitem__(self, index: int) -> Example:
+        return self.examples[index]
 
 
 class CachedFeed(TaskFeed):

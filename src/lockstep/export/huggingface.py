@@ -12,11 +12,13 @@ from tokenizers.pre_tokenizers import ByteLevel, Sequence
 
 from lockstep.errors import InputError
 from lockstep.export.model_card import render_card, write_card
+from lockstep.export.prototype_head import with_pooling_layer
 from lockstep.export.staging import staged
 from lockstep.export.trial import try_export
 from lockstep.files import write_json
 from lockstep.model.heads import PoolingHead, reads_last_token
 from lockstep.model.network import Network
+from lockstep.model.prototype_head import PrototypeHead
 from lockstep.model.sentence_modules import module_files, with_own_settings
 from lockstep.tasks.base import Task
 
@@ -49,6 +51,8 @@ def plain_model(network: Network, name: str) -> Any:
     vars(config).pop("auto_map", None)  # it names code that the export does not have
     if getattr(config, "classifier_pooling", None) == "late" and head.pooling == "first":
         config.classifier_pooling = "bos"
+    if isinstance(head, PrototypeHead):
+        config.num_hidden_layers += 1
     model = head.auto_class.from_config(config, dtype=torch.float32)
     prefix = "" if task.pools_only else f"{model.base_model_prefix}."
     weights = {prefix + key: value for key, value in network.encoder.model.state_dict().items()}
@@ -60,6 +64,8 @@ def plain_model(network: Network, name: str) -> Any:
         weights[weight] = weights[weight] * factor[:, None]
         if bias in weights:
             weights[bias] = weights[bias] * factor + offset
+    if isinstance(head, PrototypeHead):
+        weights = with_pooling_layer(model, weights, head.pooling)
     # Some classes build a pooler that they never read.
     unused = {key: value for key, value in model.state_dict().items() if key.startswith(f"{prefix}pooler.")}
     model.load_state_dict(unused | weights)

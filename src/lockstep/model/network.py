@@ -11,6 +11,7 @@ from lockstep.model.custom_head import CustomHead
 from lockstep.model.encoder import Encoder
 from lockstep.model.heads import FamilyHead, Head, KindHead, PoolingHead
 from lockstep.model.pretrained import Pretrained
+from lockstep.model.prototype_head import PrototypeHead
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
@@ -39,6 +40,11 @@ class Network(nn.Module):
         head = self.heads[f"for_{task}"]
         assert isinstance(head, Head)
         return head
+
+    def take_head(self, task: str, other: "Network") -> None:
+        """Replace a task's head by that of `other`, before there is an optimizer."""
+        self.heads[f"for_{task}"] = other.head(task).to(next(self.parameters()))
+        vars(self).pop("_head_parameters", None)
 
     def forward(self, task: str, batch: Batch) -> Tensor:
         """Logits in float32 or better: a row per text or pair for sequence heads, else a row per pick."""
@@ -112,5 +118,7 @@ def _new_head(task: Task, encoder: Encoder, seed: int) -> Head:
         return CustomHead(task, encoder, seed)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed_for(seed, "head", task.name))
+        if task.survey.prototypes:
+            return PrototypeHead(task, encoder)
         layers = task.head_layers(encoder.pretrained.config.hidden_size)
     return FamilyHead(task, encoder, seed) if layers is None else KindHead(task, encoder, layers)

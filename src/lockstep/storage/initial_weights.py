@@ -118,7 +118,8 @@ def _weights_of_head(weights: Mapping[str, Tensor], task: str) -> dict[str, Tens
 
 def _alike(task: Task, saved: Mapping[str, Any]) -> bool:
     spec = task.spec.model_dump(mode="json", include={"kind", "head"})
-    return all(saved["spec"].get(key) == value for key, value in spec.items())
+    has_the_same_head = saved["survey"].get("prototypes", False) == task.survey.prototypes
+    return has_the_same_head and all(saved["spec"].get(key) == value for key, value in spec.items())
 
 
 @torch.no_grad()

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from lockstep.keywords import MODULE_KEYWORDS
-from lockstep.settings import HIDDEN, Settings, flattened
+from lockstep.settings import EPOCHS, HIDDEN, Settings, flattened
 
 log = logging.getLogger(__name__)
 
 # Under a user's own Trainer, release 2 recorded a part of the identity, by these names.
 OWN_TRAINER_KEYS = MODULE_KEYWORDS | {"batch_size": "data.batch_size", "gradient_clip_val": "trainer.gradient_clip_val"}
+PROTOTYPES = ".options.prototypes"  # the end of that option's key, in an identity
 
 
 def _moved(path: str) -> str:
@@ -47,6 +48,9 @@ def upgraded_identity(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> di
         identity |= {f"tasks.{name}.release": 2 for name in identity["tasks"] if f"tasks.{name}.kind" in now}
         # The recipe for MRPC names the label that was the default then.
         identity = {key: value for key, value in now.items() if key.endswith(".options.positive")} | identity
+    if "prototypes" not in identity:  # its release had none, so `as_begun` has turned them off
+        turned_off = {key: False for key, value in now.items() if key.endswith(PROTOTYPES) and value is False}
+        identity |= turned_off | {"prototypes": ""}
     if "optimizer_args" not in identity:
         return identity
     arguments = flattened(identity.pop("optimizer_args"), "optim.")
@@ -65,6 +69,12 @@ def as_begun(settings: Settings, begun: Mapping[str, Any]) -> Settings:
             settings = settings.changed(optim={"lr": begun.get("optim.lr", begun.get("lr"))})
         if settings.data.max_length is None:  # a recipe may have set it then
             settings = settings.changed(data={"max_length": begun.get("data.max_length")})
+    if settings.trainer.max_epochs == "auto" and begun.get("trainer.max_epochs") == EPOCHS:
+        settings = settings.changed(trainer={"max_epochs": EPOCHS})
+    for name, spec in settings.tasks.items():
+        began_without = (begun and "prototypes" not in begun) or begun.get(f"tasks.{name}{PROTOTYPES}") is False
+        if began_without and spec.kind == "classification" and not spec.release and "prototypes" not in spec.options:
+            settings = settings.changed(tasks={name: {"options": {"prototypes": False}}})
     if settings.model.dropout == HIDDEN and begun.get("model.dropout", HIDDEN) is None:
         log.info("This run began with model.dropout=null, and continues with it.")
         settings = settings.changed(model={"dropout": None})
@@ -78,11 +88,19 @@ def continue_as_begun(module: Any, begun: Mapping[str, Any]) -> None:
     """As `as_begun`, under a user's own Trainer, where the `MultiTaskModule` and its data have been built already."""
     data = module.data
     settings = as_begun(data.settings, begun)
-    if settings.tasks == data.settings.tasks:
+    with_prototypes = [name for name, task in data.tasks.items() if task.survey.prototypes]
+    changed = {name: spec for name, spec in settings.tasks.items() if spec != data.settings.tasks[name]}
+    if not any(spec.release or name in with_prototypes for name, spec in changed.items()):
         return
     data.read(settings)
     module.network.tasks |= data.tasks
-    if module.optimization.settings.lr == "auto":
+    if without := {name: data.tasks[name] for name in with_prototypes if not data.tasks[name].survey.prototypes}:
+        from lockstep.storage.initial_weights import new_network  # a manifest is read without torch
+
+        network = new_network(data.pretrained, without, module.seed, module.settings.model.dropout, data.init_from)
+        for name in without:
+            module.network.take_head(name, network)
+    if module.optimization.settings.lr == "auto" and data.settings.optim.lr != "auto":
         module.hparams["lr"] = module.optimization.lr = data.settings.optim.lr
     module.check(module.trainer, data)
 
@@ -93,7 +111,12 @@ def begun_by(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     if "data" not in saved:
         return {}
     tasks = upgraded_manifest(json.loads(saved["data"]["tasks.json"]))["tasks"]
-    return {"lr": saved["lr"]} | {f"tasks.{name}.release": task["spec"].get("release") for name, task in tasks.items()}
+    begun = {"lr": saved["lr"], "prototypes": ""}
+    for name, task in tasks.items():
+        begun[f"tasks.{name}.release"] = task["spec"].get("release")
+        if "prototypes" not in task["survey"] or task["spec"].get("options", {}).get("prototypes") is False:
+            begun[f"tasks.{name}{PROTOTYPES}"] = False
+    return begun
 
 
 def upgrade_format_1(checkpoint: dict[str, Any], module: Any) -> None:

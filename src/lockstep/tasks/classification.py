@@ -19,7 +19,7 @@ class Classification(SequenceTask):
     """A softmax over the labels. A fitted temperature changes its probabilities, and never which label wins."""
 
     default_metric = "accuracy"
-    default_options: ClassVar = {"calibrate": None, "positive": None}
+    default_options: ClassVar = {"calibrate": None, "positive": None, "prototypes": None, "descriptions": None}
     problem_type = "single_label_classification"
     loss_keys = ("weight", "label_smoothing")
 

@@ -51,6 +51,7 @@ class Survey:
     held_share: float = 0.0  # that share
     inherited: list[str] = field(default_factory=list)  # labels of an earlier model's task that this data lacks
     forerunner: dict[str, Any] | None = None  # that task, as it was saved, if this one has other labels
+    prototypes: bool = False  # whether the task has a `PrototypeHead`, as one with few rows for each label gets
 
 
 class Doubt(NamedTuple):

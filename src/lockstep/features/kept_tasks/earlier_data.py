@@ -1,15 +1,13 @@
 """The data of an earlier model's task: where it is now, and which of its rows an update can use."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import accumulate, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from lockstep.data.feeds import CachedFeed, Examples, TaskFeed
+from lockstep.data.feeds import CachedFeed, Concatenated, TaskFeed
 from lockstep.data.prepare import SPLITS, Preparer, Splits
 from lockstep.data.usable_rows import UsableRows, feed_of, text_key
 from lockstep.errors import InputError
@@ -19,7 +17,6 @@ from lockstep.schema import validated
 from lockstep.storage.recorded import each_text
 from lockstep.storage.saved_model import task_from
 from lockstep.tasks.base import Task
-from lockstep.tasks.batch import Example
 from lockstep.tasks.spec import DISTILLING, LOOKUPS, TaskSpec
 from lockstep.tasks.survey import surveyed_rows
 
@@ -98,17 +95,3 @@ def add_forerunners_rows(task: Task, splits: Splits, preparer: Preparer) -> list
     examples = Concatenated(files)
     splits["train"][task.name] = CachedFeed(task, own.rows, replace(own.survey, rows=len(examples.tokens)), examples)
     return fingerprints
-
-
-class Concatenated:
-    """Several files of examples, one after the other."""
-
-    def __init__(self, files: Sequence[Examples]) -> None:
-        self.files, self.starts = files, [0, *accumulate(len(file.tokens) for file in files)]
-        self.tokens = np.concatenate([file.tokens for file in files])
-        self.weights = np.concatenate([file.weights for file in files])
-        self.truncated = sum(file.truncated for file in files)
-
-    def __getitem__(self, index: int) -> Example:
-        number = int(np.searchsorted(self.starts, index, side="right")) - 1
-        return self.files[number][index - self.starts[number]]
