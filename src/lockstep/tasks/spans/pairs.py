@@ -6,6 +6,7 @@ types they have. So nothing has the size of pairs times types, and a wide span c
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -122,8 +123,8 @@ def _running_sums(values: Tensor) -> Tensor:
 
 def _rotated(vectors: Tensor) -> Tensor:
     """Rotary positions (Su et al., 2021), by which a dot product also knows how far apart its two words are."""
-    half, like = PAIR_SIZE // 2, {"dtype": vectors.dtype, "device": vectors.device}
-    angles = torch.arange(vectors.shape[1], **like)[:, None] * 10_000 ** (-torch.arange(half, **like) / half)
+    half, count_to = PAIR_SIZE // 2, partial(torch.arange, dtype=vectors.dtype, device=vectors.device)
+    angles = count_to(vectors.shape[1])[:, None] * 10_000 ** (-count_to(half) / half)
     (x, y), cos, sin = vectors.split(half, -1), angles.cos(), angles.sin()
     return torch.cat([x * cos - y * sin, x * sin + y * cos], -1)
 
