@@ -11,11 +11,12 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lockstep import keywords
 from lockstep.data.cache import Cache
 from lockstep.data.checks import refuse_grave_doubts
-from lockstep.data.feeds import StreamFeed, TextFeed
+from lockstep.data.feeds import StreamFeed, TaskFeed, TextFeed
 from lockstep.data.folds import fold_of, with_folds_as_shares
 from lockstep.data.joint import JointFeed, joint_groups
 from lockstep.data.lengths import max_length_of, with_truncation
 from lockstep.data.loading import EvaluationLoader, Feeds, Loading
+from lockstep.data.out_of_scope import check_validation_rows, out_of_scope_feeds
 from lockstep.data.prepare import Preparer
 from lockstep.data.tables import as_file, with_files
 from lockstep.data.unlabelled import unlabelled_feed
@@ -63,6 +64,8 @@ class MultiTaskDataModule(LightningDataModule):
         groups: Each task that has steps of its own, with all that train in them: itself, and those that join it.
         probs: The share of the steps of those tasks that have a fixed one.
         frozen: The tasks whose heads do not train, and which keep their calibration.
+        out_of_scope: By task, the feed of its texts of no class.
+        unrehearsed: By task, training rows that it gets no steps on, and that its `confidence` is fitted to.
         training_feeds: For each of `groups`, the feed that its steps draw from.
     """
 
@@ -93,6 +96,7 @@ class MultiTaskDataModule(LightningDataModule):
         self.groups = joint_groups(settings.tasks)
         self.probs = {name: spec.prob for name, spec in settings.tasks.items() if spec.prob is not None}
         self.frozen: set[str] = set()
+        self.unrehearsed: dict[str, TaskFeed] = {}
         self.features = [*shipped_features(settings), *self._own_features]
 
         self.init_from = find_model(self.settings.init_from) if self.settings.init_from else None
@@ -110,6 +114,9 @@ class MultiTaskDataModule(LightningDataModule):
         self.splits = self.preparer.splits(self.tasks)
         for feature in self.features:
             feature.prepare(self)
+        self.out_of_scope = out_of_scope_feeds(self.tasks, data.root)
+        for name, task in self.tasks.items():
+            check_validation_rows(task, self.splits["val"], is_kept=name in self.frozen)
         self.training_feeds = {host: self._training_feed(names) for host, names in self.groups.items()}
         self._to_predict = {name: self._unlabelled(name, source) for name, source in self._unlabelled_sources.items()}
         self.plan()  # refuses probabilities that cannot be met

@@ -82,8 +82,8 @@ def test_the_manuals_example_needs_only_onnxruntime_and_tokenizers(exported, tmp
     absent = "import sys; sys.modules.update(dict.fromkeys(['torch', 'transformers', 'lockstep', 'onnx']))\n"
     (tmp_path / "small").symlink_to(exported)
     label, score = subprocess.check_output([sys.executable, "-c", absent + code], cwd=tmp_path, text=True).split()
-    expected = package.load(exported).predict("colour", ["Wake me at six"])
-    assert [{"prediction": label, "score": float(score)}] == approximately(expected)
+    (expected,) = package.load(exported).predict("colour", ["Wake me at six"])
+    assert [label, float(score)] == approximately([expected["prediction"], expected["score"]])
 
 
 def test_int8_prints_its_cost_and_no_answer_depends_on_the_batch(lockstep, calibrated, exported, tmp_path):

@@ -23,6 +23,7 @@ from tests.support.results import approximately
 CASES = ROOT / "tests" / "cases"
 TEXTS = ["", "a red cat", None, "the blue dog", " ", "green old cats", " "]
 EMPTY = {"prediction": None, "score": None, "empty": True}
+NO_CLASS = EMPTY | {"confidence": None}
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +64,7 @@ def test_each_format_gives_a_result_for_each_row(model, tmp_path, name):
     names = ["colour", "places"]
     _, results = predicted(model, tmp_path / name, names)
     assert results == approximately(model.predict_all(TEXTS, names))
-    assert [each["colour"] == EMPTY for each in results] == [True, False, True, False, True, False, True]
+    assert [each["colour"] == NO_CLASS for each in results] == [True, False, True, False, True, False, True]
     for_training = unlabelled_rows(model.network.tasks["colour"], name, tmp_path)
     assert all(row.values[0] for row in for_training)
 
@@ -106,7 +107,7 @@ def test_a_blank_first_record_does_not_hide_that_a_task_lacks_its_columns(model,
     (tmp_path / "in.jsonl").write_text('{}\n{"id": 2, "text": "red"}\n{"id": 3, "text": null}\n')
     lines, results = predicted(model, tmp_path / "in.jsonl", ["colour", "pair"], keep=["id"])
     assert [line.kept["id"] for line in lines] == [None, 2, 3]
-    assert [each == {"colour": EMPTY} for each in results] == [True, False, True]
+    assert [each == {"colour": NO_CLASS} for each in results] == [True, False, True]
 
 
 def test_from_python_no_kind_labels_an_empty_or_missing_text(model):
@@ -115,7 +116,7 @@ def test_from_python_no_kind_labels_an_empty_or_missing_text(model):
         results = model.predict_all(inputs)
         assert len(results) == len(inputs) and all(len(each) == 5 for each in results)
         assert all(own["empty"] and own["prediction"] is None for each in results for own in each.values())
-    assert model.predict("colour", [""], top_k=2) == [EMPTY | {"scores": {}}]
+    assert model.predict("colour", [""], top_k=2) == [NO_CLASS | {"scores": {}}]
     assert model.predict("places", [[], ["", " "]]) == [EMPTY | {"entities": []}] * 2
     halves = model.predict_all([("", None), ("where is?", ""), ("", "near oslo")], ["pair", "where"])
     assert [["empty" in own for own in each.values()] for each in halves] == [[True, True], *[[False, True]] * 2]

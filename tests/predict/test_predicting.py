@@ -197,12 +197,12 @@ def test_csv_has_kept_columns_and_runs_no_formula(lockstep, trained, model, tmp_
     lockstep.run("predict", *words, run_dir=trained.dir, cwd=tmp_path)
     with (tmp_path / "out.csv").open(newline="") as file:
         header, *rows = csv.reader(file)
-    assert header == ["line", "id", "text", "prediction", "score", "scores", "truncated", "empty"]
+    assert header == ["line", "id", "text", "prediction", "score", "confidence", "scores", "truncated", "empty"]
     cells = [["2", "007", "'=1+1"], ["3", "'+x", f"'{texts[1]}"], ["5", "", "-5"], ["6", "9", LONG]]
     assert [row[:3] for row in rows] == cells
-    assert [[row[3], float(row[4]), json.loads(row[5]), row[6]] for row in rows] == approximately(
+    assert [[row[3], float(row[4]), float(row[5]), json.loads(row[6]), row[7]] for row in rows] == approximately(
         [
-            [each["prediction"], each["score"], each["scores"], str("truncated" in each)]
+            [each["prediction"], each["score"], each["confidence"], each["scores"], str("truncated" in each)]
             for each in model.predict("colour", texts, top_k=2)
         ]
     )

@@ -19,6 +19,8 @@ from lockstep.distributed.lightning_internals import callbacks_of, required_call
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
 from lockstep.evaluation.calibration import calibrate, save_calibrations
+from lockstep.evaluation.confidence import fit_confidence
+from lockstep.evaluation.rejection import rejection, show_rejection
 from lockstep.evaluation.scoring import Scorer
 from lockstep.evaluation.selection import task_of
 from lockstep.feature import ScoredRun
@@ -112,18 +114,22 @@ class RunFolder(Callback):
             network.encoder.pack()
         scorer = Scorer(network, data.loading, ranks, beat=beat)
         calibrate(scorer, {key: feed for key, feed in data.splits["val"].items() if task_of(key) not in data.frozen})
+        record, plan = required_callback(trainer, TrainingLog, by=self), data.plan(data.total_steps(trainer))
+        train = data.splits["train"] | data.unrehearsed
+        fit_confidence(scorer, train, data.splits["val"], data.out_of_scope, plan.steps * data.loading.batch_size)
         splits = {split: data.splits[split] for split in ("val", "test")}
         scores = scorer.results(
             splits, self.dir / run_folder.PREDICTIONS, [feature.observe for feature in module.features]
         )
         metrics = {"step": ranks.on_rank_zero(lambda: (saved_facts(folder) or {})["step"]), **scores}
-        record, plan = required_callback(trainer, TrainingLog, by=self), data.plan(data.total_steps(trainer))
+        metrics |= rejection(scorer, splits, data.out_of_scope, self.dir / run_folder.PREDICTIONS)
 
         def write_model() -> None:
             save_calibrations(network.tasks, folder)
             write_json(self.dir / "audit.json", record.audit())
             show_scores(metrics, network.tasks.values())
             show_slices(metrics, network.tasks)
+            show_rejection(metrics)
 
         def mark_as_finished() -> None:
             write_json(self.dir / "metrics.json", metrics)

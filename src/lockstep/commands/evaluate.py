@@ -2,10 +2,12 @@
 
   lockstep evaluate run_dir=R [split=val] [output=F.json] [trainer.devices=4]
   lockstep evaluate run_dir=R split=test tasks.intent.test=new.csv
+  lockstep evaluate run_dir=R tasks.intent.out_of_scope=other.txt
   lockstep evaluate run_dir=B against=A
 
 `split` is val, test or train. `output` is shaped like metrics.json, and `predictions` is a folder for the tables
-of scored rows. `against` is another model, which is scored on the same rows.
+of scored rows. `against` is another model, which is scored on the same rows. A classifier's `out_of_scope` is texts of
+no class, which it should not answer.
 """
 
 from pathlib import Path
@@ -18,11 +20,13 @@ from lockstep.commands.saved import SavedSettings, check_output, data_files, sav
 from lockstep.commands.saved_network import network_on_all_ranks, running
 from lockstep.config.arguments import Arguments
 from lockstep.data.cache import Cache
+from lockstep.data.out_of_scope import out_of_scope_feeds
 from lockstep.data.prepare import Preparer, Splits
 from lockstep.distributed.launch import launch
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
+from lockstep.evaluation.rejection import rejection, show_rejection
 from lockstep.evaluation.scoring import Scorer
 from lockstep.evaluation.table import Table
 from lockstep.files import write_json
@@ -58,9 +62,10 @@ def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
     network = network_on_all_ranks(settings, layout)
     rival = Rival(settings, settings.against, network, layout) if settings.against else None
     preparer = Preparer(settings.data.root, Cache(settings.data.cache_dir), settings.seed)
+    tasks = {name: network.tasks[name] for name in settings.tasks}
 
     def read() -> Splits:
-        splits = preparer.splits({name: network.tasks[name] for name in settings.tasks}, (settings.split,))
+        splits = preparer.splits(tasks, (settings.split,))
         if not splits[settings.split]:
             raise InputError(f"No task has a {settings.split} set. Give one with tasks.NAME.{settings.split}=FILE.")
         files = [file for feed in splits[settings.split].values() for file in feed.rows.source.files]
@@ -71,13 +76,16 @@ def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
         return splits
 
     splits = ranks.rank_zero_first(read)
+    out_of_scope = ranks.on_every_rank(lambda: out_of_scope_feeds(tasks, settings.data.root))
     facts = saved_facts(settings.model_dir) or read_manifest(settings.model_dir)["onnx"]
     with running(settings, layout) as (loading, timer), TemporaryDirectory() as temporary:
         scorer = Scorer(network, loading, ranks, settings.trainer.precision, timer.beat)
         tables = settings.predictions or Path(temporary)
         metrics = {"step": facts["step"], **scorer.results(splits, tables)}
-        show_scores(metrics, [network.tasks[name] for name in settings.tasks])
+        metrics |= rejection(scorer, splits, out_of_scope, tables)
+        show_scores(metrics, tasks.values())
         show_slices(metrics, network.tasks)
+        show_rejection(metrics)
         if rival:
             metrics |= rival.compare(scorer, splits, metrics, tables, preparer)
     if output := settings.output:

@@ -28,7 +28,7 @@ def adopt_specs(network: AnyNetwork, settings: SavedSettings) -> None:
             raise InputError(f"tasks.{name}: the saved model has no such task.")
         task = network.tasks[name]
         for key, value in spec:
-            if key not in (*LOCATING, *FORMAT_KEYS, "slices") and value != getattr(task.spec, key):
+            if key not in (*LOCATING, *FORMAT_KEYS, "slices", "out_of_scope") and value != getattr(task.spec, key):
                 raise InputError(f"tasks.{name}.{key} was fixed by training, and cannot be changed here.")
         if task.head == "sequence" and len(task.input_fields(spec)) != len(task.input_fields(task.spec)):
             raise InputError(f"tasks.{name}.text: the task was trained on {len(task.spec.text_columns)} column(s).")

@@ -16,7 +16,7 @@ from lockstep.files import replacing
 from lockstep.readers import records
 from lockstep.tasks.spec import LOOKUPS
 
-SOURCES = (*SPLITS, *LOOKUPS, "unlabelled")
+SOURCES = (*SPLITS, *LOOKUPS, "unlabelled", "out_of_scope")
 
 
 def with_files(tasks: Mapping[str, Any], cache_dir: Path) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from lockstep.data.loading import Feeds
 from lockstep.evaluation.scoring import Scorer
 from lockstep.evaluation.selection import task_of
 from lockstep.files import write_json
+from lockstep.storage.class_vectors import write_class_vectors
 from lockstep.storage.manifest import MANIFEST, read_manifest
 from lockstep.tasks.base import Task
 
@@ -40,8 +41,10 @@ def calibrate(scorer: Scorer, val: Feeds) -> None:
 
 
 def save_calibrations(tasks: Mapping[str, Task], folder: Path) -> None:
-    """Make the saved model in `folder` hold the calibrations that `tasks` have now, in one atomic write."""
+    """Make the saved model in `folder` hold the calibration and the confidence that each of `tasks` has now."""
     manifest = read_manifest(folder)
     for name, task in tasks.items():
         manifest["tasks"][name]["calibration"] = task.calibration.as_json()
+        manifest["tasks"][name]["confidence"] = task.confidence and task.confidence.as_json()
+    write_class_vectors(tasks, folder)
     write_json(folder / MANIFEST, manifest)

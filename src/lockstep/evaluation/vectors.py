@@ -1,4 +1,4 @@
-"""The vectors that a sequence head reads, for single examples and summed by class."""
+"""The vectors that a sequence head reads."""
 
 from collections.abc import Iterator
 
@@ -11,8 +11,6 @@ from lockstep.data.loading import EvaluationLoader
 from lockstep.evaluation.scoring import Scorer
 from lockstep.model.network import Network
 from lockstep.tasks.batch import Batch
-
-FIXED_POINT = 2**30
 
 
 @torch.no_grad()
@@ -37,19 +35,3 @@ def read_vectors(scorer: Scorer, feed: TaskFeed) -> Iterator[tuple[Batch, Tensor
             if micro_batch.ids:
                 batch = micro_batch.data
                 yield batch, example_vectors(network, name, batch, scorer.loading.micro_batch_tokens)
-
-
-def class_sums(scorer: Scorer, feed: TaskFeed) -> tuple[Tensor, Tensor]:
-    """For a task with one label per row: each label's summed vectors [labels, hidden size], and its number of rows.
-
-    All ranks must call it, and all get the same. The sums are taken in whole numbers, so their order does not matter.
-    """
-    assert isinstance(scorer.network, Network)
-    labels, size = len(feed.task.labels), scorer.network.encoder.pretrained.config.hidden_size
-    sums, counts = torch.zeros(labels, size, dtype=torch.long), torch.zeros(labels, dtype=torch.long)
-    for batch, vectors in read_vectors(scorer, feed):
-        labelled = [place for place, example in enumerate(batch.examples) if example.labelled]
-        classes = torch.tensor([int(batch.examples[place].target[0]) for place in labelled], dtype=torch.long)
-        sums.index_add_(0, classes, (vectors[labelled] * FIXED_POINT).round().long())
-        counts += classes.bincount(minlength=labels)
-    return scorer.ranks.all_reduce_sum(sums).double() / FIXED_POINT, scorer.ranks.all_reduce_sum(counts)

@@ -1,6 +1,6 @@
 """One encoder and a head per task."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -50,21 +50,27 @@ class Network(nn.Module):
         """Logits in float32 or better: a row per text or pair for sequence heads, else a row per pick."""
         return self.tasks[task].pooled(self.forward_each([(task, batch)])[0], batch.examples)
 
-    def forward_each(self, batches: Sequence[tuple[str, Batch]]) -> list[Tensor]:
+    def forward_each(self, batches: Sequence[tuple[str, Batch]], with_vectors: Container[str] = ()) -> list[Tensor]:
         """The logits of each (task, batch) pair, from one pass of the encoder. A text's windows are not pooled yet.
 
         Args:
             batches: All on one device. They must hold the same tokens; their picks and targets may differ. The first
                 batch's examples key the encoder's dropout, and each batch's own key its head's.
+            with_vectors: Tasks with a sequence head, whose rows go on with the vector that the head read.
         """
         (name, first), *others = batches
         for other, batch in others:
             if not first.same_tokens(batch):
                 raise ValueError(f"The tasks {name!r} and {other!r} read different tokens and cannot share a pass.")
-        return self.forward_shared(first, batches, [self.head(task).reads(batch) for task, batch in batches])
+        reads = [self.head(task).reads(batch) for task, batch in batches]
+        return self.forward_shared(first, batches, reads, with_vectors)
 
     def forward_shared(
-        self, inputs: Batch, batches: Sequence[tuple[str, Batch]], reads: Sequence[np.ndarray]
+        self,
+        inputs: Batch,
+        batches: Sequence[tuple[str, Batch]],
+        reads: Sequence[np.ndarray],
+        with_vectors: Container[str] = (),
     ) -> list[Tensor]:
         """Run the encoder on `inputs`, and each task's head on the hidden states at its `reads` in `inputs.ids`."""
         if len(reads) > 1:
@@ -73,7 +79,10 @@ class Network(nn.Module):
             states = [shared.index_select(0, inputs.tensor(np.searchsorted(wanted, places))) for places in reads]
         else:
             states = [self.encoder(inputs, reads[0])]
-        logits = [self.head(task)(hidden, batch) for (task, batch), hidden in zip(batches, states, strict=True)]
+        logits = []
+        for (task, batch), hidden in zip(batches, states, strict=True):
+            own = self.head(task)(hidden, batch)
+            logits.append(torch.cat([own, self.head(task).pool(hidden, batch)], 1) if task in with_vectors else own)
         return [each.to(torch.promote_types(each.dtype, torch.float32)) for each in logits]
 
     def new_parameters(self) -> list[nn.Parameter]:

@@ -30,6 +30,7 @@ class Metrics:
         self.batch_inputs = Histogram("batch_inputs", "The inputs in each batch that began.", buckets=INPUTS, **own)
         self.results = Counter("results", "Results that each task gave.", ["task"], **own)
         self.empty_results = Counter("empty_results", "Those of them whose input was empty.", ["task"], **own)
+        self.abstentions = Counter("abstentions", "Those of them in which the task abstained.", ["task"], **own)
         ProcessCollector(registry=self.registry)
 
     def count_results(self, results: Sequence[Mapping[str, Mapping[str, Any]]]) -> None:
@@ -37,6 +38,8 @@ class Metrics:
             for task, result in by_task.items():
                 self.results.labels(task).inc()
                 self.empty_results.labels(task).inc(int("empty" in result))
+                if "abstained" in result:
+                    self.abstentions.labels(task).inc(int(result["abstained"]))
 
 
 class Monitor:

@@ -1,5 +1,6 @@
 """Prediction from Python: what `lockstep.load` returns."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any
@@ -27,6 +28,8 @@ from lockstep.storage.manifest import find_model, is_onnx
 from lockstep.storage.saved_model import load_network
 from lockstep.tasks.base import Task
 
+log = logging.getLogger(__name__)
+
 BATCHES_AT_ONCE = 16  # how many batches are tokenised and sorted by length together
 
 
@@ -44,7 +47,11 @@ def load(path: str | PathLike[str], device: str = "cpu", trust_code: bool = Fals
 def open_network(path: str | PathLike[str], trust_code: bool = False) -> AnyNetwork:
     """The network of a run, a `model/` folder or an ONNX export, on the CPU."""
     folder = find_model(path, onnx=True)
-    return OnnxNetwork.load(folder, trust_code) if is_onnx(folder) else load_network(path, trust_code)
+    network: AnyNetwork = OnnxNetwork.load(folder, trust_code) if is_onnx(folder) else load_network(path, trust_code)
+    for name, task in network.tasks.items():
+        if task.confidence and task.confidence.lacks_threshold:
+            log.warning(f"{name} will not abstain. Its threshold is fitted when a run ends, and {path} is older.")
+    return network
 
 
 class Predictor:
@@ -76,6 +83,7 @@ class Predictor:
     ) -> list[Result]:
         """One result per input, with its `prediction` and, where the kind has one, its `score`.
 
+        Classification adds `confidence` and, under `options.abstain`, `abstained`.
         Tagging adds `entities`, and an input that was cut at `max_length` adds `"truncated": True`.
         An empty or missing text adds `"empty": True`, and its `prediction` is None.
 

@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.loading import Feeds
+from lockstep.evaluation.rejection import rejection_table
 from lockstep.evaluation.selection import task_of
 from lockstep.evaluation.table import Table
 from lockstep.feature import ScoredRun
@@ -62,6 +63,7 @@ def write_report(
         scores=_scores(metrics, tasks),
         notes=score_notes(metrics, tasks.values()),
         sets=sets,
+        rejection=rejection_table(metrics),
         doubts=[f"{task.name}: {doubt.finding}." for task in tasks.values() for doubt in task.doubts()],
         suspects=suspects and sorted(suspects, key=lambda suspect: -suspect["score"])[:SHOWN_SUSPECTS],
         all_suspects=len(suspects or ()),
@@ -89,6 +91,8 @@ def _details(run_dir: Path, metrics: dict[str, Any], split: str, name: str, feed
     """What the page shows of one set. Its errors are those that the saved thresholds make."""
     title = f"{name} ({split})"
     interval = metrics["intervals"].get(split, {}).get(name, {}).get(task.metric)
+    answers = metrics.get("rejection", {}).get(split, {}).get(name, {})
+    chosen = (answers["answered"], answers["accuracy"]) if answers.get("answered") else None
     is_tuned = name in metrics.get(split + TUNED, {})
     split += TUNED if is_tuned else ""
     table, explainer = Table(run_dir / PREDICTIONS, split, name), task.explainer()
@@ -98,7 +102,7 @@ def _details(run_dir: Path, metrics: dict[str, Any], split: str, name: str, feed
         "title": title,
         "metric": task.metric,
         "unit": explainer.unit,
-        "curve": curve and plots.accuracy_by_share(curve, None),
+        "curve": curve and plots.accuracy_by_share(curve, chosen),
         "slices": {column: worst_first(values, task) for column, values in slices.items()},
         "label_scores": sorted(labels.items(), key=lambda item: item[1]["f1"]),
         "thresholds": explainer.thresholds(),

@@ -28,6 +28,8 @@ def identity(settings: Settings, module: MultiTaskModule, data: MultiTaskDataMod
     found["content of the tokenizer"] = data.pretrained.tokenizer.fingerprint
     for split, feeds in data.splits.items():
         found |= {f"content of tasks.{name}.{split}": feed.rows.fingerprint for name, feed in feeds.items()}
+    for name, feed in data.out_of_scope.items():
+        found[f"content of tasks.{name}.out_of_scope"] = feed.rows.fingerprint
     for feature in module.features:
         found |= feature.fingerprints()
     checksum = 0

@@ -13,11 +13,11 @@ from lockstep.errors import InputError
 from lockstep.files import RUN_RECORD
 from lockstep.readers.sources import files_at
 from lockstep.storage.manifest import read_manifest
-from lockstep.tasks.spec import LOOKUPS
+from lockstep.tasks.spec import LOOKUPS, SETS
 
 log = logging.getLogger(__name__)
 
-SPLITS = ("train", "val", "test")
+SOURCES = (*SETS, *LOOKUPS, "out_of_scope")  # the task keys whose files are read again after training
 
 
 def recorded_settings(model_dir: Path) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def recorded_settings(model_dir: Path) -> dict[str, Any]:
 
 def places(tasks: dict[str, Any]) -> list[Any]:
     """Where each set of each task is."""
-    return [spec.get(split) for spec in tasks.values() for split in (*SPLITS, *LOOKUPS, "unlabelled")]
+    return [spec.get(split) for spec in tasks.values() for split in (*SOURCES, "unlabelled")]
 
 
 def _config(run_dir: Path) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def _after_a_move(root: str, tasks: dict[str, Any], then: str, now: Path) -> tup
         return moved(place) if is_gone and files_at(moved(place), now) else place
 
     tasks = {
-        name: spec | {split: each_text(spec[split], found) for split in (*SPLITS, *LOOKUPS) if split in spec}
+        name: spec | {split: each_text(spec[split], found) for split in SOURCES if split in spec}
         for name, spec in tasks.items()
     }
     before, after = (len(files_at(places(tasks), Path(each))) for each in (root, moved(root)))

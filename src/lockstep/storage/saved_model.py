@@ -21,6 +21,7 @@ from lockstep.files import replacing, write_json
 from lockstep.model.network import Network
 from lockstep.model.pretrained import Pretrained
 from lockstep.schema import validated
+from lockstep.storage.class_vectors import restore_confidence, write_class_vectors
 from lockstep.storage.manifest import FORMAT, MANIFEST, WEIGHTS, find_model, import_paths, read_manifest
 from lockstep.storage.trust import check_imports
 from lockstep.tasks.base import Survey, Task, attach_hosts, kind_of
@@ -39,6 +40,7 @@ def record_of(task: Task) -> dict[str, Any]:
         "survey": asdict(replace(task.survey, first_seen={})),
         "max_length": task.max_length,
         "calibration": task.calibration.as_json(),
+        "confidence": task.confidence and task.confidence.as_json(),
     }
 
 
@@ -57,6 +59,7 @@ def save_description(network: Network, folder: Path, seed: int) -> None:
     """Write the tasks, the encoder's configuration and the tokenizer to `folder`. A run does not change them."""
     pretrained = network.encoder.pretrained
     tasks = {name: record_of(task) for name, task in network.tasks.items()}
+    write_class_vectors(network.tasks, folder)
     write_json(folder / MANIFEST, {"format": FORMAT, "encoder": pretrained.name, "seed": seed, "tasks": tasks})
     pretrained.config.save_pretrained(folder)
     pretrained.tokenizer.pretrained.save_pretrained(folder)
@@ -132,6 +135,7 @@ def load_description(folder: Path) -> tuple[Pretrained, dict[str, Task]]:
     pretrained, records = Pretrained(str(folder), weights=False), read_manifest(folder)["tasks"]
     tasks = {name: task_from(name, record, pretrained.tokenizer, folder / MANIFEST) for name, record in records.items()}
     attach_hosts(tasks)
+    restore_confidence(tasks, records, folder)
     return pretrained, tasks
 
 

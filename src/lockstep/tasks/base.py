@@ -19,6 +19,7 @@ from lockstep.readers.sources import Source
 from lockstep.tasks import KINDS
 from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.calibration import Calibration, Calibrator
+from lockstep.tasks.confidence import Confidence
 from lockstep.tasks.explainer import Explainer, TagExplainer
 from lockstep.tasks.export_recipe import ExportRecipe, default_recipe
 from lockstep.tasks.long_inputs import fitted
@@ -90,6 +91,7 @@ class Task(ABC):
     result_keys: ClassVar[tuple[str, ...]] = ("prediction", "score")  # a kept column cannot have these names
     problem_type: ClassVar[str | None] = None  # tells `transformers.pipeline` how to read the logits
     calibration = Calibration()  # replaced at the end of a run, and when a saved model is loaded
+    confidence: Confidence | None = None  # the same, for a kind whose results have a `confidence`
 
     def __init__(self, name: str, spec: TaskSpec, survey: Survey, tokenizer: Tokenizer, max_length: int) -> None:
         self.name, self.spec, self.survey = name, spec, survey
@@ -424,6 +426,11 @@ class Task(ABC):
         if not isinstance(wanted, bool | None):
             raise self.error("options.calibrate", f"{wanted!r:.60} is neither true nor false.")
         return type(self) is shipped_kind if wanted is None else wanted
+
+    @property
+    def needs_vectors(self) -> bool:
+        """Whether `decode` reads each example's `vector`."""
+        return bool(self.confidence and self.confidence.classes)
 
     def uncalibrated(self) -> "Task":
         """A copy of this task that predicts as it did in training."""

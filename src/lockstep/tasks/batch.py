@@ -40,6 +40,7 @@ class Example:
     soft_targets: Any = None  # from a feature, for its loss: an array with a row per window or pick
     empty: bool = False  # an input to predict on that leaves nothing to answer
     labelled: bool = True  # False for a text that has only soft targets
+    vector: Any = None  # what the head read. Inference sets it, for a task whose `confidence` needs it.
     # In a step of joined tasks, this example is an input of the encoder, and these are the tasks that read it.
     shared_by: dict[str, "Example"] = field(default_factory=dict)
 

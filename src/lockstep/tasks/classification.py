@@ -10,6 +10,8 @@ from torchmetrics import Metric
 from lockstep.readers.rows import Row
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.calibration import Calibrator, TemperatureScaling
+from lockstep.tasks.confidence import Confidence, wanted_accuracy
+from lockstep.tasks.export_recipe import ExportRecipe
 from lockstep.tasks.long_inputs import log_mean_exp
 from lockstep.tasks.scores import F1, Accuracy, Matthews, note_on_positive_class, positive_class
 from lockstep.tasks.sequence import SequenceTask
@@ -19,7 +21,8 @@ class Classification(SequenceTask):
     """A softmax over the labels. A fitted temperature changes its probabilities, and never which label wins."""
 
     default_metric = "accuracy"
-    default_options: ClassVar = {"calibrate": None, "positive": None, "prototypes": None, "descriptions": None}
+    default_options: ClassVar = dict.fromkeys(("calibrate", "positive", "prototypes", "descriptions", "abstain"))
+    result_keys = ("prediction", "score", "confidence", "abstained")
     problem_type = "single_label_classification"
     loss_keys = ("weight", "label_smoothing")
 
@@ -30,6 +33,11 @@ class Classification(SequenceTask):
         self.weights = self.class_weights()
         self.positive = positive_class(self, binary=len(self.labels) == 2)
         self._calibrates = self.wants_calibration(Classification)
+        accuracy = wanted_accuracy(self)
+        if (type(self).decode, type(self).result) == (Classification.decode, Classification.result):
+            self.confidence = Confidence(accuracy)
+        elif accuracy:
+            raise self.error("options.abstain", "a kind with its own `decode` or `result` cannot abstain.")
 
     def target(self, row: Row) -> tuple[list[float], float]:
         label = self.label_id(row.values[-1], row)
@@ -54,10 +62,21 @@ class Classification(SequenceTask):
 
     def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
         scores, best = self.probabilities(logits).max(-1)
-        return [
+        results = [
             {"prediction": self.labels[label], "score": score}
             for label, score in zip(best.tolist(), scores.tolist(), strict=True)
         ]
+        if self.confidence and (found := self.confidence.of(scores, best, batch, self.tokenizer)) is not None:
+            for result, confidence in zip(results, found.tolist(), strict=True):
+                result["confidence"] = confidence
+        return results
+
+    def result(self, row: Row, decoded: list[dict[str, Any]]) -> dict[str, Any]:
+        return self.confidence.with_abstention(decoded[0]) if self.confidence else decoded[0]
+
+    def empty_result(self) -> dict[str, Any]:
+        result = super().empty_result()
+        return self.confidence.with_abstention(result | {"confidence": None}) if self.confidence else result
 
     def metrics(self) -> dict[str, Metric]:
         classes = len(self.labels)
@@ -72,6 +91,12 @@ class Classification(SequenceTask):
 
     def truth(self, example: Example) -> str:
         return self.labels[int(example.target[0])]
+
+    def export_recipe(self) -> ExportRecipe:
+        recipe = super().export_recipe()
+        if self.options["abstain"]:
+            recipe.limit = f"{recipe.limit} The export never abstains. For that, use format=onnx.".strip()
+        return recipe
 
 
 def softened_divergence(logits: Tensor, teacher: Tensor, temperature: float) -> Tensor:

@@ -30,6 +30,7 @@ class TaskSpec(Section):
         None, "validation data, a mapping of named sets, or a share of train to hold out", "content"
     )
     test: Source | None = setting(None, "test data, or a mapping of named sets", "content")
+    out_of_scope: Source | None = setting(None, "texts of no class, which a classifier should not answer", "content")
     text: Columns | None = setting(None, "the input's column or columns, by name or by number from 0")
     label: Columns | None = setting(None, "the label's column, or a list with a column per label or target")
     group: Column | None = setting(None, "the column whose equal values make one example: a sentence, or a query")

@@ -11,6 +11,7 @@ from lockstep.export.onnx.network import GRAPH_DATA, OnnxNetwork, checksums
 from lockstep.export.staging import staged
 from lockstep.files import write_json
 from lockstep.model.network import Network
+from lockstep.storage.class_vectors import CLASS_VECTORS, write_class_vectors
 from lockstep.storage.manifest import GRAPH, MANIFEST, read_manifest
 from lockstep.storage.saved_model import saved_facts
 from lockstep.tasks.batch import Batch, Example
@@ -31,7 +32,7 @@ def export_onnx(network: Network, names: Sequence[str], source: Path, folder: Pa
         quantized: Whether to store the weights as int8.
     """
     manifest, pretrained = read_manifest(source), network.float().encoder.pretrained
-    with staged(folder, outdated=[GRAPH_DATA]) as ready:
+    with staged(folder, outdated=[GRAPH_DATA, CLASS_VECTORS]) as ready:
         with tempfile.TemporaryDirectory(dir=ready) as scratch:
             graph = Path(scratch if quantized else ready, GRAPH)
             write_graph(network, names, graph)
@@ -41,6 +42,7 @@ def export_onnx(network: Network, names: Sequence[str], source: Path, folder: Pa
                 _try_graph(network, names, ready / GRAPH, INT8_TOLERANCE)
         pretrained.config.save_pretrained(ready)
         pretrained.tokenizer.pretrained.save_pretrained(ready)
+        write_class_vectors({name: network.tasks[name] for name in names}, ready)
         facts = {"quantized": quantized, "step": (saved_facts(source) or {}).get("step"), **checksums(ready)}
         tasks = {name: manifest["tasks"][name] for name in names}
         write_json(ready / MANIFEST, manifest | {"tasks": tasks, "onnx": facts})
@@ -58,11 +60,13 @@ def _try_graph(network: Network, names: Sequence[str], graph: Path, tolerance: f
     for lengths in ([room], [2, 9, 1, 5]):
         windows = [tokenizer.window(ids[:length], picks=range(min(length, room, 9))) for length in lengths]
         trials.append([(name, Batch([Example.of([window]) for window in windows])) for name in names])
+    with_vectors = [name for name in names if network.tasks[name].needs_vectors]
     try:
-        found = list(map(OnnxNetwork(graph, network.tasks).forward_each, trials))
+        exported = OnnxNetwork(graph, network.tasks)
+        found = [exported.forward_each(batches, with_vectors) for batches in trials]
     except Exception as error:  # onnxruntime's errors have no base class
         raise refusal(network, names, str(error).strip().partition("\n")[0][:200]) from None
     for batches, all_logits in zip(trials, found, strict=True):
-        for name, logits, wanted in zip(names, all_logits, network.forward_each(batches), strict=True):
+        for name, logits, wanted in zip(names, all_logits, network.forward_each(batches, with_vectors), strict=True):
             if logits.shape != wanted.shape or not logits.allclose(wanted, tolerance, tolerance):
                 raise refusal(network, [name], f"the graph gives other logits for {name}.")

@@ -1,7 +1,9 @@
 """The encoder and all heads as one ONNX graph, on padded input. It needs the `onnx` extra."""
 
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
+from typing import cast
 
 import onnx
 import torch
@@ -9,7 +11,7 @@ from onnxruntime.quantization import quantize_dynamic
 from torch import Tensor, nn
 
 from lockstep.errors import InputError
-from lockstep.export.onnx.network import GRAPH_DATA, PICKS, output_name
+from lockstep.export.onnx.network import GRAPH_DATA, PICKS, output_name, vectors_name
 from lockstep.model import packing
 from lockstep.model.heads import Head
 from lockstep.model.network import Network
@@ -24,11 +26,13 @@ class Graph(nn.Module):
 
     A sequence head gives [windows, outputs], and a token or span head [windows, tokens, outputs]. The logits of masked
     LM at every token would cost as much as the encoder, so it gives [picks, vocabulary] for the places in `picks`.
+    After all logits come the vectors [windows, hidden size] of each task whose `confidence` needs them.
     """
 
     def __init__(self, network: Network, names: Sequence[str]) -> None:
         super().__init__()
         self.encoder, self.heads = network.encoder, nn.ModuleList(network.head(name) for name in names)
+        self.needs_vectors = [network.tasks[name].needs_vectors for name in names]
 
     def forward(
         self,
@@ -43,7 +47,9 @@ class Graph(nn.Module):
         if self.encoder.family in packing.FAMILIES and not self.encoder.pretrained.first_position:
             inputs["position_ids"] = torch.arange(input_ids.shape[1]).expand_as(input_ids)
         hidden = self.encoder.model(**inputs)[0]
-        return tuple(_logits(head, hidden, attention_mask, picks) for head in self.heads)  # type: ignore[arg-type]
+        heads = cast(Sequence[Head], self.heads)
+        logits = [_logits(head, hidden, attention_mask, picks) for head in heads]
+        return (*logits, *(_pooled(head, hidden, attention_mask) for head in compress(heads, self.needs_vectors)))
 
 
 def _logits(head: Head, hidden: Tensor, mask: Tensor, picks: Tensor | None) -> Tensor:
@@ -54,13 +60,17 @@ def _logits(head: Head, hidden: Tensor, mask: Tensor, picks: Tensor | None) -> T
     if head.pooling == "late":
         logits = head.logits(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
         return (logits * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
-    if head.pooling == "mean":
-        return head.logits((hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+    return head.logits(_pooled(head, hidden, mask))
+
+
+def _pooled(head: Head, hidden: Tensor, mask: Tensor) -> Tensor:
+    if head.pooling in ("mean", "late"):
+        return (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
     if head.pooling == "max":
-        return head.logits(hidden.masked_fill(mask[..., None] == 0, -torch.inf).amax(1))
+        return hidden.masked_fill(mask[..., None] == 0, -torch.inf).amax(1)
     if head.pooling == "last":
-        return head.logits(hidden[torch.arange(hidden.shape[0]), mask.sum(1) - 1])
-    return head.logits(hidden[:, 0])
+        return hidden[torch.arange(hidden.shape[0]), mask.sum(1) - 1]
+    return hidden[:, 0]
 
 
 def write_graph(network: Network, names: Sequence[str], path: Path) -> None:
@@ -73,6 +83,7 @@ def write_graph(network: Network, names: Sequence[str], path: Path) -> None:
     shapes = {name: {0: "windows", 1: "tokens"} for name in inputs}
     if any(network.tasks[name].head == "masked_lm" for name in names):
         inputs[PICKS], shapes[PICKS] = torch.arange(5), {0: "places"}
+    outputs = [*map(output_name, names), *(vectors_name(name) for name in names if network.tasks[name].needs_vectors)]
     try:
         with silenced_libraries(), torch.no_grad():
             program = torch.onnx.export(
@@ -80,7 +91,7 @@ def write_graph(network: Network, names: Sequence[str], path: Path) -> None:
                 kwargs=inputs,
                 dynamic_shapes=shapes,
                 input_names=list(inputs),
-                output_names=list(map(output_name, names)),
+                output_names=outputs,
                 opset_version=OPSET,
                 verbose=False,
             )

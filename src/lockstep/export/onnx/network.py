@@ -1,7 +1,7 @@
 """An ONNX export, run by onnxruntime on the CPU. It takes the place of `Network` outside training."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,10 @@ PICKS = "picks"  # the input of masked LM: places in the flattened [windows, tok
 
 def output_name(task: str) -> str:
     return f"{task}_logits"
+
+
+def vectors_name(task: str) -> str:
+    return f"{task}_vectors"
 
 
 def checksums(folder: Path) -> dict[str, str]:
@@ -73,17 +77,19 @@ class OnnxNetwork:
     def __call__(self, task: str, batch: Batch) -> Tensor:
         return self.tasks[task].pooled(self.forward_each([(task, batch)])[0], batch.examples)
 
-    def forward_each(self, batches: Sequence[tuple[str, Batch]]) -> list[Tensor]:
+    def forward_each(self, batches: Sequence[tuple[str, Batch]], with_vectors: Container[str] = ()) -> list[Tensor]:
         """The logits that `Network.forward_each` gives."""
         lengths = batches[0][1].lengths
         groups = [[window] for window in range(len(lengths))] if self.quantized else similar_lengths(lengths)
         by_window: dict[int, Sequence[np.ndarray]] = {}
         for group in groups:
-            by_window.update(zip(group, zip(*self._run(batches, group), strict=True), strict=True))
+            by_window.update(zip(group, zip(*self._run(batches, group, with_vectors), strict=True), strict=True))
         in_order = (by_window[window] for window in range(len(lengths)))
         return [torch.from_numpy(np.concatenate(parts)) for parts in zip(*in_order, strict=True)]
 
-    def _run(self, batches: Sequence[tuple[str, Batch]], windows: list[int]) -> list[list[np.ndarray]]:
+    def _run(
+        self, batches: Sequence[tuple[str, Batch]], windows: list[int], with_vectors: Container[str]
+    ) -> list[list[np.ndarray]]:
         """For each batch, the rows of logits of each of these windows."""
         first = batches[0][1]
         starts, lengths = first.starts[windows], first.lengths[windows]
@@ -103,9 +109,13 @@ class OnnxNetwork:
             PICKS: np.unique(np.concatenate([[0], *masked])),  # never empty, which some operators refuse
         }
         names = [output_name(name) for name, _ in batches]
-        outputs = self.session.run(names, {name: inputs[name] for name in self._inputs})
+        names += [vectors_name(name) for name, _ in batches if name in with_vectors]
+        outputs = dict(zip(names, self.session.run(names, {name: inputs[name] for name in self._inputs}), strict=True))
         results = []
-        for head, logits, parts in zip(heads, outputs, picks, strict=True):
+        for (name, _), head, parts in zip(batches, heads, picks, strict=True):
+            logits = outputs[output_name(name)]
+            if name in with_vectors:
+                logits = np.concatenate([logits, outputs[vectors_name(name)]], 1)
             if head == "masked_lm":
                 parts = [np.searchsorted(inputs[PICKS], part) for part in parts]
             rows = logits.reshape(-1, logits.shape[-1])

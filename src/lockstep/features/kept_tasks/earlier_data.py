@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.data.feeds import CachedFeed, Concatenated, TaskFeed
-from lockstep.data.prepare import SPLITS, Preparer, Splits
+from lockstep.data.out_of_scope import out_of_scope_feeds
+from lockstep.data.prepare import Preparer, Splits
 from lockstep.data.usable_rows import UsableRows, feed_of, text_key
 from lockstep.errors import InputError
 from lockstep.evaluation.selection import task_of
 from lockstep.readers.sources import files_at
 from lockstep.schema import validated
-from lockstep.storage.recorded import each_text
+from lockstep.storage.recorded import SOURCES, each_text
 from lockstep.storage.saved_model import task_from
 from lockstep.tasks.base import Task
-from lockstep.tasks.spec import DISTILLING, LOOKUPS, TaskSpec
+from lockstep.tasks.spec import DISTILLING, TaskSpec
 from lockstep.tasks.survey import surveyed_rows
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ def restore_keys(task: Task, recorded: dict[str, Any], root: Path) -> None:
     keys = {key: value for key, value in recorded["tasks"][task.name].items() if key not in OF_THE_EARLIER_RUN}
     if task.host:  # it has steps of its own now, but still needs that task's answers
         keys["joins"] = task.host.name
-    for split in keys.keys() & {*SPLITS, *LOOKUPS}:
+    for split in keys.keys() & set(SOURCES):
         keys[split] = each_text(keys[split], lambda text: str(root / text) if files_at(text, root) else text)
     task.spec = validated(TaskSpec, keys, f"tasks.{task.name}.")
     if task.survey.seed is None:
@@ -48,6 +49,15 @@ def found_sets(task: Task, preparer: Preparer, split: str) -> dict[str, TaskFeed
         log.info(f"{task.name} is kept without its {split} set ({reason}).")
         return None
     return feeds
+
+
+def forget_lost_out_of_scope(task: Task, root: Path) -> None:
+    """Take the key `out_of_scope` from a saved task whose texts cannot be read any more."""
+    try:
+        out_of_scope_feeds({task.name: task}, root)
+    except InputError as error:
+        log.warning(f"{task.name} is kept without its out_of_scope texts. {error}")
+        task.spec = task.spec.model_copy(update={"out_of_scope": None})
 
 
 def forerunners(task: Task) -> Iterator[Task]:

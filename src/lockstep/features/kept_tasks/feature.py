@@ -36,6 +36,7 @@ from lockstep.storage.saved_model import load_description, record_of
 from lockstep.storage.trust import check_imports
 from lockstep.tasks.base import Task, attach_hosts
 from lockstep.tasks.batch import Batch
+from lockstep.tasks.confidence import Confidence
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Survey, folded
 from lockstep.terminal import silenced
@@ -125,6 +126,11 @@ class KeptTasks(Feature):
             data.splits[split] |= feeds or {}
             if feeds is None and split != "train":
                 task.spec = task.spec.model_copy(update={split: None})
+        earlier_data.forget_lost_out_of_scope(task, self.preparer.root)
+        if task.confidence and data.settings.model.freeze is not True:  # its vectors move with the encoder
+            task.confidence = Confidence(task.confidence.accuracy)
+            if not rehearse:
+                data.unrehearsed |= earlier_data.found_sets(task, self.preparer, "train") or {}
 
     def _add_forerunners_data(self, task: Task, data: MultiTaskDataModule) -> None:
         """Score `task` on the sets from which it had its older labels, and train it on their rows too."""
