@@ -74,9 +74,8 @@ def test_the_head_starts_from_the_mean_of_rows_name_and_description(home, encode
     texts = [[row["text"] for row in ROWS if row["label"] == label] + [label] for label in corpus.COLOURS]
     texts = [[*texts[0], "very old dog"], *texts[1:], ["new cat"]]
     means = normalize(torch.stack([sum(map(vector, own)) for own in texts]))
-    wanted = 10 * normalize(means - means.mean(0))
-    torch.testing.assert_close(first["output.weight"], torch.cat([wanted, torch.zeros(1, 16)]))
-    torch.testing.assert_close(first["output.bias"], torch.cat([-wanted @ means.mean(0), torch.tensor([-10])]))
+    torch.testing.assert_close(first["output.weight"], torch.cat([10 * means, torch.zeros(1, 16)]))
+    assert first["output.bias"].tolist() == [0, 0, 0, 0, -10]
 
     moved = (module.network.head("colour").model.output.weight != first["output.weight"]).any(1)
     assert moved.tolist() == [True, True, True, False, True]

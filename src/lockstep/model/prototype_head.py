@@ -66,14 +66,8 @@ class PrototypeHead(KindHead):
 
     @torch.no_grad()
     def start_from(self, prototypes: Tensor) -> None:
-        """Fill the empty rows, so that the nearest prototype wins. A label that has none, and so zeros, starts last.
-
-        The prototypes' mean is subtracted, since with many encoders all texts point in nearly one direction.
-        """
-        known = prototypes.any(1)
-        centre = prototypes[known].mean(0)
-        weight = SCALE * nn.functional.normalize(prototypes - centre) * known[:, None]
-        bias = torch.where(known, -weight @ centre, -SCALE)
+        """Fill the empty rows, so that the nearest prototype wins. A label with none, and so zeros, starts last."""
+        weight, bias = SCALE * prototypes, torch.where(prototypes.any(1), 0.0, -SCALE)
         empty, output = self.empty_rows, self.model.output
         output.weight[empty] = weight[empty].to(output.weight)
         output.bias[empty] = bias[empty].to(output.bias)
