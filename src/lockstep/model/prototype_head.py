@@ -75,5 +75,6 @@ class PrototypeHead(KindHead):
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         logits = super().forward(hidden, batch)
         if self.training and self.held.any():
-            return torch.where(batch.tensor(self.held), logits.detach(), logits)
+            # Too low to count in the softmax, or the other labels would learn to outscore them on any text.
+            return torch.where(batch.tensor(self.held), logits.detach() - SCALE, logits)
         return logits
