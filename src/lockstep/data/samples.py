@@ -16,9 +16,10 @@ MAX_SEARCHED_IN_A_STREAM = 10_000  # its first rows, which have to be tokenised
 
 def sample_by_class(feed: TaskFeed, per_class: int) -> TaskFeed:
     """Up to `per_class` random rows of each label of a task with one label per row. Rows of weight 0 are left out."""
-    task, taken, examples = feed.task, Counter[int](), []
+    task, taken, examples = feed.task, Counter[str](), []
     for example in _shuffled(feed):
-        if example.labelled and example.row_weight and taken[label := int(example.target[0])] < per_class:
+        label = task.truth(example) if example.labelled and example.row_weight else None
+        if isinstance(label, str) and label in task.label_ids and taken[label] < per_class:
             taken[label] += 1
             examples.append(example)
             if len(examples) == per_class * len(task.labels):

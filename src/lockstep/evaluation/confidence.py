@@ -67,7 +67,7 @@ def _class_vectors(scorer: Scorer, task: Task, sample: TaskFeed, strangers: Task
         if not examples:
             return None
         vectors: Tensor = torch.stack([example.vector for example in [*examples, *others]])
-        classes = torch.tensor([int(example.target[0]) for example in examples])
+        classes = torch.tensor([task.label_ids[task.truth(example)] for example in examples])
         own, of_others = vectors.split([len(examples), len(others)])
         return ClassVectors.fit(own, classes, have_words(examples, task.tokenizer), of_others, len(task.labels))
 
