@@ -65,7 +65,7 @@ def test_a_subclass_with_an_option_is_calibrated_only_if_asked(feeds):
     parent = feeds["colour"].task
     assert rebuilt(Focal, parent).calibrator() is None
     assert rebuilt(Focal, parent, calibrate=True).calibrator() is not None
-    assert rebuilt(Both, parent).options == {"calibrate": True, "gamma": 2.0, "positive": None}
+    assert rebuilt(Both, parent).options == parent.option_defaults() | {"calibrate": True, "gamma": 2.0}
     assert rebuilt(OwnLabels, feeds["colours"].task, threshold=0.25).label_thresholds()["red"] == 0.25
     with pytest.raises(InputError, match=r"options\.gamma: unknown option"):
         rebuilt(Classification, parent, gamma=1.0)
