@@ -1,6 +1,7 @@
 """The bundled example data is well formed, and its validation files do not repeat its training files."""
 
 import csv
+import json
 import re
 from collections import Counter
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "src" / "lockstep" / "examples"
-SETS = ["intent", "ner", "similarity"]
+SETS = ["intent", "ner", "repairs", "similarity"]
 SPLITS = ["train", "val"]
 NEAR_COPY_OVERLAP = 0.7
 
@@ -37,6 +38,9 @@ def read_texts(name: str, split: str) -> list[str]:
     """Return every text in a file, counting the two sides of a pair separately."""
     if name == "intent":
         return [row["text"] for row in read_intent(split)]
+    if name == "repairs":
+        lines = (EXAMPLES / name / f"{split}.jsonl").read_text(encoding="utf-8").splitlines()
+        return [json.loads(line)["text"] for line in lines]
     if name == "ner":
         return [" ".join(word for word, _ in sentence) for sentence in read_ner(split)]
     return [row[column] for row in read_similarity(split) for column in ("sentence1", "sentence2")]

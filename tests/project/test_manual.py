@@ -1,12 +1,15 @@
 """The manual's code runs as it is printed."""
 
 import csv
+import json
 import re
+import shlex
 
 import pandas as pd
 import pytest
 
 import lockstep as package
+from tests.predict.test_server import ask, serving
 from tests.support import corpus
 from tests.support.commands import ROOT, gap
 
@@ -76,3 +79,20 @@ def test_the_python_page(tmp_path, monkeypatch):
     for folder in ("out", "own", "full"):
         assert package.load(folder).predict("intent", ["red"])[0]["prediction"] in corpus.COLOURS
     assert (tmp_path / "full" / "report.html").exists()
+
+
+@pytest.mark.download
+@pytest.mark.serve
+def test_the_page_on_relations(lockstep, tmp_path, monkeypatch, capsys):
+    page = (ROOT / "docs/how-to/relations.md").read_text()
+    assert re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1] in (ROOT / "conf/task/repairs.yaml").read_text()
+    run = lockstep.run(*shlex.split(re.search(r"\$ lockstep (train .*)", page)[1]), cwd=tmp_path)
+    run.dir = tmp_path / "outputs/repairs"
+    assert run.metrics["val"]["links"]["f1"] > 0.75
+
+    with serving(lockstep, run) as port:
+        _, (served,) = ask(port, json.loads(re.search(r"\$ curl .* -d '(.*)'", page)[1]))
+    assert served["status"]["prediction"] == "fixed" and len(served["entities"]["entities"]) == 3
+    monkeypatch.chdir(tmp_path)
+    exec(*code_in("how-to/relations.md"), {})
+    assert capsys.readouterr().out == re.search(r"```text\n(.*?)```", page, re.DOTALL)[1]
