@@ -34,9 +34,12 @@ def runs(lockstep, guard, tmp_path_factory):
     folder, pair = tmp_path_factory.mktemp("simulated"), lockstep.tasks("pair", "places")
     one, modern = (GPU, "trainer.devices=1"), encoders.build("modernbert", folder / "encoder")
     rows = [{"text": "see new oslo" + " a dog" * number, "label": [[4, 12, "A"], [8, 12, "B"]]} for number in range(30)]
+    link = {"head": {"start": 0, "end": 3}, "tail": {"start": 8, "end": 12}, "label": "sees"}
+    rows = [row | {"label": [[0, 3, "B"], *row["label"]], "relations": [link]} for row in rows]
     spans = {"kind": "spans", "train": str(corpus.write_rows(folder / "spans.jsonl", rows)), "val": 0.2}
+    linked = {"marks": spans, "links": {"kind": "relations", "joins": "marks"}}
     trainings = {
-        "spans": [f"task={corpus.write_tasks(folder / 'spans.yaml', {'marks': spans})}", NO_WAITS, "exact=2"],
+        "spans": [f"task={corpus.write_tasks(folder / 'spans.yaml', linked)}", NO_WAITS, "exact=2"],
         "float64": [FLOAT64],
         "float32": [NO_WAITS, "data.micro_batch_size=4"],
         "bf16": [NO_WAITS, "trainer.precision=bf16-mixed"],
@@ -83,8 +86,8 @@ def on_cpu(lockstep):
     return lockstep.train(*RUN, FLOAT64)
 
 
-def test_spans_train_without_a_wait_or_an_operator_that_exact_refuses(runs):
-    assert val_losses(runs.spans)["marks"] > 0 and runs.spans.operators
+def test_spans_and_relations_train_without_a_wait_or_an_operator_that_exact_refuses(runs):
+    assert val_losses(runs.spans)["marks"] > 0 and val_losses(runs.spans)["links"] > 0 and runs.spans.operators
     assert not [name for name in runs.spans.operators if "cumsum" in name]
 
 
