@@ -158,7 +158,7 @@ class Relations(Task):
     # Training
 
     @cached_property
-    def outputs(self) -> int:  # type: ignore[override]
+    def outputs(self) -> int:
         return len(output_names(self.labels))
 
     def outputs_for(self, labels: Sequence[str]) -> list[str]:
@@ -242,8 +242,8 @@ class Relations(Task):
         total = logits[:0].sum()
         for scored in self._scored(logits, batch, windows):
             target = self._target(scored, passages[scored.example].links)
-            target_and_mask = batch.tensor(np.stack([target, scored.possible])).to(logits.dtype)
-            loss = binary_cross_entropy_with_logits(scored.logits, *target_and_mask, reduction="sum")
+            wanted, counted = batch.tensor(np.stack([target, scored.possible])).to(logits.dtype)
+            loss = binary_cross_entropy_with_logits(scored.logits, wanted, counted, reduction="sum")
             total = total + loss * batch.examples[scored.example].row_weight
         return total
 
@@ -307,7 +307,7 @@ class Relations(Task):
             entities = self._hosts_entities(logits, batch, passages)
         results, found = [], self._links(logits, batch, passages, list(map(list, entities)))
         for passage, own, links in zip(passages, entities, found, strict=True):
-            relations = []
+            relations: list[dict[str, Any]] = []
             for link in sorted(links):
                 relations.append(passage.described(link) | {"score": links[link]})
                 if self.host:
