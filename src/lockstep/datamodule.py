@@ -26,6 +26,7 @@ from lockstep.imports import as_target, import_path
 from lockstep.mixing import MixedLoader, Plan, Policy
 from lockstep.mixing.policies import find_policy
 from lockstep.model.pretrained import Pretrained
+from lockstep.model.sentence_modules import gives_sentence_vectors
 from lockstep.schema import check_task_names
 from lockstep.settings import Settings
 from lockstep.storage.initial_weights import with_vector_options
@@ -166,10 +167,12 @@ class MultiTaskDataModule(LightningDataModule):
 
     @property
     def least_steps(self) -> int:
-        """What a small data set gets under `max_epochs=auto`. A classifier with random first weights needs more."""
-        tasks = [self.tasks[name] for name in self.settings.tasks]
-        from_scratch = [t for t in tasks if t.problem_type == "single_label_classification" and not t.survey.prototypes]
-        labels = max((len(task.labels) for task in from_scratch), default=0)
+        """What a small data set gets under `max_epochs=auto`. A classifier needs more if it has no good start."""
+        labels = 0
+        for task in (self.tasks[name] for name in self.settings.tasks):
+            starts_well = task.survey.prototypes and gives_sentence_vectors(self.pretrained.config)
+            if task.problem_type == "single_label_classification" and not starts_well:
+                labels = max(labels, len(task.labels))
         return max(LEAST_STEPS, min(STEPS_PER_LABEL * labels, MOST_STEPS_FOR_LABELS))
 
     def total_steps(self, trainer: Trainer) -> int:

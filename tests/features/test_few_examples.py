@@ -132,7 +132,10 @@ def test_options_that_cannot_work_are_refused(home, encoder, keys, message):
         data_of(home, encoder, **keys)
 
 
-def test_a_small_set_trains_longer_and_is_validated_as_often(lockstep):
+def test_a_small_set_trains_longer_and_is_validated_as_often(lockstep, home, encoder):
+    rows = [{"text": "a cat", "label": str(n % 20)} for n in range(40)]
+    assert [data_of(home, each, train=rows).least_steps for each in (encoder, home / "bert")] == [40, 80]
+
     def length(*keys):
         job = lockstep.job(lockstep.tasks("colour"), "trainer.check_val_every_n_epoch=1", *keys)
         return job.plan.steps, job.val_every

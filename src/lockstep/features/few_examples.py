@@ -18,6 +18,7 @@ from lockstep.evaluation.vectors import example_vectors
 from lockstep.feature import Feature
 from lockstep.model.inference import AUTOCAST
 from lockstep.model.prototype_head import PrototypeHead, has_export
+from lockstep.model.sentence_modules import gives_sentence_vectors
 from lockstep.module import MultiTaskModule
 from lockstep.readers.rows import Row
 from lockstep.storage.manifest import read_manifest
@@ -150,8 +151,7 @@ def _gains_by_prototypes(task: Task, config: Any) -> bool:
     is_a_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
     if task.spec.kind != "classification" or task.spec.release or task.spec.streaming or is_a_classifier:
         return False
-    gives_vectors = "pooling" in (getattr(config, "sentence_pooling", None) or {})
-    has_few = _has_few_rows(task) and (gives_vectors or len(task.labels) >= MANY_LABELS)
+    has_few = _has_few_rows(task) and (gives_sentence_vectors(config) or len(task.labels) >= MANY_LABELS)
     has_only_a_name = any(
         texts and not rows for texts, rows in zip(label_texts(task), task.label_counts(), strict=True)
     )

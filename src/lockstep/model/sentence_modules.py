@@ -58,6 +58,11 @@ def _other_modules(types: list[str]) -> list[str]:
     return found
 
 
+def gives_sentence_vectors(config: Any) -> bool:
+    """Whether the encoder with this configuration came with the modules of sentence-transformers."""
+    return "pooling" in (getattr(config, "sentence_pooling", None) or {})
+
+
 def own_length(name: str) -> int | None:
     """The `max_seq_length` of the encoder `name`. Newer folders leave it to their tokenizer."""
     return (optional_json(name, ENCODER_SETTINGS) or {}).get("max_seq_length")
