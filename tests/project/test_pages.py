@@ -73,6 +73,8 @@ def test_a_command_has_valid_settings(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     task_file = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)[1]
     (tmp_path / "my_tasks.yaml").write_text(task_file)
+    few = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/how-to/few-examples.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "few.yaml").write_text(few)
     command, *words = shlex.split(line, comments=True)
     words = [word for word in words if not word.startswith("init_from=")]  # checking it opens a run
     arguments = replace(parse(words, command, ""), show=None)  # `--cfg` would print the settings and exit
