@@ -58,7 +58,7 @@ def coverage(new_metric: Callable[[], Metric], draw: Draw, rows: int, sets: int)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--sets", type=int, default=200)
-    parser.add_argument("--rows", type=int, nargs="+", default=[40, 150, 600])
+    parser.add_argument("--rows", type=int, nargs="+", default=[40, 200])
     options = parser.parse_args()
     print("| Score |", *(f"{rows:,} rows |" for rows in options.rows))
     print("| --- |", *("---: |" for _ in options.rows))

@@ -21,7 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--banking77", type=Path, required=True, help="the folder of train.csv")
     parser.add_argument("--folder", type=Path, required=True, help="for the flipped file and the run")
-    parser.add_argument("--model", default="minilm")
+    parser.add_argument("--model", default="tiny")
     parser.add_argument("--folds", type=int, default=5)
     options = parser.parse_args()
 
