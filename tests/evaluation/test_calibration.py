@@ -254,5 +254,6 @@ def test_the_reports_table_uses_the_saved_thresholds(run):
     found = [each["prediction"] for each in package.load(run.dir).predict("colours", [row["text"] for row in val])]
     binarizer = MultiLabelBinarizer(classes=corpus.COLOURS)
     scores = sklearn.f1_score(*map(binarizer.fit_transform, ([row["label"] for row in val], found)), average=None)
-    table = (run.dir / "report.html").read_text().partition("Scores of colours per label")[2].partition("</table>")[0]
+    errors = (run.dir / "report.html").read_text().partition("Where does it fail?")[2]
+    table = errors.partition("<h3>colours (val)</h3>")[2].partition("</table>")[0]
     assert "tuned on these same rows" in table and all(f'">{score:.3f}</td>' in table for score in scores)
