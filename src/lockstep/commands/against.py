@@ -92,7 +92,7 @@ class Rival:
                 title = f"{name}: {each.counts['fixed']:,} rows were fixed, and {each.counts['broken']:,} broken"
                 columns = ["line", "text", "truth", "before", "after"]
                 rows = [
-                    [change, *(_short(row[column]) for column in columns)]
+                    [change, *(_short((row | row.get("in_words", {}))[column]) for column in columns)]
                     for change, listed in each.listed.items()
                     for row in listed[:SHOWN_ROWS]
                 ]

@@ -166,5 +166,10 @@ def _changed_rows(before: Table, after: Table, feed: TaskFeed) -> tuple[Counter[
             if counts[change] <= MAX_LISTED:
                 place = {"file": new["file"], "line": new["line"], "text": explainer.text_of(row)}
                 answers = {"truth": new["truth"], "before": old["prediction"], "after": new["prediction"]}
+                if feed.task.labels and isinstance(new["truth"], list):  # many tags, spans or links
+                    mistake = (old if old["wrong"] else new)["prediction"]
+                    true, wrong = explainer.in_words(row, new["truth"], mistake)
+                    before_and_after = (wrong, true) if old["wrong"] else (true, wrong)
+                    answers["in_words"] = dict(zip(list(answers), (true, *before_and_after), strict=True))
                 listed[change].append(place | answers)
     return counts, listed
