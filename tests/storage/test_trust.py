@@ -52,7 +52,8 @@ class Project:
         """The run's checkpoint, with these arguments and the model's present `tasks.json`."""
         content = load_checkpoint(self.run / LAST) | dict(extra)
         content["hyper_parameters"] |= arguments
-        content["hyper_parameters"]["data"]["tasks.json"] = (self.run / "model" / "tasks.json").read_bytes()
+        for name in ("tasks.json", "class_vectors.safetensors"):
+            content["hyper_parameters"]["data"][name] = (self.run / "model" / name).read_bytes()
         torch.save(content, file := self.run / "checkpoints" / "edited.ckpt")
         return file
 
