@@ -68,7 +68,7 @@ def accuracy_by_share(points: Sequence[tuple[float, float]], chosen: tuple[float
     svg = io.BytesIO()
     with chart(svg) as axes:
         axes.figure.set_layout_engine(None)
-        axes.figure.subplots_adjust(0.15, 0.17, 0.97, 0.95)
+        axes.figure.subplots_adjust(0.18, 0.17, 0.97, 0.95)
         axes.plot(*zip(*points, strict=True))
         if chosen:
             axes.plot(*chosen, "o", color=ORANGE, label="with the saved threshold")
