@@ -100,6 +100,15 @@ def test_against_compares_every_kind(lockstep, trained, tmp_path):
     assert all(each == {"value": 0, "interval": [0, 0]} for own in differences.values() for each in own.values())
 
 
+def test_against_says_which_entities_changed(lockstep, trained, tmp_path):
+    untrained = lockstep.train(lockstep.tasks("places"), "trainer.max_steps=1", "optim.lr=0")
+    lockstep.run("evaluate", f"against={untrained.dir}", f"output={tmp_path / 'out.json'}", run_dir=trained.dir)
+    fixed = json.loads((tmp_path / "out.json").read_text())["changed_rows"]["val"]["places"]["fixed"]
+    colours = [row["in_words"] for row in fixed if "B-COL" in row["truth"] and row["in_words"]["truth"]]
+    assert colours and all(each["after"] == each["truth"] != each["before"] for each in colours)
+    assert {each["truth"] for each in colours} <= {f"{colour} [COL]" for colour in corpus.COLOURS}
+
+
 def test_against_leaves_out_the_rows_that_only_the_other_model_trained_on(lockstep, pair_of_runs, tmp_path):
     old, _, rows = pair_of_runs
     file = corpus.write_rows(tmp_path / "leaky.jsonl", rows[:100])
