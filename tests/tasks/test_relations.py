@@ -24,6 +24,7 @@ from lockstep.tasks.tokenizer import Tokenizer
 from tests.predict.test_server import ask, serving
 from tests.support import corpus, encoders
 from tests.support.commands import gap
+from tests.support.logits import learnt_logits, random_logits, task_and_batch
 from tests.support.plugins import PROBE
 from tests.support.results import approximately
 
@@ -90,26 +91,6 @@ def splits_of(tmp_path):
     return splits
 
 
-def task_and_batch(splits):
-    feed = splits["train"]["t"]
-    return feed.task, Batch([feed.file[number] for number in range(len(feed))])
-
-
-def random_logits(task, batch):
-    return torch.randn(len(batch.picks), task.outputs, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-
-
-def learnt_logits(task, batch):
-    """What a head would give that has learnt these rows by heart."""
-    logits = (random_logits(task, batch) / 10).requires_grad_()
-    optimizer = torch.optim.Adam([logits], lr=0.3)
-    for _ in range(20):
-        optimizer.zero_grad()
-        task.loss(logits, batch).backward()
-        optimizer.step()
-    return logits.detach()
-
-
 def plain_features(words, entities, head, tail):
     """A pair's arrangement and context. `words` are [words, first or last token, outputs]."""
     earlier, later = sorted([head, tail])
@@ -162,7 +143,7 @@ def test_it_finds_links_in_any_window_both_ways_and_of_several_types(splits_of):
     rows.append(linked("new oslo", [(0, 1, "PLACE"), (1, 1, "NAME")], (0, 1, "of"), (0, 1, "near"), (1, 0, "of")))
     task, batch = task_and_batch(splits_of(rows, length=14))
     assert max(len(example.lengths) for example in batch.examples) > 2
-    for row, result in zip(rows, task.decode(learnt_logits(task, batch), batch), strict=True):
+    for row, result in zip(rows, task.decode(learnt_logits(task, batch, steps=20), batch), strict=True):
         assert as_set(result["relations"]) == true_links(row) and len(result["score"]) == len(row["relations"])
         assert all(
             row["text"][slice(*as_span(link["tail"])[:2])] == link["tail"]["text"] for link in result["relations"]
@@ -177,7 +158,7 @@ def test_a_link_that_cannot_be_found_counts_as_missed_and_is_announced(splits_of
     task, batch = task_and_batch(splits)
     batch = Batch([*batch.examples, splits["val"]["t"].file[0]])
     f1 = task.metrics()["f1"]
-    f1.update(*task.metric_inputs(learnt_logits(task, batch), batch))
+    f1.update(*task.metric_inputs(learnt_logits(task, batch, steps=20), batch))
     assert float(f1.compute()) == 2 * 1 / (1 + 3)
     assert any("1 of 1 train rows have a link that no window holds" in each.finding for each in inspect_data(splits))
     assert "b.jsonl, line 1: the link 'UNSEEN' is not in the training data" in caplog.text

@@ -29,6 +29,7 @@ from lockstep.tasks.tokenizer import Tokenizer
 from tests.predict.test_server import ask, serving
 from tests.support import corpus, encoders
 from tests.support.commands import gap
+from tests.support.logits import learnt_logits, random_logits, task_and_batch
 from tests.support.plugins import PROBE
 from tests.support.results import approximately
 
@@ -65,26 +66,6 @@ def splits_of(tmp_path):
         return preparer.splits({"t": preparer.task("t", spec, Tokenizer(encoders.tokenizer("bert")), length)})
 
     return splits
-
-
-def task_and_batch(splits):
-    feed = splits["train"]["t"]
-    return feed.task, Batch([feed.file[number] for number in range(len(feed))])
-
-
-def random_logits(task, batch):
-    return torch.randn(len(batch.picks), task.outputs, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-
-
-def learnt_logits(task, batch):
-    """What a head would give that has learnt these rows by heart."""
-    logits = (random_logits(task, batch) / 10).requires_grad_()
-    optimizer = torch.optim.Adam([logits], lr=0.3)
-    for _ in range(60):
-        optimizer.zero_grad()
-        task.loss(logits, batch).backward()
-        optimizer.step()
-    return logits.detach()
 
 
 def plain_loss(vectors, spans, types):

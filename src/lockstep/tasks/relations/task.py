@@ -8,7 +8,6 @@ from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torchmetrics import Metric
@@ -22,7 +21,9 @@ from lockstep.tasks.explainer import Explainer
 from lockstep.tasks.relations.explainer import LinkExplainer
 from lockstep.tasks.relations.pairs import new_head, output_names, pair_logits
 from lockstep.tasks.relations.passage import MOST_IN_WINDOW, Held, Passage, as_links, as_span
+from lockstep.tasks.relations.scores import LinkF1
 from lockstep.tasks.spans import Spans
+from lockstep.tasks.spans.options import check_decoding_options
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Doubt, doubts_about_spellings, surveyed_rows
 from lockstep.tasks.tagging import Tagging
@@ -68,11 +69,8 @@ class Relations(Task):
         self.cutter = Cutter(self.survey.traits, surveyed_rows(self))
         self.room = self.max_length - self.tokenizer.special_tokens(1)
         self.overlap = checked_overlap(self, self.options["overlap"], self.room)
-        self.threshold, constrained = self.options["threshold"], self.options["constrained"]
-        if not (isinstance(self.threshold, float) and 0 < self.threshold < 1):
-            raise self.error("options.threshold", f"{self.threshold!r:.60} is not a number between 0 and 1.")
-        if not isinstance(constrained, bool):
-            raise self.error("options.constrained", f"{constrained!r:.60} is neither true nor false.")
+        check_decoding_options(self)
+        self.threshold = self.options["threshold"]
 
     def build_on(self, host: Task) -> None:
         if not (isinstance(host, Spans) or (isinstance(host, Tagging) and host.raw_text)):
@@ -353,27 +351,6 @@ class Relations(Task):
 
     def explainer(self) -> Explainer:
         return LinkExplainer(self)
-
-
-class LinkF1(Metric):
-    """Micro F1 of the links on one `side`. A link is right if its type is, and the offsets and types of both ends."""
-
-    higher_is_better = True
-    plot_lower_bound, plot_upper_bound = 0.0, 1.0
-    counts: Tensor
-
-    def __init__(self, side: str) -> None:
-        super().__init__()
-        self.side = side
-        self.add_state("counts", torch.zeros(3, dtype=torch.long), dist_reduce_fx="sum")  # right, predicted, true
-
-    def update(self, sides: dict[str, list[set[Link]]]) -> None:
-        for predicted, true in zip(sides[self.side], sides["true"], strict=True):
-            self.counts += torch.tensor([len(predicted & true), len(predicted), len(true)])
-
-    def compute(self) -> Tensor:
-        right, predicted, true = self.counts.double()
-        return 2 * right / (predicted + true)
 
 
 def _passages(batch: Batch) -> list[Passage]:

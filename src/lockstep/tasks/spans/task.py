@@ -17,6 +17,7 @@ from lockstep.tasks.base import Survey, Task
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.explainer import Explainer
 from lockstep.tasks.spans.explainer import SpanExplainer, as_spans
+from lockstep.tasks.spans.options import check_decoding_options
 from lockstep.tasks.spans.overlaps import Overlaps, ways_in
 from lockstep.tasks.spans.pairs import UNTYPED, new_head, output_names, pairs_in
 from lockstep.tasks.spec import TaskSpec
@@ -51,11 +52,8 @@ class Spans(Task):
         self.cutter = Cutter(self.survey.traits, surveyed_rows(self))
         self.room = self.max_length - self.tokenizer.special_tokens(1)
         self.overlap = checked_overlap(self, self.options["overlap"], self.room)
-        self.threshold, constrained = self.options["threshold"], self.options["constrained"]
-        if not (isinstance(self.threshold, float) and 0 < self.threshold < 1):
-            raise self.error("options.threshold", f"{self.threshold!r:.60} is not a number between 0 and 1.")
-        if not isinstance(constrained, bool):
-            raise self.error("options.constrained", f"{constrained!r:.60} is neither true nor false.")
+        check_decoding_options(self)
+        self.threshold = self.options["threshold"]
         self.overlaps = Overlaps.of(self)
 
     # Reading and checking the data
