@@ -1,5 +1,6 @@
 """Collectives on Python values. They run on the host, so they never wait for a GPU."""
 
+import atexit
 import os
 import socket
 from collections import Counter
@@ -7,7 +8,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,10 +20,26 @@ T = TypeVar("T")
 
 HOST_TIMEOUT = timedelta(days=1)  # a peer may be downloading or tokenising; in training the watchdog ends a stall
 
+_host_groups: dict[Any, Any] = {}  # for the default group, if it has needed one
 
-@lru_cache(maxsize=1)
-def _host_group(world: Any) -> Any:
-    return dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
+
+def _host_group() -> Any:
+    if dist.group.WORLD not in _host_groups:
+        _host_groups.clear()
+        _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
+    return _host_groups[dist.group.WORLD]
+
+
+@atexit.register
+def _close_host_group() -> None:
+    """Wait for the group's threads, which dropping the last reference to it does.
+
+    One of them frees a collective's tensors after the call has returned. If Python is shutting down by then, the
+    process aborts, and a job that has done all its work fails.
+    """
+    if _host_groups and dist.group.WORLD in _host_groups:
+        dist.destroy_process_group(_host_groups[dist.group.WORLD])
+    _host_groups.clear()
 
 
 @dataclass(frozen=True)
@@ -38,16 +54,12 @@ class Ranks:
         """The ranks of a Lightning `Trainer`."""
         return cls(trainer.global_rank, trainer.world_size) if dist.is_initialized() else cls()
 
-    @property
-    def _group(self) -> Any:
-        return _host_group(dist.group.WORLD)
-
     def all_gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self.world_size == 1:
             return [value]
         values: list[Any] = [None] * self.world_size
-        dist.all_gather_object(values, value, group=self._group)
+        dist.all_gather_object(values, value, group=_host_group())
         return values
 
     def gather(self, value: T) -> list[T]:
@@ -55,7 +67,7 @@ class Ranks:
         if self.world_size == 1:
             return [value]
         values: list[Any] = [None] * self.world_size if self.rank == 0 else []
-        dist.gather_object(value, values or None, group=self._group)
+        dist.gather_object(value, values or None, group=_host_group())
         return values
 
     def all_reduce_max(self, number: int) -> int:
@@ -63,13 +75,13 @@ class Ranks:
         if self.world_size == 1:
             return number
         tensor = torch.tensor(number)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._group)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_host_group())
         return int(tensor)
 
     def all_reduce_sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Add the other ranks' tensors to this one, which is on the CPU. Returns it."""
         if self.world_size > 1:
-            dist.all_reduce(tensor, group=self._group)
+            dist.all_reduce(tensor, group=_host_group())
         return tensor
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
