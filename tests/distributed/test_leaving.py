@@ -1,4 +1,4 @@
-"""A rank that has done its work exits with 0. A gloo thread that is still busy when Python shuts down would abort it."""
+"""A finished rank exits with 0. A gloo thread that is still busy when Python shuts down would abort it."""
 
 import subprocess
 import sys

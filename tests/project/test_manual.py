@@ -62,9 +62,21 @@ def test_the_features_change_the_weights_in_the_same_way_on_any_layout(lockstep,
     assert gap(both.weights, split.weights) < 1e-9
 
 
+def test_the_reference_of_task_reads_cells_of_its_own(lockstep, tmp_path):
+    (tmp_path / "my_kinds.py").write_text(code_in("reference/task.md")[0])
+    (tmp_path / "times.yaml").write_text("tasks: {time: {kind: my_kinds.Duration, train: t.csv, val: t.csv}}")
+    table = "text;Duration\nred cat;1:30\nold dog;\nnew cat;0:10\nblue dog;2:20\n"
+    (tmp_path / "t.csv").write_text(table)
+    run = lockstep.train(f"task={tmp_path / 'times.yaml'}", "trainer.max_steps=1", cwd=tmp_path)
+    assert list(pd.read_parquet(run.dir / "predictions/val/time.parquet").truth) == pytest.approx([90, 10, 140])
+    (tmp_path / "t.csv").write_text(table + "red dog;soon\n")
+    refused = lockstep.train(f"task={tmp_path / 'times.yaml'}", cwd=tmp_path, ok=False)
+    assert "t.csv, line 6: in `label`, expected a time such as 1:30, but found 'soon'." in refused.output
+
+
 def test_the_reference_of_task_adds_an_option_to_a_parents():
     names = {}
-    exec(*code_in("reference/task.md"), names)
+    exec(code_in("reference/task.md")[1], names)
     assert names["Focal"].option_defaults().keys() == {"gamma", *names["Focal"].__base__.default_options}
 
 

@@ -8,7 +8,7 @@ import pytest
 from lockstep.data.cache import Cache
 from lockstep.data.prepare import Preparer
 from lockstep.errors import InputError
-from lockstep.readers.rows import Link
+from lockstep.tasks.relations.cells import Link
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.tokenizer import Tokenizer
 from tests.support import corpus, encoders

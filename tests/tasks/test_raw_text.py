@@ -18,8 +18,8 @@ from lockstep.readers.rows import Row
 from lockstep.readers.words import split_at_spaces
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.tagging.windows import overlapping
 from lockstep.tasks.tokenizer import Tokenizer
+from lockstep.tasks.word_windows import overlapping
 from tests.support import corpus, encoders
 
 CASES = Path(__file__).parents[1] / "cases"

@@ -263,9 +263,11 @@ def test_the_forms_of_an_input_and_min_score(run):
     given = model.predict("given", [(text, entities), {"text": text, "entities": list(map(as_span, entities))}])
     assert given[0] == approximately(given[1]) and given[0]["prediction"] == both["links"]["prediction"]
     assert [each["relations"] for each in model.predict("given", [(text, []), (" ", [])])] == [[], []]
-    for wrong, message in ((text, "takes a text and the list of its entities"), ((text, [[0, 99, "A"]]), "outside")):
-        with pytest.raises(InputError, match=f"Input 1: .*{message}"):
+    for wrong in (text, (text, "a second text"), (text, ["a candidate"])):
+        with pytest.raises(InputError, match=r"Input 1: .*takes its text and its entities"):
             model.predict("given", [wrong])
+    with pytest.raises(InputError, match=r"Input 1: .*outside"):
+        model.predict("given", [(text, [[0, 99, "A"]])])
 
     (surest,) = model.predict("given", [(text, entities)], min_score=max(given[0]["score"]) - 1e-12)
     assert len(surest["relations"]) == len(surest["prediction"]) == len(surest["score"]) == 1

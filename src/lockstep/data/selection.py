@@ -17,7 +17,7 @@ from lockstep.readers import read
 from lockstep.readers.cells import as_label
 from lockstep.readers.limits import MAX_LABELS
 from lockstep.readers.lookups import LISTS, with_corpus
-from lockstep.readers.rows import Field, Marks, Row, Shape
+from lockstep.readers.rows import Field, Marks, OwnShape, Row, Shape
 from lockstep.readers.sources import Source
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task, kind_of
@@ -48,7 +48,9 @@ def fields_of(name: str, spec: TaskSpec, found_separator: str = "") -> tuple[Fie
     return (*inputs, replace(last, names=tuple(spec.labels or ()), skip=skip, separators=separators))
 
 
-def _refuse_unusable_keys(name: str, spec: TaskSpec, shapes: set[Shape], shape: Shape | None) -> None:
+def _refuse_unusable_keys(
+    name: str, spec: TaskSpec, shapes: set[Shape | OwnShape], shape: Shape | OwnShape | None
+) -> None:
     """`shapes` are those of all fields, and `shape` is the label's."""
 
     def refusal(key: str, problem: str) -> InputError:

@@ -42,15 +42,12 @@ class UsableRows(Selection):
             if number in self.left_out or text_key(self.owner, row) in self.known_texts:
                 continue
             given = list(self.owner.labels_in(label)) if self.owner.labels else []
-            names = [self._name(each, row) for each in given]
+            names = list(map(self.owner.label_name, given))
             if not all(name in self.reader.label_ids for name in names):
                 continue
             if names != given:  # the file holds the labels' numbers, which the reader counts in another way
                 label = names[0] if isinstance(label, str) else names
             yield row._replace(values=(*inputs, label))
-
-    def _name(self, label: str, row: Row) -> str:
-        return self.owner.labels[self.owner.label_id(label, row)] if self.owner.knows(label) else label
 
     @property
     def key(self) -> str:

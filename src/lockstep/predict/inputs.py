@@ -9,9 +9,8 @@ from lockstep.predict.answering import Query
 from lockstep.readers import records
 from lockstep.readers.cells import as_candidates, as_text, as_texts
 from lockstep.readers.columns import is_lone_input, matching, position
-from lockstep.readers.links import Entities
 from lockstep.readers.passages import as_plain, titled
-from lockstep.readers.rows import Field, Row, Shape, Words
+from lockstep.readers.rows import Field, OwnShape, Row, Shape, Words
 from lockstep.readers.words import as_words, split_at_spaces
 from lockstep.tasks.base import Task
 
@@ -63,7 +62,7 @@ def in_role(tasks: Mapping[str, Task], role: str | None) -> dict[str, Task]:
 def queries_of(tasks: Mapping[str, Task], inputs: Sequence[Any], every_task: bool) -> list[Query]:
     """Each input as a row for each task. With `every_task` all must fit it, and otherwise at least one."""
     fields = {name: task.input_fields(task.spec) for name, task in tasks.items()}
-    has_pairs = any(len(each) == 2 and not _takes_entities(each) for each in fields.values())
+    has_pairs = any(len(each) == 2 and not _has_own_shape(each) for each in fields.values())
     queries = []
     for line, given in enumerate(inputs, 1):
         query, misfits = {}, []
@@ -86,8 +85,8 @@ def queries_of(tasks: Mapping[str, Task], inputs: Sequence[Any], every_task: boo
     return queries
 
 
-def _takes_entities(fields: list[Field]) -> bool:
-    return fields[-1].shape is Shape.ENTITIES
+def _has_own_shape(fields: list[Field]) -> bool:
+    return any(isinstance(field.shape, OwnShape) for field in fields)
 
 
 def _are_words(given: Any, has_pairs: bool) -> bool:
@@ -103,8 +102,8 @@ def _texts(given: Any, fields: list[Field], task: str, may_be_words: bool) -> li
     takes_words = fields[0].shape is Shape.WORDS
     if any(field.shape is Shape.CANDIDATES for field in fields):
         return _query_and_candidates(parts, given, task)
-    if _takes_entities(fields):
-        return _text_and_entities(parts, given, task)
+    if _has_own_shape(fields):
+        return _one_for_each_field(parts if len(fields) > 1 else [given], given, fields, task)
     if all(isinstance(part, str) for part in parts):
         "".join(parts).encode()  # half of a surrogate pair raises here, and not in the tokenizer
         if takes_words and may_be_words:
@@ -133,11 +132,19 @@ def _query_and_candidates(parts: list[Any], given: Any, task: str) -> list[Any]:
     return [as_text(parts[0]), list(map(as_text, candidates))]
 
 
-def _text_and_entities(parts: list[Any], given: Any, task: str) -> list[Any]:
-    match parts:
-        case [str(text), list() | tuple() as entities]:
-            return [as_text(text), Entities(text, entities).spans]
-    raise Misfit(f"the task {task!r} takes a text and the list of its entities per input, and got {given!r:.80}.")
+def _one_for_each_field(parts: list[Any], given: Any, fields: list[Field], task: str) -> list[Any]:
+    if len(parts) == len(fields):
+        try:
+            return _values(parts, fields, {})
+        except ValueError:
+            if not _holds_only_texts(parts):  # those may be meant for another task
+                raise
+    wanted = " and ".join(f"its {field.key.removeprefix('options.')}" for field in fields)
+    raise Misfit(f"the task {task!r} takes {wanted} per input, and got {given!r:.80}.")
+
+
+def _holds_only_texts(given: Any) -> bool:
+    return all(map(_holds_only_texts, given)) if isinstance(given, list | tuple) else isinstance(given, str)
 
 
 def _cells(record: Mapping[Any, Any], fields: list[Field], task: Task) -> list[Any]:
@@ -153,12 +160,19 @@ def _cells(record: Mapping[Any, Any], fields: list[Field], task: Task) -> list[A
             f"the task {task.name!r} needs whole sentences, and this row is one word of one. "
             f"Give frame.groupby({task.spec.group!r}, sort=False)[{fields[0].column or 'word'!r}].agg(list)."
         )
-    if _takes_entities(fields):
-        return [text := as_text(found[0]), Entities(text, found[1]).spans]
-    return [_value(cell, field, record) for field, cell in zip(fields, found, strict=True)]
+    return _values(found, fields, record)
 
 
-def _value(cell: Any, field: Field, record: Mapping[Any, Any]) -> Any:
+def _values(cells: list[Any], fields: list[Field], record: Mapping[Any, Any]) -> list[Any]:
+    values: list[Any] = []
+    for cell, field in zip(cells, fields, strict=True):
+        values.append(_value(cell, field, record, values))
+    return values
+
+
+def _value(cell: Any, field: Field, record: Mapping[Any, Any], before: list[Any]) -> Any:
+    if isinstance(field.shape, OwnShape):
+        return field.shape.value(cell, before, [])
     if field.titled:
         return titled(record.get("title"), cell)
     readers: dict[Shape, Any] = {Shape.WORDS: as_words, Shape.CANDIDATES: as_candidates, Shape.TEXTS: as_texts}

@@ -9,33 +9,32 @@ from lockstep.readers.rows import Field, Shape
 PATH_SEPARATOR = " / "  # as Label Studio shows a Taxonomy's paths
 
 
-def flattened(record: Any, label: Field | None, linked: bool = False) -> tuple[Any, bool]:
+def flattened(record: Any, label: Field | None) -> tuple[Any, bool]:
     """A flat record, and whether it is labelled. A record of any other origin is returned as it is.
 
     Args:
         record: One parsed record.
         label: The task's label field, or None when predicting.
-        linked: Whether the task reads `entities` as an input, and `relations` as its label.
     """
     match record:
         case [str(text), {"entities": _} | {"cats": _} as annotations]:  # spaCy's training tuples
             return {"text": text, **annotations}, True
         # `completions` is Label Studio's older name for them.
         case {"data": dict(data), "annotations": list(done)} | {"data": dict(data), "completions": list(done)}:
-            return _label_studio_links(data, done) if linked else _label_studio(data, done, label)
+            return _label_studio(data, done, label)
         case {"data": str(text)} if "text" not in record:  # doccano before 1.5
             return record | {"text": text}, True
         case {"text": str()} if record.keys() & {"_input_hash", "spans", "accept", "ents"}:  # Prodigy, Doc.to_json
-            return _prodigy(record, label, linked)
+            return _prodigy(record, label)
     return record, True
 
 
-def _prodigy(record: dict[str, Any], label: Field | None, linked: bool) -> tuple[dict[str, Any], bool]:
+def _prodigy(record: dict[str, Any], label: Field | None) -> tuple[dict[str, Any], bool]:
     flat = dict(record)
     tokens = record.get("tokens")
     if isinstance(tokens, list) and all(isinstance(token, dict) for token in tokens):
         del flat["tokens"]  # these are objects and not words, and the spans count characters of `text`
-    if (linked or (label and label.shape is Shape.TAGS)) and "ents" not in record:
+    if label and label.shape is Shape.TAGS and "ents" not in record:
         flat = {"spans": []} | flat  # Prodigy leaves out empty `spans`
     unwanted = ("ignore",) if label and label.column == "answer" else ("ignore", "reject")
     return flat, record.get("answer") not in unwanted
@@ -102,10 +101,10 @@ def taxonomy_labels(cell: Any) -> list[str]:
 
 def _label_studio(data: dict[str, Any], annotations: list[Any], label: Field | None) -> tuple[dict[str, Any], bool]:
     """Each control's value goes under its name. `label` is the only control that suits the task."""
-    annotation = _final_annotation(annotations)
+    annotation = final_annotation(annotations)
     if annotation is None or label is None:
         return data | {"label": None}, False
-    spans, others = _controls(annotation, label.release)
+    spans, others = controls(annotation, label.release)
     all_spans = [span for each in spans.values() for span in each]
     if label.shape is Shape.ANSWERS and label.release != 2 and label.column not in data.keys() | spans.keys():
         return data | {str(label.column): all_spans}, True
@@ -122,21 +121,7 @@ def _label_studio(data: dict[str, Any], annotations: list[Any], label: Field | N
     return data | {"label": next(iter(others.values()), None)}, True
 
 
-def _label_studio_links(data: dict[str, Any], annotations: list[Any]) -> tuple[dict[str, Any], bool]:
-    """A relation belongs to no control, and names its two regions by the ids of their results."""
-    annotation = _final_annotation(annotations) or {}
-    results = [result for result in annotation.get("result") or [] if isinstance(result, dict)]
-    entities = [
-        span | {"id": result.get("id")}
-        for result in results
-        for spans in _controls({"result": [result]}, None)[0].values()
-        for span in spans
-    ]
-    relations = [result for result in results if result.get("type") == "relation"]
-    return data | {"entities": entities, "relations": relations}, bool(annotation)
-
-
-def _final_annotation(annotations: list[Any]) -> dict[str, Any] | None:
+def final_annotation(annotations: list[Any]) -> dict[str, Any] | None:
     """The ground truth, or else the last one that was not cancelled."""
     done = [each for each in annotations if isinstance(each, dict) and not each.get("was_cancelled")]
     for annotation in done:
@@ -145,7 +130,7 @@ def _final_annotation(annotations: list[Any]) -> dict[str, Any] | None:
     return done[-1] if done else None
 
 
-def _controls(annotation: dict[str, Any], release: int | None) -> tuple[dict[str, list[Any]], dict[str, Any]]:
+def controls(annotation: dict[str, Any], release: int | None) -> tuple[dict[str, list[Any]], dict[str, Any]]:
     """By each control's name: the spans that it marked, and the choices or the number that it gave."""
     spans: dict[str, list[Any]] = {}
     others: dict[str, Any] = {}

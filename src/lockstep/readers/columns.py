@@ -10,10 +10,9 @@ from lockstep.errors import InputError, suggest
 from lockstep.readers.limits import HEAD_ROWS
 from lockstep.readers.lines import fault
 from lockstep.readers.options import ReadOptions
-from lockstep.readers.rows import Field, Shape
+from lockstep.readers.rows import Field, OwnShape, Shape
 
 Cells = tuple[int, Sequence[Any]]  # a line number, and what the file holds there
-INPUTS = (Shape.TEXT, Shape.WORDS, Shape.CANDIDATES, Shape.ENTITIES)
 
 _ID_ENDINGS = (" id", "id", " #", "#", " idx", " no", " num", "")
 _SENTENCE_IDS = [noun + ending for noun in ("sentence", "sent") for ending in _ID_ENDINGS]
@@ -22,8 +21,6 @@ _SENTENCE_IDS = [noun + ending for noun in ("sentence", "sent") for ending in _I
 _USUAL_NAMES = {
     Shape.WORDS: ("tokens", "words", "", "token", "word"),
     Shape.TAGS: ("tags", "ner_tags", "labels", "", "ner_tag", "tag", "entities", "ents", "spans"),
-    Shape.ENTITIES: ("entities", "spans", "ents", "label", "labels"),
-    Shape.LINKS: ("relations", "links"),
     Shape.LABEL: ("", "cats", "accept"),
     Shape.LABELS: ("", "labels", "tags", "cats", "accept"),
     Shape.RELEVANCE: ("", "labels", "relevance"),
@@ -59,7 +56,7 @@ def column_names(read: Callable[[Sequence[Field]], Iterator[Any]]) -> list[str]:
 
 def is_lone_input(fields: Sequence[Field]) -> bool:
     """With one input and no label, data that has only one column leaves no doubt."""
-    return len(fields) == 1 and fields[0].shape in INPUTS
+    return len(fields) == 1 and fields[0].is_input
 
 
 def is_blank(cells: Iterable[Any]) -> bool:
@@ -73,7 +70,8 @@ def has_content(cells: Iterable[Any]) -> bool:
 
 def matching(field: Field, names: Sequence[Any]) -> list[int]:
     """The columns called as the field asks. Case and spacing count only when there is an exact match."""
-    defaults = [name or field.key for name in _USUAL_NAMES.get(field.shape, ("",))]
+    usual = field.shape.usual_names if isinstance(field.shape, OwnShape) else _USUAL_NAMES.get(field.shape, ("",))
+    defaults = [name or field.key for name in usual]
     for wanted in defaults if field.column is None else (str(field.column),):
         for spell in (str, _loosely):
             if found := [i for i, name in enumerate(names) if name is not None and spell(name) == spell(wanted)]:

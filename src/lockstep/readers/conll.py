@@ -11,11 +11,11 @@ from itertools import chain, islice
 from pathlib import Path
 
 from lockstep.errors import InputError
-from lockstep.readers.columns import INPUTS, Cells, is_lone_input, names_found, position
+from lockstep.readers.columns import Cells, is_lone_input, names_found, position
 from lockstep.readers.limits import HEAD_ROWS, MAX_ROW_CHARS, TOO_LONG
 from lockstep.readers.lines import fault, read_lines
 from lockstep.readers.options import ReadOptions
-from lockstep.readers.rows import Field, Shape
+from lockstep.readers.rows import INPUTS, Field, Shape
 
 CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 # These are comments in any file. `_Lines` decides on other lines that start with `#`, as a hashtag is a word.
@@ -54,7 +54,7 @@ def read_conllu(path: Path, fields: Sequence[Field], options: ReadOptions) -> It
     positions = []
     for field in fields:
         if field.column is None:
-            field = replace(field, column="form" if field.shape in INPUTS else "upos")
+            field = replace(field, column="form" if field.is_input else "upos")
         positions.append(position(field, CONLLU_COLUMNS, str(path)))
     for sentence in _sentences(path, options, universal=True):
         line, values = _columns(sentence, len(CONLLU_COLUMNS), positions, fields, path)
@@ -111,7 +111,7 @@ def _positions(fields: Sequence[Field], first: list[str], header: bool, columns:
         elif field.is_numbered or (header and (field.column or names_found([field], first))):
             positions.append(position(field, first, where))
         elif field.column is None or is_lone_input(fields):  # to predict, names from another format do not matter
-            positions.append(columns.words() if field.shape in INPUTS else columns.tags(positions[0]))
+            positions.append(columns.words() if field.is_input else columns.tags(positions[0]))
         else:
             raise InputError(f"{where}: CoNLL columns have no names. Give `{field.key}` a number, or leave it out.")
     if len(set(positions)) < len(positions) and fields[0].column is None:

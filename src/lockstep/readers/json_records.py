@@ -2,17 +2,18 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lockstep.errors import InputError
 from lockstep.readers.annotation_tools import BinaryAnswers, flattened
 from lockstep.readers.cells import UNLABELLED
-from lockstep.readers.columns import INPUTS, Cells, is_blank, is_lone_input, matching, no_column, position
+from lockstep.readers.columns import Cells, is_blank, is_lone_input, matching, no_column, position
 from lockstep.readers.limits import MAX_JSON_CHARS, MAX_JSON_DEPTH, MAX_ROW_CHARS
 from lockstep.readers.lines import fault, read_lines, read_start
 from lockstep.readers.options import ReadOptions
-from lockstep.readers.rows import Field, Shape
+from lockstep.readers.rows import Field, OwnShape
 
 _TOO_DEEP = f"the JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels."
 
@@ -97,11 +98,11 @@ def _pick(
     objects = _ObjectCells(fields, path)
     label = next((field for field in fields if field.key == "label"), None)
     numbered = all(field.is_numbered for field in fields)
-    binary = BinaryAnswers(records, label)
-    linked = any(field.shape is Shape.ENTITIES for field in fields)
+    flatteners = [field.shape.flattened for field in fields if isinstance(field.shape, OwnShape)]
+    flatteners += [BinaryAnswers(records, label).flattened, partial(flattened, label=label)]
     for line, found in records():
         try:
-            record, labelled = (found, True) if numbered else binary.flattened(found) or flattened(found, label, linked)
+            record, labelled = (found, True) if numbered else next(filter(None, (each(found) for each in flatteners)))
         except ValueError as error:
             raise fault(path, line, error) from None
         if record in (None, "", []) or (isinstance(record, dict) and is_blank(record.values())):
@@ -152,7 +153,7 @@ class _ObjectCells:
             key = names[position(Field(field.key, field.shape, column), names, where)]
         elif is_lone_input(self.fields) and field.is_numbered and len(names) == 1:
             key = names[0]
-        elif field.shape in INPUTS and field.default is None:
+        elif field.is_input and field.default is None:
             raise no_column(field, names, where)
         else:
             return None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from lockstep.errors import InputError
-from lockstep.readers.columns import INPUTS, Cells, is_lone_input
+from lockstep.readers.columns import Cells, is_lone_input
 from lockstep.readers.limits import MAX_ROW_CHARS
 from lockstep.readers.lines import read_lines, read_start
 from lockstep.readers.options import ReadOptions
@@ -42,7 +42,9 @@ def read_fasttext(path: Path, fields: Sequence[Field], options: ReadOptions) -> 
 
 
 def read_document(path: Path, label: str, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
-    others = (f.key in ("weight", "split_by") or f.shape in (*INPUTS, Shape.TAGS, Shape.ANSWERS) for f in fields[1:])
+    others = (
+        f.key in ("weight", "split_by") or f.is_input or f.shape in (Shape.TAGS, Shape.ANSWERS) for f in fields[1:]
+    )
     if not is_lone_input(fields[:1]) or any(others):
         raise InputError(f"{path}: a folder per class gives only one text and one label for each file.")
     text = read_start(path, options.encoding, MAX_ROW_CHARS + 1)

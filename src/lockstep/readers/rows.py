@@ -1,21 +1,13 @@
 """What a task asks of a reader, and what it gets back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 Span = tuple[int, int, str]  # an entity's first character, the one after its last, and its type
 # Which rows of one query are joined. "sorted" joins adjacent ones, and refuses a query that comes back.
 Joining = Literal["anywhere", "sorted", "adjacent", "never"]
-
-
-class Link(NamedTuple):
-    """A typed, directed link between two entities of one text."""
-
-    head: Span
-    tail: Span
-    label: str
 
 
 class Shape(Enum):
@@ -28,8 +20,6 @@ class Shape(Enum):
     WORDS = auto()  # list[str]
     TAGS = auto()  # list[str], one per word; None when empty
     ANSWERS = auto()  # list[tuple[text, start]]; [] when unanswerable, None when not given
-    ENTITIES = auto()  # tuple[Span, ...] in the text of the field before it; () when empty
-    LINKS = auto()  # list[Link] between the entities of the field before it; None when empty
     TEXTS = auto()  # list[str], from a text or a list of texts; None when empty
     CANDIDATES = auto()  # list[str], from the rows of one query
     RELEVANCE = auto()  # list[float], one per candidate; None when none is above 0
@@ -37,6 +27,34 @@ class Shape(Enum):
     CELL = auto()  # whatever the file holds, to be copied to the output; None for NaN
     GROUP = auto()  # the id that the rows of one example share
     START = auto()  # an answer's offset in a column of its own; it is not among a row's values
+
+
+INPUTS = (Shape.TEXT, Shape.WORDS, Shape.CANDIDATES)
+
+
+@dataclass(frozen=True)
+class OwnShape:
+    """A kind's own way to read a cell that no `Shape` fits. A subclass with attributes is a frozen dataclass too."""
+
+    usual_names: ClassVar[tuple[str, ...]] = ("",)  # of its column, if the task names none. "" is the field's key.
+
+    def value(self, cell: Any, before: Sequence[Any], remarks: list[str]) -> Any:
+        """The cell's value, or None for a label that is missing. A ValueError is reported with the file and line.
+
+        Args:
+            cell: What the file holds: a string in a CSV file, and any value in JSON.
+            before: The values of the row's earlier fields.
+            remarks: Add what had to be mended, in words that follow "3 rows".
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs a method `value`.")
+
+    def for_file(self, head: Sequence[Sequence[Any]]) -> Self:
+        """The shape that reads one file. `head` has its first rows' cells, up to this field's own."""
+        return self
+
+    def flattened(self, record: Any) -> tuple[Any, bool] | None:
+        """A nested JSON record as a flat one, and whether it is labelled. With None, the reader decides."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -59,7 +77,7 @@ class Field:
     """
 
     key: str
-    shape: Shape
+    shape: Shape | OwnShape
     column: str | int | tuple[str | int, ...] | None = None
     names: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
@@ -74,6 +92,10 @@ class Field:
     @property
     def is_numbered(self) -> bool:
         return isinstance(self.column, int)
+
+    @property
+    def is_input(self) -> bool:
+        return self.key != "label" if isinstance(self.shape, OwnShape) else self.shape in INPUTS
 
 
 class Row(NamedTuple):

@@ -25,10 +25,9 @@ from lockstep.readers.groups import CellReader, grouped
 from lockstep.readers.labels import LabelCells
 from lockstep.readers.limits import MAX_SPANS, SAMPLE_ROWS
 from lockstep.readers.lines import fault
-from lockstep.readers.links import link_items, match_links
 from lockstep.readers.offset_units import OffsetUnit
 from lockstep.readers.passages import as_plain, title_field
-from lockstep.readers.rows import Field, Row, Shape, Words
+from lockstep.readers.rows import Field, OwnShape, Row, Shape, Words
 from lockstep.readers.side_columns import with_side_columns
 from lockstep.readers.spans import (
     OVERLAPPING,
@@ -42,7 +41,9 @@ from lockstep.readers.spans import (
 from lockstep.readers.unannotated import EMPTY, with_empty_stretches_remarked
 from lockstep.readers.words import as_tags, as_words
 
-_CONVERTERS: dict[Shape, Callable[[Any], Any]] = {
+Converter = Callable[[Any], Any]
+
+_CONVERTERS: dict[Shape | OwnShape, Converter] = {
     Shape.TEXT: as_text,
     Shape.NUMBER: as_number,
     Shape.WORDS: as_words,
@@ -50,8 +51,6 @@ _CONVERTERS: dict[Shape, Callable[[Any], Any]] = {
     Shape.CANDIDATES: as_candidates,
     Shape.RELEVANCE: as_grades,
     Shape.SCORES: as_grades,
-    Shape.ENTITIES: lambda cell: cell,  # it is read with its text
-    Shape.LINKS: link_items,
     Shape.GROUP: as_label,
     Shape.CELL: lambda cell: None if cell != cell else cell,  # only NaN differs from itself
 }
@@ -67,8 +66,12 @@ def shaped(read: CellReader, fields: Sequence[Field], file: str, group: str | in
         group: The column that joins rows of one word each into sentences.
     """
     rows = _shaped(with_side_columns(read, fields), fields, file, group)
-    lists = [at for at, field in enumerate(fields) if field.shape in (Shape.LABELS, Shape.TAGS, Shape.LINKS)]
+    lists = [at for at, field in enumerate(fields) if _may_be_a_list(field)]
     return with_empty_stretches_remarked(rows, lists[0]) if lists else rows
+
+
+def _may_be_a_list(field: Field) -> bool:
+    return not field.is_input if isinstance(field.shape, OwnShape) else field.shape in (Shape.LABELS, Shape.TAGS)
 
 
 def _shaped(read: CellReader, fields: Sequence[Field], file: str, group: str | int | None) -> Iterator[Row]:
@@ -76,30 +79,37 @@ def _shaped(read: CellReader, fields: Sequence[Field], file: str, group: str | i
         rows = grouped(read, fields, file, group)
     else:
         rows = _with_label_columns(partial(_with_titles, partial(_with_defaults, read)), fields)
-    sampled = any(field.shape in (Shape.LABEL, Shape.LABELS, Shape.TAGS, Shape.ENTITIES) for field in fields)
+    sampled = any(f.shape in (Shape.LABEL, Shape.LABELS, Shape.TAGS) or isinstance(f.shape, OwnShape) for f in fields)
     head = list(islice(rows, SAMPLE_ROWS)) if sampled else []
-    converters = [
-        _converter(field, [cells[i] for _, cells in head if not _is_skipped(cells[i], field)])
-        for i, field in enumerate(fields)
-    ]
+    readers = [_reader(field, [cells[: i + 1] for _, cells in head]) for i, field in enumerate(fields)]
     unit = _offset_unit(head, fields)
     for line, cells in chain(head, rows):
         values: list[Any] = []
-        for field, convert, cell in zip(fields, converters, cells, strict=True):
+        remarks: list[str] = []
+        for field, reader, cell in zip(fields, readers, cells, strict=True):
             try:
-                values.append(None if _is_skipped(cell, field) else convert(cell))
+                values.append(None if _is_skipped(cell, field) else reader(cell, values, remarks))
             except ValueError as error:
                 raise fault(file, line, f"in `{field.key}`, {error}") from None
         try:
-            remarks = _match_to_texts(values, fields, unit) + match_links(values, fields, unit)
+            remarks += _match_to_texts(values, fields, unit)
         except ValueError as error:
             raise fault(file, line, error) from None
         yield Row(tuple(values), file, line, remarks=tuple(remarks))
 
 
+def _reader(field: Field, head: list[Sequence[Any]]) -> Callable[[Any, Sequence[Any], list[str]], Any]:
+    """As `OwnShape.value`, for any shape."""
+    head = [cells for cells in head if not _is_skipped(cells[-1], field)]
+    if isinstance(field.shape, OwnShape):
+        return field.shape.for_file(head).value
+    convert = _converter(field, [cells[-1] for cells in head])
+    return lambda cell, before, remarks: convert(cell)
+
+
 def _offset_unit(head: list[Cells], fields: Sequence[Field]) -> OffsetUnit | None:
     for i, field in enumerate(fields[1:], 1):
-        if field.shape in (Shape.TAGS, Shape.ENTITIES) and field.release != 2:
+        if field.shape is Shape.TAGS and field.release != 2:
             return offset_unit((cells[i - 1], cells[i]) for _, cells in head)
     return None
 
@@ -166,7 +176,7 @@ class _SpanItems(list[Any]):
     """A tag cell that holds character spans."""
 
 
-def _converter(field: Field, head: list[Any]) -> Callable[[Any], Any]:
+def _converter(field: Field, head: list[Any]) -> Converter:
     if field.shape in (Shape.LABEL, Shape.LABELS):
         cells = LabelCells(field, head)
         return cells.one if field.shape is Shape.LABEL else cells.several

@@ -14,7 +14,7 @@ from torchmetrics import Metric
 from lockstep.errors import InputError, suggest
 from lockstep.imports import resolve
 from lockstep.readers.cells import is_empty_text
-from lockstep.readers.rows import Field, Row, Shape
+from lockstep.readers.rows import Field, OwnShape, Row, Shape
 from lockstep.readers.sources import Source
 from lockstep.tasks import KINDS
 from lockstep.tasks.batch import Batch, Example, Window
@@ -57,7 +57,7 @@ class Task(ABC):
     """
 
     # The data
-    label_shape: ClassVar[Shape | None] = Shape.LABEL
+    label_shape: ClassVar[Shape | OwnShape | None] = Shape.LABEL
     max_texts: ClassVar[int | None] = 2  # the most columns that `text` may name
     skipped_when: ClassVar[str] = "no label"  # what the rows have whose last value is None
     can_truncate: ClassVar[bool] = False  # `encode` calls `windows`, and so honours the task key `truncate`
@@ -220,6 +220,10 @@ class Task(ABC):
         if not self.knows(label):
             raise InputError(f"{row.where}: the label {label[:80]!r} is not in tasks.{self.name}.labels.")
         return self.label_ids[label] if label in self.label_ids else int(label)
+
+    def label_name(self, label: str) -> str:
+        """The name of a label that a file may give by its number. An unknown one stays as it is."""
+        return self.labels[int(label)] if self._numbers_the_labels(label) else label
 
     def _numbers_the_labels(self, label: str) -> bool:
         """Whether `label` is a position in `labels`, as in files that hold 0 and 1 for named classes."""

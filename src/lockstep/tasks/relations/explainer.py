@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from lockstep.readers.rows import Link, Row, Span
+from lockstep.readers.rows import Row, Span
 from lockstep.tasks.batch import Example
 from lockstep.tasks.explainer import Explainer, Item, Piece, Quote
+from lockstep.tasks.relations.cells import Link
 from lockstep.tasks.relations.passage import as_links
 from lockstep.tasks.spans.explainer import CONTEXT, MAX_CHARS, underlined
 

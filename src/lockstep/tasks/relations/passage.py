@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lockstep.readers.rows import Link, Span
+from lockstep.readers.rows import Span
+from lockstep.tasks.relations.cells import Link
 
 MOST_IN_WINDOW = 300  # entities. Time and memory grow with their square.
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lockstep.readers.rows import Link
+from lockstep.tasks.relations.cells import Link
 
 
 class LinkF1(Metric):

@@ -13,11 +13,12 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torchmetrics import Metric
 
 from lockstep.errors import InputError
-from lockstep.readers.rows import Field, Link, Row, Shape, Span
+from lockstep.readers.rows import Field, Row, Shape, Span
 from lockstep.readers.words import split_at_spaces, split_words
 from lockstep.tasks.base import Survey, Task
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.explainer import Explainer
+from lockstep.tasks.relations.cells import EntityCell, Link, LinkCell
 from lockstep.tasks.relations.explainer import LinkExplainer
 from lockstep.tasks.relations.pairs import new_head, output_names, pair_logits
 from lockstep.tasks.relations.passage import MOST_IN_WINDOW, Held, Passage, as_links, as_span
@@ -27,9 +28,9 @@ from lockstep.tasks.spans.options import check_decoding_options
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Doubt, doubts_about_spellings, surveyed_rows
 from lockstep.tasks.tagging import Tagging
-from lockstep.tasks.tagging.parts import Cutter, traits_of_spans
 from lockstep.tasks.tagging.schemes import role_and_type
-from lockstep.tasks.tagging.windows import checked_overlap, edge_window, overlapping, tokens_of_words
+from lockstep.tasks.word_parts import Cutter, traits_of_spans
+from lockstep.tasks.word_windows import checked_overlap, edge_window, overlapping, tokens_of_words
 
 MAX_TYPES = 100  # each adds 204 outputs for every token that is read
 MAX_OUTPUTS = 2**27  # of one row. They take a gigabyte.
@@ -50,7 +51,7 @@ class Relations(Task):
     """With `joins`, it reads the same tokens as its `host`, whose entities it links. It always trains on given ones."""
 
     head = "token"
-    label_shape = Shape.LINKS
+    label_shape = LinkCell()
     max_texts = 1
     default_metric = "f1"
     default_options: ClassVar = {"entities": None, "constrained": True, "overlap": 128, "threshold": 0.4}
@@ -101,8 +102,8 @@ class Relations(Task):
         column = spec.options.get("entities")
         return [
             Field("text", Shape.TEXT, spec.text_columns[0]),
-            Field("options.entities", Shape.ENTITIES, column if isinstance(column, int | None) else str(column)),
-            Field("label", Shape.LINKS, spec.label_column),
+            Field("options.entities", EntityCell(), column if isinstance(column, int | None) else str(column)),
+            Field("label", LinkCell(), spec.label_column),
         ]
 
     @classmethod
@@ -173,7 +174,7 @@ class Relations(Task):
             tokens = [tokens_of[word] for word in words]
             held = [(each.start, each.stop) for each, _ in overlapping(list(map(len, tokens)), self.room, self.overlap)]
             entities = row.values[1] or ()  # to predict with a host, a row has only its text
-            links = [link._replace(label=self._name(link.label, row)) for link in row.values[-1] or ()]
+            links = [link._replace(label=self.label_name(link.label)) for link in row.values[-1] or ()]
             passage = Passage(words.text, words.offsets, held, entities, links)
             self._check_size(passage, row)
             windows = [edge_window(self.tokenizer, tokens[start:stop]) for start, stop in held]
@@ -196,10 +197,6 @@ class Relations(Task):
                     "Cut the text into rows, or train with a lower max_length."
                 )
 
-    def _name(self, label: str, row: Row) -> str:
-        """A file may give a type by its number."""
-        return self.labels[self.label_id(label, row)] if self.knows(label) else label
-
     @cached_property
     def _seen(self) -> dict[tuple[str, str], list[int]]:
         """For a head's and a tail's entity type, the labels that link them in the training data."""
@@ -208,7 +205,7 @@ class Relations(Task):
             if trait.startswith(HAS_LINK):
                 head, tail, label = json.loads(trait.removeprefix(HAS_LINK))
                 if self.knows(label):
-                    seen.setdefault((head, tail), []).append(self.label_id(label, Row((), "", 0)))
+                    seen.setdefault((head, tail), []).append(self.label_ids[self.label_name(label)])
         return seen
 
     def _possible(self, names: Sequence[str], types: np.ndarray) -> np.ndarray:

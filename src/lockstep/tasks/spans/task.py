@@ -22,9 +22,9 @@ from lockstep.tasks.spans.overlaps import Overlaps, ways_in
 from lockstep.tasks.spans.pairs import UNTYPED, new_head, output_names, pairs_in
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import NO_SPANS, Doubt, doubts_about_empty_rows, doubts_about_spellings, surveyed_rows
-from lockstep.tasks.tagging.parts import Cutter, traits_of_spans
 from lockstep.tasks.tagging.scores import TagF1
-from lockstep.tasks.tagging.windows import checked_overlap, edge_window, overlapping, tokens_of_words
+from lockstep.tasks.word_parts import Cutter, traits_of_spans
+from lockstep.tasks.word_windows import checked_overlap, edge_window, overlapping, tokens_of_words
 
 NO_SPAN = (-1, -1, -1)  # pads a window's target
 
@@ -119,7 +119,7 @@ class Spans(Task):
 
     def _example(self, row: Row, words: Words, tokens: list[list[int]]) -> Example:
         spans = [] if row.values[-1] is None else row.values[-1].spans
-        spans = [(start, end, self._name(label, row)) for start, end, label in spans]
+        spans = [(start, end, self.label_name(label)) for start, end, label in spans]
         held = [(each.start, each.stop) for each, _ in overlapping(list(map(len, tokens)), self.room, self.overlap)]
         starts, ends = [start for start, _ in words.offsets], [end for _, end in words.offsets]
         targets: list[list[Any]] = [[] for _ in held]
@@ -134,10 +134,6 @@ class Spans(Task):
         windows = [edge_window(self.tokenizer, tokens[start:stop]) for start, stop in held]
         weight = sum(stop - start for start, stop in held)
         return Example.of(windows, _padded(targets), weight, is_cut, note).weighted(row.weight)
-
-    def _name(self, label: str, row: Row) -> str:
-        """A file may give a type by its number."""
-        return self.labels[self.label_id(label, row)] if self.knows(label) else label
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         spans = _spans_in_windows(batch)

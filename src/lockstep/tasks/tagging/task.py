@@ -27,7 +27,6 @@ from lockstep.tasks.survey import NO_SPANS, Doubt, doubts_about_empty_rows, surv
 from lockstep.tasks.tagging.export import tagging_recipe
 from lockstep.tasks.tagging.joints import split_at_joints, traits_of_joints
 from lockstep.tasks.tagging.offsets import described, entity_ranges, joined_by_spaces, split_off_punctuation
-from lockstep.tasks.tagging.parts import Cutter, Parts, traits_of_spans, traits_of_words
 from lockstep.tasks.tagging.schemes import (
     allowed_moves,
     best_path,
@@ -39,7 +38,8 @@ from lockstep.tasks.tagging.schemes import (
     tags_of_parts,
 )
 from lockstep.tasks.tagging.scores import TagAccuracy, TagF1
-from lockstep.tasks.tagging.windows import checked_overlap, overlapping, tokens_of_words
+from lockstep.tasks.word_parts import Cutter, Parts, traits_of_spans, traits_of_words
+from lockstep.tasks.word_windows import checked_overlap, overlapping, tokens_of_words
 
 UNSEEN = -100  # a tag that training never had: no loss, and scored as missed
 OPENS_INSIDE = "opens an entity with I-"
