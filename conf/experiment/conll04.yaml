@@ -18,7 +18,6 @@ tasks:
 data:
   batch_size: 8
 optim:
-  lr: 7e-5
-  head_lr_factor: 10
+  lr: 5e-5 # as SpERT has
 trainer:
-  max_epochs: 11
+  max_epochs: 20 # as SpERT has

@@ -131,7 +131,7 @@ def test_the_loss_is_that_of_a_plain_loop_over_pairs(splits_of):
     task, batch = task_and_batch(splits_of(rows, length=64, weight="w", options={"constrained": False}))
     logits = random_logits(task, batch)
     wanted = sum(
-        weight * plain_loss(own.unflatten(0, (-1, 2)), entities, links, "xy")
+        weight * plain_loss(own.unflatten(0, (-1, 2)) / 3, entities, links, "xy")
         for (_, entities, links, weight), own in zip(cases, logits.split(batch.picks_per_example), strict=True)
     )
     assert float(task.loss(logits, batch)) == pytest.approx(float(wanted), rel=1e-9)

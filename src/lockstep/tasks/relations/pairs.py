@@ -21,6 +21,9 @@ CLASSES = (len(GAPS) + 1, MOST_BETWEEN + 1, 4)  # of each part of an arrangement
 ARRANGEMENT_SIZE = 2 * sum(CLASSES)  # once for each order of the two
 QUERY_SIZE = KEY_SIZE + ARRANGEMENT_SIZE + CONTEXT_SIZE
 ROLES = ("head", "tail")
+# A logit sums products of the head's outputs, so it would move too fast at the rate that suits a linear head.
+# Scaling the outputs slows their learning by as much.
+OUTPUT_SCALE = 1 / 3
 
 
 def output_names(labels: Sequence[str]) -> list[str]:
@@ -75,6 +78,7 @@ def pair_logits(words: Tensor, first: np.ndarray, last: np.ndarray, types: np.nd
         types: A number for its type.
         batch: For its device.
     """
+    words = words * OUTPUT_SCALE
     rows = batch.tensor(np.concatenate([2 * first, 2 * last + 1]))
     entities = words.flatten(0, 1).index_select(0, rows).unflatten(0, (2, -1)).mean(0)
     _, head_key, tail_key, queries = entities.tensor_split(np.cumsum([CONTEXT_SIZE, KEY_SIZE, KEY_SIZE]).tolist(), 1)

@@ -1,6 +1,5 @@
 """Each ordered pair of entities that share a window gets a probability for each type of link."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -19,6 +18,7 @@ from lockstep.tasks.base import Survey, Task
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.explainer import Explainer
 from lockstep.tasks.relations.cells import EntityCell, Link, LinkCell
+from lockstep.tasks.relations.constraints import Constraints, traits_of_types
 from lockstep.tasks.relations.explainer import LinkExplainer
 from lockstep.tasks.relations.pairs import new_head, output_names, pair_logits
 from lockstep.tasks.relations.passage import MOST_IN_WINDOW, Held, Passage, as_links, as_span
@@ -34,8 +34,6 @@ from lockstep.tasks.word_windows import checked_overlap, edge_window, overlappin
 
 MAX_TYPES = 100  # each adds 204 outputs for every token that is read
 MAX_OUTPUTS = 2**27  # of one row. They take a gigabyte.
-# Traits. The first is followed by an entity's type, and the second by a link's two entity types and its own, as JSON.
-HAS_TYPE, HAS_LINK = "has an entity of the type ", "has a link of the types "
 
 
 class Scored(NamedTuple):
@@ -113,14 +111,12 @@ class Relations(Task):
     @classmethod
     def traits_of_row(cls, row: Row) -> Iterable[str]:
         text, entities, links = row.values
-        traits = {HAS_TYPE + entity_type for *_, entity_type in entities}
-        traits |= {HAS_LINK + json.dumps([link.head[2], link.tail[2], link.label]) for link in links}
-        return [*sorted(traits), *traits_of_spans(split_words(text), entities)]
+        return [*traits_of_types(entities, links), *traits_of_spans(split_words(text), entities)]
 
     def doubts(self) -> list[Doubt]:
         doubts = list(doubts_about_spellings(self))
         if self.host:
-            types = {entity_type for pair in self._seen for entity_type in pair}
+            types = {entity_type for pair in self.constraints.seen for entity_type in pair}
             for name in sorted(types - {*self.host.labels, *(role_and_type(tag)[1] for tag in self.host.labels)}):
                 finding = f"links have an end of the type {name[:80]!r}, which {self.host.name} cannot find."
                 doubts.append(Doubt("labels", f"{finding} Do `options.entities` and its `label` name one column?"))
@@ -198,25 +194,8 @@ class Relations(Task):
                 )
 
     @cached_property
-    def _seen(self) -> dict[tuple[str, str], list[int]]:
-        """For a head's and a tail's entity type, the labels that link them in the training data."""
-        seen: dict[tuple[str, str], list[int]] = {}
-        for trait in self.survey.traits:
-            if trait.startswith(HAS_LINK):
-                head, tail, label = json.loads(trait.removeprefix(HAS_LINK))
-                if self.knows(label):
-                    seen.setdefault((head, tail), []).append(self.label_ids[self.label_name(label)])
-        return seen
-
-    def _possible(self, names: Sequence[str], types: np.ndarray) -> np.ndarray:
-        """[heads, tails, labels] for entities whose `types` index `names`. A type that training lacked is free."""
-        by_type = np.ones((len(names), len(names), len(self.labels)), bool)
-        known = [(number, name) for number, name in enumerate(names) if HAS_TYPE + name in self.survey.traits]
-        for head, head_name in known if self.options["constrained"] else ():
-            for tail, tail_name in known:
-                by_type[head, tail] = False
-                by_type[head, tail, self._seen.get((head_name, tail_name), [])] = True
-        return by_type[types[:, None], types] & ~np.eye(len(types), dtype=bool)[..., None]
+    def constraints(self) -> Constraints:
+        return Constraints(self)
 
     def _scored(self, logits: Tensor, batch: Batch, windows: Sequence[Iterable[Held]]) -> Iterator[Scored]:
         """The pairs in each example's `windows`. `logits` have a row for each word's first and for its last token."""
@@ -229,7 +208,8 @@ class Relations(Task):
                 names, types = np.unique(types, return_inverse=True)
                 words = by_window[starts[number] + held.window].unflatten(0, (-1, 2))
                 pairs = pair_logits(words, held.first, held.last, types, batch)
-                yield Scored(number, held.entities, pairs.to(logits.dtype), self._possible(names.tolist(), types))
+                possible = self.constraints.possible(names.tolist(), types)
+                yield Scored(number, held.entities, pairs.to(logits.dtype), possible)
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         passages = _passages(batch)
