@@ -8,24 +8,28 @@ import pytest
 from tests.support.commands import LIMIT_S
 
 RANK = """
-import atexit, os, sys
-from pathlib import Path
+import atexit, os, sys, time
 
-def gloo_threads():
-    return {task.name for task in Path("/proc/self/task").iterdir() if "gloo_runloop" in (task / "comm").read_text()}
+def threads():
+    return set(os.listdir("/proc/self/task"))
 
-# The first handler to be registered runs last.
-atexit.register(lambda: os.write(1, f"{len(started & gloo_threads())} of {len(started)} left\\n".encode()))
+@atexit.register  # the first handler to be registered runs last
+def report():
+    deadline = time.monotonic() + 10  # Linux may list a thread for a moment after it was joined
+    while started & threads() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    print(len(started & threads()), "left")
 
 import torch.distributed as dist
 from lockstep.distributed.ranks import Ranks
 
 dist.init_process_group("gloo", init_method=sys.argv[1], rank=int(sys.argv[2]), world_size=2)
 dist.barrier()
-others = gloo_threads()
+others = threads()
 ranks = Ranks(dist.get_rank(), 2)
 assert ranks.all_gather(ranks.rank) == [0, 1]
-started = gloo_threads() - others
+started = threads() - others
+assert started
 ranks.all_reduce_max(0)
 """
 
@@ -36,5 +40,5 @@ def test_the_threads_of_the_last_collective_end_before_python_does(tmp_path, end
     command = [sys.executable, "-c", RANK + ending, (tmp_path / "store").as_uri()]
     ranks = [subprocess.Popen([*command, str(rank)], stdout=subprocess.PIPE, text=True) for rank in range(2)]
     for rank in ranks:
-        assert rank.communicate(timeout=LIMIT_S)[0].endswith("0 of 2 left\n")
+        assert rank.communicate(timeout=LIMIT_S)[0].splitlines()[-1] == "0 left"
         assert rank.returncode == 0
