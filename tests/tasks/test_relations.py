@@ -341,3 +341,10 @@ def test_zero_with_small_micro_batches_matches_one_process(lockstep, files):
     alone = lockstep.train(*options, "data.micro_batch_tokens=null")
     assert gap(zero.weights, alone.weights) < 1e-4
     assert zero.metrics["val"]["links"] == pytest.approx(alone.metrics["val"]["links"], abs=1e-4)
+
+
+def test_a_labels_name_is_found_by_its_number_and_by_pythons_spelling(splits_of):
+    rows = [linked("red cat", [(0, 0, "A"), (1, 1, "B")], (0, 1, "True"))]
+    task, batch = task_and_batch(splits_of(rows, labels=["false", "true"]))
+    assert list(map(task.label_name, ["True", "true", "0", "other"])) == ["true", "true", "false", "other"]
+    assert [link["label"] for link in task.truth(batch.examples[0])] == ["true"]

@@ -223,7 +223,7 @@ class Task(ABC):
 
     def label_name(self, label: str) -> str:
         """The name of a label that a file may give by its number. An unknown one stays as it is."""
-        return self.labels[int(label)] if self._numbers_the_labels(label) else label
+        return self.labels[self.label_id(label, Row((), "", 0))] if self.knows(label) else label
 
     def _numbers_the_labels(self, label: str) -> bool:
         """Whether `label` is a position in `labels`, as in files that hold 0 and 1 for named classes."""
