@@ -16,12 +16,11 @@ def flattened(record: Any, label: Field | None) -> tuple[Any, bool]:
         record: One parsed record.
         label: The task's label field, or None when predicting.
     """
+    if task := label_studio_task(record):
+        return _label_studio(*task, label)
     match record:
         case [str(text), {"entities": _} | {"cats": _} as annotations]:  # spaCy's training tuples
             return {"text": text, **annotations}, True
-        # `completions` is Label Studio's older name for them.
-        case {"data": dict(data), "annotations": list(done)} | {"data": dict(data), "completions": list(done)}:
-            return _label_studio(data, done, label)
         case {"data": str(text)} if "text" not in record:  # doccano before 1.5
             return record | {"text": text}, True
         case {"text": str()} if record.keys() & {"_input_hash", "spans", "accept", "ents"}:  # Prodigy, Doc.to_json
@@ -99,9 +98,19 @@ def taxonomy_labels(cell: Any) -> list[str]:
     return []
 
 
-def _label_studio(data: dict[str, Any], annotations: list[Any], label: Field | None) -> tuple[dict[str, Any], bool]:
+def label_studio_task(record: Any) -> tuple[dict[str, Any], dict[str, Any] | None] | None:
+    """The data and the final annotation of a record of Label Studio's. None for any other record."""
+    match record:
+        # `completions` is its older name for them.
+        case {"data": dict(data), "annotations": list(done)} | {"data": dict(data), "completions": list(done)}:
+            return data, _final_annotation(done)
+    return None
+
+
+def _label_studio(
+    data: dict[str, Any], annotation: dict[str, Any] | None, label: Field | None
+) -> tuple[dict[str, Any], bool]:
     """Each control's value goes under its name. `label` is the only control that suits the task."""
-    annotation = final_annotation(annotations)
     if annotation is None or label is None:
         return data | {"label": None}, False
     spans, others = controls(annotation, label.release)
@@ -121,7 +130,7 @@ def _label_studio(data: dict[str, Any], annotations: list[Any], label: Field | N
     return data | {"label": next(iter(others.values()), None)}, True
 
 
-def final_annotation(annotations: list[Any]) -> dict[str, Any] | None:
+def _final_annotation(annotations: list[Any]) -> dict[str, Any] | None:
     """The ground truth, or else the last one that was not cancelled."""
     done = [each for each in annotations if isinstance(each, dict) and not each.get("was_cancelled")]
     for annotation in done:

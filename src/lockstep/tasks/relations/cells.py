@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple, Self
 
-from lockstep.readers.annotation_tools import controls, final_annotation, flattened
+from lockstep.readers.annotation_tools import controls, flattened, label_studio_task
 from lockstep.readers.cells import as_label, is_empty_text, parsed, show
 from lockstep.readers.offset_units import OffsetUnit
 from lockstep.readers.rows import Field, OwnShape, Shape, Span
@@ -76,10 +76,9 @@ class EntityCell(OwnShape):
         return entities
 
     def flattened(self, record: Any) -> tuple[Any, bool]:
-        match record:
-            case {"data": dict(data), "annotations": list(done)} | {"data": dict(data), "completions": list(done)}:
-                annotation = final_annotation(done)
-                return data | _label_studio_columns(annotation or {}), bool(annotation)
+        if task := label_studio_task(record):
+            data, annotation = task
+            return data | _label_studio_columns(annotation or {}), bool(annotation)
         return flattened(record, Field("label", Shape.TAGS))
 
 
@@ -93,13 +92,14 @@ class LinkCell(OwnShape):
             return None
         _check_count(len(items), "links", MAX_LINKS)
         links: set[Link] = set()
-        for item in items:
-            for ends in _directed_ends(item):
-                (heads, tails), labels = map(before[-1].named_by, ends), _types(item) or [UNTYPED]
+        entities, types = before[-1], list(map(_types, items))
+        for item, own in zip(items, types, strict=True):
+            for head, tail in _directed_ends(item):
+                heads, tails, labels = entities.named_by(head), entities.named_by(tail), own or [UNTYPED]
                 _check_count(len(heads) * len(tails) * len(labels), "links", MAX_LINKS)
                 links.update(Link(*each) for each in product(heads, tails, labels))
             _check_count(len(links), "links", MAX_LINKS)
-        if not all(map(_types, items)):
+        if not all(types):
             remarks.append(NO_TYPE)
         if any(link.head == link.tail for link in links):
             remarks.append(TO_ITSELF)

@@ -78,13 +78,12 @@ def pair_logits(words: Tensor, first: np.ndarray, last: np.ndarray, types: np.nd
         types: A number for its type.
         batch: For its device.
     """
-    words = words * OUTPUT_SCALE
     rows = batch.tensor(np.concatenate([2 * first, 2 * last + 1]))
-    entities = words.flatten(0, 1).index_select(0, rows).unflatten(0, (2, -1)).mean(0)
+    entities = (words.flatten(0, 1).index_select(0, rows) * OUTPUT_SCALE).unflatten(0, (2, -1)).mean(0)
     _, head_key, tail_key, queries = entities.tensor_split(np.cumsum([CONTEXT_SIZE, KEY_SIZE, KEY_SIZE]).tolist(), 1)
     as_head, as_tail = queries.unflatten(1, (len(ROLES), -1, QUERY_SIZE)).unbind(1)
     arrangement = batch.tensor(arrangements(first, last, types)).to(words.dtype)
-    pairs = torch.cat([arrangement, contexts(words[:, 0, :CONTEXT_SIZE], first, last, batch)], -1)
+    pairs = torch.cat([arrangement, contexts(words[:, 0, :CONTEXT_SIZE] * OUTPUT_SCALE, first, last, batch)], -1)
     logits = (
         torch.einsum("hlq,tq->htl", as_head[..., :KEY_SIZE], tail_key)
         + torch.einsum("tlq,hq->htl", as_tail[..., :KEY_SIZE], head_key)
