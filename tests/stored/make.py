@@ -6,12 +6,11 @@ It works in /tmp/project, so that the stored files name no folder of yours.
 import json
 import multiprocessing
 import os
-import re
 import shutil
 import sys
 from pathlib import Path
 
-from runs import INPUTS, RUNS
+from runs import FOLDS, INPUTS, RUNS
 
 STORED = Path(__file__).resolve().parent / "project"
 WORK = Path("/tmp/project")
@@ -58,25 +57,49 @@ def write_inputs():
     corpus.write_tasks(tasks / "joined.yaml", {"topic": topic, "slots": slots})
 
 
+def write_inputs_of_release_3():
+    """Entities and links, texts that are cut inside words, and a classifier that abstains and then gains a class."""
+    import random
+
+    from tests.support import corpus
+
+    def linked(rng, i):
+        colour, place = corpus.COLOURS[i % 3], rng.choice(corpus.PLACES)
+        text = f"{corpus.sentence(rng)} {colour}s near {place}"
+        entities = [
+            {"id": 1, "label": "COL", "start": text.index(colour), "end": text.index(colour) + len(colour)},
+            {"id": 2, "label": "LOC", "start": len(text) - len(place), "end": len(text)},
+        ]
+        return {"text": text, "entities": entities, "relations": [{"from_id": 1, "to_id": 2, "type": "at"}]}
+
+    rng = random.Random(3)
+    corpus.write_rows(Path("data/linked.jsonl"), [linked(rng, i) for i in range(24)])
+    corpus.write_rows(Path("data/hues.jsonl"), [corpus.classification(rng, i) for i in range(130)])
+    new_hues = [{"text": corpus.sentence(rng, word), "label": word} for word in ["red", "oslo"] * 8]
+    corpus.write_rows(Path("data/new_hues.jsonl"), new_hues)
+    marked = {"train": "data/linked.jsonl", "val": 0.25}
+    options = {"prototypes": True, "abstain": 0.5}
+    tasks = {
+        "things": {"kind": "spans", "options": {"threshold": 0.05}, **marked},
+        "links": {"kind": "relations", "joins": "things", "options": {"threshold": 0.05}},
+        "stems": {"kind": "tagging", "label": "entities", **marked},
+        "hue": {"kind": "classification", "train": "data/hues.jsonl", "val": 0.5, "options": options},
+    }
+    corpus.write_tasks(Path("tasks/marks.yaml"), tasks)
+    new_hue = {"kind": "classification", "train": "data/new_hues.jsonl", "val": 0.25}
+    corpus.write_tasks(Path("tasks/new_hue.yaml"), {"hue": new_hue})
+    files = {"colours": "multilabel", "places": "tagging"}
+    folded = {name: {"kind": kind, "train": f"data/{name}.train.jsonl"} for name, kind in files.items()}
+    folded["links"] = {"kind": "relations", "train": "data/linked.jsonl"}
+    corpus.write_tasks(Path("tasks/folded.yaml"), folded)
+
+
 def write_predictions(model_dir, folder):
     import lockstep
 
     model, tasks = lockstep.load(model_dir), json.loads(Path(model_dir, "tasks.json").read_text())["tasks"]
     answers = {name: model.predict(name, inputs) for name, inputs in INPUTS.items() if name in tasks}
     Path(folder, "predictions.json").write_text(json.dumps(answers, indent=1) + "\n")
-
-
-def write_examples(source, folder):
-    """The code blocks of the README and of each page of the docs, and the notebooks' code."""
-    folder.mkdir(parents=True)
-    for page in (source / "README.md", *source.glob("docs/*.md")):
-        if blocks := re.findall(r"```(?:python|bash|console|yaml)\n.*?```\n", page.read_text(), re.DOTALL):
-            (folder / page.name).write_text("\n".join(blocks))
-    for notebook in source.glob("notebooks/*.ipynb"):
-        cells = [
-            "".join(cell["source"]) for cell in json.loads(notebook.read_text())["cells"] if cell["cell_type"] == "code"
-        ]
-        (folder / f"{notebook.stem}.json").write_text(json.dumps(cells, indent=1) + "\n")
 
 
 def write_runs(release):
@@ -108,6 +131,25 @@ def write_the_rest_of_release_2():
         shutil.rmtree(f"release_2/{run}/finished/checkpoints")
 
 
+def write_the_rest_of_release_3():
+    from lockstep.commands.cli import main
+
+    in_a_process(
+        main, ["export", "run_dir=release_3/all_kinds/finished", "format=onnx", "output=release_3/onnx/export"]
+    )
+    in_a_process(write_predictions, "release_3/onnx/export", "release_3/onnx")
+    # A cross-validation that was killed between its two folds.
+    in_a_process(main, ["train", *FOLDS, "run_dir=release_3/folds/interrupted"])
+    folds = Path("release_3/folds/interrupted")
+    (folds / "metrics.json").rename(folds.with_name("metrics.json"))
+    (folds / "suspects.csv").rename(folds.with_name("suspects.csv"))
+    for folder in ("fold-1", "predictions", "fold-0/checkpoints"):
+        shutil.rmtree(folds / folder)
+    for run in ("all_kinds", "update"):
+        shutil.rmtree(f"release_3/{run}/finished/checkpoints")
+        shutil.rmtree(f"release_3/{run}/finished/predictions")
+
+
 def main(number, source):
     release, source = f"release_{number}", Path(source).resolve()
     sys.path[:0] = [str(source / "src"), str(source)]
@@ -121,10 +163,13 @@ def main(number, source):
 
         if not Path("bert").exists():
             in_a_process(write_inputs)
-        write_examples(source, Path(release, "examples"))
+        if number == "3":
+            in_a_process(write_inputs_of_release_3)
         write_runs(release)
         if number == "2":
             write_the_rest_of_release_2()
+        if number == "3":
+            write_the_rest_of_release_3()
         shutil.rmtree(STORED)
         shutil.copytree(WORK, STORED, ignore=shutil.ignore_patterns(*LEFT_OUT))
     finally:

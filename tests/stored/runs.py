@@ -32,7 +32,23 @@ RUNS = {
         ),
         "SIGTERM 6 0",
     ),
+    "release_3/all_kinds": (
+        (
+            *(*FLOAT64, "task=[tasks/all.yaml,tasks/search.yaml,tasks/joined.yaml,tasks/marks.yaml]"),
+            *("mixing=round_robin", "optim.lr=3e-3", "trainer.max_steps=150", "trainer.val_check_interval=75"),
+        ),
+        "SIGTERM 134 0",
+    ),
+    # A task gains a class, and the others are kept.
+    "release_3/update": (
+        (
+            *(*FLOAT64, "task=tasks/new_hue.yaml", "init_from=release_3/all_kinds/finished", "keep_tasks=true"),
+            *("trainer.max_steps=8", "checkpoint.select=last"),
+        ),
+        "SIGTERM 3 0",
+    ),
 }
+FOLDS = (*FLOAT64, "task=tasks/folded.yaml", "folds=2", "optim.lr=3e-3", "trainer.max_steps=9")
 
 # What each model was asked, if it has the task. The answers are in its `predictions.json`.
 INPUTS = {
@@ -49,4 +65,8 @@ INPUTS = {
     "choose": [["a dog", "very", "old", "old cat"]],
     "topic": ["red cat near new paris"],
     "slots": ["red cat near new paris"],
+    "things": ["old dog reds near oslo"],
+    "links": ["old dog reds near oslo"],
+    "stems": ["old dog reds near oslo"],
+    "hue": ["the green cat", "?"],
 }

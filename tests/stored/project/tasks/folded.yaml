@@ -1,0 +1,2 @@
+# @package _global_
+{"tasks": {"colours": {"kind": "multilabel", "train": "data/colours.train.jsonl"}, "places": {"kind": "tagging", "train": "data/places.train.jsonl"}, "links": {"kind": "relations", "train": "data/linked.jsonl"}}}

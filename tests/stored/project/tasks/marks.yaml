@@ -1,0 +1,2 @@
+# @package _global_
+{"tasks": {"things": {"kind": "spans", "options": {"threshold": 0.05}, "train": "data/linked.jsonl", "val": 0.25}, "links": {"kind": "relations", "joins": "things", "options": {"threshold": 0.05}}, "stems": {"kind": "tagging", "label": "entities", "train": "data/linked.jsonl", "val": 0.25}, "hue": {"kind": "classification", "train": "data/hues.jsonl", "val": 0.5, "options": {"prototypes": true, "abstain": 0.5}}}}

@@ -1,0 +1,2 @@
+# @package _global_
+{"tasks": {"hue": {"kind": "classification", "train": "data/new_hues.jsonl", "val": 0.25}}}
