@@ -16,7 +16,7 @@ defaults:
 
 seed: 0 # decides the order, the heads' first weights and the dropout masks
 run_dir: null # null is a new folder under outputs/; give an earlier one to continue that run
-init_from: null # a run or a model/ folder whose weights to start from
+init_from: null # a run, a model/ folder or a checkpoint whose weights to start from
 keep_tasks: false # the other tasks of init_from stay in the new model, and are protected
 teacher: null # a run or a model/ folder to distil from
 ckpt_path: null # a checkpoint from elsewhere to continue; run_dir's own one wins

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lockstep.doc import Doc
 from lockstep.errors import InputError, LockstepError
 from lockstep.feature import Feature
 
@@ -14,7 +15,17 @@ if TYPE_CHECKING:
     from lockstep.storage.run_folder import Run
 
 __version__ = "0.3.0"
-__all__ = ["Feature", "InputError", "LockstepError", "MultiTaskDataModule", "MultiTaskModule", "Run", "load", "train"]
+__all__ = [
+    "Doc",
+    "Feature",
+    "InputError",
+    "LockstepError",
+    "MultiTaskDataModule",
+    "MultiTaskModule",
+    "Run",
+    "load",
+    "train",
+]
 
 # They are imported on first use, so that the command line can set its signal handlers before torch loads.
 _HOMES = {

@@ -11,7 +11,7 @@ from typing import Any
 
 from lockstep import training
 from lockstep.config.checking import settings_of
-from lockstep.data.tables import with_files
+from lockstep.data.in_memory import with_files
 from lockstep.distributed import signals
 from lockstep.distributed.launch import joined, launch, layout_of
 from lockstep.distributed.layout import Layout

@@ -3,36 +3,40 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
 from lockstep import keywords
+from lockstep.confidence.out_of_scope import check_validation_rows, out_of_scope_feeds
 from lockstep.data.cache import Cache
-from lockstep.data.checks import refuse_grave_doubts
+from lockstep.data.checks import check_data
+from lockstep.data.deciding import decide
 from lockstep.data.feeds import StreamFeed, TaskFeed, TextFeed
 from lockstep.data.folds import fold_of, with_folds_as_shares
+from lockstep.data.in_memory import as_file, with_files
 from lockstep.data.joint import JointFeed, joint_groups
-from lockstep.data.lengths import max_length_of, with_truncation
 from lockstep.data.loading import EvaluationLoader, Feeds, Loading
-from lockstep.data.out_of_scope import check_validation_rows, out_of_scope_feeds
 from lockstep.data.prepare import Preparer
-from lockstep.data.tables import as_file, with_files
-from lockstep.data.unlabelled import unlabelled_feed
+from lockstep.data.unlabelled import stream_of, unlabelled_docs
 from lockstep.errors import InputError, suggest
 from lockstep.feature import Feature, shipped_features
 from lockstep.imports import as_target, import_path
 from lockstep.mixing import MixedLoader, Plan, Policy
 from lockstep.mixing.policies import find_policy
+from lockstep.model.outputs import problem_type
 from lockstep.model.pretrained import Pretrained
 from lockstep.model.sentence_modules import gives_sentence_vectors
 from lockstep.schema import check_task_names
 from lockstep.settings import Settings
-from lockstep.storage.initial_weights import with_vector_options
+from lockstep.storage.checkpoints import model_of_checkpoint
 from lockstep.storage.manifest import find_model
+from lockstep.storage.resuming import Begun
 from lockstep.storage.trust import allow_imports
-from lockstep.tasks.base import Task, attach_hosts
+from lockstep.tasks.base import Task
+from lockstep.tasks.kinds import build_on_joined_tasks
 from lockstep.tasks.spec import TaskSpec, with_inherited_keys
 from lockstep.tasks.survey import Survey
 
@@ -57,6 +61,7 @@ class MultiTaskDataModule(LightningDataModule):
         predict: The unlabelled input of `Trainer.predict`, by task. The default is the test sets, or else the
             validation sets.
         teacher_device: Where a model runs that prepares the data, as a teacher does. It runs once, here.
+        begun: What the run recorded when it began, if it is being resumed. `lockstep.train` gives it.
         settings: Any of those below.
 
     Attributes:
@@ -66,7 +71,7 @@ class MultiTaskDataModule(LightningDataModule):
         probs: The share of the steps of those tasks that have a fixed one.
         frozen: The tasks whose heads do not train, and which keep their calibration.
         out_of_scope: By task, the feed of its texts of no class.
-        unrehearsed: By task, training rows that it gets no steps on, and that its `confidence` is fitted to.
+        calibration_rows: Rows used only to fit `confidence`, by task.
         training_feeds: For each of `groups`, the feed that its steps draw from.
     """
 
@@ -79,10 +84,11 @@ class MultiTaskDataModule(LightningDataModule):
         features: Sequence[Feature] = (),
         predict: Mapping[str, Any] | None = None,
         teacher_device: str | torch.device = "cpu",
+        begun: Begun | None = None,
         **settings: Any,
     ) -> None:
         super().__init__()
-        self.teacher_device = torch.device(teacher_device)
+        self.teacher_device, self.begun = torch.device(teacher_device), begun
         self._policy = mixing if callable(mixing) else None
         self._own_features, self._unlabelled_sources = features, predict or {}
         self._loader: MixedLoader | None = None
@@ -97,42 +103,50 @@ class MultiTaskDataModule(LightningDataModule):
         self.groups = joint_groups(settings.tasks)
         self.probs = {name: spec.prob for name, spec in settings.tasks.items() if spec.prob is not None}
         self.frozen: set[str] = set()
-        self.unrehearsed: dict[str, TaskFeed] = {}
+        self.calibration_rows: dict[str, TaskFeed] = {}
         self.features = [*shipped_features(settings), *self._own_features]
 
-        self.init_from = find_model(self.settings.init_from) if self.settings.init_from else None
-        if self.settings.init_from and self.settings.trust_code:
-            allow_imports(self.settings.init_from)
+        self.init_from, data = self._earlier_model(), settings.data
         self.pretrained = Pretrained(
-            str(self.init_from or self.settings.model.encoder),
+            str(self.init_from or settings.model.encoder),
             weights=not self.init_from,
-            as_release_2=all(spec.release for spec in self.settings.tasks.values()),
+            begun_with=self.begun.config if self.begun and self.begun.tasks else None,
         )
-        data = self.settings.data
-        self.preparer = Preparer(data.root, Cache(data.cache_dir), self.seed, data.split_seed, self.init_from, fold)
+        self.preparer = Preparer(data.root, Cache(data.cache_dir), data.split_seed, self.init_from, fold)
         self.tasks = {name: self._task(name) for name in self.settings.tasks}
-        attach_hosts(self.tasks)
+        build_on_joined_tasks(self.tasks)
         self.splits = self.preparer.splits(self.tasks)
         for feature in self.features:
             feature.prepare(self)
         self.out_of_scope = out_of_scope_feeds(self.tasks, data.root)
         for name, task in self.tasks.items():
             check_validation_rows(task, self.splits["val"], is_kept=name in self.frozen)
-        self.training_feeds = {host: self._training_feed(names) for host, names in self.groups.items()}
+        self.training_feeds = {first: self._training_feed(names) for first, names in self.groups.items()}
         self._to_predict = {name: self._unlabelled(name, source) for name, source in self._unlabelled_sources.items()}
         self.plan()  # refuses probabilities that cannot be met
 
+    def _earlier_model(self) -> Path | None:
+        """The `model/` folder of `init_from`."""
+        path, trust_code = self.settings.init_from, self.settings.trust_code
+        if path is None:
+            return None
+        if trust_code:
+            allow_imports(path)
+        return (
+            model_of_checkpoint(path, self.settings.data.cache_dir, trust_code) if path.is_file() else find_model(path)
+        )
+
     def _task(self, name: str) -> Task:
-        spec = with_truncation(name, self.settings, self.pretrained)
-        length = max_length_of(name, self.settings, self.pretrained)
-        spec = with_vector_options(name, spec, self.pretrained, self.init_from)
+        spec = self.settings.tasks[name]
+        begun = self.begun.decided(name, spec.kind) if self.begun else None
+        decided = decide(name, self.settings, self.pretrained, self.init_from, begun)
 
         def amend(survey: Survey) -> Survey:
             for feature in self.features:
                 survey = feature.survey(self, name, spec, survey)
             return survey
 
-        return self.preparer.task(name, spec, self.pretrained.tokenizer, length, amend)
+        return self.preparer.task(name, spec, self.pretrained.tokenizer, decided, amend)
 
     def _training_feed(self, names: list[str]) -> TextFeed:
         feeds = {name: self.splits["train"][name] for name in names}
@@ -142,11 +156,12 @@ class MultiTaskDataModule(LightningDataModule):
         if name not in self.tasks:
             raise InputError(f"predict: there is no task {name!r}. {suggest(name, self.tasks)}")
         path = as_file(source, f"predict.{name}", self.preparer.cache.folder)
-        return unlabelled_feed(self.tasks[name], path, self.preparer.root)
+        task = self.tasks[name]
+        return stream_of(task, unlabelled_docs(task, path, self.preparer.root, keep_blank_rows=True))
 
     def setup(self, stage: str) -> None:
-        if stage == "fit":
-            refuse_grave_doubts(self.splits)
+        if stage == "fit" and not (self.begun or (self.trainer and self.trainer.ckpt_path)):
+            check_data(self.splits)
 
     # The plan
 
@@ -170,8 +185,8 @@ class MultiTaskDataModule(LightningDataModule):
         """What a small data set gets under `max_epochs=auto`. A classifier needs more if it has no good start."""
         labels = 0
         for task in (self.tasks[name] for name in self.settings.tasks):
-            starts_well = task.survey.prototypes and gives_sentence_vectors(self.pretrained.config)
-            if task.problem_type == "single_label_classification" and not starts_well:
+            starts_well = task.decided.prototypes and gives_sentence_vectors(self.pretrained.config)
+            if problem_type(task) == "single_label_classification" and not starts_well:
                 labels = max(labels, len(task.labels))
         return max(LEAST_STEPS, min(STEPS_PER_LABEL * labels, MOST_STEPS_FOR_LABELS))
 

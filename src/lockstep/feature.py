@@ -136,7 +136,7 @@ class Feature:
 
         Lockstep divides it by the number of rows in the global batch, so the step gets its mean on any layout.
         Multiply a term that depends on the weights alone by `forward.examples`.
-        It must change no state: it may run on several threads, twice for one pass, or on a stand-in that counts as 0.
+        It must change no state: it may run on several threads, twice for one pass, or on a dummy that counts as 0.
         """
         return None
 

@@ -1,14 +1,18 @@
-"""Write files so that a kill or a full disk leaves the old one whole."""
+"""Write files so that a kill or a full disk leaves the old one whole, and keep long sequences out of memory."""
 
 import json
 import os
-from collections.abc import Iterator
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, Self, TypeVar
 
 from lockstep.errors import InputError, LockstepError
 
+T = TypeVar("T")
 RUN_RECORD = "provenance.json"  # marks a run's folder
 
 
@@ -54,3 +58,32 @@ def read_json(path: Path, *keys: str) -> Any:
         if not (isinstance(content, dict) and key in content):
             raise InputError(f"{path} is damaged, or not written by Lockstep: it has no {key!r}.")
     return content
+
+
+class Spool(Generic[T]):
+    """Items that wait in a temporary file, `chunk_size` at a time, to be read again in order."""
+
+    def __init__(self, chunk_size: int = 256) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (`__exit__` closes it)
+        self._chunk_size, self._chunks = chunk_size, 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def recording(self, items: Iterable[T]) -> Iterator[T]:
+        """Yield `items`, and add them to the file."""
+        remaining = iter(items)
+        while chunk := list(islice(remaining, self._chunk_size)):
+            pickle.dump(chunk, self._file)
+            self._chunks += 1
+            yield from chunk
+
+    def chunks(self) -> Iterator[list[T]]:
+        self._file.seek(0)
+        return (pickle.load(self._file) for _ in range(self._chunks))
+
+    def __iter__(self) -> Iterator[T]:
+        return chain.from_iterable(self.chunks())

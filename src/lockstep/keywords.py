@@ -1,6 +1,7 @@
 """The keyword arguments of the two Lightning classes. Each is a setting under a short name."""
 
 import inspect
+import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from lockstep.errors import InputError, suggest
 from lockstep.imports import import_path
 from lockstep.schema import SAVED, Section, validated
 from lockstep.settings import Data, Model, Optim, Settings, flattened, merged
+from lockstep.tasks.spec import TaskSpec
 
 C = TypeVar("C", bound=type)
 Keywords = Mapping[str, str]  # an argument's name -> the setting's dotted key
@@ -71,6 +73,18 @@ def all_fields(section: type[Section] = Settings, prefix: str = "") -> Iterator[
             yield from all_fields(field.annotation, f"{prefix}{name}.")
         else:
             yield prefix + (field.alias or name), field
+
+
+def default_of(key: str) -> Any:
+    """The default of the setting with this dotted key, as JSON gives it back. None if it has none."""
+    section, *rest = key.split(".")
+    field = TaskSpec.model_fields.get(rest[1]) if section == "tasks" and len(rest) == 2 else _FIELDS.get(key)
+    if field is None or field.is_required():
+        return None
+    return json.loads(json.dumps(field.get_default(call_default_factory=True), default=str))
+
+
+_FIELDS = dict(all_fields())
 
 
 def listing(keywords: Keywords) -> Callable[[C], C]:

@@ -20,7 +20,7 @@ from lockstep.distributed.reducer import Reducer, reducer_for
 from lockstep.errors import InputError
 from lockstep.evaluation.scoreboard import Scoreboard, flatten
 from lockstep.evaluation.scoring import Scorer
-from lockstep.evaluation.selection import Scores, Selection, selection_score
+from lockstep.evaluation.selection import Scores, ValScore, val_score
 from lockstep.feature import shipped_features
 from lockstep.mixing import Step
 from lockstep.model.encoder import Encoder
@@ -30,8 +30,10 @@ from lockstep.step.optimizer import Optimization
 from lockstep.storage import checkpoints
 from lockstep.storage.initial_weights import new_network
 from lockstep.storage.migrations import upgraded_arguments
+from lockstep.storage.resuming import begun_by, continue_as_begun
 from lockstep.storage.saved_model import describe, network_from, save_model
 from lockstep.tasks.batch import Batch
+from lockstep.tasks.scores import higher_is_better
 
 
 @keywords.listing(keywords.MODULE_KEYWORDS)
@@ -50,7 +52,7 @@ class MultiTaskModule(LightningModule):
     Attributes:
         network: The encoder and the heads.
         scores: Each set's scores in the latest validation or test.
-        selection: The latest `val/score`, with the loss that breaks a tie.
+        val_score: The latest `val/score`, with the loss that breaks a tie.
     """
 
     def __init__(
@@ -93,7 +95,7 @@ class MultiTaskModule(LightningModule):
             self.network.encoder.checkpoint_gradients()
 
         self.scores: Scores = {}
-        self.selection: Selection | None = None
+        self.val_score: ValScore | None = None
         self._validated_step: int | None = None
         self._description: Mapping[str, bytes] | None = None
 
@@ -129,11 +131,11 @@ class MultiTaskModule(LightningModule):
     # Validation, test and prediction. Their batch has one step of each set.
 
     def on_validation_epoch_start(self) -> None:
-        self._board: Scoreboard = self._scorer().board(self.data.splits["val"])
+        self._boards: dict[str, Scoreboard] = self._scorer().boards(self.data.splits["val"])
 
     def validation_step(self, batch: list[Step], batch_idx: int) -> None:
-        for micro_batch, logits in self._scorer().logits(batch):
-            self._board.update(micro_batch, logits)
+        for micro_batch, output in self._scorer().outputs(batch):
+            self._boards[micro_batch.task].update(micro_batch, output.logits)
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
@@ -144,7 +146,7 @@ class MultiTaskModule(LightningModule):
         self.trainer.callback_metrics.pop("step", None)  # or `ModelCheckpoint` would name later files after it
 
     def on_test_epoch_start(self) -> None:
-        self._board = self._scorer().board(self.data.splits["test"])
+        self._boards = self._scorer().boards(self.data.splits["test"])
 
     test_step = validation_step
 
@@ -159,11 +161,11 @@ class MultiTaskModule(LightningModule):
         return Scorer(self.network, self.data.loading, self.ranks, missing_passes=self.reducer.missing_passes)
 
     def _log_scores(self, split: str) -> None:
-        self.scores = self._board.compute()
-        del self._board
-        trained = [self.network.tasks[name] for host in self.data.plan().active for name in self.data.groups[host]]
-        self.selection = selection_score(self.scores, {t.name: (t.metric, t.higher_is_better) for t in trained})
-        values = flatten(self.scores, split, self.selection)
+        self.scores = {name: board.compute() for name, board in self._boards.items()}
+        del self._boards
+        trained = [self.network.tasks[name] for each in self.data.plan().active for name in self.data.groups[each]]
+        self.val_score = val_score(self.scores, {t.name: (t.metric, higher_is_better(t)) for t in trained})
+        values = flatten(self.scores, split, self.val_score)
         if self.trainer.state.fn == "fit":
             values["step"] = self.global_step  # where loggers put these scores
         # The values are equal on all ranks, so their maximum is each one's own.
@@ -263,5 +265,7 @@ class MultiTaskModule(LightningModule):
         if self._trainer is None:
             self.to(next(iter(checkpoint["state_dict"].values())).dtype)
         elif self.trainer.state.fn == "fit":
+            if self.data.begun is None:
+                continue_as_begun(self, begun_by(checkpoint, Path(str(self.trainer.ckpt_path))))
             position = checkpoints.restore_progress(checkpoint, self)
             self._validated_step = position.step if position.validated else None

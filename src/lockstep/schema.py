@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, Self, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 from pydantic.fields import FieldInfo
@@ -18,6 +18,7 @@ S = TypeVar("S", bound=BaseModel)
 #   nothing   at most the speed, the memory or the logs
 Affects = Literal["result", "rounding", "content", "nothing"]
 
+Probability = Annotated[float, Field(gt=0, lt=1)]
 SAVED = {"saved": True}  # the context for validating values that a checkpoint holds
 
 
@@ -111,7 +112,7 @@ def _explain(
         return f"{key} is not available: {refused[key]}"
     if first["type"] == "extra_forbidden":
         known = [*section.model_fields, *(groups if section is schema else ())]
-        return f"{key} is not a setting. {suggest(first['loc'][-1], known)}"
+        return f"{key} is not a setting. {suggest(first['loc'][-1], known) if known else 'There are none here.'}"
     if first["type"] == "missing":
         return f"{key} is missing."
     if first["type"] == "value_error":

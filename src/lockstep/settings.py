@@ -212,7 +212,7 @@ class Trainer(Section):
     detect_anomaly: bool = setting(False, "name the operation that makes a gradient NaN, which is slow", "nothing")
     profiler: Literal["simple", "advanced", "pytorch"] | None = setting(None, "simple, advanced or pytorch", "nothing")
 
-    def lasting(self, least_steps: int, epoch: int) -> Self:
+    def with_auto_epochs(self, least_steps: int, epoch: int) -> Self:
         """With a number for `max_epochs=auto`. If five epochs are too short, the run and its intervals grow alike."""
         if self.max_epochs != "auto" or self.max_steps:
             return self
@@ -261,7 +261,9 @@ class Settings(Section):
     run_dir: Place | None = setting(
         None, "null is a new folder under outputs/; give an earlier one to continue that run", "nothing"
     )
-    init_from: Place | None = setting(None, "a run or a model/ folder whose weights to start from", "content")
+    init_from: Place | None = setting(
+        None, "a run, a model/ folder or a checkpoint whose weights to start from", "content"
+    )
     keep_tasks: bool = setting(False, "the other tasks of init_from stay in the new model, and are protected")
     teacher: Place | None = setting(None, "a run or a model/ folder to distil from", "content")
     ckpt_path: Place | None = setting(

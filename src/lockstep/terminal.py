@@ -6,26 +6,19 @@ import re
 import sys
 import warnings
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-if TYPE_CHECKING:
-    from lockstep.tasks.base import Task
-
 log = logging.getLogger("lockstep")
 _backlog: deque[logging.LogRecord] = deque(maxlen=100)  # for the log file, which opens after the checks
 
 QUIET = "LOCKSTEP_QUIET"  # set in the environment, it leaves only errors
-TUNED = "_tuned"  # ends the name of a split whose scores use thresholds that were tuned on its own rows
-UNSEEN = "_unseen"  # ends the name of a split without the rows that it shares with training
-WORST_SLICES = 5  # of each column
 
 # Advice that does not apply here, or that is addressed to the libraries' own authors.
 _NOISE = (
@@ -144,70 +137,3 @@ def as_range(bounds: Sequence[float] | None) -> str:
     if not bounds:
         return ""
     return " to ".join(f"{each:.3f}" if 0.01 <= abs(each) < 1e3 or not each else f"{each:.3g}" for each in bounds)
-
-
-def scored_splits(metrics: Mapping[str, Any]) -> list[str]:
-    """The keys of `metrics.json` that hold the scores of sets."""
-    splits = {split + ending for split in ("train", "val", "test") for ending in ("", TUNED, UNSEEN)}
-    return [key for key in metrics if key in splits]
-
-
-def score_table(metrics: Mapping[str, Any], tasks: Iterable["Task"]) -> tuple[list[str], list[list[str]]]:
-    """Columns and rows, from what `metrics.json` holds. The last column has the interval of each task's main score."""
-    sets = [(name, split, values) for split in scored_splits(metrics) for name, values in metrics[split].items()]
-    keys = list(dict.fromkeys(key for *_, values in sets for key in values))
-    main_scores, rows = {task.name: task.metric for task in tasks}, []
-    for name, split, values in sets:
-        main = main_scores.get(name.partition("/")[0])
-        bounds = metrics.get("intervals", {}).get(split, {}).get(name, {}).get(main)
-        figures = [figure(values[key]) if key in values else "" for key in keys]
-        rows.append([name, split, *figures, f"{main} {as_range(bounds)}" if bounds else ""])
-    return ["task", "split", *keys, "95% interval"], rows
-
-
-def score_notes(metrics: Mapping[str, Any], tasks: Iterable["Task"] = ()) -> list[str]:
-    """What a reader of `score_table` must know: which scores flatter the model, and what the `tasks` add."""
-    notes = [
-        f"{split} uses the saved thresholds, which were tuned on these same rows, so it is optimistic. "
-        f"{split.removesuffix(TUNED)} does not use them."
-        for split in scored_splits(metrics)
-        if split.endswith(TUNED)
-    ]
-    for split in ("val", "test"):
-        for name, unseen in metrics.get(split + UNSEEN, {}).items():
-            rows = metrics[split][name]["examples"]
-            shared = f"{rows - unseen['examples']:,} of its {rows:,} {split} rows"
-            notes.append(f"{name} shares {shared} with the training data. {split}{UNSEEN} leaves them out.")
-    return notes + [note for task in tasks if (note := task.note_on_scores())]
-
-
-def show_scores(metrics: Mapping[str, Any], tasks: Collection["Task"]) -> None:
-    columns, rows = score_table(metrics, tasks)
-    if rows:
-        title = f"Scores of the saved model (step {metrics['step']})"
-        if "folds" in metrics:
-            title = f"Scores over {metrics['folds']} folds, each row by the model that did not train on it"
-        show_table(title, columns, rows, text_columns=2)
-        for note in score_notes(metrics, tasks):
-            log.info(note)
-
-
-def show_slices(metrics: Mapping[str, Any], tasks: Mapping[str, "Task"]) -> None:
-    """The slices with the worst main score. The report and `metrics.json` have them all."""
-    rows = []
-    for split, sets in metrics["slices"].items():
-        for name, columns in sets.items():
-            task = tasks[name.partition("/")[0]]
-            for column, slices in columns.items():
-                for value, scores in worst_first(slices, task)[:WORST_SLICES]:
-                    score = f"{task.metric} {figure(scores.get(task.metric))}"
-                    rows.append([name, split, column, value[:40], figure(scores["examples"]), score])
-    if rows:
-        show_table("The weakest slices", ["task", "split", "column", "value", "examples", "score"], rows, 4)
-
-
-def worst_first(slices: Mapping[str, dict[str, Any]], task: "Task") -> list[tuple[str, dict[str, Any]]]:
-    """Slices and their scores, by the task's main score. Those where it is undefined come last."""
-    defined = [item for item in slices.items() if item[1].get(task.metric) is not None]
-    defined.sort(key=lambda item: item[1][task.metric], reverse=not task.higher_is_better)
-    return defined + [item for item in slices.items() if item[1].get(task.metric) is None]

@@ -16,22 +16,23 @@ from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 from lockstep.callbacks import BestModel, Checkpointer, ProgressReport, RunFolder, SafeStop, TrainingLog, Watchdog
 from lockstep.config import trainer_parts
 from lockstep.config.composing import as_yaml
-from lockstep.data.checks import refuse_grave_doubts
+from lockstep.data.checks import check_data
 from lockstep.data.overview import show_overview
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.zero import load_deepspeed
 from lockstep.errors import Exit, InputError
+from lockstep.evaluation.display import show_scores
 from lockstep.mixing import Plan
 from lockstep.module import MultiTaskModule
 from lockstep.settings import Settings
 from lockstep.storage import run_folder
 from lockstep.storage.checkpoints import LAST, CheckpointFiles, load_checkpoint
-from lockstep.storage.identity import differences, identity
-from lockstep.storage.migrations import as_begun
+from lockstep.storage.identity import differences, identity, with_defaults_listed
+from lockstep.storage.resuming import Begun, begun_run, check_same_rows, with_begun_defaults
 from lockstep.storage.trust import allow_imports
-from lockstep.terminal import logging_to, show_scores
+from lockstep.terminal import logging_to
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ class Job:
         return self.data.splits
 
 
-def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = None) -> Job:
+def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = None, begun: Begun | None = None) -> Job:
     """The data, the model, the callbacks and the Trainer. Every check of the input happens here, before training."""
     run_dir = run_dir or settings.run_dir or Path()
     if settings.trust_code and settings.ckpt_path:
@@ -70,15 +71,18 @@ def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = N
         settings,
         features=trainer_parts.features(settings.features),
         teacher_device=layout.device,
+        begun=begun,
         num_workers=layout.workers(settings.data.num_workers),
     )
     model = MultiTaskModule(data)
 
     epoch = data.epoch_steps(settings.trainer.limit_train_batches)
-    lasting = (
-        settings.trainer if settings.trainer.limit_train_batches else settings.trainer.lasting(data.least_steps, epoch)
+    duration = (
+        settings.trainer
+        if settings.trainer.limit_train_batches
+        else settings.trainer.with_auto_epochs(data.least_steps, epoch)
     )
-    plan, val_every = data.plan(lasting.steps(epoch)), lasting.steps_between_validations(epoch)
+    plan, val_every = data.plan(duration.steps(epoch)), duration.steps_between_validations(epoch)
     plan.counts(plan.steps)  # asks the policy about every step now, not in the middle of the run
     length = {"max_steps": plan.steps, "max_epochs": math.ceil(plan.steps / epoch), "limit_train_batches": epoch}
     validation: dict[str, Any] = {"limit_val_batches": 0}
@@ -92,7 +96,7 @@ def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = N
         raise InputError("early_stopping.patience needs a task with a `val` set.")
 
     config = as_yaml(settings.model_dump(mode="json") | {"run_dir": str(run_dir)})
-    run_identity = identity(settings, model, data)
+    run_identity = with_defaults_listed(identity(settings, model, data), model, data)
     folder = RunFolder(run_dir, run_identity, config)
     trainer = _trainer(settings, layout, folder, **length, **validation)
     model.check(trainer, data)
@@ -138,11 +142,12 @@ def train(settings: Settings, layout: Layout) -> None:
     run_dir = ranks.on_rank_zero(lambda: settings.run_dir or run_folder.default_run_dir(settings.digest()))
     if settings.folds:  # weights that were chosen on a fold's rows would score too well on them
         settings = settings.changed(checkpoint={"select": "last"})
+    if begun := ranks.on_every_rank(lambda: begun_run(run_dir, settings.ckpt_path)):
+        settings = with_begun_defaults(settings, begun)
     if settings.folds and settings.fold is None:
         return pkgutil.resolve_name("lockstep.features.cross_validation:cross_validate")(settings, layout, run_dir)
-    settings = ranks.on_every_rank(lambda: _as_begun(settings, run_dir))
-    job = build_on_all_ranks(settings, layout, run_dir)
-    ranks.on_rank_zero(lambda: refuse_grave_doubts(job.splits))
+    job = build_on_all_ranks(settings, layout, run_dir, begun)
+    ranks.on_rank_zero(lambda: _check_data(job, begun))
     try:
         if job.folder.claim(ranks):
             log.info(f"The run in {run_dir} has finished, and is left as it is.")
@@ -166,13 +171,13 @@ def train(settings: Settings, layout: Layout) -> None:
         job.folder.release()
 
 
-def build_on_all_ranks(settings: Settings, layout: Layout, run_dir: Path) -> Job:
+def build_on_all_ranks(settings: Settings, layout: Layout, run_dir: Path, begun: Begun | None = None) -> Job:
     """Rank 0 builds first and fills the caches. Then all compare what they built, since ranks that differ hang."""
     ranks = Ranks(layout.rank, layout.world_size)
     if settings.strategy.name == "deepspeed":
         ranks.on_every_rank(lambda: load_deepspeed(layout.cuda))
     torch.manual_seed(settings.seed % 2**63)  # for users' own code; Lockstep's draws are all keyed
-    job = ranks.rank_zero_first(lambda: build(settings, layout, run_dir))
+    job = ranks.rank_zero_first(lambda: build(settings, layout, run_dir, begun))
     shared = {
         "run_dir": str(settings.run_dir),
         "strategy": settings.strategy.model_dump(),
@@ -193,12 +198,12 @@ def build_on_all_ranks(settings: Settings, layout: Layout, run_dir: Path) -> Job
     return job
 
 
-def _as_begun(settings: Settings, run_dir: Path) -> Settings:
-    """A resumed run keeps the defaults of the release that began it."""
-    begun = run_folder.begun_identity(run_dir)
-    if settings.ckpt_path and not begun:
-        begun = load_checkpoint(settings.ckpt_path).get("identity", {})
-    return as_begun(settings, begun)
+def _check_data(job: Job, begun: Begun | None) -> None:
+    """A new run needs data without grave doubts, and a resumed one the rows that it began with."""
+    if begun is None:
+        check_data(job.splits)
+    elif not ((job.folder.dir / "metrics.json").exists() or differences(begun.identity, job.identity)):
+        check_same_rows(begun, job.data)
 
 
 def _checkpoint(run_dir: Path, settings: Settings, job: Job) -> tuple[Path | None, int]:

@@ -43,14 +43,14 @@ class BestModel(Callback):
             trainer.should_stop = True  # Lightning then validates, whatever the interval
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if trainer.state.fn != "fit" or trainer.sanity_checking or self.select != "best" or module.selection is None:
+        if trainer.state.fn != "fit" or trainer.sanity_checking or self.select != "best" or module.val_score is None:
             return
-        if self.best is None or module.selection > self.best:
+        if self.best is None or module.val_score > self.best:
             # Weight averaging validated its average. These two hooks swap it in and out again.
             averagers = callbacks_of(trainer, WeightAveraging)
             for callback in averagers:
                 callback.on_validation_epoch_start(trainer, module)
-            self._save(trainer, module, module.selection)
+            self._save(trainer, module, module.val_score)
             for callback in reversed(averagers):
                 callback.on_validation_epoch_end(trainer, module)
 
@@ -58,12 +58,12 @@ class BestModel(Callback):
         if self.best is None:
             self._save(trainer, module, None)
 
-    def _save(self, trainer: Trainer, module: Any, selection: tuple[float, ...] | None) -> None:
+    def _save(self, trainer: Trainer, module: Any, val_score: tuple[float, ...] | None) -> None:
         weights = module.whole_weights()
 
         def write() -> None:
             refuse_non_finite(weights, trainer.global_step)
-            save_weights(weights, self.folder, {"step": trainer.global_step, "standing": selection})
+            save_weights(weights, self.folder, {"step": trainer.global_step, "standing": val_score})
 
         Ranks.of(trainer).on_rank_zero(write)
-        self.best = selection
+        self.best = val_score

@@ -8,6 +8,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lockstep.callbacks.best_model import BestModel
 from lockstep.callbacks.run_folder import RunFolder
+from lockstep.confidence.calibration import lacks_threshold
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.distributed import lightning_internals
 from lockstep.distributed.reducer import Reducer
@@ -62,7 +63,7 @@ def _callback_problems(trainer: Trainer, data: MultiTaskDataModule) -> Iterator[
     callbacks = lightning_internals.callbacks_of(trainer, Callback)
     validates = bool(data.splits["val"]) and trainer.limit_val_batches != 0
     for name, task in data.tasks.items() if not lightning_internals.callbacks_of(trainer, RunFolder) else ():
-        if task.confidence and task.confidence.lacks_threshold:
+        if lacks_threshold(task):
             yield f"tasks.{name}.options.abstain: the RunFolder callback fits its threshold. Add it to the Trainer."
     for callback in callbacks:
         reasons = [reason for kind, reason in REFUSED_CALLBACKS.items() if isinstance(callback, kind)]

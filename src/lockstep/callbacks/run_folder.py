@@ -15,23 +15,21 @@ from lightning.pytorch.callbacks import EarlyStopping
 from lockstep.callbacks.best_model import BestModel
 from lockstep.callbacks.training_log import TrainingLog
 from lockstep.callbacks.watchdog import Watchdog
+from lockstep.confidence.fitting import fit_calibrations
+from lockstep.confidence.rejection import rejection, show_rejection
 from lockstep.distributed.lightning_internals import callbacks_of, required_callback
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
-from lockstep.evaluation.calibration import calibrate, save_calibrations
-from lockstep.evaluation.confidence import fit_confidence
-from lockstep.evaluation.rejection import rejection, show_rejection
+from lockstep.evaluation.display import show_scores, show_slices
 from lockstep.evaluation.scoring import Scorer
-from lockstep.evaluation.selection import task_of
 from lockstep.feature import ScoredRun
 from lockstep.files import write_json, write_text
 from lockstep.seeds import digest
 from lockstep.storage import run_folder
 from lockstep.storage.checkpoints import LAST
-from lockstep.storage.identity import Identity, differences, identity
-from lockstep.storage.migrations import continue_as_begun
-from lockstep.storage.saved_model import load_network, saved_facts, weights_sha256
-from lockstep.terminal import show_scores, show_slices
+from lockstep.storage.identity import DEFAULTS, Identity, differences, identity, with_defaults_listed
+from lockstep.storage.resuming import begun_run, continue_as_begun
+from lockstep.storage.saved_model import load_network, save_calibrations, saved_facts, weights_sha256
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +76,7 @@ class RunFolder(Callback):
             return
         best_model = required_callback(trainer, BestModel, by=self)
         if self.identity is None:
-            continue_as_begun(module, run_folder.begun_identity(self.dir))
+            continue_as_begun(module, begun_run(self.dir))
             self.identity = _identity_under(trainer, module, best_model)
         if self.claim(Ranks.of(trainer)):
             raise InputError(f"The run in {self.dir} has finished. Choose another folder.")
@@ -90,7 +88,8 @@ class RunFolder(Callback):
             )
 
         def write() -> None:
-            write_text(self.dir / "config.yaml", self.config or yaml.safe_dump(self.identity))
+            listed = {key: value for key, value in (self.identity or {}).items() if key != DEFAULTS}
+            write_text(self.dir / "config.yaml", self.config or yaml.safe_dump(listed))
             if saved_facts(self.dir / "model"):
                 # A run that was killed after calibrating left a calibration, which would not fit new weights.
                 save_calibrations(module.network.tasks, self.dir / "model")
@@ -113,10 +112,9 @@ class RunFolder(Callback):
         if module.settings.model.packed:
             network.encoder.pack()
         scorer = Scorer(network, data.loading, ranks, beat=beat)
-        calibrate(scorer, {key: feed for key, feed in data.splits["val"].items() if task_of(key) not in data.frozen})
         record, plan = required_callback(trainer, TrainingLog, by=self), data.plan(data.total_steps(trainer))
-        train = data.splits["train"] | data.unrehearsed
-        fit_confidence(scorer, train, data.splits["val"], data.out_of_scope, plan.steps * data.loading.batch_size)
+        train, rows_trained = data.splits["train"] | data.calibration_rows, plan.steps * data.loading.batch_size
+        fit_calibrations(scorer, train, data.splits["val"], data.out_of_scope, data.frozen, rows_trained)
         splits = {split: data.splits[split] for split in ("val", "test")}
         scores = scorer.results(
             splits, self.dir / run_folder.PREDICTIONS, [feature.observe for feature in module.features]
@@ -177,4 +175,4 @@ def _identity_under(trainer: Trainer, module: Any, best_model: BestModel) -> Ide
     plan, sample = data.plan(steps), range(0, steps, steps // SAMPLED_STEPS + 1)
     found["content of the mix"] = digest([[round(share, 9) for share in plan.shares(step)] for step in sample])
     found["content of the schedule"] = digest([round(module.optimization.share(step, steps), 9) for step in sample])
-    return found
+    return with_defaults_listed(found, module, data)

@@ -73,7 +73,7 @@ class TrainingLog(Callback):
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:  # the module has logged these already
-            self.history.append({"step": trainer.global_step, **flatten(module.scores, "val", module.selection)})
+            self.history.append({"step": trainer.global_step, **flatten(module.scores, "val", module.val_score)})
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         self.flush(trainer)

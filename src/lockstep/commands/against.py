@@ -36,7 +36,7 @@ class Rival:
             raise InputError(f"against: {error}") from None
         check_imports(import_paths(read_manifest(folder)), against, settings.trust_code)
         recorded = recorded_settings(folder)
-        self.path, self.seed, self.root = against, recorded["seed"], recorded["data"].get("root", settings.data.root)
+        self.path, self.root = against, recorded["data"].get("root", settings.data.root)
         own_keys = {"run_dir": against, "tasks": recorded["tasks"]}
         self.network = network_on_all_ranks(settings.model_validate(settings.model_dump() | own_keys), layout)
         self.tasks = [name for name in settings.tasks if can_compare(network.tasks[name], self.network.tasks.get(name))]
@@ -74,9 +74,9 @@ class Rival:
 
     def _seen_by_one(self, name: str, feed: TaskFeed, preparer: Preparer, scorer: Scorer) -> frozenset[int]:
         """The rows that only one of the models has trained on, as when they held out different shares of a file."""
-        own = replace(preparer, root=Path(self.root), seed=self.seed)
+        own = replace(preparer, root=Path(self.root))
         task = self.network.tasks[feed.task.name]
-        seen = scorer.ranks.on_rank_zero(lambda: own.shared_with_training(f"{name} of {self.path}", task, feed.rows))
+        seen = scorer.ranks.on_rank_zero(lambda: own.shared_with_training(f"{name} of {self.path}", task, feed.docs))
         return seen ^ feed.shared
 
     def _show(self, found: dict[tuple[str, str], Difference]) -> None:

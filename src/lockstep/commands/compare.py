@@ -22,7 +22,7 @@ from lockstep.files import read_json
 from lockstep.settings import Settings
 from lockstep.storage.manifest import read_manifest
 from lockstep.storage.run_folder import owner_of
-from lockstep.tasks.base import kind_of
+from lockstep.tasks.kinds import BuildsOnJoinedTask, kind_of
 from lockstep.tools.sweep.job import TRAIN
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,11 @@ def run(arguments: Arguments) -> int:
     names = [
         name for name, spec in base.tasks.items() if spec.val is not None and base.tasks[spec.joins or name].prob != 0
     ]
-    for name in [name for name in names if base.tasks[name].joins and kind_of(name, base.tasks[name]).builds_on_host]:
+    for name in [
+        name
+        for name in names
+        if base.tasks[name].joins and issubclass(kind_of(name, base.tasks[name]), BuildsOnJoinedTask)
+    ]:
         log.info(f"{name} is not compared, as it cannot answer without {base.tasks[name].joins}.")
         names.remove(name)
     if len(base.tasks) < 2 or not names:
@@ -99,11 +103,11 @@ def _alone(base: Settings, name: str, mix: Path) -> Settings:
     if not (steps := audit["steps"].get(name)):
         raise InputError(f"{name} got no steps in the mix. Train for longer, or raise its prob.")
     interval = math.ceil(steps / max(1, audit["validations"]))
-    host = base.tasks[base.tasks[name].joins or name]
+    owner = base.tasks[base.tasks[name].joins or name]
     # All tasks on a file decide together which rows it holds out, so the others stay, with no steps.
-    sharing = [other for other, spec in base.tasks.items() if isinstance(spec.val, float) and spec.train == host.train]
+    sharing = [other for other, spec in base.tasks.items() if isinstance(spec.val, float) and spec.train == owner.train]
     tasks: dict[str, Any] = {other: {"prob": 0.0, "joins": None} for other in sharing if name in sharing}
-    tasks[name] = {"prob": None, "joins": None, "batch_size": host.batch_size}
+    tasks[name] = {"prob": None, "joins": None, "batch_size": owner.batch_size}
     alone = base.model_copy(update={"tasks": {each: base.tasks[each] for each in tasks}})
     return alone.changed(
         tasks=tasks,

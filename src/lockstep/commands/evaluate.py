@@ -18,22 +18,22 @@ from lockstep.commands import saved
 from lockstep.commands.against import Rival
 from lockstep.commands.saved import SavedSettings, check_output, data_files, saved_settings
 from lockstep.commands.saved_network import network_on_all_ranks, running
+from lockstep.confidence.out_of_scope import out_of_scope_feeds
+from lockstep.confidence.rejection import rejection, show_rejection
 from lockstep.config.arguments import Arguments
 from lockstep.data.cache import Cache
-from lockstep.data.out_of_scope import out_of_scope_feeds
 from lockstep.data.prepare import Preparer, Splits
 from lockstep.distributed.launch import launch
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
-from lockstep.evaluation.rejection import rejection, show_rejection
+from lockstep.evaluation.display import show_scores, show_slices
 from lockstep.evaluation.scoring import Scorer
 from lockstep.evaluation.table import Table
 from lockstep.files import write_json
 from lockstep.settings import Place
 from lockstep.storage.manifest import read_manifest
 from lockstep.storage.saved_model import saved_facts
-from lockstep.terminal import show_scores, show_slices
 
 
 class EvaluateSettings(SavedSettings):
@@ -61,14 +61,14 @@ def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
     ranks = Ranks(layout.rank, layout.world_size)
     network = network_on_all_ranks(settings, layout)
     rival = Rival(settings, settings.against, network, layout) if settings.against else None
-    preparer = Preparer(settings.data.root, Cache(settings.data.cache_dir), settings.seed)
+    preparer = Preparer(settings.data.root, Cache(settings.data.cache_dir), scored=[settings.split])
     tasks = {name: network.tasks[name] for name in settings.tasks}
 
     def read() -> Splits:
         splits = preparer.splits(tasks, (settings.split,))
         if not splits[settings.split]:
             raise InputError(f"No task has a {settings.split} set. Give one with tasks.NAME.{settings.split}=FILE.")
-        files = [file for feed in splits[settings.split].values() for file in feed.rows.source.files]
+        files = [file for feed in splits[settings.split].values() for file in feed.docs.source.files]
         check_output(settings.output, files)
         if settings.predictions:
             for name in splits[settings.split]:

@@ -21,11 +21,13 @@ from lockstep.config.arguments import Arguments
 from lockstep.errors import InputError, suggest
 from lockstep.export.huggingface import check_exportable, export_tasks
 from lockstep.export.model_card import has_our_card
+from lockstep.export.recipe import recipe_for
 from lockstep.files import read_json
 from lockstep.imports import require_extra
 from lockstep.settings import Place
 from lockstep.storage.manifest import is_onnx, read_manifest
 from lockstep.storage.saved_model import load_network
+from lockstep.tasks.kinds import needed_task
 from lockstep.terminal import quiet_libraries
 
 log = logging.getLogger(__name__)
@@ -75,7 +77,7 @@ def _export_transformers(settings: ExportSettings, names: list[str]) -> None:
     export_tasks(network, folders, read_manifest(settings.model_dir)["encoder"], metrics)
     for name, folder in folders.items():
         log.info(f"Wrote {folder}")
-        if limit := network.tasks[name].export_recipe().limit:
+        if limit := recipe_for(network.tasks[name]).limit:
             log.info(f"  {limit}")
 
 
@@ -87,9 +89,9 @@ def _export_onnx(settings: ExportSettings, names: list[str]) -> None:
     _check_target(settings.output, is_onnx, "ONNX export")
     network = load_network(settings.model_dir, settings.trust_code)
     adopt_specs(network, settings)
-    if settings.name and (host := network.tasks[settings.name].host):
-        log.info(f"{settings.name} needs the answers of {host.name}, so the export holds both.")
-        names = [host.name, settings.name]
+    if settings.name and (joined := needed_task(network.tasks[settings.name])):
+        log.info(f"{settings.name} needs the answers of {joined}, so the export holds both.")
+        names = [joined, settings.name]
     graph = export_onnx(network, names, settings.model_dir, settings.output, settings.quantize)
     log.info(f"Wrote {graph}")
     if settings.quantize:

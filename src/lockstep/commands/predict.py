@@ -36,6 +36,7 @@ from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError, suggest
 from lockstep.mixing.steps import map_in_workers
 from lockstep.model.inference import AnyNetwork
+from lockstep.model.results import result_keys
 from lockstep.predict.answering import (
     Encoded,
     answer,
@@ -43,8 +44,6 @@ from lockstep.predict.answering import (
     check_top_k,
     encode,
     progress_bar,
-    result_keys,
-    without_low_scores,
 )
 from lockstep.predict.file_input import FileInput, Line
 from lockstep.predict.inputs import check_keep, in_role, queries_of
@@ -118,8 +117,9 @@ def predict(settings: PredictSettings, layout: Layout) -> None:
         queries = queries_of(tasks, [typed], every_task=not several_tasks)
         check_top_k(settings.top_k, [tasks[name] for name in queries[0]])
         check_min_score(settings.min_score, [tasks[name] for name in queries[0]])
-        results = (({}, result) for result in answer(network, encode(tasks, queries), settings.top_k))
-    results = ((cells, without_low_scores(tasks, by_task, settings.min_score)) for cells, by_task in results)
+        results = (
+            ({}, result) for result in answer(network, encode(tasks, queries), settings.top_k, settings.min_score)
+        )
     if ranks.rank == 0:
         write_results(results, settings.output, several_tasks)
     else:
@@ -155,7 +155,9 @@ def _file_results(
         batches = _own_batches(iter(lines), size, ranks)
         for cells, inputs in map_in_workers(partial(_encode, lines.tasks), batches, num_workers=loading.num_workers):
             timer.beat(f"predicting, tasks {', '.join(lines.tasks)}")
-            mine = list(zip(cells, answer(network, inputs, settings.top_k, *limits, precision), strict=True))
+            mine = list(
+                zip(cells, answer(network, inputs, settings.top_k, settings.min_score, *limits, precision), strict=True)
+            )
             everyone = [result for part in ranks.gather(mine) for result in part]
             timer.beat("writing predictions", slow=True)  # whatever reads the output may be slow
             yield from everyone

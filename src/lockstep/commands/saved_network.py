@@ -30,7 +30,7 @@ def adopt_specs(network: AnyNetwork, settings: SavedSettings) -> None:
         for key, value in spec:
             if key not in (*LOCATING, *FORMAT_KEYS, "slices", "out_of_scope") and value != getattr(task.spec, key):
                 raise InputError(f"tasks.{name}.{key} was fixed by training, and cannot be changed here.")
-        if task.head == "sequence" and len(task.input_fields(spec)) != len(task.input_fields(task.spec)):
+        if task.head == "sequence" and task.reader(spec).input_count != task.reader(task.spec).input_count:
             raise InputError(f"tasks.{name}.text: the task was trained on {len(task.spec.text_columns)} column(s).")
         task.spec = spec
 

@@ -52,6 +52,7 @@ def part_windows(example: Example, max_tokens: int | None, targets_per: str = "e
                 lengths=example.lengths[start:stop],
                 windows_per_text=(),  # only the whole example's logits can be pooled
                 picks=picks[inside] - tokens.start,
+                offsets=(),  # only `decode` needs them, and it gets whole examples
                 target=own_target,
                 soft_targets=soft_targets,
                 weight=0.0 if start else example.weight,

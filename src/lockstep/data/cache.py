@@ -1,4 +1,4 @@
-"""The token cache: memory-mapped Arrow files, each built once per file system under a lock."""
+"""The cache of documents, surveys and tokens. Each entry is built once per file system, under a lock."""
 
 import hashlib
 import inspect
@@ -7,7 +7,7 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,18 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 
-from lockstep.data.selection import Selection
+from lockstep.data.doc_set import DocSet
+from lockstep.data.doc_table import DocTable, write_table
+from lockstep.data.screening import screened
+from lockstep.data.surveying import take_survey
+from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.files import read_json, replacing, write_json, write_text
-from lockstep.readers.rows import Row
-from lockstep.tasks.base import Survey, Task
+from lockstep.readers.base import DocReader
+from lockstep.tasks.base import Task, examples_of
 from lockstep.tasks.batch import Example
+from lockstep.tasks.labels import label_counts
+from lockstep.tasks.survey import Survey
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +38,10 @@ SCHEMA = pa.schema(
         "lengths": pa.list_(pa.int32()),
         "windows_per_text": pa.list_(pa.int32()),
         "picks": pa.list_(pa.int32()),
+        "offsets": pa.list_(pa.int32()),
         "target": pa.list_(pa.float64()),
         "weight": pa.float64(),
-        "row_weight": pa.float64(),
         "truncated": pa.bool_(),
-        "note": pa.string(),
-        "file": pa.int32(),  # a place in the source's list of files, so that the files may move
-        "line": pa.int64(),
     }
 )
 CHUNK_ROWS, CHUNK_CHARS = 1024, 1_000_000  # tokenised at a time
@@ -49,8 +52,8 @@ TABLES = "tables"  # the subfolder for data that was given in memory
 class TokenFile:
     """Random access to cached examples. Only each one's token count and weight are held in memory."""
 
-    def __init__(self, path: Path, files: list[str]) -> None:
-        self.path, self.files = path, files
+    def __init__(self, path: Path, docs: DocSet) -> None:
+        self.path, self.docs = path, docs
         with np.load(path.with_suffix(".npz")) as sizes:
             self.tokens, self.weights = sizes["tokens"], sizes["weights"]
             self.truncated, self._starts = int(sizes["truncated"]), sizes["starts"].tolist()
@@ -69,7 +72,7 @@ class TokenFile:
     def __getitem__(self, index: int) -> Example:
         chunk = bisect_right(self._starts, index) - 1
         values = {name: cell(index - self._starts[chunk]) for name, cell in self._columns(chunk).items()}
-        return Example(**values | {"file": self.files[values["file"]]})
+        return Example(**values, doc=self.docs[index])
 
 
 def _cells(column: pa.Array) -> Callable[[int], Any]:
@@ -80,34 +83,42 @@ def _cells(column: pa.Array) -> Callable[[int], Any]:
 
 
 class Cache:
-    """Surveys and tokenised rows in `folder`, each under a hash of all that decides its content."""
+    """Each entry in `folder` is named by a hash of all that decides its content."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         _remove_partial_files(folder)
 
-    def survey(self, rows: Selection, kind: type[Task], limit: int | None = None) -> Survey:
-        key = (rows.key, rows.source.files, code_of(kind), limit)
-        path = self.entry(key, ".json", lambda path: write_json(path, asdict(rows.survey(kind, limit))))
-        return Survey(**read_json(path))
+    def with_table(self, docs: DocSet) -> DocSet:
+        """`docs`, with their source parsed into a table."""
+        source, reader = docs.source, docs.reader
+        files = [str(source)] if source.dataset else [str(file) for file in source.files]
+        key = (docs.fingerprint, reader.key, code_of(type(reader)))
+        path = self.entry(key, ".docs", lambda path: write_table(path, screened(reader, source), files))
+        return replace(docs, table=DocTable(path, files))
+
+    def survey(self, docs: DocSet, kind: type[Task], limit: int | None = None) -> Survey:
+        key = (_content(docs), docs.source.files, kind.__qualname__, code_of(kind), limit)
+        return Survey(**self.plain(key, lambda: vars(take_survey(docs, kind, limit))))
 
     def plain(self, key: tuple[Any, ...], compute: Callable[[], Any]) -> Any:
         """What `compute` returns, as JSON gives it back."""
         return read_json(self.entry(key, ".json", lambda path: write_json(path, {"value": compute()})))["value"]
 
-    def labelled(self, rows: Selection) -> np.ndarray:
-        """For each row, whether it has a label."""
+    def labelled(self, docs: DocSet) -> np.ndarray:
+        """For each selected row, whether it has a label."""
 
         def build(path: Path) -> None:
             with replacing(path) as partial:
-                np.fromiter((row.values[-1] is not None for row in rows.with_unlabelled()), bool).tofile(partial)
+                np.fromiter((doc.meta.labelled for doc in docs.with_unlabelled()), bool).tofile(partial)
 
-        return np.fromfile(self.entry((rows.key, "labelled", code_of(Task)), ".mask", build), bool)
+        return np.fromfile(self.entry((_content(docs), "labelled"), ".mask", build), bool)
 
-    def tokens(self, rows: Selection, task: Task) -> TokenFile:
-        files = [str(rows.source)] if rows.source.dataset else [str(file) for file in rows.source.files]
-        key = (rows.key, _encoding(task))
-        return TokenFile(self.entry(key, ".arrow", lambda path: _build(path, rows, task, files)), files)
+    def tokens(self, docs: DocSet, task: Task, as_input: Callable[[Doc], Doc] | None = None) -> TokenFile:
+        """The examples of a set that has a table. `as_input` may change each document before it is encoded."""
+        key = (_content(docs), _encoding(task), as_input and as_input.__qualname__)
+        inputs = map(as_input, docs) if as_input else docs
+        return TokenFile(self.entry(key, ".arrow", lambda path: _build(path, inputs, task, docs)), docs)
 
     def entry(self, key: tuple[Any, ...], suffix: str, build: Callable[[Path], None]) -> Path:
         """The entry's path. It is built if it is missing, or if it does not match the checksum that is written last."""
@@ -125,12 +136,16 @@ class Cache:
         return path
 
 
+def _content(docs: DocSet) -> tuple[str, str]:
+    return docs.key, code_of(type(docs.reader))
+
+
 def _encoding(task: Task) -> tuple[Any, ...]:
-    """All that decides what a task's `encode` makes of a row."""
-    weighting = task.spec.class_weights and (task.spec.class_weights, task.label_counts(weighted=True).tolist())
-    settings = (task.tokenizer.fingerprint, task.max_length, task.truncation, task.labels, task.options, weighting)
-    host = task.host and _encoding(task.host)
-    return type(task).__qualname__, code_of(type(task)), settings, sorted(task.survey.traits.items()), host
+    """All that decides what a task's `encode` makes of a document."""
+    decided, statistics = task.decided, task.survey.statistics | {"first_seen": None}
+    weighting = task.spec.class_weights and (task.spec.class_weights, label_counts(task, weighted=True).tolist())
+    settings = (task.tokenizer.fingerprint, task.max_length, decided.truncate, decided.options, decided.of_kind)
+    return type(task).__qualname__, code_of(type(task)), settings, task.labels, weighting, sorted(statistics.items())
 
 
 def _remove_partial_files(folder: Path) -> None:
@@ -144,7 +159,7 @@ def _remove_partial_files(folder: Path) -> None:
 
 def _checksum(path: Path) -> str:
     checksum = 0
-    for part in [path, path.with_suffix(".npz")] if path.suffix == ".arrow" else [path]:
+    for part in [path, path.with_suffix(".npz")] if path.suffix in (".arrow", ".docs") else [path]:
         with part.open("rb") as file:
             while block := file.read(2**20):
                 checksum = zlib.crc32(block, checksum)
@@ -158,22 +173,28 @@ def _is_whole(path: Path) -> bool:
         return False
 
 
-@cache
 def code_of(kind: type) -> str:
-    """A hash of the code that reads and encodes, so that editing it rebuilds the cache."""
+    """A hash of the code that reads and encodes for a kind or a reader, so that editing it rebuilds the cache."""
+    bases = (base for base in kind.__mro__ if issubclass(base, Task | DocReader))
+    return _hash_of_code(frozenset(Path(inspect.getfile(base)) for base in bases))
+
+
+@cache
+def _hash_of_code(own_files: frozenset[Path]) -> str:
     package = Path(__file__).parents[1]
     files = {file for folder in ("readers", "tasks", "data") for file in (package / folder).rglob("*.py")}
-    files |= {Path(inspect.getfile(base)) for base in kind.__mro__ if issubclass(base, Task)}
-    return hashlib.sha256(b"".join(sorted(file.read_bytes() for file in files))).hexdigest()
+    contents = (file.read_bytes() for file in {*files, *own_files, package / "doc.py"})
+    return hashlib.sha256(b"".join(sorted(contents))).hexdigest()
 
 
-def chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    chunk: list[Row] = []
+def chunks(docs: Iterable[Doc]) -> Iterator[list[Doc]]:
+    chunk: list[Doc] = []
     chars = 0
-    for row in rows:
-        chunk.append(row)
-        chars += sum(len(value) for value in row.values if isinstance(value, str | list))
-        chars += sum(map(len, row.unjudged))
+    for doc in docs:
+        chunk.append(doc)
+        chars += sum(map(len, doc.texts))
+        if doc.candidates:
+            chars += sum(len(candidate.text) for candidate in doc.candidates)
         if len(chunk) == CHUNK_ROWS or chars >= CHUNK_CHARS:
             yield chunk
             chunk, chars = [], 0
@@ -181,15 +202,13 @@ def chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
         yield chunk
 
 
-def _build(path: Path, rows: Selection, task: Task, files: list[str]) -> None:
-    log.info("Tokenising %s for %s", rows.source, task.name)
-    places = {file: place for place, file in enumerate(files)}
+def _build(path: Path, inputs: Iterable[Doc], task: Task, docs: DocSet) -> None:
+    log.info("Tokenising %s for %s", docs.source, task.name)
     tokens, weights, starts, truncated = [], [], [0], 0
     with replacing(path) as partial, pa.ipc.new_file(str(partial), SCHEMA) as writer:
-        for chunk in chunks(rows):
-            examples = task.encode(chunk)
+        for chunk in chunks(inputs):
+            examples = examples_of(task, chunk)
             columns = {name: [getattr(example, name) for example in examples] for name in SCHEMA.names}
-            columns |= {"file": [places.get(row.file, 0) for row in chunk], "line": [row.line for row in chunk]}
             writer.write_batch(pa.record_batch(columns, schema=SCHEMA))
             tokens.append(np.array([len(ids) for ids in columns["ids"]], dtype=np.int32))
             weights.append(np.array(columns["weight"], dtype=np.float64))

@@ -5,16 +5,21 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkable
 
-from lockstep.data.feeds import TaskFeed
-from lockstep.data.selection import Selection
+from lockstep.data.doc_set import DocSet
+from lockstep.data.doubts import doubts_about
+from lockstep.data.feeds import StreamFeed, TaskFeed
+from lockstep.data.groups import grouped_by, strata_of
+from lockstep.data.screening import as_one_text
+from lockstep.doc import Doc
 from lockstep.errors import InputError
+from lockstep.readers.cells import as_label
 from lockstep.readers.limits import MAX_SLICES
-from lockstep.readers.rows import Row, Shape
 from lockstep.tasks.base import Task
+from lockstep.tasks.labels import label_counts, refuse_unknown_labels
+from lockstep.tasks.long_inputs import ReadsInWindows
 from lockstep.tasks.survey import Doubt, Survey
 
 if TYPE_CHECKING:
@@ -23,6 +28,7 @@ if TYPE_CHECKING:
 OVERLAP_FAULT = 0.2  # share of a validation or test set
 RARE_LABEL = 3
 MAX_NAMED = 5
+EMPTY_SLICE = "(empty)"
 SORTED = 0.15  # on a scale from a shuffled stream's buffers to buffers of one label each
 
 
@@ -30,6 +36,34 @@ class Verdict(NamedTuple):
     level: Literal["ok", "warning", "FAULT"]
     subject: str
     finding: str
+
+
+@runtime_checkable
+class ChecksSets(Protocol):
+    def check_set(self, found: Survey) -> list[str]:
+        """Refuse a set, or return warnings. Outside training, a label that the task lacks is then not refused for it."""
+
+
+@runtime_checkable
+class ExplainsCuts(Protocol):
+    def note_on_cut_rows(self) -> str:
+        """What the rows lose whose examples are `truncated`, and the remedy. It follows "3 of 80 train rows"."""
+
+
+def check_set(task: Task, docs: DocSet, survey: Survey, is_training: bool) -> Iterator[str]:
+    """Refuse a set that does not fit its task. Yields warnings about its columns, and about skipped or mended rows."""
+    yield from docs.reader.check(docs.source, task.name)
+    found = task.survey if is_training else survey
+    if is_training or not isinstance(task, ChecksSets):
+        refuse_unknown_labels(task, found)
+    if isinstance(task, ChecksSets):
+        yield from task.check_set(found)[:MAX_NAMED]
+    if unlabelled := survey.skipped - sum(survey.skipped_for.values()):
+        yield f"{task.name} skips {unlabelled:,} rows of {docs.source} that have {docs.reader.skipped_when}."
+    for reason, count in survey.skipped_for.items():
+        yield f"{task.name} skips {count:,} rows that have {reason}. The first: {survey.first_seen[reason]}."
+    for remark, count in survey.remarks.items():
+        yield f"{task.name}: {count:,} of {survey.rows:,} rows {remark}. The first: {survey.first_seen[remark]}."
 
 
 def inspect_data(splits: "Splits") -> Iterator[Verdict]:
@@ -51,17 +85,16 @@ def inspect_data(splits: "Splits") -> Iterator[Verdict]:
                     yield from _lacking_labels(name, feed, held)
 
 
-def refuse_grave_doubts(splits: "Splits") -> None:
-    """A task of an earlier release goes on, as it did then."""
+def check_data(splits: "Splits") -> None:
+    """Refuse to start training on data that has a grave doubt."""
     for name, feed in splits["train"].items():
-        grave = [doubt for doubt in _doubts(feed) if doubt.grave]
-        if grave and feed.task.spec.release is None:
+        if grave := [doubt for doubt in _doubts(feed) if doubt.grave]:
             override = f"To train on it as it is, set tasks.{name}.accept_doubts: true."
             raise feed.task.error("train", f"{grave[0].finding} {override}")
 
 
 def _doubts(feed: TaskFeed) -> list[Doubt]:
-    task, doubts = feed.task, list(feed.task.doubts())
+    task, doubts = feed.task, doubts_about(feed.task)
     if feed.is_sorted:
         finding = f"the stream is sorted by label, and only {task.spec.shuffle_buffer:,} rows are shuffled at a time"
         remedy = f"Shuffle the file, or set tasks.{task.name}.streaming: false or `shuffle_buffer: {len(feed)}`"
@@ -69,9 +102,9 @@ def _doubts(feed: TaskFeed) -> list[Doubt]:
     return [doubt._replace(grave=False) for doubt in doubts] if task.spec.accept_doubts else doubts
 
 
-def is_sorted(task: Task, rows: Iterable[Row]) -> bool:
+def is_sorted(task: Task, docs: Iterable[Doc]) -> bool:
     """Whether two rows of one shuffle buffer have the same label far more often than any two rows of the stream."""
-    labels = (frozenset(task.strata(row.values[-1])) for row in rows)
+    labels = map(frozenset, map(strata_of(task), docs))
     overall: Counter[frozenset[str]] = Counter()
     within, pairs = 0.0, 0
     while buffer := Counter(islice(labels, task.spec.shuffle_buffer)):
@@ -80,7 +113,7 @@ def is_sorted(task: Task, rows: Iterable[Row]) -> bool:
         pairs += buffer.total() * (buffer.total() - 1) // 2
     within, chance = within / overall.total(), _agreement(overall)
     if chance == 1:  # only a stream's start is read, if it states its length
-        return bool(task.spec.rows) and task.label_shape is Shape.LABEL
+        return bool(task.spec.rows) and task.reader(task.spec).annotation == "label"
     noise = 3 / max(1, pairs) ** 0.5
     # With many labels, a buffer that has a few of them is far from having one.
     return (within - chance) / (1 - chance) > SORTED + noise or within > 2 * chance + noise
@@ -93,7 +126,7 @@ def _agreement(counts: Counter[frozenset[str]]) -> float:
 
 
 def _labels(task: Task) -> Verdict:
-    subject, counts = f"{task.name}: labels", dict(zip(task.labels, task.label_counts(), strict=True))
+    subject, counts = f"{task.name}: labels", dict(zip(task.labels, label_counts(task), strict=True))
     in_use = {*task.survey.counts, *(task.spec.labels or ())}  # a kind may add labels of its own
     if rare := [label for label, count in counts.items() if count < RARE_LABEL and label in in_use]:
         return Verdict("warning", subject, f"under {RARE_LABEL} rows have {_named(rare)}")
@@ -104,8 +137,18 @@ def _labels(task: Task) -> Verdict:
 def _cut_rows(name: str, split: str, feed: TaskFeed) -> list[Verdict]:
     if not (share := feed.truncated):
         return []
-    rows = f"{'about ' if feed.rows.streaming else ''}{round(share * len(feed)):,} of {len(feed):,} {split} rows"
-    return [Verdict("warning", f"{name}: truncation", f"{rows} {feed.task.note_on_cut_rows()}")]
+    rows = (
+        f"{'about ' if isinstance(feed, StreamFeed) else ''}{round(share * len(feed)):,} of {len(feed):,} {split} rows"
+    )
+    return [Verdict("warning", f"{name}: truncation", f"{rows} {_note_on_cut_rows(feed.task)}")]
+
+
+def _note_on_cut_rows(task: Task) -> str:
+    if isinstance(task, ExplainsCuts):
+        return task.note_on_cut_rows()
+    if isinstance(task, ReadsInWindows):
+        return f"are cut to fit {task.max_length} tokens. To read them whole, set tasks.{task.name}.truncate=false."
+    return f"are cut to fit {task.max_length} tokens. To cut fewer, raise tasks.{task.name}.max_length."
 
 
 def _lacking_labels(name: str, train: TaskFeed, held: TaskFeed) -> Iterator[Verdict]:
@@ -114,9 +157,9 @@ def _lacking_labels(name: str, train: TaskFeed, held: TaskFeed) -> Iterator[Verd
     def lacking(side: Survey) -> list[str]:
         return [label for label, count in train.task.survey.counts.items() if count and not side.counts.get(label)]
 
-    if held.rows.holdout and (labels := lacking(held.survey)):
+    if held.docs.is_share and (labels := lacking(held.survey)):
         yield Verdict("warning", f"{name}: val", f"no held-out row has {_named(labels)}, so the scores leave that out")
-    if held.rows.holdout and (labels := lacking(train.survey)):
+    if held.docs.is_share and (labels := lacking(train.survey)):
         yield Verdict("warning", f"{name}: val", f"only held-out rows have {_named(labels)}, so that is not learnt")
 
 
@@ -127,20 +170,25 @@ def _named(labels: list[str]) -> str:
 
 def _overlap(name: str, split: str, held: TaskFeed) -> Verdict:
     subject, seen = f"{name}: {split} overlap", len(held.shared)
-    finding = f"{seen:,} of {len(held):,} rows have a {held.task.grouped_by} that is also in the training data"
+    finding = f"{seen:,} of {len(held):,} rows have a {grouped_by(held.task)} that is also in the training data"
     if seen > OVERLAP_FAULT * len(held):
         return Verdict("FAULT", subject, f"{finding}, so the score flatters the model")
     return Verdict("warning" if seen else "ok", subject, finding)
 
 
-def check_slices(rows: Selection, columns: tuple[int | str, ...]) -> None:
-    """Refuse a set that lacks one of the `columns`, or that has too many different values in one."""
+def slice_of(doc: Doc, column: int | str) -> str:
+    """The document's value in one of its task's `slices`."""
+    return as_label(as_one_text(doc.meta.columns[str(column)])) or EMPTY_SLICE
+
+
+def check_slices(docs: DocSet, columns: tuple[int | str, ...]) -> None:
+    """Refuse a set that has too many different values in one of the `columns`."""
     found: list[set[str]] = [set() for _ in columns]
-    for row in replace(rows, slices=columns):
-        for column, values, value in zip(columns, found, row.slices, strict=True):
-            values.add(value)
+    for doc in docs:
+        for column, values in zip(columns, found, strict=True):
+            values.add(slice_of(doc, column))
             if len(values) > MAX_SLICES:
                 raise InputError(
-                    f"{row.where}: the column {column!r} of `slices` has more than {MAX_SLICES:,} different values, "
+                    f"{doc.meta.where}: the column {column!r} of `slices` has more than {MAX_SLICES:,} different values, "
                     "which is the limit. Slice by a column with a few values, such as a channel."
                 )

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from lockstep.data.budget import fitting, part_windows
-from lockstep.data.selection import Selection
+from lockstep.data.doc_set import DocSet
+from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.mixing.feeds import Feed, GlobalBatch
 from lockstep.mixing.plan import Draw
-from lockstep.readers.rows import Row
 from lockstep.seeds import generator_for, seed_for
-from lockstep.tasks.base import Survey, Task
+from lockstep.tasks.base import Task, examples_of
 from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.survey import Survey
 
 
 class Drawn(NamedTuple):
@@ -28,7 +29,7 @@ class Drawn(NamedTuple):
     costs: list[int]  # of each row: its tokens or, in a stream, its characters
     # What each task's summed loss is divided by. For a stream it is known only after tokenising.
     weights: dict[str, float] | None = None
-    rows: Sequence[Row] = ()  # of a stream
+    docs: Sequence[Doc] = ()  # of a stream
     members: Mapping[str, Any] = {}  # for joined tasks, each one's own `Drawn`
 
 
@@ -66,8 +67,8 @@ class TaskFeed(TextFeed):
     shared: frozenset[int] = frozenset()
     is_sorted = False
 
-    def __init__(self, task: Task, rows: Selection, survey: Survey) -> None:
-        self.task, self.rows, self.survey = task, rows, survey
+    def __init__(self, task: Task, docs: DocSet, survey: Survey) -> None:
+        self.task, self.docs, self.survey = task, docs, survey
 
     def __len__(self) -> int:
         return self.survey.rows
@@ -93,7 +94,7 @@ class TaskFeed(TextFeed):
 
     def inputs(self, drawn: Drawn, positions: Sequence[int], max_tokens: int | None) -> list[tuple[int, Example]]:
         # Scoring needs an example's logits whole. Masked LM is the exception: its logits would not fit.
-        parted = drawn.draw.seed is not None or (self.task.head == "masked_lm" and not self.rows.unlabelled)
+        parted = drawn.draw.seed is not None or (self.task.head == "masked_lm" and self.docs.reader.labelled)
         limit = max_tokens if parted and self.task.targets_per != "example" and self.task.loss_over != "batch" else None
         return [
             (drawn.ids[position], part)
@@ -140,8 +141,8 @@ class InMemory:
 
 
 class CachedFeed(TaskFeed):
-    def __init__(self, task: Task, rows: Selection, survey: Survey, file: Examples) -> None:
-        super().__init__(task, rows, survey)
+    def __init__(self, task: Task, docs: DocSet, survey: Survey, file: Examples) -> None:
+        super().__init__(task, docs, survey)
         self.file = file
 
     @property
@@ -164,12 +165,12 @@ class StreamFeed(TaskFeed):
     start of the pass up to its place.
     """
 
-    def __init__(self, task: Task, rows: Selection, survey: Survey) -> None:
-        super().__init__(task, rows, survey)
+    def __init__(self, task: Task, docs: DocSet, survey: Survey) -> None:
+        super().__init__(task, docs, survey)
         self._size = task.spec.shuffle_buffer
         self._at: tuple[float, int] = (math.inf, 0)  # the pass and the number of the buffer that is held
-        self._buffer: list[tuple[int, Row]] = []
-        self._reader: Iterator[tuple[int, Row]] = iter(())
+        self._buffer: list[tuple[int, Doc]] = []
+        self._reader: Iterator[tuple[int, Doc]] = iter(())
         self._stamps = self._file_stamps()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -178,29 +179,26 @@ class StreamFeed(TaskFeed):
 
     @property
     def truncated(self) -> float:
-        sample = self.task.encode(list(islice(self.rows, 256)))
+        sample = self.task.encode(list(islice(self.docs, 256)))
         return sum(example.truncated for example in sample) / len(sample)
 
     def read(self, draw: Draw) -> Drawn:
         drawn = [self._fill(draw, place // self._size)[place % self._size] for place in range(draw.start, draw.stop)]
-        ids, rows = [index for index, _ in drawn], [row for _, row in drawn]
-        inputs = len(self.task.input_fields(self.task.spec))
-        return Drawn(draw, ids, [len(str(row.values[:inputs])) for row in rows], rows=rows)
+        ids, docs = [index for index, _ in drawn], [doc for _, doc in drawn]
+        return Drawn(draw, ids, list(map(self._cost, docs)), docs=docs)
+
+    def _cost(self, doc: Doc) -> int:
+        return len(str(self.docs.reader.inputs(doc)))
 
     def _tokenised(self, drawn: Drawn, positions: Sequence[int]) -> list[Example]:
-        rows = [drawn.rows[position] for position in positions]
-        examples = zip(self.task.encode(rows), rows, strict=True)
-        return [replace(example, file=row.file, line=row.line, empty=self._is_empty(row)) for example, row in examples]
+        return examples_of(self.task, [drawn.docs[position] for position in positions])
 
-    def _is_empty(self, row: Row) -> bool:
-        return self.rows.unlabelled and self.task.is_empty(row.values[:-1])
-
-    def _fill(self, draw: Draw, number: int) -> list[tuple[int, Row]]:
+    def _fill(self, draw: Draw, number: int) -> list[tuple[int, Doc]]:
         held_pass, held = self._at
         if (draw.pass_index, number) == self._at:
             return self._buffer
         if draw.pass_index != held_pass or number < held:
-            self._reader, held = enumerate(self.rows), -1
+            self._reader, held = enumerate(self.docs), -1
         skip, size = (number - held - 1) * self._size, min(self._size, len(self) - number * self._size)
         try:
             buffer = list(islice(self._reader, skip, skip + size))
@@ -209,7 +207,7 @@ class StreamFeed(TaskFeed):
             raise
         if len(buffer) < size:
             raise InputError(
-                f"{self.rows.source} ended before row {len(self):,}: it has changed, "
+                f"{self.docs.source} ended before row {len(self):,}: it has changed, "
                 f"or tasks.{self.task.name}.rows is too high."
             )
         self._refuse_changed_files()
@@ -220,11 +218,11 @@ class StreamFeed(TaskFeed):
 
     def _file_stamps(self) -> list[tuple[int, int] | None]:
         """Any write moves a file's change time, even if the writer then restores the modification time."""
-        stats = (file.stat() if file.exists() else None for file in self.rows.source.files)
+        stats = (file.stat() if file.exists() else None for file in self.docs.source.files)
         return [stat and (stat.st_size, stat.st_ctime_ns) for stat in stats]
 
     def _refuse_changed_files(self) -> None:
-        for file, before, now in zip(self.rows.source.files, self._stamps, self._file_stamps(), strict=True):
+        for file, before, now in zip(self.docs.source.files, self._stamps, self._file_stamps(), strict=True):
             if now != before:
                 raise InputError(
                     f"{file} has changed during the run, and the task {self.task.name} streams it. "

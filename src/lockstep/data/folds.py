@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lockstep.data.groups import Groups, Reading
+from lockstep.data.groups import Groups, TaskDocs
 from lockstep.data.holdout import MOST_GROUPED_ROWS, Earlier, groups_to_split, hashes_of, what_joins_rows
-from lockstep.data.selection import HeldOutRows
 from lockstep.errors import InputError
+from lockstep.row_mask import RowMask
 from lockstep.settings import Settings
 
 
@@ -30,27 +30,26 @@ def with_folds_as_shares(settings: Settings) -> Settings:
     if settings.keep_tasks:
         raise InputError("folds: it cannot be combined with keep_tasks, whose earlier rows belong to no fold.")
     for name, spec in settings.tasks.items():
-        for key in ("release", "rows"):
-            if getattr(spec, key):
-                raise InputError(f"tasks.{name}.{key}: it cannot be combined with folds. Remove the key.")
+        if spec.rows:
+            raise InputError(f"tasks.{name}.rows: it cannot be combined with folds. Remove the key.")
     return settings.changed(tasks={name: {"val": 1 / settings.folds} for name in settings.tasks})
 
 
 def choose_fold(
-    readings: Sequence[Reading], fold: Fold, seed: int, earlier: Sequence[Earlier]
+    readings: Sequence[TaskDocs], fold: Fold, seed: int, earlier: Sequence[Earlier]
 ) -> tuple[str, list[str]]:
     """As `choose_holdout`, for the rows of one fold. The other folds are checked too."""
-    task, rows = readings[0]
+    task, _ = readings[0]
     if earlier:
         raise InputError("the model of init_from has trained on these rows, so `folds` cannot score it on them.")
-    if rows.streaming and task.survey.rows + task.survey.skipped > MOST_GROUPED_ROWS:
-        return HeldOutRows.of((hashes_of(readings[0], seed) * fold.of).astype(int) == fold.number).text, []
+    if task.spec.streaming and task.survey.all_rows > MOST_GROUPED_ROWS:
+        return RowMask.of((hashes_of(readings[0], seed) * fold.of).astype(int) == fold.number).text, []
 
     groups, warnings = groups_to_split(readings, seed)
     of_group = _deal(groups, fold.of)
     of_row = of_group[groups.of_row]
-    for task, rows in readings:
-        labelled = np.fromiter((row.values[-1] is not None for row in rows.with_unlabelled()), bool)
+    for task, docs in readings:
+        labelled = np.fromiter((doc.meta.labelled for doc in docs.with_unlabelled()), bool)
         if (filled := len(np.unique(of_row[labelled]))) < fold.of:
             raise task.error(
                 "train",
@@ -63,7 +62,7 @@ def choose_fold(
         warnings.append(
             f"fold {fold.number} holds all rows of {unlearnt:,} label(s), so its model has none to learn from."
         )
-    return HeldOutRows.of(of_row == fold.number).text, warnings
+    return RowMask.of(of_row == fold.number).text, warnings
 
 
 def _deal(groups: Groups, folds: int) -> np.ndarray:

@@ -2,25 +2,23 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from lockstep.data.doc_set import DocSet
 from lockstep.data.screening import as_one_text
-from lockstep.data.selection import Selection
-from lockstep.readers import read
+from lockstep.doc import Doc
 from lockstep.readers.cells import as_label
-from lockstep.readers.rows import Field, Row, Shape
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
 from lockstep.tasks.survey import folded
 
-Reading = tuple[Task, Selection]  # a task, and all the rows of its `train`
-
+TaskDocs = tuple[Task, DocSet]  # a task, and all the documents of its `train`
 SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # an odd factor, which undoes the bias of taking a minimum
 
 
@@ -52,24 +50,55 @@ class Groups:
         return rarest
 
 
-def text_keys(task: Task, row: Row) -> list[str]:
-    """The row's `Task.group_keys`, in a form that case, spacing and the order of a key's texts do not change."""
-    keys = (sorted(folded(as_one_text(value)) for value in key) for key in task.group_keys(row))
-    return ["\0".join(texts) for texts in keys if any(texts)]
+@runtime_checkable
+class HasGroups(Protocol):
+    """A kind in which other rows belong together than the copies of an input. It may say what they share, in `grouped_by`."""
+
+    def group_keys(self, doc: Doc) -> list[Sequence[str]]:
+        """Rows with a key in common stay on one side of a split. The document may have no label.
+
+        A key is a sequence of texts, whose case, spacing and order do not count.
+        """
 
 
-def split_by_keys(task: Task, rows: Selection) -> Iterator[list[str]]:
-    """For each row, labelled or not, its values in the task's `split_by` column. An empty cell joins no rows."""
+@runtime_checkable
+class HasStrata(Protocol):
+    """A kind whose rows fall into other classes than their labels."""
+
+    def strata(self, doc: Doc) -> Iterable[str]:
+        """The classes that a labelled document counts in. A split gives each side its share of every one."""
+
+
+def grouped_by(task: Task) -> str:
+    """What the rows of a group share, for messages."""
+    return getattr(task, "grouped_by", "text")
+
+
+def strata_of(task: Task) -> Callable[[Doc], Iterable[str]]:
+    return task.strata if isinstance(task, HasStrata) else Doc.label_names
+
+
+def text_keys_of(task: Task) -> Callable[[Doc], list[str]]:
+    """Gives a document's group keys, in a form that case, spacing and the order of a key's texts do not change."""
+    group_keys = task.group_keys if isinstance(task, HasGroups) else lambda doc: [doc.texts]
+
+    def text_keys(doc: Doc) -> list[str]:
+        keys = (sorted(map(folded, key)) for key in group_keys(doc))
+        return ["\0".join(texts) for texts in keys if any(texts)]
+
+    return text_keys
+
+
+def split_by_keys(task: Task, doc: Doc) -> list[str]:
+    """The document's values in the task's `split_by` column. An empty cell joins no rows."""
     if task.spec.split_by is None:
-        yield from repeat([], task.survey.rows + task.survey.skipped)
-        return
-    for row in read(rows.source, (*rows.fields, Field("split_by", Shape.CELL, task.spec.split_by))):
-        cell = row.values[-1]
-        values = (as_label(as_one_text(each)) for each in (cell if isinstance(cell, list) else [cell]))
-        yield [f"\0{task.spec.split_by}\0{folded(value)}" for value in values if value]
+        return []
+    cell = doc.meta.columns[str(task.spec.split_by)]
+    values = (as_label(as_one_text(each)) for each in (cell if isinstance(cell, list) else [cell]))
+    return [f"\0{task.spec.split_by}\0{folded(value)}" for value in values if value]
 
 
-def find_groups(readings: Sequence[Reading], seed: int, by_text: bool = True) -> Groups:
+def find_groups(readings: Sequence[TaskDocs], seed: int, by_text: bool = True) -> Groups:
     """Join the rows that share a key for any of the tasks, directly or through other rows.
 
     Args:
@@ -77,18 +106,19 @@ def find_groups(readings: Sequence[Reading], seed: int, by_text: bool = True) ->
         seed: Decides the groups' order.
         by_text: If false, texts join only the rows that have no value in `split_by`.
     """
-    count = readings[0][0].survey.rows + readings[0][0].survey.skipped
+    count = readings[0][0].survey.all_rows
     keyed_rows, keys, labelled_rows, strata = (array("q") for _ in range(4))
     has_value = np.zeros(count, bool)
-    for task, rows in sorted(readings, key=lambda reading: reading[0].spec.split_by is None):
-        for number, (row, own) in enumerate(zip(rows.with_unlabelled(), split_by_keys(task, rows), strict=True)):
-            if own:
+    for task, docs in sorted(readings, key=lambda reading: reading[0].spec.split_by is None):
+        text_keys, strata_in = text_keys_of(task), strata_of(task)
+        for number, doc in enumerate(docs.with_unlabelled()):
+            if own := split_by_keys(task, doc):
                 has_value[number] = True
-            for key in own + text_keys(task, row) if by_text or not has_value[number] else own:
+            for key in own + text_keys(doc) if by_text or not has_value[number] else own:
                 keyed_rows.append(number)
                 keys.append(seed_for(seed, key))
-            if row.values[-1] is not None:
-                for stratum in {*task.strata(row.values[-1])} or {""}:
+            if doc.meta.labelled:
+                for stratum in {*strata_in(doc)} or {""}:
                     labelled_rows.append(number)
                     strata.append(seed_for(seed, str(task.spec.label), stratum))
 
@@ -114,14 +144,14 @@ def _by_rarity(groups: np.ndarray, strata: np.ndarray) -> np.ndarray:
     return np.stack([groups, places[numbers]])
 
 
-def shared_rows(task: Task, scored: Iterable[Row], trained: Iterable[Row]) -> list[int]:
+def shared_rows(task: Task, scored: Iterable[Doc], trained: Iterable[Doc]) -> list[int]:
     """The numbers of those of the `scored` rows that belong with one of the `trained` ones."""
-    by_key = defaultdict(list)
-    for number, row in enumerate(scored):
-        for key in text_keys(task, row):
+    by_key, text_keys = defaultdict(list), text_keys_of(task)
+    for number, doc in enumerate(scored):
+        for key in text_keys(doc):
             by_key[seed_for(key)].append(number)
     shared: set[int] = set()
-    for row in trained:
-        for key in text_keys(task, row):
+    for doc in trained:
+        for key in text_keys(doc):
             shared.update(by_key.pop(seed_for(key), ()))
     return sorted(shared)

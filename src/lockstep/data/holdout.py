@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lockstep.data.groups import Groups, Reading, find_groups, split_by_keys, text_keys
-from lockstep.data.selection import HeldOutRows
+from lockstep.data.groups import Groups, TaskDocs, find_groups, grouped_by, split_by_keys, text_keys_of
+from lockstep.row_mask import RowMask
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
 
@@ -18,28 +18,28 @@ class Earlier(NamedTuple):
     """What the model that a run starts from did with a source's first rows."""
 
     rows: int
-    held_out: HeldOutRows
+    held_out: RowMask
 
 
 def choose_holdout(
-    readings: Sequence[Reading], share: float, seed: int, earlier: Sequence[Earlier] = ()
+    readings: Sequence[TaskDocs], share: float, seed: int, earlier: Sequence[Earlier] = ()
 ) -> tuple[str, list[str]]:
-    """The held-out rows as `HeldOutRows.text`, and warnings about them.
+    """The held-out rows as `RowMask.text`, and warnings about them.
 
     Args:
         readings: Tasks that read the same rows, and will all hold out these.
         share: Of the labelled rows.
         seed: Picks them.
-        earlier: Of the rows that these cover, all that can be are held out again, and no others.
+        earlier: The previous model's validation rows are reused, and its training rows stay in training.
     """
-    task, rows = readings[0]
-    count = task.survey.rows + task.survey.skipped
+    task, _ = readings[0]
+    count = task.survey.all_rows
     known, trained = np.zeros(count, bool), np.zeros(count, bool)
     for each in earlier:
         known[: each.rows] = True
         trained[: each.rows] |= ~each.held_out.mask(each.rows)
-    if rows.streaming and count > MOST_GROUPED_ROWS:
-        return HeldOutRows.of(np.where(known, ~trained, hashes_of(readings[0], seed) < share)).text, []
+    if task.spec.streaming and count > MOST_GROUPED_ROWS:
+        return RowMask.of(np.where(known, ~trained, hashes_of(readings[0], seed) < share)).text, []
 
     groups, warnings = groups_to_split(readings, seed)
     new = ~groups.having(known)
@@ -59,10 +59,10 @@ def choose_holdout(
             f"{groups.sizes.max():,} of {all_rows:,} rows have {together}, and stay on one side. "
             f"Validation gets {held_rows:,} rows."
         )
-    return HeldOutRows.of(held[groups.of_row]).text, warnings
+    return RowMask.of(held[groups.of_row]).text, warnings
 
 
-def groups_to_split(readings: Sequence[Reading], seed: int) -> tuple[Groups, list[str]]:
+def groups_to_split(readings: Sequence[TaskDocs], seed: int) -> tuple[Groups, list[str]]:
     """The groups that stay on one side, and warnings about them."""
     groups = find_groups(readings, seed)
     if readings[0][0].spec.split_by is not None and groups.sizes.max() > groups.sizes.sum() / 2:
@@ -75,14 +75,14 @@ def groups_to_split(readings: Sequence[Reading], seed: int) -> tuple[Groups, lis
 
 
 def what_joins_rows(task: Task) -> str:
-    return f"the same {task.grouped_by}" + ("" if task.spec.split_by is None else " or value in `split_by`")
+    return f"the same {grouped_by(task)}" + ("" if task.spec.split_by is None else " or value in `split_by`")
 
 
-def hashes_of(reading: Reading, seed: int) -> np.ndarray:
+def hashes_of(reading: TaskDocs, seed: int) -> np.ndarray:
     """A number from 0 to 1 for each row's first key. With very many rows, each stratum gets its share by chance."""
-    task, rows = reading
-    pairs = zip(rows.with_unlabelled(), split_by_keys(task, rows), strict=True)
-    keys = (own or text_keys(task, row) for row, own in pairs)
+    task, docs = reading
+    text_keys = text_keys_of(task)
+    keys = (split_by_keys(task, doc) or text_keys(doc) for doc in docs.with_unlabelled())
     return np.fromiter((seed_for(seed, *each[:1]) / 2**63 for each in keys), float)
 
 

@@ -15,13 +15,15 @@ import numpy as np
 
 from lockstep.data.budget import part_windows
 from lockstep.data.cache import Cache
+from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import CachedFeed, Drawn, StreamFeed, TaskFeed, TextFeed
-from lockstep.data.selection import Selection
+from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.mixing import Draw
-from lockstep.readers.rows import Row
-from lockstep.tasks.base import kind_of
+from lockstep.readers.sources import Source
+from lockstep.tasks.base import examples_of
 from lockstep.tasks.batch import Example
+from lockstep.tasks.kinds import kind_of
 from lockstep.tasks.spec import TaskSpec
 
 ABSENT = -1  # in place of a row's number, for a task that has no label for it
@@ -33,19 +35,19 @@ def joint_groups(specs: Mapping[str, TaskSpec]) -> dict[str, list[str]]:
     for name, spec in sorted(specs.items()):
         if spec.joins is None:
             continue
-        host = specs[spec.joins]
+        first = specs[spec.joins]
         for key in ("prob", "batch_size"):
             if getattr(spec, key) is not None:
                 raise InputError(f"tasks.{name}.{key}: it trains in the steps of {spec.joins}. Set the key there.")
-        if spec.unlabelled is not None or host.unlabelled is not None:
+        if spec.unlabelled is not None or first.unlabelled is not None:
             raise InputError(f"tasks.{name}.joins: joined tasks share their rows, so none may add `unlabelled` ones.")
         if any(kind_of(each, specs[each]).loss_over == "batch" for each in (name, spec.joins)):
             raise InputError(f"tasks.{name}.joins: a task with a loss over the whole batch cannot be joined.")
         shared_keys = ["streaming", "rows"]
-        if isinstance(spec.val, float) or isinstance(host.val, float):
+        if isinstance(spec.val, float) or isinstance(first.val, float):
             shared_keys.append("val")
         for key in shared_keys:
-            if getattr(spec, key) != getattr(host, key):
+            if getattr(spec, key) != getattr(first, key):
                 raise InputError(f"tasks.{name}.{key} must equal tasks.{spec.joins}.{key}, to give the same rows.")
         groups[spec.joins].append(name)
     return groups
@@ -53,18 +55,24 @@ def joint_groups(specs: Mapping[str, TaskSpec]) -> dict[str, list[str]]:
 
 @dataclass(frozen=True)
 class _SideBySide:
-    """Reads one source for several tasks. A row's last value is the tuple of each task's own row."""
+    """Reads one source for several tasks. It gives each task's document for every row that any of them can learn from."""
 
-    selections: Sequence[Selection]
+    sets: Sequence[DocSet]
 
     @property
-    def source(self) -> Any:
-        return self.selections[0].source
+    def source(self) -> Source:
+        return self.sets[0].source
 
-    def __iter__(self) -> Iterator[Row]:
-        for rows in zip(*(each.with_unlabelled() for each in self.selections), strict=True):
-            if any(row.values[-1] is not None for row in rows):
-                yield rows[0]._replace(values=(*rows[0].values, rows))
+    def __iter__(self) -> Iterator[tuple[Doc, ...]]:
+        rows = zip(*(each.with_unlabelled() for each in self.sets), strict=True)
+        return (docs for docs in rows if any(doc.meta.labelled for doc in docs))
+
+
+class _JointStream(StreamFeed):
+    docs: Any  # `_SideBySide`
+
+    def _cost(self, doc: Any) -> int:
+        return len(str(self.docs.sets[0].reader.inputs(doc[0])))
 
 
 class JointFeed(TextFeed):
@@ -77,17 +85,17 @@ class JointFeed(TextFeed):
 
     def __init__(self, feeds: Mapping[str, TaskFeed], cache: Cache) -> None:
         self.feeds = feeds
-        host, *others = feeds.values()
-        self.task, self._stream = host.task, None
+        first, *others = feeds.values()
+        self.task, self._stream = first.task, None
         for feed in others:
-            if feed.rows.fingerprint != host.rows.fingerprint:
+            if feed.docs.fingerprint != first.docs.fingerprint:
                 raise feed.task.error("train", f"it joins {self.task.name}, and must have the same file.")
-            if not self.task.spec.rows and (own := _all_rows(feed)) != _all_rows(host):
-                raise feed.task.error("joins", f"it reads {own:,} rows, and {self.task.name} {_all_rows(host):,}.")
-        if isinstance(host, StreamFeed):
+            if not self.task.spec.rows and (own := feed.survey.all_rows) != (rows := first.survey.all_rows):
+                raise feed.task.error("joins", f"it reads {own:,} rows, and {self.task.name} {rows:,}.")
+        if isinstance(first, StreamFeed):
             rows = self.task.spec.rows or int(_labelled(feeds, cache).any(0).sum())
-            together: Any = _SideBySide([feed.rows for feed in feeds.values()])
-            self._stream = StreamFeed(self.task, together, replace(host.survey, rows=rows))
+            together: Any = _SideBySide([feed.docs for feed in feeds.values()])
+            self._stream = _JointStream(self.task, together, replace(first.survey, rows=rows))
         else:
             labelled = _labelled(feeds, cache)
             # [task, joint row] -> the row's number in that task's own feed
@@ -100,10 +108,11 @@ class JointFeed(TextFeed):
         """The result has each task's own view of the global batch in `members`."""
         if self._stream is not None:
             drawn, members = self._stream.read(draw), {}
-            for name, rows in zip(self.feeds, zip(*(row.values[-1] for row in drawn.rows), strict=True), strict=True):
-                ids = [ABSENT if row.values[-1] is None else i for i, row in zip(drawn.ids, rows, strict=True)]
-                members[name] = drawn._replace(ids=ids, rows=rows)
-            return drawn._replace(rows=(), members=members)
+            by_task: Any = zip(*drawn.docs, strict=True)
+            for name, docs in zip(self.feeds, by_task, strict=True):
+                ids = [i if doc.meta.labelled else ABSENT for i, doc in zip(drawn.ids, docs, strict=True)]
+                members[name] = drawn._replace(ids=ids, docs=docs)
+            return drawn._replace(docs=(), members=members)
         members, weights, costs = {}, {}, np.zeros(draw.stop - draw.start, int)
         for (name, feed), own in zip(self.feeds.items(), self._own_ids[:, draw.ids], strict=True):
             assert isinstance(feed, CachedFeed)
@@ -134,22 +143,16 @@ class JointFeed(TextFeed):
     def share_read_twice(self, sample: int = 256) -> float:
         """The share of the first rows that the tasks tokenise differently, so that they take more than one pass."""
         feeds, differing = list(self.feeds.values()), []
-        for row in islice(_SideBySide([feed.rows for feed in feeds]), sample):
-            own = [(feed.task, each) for feed, each in zip(feeds, row.values[-1], strict=True)]
-            examples = [
-                t.augment(t.encode([each])[0], ("evaluation",)) for t, each in own if each.values[-1] is not None
-            ]
+        for docs in islice(_SideBySide([feed.docs for feed in feeds]), sample):
+            own = [(feed.task, doc) for feed, doc in zip(feeds, docs, strict=True) if doc.meta.labelled]
+            examples = [task.augment(examples_of(task, [doc])[0], ("evaluation",)) for task, doc in own]
             differing.append(len({tuple(example.ids) for example in examples}) > 1)
         return sum(differing) / len(differing)
 
 
-def _all_rows(feed: TaskFeed) -> int:
-    return feed.survey.rows + feed.survey.skipped
-
-
 def _labelled(feeds: Mapping[str, TaskFeed], cache: Cache) -> np.ndarray:
     """[task, row]: whether the task has a label for that row of the source."""
-    return np.stack([cache.labelled(f.rows) if f.survey.skipped else np.ones(len(f), bool) for f in feeds.values()])
+    return np.stack([cache.labelled(f.docs) if f.survey.skipped else np.ones(len(f), bool) for f in feeds.values()])
 
 
 def advice_on_joins(
@@ -164,11 +167,11 @@ def advice_on_joins(
             yield f"{tasks} tokenise about {twice:.0%} of the rows differently, and take a pass each on those."
         task = feed.task
         if task.head in ("sequence", "token") and task.loss_over == "example" and not task.spec.unlabelled:
-            on_rows[feed.rows.fingerprint, feed.rows.holdout, *task.spec.text_columns].append(name)
+            on_rows[feed.docs.fingerprint, feed.docs.selected, *task.spec.text_columns].append(name)
     for names in on_rows.values():
         if len(names) > 1:
-            host, *others = sorted(names, key=lambda name: not isinstance(training_feeds[name], JointFeed))
-            keys = " ".join(f"tasks.{other}.joins={host}" for other in others)
+            first, *others = sorted(names, key=lambda name: not isinstance(training_feeds[name], JointFeed))
+            keys = " ".join(f"tasks.{other}.joins={first}" for other in others)
             yield f"{_listed(names)} train on the same texts. To run the encoder once for them, set {keys}"
 
 

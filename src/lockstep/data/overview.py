@@ -9,8 +9,11 @@ from lockstep.data.feeds import TaskFeed
 from lockstep.data.joint import advice_on_joins
 from lockstep.data.loading import TrainingFeeds
 from lockstep.data.prepare import Splits
+from lockstep.evaluation.explainer import explainer_of
 from lockstep.evaluation.selection import task_of
 from lockstep.mixing import Plan
+from lockstep.tasks.base import examples_of
+from lockstep.tasks.batch import TEXT_HEADS
 from lockstep.terminal import show_table
 
 log = logging.getLogger(__name__)
@@ -22,19 +25,19 @@ MAX_WINDOWS = 3
 def show_overview(splits: Splits, plan: Plan, training_feeds: TrainingFeeds) -> None:
     """Log the table of tasks, each task's first example, and a warning for each doubt about its data."""
     steps = plan.counts(plan.steps)
-    host = {name: feed.task.spec.joins or name for name, feed in splits["train"].items()}
-    host |= {name: name for name in training_feeds}  # a kept task has steps of its own, whatever it joins
+    steps_of = {name: feed.task.spec.joins or name for name, feed in splits["train"].items()}
+    steps_of |= {name: name for name in training_feeds}  # a kept task has steps of its own, whatever it joins
     rows = [
         [
             name,
-            feed.task.spec.kind + (" (stream)" if feed.rows.streaming else ""),
+            feed.task.spec.kind + (" (stream)" if feed.task.spec.streaming else ""),
             f"{len(feed):,}",
             f"{feed.survey.skipped:,}",
             f"{sum(len(each) for key, each in splits['val'].items() if task_of(key) == name):,}",
             len(feed.task.labels) or "",
-            f"{steps[name] / plan.steps:.1%}" if host[name] == name else f"with {host[name]}",
-            f"{steps[host[name]] / plan.batches(host[name]):.2f}",
-            f"{'~' if feed.rows.streaming else ''}{feed.truncated:.1%}",
+            f"{steps[name] / plan.steps:.1%}" if steps_of[name] == name else f"with {steps_of[name]}",
+            f"{steps[steps_of[name]] / plan.batches(steps_of[name]):.2f}",
+            f"{'~' if feed.task.spec.streaming else ''}{feed.truncated:.1%}",
         ]
         for name, feed in splits["train"].items()
     ]
@@ -51,18 +54,15 @@ def show_overview(splits: Splits, plan: Plan, training_feeds: TrainingFeeds) -> 
 
 def _example(feed: TaskFeed) -> str:
     """The first training row, as the model gets it."""
-    task, row = feed.task, next(iter(feed.rows))
-    example = task.encode([row])[0]
+    task, doc = feed.task, next(iter(feed.docs))
+    example = examples_of(task, [doc])[0]
     tokens = task.tokenizer.pretrained.convert_ids_to_tokens([int(token) for token in example.ids])
     lines: dict[str, str] = {"tokens": " ".join(map(str, tokens))}
-    if task.head == "sequence" and len(example.lengths) > 1:  # a long text, or a query and its passages
+    if task.head in TEXT_HEADS and len(example.lengths) > 1:  # a long text, or a query and its passages
         windows = enumerate(islice(pairwise(accumulate([0, *example.lengths])), MAX_WINDOWS))
         lines = {f"tokens {index}": " ".join(map(str, tokens[start:stop])) for index, (start, stop) in windows}
-    if task.label_shape:
-        truth = task.truth(example)
-        label = row.values[-1] if truth is None else truth
-        lines |= task.explainer().label_lines(label, example, tokens)
+    lines |= explainer_of(task).label_lines(example, tokens)
     if task.spec.weight is not None:
-        lines["weight"] = f"{row.weight:g}"
+        lines["weight"] = f"{doc.meta.weight:g}"
     shown = [f"  {key}: {text if len(text) <= MAX_LINE else text[:MAX_LINE] + '…'}" for key, text in lines.items()]
-    return "\n".join([f"Example of {task.name} ({Path(row.file).name}, line {row.line}):", *shown])
+    return "\n".join([f"Example of {task.name} ({Path(doc.meta.file).name}, line {doc.meta.line}):", *shown])

@@ -1,53 +1,60 @@
 """Rows that can be read, but must not be learnt as they stand: empty texts, totals, and labels in two spellings."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
 
-from lockstep.readers.rows import Marks, Row
-from lockstep.tasks.base import Task
+from lockstep.doc import Doc
+from lockstep.readers.base import DocReader
+from lockstep.readers.sources import Source
 from lockstep.tasks.survey import folded
 
 EMPTY_TEXT = "an empty text"
 TOTALS = "a table's totals in place of a text and its label"
-
 _TOTAL = re.compile(r"(?:grand|sub-?)?(?:totals?|totale|totaal|sum|summe|gesamt|итого|合计|合計)[\W\d]*(?:rows)?\W*")
 _FIGURE = re.compile(r"[\W\d]*")
 
 
-def without_blanks_and_totals(rows: Iterable[Row], inputs: int, kind: type[Task]) -> Iterator[Row]:
-    """`rows`, of which two sorts lose their label and get the reason as their remark.
+def screened(reader: DocReader, source: Source) -> Iterator[Doc]:
+    """The documents of `source`. Two sorts lose their label, and get the reason as their remark.
 
-    They are those whose first `inputs` values are empty to the `kind`, and a file's last row if it holds the totals.
+    They are those whose inputs are empty, and a file's last row if it holds the totals. A prediction's input stays whole.
     """
-    for row, following in pairwise(chain(rows, [None])):
-        assert row is not None
-        ends_its_file = following is None or following.file != row.file
-        if kind.is_empty(row.values[:inputs]):
-            yield _skipped(row, EMPTY_TEXT)
-        elif ends_its_file and _holds_totals(row):
-            yield _skipped(row, TOTALS)
+    if not reader.labelled:
+        yield from reader.read(source)
+        return
+    for doc, following in pairwise(chain(reader.read(source), [None])):
+        assert doc is not None
+        if reader.is_empty(doc):
+            yield _skipped(doc, EMPTY_TEXT)
+        elif (following is None or following.meta.file != doc.meta.file) and _holds_totals(doc, reader):
+            yield _skipped(doc, TOTALS)
         else:
-            yield row
+            yield doc
 
 
 def as_one_text(value: Any) -> str:
-    """A row's value as text. The items of a list, such as a sentence's words, are joined."""
+    """A cell as text. The items of a list, such as a sentence's words, are joined."""
     if isinstance(value, list | tuple):
         return " ".join(map(str, value))
     return "" if value is None else str(value)
 
 
-def _skipped(row: Row, reason: str) -> Row:
-    return row._replace(values=(*row.values[:-1], None), remarks=(reason,))
+def _skipped(doc: Doc, reason: str) -> Doc:
+    doc.meta.labelled, doc.meta.remarks = False, (reason,)
+    return doc
 
 
-def _holds_totals(row: Row) -> bool:
+def _holds_totals(doc: Doc, reader: DocReader) -> bool:
     """Whether the row has a word such as "Total", and beside it only numbers."""
-    cells = [folded(as_one_text(value)) for value in row.values]
-    words = [cell for cell in cells if not _FIGURE.fullmatch(cell)]
-    return 0 < len(words) < len(cells) and all(_TOTAL.fullmatch(word) for word in words)
+    cells = [*doc.texts, *(candidate.text for candidate in doc.candidates or ())]
+    if reader.label_columns():
+        cells.append(as_one_text(doc.label_names()))
+    words = [cell for cell in map(folded, cells) if not _FIGURE.fullmatch(cell)]
+    return not doc.spans and 0 < len(words) < len(cells) and all(_TOTAL.fullmatch(word) for word in words)
 
 
 def commonest_spellings(counts: Mapping[str, int]) -> list[str]:
@@ -58,22 +65,40 @@ def commonest_spellings(counts: Mapping[str, int]) -> list[str]:
     return list(spellings.values())
 
 
-def respelled(rows: Iterable[Row], labels: Sequence[str]) -> Iterator[Row]:
-    """`rows`, where a label that differs from one of `labels` only in case or spacing becomes that one."""
-    known = {*labels, "True", "False"}  # a task takes these two for YAML's `true` and `false`
-    spellings = {folded(label): label for label in labels}
-    for row in rows:
-        label = row.values[-1]
-        names = [label] if isinstance(label, str) else label or []
-        changes = {name: spellings[folded(name)] for name in names if name not in known and folded(name) in spellings}
-        if not changes or isinstance(label, Marks):
-            yield row
-            continue
-        mended = list(dict.fromkeys(changes.get(name, name) for name in names))
-        remarks = [
-            f"have the label {old!r}, which is read as {new!r}, since they differ only in case or spacing. "
-            "To keep them apart, list both in `labels`"
-            for old, new in changes.items()
-        ]
-        values = (*row.values[:-1], mended[0] if isinstance(label, str) else mended)
-        yield row._replace(values=values, remarks=(*row.remarks, *remarks))
+@dataclass(frozen=True)
+class Spellings:
+    """A label that differs from one of `labels` only in case or spacing is read as that one.
+
+    Attributes:
+        labels: The spellings to use.
+        numbered: Whether a label that is a position in `labels` is replaced by its name.
+    """
+
+    labels: tuple[str, ...]
+    numbered: bool = False
+
+    @cached_property
+    def _known(self) -> set[str]:
+        return {*self.labels, "True", "False"}  # a task takes these two for YAML's `true` and `false`
+
+    @cached_property
+    def _by_folded(self) -> dict[str, str]:
+        return {folded(label): label for label in self.labels}
+
+    @cached_property
+    def _by_number(self) -> dict[str, str]:
+        return {str(number): label for number, label in enumerate(self.labels) if self.numbered}
+
+    def apply(self, doc: Doc) -> None:
+        if self._known.issuperset(doc.labels or ()):
+            return
+        names = []
+        for name in doc.labels or ():
+            if name not in self._known and doc.meta.unmarked is None and (new := self._by_folded.get(folded(name))):
+                doc.meta.remarks += (
+                    f"have the label {name!r}, which is read as {new!r}, since they differ only in case or spacing. "
+                    "To keep them apart, list both in `labels`",
+                )
+                name = new
+            names.append(self._by_number.get(name, name))
+        doc.labels = list(dict.fromkeys(names))

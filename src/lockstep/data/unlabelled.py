@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import StreamFeed
 from lockstep.data.prepare import source_for
-from lockstep.data.selection import Selection
-from lockstep.readers.rows import Field, Shape
+from lockstep.data.surveying import take_survey
+from lockstep.readers.columns import Column
 from lockstep.tasks.base import Task
 from lockstep.tasks.spec import LOOKUPS
 
@@ -18,15 +19,15 @@ log = logging.getLogger(__name__)
 FORMAT_KEYS = ("format", "delimiter", "quoting", "header", "encoding")  # they describe one type of file
 
 
-def unlabelled_rows(
+def unlabelled_docs(
     task: Task,
     location: Any,
     root: Path,
     typed: Collection[str] = (),
     keep: Sequence[str | int] = (),
     keep_blank_rows: bool = False,
-) -> Selection:
-    """The rows at `location`, below `root`. Each holds the task's inputs, then the kept cells, then None.
+) -> DocSet:
+    """The task's inputs at `location`.
 
     Args:
         task: Its `text` and `group` name the columns. Its `FORMAT_KEYS` apply to a file of its training file's type.
@@ -42,14 +43,11 @@ def unlabelled_rows(
         log.warning(
             f"reading the input as {spec.encoding}, as in training. To change that, set tasks.{task.name}.encoding."
         )
-    fields = (*task.input_fields(spec), *(Field("keep", Shape.CELL, column) for column in keep))
-    spec = spec.model_copy(update=dict.fromkeys(LOOKUPS))  # the input holds texts, and not their ids
-    source = source_for(spec, location, root)
-    options = replace(source.options, keep_blank_rows=keep_blank_rows)
-    return Selection(replace(source, options=options), fields, unlabelled=True)
+    reader = replace(task.reader(spec).for_prediction(), kept=tuple(Column("keep", column) for column in keep))
+    source = source_for(spec.model_copy(update=dict.fromkeys(LOOKUPS)), location, root)  # it holds texts, and not ids
+    return DocSet.stream(replace(source, options=replace(source.options, keep_blank_rows=keep_blank_rows)), reader)
 
 
-def unlabelled_feed(task: Task, location: Any, root: Path) -> StreamFeed:
-    """The checked rows that `unlabelled_rows` finds, for a loader."""
-    rows = unlabelled_rows(task, location, root, keep_blank_rows=True)
-    return StreamFeed(task, rows, rows.survey(type(task)))
+def stream_of(task: Task, docs: DocSet) -> StreamFeed:
+    """`docs` for a loader, after they have been checked."""
+    return StreamFeed(task, docs, take_survey(docs, type(task)))

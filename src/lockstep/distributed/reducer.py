@@ -81,7 +81,7 @@ class Reducer:
         )
 
     def missing_passes(self, passes: int) -> int:
-        """How many stand-in passes a rank must add to its own `passes`. All ranks call it."""
+        """How many dummy passes a rank must add to its own `passes`. All ranks call it."""
         return 0
 
     def accumulate(self, step: Step, loss_of: StepLoss) -> Tensor:
@@ -92,8 +92,8 @@ class Reducer:
         """
         self.zero_gradients()
         micro_batches = list(step)
-        stand_in = micro_batches[-1]._replace(scale=0.0)
-        micro_batches += [stand_in] * self.missing_passes(len(step))
+        dummy = micro_batches[-1]._replace(scale=0.0)
+        micro_batches += [dummy] * self.missing_passes(len(step))
         loss_of.look_ahead(micro_batches, hold_first=True)  # only a loss over the whole batch needs this
         earlier = []
         for number, micro_batch in enumerate(trimming_heap(micro_batches), 1):

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -12,15 +12,16 @@ import numpy as np
 
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.prepare import Preparer
-from lockstep.data.usable_rows import UsableRows, feed_of
+from lockstep.data.usable_docs import feed_of, usable_docs
+from lockstep.evaluation.explainer import explainer_of
 from lockstep.evaluation.intervals import margin, units_for
 from lockstep.evaluation.scoring import Scorer
 from lockstep.evaluation.selection import Scores, task_of
 from lockstep.evaluation.statistics import Tally
 from lockstep.evaluation.table import Table
-from lockstep.readers.rows import Shape
 from lockstep.storage.table_files import Record
 from lockstep.tasks.base import Task
+from lockstep.tasks.scores import higher_is_better
 from lockstep.terminal import figure
 
 MAX_LISTED = 1000  # fixed rows, and broken ones
@@ -61,7 +62,7 @@ class Difference:
             return "within noise"
         if 0 < self.counts["changed"] < ENOUGH_ROWS and self.task.metric != "loss":
             return "too few rows differ"
-        return "better" if (low > 0) == self.task.higher_is_better else "worse"
+        return "better" if (low > 0) == higher_is_better(self.task) else "worse"
 
     def cells(self) -> list[str]:
         """The `COLUMNS` of a table's row, for the main score."""
@@ -78,9 +79,10 @@ def can_compare(task: Task, earlier: Task | None) -> bool:
         return False
     if task.head == "masked_lm":  # it predicts the pieces of its own tokenizer
         return task.tokenizer.fingerprint == earlier.tokenizer.fingerprint
-    if task.label_shape is Shape.NUMBER and not task.is_like(earlier):
+    readers = [each.reader(each.spec) for each in (task, earlier)]
+    if readers[0].annotation == "values" and task.labels != earlier.labels:
         return False
-    return len(task.input_fields(task.spec)) == len(earlier.input_fields(earlier.spec))
+    return readers[0].input_count == readers[1].input_count
 
 
 class _Scored(NamedTuple):
@@ -118,7 +120,7 @@ class Comparison:
             return None
 
         def scored(scorer: Scorer, own: TaskFeed, folder: Path) -> _Scored:
-            scores = scorer.scores({split: {name: own}}, tables=folder)
+            scores = scorer.scores({split: {name: own}}, folder)
             return _Scored(own.task, scores[split][name], Table(folder, split, name))
 
         with TemporaryDirectory() as folder:
@@ -134,10 +136,10 @@ class Comparison:
     def _feeds(self, name: str, feed: TaskFeed, left_out: frozenset[int]) -> list[TaskFeed | None]:
         """The same rows, as the earlier and the later network read them."""
         then, task = self.earlier.network.tasks[name], self.later.network.tasks[name]
-        if task.is_like(then) and not left_out:
-            return [self.preparer.tokenised(then, feed.rows, feed.survey), feed]
-        rows = replace(UsableRows.of(feed, then), left_out=left_out)
-        return [feed_of(rows, reader, self.preparer) for reader in (then, task)]
+        if task.labels == then.labels and not left_out:
+            return [self.preparer.tokenised(then, feed.docs, feed.survey), feed]
+        docs = usable_docs(feed, then, self.preparer.cache, left_out=left_out)
+        return [feed_of(docs, each, self.preparer.cache) for each in (then, task)]
 
 
 def _changes(old: _Scored, new: _Scored) -> dict[str, dict[str, Any]]:
@@ -156,19 +158,19 @@ def _changes(old: _Scored, new: _Scored) -> dict[str, dict[str, Any]]:
 
 
 def _changed_rows(before: Table, after: Table, feed: TaskFeed) -> tuple[Counter[str], dict[str, list[Record]]]:
-    counts, explainer = Counter[str](), feed.task.explainer()
+    counts, explainer = Counter[str](), explainer_of(feed.task)
     listed: dict[str, list[Record]] = {"fixed": [], "broken": []}
-    for old, new, row in zip(before.explained_rows(), after.explained_rows(), feed.rows, strict=False):
+    for old, new, doc in zip(before.explained_rows(), after.explained_rows(), feed.docs, strict=False):
         counts["changed"] += old.get("prediction") != new.get("prediction")
         if old["wrong"] != new["wrong"]:
             change = "fixed" if old["wrong"] else "broken"
             counts[change] += 1
             if counts[change] <= MAX_LISTED:
-                place = {"file": new["file"], "line": new["line"], "text": explainer.text_of(row)}
+                place = {"file": new["file"], "line": new["line"], "text": explainer.text_of(doc)}
                 answers = {"truth": new["truth"], "before": old["prediction"], "after": new["prediction"]}
                 if feed.task.labels and isinstance(new["truth"], list):  # many tags, spans or links
                     mistake = (old if old["wrong"] else new)["prediction"]
-                    true, wrong = explainer.in_words(row, new["truth"], mistake)
+                    true, wrong = explainer.in_words(doc, new["truth"], mistake)
                     before_and_after = (wrong, true) if old["wrong"] else (true, wrong)
                     answers["in_words"] = dict(zip(list(answers), (true, *before_and_after), strict=True))
                 listed[change].append(place | answers)

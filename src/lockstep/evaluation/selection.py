@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any, NamedTuple
 
+TUNED = "_tuned"  # ends the name of a split whose scores use thresholds that were tuned on its own rows
+UNSEEN = "_unseen"  # ends the name of a split without the rows that it shares with training
+
 Scores = dict[str, dict[str, Any]]  # "task" or "task/set" -> score name -> value
 
 
-class Selection(NamedTuple):
+class ValScore(NamedTuple):
     """A higher tuple is a better model, so the loss only breaks ties."""
 
     score: float
@@ -18,7 +21,7 @@ def task_of(set_name: str) -> str:
     return set_name.partition("/")[0]
 
 
-def selection_score(scores: Scores, main_metrics: Mapping[str, tuple[str, bool]]) -> Selection | None:
+def val_score(scores: Scores, main_metrics: Mapping[str, tuple[str, bool]]) -> ValScore | None:
     """The mean over tasks of their main scores, or None if no task has a validation set.
 
     A score where lower is better counts as 1 / (1 + score), and an undefined one as 0.
@@ -33,4 +36,4 @@ def selection_score(scores: Scores, main_metrics: Mapping[str, tuple[str, bool]]
             values = [each[metric] for each in sets if each[metric] is not None]
             merits.append(sum(value if higher_is_better else 1 / (1 + value) for value in values) / len(sets))
             losses.append(fmean(each["loss"] or 0.0 for each in sets))
-    return Selection(fmean(merits), -fmean(losses)) if merits else None
+    return ValScore(fmean(merits), -fmean(losses)) if merits else None

@@ -7,8 +7,8 @@ sums, and add up. The others are lists, and are joined. So this works for every 
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -18,10 +18,10 @@ from torchmetrics import Metric
 
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
+from lockstep.tasks.scores import RowStates
 
 LEFT_OUT = -1  # in place of a row's unit
 MEAN = ""  # in place of a state's name, for a score that is a weighted mean of the rows' own
-MAX_REMEMBERED = 20_000  # pairs of classes
 
 
 class Statistic(NamedTuple):
@@ -40,37 +40,90 @@ def new_metrics(task: Task) -> dict[str, Metric]:
     return {name: metric.set_dtype(torch.float64) for name, metric in task.metrics().items()}
 
 
+class _ItemisedBatch(Batch):
+    """A batch that notes each example's part of whatever `weighted_sum` adds up."""
+
+    def __init__(self, batch: Batch) -> None:
+        vars(self).update(vars(batch))
+        self.by_example = np.zeros(len(batch.examples))
+
+    def weighted_sum(self, losses: Tensor, per_example: Sequence[int] | int = 1) -> Tensor:
+        owners = np.repeat(np.arange(len(self.examples)), per_example)
+        if losses.shape == owners.shape:
+            weights = [example.doc.meta.weight for example in self.examples]
+            self.by_example += np.bincount(owners, losses.numpy(force=True), len(weights)) * weights
+        return super().weighted_sum(losses, per_example)
+
+
+def losses_by_example(task: Task, logits: Tensor, batch: Batch) -> list[float]:
+    """One call of the loss gives them all, if it is a `Batch.weighted_sum`. Any other loss is called for each example."""
+    itemised = _ItemisedBatch(batch)
+    if math.isclose(float(task.loss(logits, itemised)), itemised.by_example.sum(), rel_tol=1e-12):
+        return itemised.by_example.tolist()
+    return [float(task.loss(own, alone)) for own, alone in _one_by_one(task, logits, batch)]
+
+
+def _one_by_one(task: Task, logits: Tensor, batch: Batch) -> Iterator[tuple[Tensor, Batch]]:
+    by_example = logits.split(batch.rows_per_example(task.head))
+    return zip(by_example, (Batch([example]) for example in batch.examples), strict=True)
+
+
+@runtime_checkable
+class HasRowStates(Protocol):
+    """A metric that can say, for a whole batch at once, what each example adds to its states."""
+
+    def row_states(self, *inputs: Any) -> Iterable[RowStates]: ...
+
+
 class RowStatistics:
-    """Gives the statistics of a task's examples, one at a time."""
+    """Gives the statistics of a task's examples.
+
+    Attributes:
+        give_the_scores: Whether they are known to add up to every score. Those of a running mean do not.
+    """
 
     def __init__(self, task: Task) -> None:
         self.task, self._metrics = task, new_metrics(task)
-        self._of_classes: dict[tuple[int, ...], list[Statistic]] = {}
+        self._by_batch = {name: metric for name, metric in self._metrics.items() if isinstance(metric, HasRowStates)}
+        self.give_the_scores = len(self._by_batch) == len(self._metrics)
 
-    def of(self, logits: Tensor, example: Batch) -> list[Statistic]:
-        """Where the metrics read only a predicted and a true class, each such pair is computed once."""
-        if not (self._metrics and len(logits)):
-            return []
-        inputs = self.task.metric_inputs(logits, example)
-        if not all(isinstance(each, Tensor) and each.shape == (1,) and each.dtype == torch.long for each in inputs):
-            return self._states_after(inputs)
-        if (classes := tuple(map(int, inputs))) not in self._of_classes:
-            if len(self._of_classes) == MAX_REMEMBERED:
-                self._of_classes.clear()
-            self._of_classes[classes] = self._states_after(inputs)
-        return self._of_classes[classes]
-
-    def _states_after(self, inputs: Sequence[Any]) -> list[Statistic]:
-        found = []
-        for name, metric in self._metrics.items():
-            metric.update(*inputs)
-            for key, state in metric.metric_state.items():
-                if isinstance(state, list):
-                    found += [Statistic(name, key, None, torch.atleast_1d(part).tolist()) for part in state]
-                elif len(places := np.flatnonzero(state.numpy())):
-                    found.append(Statistic(name, key, places.tolist(), state.numpy().ravel()[places].tolist()))
-            metric.reset()
+    def of(self, logits: Tensor, batch: Batch) -> list[list[Statistic]]:
+        found: list[list[Statistic]] = [[] for _ in batch.examples]
+        inputs = self.task.metric_inputs(logits, batch) if self._by_batch and len(logits) else None
+        by_metric = {name: list(metric.row_states(*inputs)) for name, metric in self._by_batch.items() if inputs}
+        # A kind may give a metric an entry for each token, and not for each example.
+        by_metric = {name: rows for name, rows in by_metric.items() if len(rows) == len(found)}
+        for name, rows in by_metric.items():
+            for statistics, states in zip(found, rows, strict=True):
+                statistics += _as_statistics(name, states)
+        if others := [name for name in self._metrics if name not in by_metric]:
+            for statistics, (own, alone) in zip(found, _one_by_one(self.task, logits, batch), strict=True):
+                inputs = self.task.metric_inputs(own, alone) if len(own) else None
+                for name in others if inputs else ():
+                    statistics += _as_statistics(name, _states_after(self._metrics[name], inputs or ()))
         return found
+
+
+def _as_statistics(score: str, states: RowStates) -> Iterator[Statistic]:
+    for state, added in states.items():
+        if isinstance(added, list):
+            yield Statistic(score, state, None, added)
+        elif added:
+            yield Statistic(score, state, list(added), list(added.values()))
+
+
+def _states_after(metric: Metric, inputs: Sequence[Any]) -> RowStates:
+    """The states of any metric that has seen nothing but `inputs`."""
+    metric.update(*inputs)
+    states: RowStates = {}
+    for name, state in metric.metric_state.items():
+        if isinstance(state, list):
+            states[name] = [item for part in state for item in torch.atleast_1d(part).tolist()]
+        else:
+            places = np.flatnonzero(state.numpy())
+            states[name] = dict(zip(places.tolist(), state.numpy().ravel()[places].tolist(), strict=True))
+    metric.reset()
+    return states
 
 
 class Tally:
@@ -113,6 +166,10 @@ class Tally:
 
     def _size(self, score: str, state: str) -> int:
         return 2 if state == MEAN else getattr(self.metrics[score], state).numel()
+
+    def weight(self, kept: np.ndarray) -> float:
+        """What the summed loss of the units that are true in `kept` is divided by."""
+        return float((self._sums["loss", MEAN].T @ kept)[1])
 
     def score(self, name: str, kept: np.ndarray | None = None) -> float:
         """A score of all rows, or of the units that are true in `kept`. NaN if it is undefined."""

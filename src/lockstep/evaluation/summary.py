@@ -10,11 +10,10 @@ import numpy as np
 
 from lockstep.data.loading import Feeds
 from lockstep.evaluation.intervals import interval, units_for, wilson
-from lockstep.evaluation.selection import Scores
+from lockstep.evaluation.selection import TUNED, UNSEEN, Scores
 from lockstep.evaluation.statistics import Tally
 from lockstep.evaluation.table import Table, slice_column
 from lockstep.tasks.base import Task
-from lockstep.terminal import TUNED, UNSEEN
 
 SHARES = ("accuracy", "exact_match")  # scores that, for most kinds, are the share of the rows that are right
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lockstep.data.feeds import TaskFeed
+from lockstep.evaluation.explainer import explainer_of
 from lockstep.evaluation.table import Table
 from lockstep.files import replacing
 from lockstep.storage.table_files import Record, SpooledTable, write_delimited
@@ -15,17 +16,17 @@ COLUMNS = ("task", "file", "line", "text", "label", "suggestion", "score")
 
 def suspects_in(table: Table, feed: TaskFeed) -> list[Record]:
     """The rows that the model answers otherwise, and whose label is more likely wrong than right. Likeliest first."""
-    explainer = feed.task.explainer()
+    explainer = explainer_of(feed.task)
 
     def suspects() -> Iterator[Record]:
-        for scored, row in zip(table.explained_rows(), feed.rows, strict=True):
+        for scored, doc in zip(table.explained_rows(), feed.docs, strict=True):
             if (scored.get("suspicion") or 0.0) > 0.5:
-                answers = explainer.in_words(row, scored["truth"], scored["prediction"])
+                answers = explainer.in_words(doc, scored["truth"], scored["prediction"])
                 cells = (
                     feed.task.name,
                     scored["file"],
-                    row.line,
-                    explainer.text_of(row),
+                    doc.meta.line,
+                    explainer.text_of(doc),
                     *answers,
                     scored["suspicion"],
                 )

@@ -13,14 +13,17 @@ from tokenizers.pre_tokenizers import ByteLevel, Sequence
 from lockstep.errors import InputError
 from lockstep.export.model_card import render_card, write_card
 from lockstep.export.prototype_head import with_pooling_layer
+from lockstep.export.recipe import recipe_for
 from lockstep.export.staging import staged
 from lockstep.export.trial import try_export
 from lockstep.files import write_json
 from lockstep.model.heads import PoolingHead, reads_last_token
 from lockstep.model.network import Network
+from lockstep.model.outputs import output_scale, problem_type
 from lockstep.model.prototype_head import PrototypeHead
 from lockstep.model.sentence_modules import module_files, with_own_settings
 from lockstep.tasks.base import Task
+from lockstep.tasks.long_inputs import ReadsInWindows
 
 # Files that only some exports have, and that would change how a library reads the others.
 OPTIONAL_FILES = (
@@ -35,7 +38,7 @@ OPTIONAL_FILES = (
 def check_exportable(network: Network, name: str) -> None:
     """Refuse a task whose units its family's class cannot hold."""
     task, head = network.tasks[name], network.head(name)
-    if task.scale_per_output()[1].any() and not task.spec.head and head.output_names()[1] not in head.own:
+    if output_scale(task)[1].any() and not task.spec.head and head.output_names()[1] not in head.own:
         raise InputError(
             f"{name}: the {network.encoder.family} family's head has no bias, so its export could not give your units. "
             "Use format=onnx, or name another task."
@@ -47,18 +50,18 @@ def plain_model(network: Network, name: str) -> Any:
     """The task `name` as a model of plain `transformers`, with the same logits, divided by its temperature."""
     check_exportable(network, name)
     task, head = network.tasks[name], network.head(name)
-    config = network.encoder.pretrained.configured(**_label_config(task) | task.export_recipe().config)
+    config = network.encoder.pretrained.configured(**_label_config(task) | recipe_for(task).config)
     vars(config).pop("auto_map", None)  # it names code that the export does not have
     if getattr(config, "classifier_pooling", None) == "late" and head.pooling == "first":
         config.classifier_pooling = "bos"
     if isinstance(head, PrototypeHead):
         config.num_hidden_layers += 1
     model = head.auto_class.from_config(config, dtype=torch.float32)
-    prefix = "" if task.pools_only else f"{model.base_model_prefix}."
+    prefix = "" if task.head == "vector" else f"{model.base_model_prefix}."
     weights = {prefix + key: value for key, value in network.encoder.model.state_dict().items()}
     weights |= head.model.state_dict()
     # Folded in, so that the logits are calibrated, or in the labels' units.
-    factor, offset = (value / task.calibration.temperature for value in task.scale_per_output())
+    factor, offset = (value / task.calibration.temperature for value in output_scale(task))
     if (factor != 1).any() or offset.any():
         weight, bias = head.output_names()
         weights[weight] = weights[weight] * factor[:, None]
@@ -73,7 +76,7 @@ def plain_model(network: Network, name: str) -> Any:
 
 
 def _label_config(task: Task) -> dict[str, Any]:
-    if task.head == "masked_lm" or task.pools_only:
+    if task.head in ("masked_lm", "vector"):
         return {}
     labels = task.labels or [f"LABEL_{index}" for index in range(task.outputs)]
     if task.outputs == 1:
@@ -81,7 +84,7 @@ def _label_config(task: Task) -> dict[str, Any]:
     return {
         "id2label": dict(enumerate(labels)),
         "label2id": {label: index for index, label in enumerate(labels)},
-        "problem_type": task.problem_type,
+        "problem_type": problem_type(task),
     }
 
 
@@ -92,9 +95,11 @@ def plain_tokenizer(task: Task) -> Any:
     tokenizer.chat_template = None  # training used none, and sentence-transformers would apply it
     for key in ("chat_template", "auto_map"):
         tokenizer.init_kwargs.pop(key, None)
-    if task.truncation in ("left", "right") or not task.can_truncate:
-        tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = task.truncation or "right"
-    if task.export_recipe().prefix_space and tokenizer.is_fast:
+    if not isinstance(task, ReadsInWindows):
+        tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = "right"
+    elif task.decided.truncate in ("left", "right"):
+        tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = task.decided.truncate
+    if recipe_for(task).prefix_space and tokenizer.is_fast:
         splitter = tokenizer.backend_tokenizer.pre_tokenizer
         steps: Any = splitter if isinstance(splitter, Sequence) else [splitter]
         for step in steps:
@@ -144,7 +149,7 @@ def export_task(network: Network, name: str, folder: Path, encoder: str, metrics
 
 def _write_task(network: Network, name: str, folder: Path) -> None:
     task, head = network.tasks[name], network.head(name)
-    model, tokenizer, files = plain_model(network, name), plain_tokenizer(task), task.export_recipe().files
+    model, tokenizer, files = plain_model(network, name), plain_tokenizer(task), recipe_for(task).files
     _match_padding(model, tokenizer)
     if isinstance(head, PoolingHead):
         files = module_files(head.pooling, bool(head.normalize), model.config.hidden_size, task.max_length) | files

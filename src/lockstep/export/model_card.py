@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lockstep.evaluation.selection import task_of
+from lockstep.export.recipe import recipe_for
 from lockstep.files import write_text
 from lockstep.model.network import Network
 from lockstep.terminal import figure
@@ -36,7 +37,7 @@ def render_card(network: Network, name: str, encoder: str, metrics: dict[str, An
         task=task,
         others=[other for other in network.tasks if other != name],
         encoder=Path(encoder).name if Path(encoder).is_absolute() else encoder,
-        recipe=task.export_recipe(),
+        recipe=recipe_for(task),
         sets=sets,
         scores=list(dict.fromkeys(score for *_, values in sets for score in values)),
     )

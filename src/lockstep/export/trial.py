@@ -11,7 +11,9 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from lockstep.errors import InputError
+from lockstep.export.recipe import recipe_for
 from lockstep.model.network import Network
+from lockstep.model.outputs import output_scale
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.terminal import silenced_libraries
@@ -28,14 +30,14 @@ def try_export(network: Network, name: str, folder: Path) -> None:
     task = network.tasks[name]
     inputs = _inputs(task)
     batch = Batch([Example.of([_window(task, texts)]) for texts in inputs])
-    factor, offset = (value / task.calibration.temperature for value in task.scale_per_output())
-    if task.pools_only or task.head == "masked_lm":
+    factor, offset = (value / task.calibration.temperature for value in output_scale(task))
+    if task.head in ("masked_lm", "vector"):
         factor, offset = torch.ones(1), torch.zeros(1)
     logits = network(name, batch) * factor + offset
     # `transformers` does not pool vectors, so there the hidden states are compared.
-    plain = network.encoder(batch, np.arange(len(batch.ids))) if task.pools_only else logits
+    plain = network.encoder(batch, np.arange(len(batch.ids))) if task.head == "vector" else logits
     trials = {"transformers": (_from_transformers, plain)}
-    if task.export_recipe().library == "sentence-transformers" and find_spec("sentence_transformers"):
+    if recipe_for(task).library == "sentence-transformers" and find_spec("sentence_transformers"):
         trials["sentence-transformers"] = (_from_sentence_transformers, logits)
     for library, (run, wanted) in trials.items():
         try:
@@ -57,9 +59,9 @@ def _refusal(name: str, reason: str) -> InputError:
 
 def _inputs(task: Task) -> Inputs:
     """Texts or pairs, as the task reads. They need no cutting, and the shortest always stays."""
-    space = " " if task.export_recipe().prefix_space else ""
+    space = " " if recipe_for(task).prefix_space else ""
     inputs: Inputs = [(space + text,) for text in TEXTS]
-    if len(task.input_fields(task.spec)) > 1 and not task.pools_only:
+    if task.reader(task.spec).input_count > 1:
         inputs = [(TEXTS[0], *texts) for texts in inputs]
     return inputs[:1] + [texts for texts in inputs[1:] if len(_window(task, texts).ids) <= task.max_length]
 
@@ -79,7 +81,7 @@ def _from_transformers(network: Network, task: Task, folder: Path, inputs: Input
     model = network.head(task.name).auto_class.from_pretrained(folder, trust_remote_code=False, use_kernels=False)
     tokens = tokenizer(*_columns(inputs), padding=True, return_attention_mask=True, return_tensors="pt")
     output, real = model(**tokens), tokens["attention_mask"].bool()
-    if task.pools_only:
+    if task.head == "vector":
         return output.last_hidden_state[real]
     if task.head == "span":
         return torch.stack([output.start_logits, output.end_logits], -1)[real]
@@ -89,9 +91,9 @@ def _from_transformers(network: Network, task: Task, folder: Path, inputs: Input
 def _from_sentence_transformers(network: Network, task: Task, folder: Path, inputs: Inputs) -> Tensor:
     from sentence_transformers import CrossEncoder, SentenceTransformer
 
-    library_class = SentenceTransformer if task.pools_only else CrossEncoder
+    library_class = SentenceTransformer if task.head == "vector" else CrossEncoder
     model: Any = library_class(str(folder), device="cpu", local_files_only=True, trust_remote_code=False)
-    if task.pools_only:
+    if task.head == "vector":
         found = model.encode(next(_columns(inputs)), prompt="", show_progress_bar=False)
     else:
         found = model.predict(inputs, show_progress_bar=False)

@@ -12,23 +12,24 @@ import numpy as np
 
 from lockstep import training
 from lockstep.callbacks import RunFolder
-from lockstep.data.checks import refuse_grave_doubts
+from lockstep.data.checks import check_data
 from lockstep.data.feeds import StreamFeed, TaskFeed
-from lockstep.data.selection import HeldOutRows
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
+from lockstep.evaluation.display import show_scores, show_slices
 from lockstep.evaluation.statistics import Tally
 from lockstep.evaluation.summary import summary
 from lockstep.evaluation.suspects import suspects_in, write_suspects
 from lockstep.evaluation.table import Table
 from lockstep.files import write_json, write_text
 from lockstep.report.page import write_report
+from lockstep.row_mask import RowMask
 from lockstep.settings import Settings
 from lockstep.storage.manifest import read_manifest
 from lockstep.storage.run_folder import PREDICTIONS, SUSPECTS, Run
 from lockstep.storage.table_files import Record, SpooledTable
-from lockstep.terminal import logging_to, show_scores, show_slices
+from lockstep.terminal import logging_to
 
 log = logging.getLogger(__name__)
 
@@ -61,13 +62,13 @@ def cross_validate(settings: Settings, layout: Layout, run_dir: Path) -> None:
 def _checked(settings: Settings, layout: Layout, run_dir: Path) -> tuple[RunFolder, dict[str, TaskFeed]]:
     """Build the first fold, which refuses bad input. Of that it keeps the folder's record, and each task's rows."""
     job = training.build_on_all_ranks(settings, layout, run_dir)
-    Ranks(layout.rank, layout.world_size).on_rank_zero(lambda: refuse_grave_doubts(job.splits))
+    Ranks(layout.rank, layout.world_size).on_rank_zero(lambda: check_data(job.splits))
     return job.folder, {name: _all_rows(feed) for name, feed in job.splits["val"].items()}
 
 
 def _all_rows(fold: TaskFeed) -> TaskFeed:
     """The set of all rows, from that of one fold. It is only read, and never tokenised."""
-    return StreamFeed(fold.task, replace(fold.rows, holdout=None, held_out=False), fold.task.survey)
+    return StreamFeed(fold.task, replace(fold.docs, selected=None, is_share=False), fold.task.survey)
 
 
 def _finish(run_dir: Path, runs: list[Run], feeds: dict[str, TaskFeed]) -> None:
@@ -93,12 +94,12 @@ def _finish(run_dir: Path, runs: list[Run], feeds: dict[str, TaskFeed]) -> None:
 def _rows_of_all_folds(runs: list[Run], feed: TaskFeed) -> Iterator[Record]:
     """In the order of the training file, each with its `fold`."""
     name, survey = feed.task.name, feed.task.survey
-    folds = np.zeros(survey.rows + survey.skipped, int)
+    folds = np.zeros(survey.all_rows, int)
     for fold, run in enumerate(runs):
-        held_out = HeldOutRows(read_manifest(run.dir / "model")["tasks"][name]["survey"]["held_out"])
+        held_out = RowMask(read_manifest(run.dir / "model")["tasks"][name]["decided"]["held_out"])
         folds[held_out.mask(len(folds))] = fold
     tables = [Table(run.dir / PREDICTIONS, "val", name).rows() for run in runs]
-    labelled = (row.values[-1] is not None for row in feed.rows.with_unlabelled())
+    labelled = (doc.meta.labelled for doc in feed.docs.with_unlabelled())
     for number, fold in enumerate(folds[np.fromiter(labelled, bool)].tolist()):
         yield next(tables[fold]) | {"row": number, "fold": fold}
 

@@ -1,12 +1,12 @@
 """Distillation: a teacher's logits are computed once, into the cache, and then become part of the loss."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 import pyarrow as pa
@@ -16,17 +16,19 @@ from torch import Tensor
 
 from lockstep.data.budget import fitting
 from lockstep.data.cache import Cache, TokenFile, chunks, code_of
+from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import CachedFeed, TaskFeed
 from lockstep.data.prepare import Preparer, about
-from lockstep.data.selection import Selection
-from lockstep.data.unlabelled import unlabelled_rows
+from lockstep.data.unlabelled import unlabelled_docs
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.distributed.exact import reproducible_kernels
+from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.feature import Feature
 from lockstep.files import replacing
-from lockstep.model.inference import infer_together
+from lockstep.model.inference import run_heads
 from lockstep.model.network import Network
+from lockstep.model.outputs import output_scale
 from lockstep.settings import MICRO_BATCH_TOKENS
 from lockstep.storage.manifest import find_model, read_manifest
 from lockstep.storage.saved_model import load_network, read_weights, weights_sha256
@@ -37,6 +39,24 @@ from lockstep.tasks.spec import DISTILLING, TaskSpec
 log = logging.getLogger(__name__)
 
 LOGITS = pa.schema({"logits": pa.list_(pa.float32())})
+
+
+@runtime_checkable
+class Distilled(Protocol):
+    """A kind that can have a `teacher`."""
+
+    def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
+        """For each row of `logits`, how far it is from the teacher's."""
+
+
+@runtime_checkable
+class PreparesTeacherInput(Protocol):
+    def teacher_input(self, doc: Doc) -> Doc:
+        """`doc` without its label, in a form for which a teacher gives as many rows of logits as this task does."""
+
+
+def _teacher_input(task: Task) -> Callable[[Doc], Doc]:
+    return task.teacher_input if isinstance(task, PreparesTeacherInput) else Doc.unlabelled
 
 
 class Distillation(Feature):
@@ -67,17 +87,20 @@ class Distillation(Feature):
 
     def _taught(self, feed: TaskFeed, teacher: "Teacher", preparer: Preparer) -> TaskFeed:
         """`feed` with the teacher's logits, and with any unlabelled rows."""
-        task, sources, cache = feed.task, [feed.rows], preparer.cache
+        task, sources, cache = feed.task, [feed.docs], preparer.cache
         if task.spec.unlabelled is not None:
             with about(f"tasks.{task.name}.unlabelled"):
-                sources.append(unlabelled_rows(task, task.spec.unlabelled, preparer.root))
+                sources.append(cache.with_table(unlabelled_docs(task, task.spec.unlabelled, preparer.root)))
                 cache.survey(sources[-1], type(task))  # finds any fault before the teacher runs
             self._fingerprints[f"content of tasks.{task.name}.unlabelled"] = sources[-1].fingerprint
         self._fingerprints[f"content of tasks.{task.name}.teacher"] = teacher.fingerprint
         with about(f"tasks.{task.name}.teacher"):
-            parts = [(cache.tokens(rows, task), teacher.cached_logits(task, rows, cache)) for rows in sources]
+            tokens = [
+                cache.tokens(docs, task, None if docs.reader.labelled else _teacher_input(task)) for docs in sources
+            ]
+            parts = [(own, teacher.cached_logits(task, own.docs, cache)) for own in tokens]
         examples = TaughtExamples(task, parts)
-        return CachedFeed(task, feed.rows, replace(feed.survey, rows=len(examples.tokens)), examples)
+        return CachedFeed(task, feed.docs, replace(feed.survey, rows=len(examples.tokens)), examples)
 
     def fingerprints(self) -> dict[str, str]:
         return self._fingerprints
@@ -86,11 +109,11 @@ class Distillation(Feature):
         """`teacher_weight` of it is the distance from the teacher's logits, and the rest is the labelled rows' loss."""
         if batch.examples[0].soft_targets is None:
             return None
-        share, sizes = task.spec.teacher_weight, task.rows_per_example(batch)
+        share, sizes = task.spec.teacher_weight, batch.rows_per_example(task.head)
         teacher = batch.tensor(np.concatenate([example.soft_targets for example in batch.examples]), logits.dtype)
-        loss = share * batch.weighted_sum(task.distillation_losses(logits, teacher, batch), sizes)
-        if labelled := [example for example in batch.examples if example.labelled]:
-            rows = np.flatnonzero(np.repeat([example.labelled for example in batch.examples], sizes))
+        loss = share * batch.weighted_sum(cast(Distilled, task).distillation_losses(logits, teacher, batch), sizes)
+        if labelled := [example for example in batch.examples if example.doc.meta.labelled]:
+            rows = np.flatnonzero(np.repeat([example.doc.meta.labelled for example in batch.examples], sizes))
             loss = loss + (1 - share) * task.loss(logits[batch.tensor(rows)], Batch(labelled).to(batch.device))
         return loss
 
@@ -129,7 +152,7 @@ class Teacher:
 
     def obstacle(self, task: Task) -> str | None:
         """Why it cannot teach `task`, or None."""
-        if type(task).distillation_losses is Task.distillation_losses:
+        if not isinstance(task, Distilled):
             return f"the kind {task.spec.kind} cannot be distilled"
         if task.spec.streaming:
             return "a stream has no cache for a teacher's logits"
@@ -138,38 +161,38 @@ class Teacher:
             return f"{self.path} has no {task.spec.kind} task called {task.name}"
         if unknown := set(task.labels) - set(saved["labels"]):
             return f"{self.path} lacks the label {min(unknown)!r}"
-        if task.outputs == 1 and not task.labels and saved["survey"].get("means"):
+        if task.outputs == 1 and not task.labels and len(saved["survey"].get("means", ())) > 1:
             return f"{self.path} has several targets, and this task has one"
         return None
 
-    def cached_logits(self, task: Task, rows: Selection, cache: Cache) -> Path:
+    def cached_logits(self, task: Task, docs: DocSet, cache: Cache) -> Path:
         """An Arrow file with each row's logits."""
 
         def build(path: Path) -> None:
             with replacing(path) as partial, pa.ipc.new_file(str(partial), LOGITS) as writer:
-                for chunk in self._logits(task, rows):
+                for chunk in self._logits(task, docs):
                     writer.write_batch(pa.record_batch([[each.ravel() for each in chunk]], schema=LOGITS))
 
         saved = self.saved[task.name]
-        teacher = (self.fingerprint, saved["max_length"], saved["spec"].get("truncate"), self.device.type)
-        scale = [each.tolist() for each in task.scale_per_output()]
-        student = (task.name, task.labels, scale, sorted(task.survey.traits.items()), code_of(type(task)))
-        return cache.entry((rows.key, teacher, student), ".logits", build)
+        teacher = (self.fingerprint, saved["decided"], self.device.type)
+        scale = [each.tolist() for each in output_scale(task)]
+        student = (task.name, task.labels, scale, task.decided.of_kind, code_of(type(task)))
+        return cache.entry((docs.key, teacher, student), ".logits", build)
 
-    def _logits(self, task: Task, rows: Selection) -> Iterator[list[np.ndarray]]:
-        """For each chunk of `rows`, each row's logits, in the labels and the units of the student's `task`."""
-        log.info(f"Running the teacher {self.path} on {rows.source}")
+    def _logits(self, task: Task, docs: DocSet) -> Iterator[list[np.ndarray]]:
+        """For each chunk of `docs`, each row's logits, in the labels and the units of the student's `task`."""
+        log.info(f"Running the teacher {self.path} on {docs.source}")
         own = self._network.tasks[task.name]
-        if len(own.input_fields(own.spec)) != len(task.input_fields(task.spec)):
+        if own.reader(own.spec).input_count != docs.reader.input_count:
             raise InputError(f"{self.path} was trained on another number of text columns.")
-        columns = [own.label_ids[label] for label in task.labels] if task.outputs > 1 else [0]
-        factor, offset = (each.float() for each in task.scale_per_output())
-        own_factor, own_offset = (each[columns].float() for each in own.scale_per_output())
+        columns = [own.labels.ids[label] for label in task.labels] if task.outputs > 1 else [0]
+        factor, offset = (each.float() for each in output_scale(task))
+        own_factor, own_offset = (each[columns].float() for each in output_scale(own))
 
         def run(batch: Batch) -> Sequence[Tensor]:
-            found = infer_together(self._network, [(task.name, batch)], "32-true", MICRO_BATCH_TOKENS)[0]
+            found = run_heads(self._network, [(task.name, batch)], "32-true", MICRO_BATCH_TOKENS)[0].logits
             found = found[:, columns].to(next(self._network.parameters()).dtype)
-            return ((found * own_factor + own_offset - offset) / factor).split(own.rows_per_example(batch))
+            return ((found * own_factor + own_offset - offset) / factor).split(batch.rows_per_example(own.head))
 
         # A batch runs on one core, so that its bits do not depend on how many there are.
         with (
@@ -177,8 +200,8 @@ class Teacher:
             ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool,
         ):
             run_all = pool.map if self.device.type == "cpu" else map  # only this thread has chosen its GPU
-            for chunk in chunks(rows):
-                examples = own.encode([task.teacher_input(row) for row in chunk])
+            for chunk in chunks(docs):
+                examples = own.encode(list(map(_teacher_input(task), chunk)))
                 batches = [batch for _, batch in fitting(list(enumerate(examples)), MICRO_BATCH_TOKENS // 2)]
                 yield [each.float().numpy() for part in run_all(run, batches) for each in part]
 
@@ -212,6 +235,4 @@ class TaughtExamples:
         labelled_rows = len(self.files[0].tokens)
         part, row = (0, index) if index < labelled_rows else (1, index - labelled_rows)
         logits = self._logits[part][row].values.to_numpy().reshape(-1, self.outputs)
-        return replace(
-            self.files[part][row], soft_targets=logits, labelled=part == 0, weight=float(self.weights[index])
-        )
+        return replace(self.files[part][row], soft_targets=logits, weight=float(self.weights[index]))

@@ -13,17 +13,17 @@ from torch import Tensor
 
 from lockstep.data.feeds import CachedFeed, Concatenated, InMemory, TaskFeed
 from lockstep.datamodule import MultiTaskDataModule
+from lockstep.doc import Doc, Meta
 from lockstep.errors import suggest
-from lockstep.evaluation.vectors import example_vectors
 from lockstep.feature import Feature
-from lockstep.model.inference import AUTOCAST
+from lockstep.model.inference import run_heads
 from lockstep.model.prototype_head import PrototypeHead, has_export
 from lockstep.model.sentence_modules import gives_sentence_vectors
 from lockstep.module import MultiTaskModule
-from lockstep.readers.rows import Row
 from lockstep.storage.manifest import read_manifest
-from lockstep.tasks.base import Task
+from lockstep.tasks.base import Task, examples_of
 from lockstep.tasks.batch import Batch
+from lockstep.tasks.labels import label_counts
 from lockstep.tasks.survey import surveyed_rows
 
 log = logging.getLogger(__name__)
@@ -33,27 +33,21 @@ MANY_LABELS = 10  # from which on a plain encoder gets prototypes too, and not o
 
 
 class FewExamples(Feature):
-    """It acts on the tasks whose kind has the option `prototypes`, and notes its choice in their `survey`."""
-
-    def __init__(self) -> None:
-        self._tasks: dict[str, Task] = {}
+    """It acts on the tasks whose kind has the option `prototypes`, and notes its choice in their `decided`."""
 
     def prepare(self, data: MultiTaskDataModule) -> None:
-        self._tasks = data.tasks
         for task in (data.tasks[name] for name in data.settings.tasks):
-            if "prototypes" not in task.options:
+            if not hasattr(task.options, "prototypes"):
                 continue
             _check_descriptions(task)
-            task.survey = replace(task.survey, prototypes=_wants_prototypes(task, data))
-            if task.options["descriptions"] and not task.survey.prototypes:
+            if task.decided.prototypes is None:
+                task.decided.prototypes = _wants_prototypes(task, data)
+            if task.options.descriptions and not task.decided.prototypes:
                 raise task.error("options.descriptions", "only prototypes read them. Set options.prototypes=true.")
             # A stream, a joined task and a taught one have no place for further rows.
             feed, is_alone = data.splits["train"][task.name], data.groups.get(task.name) == [task.name]
-            if task.survey.prototypes and isinstance(feed, CachedFeed) and is_alone and not _is_taught(task, data):
+            if task.decided.prototypes and isinstance(feed, CachedFeed) and is_alone and not _is_taught(task, data):
                 data.splits["train"][task.name] = _with_label_rows(feed)
-
-    def fingerprints(self) -> dict[str, str]:
-        return {"prototypes": ", ".join(sorted(name for name, task in self._tasks.items() if task.survey.prototypes))}
 
     def start(self, module: MultiTaskModule) -> None:
         for name, feed in module.data.splits["train"].items():
@@ -89,20 +83,21 @@ def label_texts(task: Task) -> list[list[str]]:
     return texts
 
 
-def _label_rows(task: Task) -> list[list[Row]]:
+def _label_rows(task: Task) -> list[list[Doc]]:
     by_label = zip(task.labels, label_texts(task), strict=True)
-    return [[Row((text, label), f"tasks.{task.name}.labels", 0) for text in texts] for label, texts in by_label]
+    meta = Meta(f"tasks.{task.name}.labels", labelled=True)
+    return [[Doc((text,), labels=[label], meta=meta) for text in texts] for label, texts in by_label]
 
 
 def _with_label_rows(feed: CachedFeed) -> CachedFeed:
     """Names and descriptions train too. Not so for a label with no other rows, which would shrink to its name."""
     task = feed.task
-    rows = [row for own, count in zip(_label_rows(task), task.label_counts(), strict=True) if count for row in own]
+    rows = [row for own, count in zip(_label_rows(task), label_counts(task), strict=True) if count for row in own]
     if not rows:
         return feed
     log.info(f"{task.name} also trains on {len(rows):,} rows that are its labels' names and descriptions.")
-    examples = Concatenated([feed.file, InMemory(task.encode(rows))])
-    return CachedFeed(task, feed.rows, replace(feed.survey, rows=len(examples.tokens)), examples)
+    examples = Concatenated([feed.file, InMemory(examples_of(task, rows))])
+    return CachedFeed(task, feed.docs, replace(feed.survey, rows=len(examples.tokens)), examples)
 
 
 def _is_taught(task: Task, data: MultiTaskDataModule) -> bool:
@@ -111,15 +106,13 @@ def _is_taught(task: Task, data: MultiTaskDataModule) -> bool:
 
 def _descriptions(task: Task) -> dict[str, Any]:
     """YAML reads some names as numbers or truth values."""
-    given = task.options["descriptions"] or {}
-    return {task.labels[task.label_ids[str(k)]] if str(k) in task.label_ids else str(k): v for k, v in given.items()}
+    given = task.options.descriptions or {}
+    return {task.labels[task.labels.ids[str(k)]] if str(k) in task.labels.ids else str(k): v for k, v in given.items()}
 
 
 def _check_descriptions(task: Task) -> None:
-    if not isinstance(task.options["descriptions"], dict | None):
-        raise task.error("options.descriptions", "give a mapping from labels to texts.")
     for label, text in _descriptions(task).items():
-        if label not in task.label_ids:
+        if label not in task.labels.ids:
             hint = f"{suggest(label, task.labels)} List a label that has no rows in tasks.{task.name}.labels."
             raise task.error("options.descriptions", f"{label[:80]!r} is no label. {hint.strip()}")
         if not (isinstance(text, str) and text.strip()):
@@ -127,34 +120,30 @@ def _check_descriptions(task: Task) -> None:
 
 
 def _wants_prototypes(task: Task, data: MultiTaskDataModule) -> bool:
-    wanted, spec = task.options["prototypes"], task.spec
-    if not isinstance(wanted, bool | None):
-        raise task.error("options.prototypes", f"{wanted!r:.60} is neither true nor false.")
-    if spec.head or len(task.input_fields(spec)) > 1:
-        if wanted or task.options["descriptions"]:
+    wanted, spec = task.options.prototypes, task.spec
+    if spec.head or task.reader(spec).input_count > 1:
+        if wanted or task.options.descriptions:
             key = "options.prototypes" if wanted else "options.descriptions"
             raise task.error(key, "it needs one column of text, and no `head` of your own.")
         return False
     earlier = read_manifest(data.init_from)["tasks"].get(task.name) if data.init_from else None
     if earlier and earlier["spec"]["kind"] == spec.kind:
-        had = earlier["survey"].get("prototypes", False)
+        had = bool(earlier["decided"]["prototypes"])
         if data.settings.keep_tasks and wanted not in (None, had):
             raise task.error("options.prototypes", f"under keep_tasks it stays {str(had).lower()}, as in init_from.")
         return had if wanted is None else wanted
     if wanted is not None:
         return wanted
-    return bool(task.options["descriptions"]) or _gains_by_prototypes(task, data.pretrained.config)
+    return bool(task.options.descriptions) or _gains_by_prototypes(task, data.pretrained.config)
 
 
 def _gains_by_prototypes(task: Task, config: Any) -> bool:
     """The default. It never takes away an export, or the head of an encoder that is a classifier already."""
     is_a_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-    if task.spec.kind != "classification" or task.spec.release or task.spec.streaming or is_a_classifier:
+    if task.spec.kind != "classification" or task.spec.streaming or is_a_classifier:
         return False
     has_few = _has_few_rows(task) and (gives_sentence_vectors(config) or len(task.labels) >= MANY_LABELS)
-    has_only_a_name = any(
-        texts and not rows for texts, rows in zip(label_texts(task), task.label_counts(), strict=True)
-    )
+    has_only_a_name = any(texts and not rows for texts, rows in zip(label_texts(task), label_counts(task), strict=True))
     if (has_few or has_only_a_name) and not has_export(config):
         log.info(
             f"{task.name} has few rows for its labels, and tasks.{task.name}.options.prototypes=true may score far "
@@ -168,31 +157,30 @@ def _has_few_rows(task: Task) -> bool:
     return task.survey.rows <= FEW_ROWS * len(task.labels)
 
 
-def _first_rows(feed: TaskFeed) -> list[list[Row]]:
+def _first_rows(feed: TaskFeed) -> list[list[Doc]]:
     """Up to `FEW_ROWS` training rows of each label."""
     task = feed.task
-    rows: list[list[Row]] = [[] for _ in task.labels]
-    for row in islice(feed.rows, surveyed_rows(task)):
-        own = rows[task.label_id(row.values[-1], row)]
-        if row.weight and len(own) < FEW_ROWS:
-            own.append(row)
+    rows: list[list[Doc]] = [[] for _ in task.labels]
+    for doc in islice(feed.docs, surveyed_rows(task.spec, task.survey)):
+        own = rows[task.labels.id(doc.label_names()[0], doc)]
+        if doc.meta.weight and len(own) < FEW_ROWS:
+            own.append(doc)
     return rows
 
 
-def _prototypes(module: MultiTaskModule, task: Task, rows: list[list[Row]]) -> Tensor:
+def _prototypes(module: MultiTaskModule, task: Task, rows: list[list[Doc]]) -> Tensor:
     """[labels, hidden size]: the direction of each label's `rows`, or zeros if it has none.
 
     One rank computes a label, in a batch of its own, so the bits are the same on any layout.
     """
-    network, ranks, dtype = module.network, module.ranks, AUTOCAST.get(module.trainer.precision)
+    network, ranks, budget = module.network, module.ranks, module.settings.data.micro_batch_tokens
     unit_length = network.head(task.name).model.unit_length
     sums = torch.zeros(len(rows), network.encoder.pretrained.config.hidden_size, dtype=torch.float64)
     network.eval()
-    with torch.autocast(network.device.type, dtype, enabled=dtype is not None):
-        for label in range(ranks.rank, len(rows), ranks.world_size):
-            if rows[label]:
-                batch = Batch(task.encode(rows[label]))
-                vectors = example_vectors(network, task.name, batch, module.settings.data.micro_batch_tokens)
-                sums[label] = unit_length(vectors).sum(0)
+    for label in range(ranks.rank, len(rows), ranks.world_size):
+        if rows[label]:
+            batches = [(task.name, Batch(task.encode(rows[label])))]
+            (output,) = run_heads(network, batches, module.trainer.precision, budget, with_vectors=[task.name])
+            sums[label] = unit_length(output.vectors).sum(0)
     network.train()
     return torch.nn.functional.normalize(ranks.all_reduce_sum(sums))

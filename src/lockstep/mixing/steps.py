@@ -22,9 +22,9 @@ class MicroBatch(NamedTuple):
     Attributes:
         task: The task's name.
         data: The collated examples.
-        scale: Multiplies the loss that is *summed* over `data`. Inside a `Step` it is 1, or 0 for a stand-in. Where
+        scale: Multiplies the loss that is *summed* over `data`. Inside a `Step` it is 1, or 0 for a dummy. Where
             `MixedLoader` yields single micro-batches, it also turns the sums into the global batch's mean.
-        ids: The examples' numbers. It is empty for a stand-in, which a rank without examples runs to stay in step.
+        ids: The examples' numbers. It is empty for a dummy, which a rank without examples runs to stay in step.
         step: The optimizer step, from 0.
         part: The number of this micro-batch within the step.
         last: Whether it is this rank's last micro-batch of the step.
@@ -83,7 +83,7 @@ def load_steps(
         feeds: By task.
         draws: Their `task` is a key of `feeds`.
         split: This rank's place in the layout.
-        at_least: A piece with fewer micro-batches is filled up with stand-ins.
+        at_least: A piece with fewer micro-batches is filled up with dummies.
         options: For the `DataLoader`, such as `num_workers`.
     """
     jobs = ((number, draw.task, feeds[draw.task].read(draw)) for number, draw in draws)
@@ -97,7 +97,7 @@ def _load_step(feeds: Mapping[str, Feed], split: Split, at_least: int, job: tupl
     for piece, positions in split.own_pieces(batch.costs).items():
         parts = _cut(batch, positions, size, split.micro_batch_cost) if positions else []
         while len(parts) < at_least:
-            parts.append(([], _stand_in(batch, split.micro_batch_cost)))
+            parts.append(([], _dummy(batch, split.micro_batch_cost)))
         stride = split.pieces or split.ranks  # with fixed pieces, `part` is then the same on any layout
         pieces.append(
             [
@@ -121,7 +121,7 @@ def _cut(
     return [([batch.ids[position] for position in part], batch.collate(part)) for part in parts]
 
 
-def _stand_in(batch: GlobalBatch, cost: int | None) -> Any:
+def _dummy(batch: GlobalBatch, cost: int | None) -> Any:
     """The data of the cheapest example, or of its first part."""
     cheapest = min(range(len(batch.ids)), key=batch.costs.__getitem__)
     return _cut(batch, [cheapest], 1, cost)[0][1]

@@ -1,7 +1,8 @@
 """Heads turn the encoder's hidden states into a task's logits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +14,11 @@ from lockstep.errors import InputError
 from lockstep.model.dropout import KeyedDropout
 from lockstep.model.encoder import Encoder
 from lockstep.model.masks import Masks, token_seeds
+from lockstep.model.outputs import trains_bias
 from lockstep.model.sentence_modules import own_settings_of
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
-from lockstep.tasks.batch import Batch
+from lockstep.tasks.batch import TEXT_HEADS, Batch
 
 AUTO_CLASSES = {
     "sequence": ("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"),
@@ -27,12 +29,22 @@ AUTO_CLASSES = {
 INIT_STD = 0.02
 
 
+class HeadOutput(NamedTuple):
+    """A row of logits for each window or pick. If they were asked for, also the vectors that a sequence head read."""
+
+    logits: Tensor
+    vectors: Tensor | None = None
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "HeadOutput":
+        return HeadOutput(function(self.logits), None if self.vectors is None else function(self.vectors))
+
+
 @dataclass
 class _Output(BaseModelOutputWithPoolingAndCrossAttentions):
     mems: None = None  # XLNet's classes read it
 
 
-class _StandIn(nn.Module):
+class _PassThrough(nn.Module):
     """Takes the encoder's place: it passes hidden states on, and keeps the pooler if the head reads it."""
 
     def __init__(self, base: nn.Module, pooled: bool) -> None:
@@ -62,7 +74,8 @@ class Head(nn.Module):
 
     def __init__(self, task: Task, encoder: Encoder) -> None:
         super().__init__()
-        self.task_name, self.kind, config = task.name, task.head, encoder.pretrained.config
+        self.task_name, config = task.name, encoder.pretrained.config
+        self.kind = "sequence" if task.head in TEXT_HEADS else task.head
         own_pooling = getattr(config, "classifier_pooling", None) or getattr(config, "summary_type", "first")
         if own_pooling == "late":  # only the family's own head has it
             own_pooling = "first"
@@ -118,14 +131,14 @@ class PoolingHead(Head):
     def __init__(self, task: Task, encoder: Encoder, seed: int) -> None:
         super().__init__(task, encoder)
         config = encoder.pretrained.config
-        own = getattr(config, "sentence_pooling", None) or {}
-        if own.get("unsupported") and not task.options.get("pooling"):
+        own, pooling = getattr(config, "sentence_pooling", None) or {}, getattr(task.options, "pooling", None)
+        if own.get("unsupported") and not pooling:
             problem = f"the encoder has {own['unsupported'][0]}, which Lockstep cannot follow"
             raise task.error("options.pooling", f"{problem}. To train without it, set this key.")
-        two_way = not self.causal or (getattr(config, "is_causal", None) is False and not task.spec.release)
-        self.pooling = task.options.get("pooling") or own.get("pooling") or ("mean" if two_way else "last")
+        two_way = not self.causal or getattr(config, "is_causal", None) is False
+        self.pooling = pooling or own.get("pooling") or ("mean" if two_way else "last")
         self.size = own_settings_of(config).get("truncate_dim")
-        self.normalize = task.options.get("normalize")
+        self.normalize = getattr(task.options, "normalize", None)
         if self.normalize is None:
             self.normalize = own.get("normalize", True)
         self.model, self.own, self.new = nn.Identity(), [], set()
@@ -141,7 +154,7 @@ class PoolingHead(Head):
 
 
 class KindHead(Head):
-    """The `layers` that the task's kind has built in `Task.head_layers`."""
+    """The `layers` that the task's kind has built in its `head_layers`."""
 
     def __init__(self, task: Task, encoder: Encoder, layers: nn.Module) -> None:
         super().__init__(task, encoder)
@@ -182,8 +195,8 @@ class FamilyHead(Head):
         outputs = {} if task.head == "masked_lm" else {"num_labels": task.outputs, "problem_type": None}
         # Its encoder is thrown away, so one layer of it is enough.
         self.model, missing = encoder.pretrained.build(self.auto_class, num_hidden_layers=1, **outputs)
-        setattr(self.model, self.model.base_model_prefix, _StandIn(self.model.base_model, task.head == "sequence"))
-        if task.head == "sequence" and not task.spec.release:
+        setattr(self.model, self.model.base_model_prefix, _PassThrough(self.model.base_model, task.head == "sequence"))
+        if task.head == "sequence":
             self._follow_family_pooling(config)
         if task.head != "masked_lm":  # a fine-tuned encoder's output layer may be for other labels
             missing |= set(self.output_names())
@@ -194,7 +207,7 @@ class FamilyHead(Head):
         self.own = [name for name, weight in self.model.named_parameters() if id(weight) not in shared]
         self.new = missing & set(self.own)
         # Such a bias has no gradient, and Adam would move it by the rounding errors.
-        if not task.trains_bias and (bias := self.output_names()[1]) in self.own:
+        if not trains_bias(task) and (bias := self.output_names()[1]) in self.own:
             self.model.get_parameter(bias).requires_grad_(False)
         for name in self.new:
             if (weight := self.model.get_parameter(name)).dim() > 1:

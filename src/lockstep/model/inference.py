@@ -1,4 +1,4 @@
-"""Run a network outside training: for validation, scoring and prediction."""
+"""Run a network outside training, and decode what it gives. Validation, scoring and every prediction go through here."""
 
 from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -7,36 +7,42 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from lockstep.confidence.calibration import confidences, has_confidence
 from lockstep.data.budget import forward_passes
 from lockstep.distributed.allocator import trim_heap
-from lockstep.tasks.base import Task
+from lockstep.doc import Doc
+from lockstep.model.heads import HeadOutput
+from lockstep.tasks.base import Task, examples_of
 from lockstep.tasks.batch import Batch
+from lockstep.tasks.kinds import needed_task
+from lockstep.tasks.long_inputs import pooled
 
 AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 LARGE_LOGITS_BYTES = 2**25
 
 
 class AnyNetwork(Protocol):
-    """A `Network`, or something that stands for one outside training, as an ONNX export does."""
+    """A `Network`, or something that takes its place outside training, as an ONNX export does."""
 
     tasks: dict[str, Task]
 
     @property
     def device(self) -> torch.device: ...
 
-    def forward_each(self, batches: Sequence[tuple[str, Batch]], with_vectors: Container[str] = ()) -> list[Tensor]: ...
+    def forward_each(
+        self, batches: Sequence[tuple[str, Batch]], with_vectors: Container[str] = ()
+    ) -> list[HeadOutput]: ...
 
 
-def infer_together(
+def run_heads(
     network: AnyNetwork,
     batches: Sequence[tuple[str, Batch]],
     precision: str,
     max_tokens: int | None,
     before_pass: Callable[[], None] = lambda: None,
-) -> list[Tensor]:
-    """The logits of each (task, batch) pair, in float64 on the CPU.
-
-    The examples of a task whose `confidence` needs it also get their `vector`.
+    with_vectors: Container[str] = (),
+) -> list[HeadOutput]:
+    """The output for each (task, batch) pair, in float64 on the CPU. A text's windows are pooled.
 
     Args:
         network: In evaluation mode, on its device.
@@ -44,49 +50,74 @@ def infer_together(
         precision: A mixed precision turns autocast on. Any other leaves autocast as the caller has it.
         max_tokens: A longer example runs in several forward passes.
         before_pass: It may raise an exception, to give up the passes that are left.
+        with_vectors: The tasks whose outputs also get a vector for each example: the mean of its windows'.
     """
-    device, tasks, by_pass = network.device, [task for task, _ in batches], []
-    with_vectors = {task for task in tasks if network.tasks[task].needs_vectors}
+    device, names, by_pass = network.device, [name for name, _ in batches], []
     with torch.no_grad(), _autocast(device, precision):
         for parts in zip(*(forward_passes(batch, max_tokens) for _, batch in batches), strict=True):
             before_pass()
-            on_device = [(task, part.to(device)) for task, part in zip(tasks, parts, strict=True)]
-            by_pass.append([each.cpu().double() for each in _with_hosts(network, on_device, with_vectors)])
-    for _, batch in batches:
-        batch.to(torch.device("cpu"))
-    if sum(each.nbytes for logits in by_pass for each in logits) > LARGE_LOGITS_BYTES:
+            on_device = [(name, part.to(device)) for name, part in zip(names, parts, strict=True)]
+            by_pass.append(
+                [each.map(lambda part: part.cpu().double()) for each in network.forward_each(on_device, with_vectors)]
+            )
+    if sum(each.logits.nbytes for outputs in by_pass for each in outputs) > LARGE_LOGITS_BYTES:
         trim_heap()
-    joined = [_joined(parts) for parts in zip(*by_pass, strict=True)]
-    for number, (task, batch) in enumerate(batches):
-        if task in with_vectors:
-            joined[number] = _without_vectors(joined[number], network.tasks[task].outputs, batch)
-    return [network.tasks[task].pooled(own, batch.examples) for (task, batch), own in zip(batches, joined, strict=True)]
+    outputs = []
+    for (name, batch), parts in zip(batches, zip(*by_pass, strict=True), strict=True):
+        batch.to(torch.device("cpu"))
+        logits, vectors = pooled(network.tasks[name], _joined([part.logits for part in parts]), batch.examples), None
+        if name in with_vectors:
+            vectors = _joined([part.vectors for part in parts])
+            if len(vectors) > len(batch.examples):
+                vectors = torch.stack([own.mean(0) for own in vectors.split(batch.windows_per_example)])
+        outputs.append(HeadOutput(logits, vectors))
+    return outputs
 
 
-def _without_vectors(rows: Tensor, outputs: int, batch: Batch) -> Tensor:
-    """The logits in each window's row. The rest goes to its example, which gets the mean of its windows' vectors."""
-    windows = [len(example.lengths) for example in batch.examples]
-    for example, vectors in zip(batch.examples, rows[:, outputs:].split(windows), strict=True):
-        example.vector = vectors.mean(0)
-    return rows[:, :outputs].contiguous()
+def infer(
+    network: AnyNetwork,
+    batches: Sequence[tuple[str, Batch]],
+    precision: str,
+    max_tokens: int | None,
+    before_pass: Callable[[], None] = lambda: None,
+    with_vectors: bool = False,
+) -> list[HeadOutput]:
+    """As `run_heads`, with all that `predicted_docs` needs.
+
+    A task whose `confidence` needs vectors gets them. For a task that builds on the one that it joins, that task runs
+    in the same pass, and each example gets its `joined_prediction`.
+    """
+    tasks, of_joined = network.tasks, []
+    for name, batch in batches:
+        if joined := needed_task(tasks[name]):
+            own = Batch(examples_of(tasks[joined], [Doc(example.doc.texts) for example in batch.examples]))
+            if not own.same_tokens(batch):
+                raise tasks[name].error("joins", f"{joined} has its own way to tokenise, so they cannot share a pass.")
+            of_joined.append((batch, joined, own))
+    everything = [*batches, *((joined, own) for _, joined, own in of_joined)]
+    needing = {name for name, _ in everything if with_vectors or tasks[name].calibration.class_vectors}
+    outputs = run_heads(network, everything, precision, max_tokens, before_pass, needing)
+    for (batch, joined, own), output in zip(of_joined, outputs[len(batches) :], strict=True):
+        for example, doc in zip(batch.examples, predicted_docs(tasks[joined], output, own), strict=True):
+            example.joined_prediction = doc
+    return outputs[: len(batches)]
 
 
-def _with_hosts(network: AnyNetwork, batches: list[tuple[str, Batch]], with_vectors: Container[str]) -> list[Tensor]:
-    """One pass of the encoder. The rows of a task with a `host` in `network` go on with that host's outputs."""
-    hosts = {
-        number: (host.name, batch)
-        for number, (task, batch) in enumerate(batches)
-        if (host := network.tasks[task].host) and host.name in network.tasks
-    }
-    logits = network.forward_each([*batches, *hosts.values()], with_vectors)
-    for number, of_host in zip(hosts, logits[len(batches) :], strict=True):
-        logits[number] = torch.cat([logits[number], of_host], 1)
-    return logits[: len(batches)]
+def predicted_docs(task: Task, output: HeadOutput, batch: Batch) -> list[Doc]:
+    """What `task.decode` makes of the calibrated logits. A classifier's documents also get their `confidence`."""
+    logits = task.calibration.scaled(output.logits)
+    docs = task.decode(logits, batch)
+    if not all(isinstance(doc, Doc) for doc in docs):
+        raise task.error("kind", f"`decode` of {task.spec.kind} must return a list of lockstep.Doc.")
+    if has_confidence(task):
+        for doc, confidence in zip(docs, confidences(task, docs, logits, output.vectors, batch.examples), strict=True):
+            doc.extras["confidence"] = confidence
+    return docs
 
 
 def _autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, AUTOCAST[precision]) if precision in AUTOCAST else nullcontext()
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
+def _joined(parts: Sequence[Any]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))

@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from lockstep.model.custom_head import CustomHead
 from lockstep.model.encoder import Encoder
-from lockstep.model.heads import FamilyHead, Head, KindHead, PoolingHead
+from lockstep.model.heads import FamilyHead, Head, HeadOutput, KindHead, PoolingHead
+from lockstep.model.outputs import HasLayers
 from lockstep.model.pretrained import Pretrained
 from lockstep.model.prototype_head import PrototypeHead
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
-from lockstep.tasks.batch import Batch
+from lockstep.tasks.batch import TEXT_HEADS, Batch
+from lockstep.tasks.long_inputs import pooled
 
 
 class Network(nn.Module):
@@ -28,7 +30,9 @@ class Network(nn.Module):
         self.added: set[str] = set()  # the names of new parameters that a feature has added
         for name, task in self.tasks.items():
             # The prefix keeps a task called `type` or `train` clear of a module's own attributes.
-            self.heads[f"for_{name}"] = _new_head(task, self.encoder, seed)
+            self.heads[f"for_{name}"] = head = _new_head(task, self.encoder, seed)
+            if task.head in TEXT_HEADS:
+                head.pooling = task.decided.pooling = task.decided.pooling or head.pooling
         self.train()  # `from_pretrained` leaves dropout off
 
     @property
@@ -48,15 +52,15 @@ class Network(nn.Module):
 
     def forward(self, task: str, batch: Batch) -> Tensor:
         """Logits in float32 or better: a row per text or pair for sequence heads, else a row per pick."""
-        return self.tasks[task].pooled(self.forward_each([(task, batch)])[0], batch.examples)
+        return pooled(self.tasks[task], self.forward_each([(task, batch)])[0].logits, batch.examples)
 
-    def forward_each(self, batches: Sequence[tuple[str, Batch]], with_vectors: Container[str] = ()) -> list[Tensor]:
-        """The logits of each (task, batch) pair, from one pass of the encoder. A text's windows are not pooled yet.
+    def forward_each(self, batches: Sequence[tuple[str, Batch]], with_vectors: Container[str] = ()) -> list[HeadOutput]:
+        """The output for each (task, batch) pair, from one pass of the encoder. A text's windows are not pooled yet.
 
         Args:
             batches: All on one device. They must hold the same tokens; their picks and targets may differ. The first
                 batch's examples key the encoder's dropout, and each batch's own key its head's.
-            with_vectors: Tasks with a sequence head, whose rows go on with the vector that the head read.
+            with_vectors: Tasks with a sequence head, whose outputs get their vectors.
         """
         (name, first), *others = batches
         for other, batch in others:
@@ -71,7 +75,7 @@ class Network(nn.Module):
         batches: Sequence[tuple[str, Batch]],
         reads: Sequence[np.ndarray],
         with_vectors: Container[str] = (),
-    ) -> list[Tensor]:
+    ) -> list[HeadOutput]:
         """Run the encoder on `inputs`, and each task's head on the hidden states at its `reads` in `inputs.ids`."""
         if len(reads) > 1:
             wanted = np.unique(np.concatenate(reads))
@@ -79,11 +83,12 @@ class Network(nn.Module):
             states = [shared.index_select(0, inputs.tensor(np.searchsorted(wanted, places))) for places in reads]
         else:
             states = [self.encoder(inputs, reads[0])]
-        logits = []
+        outputs = []
         for (task, batch), hidden in zip(batches, states, strict=True):
-            own = self.head(task)(hidden, batch)
-            logits.append(torch.cat([own, self.head(task).pool(hidden, batch)], 1) if task in with_vectors else own)
-        return [each.to(torch.promote_types(each.dtype, torch.float32)) for each in logits]
+            head = self.head(task)
+            output = HeadOutput(head(hidden, batch), head.pool(hidden, batch) if task in with_vectors else None)
+            outputs.append(output.map(lambda part: part.to(torch.promote_types(part.dtype, torch.float32))))
+        return outputs
 
     def new_parameters(self) -> list[nn.Parameter]:
         """The parameters that are not pretrained: those of new heads, and any that were added."""
@@ -121,13 +126,14 @@ class Network(nn.Module):
 
 
 def _new_head(task: Task, encoder: Encoder, seed: int) -> Head:
-    if task.pools_only:
+    if task.head == "vector":
         return PoolingHead(task, encoder, seed)
     if task.spec.head is not None:
         return CustomHead(task, encoder, seed)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed_for(seed, "head", task.name))
-        if task.survey.prototypes:
+        if task.decided.prototypes:
             return PrototypeHead(task, encoder)
-        layers = task.head_layers(encoder.pretrained.config.hidden_size)
-    return FamilyHead(task, encoder, seed) if layers is None else KindHead(task, encoder, layers)
+        if isinstance(task, HasLayers):
+            return KindHead(task, encoder, task.head_layers(encoder.pretrained.config.hidden_size))
+    return FamilyHead(task, encoder, seed)

@@ -3,7 +3,7 @@
 import copy
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -41,15 +41,20 @@ class Pretrained:
         name: On the hub, or a folder. It may be a PEFT adapter.
         dropout: See `set_dropout`.
         weights: If False, models are built with random weights, for a saved model to fill.
-        as_release_2: Ignore those of the encoder's settings that release 2 ignored, for a run that it began.
+        begun_with: The `config.json` that a resumed run began with. It keeps the settings of sentence-transformers
+            that it took then.
     """
 
     def __init__(
-        self, name: str, dropout: float | str | None = None, weights: bool = True, as_release_2: bool = False
+        self,
+        name: str,
+        dropout: float | str | None = None,
+        weights: bool = True,
+        begun_with: Mapping[str, Any] | None = None,
     ) -> None:
         self.name, self.weights = name, weights
         with self._loading():
-            tokenizer = self._read_files(as_release_2)
+            tokenizer = self._read_files(begun_with)
         if own_settings_of(self.config).get("do_lower_case"):
             tokenizer = _lower_casing(tokenizer)
         if self.config.is_encoder_decoder or len(tokenizer) <= len(set(tokenizer.all_special_ids)):
@@ -69,11 +74,11 @@ class Pretrained:
         if dropout is not None:
             self.set_dropout(dropout)
 
-    def _read_files(self, as_release_2: bool) -> Any:
+    def _read_files(self, begun_with: Mapping[str, Any] | None) -> Any:
         """Find the adapter and the configuration. Returns the tokenizer."""
         adapter = optional_json(self.name, ADAPTER_CONFIG) if self.weights else None
         self._adapter = Adapter(self.name, adapter) if adapter else None
-        if self.weights and not as_release_2:
+        if self.weights and begun_with is None:
             self._refuse_own_code()
         self.config = AutoConfig.from_pretrained(self._source_of("config.json"), trust_remote_code=False)
         forget_hub_kernels(self.config)
@@ -82,7 +87,7 @@ class Pretrained:
             model, _ = self._adapter.merged(copy.deepcopy(self.config))
             self.config.update({"architectures": [type(model).__name__], "num_labels": model.config.num_labels})
         if self.weights:  # a saved model has them in its config
-            self._read_sentence_files(tokenizer, as_release_2)
+            self._read_sentence_files(tokenizer, begun_with)
         return tokenizer
 
     def _source_of(self, file: str) -> str:
@@ -100,11 +105,14 @@ class Pretrained:
                     "If the stock class is the same model, remove that key from a copy."
                 )
 
-    def _read_sentence_files(self, tokenizer: Any, as_release_2: bool) -> None:
+    def _read_sentence_files(self, tokenizer: Any, begun_with: Mapping[str, Any] | None) -> None:
         source = self._source_of("modules.json")
         self.config.sentence_pooling = own_pooling(source, self.config)
         has_modules = "pooling" in (self.config.sentence_pooling or {})
-        self.config.sentence_settings = own_settings(source) if has_modules and not as_release_2 else {}
+        if begun_with is None:
+            self.config.sentence_settings = own_settings(source) if has_modules else {}
+        else:
+            self.config.sentence_settings = begun_with.get("sentence_settings") or {}
         if has_modules:
             tokenizer.model_max_length = own_length(source) or tokenizer.model_max_length
 

@@ -8,15 +8,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import StreamFeed
-from lockstep.data.selection import Selection
-from lockstep.data.unlabelled import unlabelled_rows
+from lockstep.data.unlabelled import stream_of, unlabelled_docs
+from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.mixing import Draw
 from lockstep.predict.answering import Query
 from lockstep.readers.cells import is_empty_text
-from lockstep.readers.columns import is_lone_input
-from lockstep.readers.rows import Row
 from lockstep.tasks.base import Task
 
 log = logging.getLogger(__name__)
@@ -54,29 +53,29 @@ class FileInput:
         keep: Sequence[str | int] = (),
     ) -> None:
         self.keep = list(map(str, keep))
-        readers: dict[Selection, list[str]] = {}  # tasks that read alike share one reading of the file
+        readings: dict[str, tuple[DocSet, list[str]]] = {}  # tasks that read alike share one reading of the file
         for name, task in tasks.items():
-            rows = unlabelled_rows(task, location, root, typed.get(name, ()), keep, keep_blank_rows=True)
-            readers.setdefault(rows, []).append(name)
+            docs = unlabelled_docs(task, location, root, typed.get(name, ()), keep, keep_blank_rows=True)
+            readings.setdefault(docs.key, (docs, []))[1].append(name)
         self._feeds: list[tuple[list[str], StreamFeed]] = []
-        misfits: list[tuple[list[str], InputError]] = []
-        for rows, names in readers.items():
-            inputs = replace(rows, fields=rows.fields[: len(rows.fields) - len(keep)])
+        misfits: dict[str, list[str]] = {}  # the tasks that have each fault
+        for docs, names in readings.values():
+            inputs = replace(docs, reader=replace(docs.reader, kept=()))
             if misfit := _first_fault(inputs):
-                misfits.append((names, misfit))
+                misfits.setdefault(misfit, []).extend(names)
                 continue
-            if self.keep == ["text"] and is_lone_input(inputs.fields) and _first_fault(rows):
-                rows = inputs
-            self._feeds.append((names, StreamFeed(tasks[names[0]], rows, rows.survey(type(tasks[names[0]])))))
+            if self.keep == ["text"] and inputs.reader.request.is_lone_input and _first_fault(docs):
+                docs = inputs
+            self._feeds.append((names, stream_of(tasks[names[0]], docs)))
         if not self._feeds:
-            raise misfits[0][1]
-        for names, misfit in misfits:
+            raise InputError(next(iter(misfits)))
+        for misfit, names in misfits.items():
             log.warning(f"leaving out {', '.join(names)}. {misfit}")
         if len(counts := {len(feed): names[0] for names, feed in self._feeds}) > 1:
             found = ", ".join(f"{name} {count:,}" for count, name in counts.items())
             log.warning(f"the tasks find different numbers of rows ({found}), so some lines lack some tasks.")
-        self.tasks = {name: tasks[name] for names, _ in self._feeds for name in names}
-        self.files = self._feeds[0][1].rows.source.files
+        self.tasks = {name: task for name, task in tasks.items() if any(name in names for names, _ in self._feeds)}
+        self.files = self._feeds[0][1].docs.source.files
 
     def __len__(self) -> int:
         """The number of inputs, for a progress bar."""
@@ -85,35 +84,28 @@ class FileInput:
     def __iter__(self) -> Iterator[Line]:
         order = {str(file): index for index, file in enumerate(self.files)}
 
-        def place(item: tuple[Row, list[str]]) -> tuple[int, int]:
-            return order.get(item[0].file, 0), item[0].line
+        def place(item: tuple[Doc, list[str]]) -> tuple[int, int]:
+            return order.get(item[0].meta.file, 0), item[0].meta.line
 
-        merged = heapq.merge(*(_rows(feed, names) for names, feed in self._feeds), key=place)
+        merged = heapq.merge(*(_docs(feed, names) for names, feed in self._feeds), key=place)
         for (_, number), items in groupby(merged, place):
             line = Line(number, {}, {})
-            for row, names in items:
-                task = self.tasks[names[0]]
-                inputs = len(task.input_fields(task.spec))
-                cells = row.values[inputs:-1] or [_as_written(row.values[0])] * len(self.keep)
-                line.kept.update(zip(self.keep, cells, strict=True))
-                line.query.update(dict.fromkeys(names, row._replace(values=(*row.values[:inputs], None))))
-            yield line
+            for doc, names in items:
+                line.kept.update(doc.meta.columns or dict.fromkeys(self.keep, doc.text))
+                line.query.update(dict.fromkeys(names, doc))
+            yield line._replace(query={name: line.query[name] for name in self.tasks if name in line.query})
 
 
-def _first_fault(rows: Selection) -> InputError | None:
+def _first_fault(docs: DocSet) -> str | None:
     """Why not even the first row can be read, or None. A blank row fits any task, so it does not count."""
     try:
-        next((row for row in rows if not is_empty_text(row.values)), None)
+        next((doc for doc in docs if not is_empty_text([*docs.reader.inputs(doc), *doc.meta.columns.values()])), None)
     except InputError as error:
-        return error
+        return str(error)
     return None
 
 
-def _rows(feed: StreamFeed, names: list[str]) -> Iterator[tuple[Row, list[str]]]:
+def _docs(feed: StreamFeed, names: list[str]) -> Iterator[tuple[Doc, list[str]]]:
     for start in range(0, len(feed), ROWS_AT_ONCE):
         draw = Draw(names[0], len(feed), start, min(start + ROWS_AT_ONCE, len(feed)))
-        yield from ((row, names) for row in feed.read(draw).rows)
-
-
-def _as_written(value: Any) -> Any:
-    return getattr(value, "text", value)  # words that were cut from a text know that text
+        yield from ((doc, names) for doc in feed.read(draw).docs)

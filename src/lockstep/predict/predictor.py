@@ -7,20 +7,19 @@ from typing import Any
 
 import torch
 
+from lockstep.confidence.calibration import lacks_threshold
 from lockstep.errors import InputError
 from lockstep.export.onnx.network import OnnxNetwork
 from lockstep.model.inference import AnyNetwork
 from lockstep.model.network import Network
+from lockstep.model.results import Result, result_keys
 from lockstep.predict.answering import (
     Query,
-    Result,
     answer,
     check_min_score,
     check_top_k,
     encode,
     progress_bar,
-    result_keys,
-    without_low_scores,
 )
 from lockstep.predict.inputs import Input, check_keep, chosen_tasks, in_role, kept_cells, listed, queries_of
 from lockstep.schema import checked_count
@@ -49,7 +48,7 @@ def open_network(path: str | PathLike[str], trust_code: bool = False) -> AnyNetw
     folder = find_model(path, onnx=True)
     network: AnyNetwork = OnnxNetwork.load(folder, trust_code) if is_onnx(folder) else load_network(path, trust_code)
     for name, task in network.tasks.items():
-        if task.confidence and task.confidence.lacks_threshold:
+        if lacks_threshold(task):
             log.warning(f"{name} will not abstain. Its threshold is fitted when a run ends, and {path} is older.")
     return network
 
@@ -67,7 +66,7 @@ class Predictor:
     @property
     def tasks(self) -> dict[str, list[str]]:
         """Each task's labels."""
-        return {name: task.labels for name, task in self.network.tasks.items()}
+        return {name: list(task.labels) for name, task in self.network.tasks.items()}
 
     def predict(
         self,
@@ -146,6 +145,6 @@ def _results(
     with progress_bar(len(queries), progress) as advance:
         for start in range(0, len(queries), size):
             part = encode(tasks, queries[start : start + size])
-            results += [without_low_scores(tasks, each, min_score) for each in answer(network, part, top_k, batch_size)]
+            results += answer(network, part, top_k, min_score, batch_size)
             advance(len(part))
     return results

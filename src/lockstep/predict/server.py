@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lockstep.errors import InputError
 from lockstep.model.inference import AnyNetwork
-from lockstep.predict.answering import Query, answer, check_min_score, check_top_k, encode, without_low_scores
+from lockstep.predict.answering import Query, answer, check_min_score, check_top_k, encode
 from lockstep.predict.batcher import Batcher, Work
 from lockstep.predict.connections import ClientTimer
 from lockstep.predict.inputs import chosen_tasks, in_role, queries_of
@@ -57,8 +57,7 @@ def answering(network: AnyNetwork, batch_size: int | None, max_tokens: int | Non
 
     def work(queries: list[Query], options: Options, before_pass: Callable[[], None]) -> list[Any]:
         inputs = encode(in_role(network.tasks, options.role), queries)
-        results = answer(network, inputs, options.top_k, batch_size, max_tokens, precision, before_pass)
-        return [without_low_scores(network.tasks, each, options.min_score) for each in results]
+        return answer(network, inputs, options.top_k, options.min_score, batch_size, max_tokens, precision, before_pass)
 
     return work
 

@@ -8,8 +8,7 @@ from typing import TextIO
 from lockstep.errors import InputError
 from lockstep.files import replacing
 from lockstep.readers.options import COMPRESSIONS, format_by_name
-from lockstep.storage.table_files import Record, SpooledTable, as_json, write_delimited, write_parquet
-from lockstep.tasks.base import Columns
+from lockstep.storage.table_files import ByColumn, Record, SpooledTable, as_json, write_delimited, write_parquet
 
 
 def output_format(path: Path | None) -> str:
@@ -56,7 +55,7 @@ def _flat(cells: Record, by_task: Record, several_tasks: bool) -> Record:
         columns: Record = {"prediction": None} | answers | flags
         for key, value in columns.items():
             column = f"{name}.{key}" if several_tasks else key
-            if isinstance(value, Columns):
+            if isinstance(value, ByColumn):
                 row |= {f"{column}.{part}": cell for part, cell in value.items()}
             else:
                 row[column] = value.tolist() if hasattr(value, "tolist") else value

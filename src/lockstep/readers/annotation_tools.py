@@ -4,68 +4,62 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
-from lockstep.readers.rows import Field, Shape
+from lockstep.readers.columns import Request
 
 PATH_SEPARATOR = " / "  # as Label Studio shows a Taxonomy's paths
 
 
-def flattened(record: Any, label: Field | None) -> tuple[Any, bool]:
-    """A flat record, and whether it is labelled. A record of any other origin is returned as it is.
+class AnnotationTools:
+    """Flattens the records of one file.
 
     Args:
-        record: One parsed record.
-        label: The task's label field, or None when predicting.
-    """
-    if task := label_studio_task(record):
-        return _label_studio(*task, label)
-    match record:
-        case [str(text), {"entities": _} | {"cats": _} as annotations]:  # spaCy's training tuples
-            return {"text": text, **annotations}, True
-        case {"data": str(text)} if "text" not in record:  # doccano before 1.5
-            return record | {"text": text}, True
-        case {"text": str()} if record.keys() & {"_input_hash", "spans", "accept", "ents"}:  # Prodigy, Doc.to_json
-            return _prodigy(record, label)
-    return record, True
-
-
-def _prodigy(record: dict[str, Any], label: Field | None) -> tuple[dict[str, Any], bool]:
-    flat = dict(record)
-    tokens = record.get("tokens")
-    if isinstance(tokens, list) and all(isinstance(token, dict) for token in tokens):
-        del flat["tokens"]  # these are objects and not words, and the spans count characters of `text`
-    if label and label.shape is Shape.TAGS and "ents" not in record:
-        flat = {"spans": []} | flat  # Prodigy leaves out empty `spans`
-    unwanted = ("ignore",) if label and label.column == "answer" else ("ignore", "reject")
-    return flat, record.get("answer") not in unwanted
-
-
-class BinaryAnswers:
-    """In Prodigy's binary recipes, `label` is the question that was asked of a text, and `answer` is the reply.
-
-    Args:
-        records: Reads all of the file's records again, as a text may be asked about anywhere in it.
-        label: The task's label field, or None when predicting.
+        records: Reads all of the file's records again. Only Prodigy's binary recipes need that.
+        request: Its `annotation` says where a tool keeps the label.
     """
 
-    def __init__(self, records: Callable[[], Iterable[tuple[int, Any]]], label: Field | None) -> None:
-        self.records = records
-        self.label: Field | None = None
-        if label and label.shape in (Shape.LABEL, Shape.LABELS) and label.column in (None, "label"):
-            self.label = None if label.release == 2 else label
+    def __init__(self, records: Callable[[], Iterable[tuple[int, Any]]], request: Request) -> None:
+        label = request.column("label")
+        self.records, self.annotation, self.labels = records, request.annotation, request.labels
+        self.reads_label, self.column = label is not None, label.name if label else None
 
-    @staticmethod
-    def _is_binary(record: Any) -> bool:
+    def flattened(self, record: Any) -> tuple[Any, bool]:
+        """A flat record, and whether it is labelled. A record of any other origin is returned as it is."""
         match record:
-            case {"text": str(), "label": str(), "answer": "accept" | "reject" | "ignore"}:
-                return "accept" not in record  # which holds the choices of the other recipes
-        return False
+            # `completions` is Label Studio's older name for them.
+            case {"data": dict(data), "annotations": list(done)} | {"data": dict(data), "completions": list(done)}:
+                return self._label_studio(data, _final_annotation(done))
+            case [str(text), {"entities": _} | {"cats": _} as annotations]:  # spaCy's training tuples
+                return {"text": text, **annotations}, True
+            case {"data": str(text)} if "text" not in record:  # doccano before 1.5
+                return record | {"text": text}, True
+            case {"answer": _} if self._takes_binary_answers and _is_binary_answer(record):
+                return self._binary_answer(record)
+            case {"text": str()} if record.keys() & {"_input_hash", "spans", "accept", "ents"}:  # also Doc.to_json
+                return self._prodigy(record)
+        return record, True
+
+    def _prodigy(self, record: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+        flat = dict(record)
+        tokens = record.get("tokens")
+        if isinstance(tokens, list) and all(isinstance(token, dict) for token in tokens):
+            del flat["tokens"]  # these are objects and not words, and the spans count characters of `text`
+        if self.annotation in ("tags", "links") and "ents" not in record:
+            flat = {"spans": []} | flat  # Prodigy leaves out empty `spans`
+        unwanted = ("ignore",) if self.column == "answer" else ("ignore", "reject")
+        return flat, record.get("answer") not in unwanted
+
+    # In Prodigy's binary recipes, `label` is the question that was asked of a text, and `answer` is the reply.
+
+    @property
+    def _takes_binary_answers(self) -> bool:
+        return self.annotation in ("label", "labels") and self.column in (None, "label")
 
     @cached_property
     def _replies(self) -> dict[str, dict[str, bool]]:
-        """For each text, the last reply to each question."""
+        """For each text, the last reply to each question. A text may be asked about anywhere in the file."""
         replies: dict[str, dict[str, bool]] = {}
         for _, record in self.records():
-            if self._is_binary(record) and record["answer"] != "ignore":
+            if _is_binary_answer(record) and record["answer"] != "ignore":
                 replies.setdefault(record["text"], {})[record["label"]] = record["answer"] == "accept"
         return replies
 
@@ -73,19 +67,46 @@ class BinaryAnswers:
     def _has_one_question(self) -> bool:
         return len({question for each in self._replies.values() for question in each}) == 1
 
-    def flattened(self, record: Any) -> tuple[dict[str, Any], bool] | None:
-        """The record with the label that its reply means, and whether it has one. None for any other record."""
-        if self.label is None or not self._is_binary(record):
-            return None
+    def _binary_answer(self, record: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         if record["answer"] == "ignore":
             return record, False
-        if self.label.shape is Shape.LABELS:
+        if self.annotation == "labels":
             return record | {"label": self._replies[record["text"]]}, True
         if record["answer"] == "accept":
             return record, True
-        others = [name for name in self.label.names if name != record["label"]]
+        others = [name for name in self.labels if name != record["label"]]
         opposite = others[0] if len(others) == 1 else f"not {record['label']}"
         return record | {"label": opposite}, self._has_one_question  # among more classes, "no" names none
+
+    def _label_studio(self, data: dict[str, Any], annotation: dict[str, Any] | None) -> tuple[dict[str, Any], bool]:
+        """Each control's value goes under its name. `label` is the only control that suits the request."""
+        results = (annotation or {}).get("result") or []
+        if self.annotation == "links":
+            return data | _entities_and_relations(results), bool(annotation)
+        if annotation is None or not self.reads_label:
+            return data | {"label": None}, False
+        spans, others = _controls(results)
+        all_spans = [span for each in spans.values() for span in each]
+        if self.annotation == "answers" and self.column not in data.keys() | spans.keys():
+            return data | {str(self.column): all_spans}, True
+        if self.column not in (None, "label"):
+            if self.annotation == "tags" and not spans:  # a text with no entities has no result at all
+                data = {str(self.column): []} | data
+            return data | spans | others, True
+        if self.annotation == "tags":
+            return data | {"label": all_spans}, True
+        if "label" in others:
+            return data | {"label": others["label"]}, True
+        if len(others) > 1:
+            raise ValueError(f"the annotation has the controls {', '.join(others)}. Set `label` to one of them.")
+        return data | {"label": next(iter(others.values()), None)}, True
+
+
+def _is_binary_answer(record: Any) -> bool:
+    match record:
+        case {"text": str(), "label": str(), "answer": "accept" | "reject" | "ignore"}:
+            return "accept" not in record  # which holds the choices of the other recipes
+    return False
 
 
 def taxonomy_labels(cell: Any) -> list[str]:
@@ -98,38 +119,6 @@ def taxonomy_labels(cell: Any) -> list[str]:
     return []
 
 
-def label_studio_task(record: Any) -> tuple[dict[str, Any], dict[str, Any] | None] | None:
-    """The data and the final annotation of a record of Label Studio's. None for any other record."""
-    match record:
-        # `completions` is its older name for them.
-        case {"data": dict(data), "annotations": list(done)} | {"data": dict(data), "completions": list(done)}:
-            return data, _final_annotation(done)
-    return None
-
-
-def _label_studio(
-    data: dict[str, Any], annotation: dict[str, Any] | None, label: Field | None
-) -> tuple[dict[str, Any], bool]:
-    """Each control's value goes under its name. `label` is the only control that suits the task."""
-    if annotation is None or label is None:
-        return data | {"label": None}, False
-    spans, others = controls(annotation, label.release)
-    all_spans = [span for each in spans.values() for span in each]
-    if label.shape is Shape.ANSWERS and label.release != 2 and label.column not in data.keys() | spans.keys():
-        return data | {str(label.column): all_spans}, True
-    if label.column not in (None, "label"):
-        if label.shape is Shape.TAGS and not spans:  # a text with no entities has no result at all
-            data = {str(label.column): []} | data
-        return data | spans | others, True
-    if label.shape is Shape.TAGS:
-        return data | {"label": all_spans}, True
-    if "label" in others:
-        return data | {"label": others["label"]}, True
-    if len(others) > 1:
-        raise ValueError(f"the annotation has the controls {', '.join(others)}. Set `label` to one of them.")
-    return data | {"label": next(iter(others.values()), None)}, True
-
-
 def _final_annotation(annotations: list[Any]) -> dict[str, Any] | None:
     """The ground truth, or else the last one that was not cancelled."""
     done = [each for each in annotations if isinstance(each, dict) and not each.get("was_cancelled")]
@@ -139,18 +128,26 @@ def _final_annotation(annotations: list[Any]) -> dict[str, Any] | None:
     return done[-1] if done else None
 
 
-def controls(annotation: dict[str, Any], release: int | None) -> tuple[dict[str, list[Any]], dict[str, Any]]:
+def _controls(results: Iterable[Any]) -> tuple[dict[str, list[Any]], dict[str, Any]]:
     """By each control's name: the spans that it marked, and the choices or the number that it gave."""
     spans: dict[str, list[Any]] = {}
     others: dict[str, Any] = {}
-    for result in annotation.get("result") or []:
+    for result in results:
         match result:
-            case {"value": {"start": _, "labels": _} as span}:
+            case {"value": {"start": _, "labels": _} | {"start": _, "taxonomy": _} as span}:
                 spans.setdefault(str(result.get("from_name")), []).append(span)
-            case {"value": {"start": _, "taxonomy": _} as span} if release != 2:
-                spans.setdefault(str(result.get("from_name")), []).append(span)
-            case {"value": {"taxonomy": paths}} if release != 2:
-                others[str(result.get("from_name"))] = paths
-            case {"value": {"choices": value} | {"rating": value} | {"number": value}}:
+            case {"value": {"taxonomy": value} | {"choices": value} | {"rating": value} | {"number": value}}:
                 others[str(result.get("from_name"))] = value
     return spans, others
+
+
+def _entities_and_relations(results: Iterable[Any]) -> dict[str, Any]:
+    """A relation belongs to no control, and names its two regions by the ids of their results."""
+    results = [result for result in results if isinstance(result, dict)]
+    entities = [
+        span | {"id": result.get("id")}
+        for result in results
+        for spans in _controls([result])[0].values()
+        for span in spans
+    ]
+    return {"entities": entities, "relations": [result for result in results if result.get("type") == "relation"]}

@@ -1,7 +1,7 @@
 """Tables that are not saved as text: Parquet files and Excel workbooks."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -10,51 +10,62 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lockstep.errors import InputError
-from lockstep.readers.columns import Cells, has_content, is_blank, names_found, pick, position
+from lockstep.readers.columns import (
+    Cells,
+    Request,
+    Row,
+    has_content,
+    is_blank,
+    names_found,
+    pick,
+    pick_by_column,
+    positions,
+)
 from lockstep.readers.limits import HEAD_ROWS
 from lockstep.readers.options import ReadOptions
-from lockstep.readers.rows import Field
 
 
-def read_parquet(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
+def read_parquet(path: Path, request: Request, options: ReadOptions) -> Iterator[Row]:
     """Reads a batch of the wanted columns at a time."""
     try:
         # Without a buffer size, a whole row group is read at once, and some files have only one.
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             names = file.schema_arrow.names
-            wanted = [names[position(field, names, str(path))] for field in fields]
-            batches = file.iter_batches(1024, columns=list(dict.fromkeys(wanted)), use_threads=False)
-            rows = (row for batch in batches for row in zip(*(batch[n].to_pylist() for n in wanted), strict=True))
-            for number, row in enumerate(rows, 1):
-                if options.keep_blank_rows or not is_blank(row):
-                    yield number, row
+            wanted = [None if at is None else names[at] for at in positions(request, names, str(path))]
+            present, line = [name for name in dict.fromkeys(wanted) if name is not None], 1
+            for batch in file.iter_batches(1024, columns=present, use_threads=False):
+                cells = [None if name is None else batch[name].to_pylist() for name in wanted]
+                yield from pick_by_column(
+                    cells, request, names, range(line, line + len(batch)), options.keep_blank_rows
+                )
+                line += len(batch)
     except (pa.ArrowException, OSError, UnicodeError, KeyError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0][:200]}") from None
 
 
-def read_excel(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
+def read_excel(path: Path, request: Request, options: ReadOptions) -> Iterator[Row]:
     import openpyxl
 
     try:
         with path.open("rb") as file:
             with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
                 workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            if sheet := _choose_sheet(workbook.worksheets, fields, path):
-                yield from pick(_rectangle(_rows(sheet, options.keep_blank_rows)), fields, options, path)
+            if sheet := _choose_sheet(workbook.worksheets, request, path):
+                yield from pick(_rectangle(_rows(sheet, options.keep_blank_rows)), request, options, path)
     except InputError:
         raise
     except Exception as error:  # openpyxl passes on whatever zipfile, zlib and the XML parser raise
         raise InputError(f"{path} cannot be read as an .xlsx workbook: {str(error)[:200]}") from None
 
 
-def _choose_sheet(sheets: list[Any], fields: Sequence[Field], path: Path) -> Any:
+def _choose_sheet(sheets: list[Any], request: Request, path: Path) -> Any:
     """The one sheet that has the columns. Reading several could mix test rows into training."""
     found = {}
     for sheet in sheets:
         if sheet.sheet_state == "visible" and (head := list(islice(_rows(sheet), HEAD_ROWS))):
-            found[sheet] = max(names_found(fields, cells) for _, cells in head)
+            found[sheet] = max(names_found(request.columns, cells) for _, cells in head)
     best = [sheet for sheet, count in found.items() if count == max(found.values())]
-    if len(best) > 1 and (found[best[0]] or all(field.is_numbered for field in fields)):
+    if len(best) > 1 and (found[best[0]] or request.is_numbered):
         titles = ", ".join(repr(sheet.title) for sheet in best)
         raise InputError(f"{path}: the data could be in any of the sheets {titles}. Save each in its own file.")
     return best[0] if best else None

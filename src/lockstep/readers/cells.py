@@ -13,7 +13,8 @@ import regex
 
 from lockstep.readers.limits import MAX_ROW_CHARS, TOO_LONG
 
-UNLABELLED = object()  # stands in for the label of a row that an annotator skipped or rejected
+TEXT_KEYS = ("text", "contents", "content", "passage", "passage_text", "body", "document", "query", "question")
+UNLABELLED = object()  # takes the place of the label of a row that an annotator skipped or rejected
 
 _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d*+)?+(?:e[+-]\d++)?+""")
 _PRINTED_LIST = re.compile(rf"[\[({{]\s*+(?:(?:{_ITEM.pattern})[,\s]*+)*+[\])}}]")
@@ -71,15 +72,11 @@ def as_number(cell: Any) -> float | None:
     return number
 
 
-def as_targets(cell: Any) -> float | tuple[float | None, ...] | None:
-    """A number, or the numbers in a list. None if there is none."""
+def as_targets(cell: Any) -> list[float | None] | None:
+    """The number in a cell, or the numbers in its list. None if there is none."""
     items = as_list(cell) if isinstance(cell, list | tuple) or str(cell).lstrip().startswith("[") else None
-    if items is None:
-        return as_number(cell)
-    numbers = tuple(map(as_number, items))
-    if all(number is None for number in numbers):
-        return None
-    return numbers if len(numbers) > 1 else numbers[0]
+    numbers = [as_number(item) for item in ([cell] if items is None else items)]
+    return None if all(number is None for number in numbers) else numbers
 
 
 def is_scalar(cell: Any) -> bool:
@@ -112,20 +109,8 @@ def parsed(cell: Any) -> Any:
     raise ValueError(f"{show(cell)} looks like a mapping or a nested list, but is neither JSON nor Python.")
 
 
-def as_texts(cell: Any) -> list[str] | None:
-    """The texts in a cell that are not blank, or None."""
-    return [text for text in _texts_in(cell) if text.strip()] or None
-
-
-def as_candidates(cell: Any) -> list[str]:
-    """The texts in a cell. A blank one stays, so that each has its label."""
-    texts = _texts_in(cell)
-    if not texts:
-        raise ValueError("the query has no candidates.")
-    return texts
-
-
-def _texts_in(cell: Any) -> list[str]:
+def as_texts(cell: Any) -> list[str]:
+    """The text in a cell, or the texts in its list."""
     items = as_list(cell)
     # A text such as "[1]" is printed like a list, but not like a list of texts.
     if items is not None and (items is cell or all(isinstance(item, str) for item in items)):
@@ -142,3 +127,33 @@ def as_grades(cell: Any) -> list[float] | None:
     if given and len(given) < len(numbers):
         raise ValueError("some of this query's candidates have a relevance, and some have none.")
     return given or None
+
+
+def as_plain(cell: Any) -> Any:
+    """`cell`, with each mapping that holds a passage as its title, a space and its text."""
+    with suppress(ValueError):  # a text may look like a mapping
+        found = parsed(cell)
+        if isinstance(found, dict) and (key := _text_key(found)):
+            if isinstance(found[key], list):  # `datasets` gives a list of mappings as a mapping of lists
+                titles = found.get("title") or [None] * len(found[key])
+                return [titled(title, text) for title, text in zip(titles, found[key], strict=True)]
+            return titled(found.get("title"), found[key])
+        if isinstance(found, list | tuple) and any(isinstance(item, dict) and _text_key(item) for item in found):
+            return [as_plain(item) for item in found]
+    return cell
+
+
+def titled(title: Any, text: Any) -> str:
+    return " ".join(part for part in map(as_text, (title, text)) if part.strip())
+
+
+def _text_key(mapping: dict[Any, Any]) -> str | None:
+    return next((key for key in TEXT_KEYS if key in mapping), None)
+
+
+def shared_cell(cells: Sequence[Any], key: str, unit: str) -> Any:
+    """The one value that the rows of a `unit`, such as a sentence, have for `key`. Some rows may leave it out."""
+    given = [cell for cell in cells if cell not in (None, "")] or [None]
+    if any(cell != given[0] for cell in given):
+        raise ValueError(f"the rows of this {unit} differ in `{key}`.")
+    return given[0]

@@ -1,62 +1,102 @@
-"""Which column of a table holds each field, and which row is the header."""
+"""What is asked of a file, which column of a table holds each part of that, and which row is the header."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from lockstep.errors import InputError, suggest
 from lockstep.readers.limits import HEAD_ROWS
 from lockstep.readers.lines import fault
 from lockstep.readers.options import ReadOptions
-from lockstep.readers.rows import Field, OwnShape, Shape
 
-Cells = tuple[int, Sequence[Any]]  # a line number, and what the file holds there
-
-_ID_ENDINGS = (" id", "id", " #", "#", " idx", " no", " num", "")
-_SENTENCE_IDS = [noun + ending for noun in ("sentence", "sent") for ending in _ID_ENDINGS]
-# The columns that a field takes if the task names none, in order of preference. "" stands for the field's own key.
-# A tagging file often has both `text` and `tokens`, and its tags go with the tokens.
-_USUAL_NAMES = {
-    Shape.WORDS: ("tokens", "words", "", "token", "word"),
-    Shape.TAGS: ("tags", "ner_tags", "labels", "", "ner_tag", "tag", "entities", "ents", "spans"),
-    Shape.LABEL: ("", "cats", "accept"),
-    Shape.LABELS: ("", "labels", "tags", "cats", "accept"),
-    Shape.RELEVANCE: ("", "labels", "relevance"),
-    Shape.SCORES: ("", "score", "relevance", "labels"),
-    Shape.ANSWERS: ("", "answers", "answer"),
-    Shape.START: ("", "answer_starts", "answers.answer_start", "answers_start", "start_char", "char_start", "start"),
-    Shape.GROUP: (*_SENTENCE_IDS, "sentence number", "sentence index", "sid", "", "doc id", "document id", "id"),
-}
+Cells = tuple[int, Sequence[Any]]  # a line number, and all that a table holds there
+# What a file's label column says of a row.
+Annotation = Literal["label", "labels", "values", "tags", "answers", "links", "grades"]
 
 _ID_NAME = re.compile(r"(.* )?(ids?|[qpd]ids?|(query|doc|passage)ids?|docno)")
+_ID_ENDINGS = (" id", "id", " #", "#", " idx", " no", " num", "")
+GROUP_NAMES = tuple(noun + ending for noun in ("sentence", "sent") for ending in _ID_ENDINGS)
+GROUP_NAMES += ("sentence number", "sentence index", "sid", "group", "doc id", "document id", "id")
 
 
-class NoColumn(InputError):
-    """A table lacks a column."""
+@dataclass(frozen=True)
+class Column:
+    """A column to read.
 
-    names: Sequence[str] = ()  # those that it has
+    Attributes:
+        key: The task key that chooses it, such as "text" or "label".
+        name: That key's value: a name, a number from 0, or None.
+        usual_names: The names to look for if `name` is None, in order of preference. The default is `key`.
+        is_input: Whether every row must have it, as it must have its text.
+        is_number: Whether a comma in it may be a decimal mark.
+        default: The cell of an optional column, where a file lacks the column.
+    """
+
+    key: str
+    name: str | int | None = None
+    usual_names: tuple[str, ...] = ()
+    is_input: bool = False
+    is_number: bool = False
+    default: Any = None
+
+    @property
+    def is_numbered(self) -> bool:
+        return isinstance(self.name, int)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to read from a file. It also helps to tell the file's format, delimiter and header.
+
+    Attributes:
+        columns: Those that the file must have, starting with the texts.
+        optional: Those to read if the file has them.
+        annotation: What the label is, which decides where an annotation tool keeps it. None if no label is read.
+        words: Whether the text may come cut into words.
+        labels: The task key `labels`.
+    """
+
+    columns: tuple[Column, ...]
+    optional: tuple[Column, ...] = ()
+    annotation: Annotation | None = None
+    words: bool = False
+    labels: tuple[str, ...] = ()
+
+    @property
+    def all_columns(self) -> tuple[Column, ...]:
+        return self.columns + self.optional
+
+    @property
+    def defaults(self) -> list[Any]:
+        """The cells of the optional columns, in a format that cannot have them."""
+        return [column.default for column in self.optional]
+
+    @property
+    def is_numbered(self) -> bool:
+        return bool(self.columns) and all(column.is_numbered for column in self.columns)
+
+    @property
+    def is_lone_input(self) -> bool:
+        """With one input and no label, data that has only one column leaves no doubt."""
+        return len(self.columns) == 1 and self.columns[0].is_input
+
+    def column(self, key: str) -> Column | None:
+        return next((column for column in self.all_columns if column.key == key), None)
+
+
+class Row(NamedTuple):
+    """What the reader of a format yields."""
+
+    line: int
+    cells: list[Any]  # one for each of `Request.all_columns`
+    names: Sequence[Any] = ()  # of all columns in the file
 
 
 def names_an_id(column: Any) -> bool:
     return bool(_ID_NAME.fullmatch(_loosely(column)))
-
-
-def column_names(read: Callable[[Sequence[Field]], Iterator[Any]]) -> list[str]:
-    """The names in a table's header or first record. Every reader lists them when asked for columns that it lacks."""
-    try:
-        next(read([Field("text", Shape.TEXT, "\0")] * 2), None)
-    except NoColumn as error:
-        return list(error.names)
-    except InputError:
-        pass  # it has no names, or a fault that a real reading reports
-    return []
-
-
-def is_lone_input(fields: Sequence[Field]) -> bool:
-    """With one input and no label, data that has only one column leaves no doubt."""
-    return len(fields) == 1 and fields[0].is_input
 
 
 def is_blank(cells: Iterable[Any]) -> bool:
@@ -68,57 +108,65 @@ def has_content(cells: Iterable[Any]) -> bool:
     return any(cell is not None and str(cell).strip() for cell in cells)
 
 
-def matching(field: Field, names: Sequence[Any]) -> list[int]:
-    """The columns called as the field asks. Case and spacing count only when there is an exact match."""
-    usual = field.shape.usual_names if isinstance(field.shape, OwnShape) else _USUAL_NAMES.get(field.shape, ("",))
-    defaults = [name or field.key for name in usual]
-    for wanted in defaults if field.column is None else (str(field.column),):
+def matching(column: Column, names: Sequence[Any]) -> list[int]:
+    """The places of those `names` that fit `column`. Case and spacing count only when there is an exact match."""
+    for wanted in (column.usual_names or (column.key,)) if column.name is None else (str(column.name),):
         for spell in (str, _loosely):
             if found := [i for i, name in enumerate(names) if name is not None and spell(name) == spell(wanted)]:
                 return found
     return []
 
 
-def position(field: Field, names: Sequence[Any], where: str) -> int:
-    if isinstance(field.column, int):
-        if not 0 <= field.column < len(names):
+def position(column: Column, names: Sequence[Any], where: str) -> int:
+    if isinstance(column.name, int):
+        if not 0 <= column.name < len(names):
             raise InputError(
-                f"{where}: `{field.key}` is column {field.column}, but the columns are 0 to {len(names) - 1}."
+                f"{where}: `{column.key}` is column {column.name}, but the columns are 0 to {len(names) - 1}."
             )
-        return field.column
-    found = matching(field, names)
+        return column.name
+    found = matching(column, names)
     if not found:
-        raise no_column(field, names, where)
+        raise no_column(column, names, where)
     if len(found) > 1:
         raise InputError(f"{where}: {len(found)} columns are called {names[found[0]]!r}. Rename all but one.")
     return found[0]
 
 
-def no_column(field: Field, names: Iterable[Any], where: str) -> InputError:
+def optional_position(column: Column, names: Sequence[Any]) -> int | None:
+    try:
+        return position(column, names, "")
+    except InputError:
+        return None
+
+
+def positions(request: Request, names: Sequence[Any], where: str) -> list[int | None]:
+    """The place among `names` of each of the request's columns. None for an optional one that is not there."""
+    required = [position(column, names, where) for column in request.columns]
+    return [*required, *(optional_position(column, names) for column in request.optional)]
+
+
+def no_column(column: Column, names: Iterable[Any], where: str) -> InputError:
     known = [str(name) for name in names if name not in (None, "")]
-    if field.column is None:
-        error = NoColumn(f"{where}: set `{field.key}` to a column. {suggest('', known)}")
-    else:
-        error = NoColumn(f"{where}: no column {field.column!r} for `{field.key}`. {suggest(field.column, known)}")
-    error.names = known
-    return error
+    if column.name is None:
+        return InputError(f"{where}: set `{column.key}` to a column. {suggest('', known)}")
+    return InputError(f"{where}: no column {column.name!r} for `{column.key}`. {suggest(column.name, known)}")
 
 
-def names_found(fields: Sequence[Field], cells: Sequence[Any]) -> int:
-    return sum(1 for field in fields if not field.is_numbered and matching(field, cells))
+def names_found(columns: Sequence[Column], cells: Sequence[Any]) -> int:
+    return sum(1 for column in columns if not column.is_numbered and matching(column, cells))
 
 
-def pick(rows: Iterator[Cells], fields: Sequence[Field], options: ReadOptions, path: Path) -> Iterator[Cells]:
-    """The fields' cells from each row of a table."""
+def pick(rows: Iterator[Cells], request: Request, options: ReadOptions, path: Path) -> Iterator[Row]:
+    """The requested cells from each row of a table."""
     start, head = _start(rows)
     if not head:
         return
-    header = _has_header(head[0], fields, path) if options.header is None else options.header
-    first_line, names = head[_header_row(head, fields) if header else 0]
+    header = _has_header(head[0], request, path) if options.header is None else options.header
+    first_line, names = head[_header_row(head, request.columns) if header else 0]
     if header:
         start = [(line, cells) for line, cells in start if line > first_line]
-    positions = _positions(fields, names, header, path, first_line)
-    width = len(names)
+    places = _positions(request, names, header, path, first_line)
+    width, sources = len(names), list(zip(places, request.all_columns, strict=True))
     for line, cells in _data_rows(chain(start, rows), width, options.keep_blank_rows):
         if len(cells) != width:
             expected = "1 column" if width == 1 else f"{width} columns"
@@ -126,7 +174,19 @@ def pick(rows: Iterator[Cells], fields: Sequence[Field], options: ReadOptions, p
             raise fault(path, line, f"expected {expected} as on line {first_line}, found {len(cells)}. {remedy}")
         repeats_header = header and width > 1 and cells == names  # as in files joined with `cat`
         if not repeats_header:
-            yield line, [cells[i] for i in positions]
+            yield Row(line, [column.default if at is None else cells[at] for at, column in sources], names)
+
+
+def pick_by_column(
+    cells: Sequence[Sequence[Any] | None], request: Request, names: Sequence[Any], lines: range, keep_blank_rows: bool
+) -> Iterator[Row]:
+    """The rows of a table that is stored by column. `cells` has each requested column, or None if it is absent."""
+    absent = [(at, column.default) for at, column in enumerate(request.all_columns) if cells[at] is None]
+    for line, *row in zip(lines, *(column or [None] * len(lines) for column in cells), strict=True):
+        if keep_blank_rows or not is_blank(row[: len(request.columns) or None]):
+            for at, default in absent:
+                row[at] = default
+            yield Row(line, row, names)
 
 
 def _start(rows: Iterator[Cells]) -> tuple[list[Cells], list[Cells]]:
@@ -150,30 +210,29 @@ def _data_rows(rows: Iterable[Cells], width: int, keep_blank_rows: bool) -> Iter
             yield line, [""] * width
 
 
-def _has_header(first_row: Cells, fields: Sequence[Field], path: Path) -> bool:
+def _has_header(first_row: Cells, request: Request, path: Path) -> bool:
     """Columns that are chosen by name need a header, and those chosen by number usually have none."""
-    line, cells = first_row
-    if not all(field.is_numbered for field in fields):
+    (line, cells), columns = first_row, request.columns
+    if not request.is_numbered:
         return True
-    if len(fields) == 1:
-        return is_lone_input(fields) and list(cells) == [fields[0].key]
-    if all(field.column in matching(Field(field.key, field.shape), cells) for field in fields):
+    if len(columns) == 1:
+        return request.is_lone_input and list(cells) == [columns[0].key]
+    if all(column.name in matching(replace(column, name=None), cells) for column in columns):
         raise fault(path, line, "this looks like a header. Set `header` to true, or to false.")
     return False
 
 
-def _positions(fields: Sequence[Field], names: Sequence[Any], header: bool, path: Path, line: int) -> list[int]:
-    numbered = all(field.is_numbered for field in fields)
-    if len(names) == 1 and is_lone_input(fields) and (numbered or not header):
-        return [0]
-    if not header and not numbered:
+def _positions(request: Request, names: Sequence[Any], header: bool, path: Path, line: int) -> list[int | None]:
+    if len(names) == 1 and request.is_lone_input and (request.is_numbered or not header):
+        return [0, *(None for _ in request.optional)]
+    if not header and not request.is_numbered:
         raise InputError(f"{path}: with `header: false`, give each column by its number from 0.")
-    return [position(field, names, f"{path}, line {line}") for field in fields]
+    return positions(request, names if header else [None] * len(names), f"{path}, line {line}")
 
 
-def _header_row(head: list[Cells], fields: Sequence[Field]) -> int:
+def _header_row(head: list[Cells], columns: Sequence[Column]) -> int:
     """The first row that has the most of the names. Failing that, the first that is wider than a title."""
-    found = [names_found(fields, cells) for _, cells in head]
+    found = [names_found(columns, cells) for _, cells in head]
     if max(found):
         return found.index(max(found))
     for index, (_, cells) in enumerate(head):

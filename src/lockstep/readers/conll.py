@@ -11,11 +11,10 @@ from itertools import chain, islice
 from pathlib import Path
 
 from lockstep.errors import InputError
-from lockstep.readers.columns import Cells, is_lone_input, names_found, position
+from lockstep.readers.columns import Column, Request, Row, names_found, position
 from lockstep.readers.limits import HEAD_ROWS, MAX_ROW_CHARS, TOO_LONG
 from lockstep.readers.lines import fault, read_lines
 from lockstep.readers.options import ReadOptions
-from lockstep.readers.rows import INPUTS, Field, Shape
 
 CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 # These are comments in any file. `_Lines` decides on other lines that start with `#`, as a hashtag is a word.
@@ -26,8 +25,8 @@ _ENTITY_TAG = re.compile(r"O|[BIESLUM][-_].+")
 Sentence = list[tuple[int, list[str]]]  # each line's number and cells
 
 
-def read_conll(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
-    _check_shapes(path, fields)
+def read_conll(path: Path, request: Request, options: ReadOptions) -> Iterator[Row]:
+    _check_request(path, request)
     sentences = _sentences(path, options, universal=False)
     with_comments = list(islice(sentences, HEAD_ROWS))
     if not with_comments:
@@ -37,30 +36,31 @@ def read_conll(path: Path, fields: Sequence[Field], options: ReadOptions) -> Ite
     if not head:
         return
     line, first = head[0][0]
-    header = _is_header(first, fields) if options.header is None else options.header
+    header = _is_header(first, request.columns) if options.header is None else options.header
     if header:
         del head[0][0]
     width = len(first) if header else lines.width
     for sentence in head:
         _check_width(sentence, width, path)
-    positions = _positions(fields, first, header, _Columns(head, width, f"{path}, line {line}"))
+    positions = _positions(request, first, header, _Columns(head, width, f"{path}, line {line}"))
     for sentence in chain(head, map(lines.words, sentences)):
         if sentence:
-            yield _columns(sentence, width, positions, fields, path)
+            yield _row(sentence, width, positions, request, path)
 
 
-def read_conllu(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
-    _check_shapes(path, fields)
+def read_conllu(path: Path, request: Request, options: ReadOptions) -> Iterator[Row]:
+    _check_request(path, request)
     positions = []
-    for field in fields:
-        if field.column is None:
-            field = replace(field, column="form" if field.is_input else "upos")
-        positions.append(position(field, CONLLU_COLUMNS, str(path)))
+    for column in request.columns:
+        if column.name is None:
+            column = replace(column, name="form" if column.is_input else "upos")
+        positions.append(position(column, CONLLU_COLUMNS, str(path)))
     for sentence in _sentences(path, options, universal=True):
-        line, values = _columns(sentence, len(CONLLU_COLUMNS), positions, fields, path)
-        pairs = zip(fields, values, strict=True)
-        # A sentence with no annotation has `_` throughout.
-        yield line, [None if f.shape is Shape.TAGS and set(value) == {"_"} else value for f, value in pairs]
+        row = _row(sentence, len(CONLLU_COLUMNS), positions, request, path)
+        for at, column in enumerate(request.columns):
+            if column.key == "label" and set(row.cells[at]) == {"_"}:  # a sentence with no annotation
+                row.cells[at] = None
+        yield row
 
 
 def is_word_per_line(head: list[str]) -> bool:
@@ -85,36 +85,37 @@ def _word_rows(lines: list[str]) -> list[list[str]]:
     return [re.split("[ \t]+", _SPACED_TAG.sub(r"\1", line)) for line in uncommented]
 
 
-def _check_shapes(path: Path, fields: Sequence[Field]) -> None:
-    for field in fields:
-        if field.key in ("weight", "group", "split_by", "keep"):
-            raise InputError(f"{path} reads as CoNLL, which takes no `{field.key}`. For a table, set `format: csv`.")
-    if any(field.shape not in (*INPUTS, Shape.TAGS) for field in fields):
+def _check_request(path: Path, request: Request) -> None:
+    for column in request.columns:
+        if column.key in ("weight", "group", "split_by", "keep"):
+            raise InputError(f"{path} reads as CoNLL, which takes no `{column.key}`. For a table, set `format: csv`.")
+    readable = ("text", "label") if request.annotation == "tags" else ("text",)
+    if any(column.key not in readable for column in request.columns):
         raise InputError(f"{path} is CoNLL, which has a tag per word. It suits `kind: tagging`.")
 
 
-def _is_header(cells: list[str], fields: Sequence[Field]) -> bool:
-    named = [field for field in fields if isinstance(field.column, str)]
+def _is_header(cells: list[str], columns: Sequence[Column]) -> bool:
+    named = [column for column in columns if isinstance(column.name, str)]
     if named and len(cells) > 1 and names_found(named, cells) == len(named):
         return True
     return bool(re.fullmatch(r"(word|token|text)s? (.+ )?(\w*tag|label)s?", " ".join(cells), re.IGNORECASE))
 
 
-def _positions(fields: Sequence[Field], first: list[str], header: bool, columns: "_Columns") -> list[int]:
-    where = columns.where
+def _positions(request: Request, first: list[str], header: bool, usual: "_Columns") -> list[int]:
+    where = usual.where
     positions: list[int] = []
-    for field in fields:
-        if len(first) == 1 and not is_lone_input(fields):
+    for column in request.columns:
+        if len(first) == 1 and not request.is_lone_input:
             raise InputError(f"{where}: a word with no tag. Put a tab or a space between them, or set `delimiter`.")
         if len(first) == 1:
             positions.append(0)
-        elif field.is_numbered or (header and (field.column or names_found([field], first))):
-            positions.append(position(field, first, where))
-        elif field.column is None or is_lone_input(fields):  # to predict, names from another format do not matter
-            positions.append(columns.words() if field.is_input else columns.tags(positions[0]))
+        elif column.is_numbered or (header and (column.name or names_found([column], first))):
+            positions.append(position(column, first, where))
+        elif column.name is None or request.is_lone_input:  # to predict, names from another format do not matter
+            positions.append(usual.words() if column.is_input else usual.tags(positions[0]))
         else:
-            raise InputError(f"{where}: CoNLL columns have no names. Give `{field.key}` a number, or leave it out.")
-    if len(set(positions)) < len(positions) and fields[0].column is None:
+            raise InputError(f"{where}: CoNLL columns have no names. Give `{column.key}` a number, or leave it out.")
+    if len(set(positions)) < len(positions) and request.columns[0].name is None:
         raise InputError(f"{where}: column {positions[0]} cannot be both words and tags. Set `text` to a number.")
     return positions
 
@@ -158,11 +159,10 @@ def _check_width(sentence: Sentence, width: int, path: Path) -> None:
             raise fault(path, line, f"expected {width} columns, but found {len(cells)}.")
 
 
-def _columns(sentence: Sentence, width: int, positions: list[int], fields: Sequence[Field], path: Path) -> Cells:
+def _row(sentence: Sentence, width: int, positions: list[int], request: Request, path: Path) -> Row:
     _check_width(sentence, width, path)
     columns = [[cells[i] for _, cells in sentence] for i in positions]
-    pairs = zip(fields, columns, strict=True)
-    return sentence[0][0], [" ".join(column) if f.shape is Shape.TEXT else column for f, column in pairs]
+    return Row(sentence[0][0], [column if request.words else " ".join(column) for column in columns] + request.defaults)
 
 
 class _Lines:

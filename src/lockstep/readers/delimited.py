@@ -9,25 +9,24 @@ from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 
-from lockstep.readers.columns import Cells, names_found, pick
+from lockstep.readers.columns import Cells, Column, Request, Row, names_found, pick
 from lockstep.readers.limits import HEAD_ROWS, MAX_ROW_CHARS, TOO_LONG
 from lockstep.readers.lines import fault, read_lines
 from lockstep.readers.options import ReadOptions, format_by_name
-from lockstep.readers.rows import Field, Shape
 
 DELIMITERS = "\t;|,"  # a tie goes to the one that is rarest in prose and numbers
 _CELL = r'(?:"(?:[^"]|"")*+"|[^"\t\n]*+)'
 _STRICT_TSV_LINE = re.compile(rf'(?:{_CELL}\t)*+(?:{_CELL}\n?|(?P<open>"(?:[^"]|"")*+))')
 
 
-def read_delimited(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
+def read_delimited(path: Path, request: Request, options: ReadOptions) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARS)
     lines = read_lines(path, options.encoding)
     head = list(islice(lines, HEAD_ROWS))
     delimiter = options.delimiter
     if head and (hint := re.match(r'"?sep=(.)"?\1*$', head[0], re.IGNORECASE)):  # Excel's way to name it
         delimiter, head[0] = delimiter or hint[1], "\n"
-    delimiter = delimiter or _detect(head, fields, (options.format or format_by_name(path)) == "tsv")
+    delimiter = delimiter or _detect(head, request.columns, (options.format or format_by_name(path)) == "tsv")
     if options.quoting:
         quoted = options.quoting == "csv"
     elif delimiter == "\t":
@@ -38,8 +37,8 @@ def read_delimited(path: Path, fields: Sequence[Field], options: ReadOptions) ->
         quoted = len(delimiter) == 1
     lines = chain(head, lines)
     rows = _quoted(lines, delimiter, _is_spaced(head, delimiter), path) if quoted else _unquoted(lines, delimiter)
-    picked = pick(rows, fields, options, path)
-    return _decimal_commas(picked, fields) if delimiter == ";" else picked
+    picked = pick(rows, request, options, path)
+    return _decimal_commas(picked, request) if delimiter == ";" else picked
 
 
 def split_head(head: list[str], delimiter: str) -> list[list[str]]:
@@ -51,15 +50,15 @@ def split_head(head: list[str], delimiter: str) -> list[list[str]]:
     return []
 
 
-def _detect(head: list[str], fields: Sequence[Field], named_tsv: bool) -> str:
+def _detect(head: list[str], columns: Sequence[Column], named_tsv: bool) -> str:
     """The delimiter that brings out the header's names, or else gives most rows the same width."""
     usual = "\t" if named_tsv else ","
-    tabs_only = named_tsv and (len(fields) == 1 or any("\t" in line for line in head))
+    tabs_only = named_tsv and (len(columns) == 1 or any("\t" in line for line in head))
 
     def evidence(delimiter: str) -> tuple[int, float, bool]:
         """The names found, the share of rows with the commonest width, and whether it is the one to fall back on."""
         rows = split_head(head, delimiter) or [[]]
-        found, header = max(((names_found(fields, row), row) for row in rows), key=lambda pair: pair[0])
+        found, header = max(((names_found(columns, row), row) for row in rows), key=lambda pair: pair[0])
         width, count = Counter(map(len, rows)).most_common(1)[0]
         share = count / len(rows)
         one_column = width < 2 or (found and len(header) < 2)
@@ -115,9 +114,10 @@ def _unquoted(lines: Iterable[str], delimiter: str) -> Iterator[Cells]:
         yield number, line.removesuffix("\n").split(delimiter)
 
 
-def _decimal_commas(rows: Iterator[Cells], fields: Sequence[Field]) -> Iterator[Cells]:
+def _decimal_commas(rows: Iterator[Row], request: Request) -> Iterator[Row]:
     """Spreadsheets write semicolons where the comma is the decimal mark, so 3,800 is not ambiguous here."""
-    numbers = [field.shape in (Shape.NUMBER, Shape.RELEVANCE, Shape.SCORES) for field in fields]
-    for line, cells in rows:
-        pairs = zip(numbers, cells, strict=True)
-        yield line, [re.sub(r"^([-+\s\d]+),(\d+\s*)$", r"\1.\2", c) if number else c for number, c in pairs]
+    numbers = [at for at, column in enumerate(request.all_columns) if column.is_number]
+    for row in rows:
+        for at in numbers:
+            row.cells[at] = re.sub(r"^([-+\s\d]+),(\d+\s*)$", r"\1.\2", row.cells[at])
+        yield row

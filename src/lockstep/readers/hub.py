@@ -8,7 +8,7 @@ import hashlib
 import json
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,8 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import InputError, suggest
-from lockstep.readers.columns import Cells, is_blank, position
-from lockstep.readers.rows import Field
+from lockstep.readers.columns import Request, Row, pick_by_column, positions
 
 SHORT_COMMIT = 7  # the fewest digits that name a commit
 
@@ -87,26 +86,22 @@ def _is_revision(commit: str, repository: str, revision: str) -> bool:
     return len(revision) >= SHORT_COMMIT and commit.startswith(revision)
 
 
-def read_hub(
-    source: HubSet, fields: Sequence[Field], where: str, version: str, keep_blank_rows: bool = False
-) -> Iterator[Cells]:
-    """The fields' cells. `where` names the set in messages, and `version` keys the cache of a local folder."""
-    number = 0
-    signed: set[str] = set()  # columns in which -1 is an ordinary number
+def read_hub(source: HubSet, request: Request, where: str, version: str, keep_blank_rows: bool) -> Iterator[Row]:
+    """The requested cells. `where` names the set in messages, and `version` keys the cache of a local folder."""
+    line = 1
+    signed: set[int | None] = set()  # columns in which -1 is an ordinary number
     for batch in _batches(source, where, version):
-        names, columns = list(batch), []
-        for field in fields:
-            name = names[position(field, names, where)]
-            column = batch[name]
-            if any(isinstance(cell, float) and cell < 0 and cell != -1 for cell in column):
-                signed.add(name)
-            if field.key == "label" and name not in signed:  # as in the unlabelled test set of STS-B
-                column = [None if isinstance(cell, float) and cell == -1 else cell for cell in column]
-            columns.append(column)
-        for row in zip(*columns, strict=True):
-            number += 1
-            if keep_blank_rows or not is_blank(row):
-                yield number, row
+        names, stored = list(batch), list(batch.values())
+        wanted: list[list[Any] | None] = []
+        for column, at in zip(request.all_columns, positions(request, names, where), strict=True):
+            cells = None if at is None else stored[at]
+            if any(isinstance(cell, float) and cell < 0 and cell != -1 for cell in cells or ()):
+                signed.add(at)
+            if cells and column.key == "label" and at not in signed:  # as in the unlabelled test set of STS-B
+                cells = [None if isinstance(cell, float) and cell == -1 else cell for cell in cells]
+            wanted.append(cells)
+        yield from pick_by_column(wanted, request, names, range(line, line + len(stored[0])), keep_blank_rows)
+        line += len(stored[0])
 
 
 def _batches(source: HubSet, where: str, version: str) -> Iterator[dict[str, list[Any]]]:

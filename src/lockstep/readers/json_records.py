@@ -1,40 +1,49 @@
 """JSON lines, JSON arrays and SQuAD."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lockstep.errors import InputError
-from lockstep.readers.annotation_tools import BinaryAnswers, flattened
+from lockstep.readers.annotation_tools import AnnotationTools
 from lockstep.readers.cells import UNLABELLED
-from lockstep.readers.columns import Cells, is_blank, is_lone_input, matching, no_column, position
+from lockstep.readers.columns import (
+    Column,
+    Request,
+    Row,
+    is_blank,
+    matching,
+    no_column,
+    optional_position,
+    position,
+    positions,
+)
 from lockstep.readers.limits import MAX_JSON_CHARS, MAX_JSON_DEPTH, MAX_ROW_CHARS
 from lockstep.readers.lines import fault, read_lines, read_start
 from lockstep.readers.options import ReadOptions
-from lockstep.readers.rows import Field, OwnShape
 
 _TOO_DEEP = f"the JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels."
 
 
-def read_jsonl(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
+def read_jsonl(path: Path, request: Request, options: ReadOptions) -> Iterator[Row]:
     def records() -> Iterator[tuple[int, Any]]:
         lines = enumerate(read_lines(path, options.encoding), 1)
         return ((number, _parse(line.rstrip(), path, number)) for number, line in lines if line.strip())
 
-    return _pick(records, fields, path, options)
+    return _pick(records, request, path, options)
 
 
-def read_json(path: Path, fields: Sequence[Field], options: ReadOptions) -> Iterator[Cells]:
+def read_json(path: Path, request: Request, options: ReadOptions) -> Iterator[Row]:
     first, _, rest = read_start(path, options.encoding, 2 * MAX_ROW_CHARS).strip().partition("\n")
     if not first or (rest and is_json(first)):  # JSON lines often go by the name `.json`
-        return read_jsonl(path, fields, options)
+        return read_jsonl(path, request, options)
     text = read_start(path, options.encoding, MAX_JSON_CHARS + 1)
     if len(text) > MAX_JSON_CHARS:
         raise InputError(f"{path} is over the limit of {MAX_JSON_CHARS:,} characters. Save it as JSON lines.")
     document = _parse(text, path, 1)
-    return _pick(lambda: enumerate(_records(document, path), 1), fields, path, options)
+    return _pick(lambda: enumerate(_records(document, path), 1), request, path, options)
 
 
 def is_json(text: str) -> bool:
@@ -92,76 +101,75 @@ def _squad_questions(article: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _pick(
-    records: Callable[[], Iterable[tuple[int, Any]]], fields: Sequence[Field], path: Path, options: ReadOptions
-) -> Iterator[Cells]:
-    """The fields' values. A record may leave out a label, but some record in the file must have it."""
-    objects = _ObjectCells(fields, path)
-    label = next((field for field in fields if field.key == "label"), None)
-    numbered = all(field.is_numbered for field in fields)
-    flatteners = [field.shape.flattened for field in fields if isinstance(field.shape, OwnShape)]
-    flatteners += [BinaryAnswers(records, label).flattened, partial(flattened, label=label)]
+    records: Callable[[], Iterable[tuple[int, Any]]], request: Request, path: Path, options: ReadOptions
+) -> Iterator[Row]:
+    """The requested values. A record may leave out a label, but some record in the file must have it."""
+    objects, tools, is_numbered = _ObjectCells(request, path), AnnotationTools(records, request), request.is_numbered
     for line, found in records():
         try:
-            record, labelled = (found, True) if numbered else next(filter(None, (each(found) for each in flatteners)))
+            record, labelled = (found, True) if is_numbered else tools.flattened(found)
         except ValueError as error:
             raise fault(path, line, error) from None
         if record in (None, "", []) or (isinstance(record, dict) and is_blank(record.values())):
             if options.keep_blank_rows:
-                yield line, [None] * len(fields)
+                yield Row(line, [None] * len(request.all_columns))
         elif isinstance(record, dict):
-            yield line, objects.cells(record, line, unlabelled=None if labelled else label)
+            yield objects.row(record, line, labelled)
         else:
-            yield line, _unnamed_cells(record, fields, f"{path}, line {line}")
+            yield Row(line, _unnamed_cells(record, request, f"{path}, line {line}"))
     objects.check_all_found()
 
 
-def _unnamed_cells(record: Any, fields: Sequence[Field], where: str) -> list[Any]:
-    if isinstance(record, list) and all(field.is_numbered for field in fields):
-        return [record[position(field, record, where)] for field in fields]
-    if isinstance(record, str | list) and is_lone_input(fields):
-        return [record]
+def _unnamed_cells(record: Any, request: Request, where: str) -> list[Any]:
+    if isinstance(record, list) and request.is_numbered:
+        places = zip(positions(request, [None] * len(record), where), request.all_columns, strict=True)
+        return [column.default if at is None else record[at] for at, column in places]
+    if isinstance(record, str | list) and request.is_lone_input:
+        return [record, *request.defaults]
     raise InputError(f"{where}: expected an object with named values, not a {type(record).__name__}.")
 
 
 class _ObjectCells:
-    """Finds the fields in one file's JSON objects, whose keys may differ from one object to the next."""
+    """Finds the columns in one file's JSON objects, whose keys may differ from one object to the next."""
 
     MOST_REMEMBERED = 256  # so that memory stays constant if each object has keys of its own
 
-    def __init__(self, fields: Sequence[Field], path: Path) -> None:
-        self.fields, self.path = fields, path
-        self.found: set[Field] = set()
-        self.known_keys: dict[tuple[str, ...], list[str | None]] = {}  # for an object's keys, that of each field
+    def __init__(self, request: Request, path: Path) -> None:
+        self.request, self.columns, self.path = request, request.all_columns, path
+        self.found: set[Column] = set()
+        self.known_keys: dict[tuple[str, ...], list[str | None]] = {}  # for an object's keys, that of each column
 
-    def cells(self, record: dict[str, Any], line: int, unlabelled: Field | None) -> list[Any]:
+    def row(self, record: dict[str, Any], line: int, labelled: bool) -> Row:
         names = tuple(record)
         keys = self.known_keys.get(names)
         if keys is None:
-            keys = [self._key(field, names, f"{self.path}, line {line}") for field in self.fields]
+            keys = [self._key(column, names, f"{self.path}, line {line}") for column in self.columns]
             if len(self.known_keys) == self.MOST_REMEMBERED:
                 self.known_keys.popitem()
             self.known_keys[names] = keys
-        cells = [field.default if key is None else record[key] for field, key in zip(self.fields, keys, strict=True)]
-        if unlabelled:
-            cells[self.fields.index(unlabelled)] = UNLABELLED
-        return cells
+        cells = [column.default if key is None else record[key] for column, key in zip(self.columns, keys, strict=True)]
+        if not labelled and (label := self.request.column("label")):
+            cells[self.columns.index(label)] = UNLABELLED
+        return Row(line, cells, names)
 
-    def _key(self, field: Field, names: tuple[str, ...], where: str) -> str | None:
-        if matching(field, names):
-            # An object's keys have no order to count on, so a number is taken as a name.
-            column = None if field.column is None else str(field.column)
-            key = names[position(Field(field.key, field.shape, column), names, where)]
-        elif is_lone_input(self.fields) and field.is_numbered and len(names) == 1:
+    def _key(self, column: Column, names: tuple[str, ...], where: str) -> str | None:
+        # An object's keys have no order to count on, so a number is taken as a name.
+        by_name = replace(column, name=None if column.name is None else str(column.name))
+        if column not in self.request.columns:
+            return None if (at := optional_position(by_name, names)) is None else names[at]
+        if matching(column, names):
+            key = names[position(by_name, names, where)]
+        elif self.request.is_lone_input and column.is_numbered and len(names) == 1:
             key = names[0]
-        elif field.is_input and field.default is None:
-            raise no_column(field, names, where)
+        elif column.is_input:
+            raise no_column(column, names, where)
         else:
             return None
-        self.found.add(field)
+        self.found.add(column)
         return key
 
     def check_all_found(self) -> None:
         names = dict.fromkeys(name for each in self.known_keys for name in each)
-        for field in self.fields:
-            if names and field not in self.found and field.default is None:
-                raise no_column(field, names, str(self.path))
+        for column in self.request.columns:
+            if names and column not in self.found:
+                raise no_column(column, names, str(self.path))

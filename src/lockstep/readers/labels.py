@@ -1,118 +1,107 @@
-"""Label cells: names, lists of names, 0/1 vectors and mappings from names to 0 or 1."""
+"""Readers for a label, a list of labels, and numbers. Each is about a whole text or pair."""
 
-import re
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from lockstep.readers.annotation_tools import taxonomy_labels
-from lockstep.readers.cells import as_label, as_list, is_scalar, parsed, show
-from lockstep.readers.rows import Field, Marks, Shape
+from lockstep.doc import Doc
+from lockstep.readers.base import ANNOTATOR, DocReader, Record, annotated_cells, by_annotator, peek, read_cell
+from lockstep.readers.cells import UNLABELLED, as_targets
+from lockstep.readers.columns import Annotation, Column, Row
+from lockstep.readers.label_cells import LabelCells, Marks
+from lockstep.readers.unannotated import with_empty_stretches_remarked
 
-_BITS = {"1": True, "1.": True, "1.0": True, "true": True, "0": False, "0.": False, "0.0": False, "false": False}
-_MARKS = _BITS | {"yes": True, "y": True, "x": True, "no": False, "n": False, "": False}
-_EMPTY: tuple[Any, ...] = (None, "", [], "[]")
+SEPARATORS = (",", ";", "|")
 
 
-class LabelCells:
-    """Reads one file's label column.
+class LabelReader(DocReader):
+    """Fills `Doc.labels` with one label."""
 
-    `[0, 1]` may be a vector or two label numbers, so the file's first cells decide which it holds.
+    annotation: ClassVar[Annotation | None] = "label"
+    label_names: ClassVar[tuple[str, ...]] = ("label", "cats", "accept")
+    takes: ClassVar[tuple[str, ...]] = ("skip_labels", "label_columns")
 
-    Args:
-        field: The label field, whose shape is LABEL or LABELS.
-        head: The first cells of the column.
+    @property
+    def separators(self) -> tuple[str, ...]:
+        return SEPARATORS
+
+    def prepared(self, records: Iterator[Record], file: str) -> Iterator[Record]:
+        if not self.labelled:
+            return records
+        if isinstance(self.spec.label_column, tuple):
+            records = self._with_marks(records, list(map(str, self.spec.label_column)))
+        head, records = peek(records)
+        cells = [record.label for record in head if not self.is_skipped(record.label)]
+        self.cells = LabelCells(cells, self.spec.labels or (), self.separators, several=self.annotation == "labels")
+        return records
+
+    def _with_marks(self, records: Iterator[Record], columns: list[str]) -> Iterator[Record]:
+        """With a column per label, a row's cells become one, which maps each label to its mark."""
+        names = self.spec.labels or ()
+        if len(names) != len(columns) or set(names) == set(columns):
+            names = columns
+        for record in records:
+            is_skipped = any(map(self.is_skipped, record.label))
+            record.label = UNLABELLED if is_skipped else dict(zip(names, record.label, strict=True))
+            yield record
+
+    def annotate(self, doc: Doc, cell: Any, record: Record) -> bool:
+        if (label := read_cell("label", self.cells.one, cell)) is not None:
+            doc.labels = [label]
+        return label is not None
+
+
+@dataclass(eq=False)
+class LabelListReader(LabelReader):
+    """Fills `Doc.labels` with any number of labels.
+
+    Attributes:
+        found_separator: One more separator between labels, which the training data showed.
     """
 
-    def __init__(self, field: Field, head: Sequence[Any]) -> None:
-        self.field = field
-        self.separator = re.compile("|".join(map(re.escape, field.separators)))
-        self.width = self._vector_width([cell for cell in head if cell not in _EMPTY])
+    found_separator: str = ""
 
-    def _vector_width(self, cells: list[Any]) -> int:
-        """The length of the column's 0/1 vectors, or 0 if it holds none."""
-        vectors = {_bits(cell) for cell in cells}
-        widths = {len(vector) for vector in vectors}
-        if len(widths) != 1 or widths == {0}:
-            return 0
-        (width,) = widths
-        return width if self._are_vectors(cells, vectors, width) else 0
+    annotation = "labels"
+    label_names = ("label", "labels", "tags", "cats", "accept")
+    takes = ("skip_labels", "label_columns", "separator")
 
-    def _are_vectors(self, cells: list[Any], vectors: set[tuple[bool, ...]], width: int) -> bool:
-        if any(isinstance(cell, str) and cell.strip().isdecimal() for cell in cells):
-            # 100 and 101 may be the codes of labels, but a code does not start with 0, as 011 does.
-            return self.field.shape is Shape.LABELS and not all(vector[0] for vector in vectors)
-        if not all(sum(vector) == 1 for vector in vectors):
-            return self.field.shape is Shape.LABELS
-        if width == 2:  # [0, 1] may be the labels 0 and 1
-            return len(self.field.names or vectors) == 2
+    @property
+    def separators(self) -> tuple[str, ...]:
+        return (self.spec.separator,) if self.spec.separator else (*SEPARATORS, *self.found_separator)
+
+    @property
+    def key(self) -> str:
+        return super().key + self.found_separator
+
+    def side_columns(self) -> tuple[list[Column], list[Column]]:
+        return [], [ANNOTATOR] if self.labelled and not isinstance(self.spec.label_column, tuple) else []
+
+    def prepared(self, records: Iterator[Record], file: str) -> Iterator[Record]:
+        if self.labelled:
+            head, records = peek(records)
+            if annotated_cells(head):
+                records = by_annotator(records)
+        return super().prepared(records, file)
+
+    def annotate(self, doc: Doc, cell: Any, record: Record) -> bool:
+        labels = read_cell("label", self.cells.several, cell)
+        doc.labels, doc.meta.unmarked = list(labels), labels.absent if isinstance(labels, Marks) else None
         return True
 
-    def several(self, cell: Any) -> list[str]:
-        """A cell's labels."""
-        cell = parsed(cell)
-        cell = taxonomy_labels(cell) or cell
-        if isinstance(cell, dict):
-            return self.several(cell["choices"]) if isinstance(cell.get("choices"), list) else _marked(cell)
-        if self.width and cell not in _EMPTY:
-            return self._vector(cell)
-        if (items := as_list(cell)) is None:
-            text = as_label(cell) or ""
-            if text[:1] + text[-1:] in ("[]", "{}"):
-                text = text[1:-1]
-            items = self.separator.split(text)
-        labels = [label for label in map(as_label, items) if label]
-        if _looks_like_a_vector(labels):
-            raise ValueError(f"{show(cell)} looks like a vector. Then every row needs one of 0s and 1s, of one length.")
-        return list(dict.fromkeys(labels))
-
-    def one(self, cell: Any) -> str | None:
-        """A cell's only label, or None if it has none."""
-        cell = parsed(cell)
-        printed = isinstance(cell, str) and cell.lstrip().startswith(("['", '["', "[]")) and as_list(cell) is not None
-        if is_scalar(cell) and not (self.width or printed):
-            return as_label(cell)
-        if len(labels := self.several(cell)) > 1:
-            raise ValueError(
-                f"expected one value, but found {show(list(labels))}. For several, set `kind: multilabel`."
-            )
-        return labels[0] if labels else None
-
-    def _vector(self, cell: Any) -> Marks:
-        if len(bits := _bits(cell)) != self.width:
-            raise ValueError(f"expected a vector of {self.width} 0s and 1s, as above, but found {show(cell)}.")
-        names = self.field.names or tuple(map(str, range(self.width)))
-        if len(names) != self.width:
-            raise ValueError(f"the vector has {self.width} places, and `labels` has {len(names)} names.")
-        return Marks(dict(zip(names, bits, strict=True)))
+    def read_file(self, rows: Iterator[Row], file: str) -> Iterator[Doc]:
+        docs = super().read_file(rows, file)
+        # A 0 for each label is an annotation.
+        return with_empty_stretches_remarked(docs, lambda doc: doc.labels == [] and doc.meta.unmarked is None)
 
 
-def _bits(cell: Any) -> tuple[bool, ...]:
-    """A vector of two or more 0s and 1s, in any spelling. Empty for any other cell."""
-    if isinstance(cell, str):
-        text = cell.strip()
-        if len(text) > 2 and not text.strip("01"):
-            cell = list(text)
-        else:
-            with suppress(ValueError):
-                cell = as_list(text) or re.split(r"[\s,;|]+", text.strip("[](){} "))
-    if not isinstance(cell, list | tuple) or len(cell) < 2:
-        return ()
-    items = [str(item).strip().lower() for item in cell]
-    return tuple(_BITS[item] for item in items) if all(item in _BITS for item in items) else ()
+class ValueReader(DocReader):
+    """Fills `Doc.values` with a number, or with one for each of several targets."""
 
+    annotation = "values"
+    takes = ("skip_labels", "label_columns")
 
-def _looks_like_a_vector(labels: list[str]) -> bool:
-    """Whether these are marks or probabilities by position, which would be misread as label numbers."""
-    if len(labels) < 2 or not all(re.fullmatch(r"-?[01](\.\d*)?", label) for label in labels):
-        return False
-    return any(label.startswith("0.") for label in labels) or len(labels) > max(2, len(set(labels)))
-
-
-def _marked(cell: dict[Any, Any]) -> Marks:
-    marks = {}
-    for name, value in cell.items():
-        if (mark := (as_label(value) or "").lower()) not in _MARKS:
-            raise ValueError(f"{show(name)} is {show(value)}, and should be 0 or 1.")
-        marks[str(name).strip()] = _MARKS[mark]
-    return Marks(marks)
+    def annotate(self, doc: Doc, cell: Any, record: Record) -> bool:
+        if isinstance(self.spec.label_column, tuple):
+            cell = [None if self.is_skipped(each) else each for each in cell]
+        doc.values = read_cell("label", as_targets, cell)
+        return doc.values is not None

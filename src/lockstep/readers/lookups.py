@@ -1,71 +1,87 @@
 """Judgements that name their queries and passages by id, as in BEIR, TREC and MS MARCO."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
+from lockstep.doc import Candidate, Doc
 from lockstep.errors import InputError
-from lockstep.readers.columns import column_names, matching, names_an_id
-from lockstep.readers.passages import TEXT_KEYS
-from lockstep.readers.rows import Field, Row, Shape
+from lockstep.files import Spool
+from lockstep.readers.base import read_cell
+from lockstep.readers.cells import TEXT_KEYS, as_label, as_text, titled
+from lockstep.readers.columns import Column, Request, matching, names_an_id
+from lockstep.readers.formats import column_names, read_files
+from lockstep.readers.lines import fault
 from lockstep.readers.sources import Source
 
-Reader = Callable[[Source, Sequence[Field]], Iterator[Row]]
-LISTS = (Shape.TEXTS, Shape.CANDIDATES)
+TITLE = Column("title", default="")
 
 
-def with_texts(read: Reader, source: Source, fields: Sequence[Field]) -> Iterator[Row]:
-    """The rows of `source` with texts in place of ids. Only the texts that they name are held in memory."""
-    passages = [at for at, field in enumerate(fields) if field.shape in LISTS]
+def with_texts(docs: Iterable[Doc], source: Source) -> Iterator[Doc]:
+    """The documents of `source`, with texts in place of ids. Only the texts that they name are held in memory."""
     query_ids: set[str] = set()
     passage_ids: set[str] = set()
-    for row in read(source, fields):
-        query_ids.add(row.values[0].strip())
-        passage_ids.update(key.strip() for at in passages for key in row.values[at] or ())
-    query, passage = _Texts(read, source.queries, query_ids), _Texts(read, source.corpus, passage_ids)
-    for row in read(source, fields):
-        values = [query.of(row.values[0], row), *row.values[1:]]
-        for at in passages:
-            values[at] = values[at] and [passage.of(key, row) for key in values[at]]
-        yield row._replace(values=tuple(values))
+    with Spool[Doc]() as spool:
+        for doc in spool.recording(docs):
+            query_ids.add(doc.texts[0].strip())
+            passage_ids.update(candidate.text.strip() for candidate in doc.candidates or ())
+        query, passage = _Texts(source.queries, query_ids), _Texts(source.corpus, passage_ids)
+        for doc in spool:
+            doc.texts = (query.of(doc.texts[0], doc),)
+            doc.candidates = [Candidate(passage.of(key, doc), grade) for key, grade in doc.candidates or ()]
+            yield doc
 
 
-def with_corpus(read: Reader, rows: Iterable[Row], corpus: Source) -> Iterator[Row]:
-    """`rows`, with the passages of `corpus` that none of them has, dealt out evenly as their `unjudged`."""
-    held = list(rows)
-    judged = {text for row in held for value in row.values if isinstance(value, list) for text in value}
-    texts = dict.fromkeys(row.values[1] for row in _entries(read, corpus))
-    rest = [text for text in texts if text not in judged and text.strip()]
-    return (row._replace(unjudged=tuple(rest[number :: len(held)])) for number, row in enumerate(held))
+def with_corpus(docs: Iterable[Doc], corpus: Source) -> Iterator[Doc]:
+    """`docs`, with the passages of `corpus` that none of them has, dealt out evenly as candidates of grade 0."""
+    held = list(docs)
+    judged = {candidate.text for doc in held for candidate in doc.candidates or ()}
+    texts = dict.fromkeys(text for _, text, _ in _entries(corpus))
+    rest = [Candidate(text, 0.0) for text in texts if text not in judged and text.strip()]
+    return (replace(doc, candidates=[*(doc.candidates or ()), *rest[at :: len(held)]]) for at, doc in enumerate(held))
 
 
 class _Texts:
     """The texts of the `wanted` ids in `source`. With no source, the rows hold the texts themselves."""
 
-    def __init__(self, read: Reader, source: Source | None, wanted: Collection[str]) -> None:
+    def __init__(self, source: Source | None, wanted: Collection[str]) -> None:
         self.source = source
-        self.by_id: dict[str, str] = {}
-        for row in _entries(read, source) if source else ():
-            key, text = row.values
+        self.by_id: dict[str | None, str] = {}
+        for key, text, where in _entries(source) if source else ():
             if key in wanted and self.by_id.setdefault(key, text) != text:
-                raise InputError(f"{row.where}: the id {key!r:.60} already has another text.")
+                raise fault(*where, f"the id {key!r:.60} already has another text.")
 
-    def of(self, key: str, row: Row) -> str:
+    def of(self, key: str, doc: Doc) -> str:
         if self.source is None:
             return key
         if key.strip() not in self.by_id:
-            raise InputError(f"{row.where}: the id {key!r:.60} is not in {self.source}.")
+            raise InputError(f"{doc.meta.where}: the id {key!r:.60} is not in {self.source}.")
         return self.by_id[key.strip()]
 
 
-def _entries(read: Reader, source: Source) -> Iterator[Row]:
-    """Each row's id and text. A table with none of the usual names has no header: an id, and then a text."""
-    names = column_names(partial(read, source))
+def _entries(source: Source) -> Iterator[tuple[str | None, str, tuple[str, int]]]:
+    """Each row's id, its text after any title, and its file and line."""
+    is_empty = True
+    for file, rows in read_files(source, _request(source)):
+        for line, (key, text, *title), _ in rows:
+            try:
+                key, text = read_cell("id", as_label, key), read_cell("text", as_text, text)
+                yield key, titled(title[0], text) if title else text, (file, line)
+            except ValueError as error:
+                raise fault(file, line, error) from None
+            is_empty = False
+    if is_empty:
+        raise InputError(f"{source} has no rows: it is empty, or holds only a header.")
+
+
+def _request(source: Source) -> Request:
+    """A table with none of the usual names has no header: an id, and then a text."""
+    names = column_names(source)
     ids = [name for name in names if names_an_id(name)]
-    texts = [key for key in TEXT_KEYS if matching(Field("text", Shape.TEXT, key), names)]
+    texts = [key for key in TEXT_KEYS if matching(Column("text", key), names)]
     if ids and texts:
         key = next((name for name in ids if name in ("_id", "id")), ids[0])
-        return read(source, [Field("id", Shape.GROUP, key), Field("text", Shape.TEXT, texts[0], titled=True)])
+        return Request((Column("id", key), Column("text", texts[0], is_input=True)), (TITLE,))
     if ids or texts or len(names) > 2:
         found = ", ".join(f"{name!r:.30}" for name in names)
         raise InputError(f"{source} needs a column `id` and a column `text`, or only two unnamed ones. It has {found}.")
-    return read(source, [Field("id", Shape.GROUP, 0), Field("text", Shape.TEXT, 1)])
+    return Request((Column("id", 0), Column("text", 1, is_input=True)))

@@ -1,124 +1,228 @@
-"""Tables with a row for each candidate of a query. A query's rows make one example, wherever they stand."""
+"""Readers for a query with candidates. Each fills `Doc.texts` with the query, and `Doc.candidates` with the rest.
 
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import partial
-from itertools import groupby
+A passage is a text, or a mapping such as {title, text}.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
-from lockstep.readers.cells import is_empty_text
-from lockstep.readers.groups import shared_cell
-from lockstep.readers.limits import MAX_ROW_CHARS, TOO_LONG
-from lockstep.readers.lines import fault
-from lockstep.readers.rows import Field, Row, Shape
-
-RowReader = Callable[[Sequence[Field]], Iterator[Row]]
-Run = tuple[Hashable, list[Row]]  # adjacent rows of one query, with what tells that query from all others
-
-REMEMBERED_QUERIES = 1_000_000  # of a stream, to notice that one comes back
-_LABELS = (Shape.RELEVANCE, Shape.SCORES)
-
-
-def queries(read: RowReader, fields: Sequence[Field], group: str | int | None) -> Iterator[Row]:
-    """A row per query, in the order of their first rows. `fields` are the query, its candidates, and any others."""
-    runs = partial(_runs, read, fields, group)
-    if fields[1].joining == "anywhere":
-        members = _gathered(runs)
-    elif fields[1].joining == "sorted":
-        members = _each_once(runs())
-    else:
-        members = (rows for _, rows in runs())
-    return (_joined(rows, fields) for rows in members)
+from lockstep.doc import Candidate, Doc
+from lockstep.errors import InputError
+from lockstep.readers import query_checks
+from lockstep.readers.base import DocReader, Misfit, Record, read_cell
+from lockstep.readers.cells import as_grades, as_label, as_plain, as_text, as_texts, is_empty_text, titled
+from lockstep.readers.columns import Column, names_an_id
+from lockstep.readers.labels import LabelReader
+from lockstep.readers.lookups import TITLE, with_texts
+from lockstep.readers.query_rows import QUERY_ID, Joining, joined_queries
+from lockstep.readers.sources import Source
 
 
-def _runs(read: RowReader, fields: Sequence[Field], group: str | int | None) -> Iterator[Run]:
-    for (_, key), members in groupby(_keyed(read, fields, group), lambda pair: (pair[1].file, pair[0])):
-        rows, size = [], 0
-        for _, row in members:
-            rows.append(row)
-            size += sum(map(len, row.values[1])) + 1
-            if size > MAX_ROW_CHARS:
-                raise fault(row.file, rows[0].line, f"the query is {TOO_LONG}. Does `group` name the right column?")
-        # Several files may each number their queries from 0, so the text counts too.
-        yield (key, next((row.values[0] for row in rows if row.values[0]), "")), rows
+def _passages(cell: Any) -> list[str]:
+    return read_cell("text", lambda cell: as_texts(as_plain(cell)), cell)
 
 
-def _keyed(read: RowReader, fields: Sequence[Field], group: str | int | None) -> Iterator[tuple[Hashable, Row]]:
-    """Each row with its query's id, or else its text. A row that joins no other has its own number."""
-    labelled = any(field.shape in _LABELS for field in fields)
-    # A file to predict on need not have the `group` column.
-    ids = [] if group is None else [Field("group", Shape.GROUP, group, default=None if labelled else "")]
-    key = file = None
-    for number, found in enumerate(read([*fields, *ids])):
-        row = found._replace(values=found.values[: len(fields)])
-        if row.file != file:
-            key, file = None, row.file
-        if ids:
-            key = found.values[-1] or key  # some tables give the id only beside a query's first row
-            if key is None and labelled:
-                raise fault(row.file, row.line, "the first row has no value for `group`.")
-        yield number if _stands_alone(row, fields, key) else key or row.values[0], row
+def _passage(cell: Any) -> str:
+    return read_cell("text", lambda cell: as_text(as_plain(cell)), cell)
 
 
-def _stands_alone(row: Row, fields: Sequence[Field], query_id: str | None) -> bool:
-    if any(field.shape is Shape.SCORES and value is None for field, value in zip(fields, row.values, strict=True)):
-        return True  # an unlabelled pair is skipped by itself
-    if is_empty_text(row.values):
-        return True  # a blank row is no candidate of the query above it
-    if query_id or fields[1].joining == "adjacent":
-        return False
-    # Many rows may ask "Which is right?", each with a whole list of its own.
-    return len(row.values[1]) > 1 or not row.values[0].strip()
+def _holds_ids(reader: DocReader, name: str | int | None) -> bool:
+    """Whether training looks up the texts of a column. Prediction then takes texts, from a column of another name."""
+    return bool(reader.spec.queries or reader.spec.corpus) and (isinstance(name, int) or names_an_id(name))
 
 
-def _gathered(runs: Callable[[], Iterator[Run]]) -> Iterator[list[Row]]:
-    """Reads twice, so that rows are held only while an earlier query, or their own, has more to come."""
-    to_come = Counter(hash(key) for key, _ in runs())
-    waiting: OrderedDict[Hashable, list[Row]] = OrderedDict()
-    for key, rows in runs():
-        waiting.setdefault(key, []).extend(rows)
-        to_come[hash(key)] -= 1
-        while waiting and to_come[hash(next(iter(waiting)))] <= 0:
-            yield waiting.popitem(last=False)[1]
-    yield from waiting.values()
+class PassageReader(DocReader):
+    """One query or passage to embed, from the first of the task's `text` columns."""
+
+    def input_columns(self) -> list[Column]:
+        name = self.spec.text_columns[0]
+        return [Column("text", "text" if _holds_ids(self, name) else name, is_input=True)]
+
+    def side_columns(self) -> tuple[list[Column], list[Column]]:
+        return [], [TITLE] if _holds_ids(self, self.spec.text_columns[0]) else []
+
+    def new_doc(self, record: Record) -> Doc:
+        text = _passage(record.inputs[0])
+        return Doc((titled(record.others[TITLE.key], text) if record.others else text,))
 
 
-def _each_once(runs: Iterable[Run]) -> Iterator[list[Row]]:
-    seen: set[int] = set()
-    for key, rows in runs:
-        if hash(key) in seen:
-            problem = f"the query {rows[0].values[0]!r:.60} comes back, and a stream needs each query's rows together"
-            raise fault(rows[0].file, rows[0].line, f"{problem}. Sort the file, or set `streaming: false`.")
-        if len(seen) < REMEMBERED_QUERIES:
-            seen.add(hash(key))
-        yield rows
+@dataclass(eq=False)
+class QueryReader(DocReader):
+    """What the readers of search data share.
+
+    Attributes:
+        embeds: Whether each text is to be encoded alone. A prediction then reads one text, and no candidates.
+    """
+
+    embeds: bool = False
+
+    max_texts = None
+
+    @property
+    def skipped_when(self) -> str:  # type: ignore[override]
+        return "no positive, or no label" if self.embeds else "no label, or no relevant candidate"
+
+    def read_source(self, source: Source) -> Iterator[Doc]:
+        docs = self.joined(super().read_source(source))
+        return with_texts(docs, source) if source.queries or source.corpus else docs
+
+    def joined(self, docs: Iterator[Doc]) -> Iterator[Doc]:
+        """A document per query, from one per row."""
+        return docs
+
+    def for_prediction(self) -> DocReader:
+        return (PassageReader if self.embeds else GradeReader)(self.spec, labelled=False, kept=self.kept)
+
+    def is_empty(self, doc: Doc) -> bool:
+        has_no_candidate = not self.embeds and is_empty_text([each.text for each in doc.candidates or ()])
+        return has_no_candidate or is_empty_text(doc.texts)
+
+    def check(self, source: Source, task: str) -> list[str]:
+        return query_checks.check_columns(self.spec, source, task, self.embeds, isinstance(self, GradeReader))
 
 
-def _joined(rows: Sequence[Row], fields: Sequence[Field]) -> Row:
-    columns = zip(*(row.values for row in rows), strict=True)
-    try:
-        values = tuple(_one_value(column, field) for column, field in zip(columns, fields, strict=True))
-    except ValueError as error:
-        raise fault(rows[0].file, rows[0].line, error) from None
-    return rows[0]._replace(values=values)
+class TripletReader(QueryReader):
+    """`text` is [query, positives, negatives, …]. A positive gets the grade 1, and a negative 0."""
+
+    takes = ("skip_labels", "corpus")
+
+    def input_columns(self) -> list[Column]:
+        query, *others = self.spec.text_columns
+        if self.embeds and not others:
+            raise InputError("text: embedding reads [query, positive], and any further columns as hard negatives.")
+        if not self.embeds and (self.spec.label is not None or len(others) < 2):
+            raise InputError("options.triplets needs `text: [query, positives, negatives]`, and no `label`.")
+        return [Column("text", query, is_input=True), *(Column("text", name) for name in others)]
+
+    def label_columns(self) -> list[Column]:
+        return []
+
+    def new_doc(self, record: Record) -> Doc:
+        query, positives, *negatives = record.inputs
+        graded = [(positives, 1.0), *((cell, 0.0) for cell in negatives)]
+        candidates = [Candidate(text, grade) for cell, grade in graded for text in _passages(cell) if text.strip()]
+        return Doc((_passage(query),), candidates=candidates)
+
+    def annotate(self, doc: Doc, cell: Any, record: Record) -> bool:
+        return any(candidate.grade for candidate in doc.candidates or ())
+
+    def inputs(self, doc: Doc) -> tuple[Any, ...]:
+        if self.embeds:
+            return doc.texts
+        sides = ([each.text for each in doc.candidates or () if each.grade == grade] or None for grade in (0, 1))
+        return (*doc.texts, *sides)
 
 
-def _one_value(column: Sequence[Any], field: Field) -> Any:
-    if field.shape is Shape.CANDIDATES:
-        return [text for texts in column for text in texts]
-    if field.shape in _LABELS:
-        return _labels(column, field.shape)
-    if field.shape is Shape.CELL and len({repr(cell) for cell in column if cell not in (None, "")}) > 1:
-        return list(column)  # such as each candidate's id
-    value = shared_cell(column, field, "query")
-    return "" if value is None and field.shape is Shape.TEXT else value
+class GradeReader(QueryReader):
+    """`text` is [query, candidate], and `label` has the grade. A cell may list several candidates or grades.
+
+    To be embedded, a pair keeps its grade as written. To be ranked, a query needs a candidate with a grade above 0.
+    """
+
+    annotation = "grades"
+    takes = ("skip_labels", "corpus", "group")
+
+    def input_columns(self) -> list[Column]:
+        query, *others = self.spec.text_columns
+        if self.embeds and len(others) > 1:
+            raise InputError("label: it judges pairs, so `text` must be [query, passage], with no further column.")
+        if not others:
+            raise InputError("text: ranking reads [query, candidate], or [question, a, b, …] for multiple choice.")
+        if not self.labelled and (_holds_ids(self, query) or _holds_ids(self, others[0])):
+            query, others = "query", ["text"]
+        # To predict, a task that was trained on triplets takes its candidates from all their columns.
+        return [Column("text", name, is_input=at < 2) for at, name in enumerate([query, *others])]
+
+    def _grade_column(self) -> Column:
+        usual = query_checks.SCORE_NAMES if self.embeds else ("label", "labels", "relevance")
+        (name,) = self.spec.label if isinstance(self.spec.label, list) else [self.spec.label]
+        return Column("label", name, usual, is_number=True, default="1")
+
+    @property
+    def _lists_only_positives(self) -> bool:
+        """Judgements by id may have no column of grades."""
+        return self.embeds and self.spec.label is None
+
+    def label_columns(self) -> list[Column]:
+        return [] if self._lists_only_positives else [self._grade_column()]
+
+    def side_columns(self) -> tuple[list[Column], list[Column]]:
+        """A file to predict on need not have the `group` column."""
+        group = [] if self.spec.group is None else [Column("group", self.spec.group)]
+        if not self.labelled:
+            return [], group
+        return group, [self._grade_column()] if self._lists_only_positives else []
+
+    def prepared(self, records: Iterator[Record], file: str) -> Iterator[Record]:
+        return (replace(record, label=record.others.get("label", record.label)) for record in records)
+
+    def new_doc(self, record: Record) -> Doc:
+        query, first, *further = record.inputs
+        if not (texts := _passages(first)):  # a blank text stays, so that each candidate has its grade
+            raise ValueError("in `text`, the query has no candidates.")
+        texts += [text for cell in further for text in _passages(cell) if text.strip()]
+        doc = Doc((_passage(query),), candidates=list(map(Candidate, texts)))
+        if "group" in record.others:
+            doc.extras[QUERY_ID] = read_cell("group", as_label, record.others["group"])
+        return doc
+
+    def annotate(self, doc: Doc, cell: Any, record: Record) -> bool:
+        if (grades := read_cell("label", as_grades, cell)) is None:
+            return False
+        texts = [candidate.text for candidate in doc.candidates or ()]
+        if len(grades) == 1 and self._lists_only_positives:
+            grades *= len(texts)
+        if len(grades) != len(texts):
+            raise ValueError(f"{len(texts)} candidates, but {len(grades)} labels. Each candidate needs its relevance.")
+        doc.candidates = list(map(Candidate, texts, grades))
+        return True
+
+    def joined(self, docs: Iterator[Doc]) -> Iterator[Doc]:
+        if len(self.input_columns()) > 2:
+            return docs
+        joining: Joining = "anywhere"
+        if self.labelled and self.spec.streaming:
+            joining = "adjacent" if self.embeds else "sorted"
+        queries = joined_queries(docs, joining, self.kept, needs_id=self.labelled, skips_singly=self.embeds)
+        return map(_with_a_relevant_candidate, queries) if self.labelled and not self.embeds else queries
+
+    def inputs(self, doc: Doc) -> tuple[Any, ...]:
+        return doc.texts if self.embeds else (*doc.texts, [candidate.text for candidate in doc.candidates or ()])
+
+    def from_parts(self, parts: list[Any], given: Any) -> Doc:
+        """The candidates follow the query, either in one list or one by one."""
+        texts = parts[1] if len(parts) == 2 and isinstance(parts[1], list | tuple) else parts[1:]
+        texts = [as_plain(each) if isinstance(each, dict) else each for each in texts]
+        if not (texts and all(isinstance(part, str) for part in (parts[0], *texts))):
+            raise Misfit("a query and its candidates")
+        return Doc((as_text(parts[0]),), candidates=[Candidate(as_text(text)) for text in texts])
 
 
-def _labels(column: Sequence[list[float] | None], shape: Shape) -> list[float] | None:
-    numbers = [number for each in column for number in each or ()]
-    if numbers and None in column:
-        raise ValueError("some of this query's candidates have a relevance, and some have none.")
-    if shape is Shape.SCORES:
-        return numbers or None
-    grades = [max(number, 0.0) for number in numbers]
-    return grades if any(grades) else None
+def _with_a_relevant_candidate(doc: Doc) -> Doc:
+    """A grade below 0 counts as 0, and a query with no grade above 0 has no label."""
+    if doc.meta.labelled:
+        doc.candidates = [Candidate(text, max(grade or 0.0, 0.0)) for text, grade in doc.candidates or ()]
+        doc.meta.labelled = any(candidate.grade for candidate in doc.candidates)
+    return doc
+
+
+class ChoiceReader(LabelReader):
+    """`text` is [question, a, b, …], and `Doc.labels` names the right choice."""
+
+    max_texts = None
+    skipped_when = "no label, or no relevant candidate"
+
+    def new_doc(self, record: Record) -> Doc:
+        return self.from_parts(list(map(_passage, record.inputs)), None)
+
+    def from_parts(self, parts: list[Any], given: Any) -> Doc:
+        question, *choices = super().from_parts(parts, given).texts
+        return Doc((question,), candidates=list(map(Candidate, choices)))
+
+    def inputs(self, doc: Doc) -> tuple[Any, ...]:
+        return (*doc.texts, *(candidate.text for candidate in doc.candidates or ()))
+
+    def is_empty(self, doc: Doc) -> bool:
+        """The question may be missing, as when the likeliest sentence is to be picked."""
+        return is_empty_text(self.inputs(doc)[1:])

@@ -38,7 +38,7 @@ class Source:
         return self._hash(sampled, self.dataset.content if self.dataset and self.dataset.commit else None)
 
     def commit_fingerprint(self) -> str | None:
-        """For a data set on the hub, the fingerprint that release 1 recorded, which followed its commit."""
+        """For a data set on the hub, a fingerprint that follows its commit. Some saved models hold this one."""
         return self._hash(False, self.dataset.commit) if self.dataset and self.dataset.commit else None
 
     def _hash(self, sampled: bool, version: str | None) -> str:
@@ -46,7 +46,7 @@ class Source:
         contents = [(format_by_name(path), _hash_file(path, sampled)) for path in self.files]
         options = astuple(self.options)[:-1]  # without `keep_blank_rows`
         if self.options.group is None:
-            options = options[:-1]  # release 1 had no `group`
+            options = options[:-1]
         if self.queries or self.corpus:
             options += tuple(each and each.fingerprint(sampled) for each in (self.queries, self.corpus))
         dataset = (version, self.dataset.name, self.dataset.split) if self.dataset else None

@@ -1,10 +1,10 @@
 """An empty list of labels may mean "none", or that nobody has annotated the row yet."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from lockstep.doc import Doc
 from lockstep.readers.limits import SAMPLE_ROWS
-from lockstep.readers.rows import Marks, Row, Tags
 
 EMPTY = "[]"  # in `skip_labels`
 IF_UNANNOTATED = f'If nobody has annotated them yet, skip them with `skip_labels: ["{EMPTY}"]`'
@@ -13,29 +13,18 @@ AT_THE_END, ELSEWHERE = 10, 30  # the fewest rows; within a file, one document's
 CHANCE = 1e-6
 
 
-def _is_empty(label: list[str] | None) -> bool:
-    if isinstance(label, Tags):
-        return not label.spans
-    return label == [] and not isinstance(label, Marks)  # a 0 for each label is an annotation
-
-
-def with_empty_stretches_remarked(rows: Iterable[Row], label: int) -> Iterator[Row]:
-    """Remark on the rows of each empty stretch that is too long to be chance, given the rows before it.
-
-    Args:
-        rows: One file's rows.
-        label: The place of the spans or of the list of labels among their values.
-    """
-    waiting: list[Row] = []
+def with_empty_stretches_remarked(docs: Iterable[Doc], has_no_marks: Callable[[Doc], bool]) -> Iterator[Doc]:
+    """Remark on the rows of each empty stretch of a file that is too long to be chance, given the rows before it."""
+    waiting: list[Doc] = []
     stretch = 0
     empty, seen = 1, 2  # the share of empty rows starts at a half
-    for row in rows:
-        if not _is_empty(row.values[label]):
+    for doc in docs:
+        if not has_no_marks(doc):
             yield from waiting
-            yield row
+            yield doc
             waiting, empty, seen, stretch = [], empty + len(waiting), seen + len(waiting) + 1, 0
             continue
-        waiting.append(row)
+        waiting.append(doc)
         stretch += 1
         if stretch >= min(SAMPLE_ROWS, max(ELSEWHERE, math.log(CHANCE, empty / seen))):
             yield from map(_remarked, waiting)
@@ -44,5 +33,6 @@ def with_empty_stretches_remarked(rows: Iterable[Row], label: int) -> Iterator[R
     yield from map(_remarked, waiting) if is_long else waiting
 
 
-def _remarked(row: Row) -> Row:
-    return row._replace(remarks=(*row.remarks, EMPTY_STRETCH))
+def _remarked(doc: Doc) -> Doc:
+    doc.meta.remarks += (EMPTY_STRETCH,)
+    return doc

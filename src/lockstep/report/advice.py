@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lockstep.data.feeds import TaskFeed
+from lockstep.tasks.scores import higher_is_better
 
 NAMED = 5  # labels in one sentence
 FEW_ROWS = 20  # of a label in training
@@ -22,7 +23,7 @@ def advice_on(
 ) -> Iterator[str]:
     """From one scored set, with the `interval` of its main score, the scores of its `labels` and their `confusions`."""
     task = feed.task
-    if interval and task.higher_is_better and (width := interval[1] - interval[0]) > WIDE:
+    if interval and higher_is_better(task) and (width := interval[1] - interval[0]) > WIDE:
         yield (
             f"{title} is small: its {len(feed):,} rows leave {task.metric} uncertain by about ±{width / 2:.2f}. "
             "Four times the rows would halve that."

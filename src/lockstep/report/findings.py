@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lockstep.evaluation.explainer import explainer_of
 from lockstep.evaluation.table import Table
 from lockstep.storage.table_files import Record
 from lockstep.tasks.base import Task
@@ -21,7 +22,7 @@ class Findings(NamedTuple):
 
 
 def findings_in(table: Table, task: Task) -> Findings:
-    explainer, confusions = task.explainer(), Counter[tuple[str, str]]()
+    explainer, confusions = explainer_of(task), Counter[tuple[str, str]]()
     for row in table.explained_rows() if task.labels else ():
         if "truth" in row:
             confusions.update(explainer.confusions(row["truth"], row["prediction"]))

@@ -9,10 +9,13 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from lockstep.confidence.rejection import rejection_table
+from lockstep.data.doubts import doubts_about
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.loading import Feeds
-from lockstep.evaluation.rejection import rejection_table
-from lockstep.evaluation.selection import task_of
+from lockstep.evaluation.display import score_notes, scored_splits, worst_first
+from lockstep.evaluation.explainer import explainer_of
+from lockstep.evaluation.selection import TUNED, task_of
 from lockstep.evaluation.table import Table
 from lockstep.feature import ScoredRun
 from lockstep.files import write_text
@@ -22,7 +25,8 @@ from lockstep.report.findings import accuracy_by_share, findings_in
 from lockstep.storage.run_folder import PREDICTIONS
 from lockstep.storage.table_files import Record
 from lockstep.tasks.base import Task
-from lockstep.terminal import TUNED, as_range, figure, score_notes, scored_splits, worst_first
+from lockstep.tasks.scores import higher_is_better
+from lockstep.terminal import as_range, figure
 
 MATRIX_LABELS = 20
 MAX_POINTS = 400
@@ -64,7 +68,7 @@ def write_report(
         notes=score_notes(metrics, tasks.values()),
         sets=sets,
         rejection=rejection_table(metrics),
-        doubts=[f"{task.name}: {doubt.finding}." for task in tasks.values() for doubt in task.doubts()],
+        doubts=[f"{task.name}: {doubt.finding}." for task in tasks.values() for doubt in doubts_about(task)],
         suspects=suspects and sorted(suspects, key=lambda suspect: -suspect["score"])[:SHOWN_SUSPECTS],
         all_suspects=len(suspects or ()),
         training=_training(run) if run else None,
@@ -81,7 +85,7 @@ def _scores(metrics: dict[str, Any], tasks: Mapping[str, Task]) -> list[dict[str
             task, intervals = tasks[task_of(name)], metrics["intervals"].get(split, {}).get(name, {})
             scores = {key: (value, intervals.get(key)) for key, value in values.items() if key != "examples"}
             value, interval = scores.pop(task.metric, (None, None))
-            is_share = task.higher_is_better and interval and 0 <= interval[0] <= interval[1] <= 1
+            is_share = higher_is_better(task) and interval and 0 <= interval[0] <= interval[1] <= 1
             row = {"name": name, "split": split, "examples": values["examples"], "metric": task.metric}
             rows.append(row | {"value": value, "interval": interval, "is_share": is_share, "others": scores})
     return rows
@@ -95,7 +99,7 @@ def _details(run_dir: Path, metrics: dict[str, Any], split: str, name: str, feed
     chosen = (answers["answered"], answers["accuracy"]) if answers.get("answered") else None
     is_tuned = name in metrics.get(split + TUNED, {})
     split += TUNED if is_tuned else ""
-    table, explainer = Table(run_dir / PREDICTIONS, split, name), task.explainer()
+    table, explainer = Table(run_dir / PREDICTIONS, split, name), explainer_of(task)
     findings, curve = findings_in(table, task), accuracy_by_share(table)
     labels, slices = (metrics[section].get(split, {}).get(name, {}) for section in ("labels", "slices"))
     return {
@@ -116,11 +120,11 @@ def _details(run_dir: Path, metrics: dict[str, Any], split: str, name: str, feed
 
 def _quoted_errors(worst: list[Record], feed: TaskFeed, task: Task) -> list[dict[str, Any]]:
     """Their texts come from the file again, as they were written."""
-    explainer, wanted = task.explainer(), {mistake["row"] for mistake in worst}
-    rows = {index: row for index, row in enumerate(islice(feed.rows, max(wanted, default=-1) + 1)) if index in wanted}
+    explainer, wanted = explainer_of(task), {mistake["row"] for mistake in worst}
+    docs = {index: doc for index, doc in enumerate(islice(feed.docs, max(wanted, default=-1) + 1)) if index in wanted}
     errors = []
     for mistake in worst:
-        quote = explainer.quote(rows[mistake["row"]], mistake["truth"], mistake["prediction"])
+        quote = explainer.quote(docs[mistake["row"]], mistake["truth"], mistake["prediction"])
         errors.append(
             {
                 "where": f"{mistake['file']}:{mistake['line']}",

@@ -5,7 +5,7 @@ loss's gradient for its own logits. A micro-batch then runs backwards from that 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,16 +27,26 @@ class Whole(NamedTuple):
 
 
 def gather(task: Task, own: Sequence[tuple[MicroBatch, Tensor]], ranks: Ranks) -> Whole:
-    """Join every rank's (micro-batch, logits) pairs. `own` may be empty, or hold stand-ins, which are left out."""
+    """Join every rank's (micro-batch, logits) pairs. `own` may be empty, or hold dummies, which are left out."""
     real = [(micro, logits.detach()) for micro, logits in own if micro.scale]
     rows = [(row, example) for micro, _ in real for row, example in zip(micro.ids, micro.data.examples, strict=True)]
     by_rank = ranks.all_gather((rows, [logits.cpu() if ranks.world_size > 1 else logits for _, logits in real]))
     ids, examples = zip(*(pair for each, _ in by_rank for pair in each), strict=True)
     batch, logits = Batch(examples), torch.cat([part for _, parts in by_rank for part in parts])
-    order = np.argsort(np.repeat(ids, task.rows_per_example(batch)), kind="stable")
+    order = np.argsort(np.repeat(ids, batch.rows_per_example(task.head)), kind="stable")
     start = sum(len(part) for _, parts in by_rank[: ranks.rank] for part in parts)
     own_places = np.argsort(order)[start : start + sum(len(each) for _, each in real)]
     return Whole([examples[i] for i in np.argsort(ids)], logits[batch.to(logits.device).tensor(order)], own_places)
+
+
+def in_batches(task: Task, whole: Whole, size: int) -> Iterator[tuple[Batch, Tensor]]:
+    """A whole set as batches of `size` examples, each with its logits."""
+    row = 0
+    for start in range(0, len(whole.examples), size):
+        batch = Batch(whole.examples[start : start + size])
+        rows = sum(batch.rows_per_example(task.head))
+        yield batch, whole.logits[row : row + rows]
+        row += rows
 
 
 class BatchLoss:

@@ -20,6 +20,7 @@ from lockstep.seeds import seed_for
 from lockstep.step.batch_loss import BatchLoss
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
+from lockstep.tasks.long_inputs import pooled
 
 
 class Outputs(NamedTuple):
@@ -40,7 +41,7 @@ class StepLoss:
         max_tokens: A longer example that could not be parted runs in several passes, which are computed again in the
             backward pass.
         features: They may replace a task's loss, and add terms of their own.
-        missing_passes: Given this rank's number of such passes, how many stand-ins it must add. All ranks call it.
+        missing_passes: Given this rank's number of such passes, how many dummies it must add. All ranks call it.
 
     Attributes:
         parts: By a micro-batch's number, its part of each task's mean loss.
@@ -118,18 +119,18 @@ class StepLoss:
             logits, extra_loss = self._pass(micro, passes[0], features)
         else:
             logits, extra_loss = self._recomputed_passes(micro, passes, missing, features)
-        pooled = {name: task.pooled(logits[name], micro.data.examples_of(name)) for name, task in self.tasks.items()}
-        return Outputs(pooled, extra_loss)
+        by_text = {name: pooled(task, logits[name], micro.data.examples_of(name)) for name, task in self.tasks.items()}
+        return Outputs(by_text, extra_loss)
 
     def _recomputed_passes(
         self, micro: MicroBatch, passes: list[Batch], missing: int, features: Sequence[Feature]
     ) -> Outputs:
-        """Passes that keep no activations, and then `missing` stand-ins, which run backwards too and add nothing."""
+        """Passes that keep no activations, and then `missing` dummies, which run backwards too and add nothing."""
         inputs = [data.to(micro.data.device) for data in passes + passes[-1:] * missing]
         parts = [checkpoint(self._pass, micro, data, features, use_reentrant=False) for data in trimming_heap(inputs)]
-        real, stand_ins = parts[: len(passes)], parts[len(passes) :]
+        real, dummies = parts[: len(passes)], parts[len(passes) :]
         logits = {name: torch.cat([part.logits[name] for part in real]) for name in self.tasks}
-        nothing = sum((own.sum() + part.extra_loss) * 0.0 for part in stand_ins for own in part.logits.values())
+        nothing = sum((own.sum() + part.extra_loss) * 0.0 for part in dummies for own in part.logits.values())
         return Outputs(logits, sum(part.extra_loss for part in real) + nothing)
 
     def _pass(self, micro: MicroBatch, inputs: Batch, features: Sequence[Feature]) -> Outputs:
@@ -142,7 +143,7 @@ class StepLoss:
         all_probes = [probe for own in probes for probe in own]
         reads += [self.network.head(name).reads(batch) for name, batch in all_probes]
         self._seed_global_generator(micro)
-        results = iter(self.network.forward_shared(inputs, [*batches.items(), *all_probes], reads))
+        results = (each.logits for each in self.network.forward_shared(inputs, [*batches.items(), *all_probes], reads))
         logits = {name: next(results) for name in self.tasks}
 
         real = {name: logits[name] for name in self.tasks if inputs.examples_of(name)}
@@ -166,7 +167,7 @@ class StepLoss:
 def _own(task: str, inputs: Batch) -> tuple[Batch, np.ndarray]:
     """A task's own examples among `inputs`, and the places of their tokens there.
 
-    A joined task with no example gets a stand-in, since under DeepSpeed all ranks must run the same layers.
+    A joined task with no example gets a dummy, since under DeepSpeed all ranks must run the same layers.
     """
     if not inputs.examples[0].shared_by:
         return inputs, np.arange(len(inputs.ids))

@@ -1,5 +1,6 @@
 """Checkpoint files: Lightning's usual content, in plain tensors and containers, and the same under every strategy."""
 
+import hashlib
 import os
 import pickle
 import shutil
@@ -19,8 +20,8 @@ from lockstep.feature import Feature
 from lockstep.files import replacing
 from lockstep.imports import import_path, resolve
 from lockstep.step.optimizer import SCHEDULES
-from lockstep.storage.manifest import import_paths
-from lockstep.storage.migrations import begun_by, continue_as_begun, upgrade_format_1
+from lockstep.storage.manifest import WEIGHTS, description_at, import_paths
+from lockstep.storage.migrations import upgrade_checkpoint
 from lockstep.storage.saved_model import manifest_in
 from lockstep.storage.trust import allow_imports, check_imports, is_installed
 
@@ -121,6 +122,32 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     return {"pytorch-lightning_version": lightning.__version__} | content
 
 
+def description_in(checkpoint: Mapping[str, Any], path: Path) -> Mapping[str, bytes]:
+    """The files of `model/` without the weights: the checkpoint's copy, or else those of the run that `path` is in."""
+    return checkpoint.get("hyper_parameters", {}).get("data") or description_at(path.resolve().parent.parent / "model")
+
+
+def model_of_checkpoint(path: Path, cache_dir: Path, trust_code: bool) -> Path:
+    """A `model/` folder with the checkpoint's weights, for `init_from`. It is kept in `cache_dir`."""
+    from lockstep.module import MultiTaskModule  # which imports this file
+
+    checkpoint = load_checkpoint(path)
+    with path.open("rb") as file:
+        folder = cache_dir / "models" / hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    if not (description := description_in(checkpoint, path)):
+        raise InputError(f"init_from: {path} does not describe its model. Leave it in its run's folder.")
+    check_imports(import_paths(manifest_in(description)), path, trust_code)
+    if not (folder / WEIGHTS).exists():
+        saved = checkpoint.get("hyper_parameters", {})
+        adapters = {key: saved[key] for key in ("lora_rank", "lora_alpha", "freeze") if key in saved}
+        module = MultiTaskModule(description, **adapters).to(next(iter(checkpoint["state_dict"].values())).dtype)
+        module.network.load_weights(
+            {key.removeprefix("network."): each for key, each in checkpoint["state_dict"].items()}
+        )
+        module.save(folder)
+    return folder
+
+
 class CheckpointFiles(TorchCheckpointIO):
     """Makes Lightning read and write checkpoints as this module does."""
 
@@ -159,9 +186,7 @@ def add_progress(checkpoint: dict[str, Any], module: Any, validated: bool) -> No
 
 def restore_progress(checkpoint: dict[str, Any], module: Any) -> lightning_internals.Position:
     """Make the `MultiTaskModule`'s Trainer and features continue from what `add_progress` wrote."""
-    if checkpoint["format"] == 1:
-        upgrade_format_1(checkpoint, module)
-    continue_as_begun(module, begun_by(checkpoint))
+    upgrade_checkpoint(checkpoint, module)
     for key, feature in _by_key(module.features).items():
         if state := checkpoint.get("features", {}).get(key):
             feature.load_state_dict(state)

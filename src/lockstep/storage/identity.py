@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import zlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from lockstep.keywords import all_fields
+from lockstep.keywords import default_of
 from lockstep.settings import Settings
 from lockstep.storage.migrations import upgraded_identity
-from lockstep.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
     from lockstep.datamodule import MultiTaskDataModule
     from lockstep.module import MultiTaskModule
 
 Identity = dict[str, Any]  # settings by dotted key, and hashes under keys such as "content of the encoder"
+DEFAULTS = "defaults"  # in an identity, the list of the settings that were left to their defaults
 MAX_NAMED = 4
 # For these, values that Python calls equal mean different things: 1 is a count, 1.0 a share, and true is all.
 TYPED = ("model.freeze", "trainer.val_check_interval", "trainer.limit_train_batches", "trainer.limit_val_batches")
@@ -27,9 +26,9 @@ def identity(settings: Settings, module: MultiTaskModule, data: MultiTaskDataMod
     found = settings.decisive() | {"tasks": sorted(data.tasks), "optim.lr": module.optimization.lr}
     found["content of the tokenizer"] = data.pretrained.tokenizer.fingerprint
     for split, feeds in data.splits.items():
-        found |= {f"content of tasks.{name}.{split}": feed.rows.fingerprint for name, feed in feeds.items()}
+        found |= {f"content of tasks.{name}.{split}": feed.docs.fingerprint for name, feed in feeds.items()}
     for name, feed in data.out_of_scope.items():
-        found[f"content of tasks.{name}.out_of_scope"] = feed.rows.fingerprint
+        found[f"content of tasks.{name}.out_of_scope"] = feed.docs.fingerprint
     for feature in module.features:
         found |= feature.fingerprints()
     checksum = 0
@@ -38,26 +37,24 @@ def identity(settings: Settings, module: MultiTaskModule, data: MultiTaskDataMod
     return found | {"content of the encoder": f"{checksum:08x}"}
 
 
+def with_defaults_listed(found: Identity, module: MultiTaskModule, data: MultiTaskDataModule) -> Identity:
+    """`found` with its `DEFAULTS`. A resumed run keeps the list that it began with."""
+    defaults = {key for key, value in found.items() if value == default_of(key)}
+    if module.optimization.settings.lr == "auto":
+        defaults.add("optim.lr")
+    if data.begun:
+        defaults.update(upgraded_identity(data.begun.identity, found).get(DEFAULTS, ()))
+    return found | {DEFAULTS: sorted(defaults & found.keys())}
+
+
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """Name what differs between a recorded identity and the present one, or return nothing."""
-    before, now = upgraded_identity(before, now), upgraded_identity(now, now)
+    before, now = upgraded_identity(before, now), upgraded_identity({DEFAULTS: [], **now}, now)
     found = []
-    for key in sorted(before.keys() | now.keys(), key=lambda key: (key != "tasks", key)):
-        old, new = before.get(key, _default(key)), now.get(key, _default(key))
+    for key in sorted((before.keys() | now.keys()) - {DEFAULTS}, key=lambda key: (key != "tasks", key)):
+        old, new = before.get(key, default_of(key)), now.get(key, default_of(key))
         if old == new and (key not in TYPED or type(old) is type(new)):
             continue
         found.append(f"the {key}" if key.startswith("content of ") else f"{key} ({old!r:.60} against {new!r:.60})")
     more = f" and {len(found) - MAX_NAMED} more" if len(found) > MAX_NAMED else ""
     return ", ".join(found[:MAX_NAMED]) + more
-
-
-def _default(key: str) -> Any:
-    """The value in effect where an identity lacks a key, as those of earlier releases do."""
-    section, *rest = key.split(".")
-    field = TaskSpec.model_fields.get(rest[1]) if section == "tasks" and len(rest) == 2 else _FIELDS.get(key)
-    if field is None or field.is_required():
-        return None
-    return json.loads(json.dumps(field.get_default(call_default_factory=True)))
-
-
-_FIELDS = dict(all_fields())

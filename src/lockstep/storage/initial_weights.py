@@ -11,38 +11,15 @@ from torch import Tensor
 
 from lockstep.model.heads import FamilyHead, Head, KindHead
 from lockstep.model.network import Network
+from lockstep.model.outputs import output_names, output_scale, problem_type
 from lockstep.model.pretrained import Pretrained
-from lockstep.model.sentence_modules import own_options
 from lockstep.storage.manifest import WEIGHTS, read_manifest
 from lockstep.storage.saved_model import check_custom_head, read_weights
-from lockstep.tasks.base import Task, kind_of
-from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
 RELEVANT = ("relevant", "positive", "yes", "true", "1", "entailment")  # a reranker's names for its higher label
-VECTOR_OPTIONS = ("pooling", "normalize", "query_prefix", "passage_prefix", "similarity", "scale")
-
-
-def with_vector_options(name: str, spec: TaskSpec, pretrained: Pretrained, init_from: Path | None) -> TaskSpec:
-    """`spec`, where a task that gives vectors starts as the model in `init_from` gave them, or else as the encoder.
-
-    The earlier model counts by its task of this name. If it has none, its other such tasks count where they agree.
-    """
-    kind = kind_of(name, spec)
-    if spec.release or not kind.pools_only:
-        return spec
-    saved = read_manifest(init_from)["tasks"] if init_from else {}
-    alike = {
-        other: task["spec"].get("options", {}) for other, task in saved.items() if task["spec"]["kind"] == spec.kind
-    }
-    earlier = [alike[name]] if name in alike else list(alike.values())
-    options = own_options(pretrained.config)
-    for key in VECTOR_OPTIONS:
-        if earlier and all(key in each and each[key] == earlier[0][key] for each in earlier):
-            options[key] = earlier[0][key]
-    known = {key: value for key, value in options.items() if key in kind.option_defaults()}
-    return spec.model_copy(update={"options": known | spec.options})
 
 
 def new_network(
@@ -93,8 +70,8 @@ def _borrow(task: Task, head: Head, weights: Mapping[str, Tensor], saved: Mappin
     donors = [name for name in saved if saved[name]["spec"].get("head") is None and isinstance(head, FamilyHead)]
     if task.name in saved and _alike(task, saved[task.name]):
         donors.insert(0, task.name)
-        if outputs := task.outputs_for(task.labels):
-            rows = _shared_labels(outputs, task.outputs_for(saved[task.name]["labels"]))
+        if outputs := output_names(task, task.labels):
+            rows = _shared_labels(outputs, output_names(task, saved[task.name]["labels"]))
             _copy_outputs(task, head, _weights_of_head(weights, task.name), rows, folder)
     output_layer = () if task.head == "masked_lm" else head.output_names()
     _copy_parts(head, [part for part in head.own if part not in output_layer], weights, donors)
@@ -118,7 +95,7 @@ def _weights_of_head(weights: Mapping[str, Tensor], task: str) -> dict[str, Tens
 
 def _alike(task: Task, saved: Mapping[str, Any]) -> bool:
     spec = task.spec.model_dump(mode="json", include={"kind", "head"})
-    has_the_same_head = saved["survey"].get("prototypes", False) == task.survey.prototypes
+    has_the_same_head = bool(saved["decided"]["prototypes"]) == bool(task.decided.prototypes)
     return has_the_same_head and all(saved["spec"].get(key) == value for key, value in spec.items())
 
 
@@ -160,19 +137,19 @@ def _keep_outputs(task: Task, head: Head, pretrained: Pretrained, labels: list[s
 
 def _gives_relevance(task: Task) -> bool:
     """Whether the task's one output only puts texts in order, so that any reranker's head can give it."""
-    return task.head == "sequence" and task.outputs == 1 and not (task.problem_type or task.spec.release)
+    return task.head == "sequence" and task.outputs == 1 and not problem_type(task)
 
 
-def _fitting_rows(task: Task, labels: list[str], problem_type: str | None) -> dict[int, int]:
+def _fitting_rows(task: Task, labels: list[str], given_type: str | None) -> dict[int, int]:
     """For each output of `task` that a head with these `labels` has too, its row there."""
     if _gives_relevance(task):
         return {0: 0} if len(labels) <= 2 else {}
-    if problem_type not in (None, task.problem_type):
+    if given_type not in (None, problem_type(task)):
         return {}
     if task.outputs == len(task.labels):
         return _shared_labels(task.labels, labels)
     # A regression's output says nothing of what it measures, so only its name can match.
-    named = task.problem_type != "regression" or labels == [task.name]
+    named = problem_type(task) != "regression" or labels == [task.name]
     return {row: row for row in range(task.outputs)} if named and task.outputs == len(labels) else {}
 
 
@@ -190,14 +167,16 @@ def _copy_outputs(task: Task, head: Head, weights: Mapping[str, Tensor], rows: d
         if name in head.own:
             parameter = head.model.get_parameter(name)
             parameter[list(rows)] = weights[name][list(rows.values())].to(parameter.dtype)
-    if len(rows) == task.outputs and not task.spec.release:  # so the layer trains at the pretrained rate
+    if task.decided.pretrained_output is None:
+        task.decided.pretrained_output = len(rows) == task.outputs
+    if task.decided.pretrained_output:
         head.new -= set(head.output_names())
     log.info(f"{task.name} takes {len(rows)} of its {task.outputs} outputs from {source}.")
 
 
 def _standardise_outputs(task: Task, head: Head, rows: list[int]) -> None:
     """Rescale those `rows` of the output layer that give their logits in the users' units."""
-    factor, offset = (each[rows].float() for each in task.scale_per_output())
+    factor, offset = (each[rows].float() for each in output_scale(task))
     weight, bias = head.output_names()
     head.model.get_parameter(weight)[rows] /= factor[:, None]
     if bias in head.own:

@@ -9,7 +9,7 @@ from lockstep.errors import InputError
 from lockstep.files import read_json
 from lockstep.storage.migrations import upgraded_manifest
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "tasks.json"
 WEIGHTS = "model.safetensors"
 GRAPH = "model.onnx"
@@ -43,7 +43,20 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = read_json(path, "encoder", "seed", "tasks")
     if not (isinstance(manifest["tasks"], dict) and all(map(_is_saved_task, manifest["tasks"].values()))):
         raise InputError(f"{path} is damaged: a task lacks some of its keys.")
-    return upgraded_manifest(manifest)
+    try:
+        config = read_json(folder / "config.json") if found < FORMAT and (folder / "config.json").exists() else {}
+        manifest = upgraded_manifest(manifest, config)
+        if all(task.keys() >= {"decided", "calibration", "confidence"} for task in manifest["tasks"].values()):
+            return manifest
+    except (KeyError, TypeError, AttributeError):
+        pass
+    raise InputError(f"{path} is damaged: a task lacks some of its keys.")
+
+
+def description_at(folder: Path) -> dict[str, bytes]:
+    """The files of a `model/` folder by name, without the weights. Empty if it describes no model."""
+    files = folder.iterdir() if (folder / MANIFEST).is_file() else ()
+    return {file.name: file.read_bytes() for file in files if file.is_file() and WEIGHTS not in file.name}
 
 
 def _is_saved_task(task: Any) -> bool:

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 import lockstep
 from lockstep.distributed.layout import slurm_job
 from lockstep.errors import InputError
-from lockstep.evaluation.selection import selection_score
+from lockstep.evaluation.selection import val_score
 from lockstep.files import RUN_RECORD, read_json, write_json
 from lockstep.storage.identity import differences
 from lockstep.storage.manifest import MANIFEST, WEIGHTS, read_manifest
@@ -52,8 +52,8 @@ class Run:
         folder = with_a_model(self.dir)
         tasks, trained = read_manifest(folder / "model")["tasks"], read_json(folder / "audit.json")["steps"]
         main_metrics = {name: (tasks[name]["metric"], tasks[name]["higher_is_better"]) for name in trained}
-        selection = selection_score(self.metrics["val"], main_metrics)
-        return selection.score if selection else None
+        found = val_score(self.metrics["val"], main_metrics)
+        return found.score if found else None
 
 
 def with_a_model(run_dir: Path) -> Path:

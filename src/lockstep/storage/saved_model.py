@@ -16,43 +16,54 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from lockstep.confidence.calibration import read_calibration, write_class_vectors
 from lockstep.errors import InputError, LockstepError
 from lockstep.files import replacing, write_json
 from lockstep.model.network import Network
 from lockstep.model.pretrained import Pretrained
 from lockstep.schema import validated
-from lockstep.storage.class_vectors import restore_confidence, write_class_vectors
-from lockstep.storage.manifest import FORMAT, MANIFEST, WEIGHTS, find_model, import_paths, read_manifest
+from lockstep.storage.manifest import FORMAT, MANIFEST, WEIGHTS, description_at, find_model, import_paths, read_manifest
 from lockstep.storage.trust import check_imports
-from lockstep.tasks.base import Survey, Task, attach_hosts, kind_of
-from lockstep.tasks.calibration import Calibration
+from lockstep.tasks.base import Task
+from lockstep.tasks.kinds import build_on_joined_tasks, kind_of
+from lockstep.tasks.scores import higher_is_better
 from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.survey import Decisions, Survey
 from lockstep.tasks.tokenizer import Tokenizer
 
 
 def record_of(task: Task) -> dict[str, Any]:
     """A task as `tasks.json` holds it."""
+    statistics = {name: value for name, value in task.survey.statistics.items() if name != "first_seen"}
     return {
         "spec": task.spec.model_dump(mode="json", exclude_defaults=True),
-        "labels": task.labels,
+        "labels": list(task.labels),
         "metric": task.metric,
-        "higher_is_better": task.higher_is_better,
-        "survey": asdict(replace(task.survey, first_seen={})),
+        "higher_is_better": higher_is_better(task),
         "max_length": task.max_length,
-        "calibration": task.calibration.as_json(),
-        "confidence": task.confidence and task.confidence.as_json(),
+        "survey": vars(task.survey) | {"first_seen": {}, "statistics": statistics},
+        "decided": asdict(replace(task.decided, metric=task.metric)),
+        **task.calibration.as_json(),
     }
 
 
 def task_from(name: str, record: Mapping[str, Any], tokenizer: Tokenizer, file: Path | str = MANIFEST) -> Task:
-    """The task that `record_of` described in `file`. This imports its kind."""
+    """The task that `record_of` described in `file`, without its calibration. This imports its kind."""
     try:
-        spec, survey = validated(TaskSpec, record["spec"], f"tasks.{name}."), Survey(**record["survey"])
+        spec = validated(TaskSpec, record["spec"], f"tasks.{name}.")
+        survey, decided = Survey(**record["survey"]), Decisions.of(record["decided"])
     except (InputError, TypeError) as error:
         raise InputError(f"{file} is damaged, or from a later Lockstep: {error}") from None
-    task = kind_of(name, spec)(name, spec, survey, tokenizer, record["max_length"])
-    task.calibration = Calibration(**record.get("calibration") or {})
-    return task
+    return kind_of(name, spec)(name, spec, survey, decided, tokenizer)
+
+
+def save_calibrations(tasks: Mapping[str, Task], folder: Path) -> None:
+    """Make the saved model in `folder` hold the calibration that each of `tasks` has now."""
+    manifest = read_manifest(folder)
+    for name, task in tasks.items():
+        manifest["tasks"][name] |= task.calibration.as_json()
+    write_class_vectors(tasks, folder)
+    write_json(folder / MANIFEST, manifest)
 
 
 def save_description(network: Network, folder: Path, seed: int) -> None:
@@ -85,7 +96,7 @@ def saved_facts(folder: Path) -> dict[str, Any] | None:
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    """The weights in `folder`, checked against their checksum. Those of release 1 have none."""
+    """The weights in `folder`, checked against their checksum if they have one."""
     with _opened(folder) as file:
         weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
         if (checksum := (file.metadata() or {}).get("sha256")) and checksum != weights_sha256(weights):
@@ -134,8 +145,9 @@ def load_description(folder: Path) -> tuple[Pretrained, dict[str, Task]]:
     """
     pretrained, records = Pretrained(str(folder), weights=False), read_manifest(folder)["tasks"]
     tasks = {name: task_from(name, record, pretrained.tokenizer, folder / MANIFEST) for name, record in records.items()}
-    attach_hosts(tasks)
-    restore_confidence(tasks, records, folder)
+    build_on_joined_tasks(tasks)
+    for name, task in tasks.items():
+        task.calibration = read_calibration(name, records[name], folder)
     return pretrained, tasks
 
 
@@ -163,7 +175,7 @@ def describe(network: Network, seed: int) -> dict[str, bytes]:
     """The files of a `model/` folder, by name, without the weights."""
     with tempfile.TemporaryDirectory() as folder:
         save_description(network, Path(folder), seed)
-        return {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}
+        return description_at(Path(folder))
 
 
 def network_from(description: Mapping[str, bytes]) -> tuple[Network, int]:

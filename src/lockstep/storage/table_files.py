@@ -3,17 +3,16 @@
 import csv
 import json
 import logging
-import pickle
 import re
-import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self, TextIO
+from typing import Any, TextIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+from lockstep.files import Spool
 
 log = logging.getLogger(__name__)
 
@@ -26,36 +25,26 @@ HARMLESS = re.compile(r"[+-]?\d+(\.\d+)?|[+-]+|\+/-")
 PROBABILITIES = pa.map_(pa.string(), pa.float64())
 
 
-class SpooledTable:
+class ByColumn(dict[str, Any]):
+    """A part of a result that has a column for each of its keys, where `predict` writes a table."""
+
+
+class SpooledTable(Spool[Record]):
     """A table's columns and their types are known only at the end, so its rows wait in a temporary file."""
 
     def __init__(self, columns: Iterable[str] = ()) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (`__exit__` closes it)
-        self._chunks = 0
+        super().__init__(ROWS_AT_ONCE)
         self._names = dict.fromkeys(columns)
         self._widest: Record = {}  # it orders the columns, since the row of an empty input lacks most of them
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
-
     def extend(self, rows: Iterable[Record]) -> None:
-        remaining = iter(rows)
-        while chunk := list(islice(remaining, ROWS_AT_ONCE)):
-            self._names |= {name: None for row in chunk for name in row}
-            self._widest = max(self._widest, *chunk, key=len)
-            pickle.dump(chunk, self._file)
-            self._chunks += 1
+        for row in self.recording(rows):
+            self._names |= dict.fromkeys(row)
+            self._widest = max(self._widest, row, key=len)
 
     @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(self._widest) | self._names)
-
-    def chunks(self) -> Iterator[list[Record]]:
-        self._file.seek(0)
-        return (pickle.load(self._file) for _ in range(self._chunks))
 
 
 def as_json(value: Any, ensure_ascii: bool = True) -> str:

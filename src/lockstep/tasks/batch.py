@@ -1,12 +1,17 @@
 """Tokenised examples, and the batch that a rank makes of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from lockstep.doc import Doc, Offsets
+
+TEXT_HEADS = ("sequence", "vector")  # they give a row of logits per text, and the others one per pick
 
 
 class Window(NamedTuple):
@@ -20,7 +25,7 @@ class Window(NamedTuple):
 
 @dataclass
 class Example:
-    """One row, tokenised. Its windows lie end to end in `ids`, and `picks` index into that."""
+    """One document, tokenised. Its windows lie end to end in `ids`, and `picks` index into that."""
 
     ids: Any
     types: Any
@@ -29,18 +34,16 @@ class Example:
     target: Any  # numbers, whose meaning is the kind's
     weight: float  # this example's part of the count that divides the summed loss
     truncated: bool = False
-    note: str = ""  # whatever else the kind needs for decoding
-    file: str = ""
-    line: int = 0
-    row_weight: float = 1.0  # from the task's `weight` column
-    key: int = 0  # a 63-bit seed for this draw of this row, the same on any layout. It keys the dropout masks.
+    offsets: Any = ()  # for `decode`, if it needs them: the start and end in `doc.text` of each pick, end to end
     # How many windows each of its texts or pairs fills, if any fills several. They are pooled to one row of logits.
     windows_per_text: Sequence[int] = ()
+
+    # Lockstep sets the rest.
+    doc: Doc = field(default_factory=Doc)  # what was encoded
+    key: int = 0  # a 63-bit seed for this draw of this row, the same on any layout. It keys the dropout masks.
     first_window: int = 0  # above 0 if this is a later part of an example whose windows were parted
     soft_targets: Any = None  # from a feature, for its loss: an array with a row per window or pick
-    empty: bool = False  # an input to predict on that leaves nothing to answer
-    labelled: bool = True  # False for a text that has only soft targets
-    vector: Any = None  # what the head read. Inference sets it, for a task whose `confidence` needs it.
+    joined_prediction: Doc | None = None  # outside training, for a task that builds on the one that it joins
     # In a step of joined tasks, this example is an input of the encoder, and these are the tasks that read it.
     shared_by: dict[str, "Example"] = field(default_factory=dict)
 
@@ -51,7 +54,7 @@ class Example:
         target: Sequence[float] = (),
         weight: float = 1.0,
         truncated: bool = False,
-        note: str = "",
+        offsets: Iterable[Offsets] = (),
     ) -> "Example":
         ids: list[int] = []
         types: list[int] = []
@@ -60,27 +63,23 @@ class Example:
             picks += [len(ids) + pick for pick in window.picks]
             ids += window.ids
             types += window.types
-        return cls(ids, types, [len(window.ids) for window in windows], picks, target, weight, truncated, note)
+        lengths = [len(window.ids) for window in windows]
+        return cls(ids, types, lengths, picks, target, weight, truncated, list(chain.from_iterable(offsets)))
 
     @classmethod
     def of_texts(cls, texts: Sequence[Sequence[Window]], target: Sequence[float], weight: float = 1.0) -> "Example":
-        """An example with one row of logits for each of `texts`, which are what `Task.windows` gave."""
+        """An example with one row of logits for each of `texts`, which are what `ReadsInWindows.windows` gave."""
         windows = [window for text in texts for window in text]
         example = cls.of(windows, target, weight, truncated=any(window.cut for window in windows))
         if len(windows) > len(texts):
             example.windows_per_text = [len(text) for text in texts]
         return example
 
-    def weighted(self, row_weight: float) -> "Example":
-        """Give a new example its row's weight, which also multiplies its part of the count. Returns the example."""
-        self.row_weight, self.weight = row_weight, self.weight * row_weight
-        return self
-
 
 class Batch:
     """Examples end to end, with no padding.
 
-    Sizes stay on the host, so that nothing has to wait for the device to learn a shape. It is no
+    Sizes stay on the CPU, so that nothing has to wait for the device to learn a shape. It is no
     dataclass, so that Lightning's precision plugins do not round the targets.
     """
 
@@ -99,6 +98,20 @@ class Batch:
     def _joined(self, name: str, dtype: type) -> np.ndarray:
         return np.concatenate([np.asarray(getattr(example, name), dtype=dtype) for example in self.examples])
 
+    @property
+    def windows_per_example(self) -> list[int]:
+        return [len(example.lengths) for example in self.examples]
+
+    @property
+    def picks_per_window(self) -> list[int]:
+        return np.diff(np.searchsorted(self.picks, [*self.starts, len(self.ids)])).tolist()
+
+    def rows_per_example(self, head: str) -> list[int]:
+        """How many rows of logits each example has, under this type of `head`."""
+        if head in TEXT_HEADS:
+            return [len(example.windows_per_text or example.lengths) for example in self.examples]
+        return self.picks_per_example
+
     def examples_of(self, task: str) -> list[Example]:
         """The examples that `task` learns from. That is all of them, unless the step is of joined tasks."""
         return [
@@ -114,20 +127,20 @@ class Batch:
         return self
 
     def tensor(self, values: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """Copy host values to the batch's device without waiting for it."""
+        """Copy values to the batch's device without waiting for it."""
         tensor = torch.as_tensor(values, dtype=dtype)
         if self.device.type == "cuda":
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)
 
     def weighted_sum(self, losses: torch.Tensor, per_example: Sequence[int] | int = 1) -> torch.Tensor:
-        """The sum of `losses`, each multiplied by its example's `row_weight`.
+        """The sum of `losses`, each multiplied by the weight of its example's row.
 
         Args:
             losses: One loss per example, window or pick, in the batch's order.
             per_example: How many of them belong to each example.
         """
-        weights = np.array([example.row_weight for example in self.examples])
+        weights = np.array([example.doc.meta.weight for example in self.examples])
         if (weights == 1).all():
             return losses.sum()
         return (losses * self.tensor(np.repeat(weights, per_example), losses.dtype)).sum()

@@ -4,11 +4,39 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
+import torch
 from torch import Tensor
 
+from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Example, Window
 from lockstep.tasks.spec import Truncation
 
 Ids = list[int]
+
+
+class ReadsInWindows(Task):
+    """A kind with a row of logits for each text or pair. It honours the task key `truncate`."""
+
+    def windows(self, *texts: Ids) -> list[Window]:
+        """The encoder's inputs for the ids of one text or a pair, for `Example.of_texts`."""
+        room = self.max_length - self.tokenizer.special_tokens(len(texts))
+        windows = [self.tokenizer.window(*parts) for parts in fitted(texts, room, self.decided.truncate)]
+        if self.decided.truncate and sum(map(len, texts)) > room:
+            return [windows[0]._replace(cut=True)]
+        return windows
+
+    def pool_windows(self, logits: Tensor) -> Tensor:
+        """One text's logits [outputs], from those of its several windows [windows, outputs]."""
+        return logits.mean(0)
+
+
+def pooled(task: Task, logits: Tensor, examples: Sequence[Example]) -> Tensor:
+    """The head's `logits` for whole `examples`, with one row for each text in place of one for each window."""
+    if not any(example.windows_per_text for example in examples):
+        return logits
+    assert isinstance(task, ReadsInWindows)
+    counts = [count for example in examples for count in example.windows_per_text or [1] * len(example.lengths)]
+    return torch.stack([task.pool_windows(own) if len(own) > 1 else own[0] for own in logits.split(counts)])
 
 
 def fitted(texts: Sequence[Ids], room: int, truncate: Truncation) -> list[Sequence[Ids]]:

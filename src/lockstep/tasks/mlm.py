@@ -1,17 +1,19 @@
 """Masked language modelling. Long texts run in windows, and the head sees masked positions only."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torchmetrics import Metric
 
-from lockstep.readers.rows import Row
+from lockstep.doc import Doc
+from lockstep.readers.base import TextReader
 from lockstep.seeds import generator_for
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
@@ -23,6 +25,9 @@ SCORED_ROWS = 32
 class Perplexity(Mean):
     higher_is_better = False
 
+    def values(self, losses: Sequence[Tensor]) -> Iterable[Sequence[float]]:
+        return (own.tolist() for own in losses)
+
     def compute(self) -> Tensor:
         return super().compute().exp()
 
@@ -32,43 +37,43 @@ class MaskedLM(Task):
 
     head = "masked_lm"
     targets_per = "pick"
-    label_shape = None
-    default_options: ClassVar = {"mask_share": 0.15}
+    reader = TextReader
     loss_keys = ("weight", "label_smoothing")
+
+    class Options(Task.Options):
+        mask_share: float = Field(0.15, gt=0, le=1)
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.share = self.options["mask_share"]
         self.mask_id = self.tokenizer.pretrained.mask_token_id
         self.special = set(self.tokenizer.pretrained.all_special_ids)
         self.vocabulary = len(self.tokenizer.pretrained)
-        if not isinstance(self.share, int | float) or not 0 < self.share <= 1:
-            raise self.error("options.mask_share", f"{self.share!r} is not above 0 and at most 1.")
         if self.mask_id is None:
             raise self.error("kind", "mlm needs a mask token, which this encoder's tokenizer lacks.")
 
-    def encode(self, rows: Sequence[Row]) -> list[Example]:
+    def encode(self, docs: Sequence[Doc]) -> list[Example]:
         room = self.max_length - self.tokenizer.special_tokens(1)
         examples = []
-        for row, ids in zip(rows, self.tokenizer.pieces([row.values[0] for row in rows]), strict=True):
-            predicting = row.values[-1] is None  # then the picks are the text's own mask tokens
+        for doc, ids in zip(docs, self.tokenizer.pieces([doc.texts[0] for doc in docs]), strict=True):
+            predicting = not doc.meta.labelled  # then the picks are the text's own mask tokens
             windows = []
             for start in range(0, max(1, len(ids)), room):
                 part = ids[start : start + room]
                 wanted = [token == self.mask_id if predicting else token not in self.special for token in part]
                 windows.append(self.tokenizer.window(part, picks=np.flatnonzero(wanted).tolist()))
             maskable = sum(len(window.picks) for window in windows)
-            masks = 0 if predicting or not maskable else max(1, round(self.share * maskable))
-            examples.append(Example.of(windows, weight=masks).weighted(row.weight))
+            masks = 0 if predicting or not maskable else max(1, round(self.options.mask_share * maskable))
+            examples.append(Example.of(windows, weight=masks))
         return examples
 
     def augment(self, example: Example, key: tuple[int | str, ...]) -> Example:
-        if not example.row_weight:
+        row_weight = example.doc.meta.weight
+        if not row_weight:
             return replace(example, picks=[])
         if not example.weight:
             return example
         generator = generator_for(*key)
-        picks = np.sort(generator.choice(example.picks, round(example.weight / example.row_weight), replace=False))
+        picks = np.sort(generator.choice(example.picks, round(example.weight / row_weight), replace=False))
         ids = np.array(example.ids)
         target, fate = ids[picks], generator.random(len(picks))
         random = generator.integers(self.vocabulary, size=len(picks))
@@ -78,19 +83,19 @@ class MaskedLM(Task):
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         return batch.weighted_sum(_losses(logits, batch, self.spec.label_smoothing), batch.picks_per_example)
 
-    def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
+    def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
         scores, tokens = (part.split(batch.picks_per_example) for part in logits.softmax(-1).max(-1))
         spell = self.tokenizer.pretrained.decode
         return [
-            {"prediction": [spell([token]).strip() for token in row.tolist()], "score": score.tolist()}
+            Doc(labels=[spell([token]).strip() for token in row.tolist()], scores=score.tolist())
             for row, score in zip(tokens, scores, strict=True)
         ]
 
     def metrics(self) -> dict[str, Metric]:
         return {"perplexity": Perplexity()}
 
-    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Tensor]:
-        return (_losses(logits, batch),)
+    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Sequence[Tensor]]:
+        return (_losses(logits, batch).split(batch.picks_per_example),)
 
 
 def _losses(logits: Tensor, batch: Batch, label_smoothing: float = 0.0) -> Tensor:

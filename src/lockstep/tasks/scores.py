@@ -1,47 +1,94 @@
 """Scores in float64, with memory that grows in line with the number of classes.
 
 The stock torchmetrics compute in float32, and build a matrix of classes by classes at each update.
+Each score here also says what every single row adds to its states, which `evaluation/statistics.py` needs.
 """
 
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from scipy import stats
 from torch import Tensor
-from torchmetrics import MeanMetric, Metric
+from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from lockstep.errors import suggest
+from lockstep.doc import Doc
 
 if TYPE_CHECKING:
     from lockstep.tasks.base import Task
 
+# By a state's name: what a row adds at some places of the flattened state, or the items that it appends to a list.
+RowStates = dict[str, Any]
 
-class Mean(MeanMetric):
-    """The base of scores that are a mean over examples or tokens."""
+
+def higher_is_better(task: "Task") -> bool:
+    """Of the task's main metric."""
+    return task.metric != "loss" and task.metrics()[task.metric].higher_is_better is not False
+
+
+class Score(Metric):
+    """The base of scores whose states are sums over the rows."""
 
     higher_is_better: Any = True
     plot_lower_bound: Any = 0.0  # torchmetrics' names for a score's range, which its interval stays within
     plot_upper_bound: Any = 1.0
 
+    def row_states(self, *inputs: Any) -> Iterator[RowStates]:
+        """For each example of a batch. `inputs` are what `Task.metric_inputs` gave."""
+        raise NotImplementedError
 
-class ClassCounts(Metric):
+    def update(self, *inputs: Any) -> None:
+        sums = {name: np.zeros(getattr(self, name).numel()) for name in self.metric_state}
+        for states in self.row_states(*inputs):
+            for name, added in states.items():
+                for place, value in added.items():
+                    sums[name][place] += value
+        for name, added in sums.items():
+            state = getattr(self, name)
+            state += torch.from_numpy(added).to(state).view_as(state)
+
+
+class Mean(Score):
+    """The base of scores that are a mean over examples or tokens."""
+
+    mean_value: Tensor  # the sum, under the name that torchmetrics gives it
+    weight: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in ("mean_value", "weight"):
+            self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
+
+    def values(self, *inputs: Any) -> Iterable[Sequence[float]]:
+        """For each example, the values that it adds to the mean."""
+        raise NotImplementedError
+
+    def row_states(self, *inputs: Any) -> Iterator[RowStates]:
+        return ({"mean_value": {0: float(sum(own))}, "weight": {0: len(own)}} for own in self.values(*inputs))
+
+    def compute(self) -> Tensor:
+        return self.mean_value / self.weight
+
+
+class ClassCounts(Score):
     """The base of scores that follow from how often each class was right, predicted and true."""
 
-    higher_is_better = True
-    plot_lower_bound, plot_upper_bound = 0.0, 1.0
     counts: Tensor
 
     def __init__(self, num_classes: int) -> None:
         super().__init__()
+        self.classes = num_classes
         self.add_state("counts", torch.zeros(3, num_classes, dtype=torch.long), dist_reduce_fx="sum")
 
-    def update(self, predicted: Tensor, true: Tensor) -> None:
+    def row_states(self, predicted: Tensor, true: Tensor) -> Iterator[RowStates]:
         """Each holds a class's number per row. `predicted` may instead hold a row of logits."""
-        predicted = predicted.argmax(1) if predicted.dim() > true.dim() else predicted
-        for row, classes in zip(self.counts, (true[predicted == true], predicted, true), strict=True):
-            row += classes.flatten().bincount(minlength=len(row))
+        predicted, classes = predicted.argmax(1) if predicted.dim() > true.dim() else predicted, self.classes
+        for found, wanted in zip(predicted.flatten().tolist(), true.flatten().tolist(), strict=True):
+            right = {wanted: 1} if found == wanted else {}
+            yield {"counts": right | {classes + found: 1, 2 * classes + wanted: 1}}
 
 
 class Accuracy(ClassCounts):
@@ -63,27 +110,30 @@ class F1(ClassCounts):
         return scores[self.positive].nan_to_num() if len(scores) == 2 else scores.nanmean()
 
 
-def positive_class(task: "Task", binary: bool) -> int:
-    """The class whose F1 a `binary` task reports: the option `positive`, or else the rarer one in training.
+class SetF1(ClassCounts):
+    """F1 of the things that are to be found in each document, such as entities or links.
 
-    The commoner one's would be high for a model that always gives the same answer. Release 2 took the last.
+    Args:
+        items: Gives a document's things, each as the number of its class and whatever else must be right.
+        num_classes: The score is the mean over those that are true or predicted. With one class it is micro F1.
+        positive: The only class to score, if there is one.
     """
-    if (given := task.options.get("positive")) is not None:
-        if not binary:
-            raise task.error("options.positive", "it chooses between two classes, and this task's f1 covers all.")
-        if str(given) not in task.label_ids:
-            raise task.error("options.positive", f"{given!r:.60} is no label. {suggest(given, task.labels)}")
-        return task.label_ids[str(given)]
-    if not binary or task.spec.release == 2:
-        return 1
-    task.check_labels(task.survey)
-    first, last = task.label_counts()
-    return 0 if first < last else 1
 
+    def __init__(
+        self, items: Callable[[Doc], set[tuple[int, Hashable]]], num_classes: int = 1, positive: int | None = None
+    ) -> None:
+        super().__init__(num_classes)
+        self.items, self.positive = items, positive
 
-def note_on_positive_class(task: "Task", positive: int) -> str:
-    key = f"tasks.{task.name}.options.positive"
-    return f"The f1 of {task.name} is that of the label {task.labels[positive]!r}. {key} chooses the label."
+    def row_states(self, predicted: Sequence[Doc], true: Sequence[Doc], *_: Any) -> Iterator[RowStates]:  # type: ignore[override]
+        for found, wanted in zip(map(self.items, predicted), map(self.items, true), strict=True):
+            sides = enumerate((found & wanted, found, wanted))
+            yield {"counts": Counter(side * self.classes + number for side, items in sides for number, _ in items)}
+
+    def compute(self) -> Tensor:
+        right, predicted, true = self.counts.double()
+        scores = 2 * right / (predicted + true)
+        return scores.nanmean() if self.positive is None else scores[self.positive]
 
 
 class Matthews(ClassCounts):
@@ -110,12 +160,21 @@ class Correlation(Metric):
         self.ranked = ranked
         self.add_state("pairs", default=[], dist_reduce_fx="cat")
 
+    def paired(self, predicted: Tensor, true: Tensor) -> Tensor:
+        return torch.stack([predicted, true], dim=-1)
+
     def update(self, predicted: Tensor, true: Tensor) -> None:
-        self.pairs.append(torch.stack([predicted, true], dim=1))
+        self.pairs.append(self.paired(predicted, true))
+
+    def row_states(self, predicted: Tensor, true: Tensor) -> Iterator[RowStates]:
+        return ({"pairs": [pair]} for pair in self.paired(predicted, true).tolist())
+
+    def score(self, pairs: Tensor) -> float:
+        predicted, true = pairs.T
+        return correlation(predicted, true, self.ranked)
 
     def compute(self) -> Tensor:
-        predicted, true = dim_zero_cat(self.pairs).T
-        return torch.tensor(correlation(predicted, true, self.ranked), dtype=torch.float64)
+        return torch.tensor(self.score(dim_zero_cat(self.pairs)), dtype=torch.float64)
 
 
 def correlation(predicted: Tensor, true: Tensor, ranked: bool) -> float:

@@ -2,26 +2,26 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
-from lockstep.readers.rows import Row
-from lockstep.tasks.base import Task
+from lockstep.doc import Doc
 from lockstep.tasks.batch import Example
+from lockstep.tasks.long_inputs import ReadsInWindows
 
 
-class SequenceTask(Task):
+class SequenceTask(ReadsInWindows):
     """The head returns one row of logits per example, however many windows it fills."""
 
-    can_truncate = True
+    problem_type: ClassVar[str | None] = None  # tells `transformers.pipeline` how to read the logits
 
     @abstractmethod
-    def target(self, row: Row) -> tuple[list[float], float]:
-        """A labelled row's target and weight."""
+    def target(self, doc: Doc) -> tuple[list[float], float]:
+        """A labelled document's target and weight."""
 
-    def encode(self, rows: Sequence[Row]) -> list[Example]:
-        texts = len(self.spec.text_columns)
-        columns = [self.tokenizer.pieces([row.values[column] for row in rows]) for column in range(texts)]
+    def encode(self, docs: Sequence[Doc]) -> list[Example]:
+        columns = [self.tokenizer.pieces(texts) for texts in zip(*(doc.texts for doc in docs), strict=True)]
         examples = []
-        for row, *pieces in zip(rows, *columns, strict=True):
-            target, weight = ([], 1.0) if row.values[-1] is None else self.target(row)
-            examples.append(Example.of_texts([self.windows(*pieces)], target, weight).weighted(row.weight))
+        for doc, *pieces in zip(docs, *columns, strict=True):
+            target, weight = self.target(doc) if doc.meta.labelled else ([], 1.0)
+            examples.append(Example.of_texts([self.windows(*pieces)], target, weight))
         return examples

@@ -1,10 +1,12 @@
 """How near two vectors are, by the names of sentence-transformers. Higher is nearer."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
 NORMS = {"euclidean": 2, "manhattan": 1}
-SIMILARITIES = ("cosine", "dot", *NORMS)
+Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
 
 
 def similarities(name: str, queries: Tensor, passages: Tensor, scale: float = 1.0) -> Tensor:

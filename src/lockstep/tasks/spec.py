@@ -20,7 +20,7 @@ SETS = ("train", "val", "test")
 LOOKUPS = ("queries", "corpus")
 READING = ("format", "delimiter", "quoting", "encoding", "header", "streaming", "shuffle_buffer", "rows")
 DISTILLING = ("teacher", "unlabelled", "teacher_weight", "teacher_temperature")
-INHERITED = (*SETS, *LOOKUPS, *READING, "text", "split_by", "max_length", "release")  # by a task that joins another
+INHERITED = (*SETS, *LOOKUPS, *READING, "text", "split_by", "max_length")  # by a task that joins another
 
 
 class TaskSpec(Section):
@@ -65,10 +65,6 @@ class TaskSpec(Section):
     unlabelled: Source | None = setting(None, "further texts, which only the teacher labels", "content")
     options: dict[str, Any] = setting(dict, "the kind's own settings")
     accept_doubts: bool = setting(False, "train even if the data looks misread", "nothing")
-    release: Literal[2] | None = setting(
-        None, "read, split and cut the rows as release 2 did; older runs get it by themselves"
-    )
-
     streaming: bool = setting(False, "read the rows as they are needed, and keep no tokens in the cache")
     shuffle_buffer: PositiveInt = setting(10_000, "how many rows of a stream are shuffled together")
     rows: PositiveInt | None = setting(None, "the rows in a pass over a stream, which spares counting them")
@@ -114,17 +110,17 @@ def with_inherited_keys(tasks: Mapping[str, Any]) -> dict[str, Any]:
     """`tasks` as plain keys, where a task that joins another has that one's data keys unless it gives its own."""
     filled = dict(tasks)
     for name, task in tasks.items():
-        if not isinstance(task, Mapping) or not isinstance(host := task.get("joins"), str):
+        if not isinstance(task, Mapping) or not isinstance(joined := task.get("joins"), str):
             continue
-        if host not in tasks or host == name:
-            raise InputError(f"tasks.{name}.joins: there is no other task {host!r}. {suggest(host, tasks)}")
-        if not isinstance(tasks[host], Mapping):
+        if joined not in tasks or joined == name:
+            raise InputError(f"tasks.{name}.joins: there is no other task {joined!r}. {suggest(joined, tasks)}")
+        if not isinstance(tasks[joined], Mapping):
             continue
-        if further := tasks[host].get("joins"):
+        if further := tasks[joined].get("joins"):
             raise InputError(
-                f"tasks.{name}.joins: {host} itself joins {further}. Let all join one task that joins none."
+                f"tasks.{name}.joins: {joined} itself joins {further}. Let all join one task that joins none."
             )
         # `val: null` and `test: null` turn a set off. For the other keys, null is the same as no value.
         own = {key: value for key, value in task.items() if value is not None or key in SETS}
-        filled[name] = {key: tasks[host][key] for key in INHERITED if key in tasks[host]} | own
+        filled[name] = {key: tasks[joined][key] for key in INHERITED if key in tasks[joined]} | own
     return filled

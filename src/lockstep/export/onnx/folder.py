@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
+from lockstep.confidence.calibration import CLASS_VECTORS, write_class_vectors
 from lockstep.export.onnx.graph import quantize, refusal, write_graph
 from lockstep.export.onnx.network import GRAPH_DATA, OnnxNetwork, checksums
 from lockstep.export.staging import staged
 from lockstep.files import write_json
 from lockstep.model.network import Network
-from lockstep.storage.class_vectors import CLASS_VECTORS, write_class_vectors
 from lockstep.storage.manifest import GRAPH, MANIFEST, read_manifest
 from lockstep.storage.saved_model import saved_facts
 from lockstep.tasks.batch import Batch, Example
@@ -60,13 +60,16 @@ def _try_graph(network: Network, names: Sequence[str], graph: Path, tolerance: f
     for lengths in ([room], [2, 9, 1, 5]):
         windows = [tokenizer.window(ids[:length], picks=range(min(length, room, 9))) for length in lengths]
         trials.append([(name, Batch([Example.of([window]) for window in windows])) for name in names])
-    with_vectors = [name for name in names if network.tasks[name].needs_vectors]
+    with_vectors = [name for name in names if network.tasks[name].calibration.class_vectors]
     try:
         exported = OnnxNetwork(graph, network.tasks)
         found = [exported.forward_each(batches, with_vectors) for batches in trials]
     except Exception as error:  # onnxruntime's errors have no base class
         raise refusal(network, names, str(error).strip().partition("\n")[0][:200]) from None
-    for batches, all_logits in zip(trials, found, strict=True):
-        for name, logits, wanted in zip(names, all_logits, network.forward_each(batches, with_vectors), strict=True):
-            if logits.shape != wanted.shape or not logits.allclose(wanted, tolerance, tolerance):
-                raise refusal(network, [name], f"the graph gives other logits for {name}.")
+    for batches, outputs in zip(trials, found, strict=True):
+        for name, output, wanted in zip(names, outputs, network.forward_each(batches, with_vectors), strict=True):
+            for own, right in zip(output, wanted, strict=True):
+                if own is None or right is None:
+                    continue
+                if own.shape != right.shape or not own.allclose(right, tolerance, tolerance):
+                    raise refusal(network, [name], f"the graph gives other logits for {name}.")

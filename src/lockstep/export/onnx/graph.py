@@ -32,7 +32,7 @@ class Graph(nn.Module):
     def __init__(self, network: Network, names: Sequence[str]) -> None:
         super().__init__()
         self.encoder, self.heads = network.encoder, nn.ModuleList(network.head(name) for name in names)
-        self.needs_vectors = [network.tasks[name].needs_vectors for name in names]
+        self.needs_vectors = [bool(network.tasks[name].calibration.class_vectors) for name in names]
 
     def forward(
         self,
@@ -83,11 +83,12 @@ def write_graph(network: Network, names: Sequence[str], path: Path) -> None:
     shapes = {name: {0: "windows", 1: "tokens"} for name in inputs}
     if any(network.tasks[name].head == "masked_lm" for name in names):
         inputs[PICKS], shapes[PICKS] = torch.arange(5), {0: "places"}
-    outputs = [*map(output_name, names), *(vectors_name(name) for name in names if network.tasks[name].needs_vectors)]
+    graph = Graph(network, names).eval()
+    outputs = [*map(output_name, names), *map(vectors_name, compress(names, graph.needs_vectors))]
     try:
         with silenced_libraries(), torch.no_grad():
             program = torch.onnx.export(
-                Graph(network, names).eval(),
+                graph,
                 kwargs=inputs,
                 dynamic_shapes=shapes,
                 input_names=list(inputs),

@@ -23,7 +23,7 @@ def show_cost(network: Network, names: list[str], graph: Path, settings: Setting
     """Score `network` and its int8 `graph` on the validation sets of the tasks `names`, and print both scores."""
     network.encoder.pack()
     quantized = OnnxNetwork(graph, {name: network.tasks[name] for name in names}, quantized=True)
-    preparer = Preparer(settings.data.root, Cache(settings.data.cache_dir), settings.seed)
+    preparer = Preparer(settings.data.root, Cache(settings.data.cache_dir))
     feeds: dict[str, TaskFeed] = {}
     for name, task in quantized.tasks.items():
         try:
@@ -50,7 +50,7 @@ def show_cost(network: Network, names: list[str], graph: Path, settings: Setting
 def _scores(network: AnyNetwork, feeds: Feeds, batch_size: int) -> Scores:
     """As in training: without the tuned thresholds."""
     scorer = Scorer(network, Loading(batch_size))
-    board = scorer.board(feeds)
-    for micro_batch, logits in scorer.read(feeds):
-        board.update(micro_batch, logits)
-    return board.compute()
+    boards = scorer.boards(feeds)
+    for micro_batch, output in scorer.read(feeds):
+        boards[micro_batch.task].update(micro_batch, output.logits)
+    return {name: board.compute() for name, board in boards.items()}

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from lockstep.errors import InputError
 from lockstep.imports import require_extra
+from lockstep.model.heads import HeadOutput
 from lockstep.model.packing import similar_lengths
 from lockstep.storage.manifest import GRAPH, import_paths, read_manifest
 from lockstep.storage.saved_model import load_description
 from lockstep.storage.trust import check_imports
 from lockstep.tasks.base import Task
-from lockstep.tasks.batch import Batch
+from lockstep.tasks.batch import TEXT_HEADS, Batch
+from lockstep.tasks.long_inputs import pooled
 
 GRAPH_DATA = f"{GRAPH}.data"  # the weights of a graph of over 2 GB
 CHECKSUM_KEYS = {GRAPH: "sha256", GRAPH_DATA: "data_sha256"}  # in the manifest
@@ -75,22 +77,23 @@ class OnnxNetwork:
         return cls(folder / GRAPH, load_description(folder)[1], facts["quantized"])
 
     def __call__(self, task: str, batch: Batch) -> Tensor:
-        return self.tasks[task].pooled(self.forward_each([(task, batch)])[0], batch.examples)
+        return pooled(self.tasks[task], self.forward_each([(task, batch)])[0].logits, batch.examples)
 
-    def forward_each(self, batches: Sequence[tuple[str, Batch]], with_vectors: Container[str] = ()) -> list[Tensor]:
-        """The logits that `Network.forward_each` gives."""
+    def forward_each(self, batches: Sequence[tuple[str, Batch]], with_vectors: Container[str] = ()) -> list[HeadOutput]:
+        """The outputs that `Network.forward_each` gives."""
         lengths = batches[0][1].lengths
         groups = [[window] for window in range(len(lengths))] if self.quantized else similar_lengths(lengths)
         by_window: dict[int, Sequence[np.ndarray]] = {}
         for group in groups:
             by_window.update(zip(group, zip(*self._run(batches, group, with_vectors), strict=True), strict=True))
         in_order = (by_window[window] for window in range(len(lengths)))
-        return [torch.from_numpy(np.concatenate(parts)) for parts in zip(*in_order, strict=True)]
+        arrays = (torch.from_numpy(np.concatenate(parts)) for parts in zip(*in_order, strict=True))
+        return [HeadOutput(next(arrays), next(arrays) if name in with_vectors else None) for name, _ in batches]
 
     def _run(
         self, batches: Sequence[tuple[str, Batch]], windows: list[int], with_vectors: Container[str]
     ) -> list[list[np.ndarray]]:
-        """For each batch, the rows of logits of each of these windows."""
+        """For each batch, the rows of logits of each of these windows, and then any vectors."""
         first = batches[0][1]
         starts, lengths = first.starts[windows], first.lengths[windows]
         columns = np.arange(lengths.max())
@@ -98,7 +101,7 @@ class OnnxNetwork:
         places = np.where(real, starts[:, None] + columns, 0)
         heads = [self.tasks[name].head for name, _ in batches]
         picks = [
-            [] if head == "sequence" else _picks_by_window(batch.picks, starts, lengths, len(columns))
+            [] if head in TEXT_HEADS else _picks_by_window(batch.picks, starts, lengths, len(columns))
             for head, (_, batch) in zip(heads, batches, strict=True)
         ]
         masked = [part for head, parts in zip(heads, picks, strict=True) if head == "masked_lm" for part in parts]
@@ -114,12 +117,12 @@ class OnnxNetwork:
         results = []
         for (name, _), head, parts in zip(batches, heads, picks, strict=True):
             logits = outputs[output_name(name)]
-            if name in with_vectors:
-                logits = np.concatenate([logits, outputs[vectors_name(name)]], 1)
             if head == "masked_lm":
                 parts = [np.searchsorted(inputs[PICKS], part) for part in parts]
             rows = logits.reshape(-1, logits.shape[-1])
-            results.append(list(rows[:, None]) if head == "sequence" else [rows[part] for part in parts])
+            results.append(list(rows[:, None]) if head in TEXT_HEADS else [rows[part] for part in parts])
+            if name in with_vectors:
+                results.append(list(outputs[vectors_name(name)][:, None]))
         return results
 
 

@@ -25,7 +25,7 @@ def show_changes(run: ScoredRun, folder: Path) -> None:
         if not sets:
             rows.append([task.name, task.metric, "", "no validation data"])
         then = earlier.tasks.get(task.name)
-        is_old = then and can_compare(task, then) and (task.is_like(then) or task.survey.forerunner)
+        is_old = then and can_compare(task, then) and (task.labels == then.labels or task.survey.previous_task)
         for split, name in sets:
             title, after = name if split == "val" else f"{name} (test)", run.metrics[split][name]
             found = comparison.on(split, name, run.data.splits[split][name]) if is_old else None

@@ -11,39 +11,50 @@ import math
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep.confidence.calibration import has_confidence
 from lockstep.data.feeds import CachedFeed
-from lockstep.data.prepare import SPLITS
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.errors import InputError
 from lockstep.feature import Feature, ForwardPass, ScoredRun
 from lockstep.features.kept_tasks import earlier_data
 from lockstep.features.kept_tasks.changes import show_changes
-from lockstep.features.kept_tasks.stand_ins import StandIns, begin_pass
-from lockstep.model.inference import infer_together
+from lockstep.features.kept_tasks.synthetic import SyntheticExamples, begin_pass
+from lockstep.model.inference import run_heads
 from lockstep.model.network import Network
+from lockstep.model.outputs import output_names, problem_type
 from lockstep.module import MultiTaskModule
 from lockstep.seeds import digest
+from lockstep.settings import merged
 from lockstep.storage.initial_weights import new_network
 from lockstep.storage.manifest import import_paths, read_manifest
 from lockstep.storage.recorded import recorded_settings
 from lockstep.storage.saved_model import load_description, record_of
 from lockstep.storage.trust import check_imports
-from lockstep.tasks.base import Task, attach_hosts
-from lockstep.tasks.batch import Batch
-from lockstep.tasks.confidence import Confidence
-from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.base import Task
+from lockstep.tasks.batch import TEXT_HEADS, Batch
+from lockstep.tasks.kinds import build_on_joined_tasks
+from lockstep.tasks.labels import label_counts
+from lockstep.tasks.spec import SETS, TaskSpec
 from lockstep.tasks.survey import Survey, folded
 from lockstep.terminal import silenced
 
 log = logging.getLogger(__name__)
 
 MASKED_LM_STRIDE = 8  # its logits are as large as the vocabulary, so it is compared at every eighth token
+
+
+@runtime_checkable
+class CompletesLabels(Protocol):
+    """A kind in which a text can have further labels than its row gives."""
+
+    def with_labels_from(self, earlier: Task, logits: Tensor, batch: Batch) -> Batch:
+        """`batch`, whose targets also have those of the `survey.inherited` labels that `earlier`'s `logits` predict."""
 
 
 class KeptTasks(Feature):
@@ -65,7 +76,7 @@ class KeptTasks(Feature):
         self.rehearsed: set[str] = set()
         self._groups: dict[str, list[str]] = {}
         self._max_tokens: int | None = None
-        self._stand_ins: dict[str, StandIns] = {}
+        self._synthetic: dict[str, SyntheticExamples] = {}
         self._fingerprints: dict[str, str] = {}
 
     def _open(self, data: MultiTaskDataModule) -> None:
@@ -89,19 +100,19 @@ class KeptTasks(Feature):
         if not spec.labels:
             found = _spelt_as(old.labels, found)
         in_the_data = _labels_meant(found, spec, old)
-        learnt = {label for label, rows in zip(old.labels, old.label_counts(), strict=True) if rows}
-        if in_the_data == learnt and not old.survey.forerunner:
+        learnt = {label for label, rows in zip(old.labels, label_counts(old), strict=True) if rows}
+        if in_the_data == learnt and not old.survey.previous_task:
             return found
         self.protected[name] = old
         lacking = [label for label in old.labels if label not in in_the_data]
         # What the earlier data showed, such as where words are cut, still holds for as large a share of the rows.
-        traits = {trait: math.ceil(rows * found.rows / old.survey.rows) for trait, rows in old.survey.traits.items()}
-        return replace(found, inherited=lacking, forerunner=record_of(old), traits=traits | found.traits)
+        statistics = merged(_scaled(old.survey.statistics, found.rows, old.survey.rows), found.statistics)
+        return replace(found, inherited=lacking, previous_task=record_of(old), statistics=statistics)
 
     def prepare(self, data: MultiTaskDataModule) -> None:
         no_share_is_left = data.probs.keys() == data.groups.keys()
         kept = {name: task for name, task in self.saved.items() if name not in data.tasks}
-        attach_hosts(data.tasks | kept)
+        build_on_joined_tasks(data.tasks | kept)
         for task in kept.values():
             self._keep(task, data)
         log.info(f"Keeping {', '.join(kept) or 'no task'} from {self.folder}.")
@@ -114,34 +125,34 @@ class KeptTasks(Feature):
         for name in self.saved.keys() - self.protected.keys():
             _refuse_lost_outputs(self.saved[name], data.tasks[name])
         for name in self.protected:
-            if data.tasks[name].survey.forerunner:
-                self._add_forerunners_data(data.tasks[name], data)
+            if data.tasks[name].survey.previous_task:
+                self._add_previous_data(data.tasks[name], data)
 
     def _keep(self, task: Task, data: MultiTaskDataModule) -> None:
         data.tasks[task.name] = task
         data.frozen.add(task.name)
         rehearse = data.settings.protection.rehearse and data.settings.model.freeze is not True
-        for split in SPLITS if rehearse else ("val", "test"):
+        for split in SETS if rehearse else ("val", "test"):
             feeds = earlier_data.found_sets(task, self.preparer, split)
             data.splits[split] |= feeds or {}
             if feeds is None and split != "train":
                 task.spec = task.spec.model_copy(update={split: None})
         earlier_data.forget_lost_out_of_scope(task, self.preparer.root)
-        if task.confidence and data.settings.model.freeze is not True:  # its vectors move with the encoder
-            task.confidence = Confidence(task.confidence.accuracy)
+        if has_confidence(task) and data.settings.model.freeze is not True:  # its vectors move with the encoder
+            task.calibration = replace(task.calibration, class_vectors=None, abstain_up_to=None)
             if not rehearse:
-                data.unrehearsed |= earlier_data.found_sets(task, self.preparer, "train") or {}
+                data.calibration_rows |= earlier_data.found_sets(task, self.preparer, "train") or {}
 
-    def _add_forerunners_data(self, task: Task, data: MultiTaskDataModule) -> None:
+    def _add_previous_data(self, task: Task, data: MultiTaskDataModule) -> None:
         """Score `task` on the sets from which it had its older labels, and train it on their rows too."""
-        earlier_data.add_forerunners_sets(task, data.splits, self.preparer)
+        earlier_data.add_previous_sets(task, data.splits, self.preparer)
         self.rehearsed.discard(task.name)
         feed = data.splits["train"].get(task.name)
         # A stream, a joined task and a taught one have no place for further rows.
         is_alone = data.groups.get(task.name) == [task.name]
         has_room = isinstance(feed, CachedFeed) and is_alone and feed.file[0].soft_targets is None
         if data.settings.protection.rehearse and has_room:
-            found = earlier_data.add_forerunners_rows(task, data.splits, self.preparer)
+            found = earlier_data.add_previous_rows(task, data.splits, self.preparer)
             self._fingerprints[f"content of tasks.{task.name}.train, from earlier runs"] = digest(found)
             if None not in found:
                 self.rehearsed.add(task.name)
@@ -169,10 +180,10 @@ class KeptTasks(Feature):
         self.rehearsed &= {name for name, steps in plan.counts(plan.steps).items() if steps}
         for name in can_drift.keys() - self.rehearsed - data.frozen:
             task = data.tasks[name]
-            competes = task.problem_type == "single_label_classification" and task.spec.head is None
+            competes = problem_type(task) == "single_label_classification" and task.spec.head is None
             if competes and can_drift[name].spec.head is None and set(task.survey.inherited) & set(task.labels):
                 log.info(f"{name} has no rows of its old classes, so vectors from the earlier model stand in for them.")
-                self._stand_ins[name] = StandIns(name, module.network, self.earlier)
+                self._synthetic[name] = SyntheticExamples(name, module.network, self.earlier)
 
     def probes(self, task: str, inputs: Batch) -> list[tuple[str, Batch]]:
         """For each task that this step protects, `inputs` with the tokens picked at which its logits are compared."""
@@ -190,10 +201,10 @@ class KeptTasks(Feature):
 
     def task_loss(self, task: Task, logits: Tensor, batch: Batch) -> Tensor | None:
         """A file that lacks some old labels may have texts that they apply to. The earlier model says where."""
-        if self.earlier is None or not task.survey.inherited or type(task).with_labels_from is Task.with_labels_from:
+        if self.earlier is None or not task.survey.inherited or not isinstance(task, CompletesLabels):
             return None
-        (before,) = infer_together(self.earlier, [(task.name, Batch(batch.examples))], "32-true", self._max_tokens)
-        return task.loss(logits, task.with_labels_from(self.earlier.tasks[task.name], before, batch))
+        (before,) = run_heads(self.earlier, [(task.name, Batch(batch.examples))], "32-true", self._max_tokens)
+        return task.loss(logits, task.with_labels_from(self.earlier.tasks[task.name], before.logits, batch))
 
     def loss(self, forward: ForwardPass) -> Tensor | None:
         """The squared change of the logits, relative to their size. It is a mean within a window, and else a sum."""
@@ -201,45 +212,52 @@ class KeptTasks(Feature):
             return None
         self.earlier.match_precision(forward.network)
         with torch.no_grad():
-            earlier_logits = self.earlier.forward_each([(name, probe) for name, probe, _ in forward.probes])
+            earlier_outputs = self.earlier.forward_each([(name, probe) for name, probe, _ in forward.probes])
         sums = []
-        for (name, probe, now), before in zip(forward.probes, earlier_logits, strict=True):
+        for (name, probe, now), (before, _) in zip(forward.probes, earlier_outputs, strict=True):
             old, new = self.earlier.tasks[name], forward.network.tasks[name]
             if old.labels != new.labels:
-                shared = [label for label in old.labels if label in new.label_ids]
+                shared = [label for label in old.labels if label in new.labels.ids]
                 now = now[:, probe.tensor(_columns(new, shared), torch.long)]
                 before = before[:, probe.tensor(_columns(old, shared), torch.long)]
             changes = (now - before).square().sum(1) / (before.square().sum(1) + 1)
-            if old.head != "sequence":
+            if old.head not in TEXT_HEADS:
                 windows = np.searchsorted(probe.starts, probe.picks, "right") - 1
                 changes = changes / probe.tensor(np.bincount(windows)[windows], changes.dtype)
             sums.append(changes.sum())
-        stand_ins = [
-            each.loss(forward.batches[name]) for name, each in self._stand_ins.items() if name in forward.logits
+        synthetic = [
+            each.loss(forward.batches[name]) for name, each in self._synthetic.items() if name in forward.logits
         ]
-        return sum(stand_ins, torch.stack(sums).sum() * self.weight)
+        return sum(synthetic, torch.stack(sums).sum() * self.weight)
 
     def finish(self, run: ScoredRun) -> None:
         show_changes(run, self.folder)
 
 
+def _scaled(counts: Any, rows: int, earlier_rows: int) -> Any:
+    """Statistics of `earlier_rows`, as they would be of `rows`."""
+    if isinstance(counts, dict):
+        return {key: _scaled(each, rows, earlier_rows) for key, each in counts.items()}
+    return math.ceil(counts * rows / earlier_rows) if isinstance(counts, int) else counts
+
+
 def _columns(task: Task, labels: list[str]) -> list[int]:
     """Where the logits of `task` have the outputs that it would have with only these of its `labels`."""
-    places = {name: column for column, name in enumerate(task.outputs_for(task.labels))}
-    return [places[name] for name in task.outputs_for([task.labels[task.label_ids[label]] for label in labels])]
+    places = {name: column for column, name in enumerate(output_names(task, task.labels))}
+    return [places[name] for name in output_names(task, list(map(task.labels.name, labels)))]
 
 
 def _continues(old: Task, spec: TaskSpec) -> bool:
     """Whether a task of `spec` can take over the labels of `old`: the same kind and inputs, and named outputs."""
-    if old.spec.kind != spec.kind or not old.outputs_for(old.labels) or spec.release:
+    if old.spec.kind != spec.kind or not output_names(old, old.labels):
         return False
-    return len(old.input_fields(old.spec)) == len(old.input_fields(spec))
+    return old.reader(old.spec).input_count == old.reader(spec).input_count
 
 
 def _labels_meant(found: Survey, spec: TaskSpec, old: Task) -> set[str]:
     """The labels in the data, by their names. A file may give a label's number, or another spelling of it."""
     numbered = {str(number): label for number, label in enumerate(spec.labels or ()) if not label.isdecimal()}
-    spelt = {spelling: old.labels[number] for spelling, number in old.label_ids.items()}
+    spelt = {spelling: old.labels[number] for spelling, number in old.labels.ids.items()}
     return {spelt.get(label) or numbered.get(label, label) for label in found.counts}
 
 

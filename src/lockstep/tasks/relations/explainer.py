@@ -1,16 +1,17 @@
 """How the report counts a relations task's mistakes, and draws entities and their links."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from lockstep.readers.rows import Row, Span
-from lockstep.tasks.batch import Example
-from lockstep.tasks.explainer import Explainer, Item, Piece, Quote
-from lockstep.tasks.relations.cells import Link
-from lockstep.tasks.relations.passage import as_links
-from lockstep.tasks.spans.explainer import CONTEXT, MAX_CHARS, underlined
+from lockstep.doc import Doc, Link, Span
+from lockstep.evaluation.explainer import Item, Piece, Quote
+from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.marking.explainer import CONTEXT, MarkExplainer, stretch_around, underlined
+from lockstep.tasks.marking.task import as_span
 
 if TYPE_CHECKING:
     from lockstep.tasks.relations.task import Relations
@@ -18,48 +19,55 @@ if TYPE_CHECKING:
 MAX_LINKS = 12  # of one side of a mistake
 
 
-class LinkExplainer(Explainer):
-    task: "Relations"
+class LinkExplainer(MarkExplainer):
+    task: Relations
     unit = "link type"
 
-    def label_lines(self, label: Any, example: Example, tokens: list[str]) -> dict[str, str]:
-        return {"links": _listed(label) or "none"}
+    def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
+        return {"links": _listed(example.doc.text, self.truth(example.doc).links or ()) or "none"}
 
-    def items(self, truth: Any, prediction: Any, example: Example, logits: Tensor) -> tuple[set[Item], set[Item]]:
-        true, predicted = ({(link.label, link[:2]) for link in as_links(side)} for side in (truth, prediction))
-        return true, predicted
+    def items(self, doc: Doc) -> set[Item]:
+        return {(link.label, link) for link in doc.links or ()}
 
-    def confidence(self, truth: Any, decoded: dict[str, Any], logits: Tensor) -> float | None:
-        true, scored = set(as_links(truth)), zip(as_links(decoded["prediction"]), decoded["score"], strict=True)
-        return max((score for link, score in scored if link not in true), default=None)
+    def probability(self, truth: Doc, predicted: Doc, logits: Tensor) -> float | None:
+        return max((link.score or 0.0 for link in set(predicted.links or ()) - set(truth.links or ())), default=None)
 
-    def suspicion(self, example: Example, logits: Tensor) -> float | None:
+    def suspicion(self, example: Example, logits: Tensor, predicted: Doc) -> float | None:
         """That of the pair of given entities which the model disagrees with most."""
-        return self.task.disagreement(logits, example)
-
-    def in_words(self, row: Row, truth: Any, prediction: Any) -> tuple[str, str]:
-        wrong = set(as_links(truth)) ^ set(as_links(prediction))
-        true, predicted = (
-            _listed(each for each in side if as_links([each])[0] in wrong) for side in (truth, prediction)
+        gaps = (
+            abs(scored.logits.sigmoid().numpy() * scored.possible - self.task.target(scored, example.doc)).max()
+            for scored in self.task.scored_pairs(logits, Batch([example]), [example.doc.spans or []])
         )
-        return true, predicted
+        return float(max(gaps, default=0.0))
 
-    def quote(self, row: Row, truth: Any, prediction: Any) -> Quote:
+    def confusions(self, truth: Any, prediction: Any) -> list[tuple[str, str]]:
+        return []
+
+    def in_words(self, doc: Doc, truth: Any, prediction: Any) -> tuple[str, str]:
+        true, predicted = _links_in(truth), _links_in(prediction)
+        return _listed(doc.text, true - predicted), _listed(doc.text, predicted - true)
+
+    def quote(self, doc: Doc, truth: Any, prediction: Any) -> Quote:
         """On each side, the text around the first wrong link with its entities underlined, and then the links."""
-        (text, entities, _), true, predicted = row.values, set(as_links(truth)), set(as_links(prediction))
+        text, entities, true, predicted = doc.text, doc.spans or [], _links_in(truth), _links_in(prediction)
         wrong, linked = true ^ predicted, _ends(predicted)
-        start = max(0, min((span[0] for span in _ends(wrong)), default=0) - CONTEXT)
-        stop = min(len(text), start + MAX_CHARS, max((span[1] for span in _ends(wrong)), default=0) + CONTEXT)
-        invented = linked - set(entities)
+        shown, invented = stretch_around(text, _ends(wrong)), linked.difference(entities)
         return Quote(
             "",
-            underlined(text, start, stop, set(entities), set()) + _arrows(text, true, wrong, invented),
-            underlined(text, start, stop, linked, invented) + _arrows(text, predicted, wrong, invented),
+            underlined(text, *shown, entities, ()) + _arrows(text, true, wrong, invented),
+            underlined(text, *shown, linked, invented) + _arrows(text, predicted, wrong, invented),
         )
 
 
-def _listed(links: Iterable[dict[str, Any]]) -> str:
-    return ", ".join(f"{link['head']['text']} [{link['label']}] -> {link['tail']['text']}" for link in links)
+def _links_in(answer: Iterable[dict[str, Any]]) -> set[Link]:
+    return {Link(as_span(link["head"]), as_span(link["tail"]), link["label"]) for link in answer}
+
+
+def _listed(text: str, links: Iterable[Link]) -> str:
+    return ", ".join(
+        f"{text[link.head.start : link.head.end]} [{link.label}] -> {text[link.tail.start : link.tail.end]}"
+        for link in sorted(links)
+    )
 
 
 def _ends(links: Collection[Link]) -> set[Span]:
@@ -70,8 +78,10 @@ def _arrows(text: str, links: set[Link], wrong: set[Link], invented: set[Span]) 
     """The wrong links come first."""
     pieces = []
     for link in sorted(links, key=lambda link: (link not in wrong, link))[:MAX_LINKS]:
-        ends = tuple(Piece(text[end[0] : end[1]][:CONTEXT], end[2], end in invented) for end in (link.head, link.tail))
-        pieces.append(Piece(label=link.label, wrong=link in wrong, ends=ends))
+        ends = [
+            Piece(text[end.start : end.end][:CONTEXT], end.label, end in invented) for end in (link.head, link.tail)
+        ]
+        pieces.append(Piece(label=link.label, wrong=link in wrong, ends=tuple(ends)))
     if len(links) > MAX_LINKS:
         pieces.append(Piece(f" ({len(links) - MAX_LINKS:,} more links are not drawn)"))
     return pieces

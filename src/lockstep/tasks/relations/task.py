@@ -1,39 +1,59 @@
 """Each ordered pair of entities that share a window gets a probability for each type of link."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torchmetrics import Metric
 
+from lockstep.doc import Doc, Link, Span
 from lockstep.errors import InputError
-from lockstep.readers.rows import Field, Row, Shape, Span
-from lockstep.readers.words import split_at_spaces, split_words
-from lockstep.tasks.base import Survey, Task
+from lockstep.evaluation.explainer import Explainer
+from lockstep.readers.links import LinkReader
+from lockstep.schema import Probability
+from lockstep.tasks.base import Task, refuse_keys
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.explainer import Explainer
-from lockstep.tasks.relations.cells import EntityCell, Link, LinkCell
-from lockstep.tasks.relations.constraints import Constraints, traits_of_types
+from lockstep.tasks.marking.task import MarkingTask, MarkStatistics, described, is_at_least
+from lockstep.tasks.marking.windows import WordWindows
 from lockstep.tasks.relations.explainer import LinkExplainer
 from lockstep.tasks.relations.pairs import new_head, output_names, pair_logits
-from lockstep.tasks.relations.passage import MOST_IN_WINDOW, Held, Passage, as_links, as_span
-from lockstep.tasks.relations.scores import LinkF1
+from lockstep.tasks.scores import RowStates, SetF1
 from lockstep.tasks.spans import Spans
-from lockstep.tasks.spans.options import check_decoding_options
-from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.survey import Doubt, doubts_about_spellings, surveyed_rows
+from lockstep.tasks.survey import Doubt
 from lockstep.tasks.tagging import Tagging
 from lockstep.tasks.tagging.schemes import role_and_type
-from lockstep.tasks.word_parts import Cutter, traits_of_spans
-from lockstep.tasks.word_windows import checked_overlap, edge_window, overlapping, tokens_of_words
 
 MAX_TYPES = 100  # each adds 204 outputs for every token that is read
 MAX_OUTPUTS = 2**27  # of one row. They take a gigabyte.
+MOST_IN_WINDOW = 300  # entities. Time and memory grow with their square.
+
+
+@dataclass
+class LinkStatistics(MarkStatistics):
+    entity_types: dict[str, int] = field(default_factory=Counter)  # how many rows have each
+    links: dict[str, Any] = field(default_factory=dict)  # rows by a link's head type, then tail type, then own type
+
+    def add(self, doc: Doc) -> None:
+        super().add(doc)
+        for name in {span.label for span in doc.spans or ()}:
+            self.entity_types[name] += 1
+        for head, tail, label in {(link.head.label, link.tail.label, link.label) for link in doc.links or ()}:
+            self.links.setdefault(head, {}).setdefault(tail, Counter())[label] += 1
+
+
+class Held(NamedTuple):
+    """The entities that lie wholly in one window."""
+
+    window: int  # its number in the example
+    entities: list[Span]
+    first: np.ndarray  # each one's first word, counted from the window's start
+    last: np.ndarray
 
 
 class Scored(NamedTuple):
@@ -45,110 +65,45 @@ class Scored(NamedTuple):
     possible: np.ndarray  # which of those can be a link
 
 
-class Relations(Task):
-    """With `joins`, it reads the same tokens as its `host`, whose entities it links. It always trains on given ones."""
+class Relations(MarkingTask):
+    """With `joins`, it links the entities that the joined task finds. It always trains on those of its file."""
 
-    head = "token"
-    label_shape = LinkCell()
-    max_texts = 1
-    default_metric = "f1"
-    default_options: ClassVar = {"entities": None, "constrained": True, "overlap": 128, "threshold": 0.4}
-    unused_keys = ("class_weights",)
+    reader = LinkReader
     loss_keys = ("weight",)
-    result_keys = ("prediction", "score", "relations")
-    builds_on_host = True
-    host: Spans | Tagging | None
+    Statistics = LinkStatistics
+    label_is = "link"
+    joined: Spans | Tagging | None = None
+
+    class Options(MarkingTask.Options):
+        entities: Any = None  # their column
+        threshold: Probability = 0.4
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
+        refuse_keys(self, "class_weights")
         if not self.labels:
             raise self.error("label", "no training row has a link. Does this key name the right column?")
         if len(self.labels) > MAX_TYPES:
             raise self.error("label", f"there are {len(self.labels):,} types of links, and the limit is {MAX_TYPES}.")
-        self.cutter = Cutter(self.survey.traits, surveyed_rows(self))
-        self.room = self.max_length - self.tokenizer.special_tokens(1)
-        self.overlap = checked_overlap(self, self.options["overlap"], self.room)
-        check_decoding_options(self)
-        self.threshold = self.options["threshold"]
 
-    def build_on(self, host: Task) -> None:
-        if not (isinstance(host, Spans) or (isinstance(host, Tagging) and host.raw_text)):
+    def build_on(self, joined: Task) -> None:
+        if not (isinstance(joined, Spans) or (isinstance(joined, Tagging) and joined.raw_text)):
             raise self.error(
                 "joins",
-                f"{host.name} finds no entities in raw text. Join a task of the kind spans or tagging that does. "
-                f"To take the entities as given, let {host.name} join {self.name}.",
+                f"{joined.name} finds no entities in raw text. Join a task of the kind spans or tagging that does. "
+                f"To take the entities as given, let {joined.name} join {self.name}.",
             )
         for key, same in (
-            ("text", self.spec.text == host.spec.text),
-            ("max_length", self.spec.max_length in (None, host.max_length)),
+            ("text", self.spec.text == joined.spec.text),
+            ("max_length", self.spec.max_length in (None, joined.max_length)),
             ("options.overlap", "overlap" not in self.spec.options),
         ):
             if not same:
-                raise self.error(key, f"it reads the tokens of {host.name}, which it joins. Set the key there.")
-        self.host, self.max_length = host, host.max_length
-        self.cutter, self.room, self.overlap = host.cutter, host.room, host.overlap
-
-    # Reading and checking the data
-
-    @classmethod
-    def input_fields(cls, spec: TaskSpec) -> list[Field]:
-        text, entities, _ = cls.fields(spec)
-        return [text] if spec.joins else [text, entities]
-
-    @classmethod
-    def fields(cls, spec: TaskSpec) -> list[Field]:
-        column = spec.options.get("entities")
-        return [
-            Field("text", Shape.TEXT, spec.text_columns[0]),
-            Field("options.entities", EntityCell(), column if isinstance(column, int | None) else str(column)),
-            Field("label", LinkCell(), spec.label_column),
-        ]
-
-    @classmethod
-    def labels_in(cls, label: Any) -> Iterable[str]:
-        return [link.label for link in label]
-
-    @classmethod
-    def traits_of_row(cls, row: Row) -> Iterable[str]:
-        text, entities, links = row.values
-        return [*traits_of_types(entities, links), *traits_of_spans(split_words(text), entities)]
-
-    def doubts(self) -> list[Doubt]:
-        doubts = list(doubts_about_spellings(self))
-        if self.host:
-            types = {entity_type for pair in self.constraints.seen for entity_type in pair}
-            for name in sorted(types - {*self.host.labels, *(role_and_type(tag)[1] for tag in self.host.labels)}):
-                finding = f"links have an end of the type {name[:80]!r}, which {self.host.name} cannot find."
-                doubts.append(Doubt("labels", f"{finding} Do `options.entities` and its `label` name one column?"))
-        return doubts
-
-    def check_labels(self, found: Survey) -> list[str]:
-        if found is self.survey:
-            return super().check_labels(found)
-        return [
-            f"{found.first_seen[name]}: the link {name[:80]!r} is not in the training data, so it counts as missed."
-            for name in found.counts
-            if not self.knows(name)
-        ]
-
-    def note_on_cut_rows(self) -> str:
-        return (
-            "have a link that no window holds, which counts as missed. Windows hold any link that reaches over up to "
-            f"{self.overlap} tokens. For longer ones, raise tasks.{self.spec.joins or self.name}.options.overlap, "
-            "which is at most half of max_length."
-        )
-
-    def group_keys(self, row: Row) -> list[Sequence[Any]]:
-        return [row.values[:1]]
-
-    @classmethod
-    def is_empty(cls, inputs: Sequence[Any]) -> bool:
-        return super().is_empty(inputs[:1])
-
-    def is_like(self, other: Task) -> bool:
-        if not (isinstance(other, Relations) and super().is_like(other)):
-            return False
-        return len({(each.spec.joins, each.cutter.pattern, each.room, each.overlap) for each in (self, other)}) == 1
+                raise self.error(key, f"it reads the tokens of {joined.name}, which it joins. Set the key there.")
+        self.joined, self.max_length = joined, joined.max_length
+        self.cutter, self.room, self.overlap = joined.cutter, joined.room, joined.overlap
+        self.decided.max_length, self.decided.options["overlap"] = joined.max_length, joined.overlap
+        self.decided.of_kind["cuts"] = joined.decided.of_kind["cuts"]
 
     # Training
 
@@ -162,181 +117,190 @@ class Relations(Task):
     def head_layers(self, hidden_size: int) -> nn.Module:
         return new_head(hidden_size, self.outputs)
 
-    def encode(self, rows: Sequence[Row]) -> list[Example]:
-        texts = [self.cutter.parts(split_words(row.values[0])) for row in rows]
-        tokens_of = tokens_of_words(self.tokenizer, chain(*texts), self.room)
+    def encode(self, docs: Sequence[Doc]) -> list[Example]:
         examples = []
-        for row, words in zip(rows, texts, strict=True):
-            tokens = [tokens_of[word] for word in words]
-            held = [(each.start, each.stop) for each, _ in overlapping(list(map(len, tokens)), self.room, self.overlap)]
-            entities = row.values[1] or ()  # to predict with a host, a row has only its text
-            links = [link._replace(label=self.label_name(link.label)) for link in row.values[-1] or ()]
-            passage = Passage(words.text, words.offsets, held, entities, links)
-            self._check_size(passage, row)
-            windows = [edge_window(self.tokenizer, tokens[start:stop]) for start, stop in held]
-            weight = sum(stop - start for start, stop in held)  # as the host's, so that neither loss drowns the other
-            example = Example.of(windows, (), weight, not passage.holds_its_links(), passage.note)
-            examples.append(example.weighted(row.weight))
+        for doc, windows, example in self.word_examples(docs):
+            if example.weight > (most := MAX_OUTPUTS // (2 * self.outputs)):
+                raise InputError(
+                    f"{doc.meta.where}: its windows have {example.weight:,} words, and the limit for "
+                    f"{len(self.labels)} types of links is {most:,}. Cut the text into rows."
+                )
+            apart = [link for link in doc.links or () if link.head != link.tail]
+            for held in _held_by_window(windows, doc.spans or [], most=None):
+                if len(inside := set(held.entities)) > MOST_IN_WINDOW:
+                    raise InputError(
+                        f"{doc.meta.where}: one window has {len(inside):,} entities, and the limit is "
+                        f"{MOST_IN_WINDOW}. Cut the text into rows, or train with a lower max_length."
+                    )
+                apart = [link for link in apart if not {link.head, link.tail} <= inside]
+            example.truncated = bool(apart)
+            examples.append(example)
         return examples
 
-    def _check_size(self, passage: Passage, row: Row) -> None:
-        words, most = sum(stop - start for start, stop in passage.windows), MAX_OUTPUTS // (2 * self.outputs)
-        if words > most:
-            raise InputError(
-                f"{row.where}: its windows have {words:,} words, and the limit for {len(self.labels)} types of links "
-                f"is {most:,}. Cut the text into rows."
-            )
-        for held in passage.holding(passage.entities, None):
-            if len(held.entities) > MOST_IN_WINDOW:
-                raise InputError(
-                    f"{row.where}: one window has {len(held.entities):,} entities, and the limit is {MOST_IN_WINDOW}. "
-                    "Cut the text into rows, or train with a lower max_length."
-                )
+    def _possible(self, names: Sequence[str], types: np.ndarray) -> np.ndarray:
+        """[heads, tails, labels] for entities whose `types` index `names`: the links that such types have in training.
 
-    @cached_property
-    def constraints(self) -> Constraints:
-        return Constraints(self)
+        An entity of a type that training lacked may have any link.
+        """
+        by_type = np.ones((len(names), len(names), len(self.labels)), bool)
+        known = [(number, name) for number, name in enumerate(names) if name in self.statistics.entity_types]
+        for head, head_name in known if self.options.constrained else ():
+            for tail, tail_name in known:
+                seen = self.statistics.links.get(head_name, {}).get(tail_name, ())
+                by_type[head, tail] = False
+                by_type[head, tail, [self.labels.id(label) for label in seen if self.labels.knows(label)]] = True
+        return by_type[types[:, None], types] & ~np.eye(len(types), dtype=bool)[..., None]
 
-    def _scored(self, logits: Tensor, batch: Batch, windows: Sequence[Iterable[Held]]) -> Iterator[Scored]:
-        """The pairs in each example's `windows`. `logits` have a row for each word's first and for its last token."""
-        picks = np.diff(np.searchsorted(batch.picks, [*batch.starts, len(batch.ids)]))
-        by_window = logits[:, : self.outputs].split(picks.tolist())
-        starts = np.cumsum([0, *(len(example.lengths) for example in batch.examples)])
-        for number, own in enumerate(windows):
-            for held in own:
-                types = np.array([entity_type for *_, entity_type in held.entities], object)
-                names, types = np.unique(types, return_inverse=True)
+    def scored_pairs(self, logits: Tensor, batch: Batch, entities: Sequence[Sequence[Span]]) -> Iterator[Scored]:
+        """The pairs of each example's `entities`. `logits` have a row for each word's first and for its last token."""
+        by_window, starts = logits.split(batch.picks_per_window), np.cumsum([0, *batch.windows_per_example])
+        for number, (example, own) in enumerate(zip(batch.examples, entities, strict=True)):
+            for held in _held_by_window(WordWindows.of(example), own):
+                names, types = np.unique(np.array([span.label for span in held.entities], object), return_inverse=True)
                 words = by_window[starts[number] + held.window].unflatten(0, (-1, 2))
                 pairs = pair_logits(words, held.first, held.last, types, batch)
-                possible = self.constraints.possible(names.tolist(), types)
-                yield Scored(number, held.entities, pairs.to(logits.dtype), possible)
+                yield Scored(number, held.entities, pairs.to(logits.dtype), self._possible(names.tolist(), types))
 
-    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        passages = _passages(batch)
-        windows = [passage.holding(passage.entities) for passage in passages]
-        total = logits[:0].sum()
-        for scored in self._scored(logits, batch, windows):
-            target = self._target(scored, passages[scored.example].links)
-            wanted, counted = batch.tensor(np.stack([target, scored.possible])).to(logits.dtype)
-            loss = binary_cross_entropy_with_logits(scored.logits, wanted, counted, reduction="sum")
-            total = total + loss * batch.examples[scored.example].row_weight
-        return total
-
-    def _target(self, scored: Scored, links: Sequence[Link]) -> np.ndarray:
-        """[heads, tails, labels]: which pairs of a window have which of the `links`."""
+    def target(self, scored: Scored, doc: Doc) -> np.ndarray:
+        """[heads, tails, labels]: which pairs of a window have which of the document's links."""
         places = {entity: place for place, entity in enumerate(scored.entities)}
         target = np.zeros_like(scored.possible)
-        for head, tail, label in links:
-            if head in places and tail in places and label in self.label_ids:
-                target[places[head], places[tail], self.label_ids[label]] = True
+        for link in doc.links or ():
+            if link.head in places and link.tail in places and self.labels.knows(link.label):
+                target[places[link.head], places[link.tail], self.labels.id(link.label)] = True
         return target
 
-    def disagreement(self, logits: Tensor, example: Example) -> float:
-        """The highest probability that the model gives to the opposite of what the row says of a pair's link."""
-        passage, highest = Passage.of(example.note), 0.0
-        for scored in self._scored(logits, Batch([example]), [passage.holding(passage.entities)]):
-            gaps = abs(scored.logits.sigmoid().numpy() * scored.possible - self._target(scored, passage.links))
-            highest = max(highest, float(gaps.max()))
-        return highest
-
-    def with_labels_from(self, earlier: Task, logits: Tensor, batch: Batch) -> Batch:
-        """Adds the links that the earlier model finds, if they are of a type that this data lacks."""
-        assert isinstance(earlier, Relations)
-        passages, examples = _passages(batch), []
-        found = earlier._links(logits, Batch(batch.examples), passages, [passage.entities for passage in passages])
-        for example, passage, links in zip(batch.examples, passages, found, strict=True):
-            added = [link for link in links if link.label in self.survey.inherited]
-            examples.append(replace(example, note=passage._replace(links=[*passage.links, *added]).note))
-        return Batch(examples).to(batch.device)
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        losses = [logits[:0].sum()] * len(batch.examples)  # zeros, with a gradient even if no window has a pair
+        for scored in self.scored_pairs(logits, batch, _given_entities(batch)):
+            target = self.target(scored, batch.examples[scored.example].doc)
+            wanted, counted = batch.tensor(np.stack([target, scored.possible])).to(logits.dtype)
+            loss = binary_cross_entropy_with_logits(scored.logits, wanted, counted, reduction="sum")
+            losses[scored.example] = losses[scored.example] + loss
+        return batch.weighted_sum(torch.stack(losses))
 
     # Predicting
 
-    def _links(
-        self, logits: Tensor, batch: Batch, passages: Sequence[Passage], entities: Sequence[Sequence[Span]]
-    ) -> list[dict[Link, float]]:
+    def _linked(self, logits: Tensor, batch: Batch, entities: Sequence[list[Span]]) -> list[Doc]:
         """For each example, the links between its `entities`, each with its highest probability in any window."""
-        found: list[dict[Link, float]] = [{} for _ in passages]
-        windows = [passage.holding(own) for passage, own in zip(passages, entities, strict=True)]
-        for scored in self._scored(logits, batch, windows):
+        found: list[dict[Link, float]] = [{} for _ in entities]
+        for scored in self.scored_pairs(logits, batch, entities):
             scores, links = scored.logits.sigmoid().numpy(), found[scored.example]
-            for head, tail, label in np.argwhere(scored.possible & (scores >= self.threshold)):
+            for head, tail, label in np.argwhere(scored.possible & (scores >= self.options.threshold)):
                 link = Link(scored.entities[head], scored.entities[tail], self.labels[label])
                 links[link] = max(links.get(link, 0.0), float(scores[head, tail, label]))
-        return found
-
-    def _hosts_entities(self, logits: Tensor, batch: Batch, passages: Sequence[Passage]) -> list[dict[Span, float]]:
-        """What `predict` gives for the host, likeliest first. Its outputs follow this task's own in `logits`."""
-        assert self.host is not None
-        rows = [Row((split_at_spaces(passage.text), None), "", 0) for passage in passages]
-        hosts = Batch(self.host.encode(rows))
-        if not hosts.same_tokens(batch):
-            raise self.error("joins", f"{self.host.name} has its own way to tokenise, so they cannot share a pass.")
-        decoded = self.host.decode(logits[np.searchsorted(batch.picks, hosts.picks), self.outputs :], hosts)
-        found = [self.host.result(row, [each])["entities"] for row, each in zip(rows, decoded, strict=True)]
-        return [{as_span(each): each["score"] for each in sorted(own, key=lambda e: -e["score"])} for own in found]
-
-    def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
-        passages = _passages(batch)
-        entities: list[Any] = [passage.entities for passage in passages]
-        if self.host:
-            entities = self._hosts_entities(logits, batch, passages)
-        results, found = [], self._links(logits, batch, passages, list(map(list, entities)))
-        for passage, own, links in zip(passages, entities, found, strict=True):
-            relations: list[dict[str, Any]] = []
-            for link in sorted(links):
-                relations.append(passage.described(link) | {"score": links[link]})
-                if self.host:
-                    relations[-1]["head"]["score"], relations[-1]["tail"]["score"] = own[link.head], own[link.tail]
-            results.append(_result(relations))
-        return results
-
-    def without_low_scores(self, result: dict[str, Any], min_score: float) -> dict[str, Any]:
-        """A link goes with either of its ends, as the host leaves those out."""
-        kept = [
-            link
-            for link in result["relations"]
-            if min(link["score"], link["head"].get("score", 1), link["tail"].get("score", 1)) >= min_score
+        return [
+            Doc(example.doc.texts, spans=own, links=[replace(link, score=links[link]) for link in sorted(links)])
+            for example, own, links in zip(batch.examples, entities, found, strict=True)
         ]
-        return result | _result(kept)
 
-    def empty_result(self) -> dict[str, Any]:
-        return super().empty_result() | {"relations": []}
+    def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
+        docs = (example.joined_prediction or example.doc for example in batch.examples)
+        # The likeliest come first, since a window takes only so many.
+        return self._linked(logits, batch, [sorted(doc.spans or (), key=lambda e: -(e.score or 0)) for doc in docs])
+
+    def answer(self, doc: Doc) -> Any:
+        return None if doc.links is None else [_described(doc, link, with_score=False) for link in doc.links]
+
+    def result(self, doc: Doc) -> dict[str, Any]:
+        scores = None if doc.links is None else [link.score for link in doc.links]
+        relations = [_described(doc, link, with_score=True) for link in doc.links or ()]
+        return {"prediction": self.answer(doc), "score": scores, "relations": relations}
 
     # Scoring
 
-    def metrics(self) -> dict[str, Metric]:
-        if self.spec.joins:
-            return {"f1": LinkF1("predicted"), "f1_given": LinkF1("given")}
-        return {"f1": LinkF1("predicted")}
+    def truth(self, doc: Doc) -> Doc:
+        links = [replace(link, label=self.labels.name(link.label)) for link in doc.links or ()]
+        return Doc(doc.texts, spans=doc.spans, links=sorted(links))
 
-    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[dict[str, list[set[Link]]]]:
-        passages = _passages(batch)
-        given = self._links(logits, batch, passages, [passage.entities for passage in passages])
-        sides = {"true": [set(passage.links) for passage in passages], "given": list(map(set, given))}
-        if not self.host:
-            return (sides | {"predicted": sides["given"]},)
-        return (sides | {"predicted": [set(as_links(each["prediction"])) for each in self.decode(logits, batch)]},)
+    def metrics(self) -> dict[str, Metric]:
+        return {"f1": SetF1(_links)} | ({"f1_given": GivenEntitiesF1(_links)} if self.spec.joins else {})
+
+    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[Doc], ...]:
+        """With a joined task, the third are the links between the file's own entities."""
+        given = [self._linked(logits, batch, _given_entities(batch))] if self.spec.joins else []
+        return *super().metric_inputs(logits, batch), *given
+
+    # Optional protocols
+
+    def without_low_scores(self, doc: Doc, min_score: float) -> Doc:
+        """A link goes with either of its ends, as the joined task leaves those out."""
+
+        def is_kept(link: Link) -> bool:
+            return all(is_at_least(part.score, min_score) for part in (link, link.head, link.tail))
+
+        return replace(doc, links=list(filter(is_kept, doc.links or ())))
+
+    def group_keys(self, doc: Doc) -> list[Sequence[str]]:
+        return [doc.texts]
+
+    def uncut_edges(self, found: MarkStatistics) -> list[str]:
+        return []  # an entity that is given counts, wherever its edges are
+
+    def doubts(self) -> list[Doubt]:
+        if not self.joined:
+            return []
+        types = {name for head, tails in self.statistics.links.items() for name in (head, *tails)}
+        found = {*self.joined.labels, *(role_and_type(tag)[1] for tag in self.joined.labels)}
+        return [
+            Doubt(
+                "labels",
+                f"links have an end of the type {name[:80]!r}, which {self.joined.name} cannot find. "
+                "Do `options.entities` and its `label` name one column?",
+            )
+            for name in sorted(types - found)
+        ]
+
+    def note_on_cut_rows(self) -> str:
+        return (
+            "have a link that no window holds, which counts as missed. Windows hold any link that reaches over up to "
+            f"{self.overlap} tokens. For longer ones, raise tasks.{self.spec.joins or self.name}.options.overlap, "
+            "which is at most half of max_length."
+        )
 
     def note_on_scores(self) -> str | None:
-        if not self.host:
+        if not self.joined:
             return None
-        return f"{self.name}: f1 is end to end, with what {self.host.name} finds. f1_given has the file's entities."
-
-    def truth(self, example: Example) -> list[dict[str, Any]]:
-        passage = Passage.of(example.note)
-        return [passage.described(link) for link in sorted(passage.links)]
+        return f"{self.name}: f1 is end to end, with what {self.joined.name} finds. f1_given has the file's entities."
 
     def explainer(self) -> Explainer:
         return LinkExplainer(self)
 
+    def with_labels_from(self, earlier: Task, logits: Tensor, batch: Batch) -> Batch:
+        """Adds the links that the earlier model finds, if they are of a type that this data lacks."""
+        assert isinstance(earlier, Relations)
+        found, examples = earlier._linked(logits, Batch(batch.examples), _given_entities(batch)), []
+        for example, predicted in zip(batch.examples, found, strict=True):
+            added = [link for link in predicted.links or () if link.label in self.survey.inherited]
+            examples.append(replace(example, doc=replace(example.doc, links=[*(example.doc.links or ()), *added])))
+        return Batch(examples).to(batch.device)
 
-def _passages(batch: Batch) -> list[Passage]:
-    return [Passage.of(example.note) for example in batch.examples]
+
+class GivenEntitiesF1(SetF1):
+    def row_states(self, predicted: Any, true: Any, given: Any) -> Iterator[RowStates]:  # type: ignore[override]
+        return super().row_states(given, true)
 
 
-def _result(relations: list[dict[str, Any]]) -> dict[str, Any]:
-    def unscored(part: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in part.items() if key != "score"}
+def _links(doc: Doc) -> set[tuple[int, Hashable]]:
+    """A link is right if its type is, and the offsets and types of both ends."""
+    return {(0, link) for link in doc.links or ()}
 
-    prediction = [unscored(link) | {end: unscored(link[end]) for end in ("head", "tail")} for link in relations]
-    return {"prediction": prediction, "score": [link["score"] for link in relations], "relations": relations}
+
+def _given_entities(batch: Batch) -> list[list[Span]]:
+    return [example.doc.spans or [] for example in batch.examples]
+
+
+def _held_by_window(
+    windows: WordWindows, entities: Sequence[Span], most: int | None = MOST_IN_WINDOW
+) -> Iterator[Held]:
+    """For each window that holds at least two of `entities`, the first `most` of them."""
+    first, last = windows.words_of(entities)
+    for window, (start, stop) in enumerate(windows.ranges):
+        inside = np.flatnonzero((start <= first) & (first <= last) & (last < stop))[:most]
+        if len(inside) > 1:
+            yield Held(window, [entities[number] for number in inside], first[inside] - start, last[inside] - start)
+
+
+def _described(doc: Doc, link: Link, with_score: bool) -> dict[str, Any]:
+    head, tail = (described(doc, end, with_score) for end in (link.head, link.tail))
+    return {"head": head, "tail": tail, "label": link.label} | ({"score": link.score} if with_score else {})

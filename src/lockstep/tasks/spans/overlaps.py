@@ -4,15 +4,11 @@ from bisect import bisect_left, insort
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from lockstep.readers.rows import Span
-from lockstep.tasks.base import Task
-
-# Traits of a row
-NESTED, CROSSING, SEVERAL_TYPES = "has a span inside another", "has spans that cross", "has a span of several types"
-WAYS = {NESTED, CROSSING, SEVERAL_TYPES}
+Range = tuple[int, int, str]  # a span's start, its end and its type, in characters or in words
+WAYS = NESTED, CROSSING, SEVERAL_TYPES = ("nested", "crossing", "several_types")
 
 
-def ways_in(spans: Collection[Span]) -> set[str]:
+def ways_in(spans: Collection[Range]) -> set[str]:
     """The ways in which these distinct `spans` overlap."""
     ranges = sorted({span[:2] for span in spans}, key=lambda each: (each[0], -each[1]))
     ways = {SEVERAL_TYPES} if len(ranges) < len(spans) else set()
@@ -41,19 +37,11 @@ class Overlaps(NamedTuple):
     forbidden: set[str]
     marked_together: list[set[str]]
 
-    @classmethod
-    def of(cls, task: Task) -> "Overlaps":
-        together, earlier = [set(task.labels) - set(task.survey.inherited)], task.survey.forerunner
-        while earlier:
-            together.append(set(earlier["labels"]) - set(earlier["survey"]["inherited"]))
-            earlier = earlier["survey"]["forerunner"]
-        return cls(WAYS - task.survey.traits.keys() if task.options["constrained"] else set(), together)
-
-    def likeliest(self, scores: Mapping[Span, float]) -> list[Span]:
+    def likeliest(self, scores: Mapping[Range, float]) -> list[Range]:
         """The spans, without those that overlap a likelier one in a forbidden way."""
         if not self.forbidden:
             return list(scores)
-        kept: list[Span] = []
+        kept: list[Range] = []
         widest = max((end - start for start, end, _ in scores), default=0)
         for span in sorted(scores, key=lambda span: (-scores[span], span)):
             near = kept[bisect_left(kept, (span[0] - widest,)) : bisect_left(kept, (span[1],))]
@@ -61,6 +49,6 @@ class Overlaps(NamedTuple):
                 insort(kept, span)
         return kept
 
-    def _clash(self, one: Span, other: Span) -> bool:
+    def _clash(self, one: Range, other: Range) -> bool:
         is_forbidden = not self.forbidden.isdisjoint(ways_in([one, other]))
         return is_forbidden and any(one[2] in types and other[2] in types for types in self.marked_together)

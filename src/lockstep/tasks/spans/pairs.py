@@ -131,8 +131,8 @@ def _rotated(vectors: Tensor) -> Tensor:
 
 def pairs_in(logits: Tensor, batch: Batch) -> Iterator[Pairs]:
     """The batch's windows, in groups of similar length. Its picks are each word's first and last token."""
-    edges = np.searchsorted(batch.picks, [*batch.starts, len(batch.ids)]) // 2
-    words, by_word = np.diff(edges), logits.unflatten(0, (-1, 2))
+    words, by_word = np.array(batch.picks_per_window) // 2, logits.unflatten(0, (-1, 2))
+    edges = np.cumsum(words) - words
     bounds = np.maximum(SHORT, 2 ** np.ceil(np.log2(words.clip(1)))).astype(int)
     for bound in np.unique(bounds[words > 0]):
         alike, at_once = np.flatnonzero((bounds == bound) & (words > 0)), max(1, PAIRS_AT_ONCE // bound**2)

@@ -1,97 +1,65 @@
 """Text is cut into words as for tagging, and every range of words in a window is a possible entity."""
 
-import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lockstep.readers.rows import Field, Row, Shape, Span, Tags, Words
-from lockstep.readers.words import split_words
-from lockstep.tasks.base import Survey, Task
+from lockstep.doc import Doc, Span
+from lockstep.evaluation.explainer import Explainer
+from lockstep.readers.tags import SpanReader
+from lockstep.schema import Probability
+from lockstep.tasks.base import Task, refuse_keys
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.explainer import Explainer
-from lockstep.tasks.spans.explainer import SpanExplainer, as_spans
-from lockstep.tasks.spans.options import check_decoding_options
-from lockstep.tasks.spans.overlaps import Overlaps, ways_in
+from lockstep.tasks.marking.explainer import MarkExplainer
+from lockstep.tasks.marking.task import MarkingTask, MarkStatistics, described, outer_first
+from lockstep.tasks.marking.windows import WordWindows
+from lockstep.tasks.scores import SetF1
+from lockstep.tasks.spans.overlaps import WAYS, Overlaps, Range, ways_in
 from lockstep.tasks.spans.pairs import UNTYPED, new_head, output_names, pairs_in
-from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.survey import NO_SPANS, Doubt, doubts_about_empty_rows, doubts_about_spellings, surveyed_rows
-from lockstep.tasks.tagging.scores import TagF1
-from lockstep.tasks.word_parts import Cutter, traits_of_spans
-from lockstep.tasks.word_windows import checked_overlap, edge_window, overlapping, tokens_of_words
 
 NO_SPAN = (-1, -1, -1)  # pads a window's target
 
 
-class Spans(Task):
-    """An example's target lists, for each window, the first word, last word and type of the spans that it holds.
+@dataclass
+class SpanStatistics(MarkStatistics):
+    overlaps: dict[str, int] = field(default_factory=Counter)  # how many rows have spans that overlap in each way
 
-    Its note has the `text`, the words' `offsets`, the range of words in each of the `windows`, and the true `spans`.
-    """
+    def add(self, doc: Doc) -> None:
+        super().add(doc)
+        for way in ways_in([(span.start, span.end, span.label) for span in doc.spans or ()]):
+            self.overlaps[way] += 1
 
-    head = "token"
+
+class Spans(MarkingTask):
+    """An example's target lists, for each window, the first word, last word and type of the spans that it holds."""
+
+    reader = SpanReader
     targets_per = "window"
-    label_shape = Shape.TAGS
-    max_texts = 1
-    default_metric = "f1"
-    default_options: ClassVar = {"constrained": True, "overlap": 128, "threshold": 0.3}
-    unused_keys = ("class_weights", "group")
     loss_keys = ("weight",)
-    result_keys = ("prediction", "score", "entities")
+    Statistics = SpanStatistics
+    label_is = "type"
+
+    class Options(MarkingTask.Options):
+        threshold: Probability = 0.3
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
+        refuse_keys(self, "class_weights")
         if not self.labels:
             raise self.error("label", "no training row has a span. Does this key name the right column?")
-        self.cutter = Cutter(self.survey.traits, surveyed_rows(self))
-        self.room = self.max_length - self.tokenizer.special_tokens(1)
-        self.overlap = checked_overlap(self, self.options["overlap"], self.room)
-        check_decoding_options(self)
-        self.threshold = self.options["threshold"]
-        self.overlaps = Overlaps.of(self)
-
-    # Reading and checking the data
-
-    @classmethod
-    def input_fields(cls, spec: TaskSpec) -> list[Field]:
-        return [Field("text", Shape.WORDS, spec.text_columns[0])]
-
-    @classmethod
-    def fields(cls, spec: TaskSpec) -> list[Field]:
-        return [*cls.input_fields(spec), Field("label", Shape.TAGS, spec.label_column, only_spans=True)]
-
-    @classmethod
-    def labels_in(cls, label: Any) -> Iterable[str]:
-        return [name for *_, name in label.spans] if isinstance(label, Tags) else []
-
-    @classmethod
-    def traits_of_row(cls, row: Row) -> Iterable[str]:
-        words, spans = row.values[0], row.values[-1].spans
-        return [*sorted(ways_in(spans)), *traits_of_spans(words, spans)] if spans else [NO_SPANS]
-
-    def doubts(self) -> list[Doubt]:
-        return [*doubts_about_spellings(self), *doubts_about_empty_rows(self)]
-
-    def check_labels(self, found: Survey) -> list[str]:
-        if found is self.survey:
-            return self.cutter.warnings(found) + super().check_labels(found)
-        return self.cutter.warnings(found) + [
-            f"{found.first_seen[name]}: the type {name[:80]!r} is not in the training data, so it counts as missed."
-            for name in found.counts
-            if not self.knows(name)
-        ]
-
-    def note_on_cut_rows(self) -> str:
-        return (
-            f"have a span that no window holds, which counts as missed. Windows hold any span of up to {self.overlap} "
-            f"tokens. For longer ones, raise tasks.{self.name}.options.overlap, which is at most half of max_length."
-        )
+        marked_together, earlier = [set(self.labels) - set(self.survey.inherited)], self.survey.previous_task
+        while earlier:
+            marked_together.append(set(earlier["labels"]) - set(earlier["survey"]["inherited"]))
+            earlier = earlier["survey"]["previous_task"]
+        forbidden = set(WAYS).difference(self.statistics.overlaps) if self.options.constrained else set()
+        self.overlaps = Overlaps(forbidden, marked_together)
 
     # Training
 
@@ -105,42 +73,70 @@ class Spans(Task):
     def head_layers(self, hidden_size: int) -> nn.Module:
         return new_head(hidden_size, len(self.labels))
 
-    def words_in(self, row: Row) -> Words:
-        """The row's text, cut as in training. A list of words counts as the text with one space between them."""
-        given = row.values[0]
-        return self.cutter.parts(split_words(given.text if isinstance(given, Words) else " ".join(given)))
-
-    def encode(self, rows: Sequence[Row]) -> list[Example]:
-        texts = [self.words_in(row) for row in rows]
-        tokens = tokens_of_words(self.tokenizer, (word for words in texts for word in words), self.room)
-        return [
-            self._example(row, words, [tokens[word] for word in words]) for row, words in zip(rows, texts, strict=True)
-        ]
-
-    def _example(self, row: Row, words: Words, tokens: list[list[int]]) -> Example:
-        spans = [] if row.values[-1] is None else row.values[-1].spans
-        spans = [(start, end, self.label_name(label)) for start, end, label in spans]
-        held = [(each.start, each.stop) for each, _ in overlapping(list(map(len, tokens)), self.room, self.overlap)]
-        starts, ends = [start for start, _ in words.offsets], [end for _, end in words.offsets]
-        targets: list[list[Any]] = [[] for _ in held]
-        is_cut = False
-        for start, end, label in spans:
-            first, stop = bisect_right(ends, start), bisect_left(starts, end)
-            holders = _holders(held, first, stop)
-            is_cut = is_cut or not holders
-            for number in holders if label in self.label_ids else ():
-                targets[number].append((first - held[number][0], stop - 1 - held[number][0], self.label_ids[label]))
-        note = json.dumps({"text": words.text, "offsets": words.offsets, "windows": held, "spans": spans})
-        windows = [edge_window(self.tokenizer, tokens[start:stop]) for start, stop in held]
-        weight = sum(stop - start for start, stop in held)
-        return Example.of(windows, _padded(targets), weight, is_cut, note).weighted(row.weight)
+    def encode(self, docs: Sequence[Doc]) -> list[Example]:
+        examples = []
+        for doc, windows, example in self.word_examples(docs):
+            spans, targets = doc.spans or [], [list[Any]() for _ in windows.ranges]
+            for span, first, last in zip(spans, *(each.tolist() for each in windows.words_of(spans)), strict=True):
+                holders = _holders(windows.ranges, first, last + 1)
+                example.truncated |= not holders
+                for number in holders if self.labels.knows(span.label) else ():
+                    start = windows.ranges[number][0]
+                    targets[number].append((first - start, last - start, self.labels.id(span.label)))
+            example.target = _padded(targets)
+            examples.append(example)
+        return examples
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         spans = _spans_in_windows(batch)
         losses = logits[:0].sum().repeat(len(batch.lengths))  # zeros, with a gradient even if no window has a word
         for pairs in pairs_in(logits, batch):
             losses = losses.index_add(0, batch.tensor(pairs.windows), pairs.losses(spans, batch))
-        return batch.weighted_sum(losses, [len(example.lengths) for example in batch.examples])
+        return batch.weighted_sum(losses, batch.windows_per_example)
+
+    def metrics(self) -> dict[str, Metric]:
+        return {"f1": SetF1(lambda doc: {(0, span) for span in doc.spans or ()})}
+
+    # Predicting
+
+    def _candidates(self, logits: Tensor, batch: Batch) -> list[dict[Range, float]]:
+        """For each window, the spans above the threshold with their probabilities. Their offsets count its words."""
+        found: list[dict[Range, float]] = [{} for _ in batch.lengths]
+        for pairs in pairs_in(logits, batch):
+            for window, first, last, label, score in pairs.above(self.options.threshold):
+                found[window][first, last + 1, self.labels[label]] = score
+        return found
+
+    def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
+        predicted = []
+        for example, by_window in _by_example(self._candidates(logits, batch), batch):
+            words, ranges = WordWindows.of(example)
+            scores = _from_best_windows(by_window, ranges)
+            spans = [
+                Span(int(words[first, 0]), int(words[stop - 1, 1]), label, scores[first, stop, label])
+                for first, stop, label in self.overlaps.likeliest(scores)
+            ]
+            predicted.append(Doc(example.doc.texts, spans=sorted(spans, key=outer_first)))
+        return predicted
+
+    def answer(self, doc: Doc) -> Any:
+        return None if doc.spans is None else [described(doc, span, with_score=False) for span in doc.spans]
+
+    def result(self, doc: Doc) -> dict[str, Any]:
+        scores = None if doc.spans is None else [span.score for span in doc.spans]
+        entities = [described(doc, span) for span in doc.spans or ()]
+        return {"prediction": self.answer(doc), "score": scores, "entities": entities}
+
+    # Optional protocols
+
+    def note_on_cut_rows(self) -> str:
+        return (
+            f"have a span that no window holds, which counts as missed. Windows hold any span of up to {self.overlap} "
+            f"tokens. For longer ones, raise tasks.{self.name}.options.overlap, which is at most half of max_length."
+        )
+
+    def explainer(self) -> Explainer:
+        return SpanExplainer(self)
 
     def with_labels_from(self, earlier: Task, logits: Tensor, batch: Batch) -> Batch:
         """Adds the spans that the earlier model finds, if they are of a type that this data lacks."""
@@ -151,72 +147,18 @@ class Spans(Task):
         found = earlier._candidates(logits, Batch(batch.examples))  # on the CPU, as these logits are
         for window, scores in zip(targets, found, strict=True):
             for first, stop, label in earlier.overlaps.likeliest(scores):
-                if label in self.survey.inherited and label in self.label_ids:
-                    window.append((first, stop - 1, self.label_ids[label]))
+                if label in self.survey.inherited and label in self.labels.ids:
+                    window.append((first, stop - 1, self.labels.ids[label]))
         examples = [replace(example, target=_padded(own)) for example, own in _by_example(targets, batch)]
         return Batch(examples).to(batch.device)
 
-    # Predicting
 
-    def _candidates(self, logits: Tensor, batch: Batch) -> list[dict[Span, float]]:
-        """For each window, the spans above the threshold with their probabilities. Their offsets count its words."""
-        found: list[dict[Span, float]] = [{} for _ in batch.lengths]
-        for pairs in pairs_in(logits, batch):
-            for window, first, last, label, score in pairs.above(self.threshold):
-                found[window][first, last + 1, self.labels[label]] = score
-        return found
-
-    def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
-        results = []
-        for example, by_window in _by_example(self._candidates(logits, batch), batch):
-            note = json.loads(example.note)
-            scores, at = _from_best_windows(by_window, note["windows"]), note["offsets"]
-            entities = [
-                _entity(note["text"], at[first][0], at[stop - 1][1], label) | {"score": scores[first, stop, label]}
-                for first, stop, label in sorted(self.overlaps.likeliest(scores), key=_outer_first)
-            ]
-            results.append(_result(entities))
-        return results
-
-    def without_low_scores(self, result: dict[str, Any], min_score: float) -> dict[str, Any]:
-        return result | _result([entity for entity in result["entities"] if entity["score"] >= min_score])
-
-    def empty_result(self) -> dict[str, Any]:
-        return super().empty_result() | {"entities": []}
-
-    # Scoring
-
-    def metrics(self) -> dict[str, Metric]:
-        return {"f1": TagF1([], by_entity=True)}
-
-    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[Tags], list[Tags]]:
-        predicted = [Tags([], as_spans(decoded["prediction"])) for decoded in self.decode(logits, batch)]
-        return predicted, [Tags([], as_spans(self.truth(example))) for example in batch.examples]
-
-    def truth(self, example: Example) -> list[dict[str, Any]]:
-        note = json.loads(example.note)
-        return [_entity(note["text"], *span) for span in sorted(note["spans"], key=_outer_first)]
-
-    def probabilities_of_truth(self, logits: Tensor, batch: Batch) -> list[float]:
-        """Of each true span, in each window that holds it."""
-        spans = _spans_in_windows(batch)
-        return [each for pairs in pairs_in(logits, batch) for each in pairs.probabilities(spans)]
-
-    def explainer(self) -> Explainer:
-        return SpanExplainer(self)
-
-
-def _entity(text: str, start: int, end: int, label: str) -> dict[str, Any]:
-    return {"start": start, "end": end, "text": text[start:end], "label": label}
-
-
-def _result(entities: list[dict[str, Any]]) -> dict[str, Any]:
-    prediction = [{key: value for key, value in entity.items() if key != "score"} for entity in entities]
-    return {"prediction": prediction, "score": [entity["score"] for entity in entities], "entities": entities}
-
-
-def _outer_first(span: Span) -> Span:
-    return span[0], -span[1], span[2]
+class SpanExplainer(MarkExplainer):
+    def suspicion(self, example: Example, logits: Tensor, predicted: Doc) -> float | None:
+        """That of the span which the model disagrees with most, whether the row has it or lacks it."""
+        batch = Batch([example])
+        of_truth = (each for pairs in pairs_in(logits, batch) for each in pairs.probabilities(_spans_in_windows(batch)))
+        return max(self.probability(self.truth(example.doc), predicted, logits) or 0.0, 1 - min(of_truth, default=1.0))
 
 
 def _holders(windows: Sequence[Sequence[int]], first: int, stop: int) -> range:
@@ -224,7 +166,7 @@ def _holders(windows: Sequence[Sequence[int]], first: int, stop: int) -> range:
     return range(bisect_left(windows, stop, key=lambda w: w[1]), bisect_right(windows, first, key=lambda w: w[0]))
 
 
-def _from_best_windows(by_window: list[dict[Span, float]], windows: Sequence[Sequence[int]]) -> dict[Span, float]:
+def _from_best_windows(by_window: list[dict[Range, float]], windows: Sequence[Sequence[int]]) -> dict[Range, float]:
     """A text's candidates. Of the windows that hold a span, only the one that gives it the most context counts."""
     scores = {}
     for number, ((start, _), found) in enumerate(zip(windows, by_window, strict=True)):
@@ -237,7 +179,7 @@ def _from_best_windows(by_window: list[dict[Span, float]], windows: Sequence[Seq
 
 
 def _by_example(by_window: list[Any], batch: Batch) -> list[tuple[Example, list[Any]]]:
-    edges = pairwise(accumulate((len(example.lengths) for example in batch.examples), initial=0))
+    edges = pairwise(accumulate(batch.windows_per_example, initial=0))
     return [(example, by_window[start:stop]) for example, (start, stop) in zip(batch.examples, edges, strict=True)]
 
 

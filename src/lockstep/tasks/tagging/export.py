@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lockstep.readers.words import WORD
-from lockstep.tasks.export_recipe import ExportRecipe, pipeline_usage
-from lockstep.tasks.tagging.offsets import TOKEN
+from lockstep.tasks.tagging.punctuation import TOKEN
 from lockstep.tasks.tagging.schemes import role_and_type
 
 if TYPE_CHECKING:
+    from lockstep.export.recipe import ExportRecipe
     from lockstep.tasks.tagging.task import Tagging
 
 MOVES_FILE = "tag_moves.npy"
@@ -22,7 +22,7 @@ NO_PIPELINE = (
 )
 
 
-def tagging_recipe(task: Tagging, recipe: ExportRecipe, cuts_inside_runs: bool) -> ExportRecipe:
+def adjust_recipe(task: Tagging, recipe: ExportRecipe, cuts_inside_runs: bool) -> None:
     """Complete `recipe`. With `cuts_inside_runs`, the task's words may have no space between them."""
     recipe.prefix_space = True  # as `Tagging.encode` does
     if task.moves is not None:
@@ -30,14 +30,13 @@ def tagging_recipe(task: Tagging, recipe: ExportRecipe, cuts_inside_runs: bool) 
     code = _card_code(task, cuts_inside_runs)
     if cuts_inside_runs:  # the pipeline cuts a text only as its tokenizer does, so it cannot find such words
         recipe.usage, recipe.notes = code, NO_PIPELINE
-        return recipe
+        return
     if task.tokenizer.pretrained.is_fast:
         # The pipeline joins words into entities only by the prefixes `B-` and `I-`, or by runs of one tag.
         joins = all(tag == "O" or tag[:2] in ("B-", "I-") or role_and_type(tag) == ("I", tag) for tag in task.labels)
         options = ['aggregation_strategy="first"'] if task.entities and joins else []
-        recipe.usage = pipeline_usage(recipe.pipeline, f"stride={task.overlap}", *options)
+        recipe.use_pipeline(f"stride={task.overlap}", *options)
     recipe.notes = f"{BESIDE_PIPELINE}\n\n```python\n{code}\n```"
-    return recipe
 
 
 def _card_code(task: Tagging, cuts_inside_runs: bool) -> str:

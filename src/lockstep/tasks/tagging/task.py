@@ -1,9 +1,13 @@
-"""One tag per word, read from the word's first piece. Long sentences run in windows."""
+"""One tag per word, read from the word's first piece."""
+
+from __future__ import annotations
 
 import copy
-import json
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import regex
@@ -12,204 +16,183 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torchmetrics import Metric
 
-from lockstep.errors import InputError
-from lockstep.readers.rows import Field, Row, Shape, Tags, Words
-from lockstep.readers.spans import tags_over
-from lockstep.readers.words import UNSPACED, split_at_spaces, split_words
-from lockstep.tasks.base import Survey, Task
+from lockstep.doc import Doc, Offsets, Span
+from lockstep.evaluation.explainer import Explainer
+from lockstep.readers.marked_spans import tags_over
+from lockstep.readers.tags import TagReader
+from lockstep.readers.words import UNSPACED, split_at_spaces
+from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.classification import softened_divergence
-from lockstep.tasks.explainer import Explainer, Item, Quote, TagExplainer, highlighted
-from lockstep.tasks.export_recipe import ExportRecipe
-from lockstep.tasks.scores import note_on_positive_class, positive_class
-from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.survey import NO_SPANS, Doubt, doubts_about_empty_rows, surveyed_rows
-from lockstep.tasks.tagging.export import tagging_recipe
-from lockstep.tasks.tagging.joints import split_at_joints, traits_of_joints
-from lockstep.tasks.tagging.offsets import described, entity_ranges, joined_by_spaces, split_off_punctuation
-from lockstep.tasks.tagging.schemes import (
-    allowed_moves,
-    best_path,
-    entities,
-    mark_entities,
-    may_follow,
-    may_precede,
-    role_and_type,
-    tags_of_parts,
-)
-from lockstep.tasks.tagging.scores import TagAccuracy, TagF1
-from lockstep.tasks.word_parts import Cutter, Parts, traits_of_spans, traits_of_words
-from lockstep.tasks.word_windows import checked_overlap, overlapping, tokens_of_words
+from lockstep.tasks.labels import Labels, class_weights, note_on_positive_class, positive_class
+from lockstep.tasks.marking.task import MarkingTask, MarkStatistics, described
+from lockstep.tasks.marking.windows import overlapping, tokens_of_words
+from lockstep.tasks.marking.word_parts import Cutter, places_between
+from lockstep.tasks.scores import Mean, SetF1
+from lockstep.tasks.survey import Doubt, surveyed_rows
+from lockstep.tasks.tagging import schemes
+from lockstep.tasks.tagging.doubts import doubts_about_tags
+from lockstep.tasks.tagging.explainer import TagExplainer
+from lockstep.tasks.tagging.export import adjust_recipe
+from lockstep.tasks.tagging.joints import joints_in, split_at_joints, usual_joints
+from lockstep.tasks.tagging.punctuation import split_off_punctuation, without_outer_marks
+from lockstep.tasks.tagging.schemes import may_follow, may_precede, role_and_type
+
+if TYPE_CHECKING:
+    from lockstep.export.recipe import ExportRecipe
 
 UNSEEN = -100  # a tag that training never had: no loss, and scored as missed
-OPENS_INSIDE = "opens an entity with I-"
-MARKS_END, LEAVES_OPEN = "ends an entity with E- or S-", "ends an entity with B- or I-"
-SPANS = "has character spans"
-SPACELESS = "is in a script without spaces"
-NO_WORD_HAS = "has a span that shares its word, so no word has "  # with the tag
 NOISE = 0.01  # share of entities that may break a rule by mistake
 
 
-class Tagging(Task):
-    head = "token"
+class Parts(list[Offsets]):
+    """`Doc.words` that are not to be cut any further."""
+
+
+@dataclass
+class TagStatistics(MarkStatistics):
+    opens_inside: int = 0  # rows in which an entity begins with I-
+    marks_end: int = 0  # rows in which an entity ends with E- or S-
+    leaves_open: int = 0  # rows in which an entity ends with B- or I-
+    unspaced: int = 0  # rows in a script without spaces
+    hidden_tags: dict[str, int] = field(default_factory=Counter)  # of spans that share their word with a longer span
+    joints: dict[str, int] = field(default_factory=Counter)  # how tokenised text writes its hyphens and apostrophes
+
+    def add(self, doc: Doc) -> None:
+        super().add(doc)
+        tags = doc.tags or []
+        self.opens_inside += not all(map(may_follow, ["O", *tags], tags))
+        self.marks_end += any(role_and_type(tag)[0] in "ES" for tag in tags)
+        self.leaves_open += not all(map(may_precede, tags, [*tags[1:], "O"]))
+        self.unspaced += not doc.text.isascii() and bool(regex.search(UNSPACED, doc.text))
+        for tag in {f"B-{span.label}" for span in doc.spans or ()}.difference(tags):
+            self.hidden_tags[tag] += 1
+        if doc.spans is None:
+            words = doc.text_at(doc.words or ())
+            for place in places_between(words):
+                self.places[place] += 1
+            for joint in joints_in(words):
+                self.joints[joint] += 1
+
+
+class Tagging(MarkingTask):
+    """Where words are cut into parts, each part has a row of logits.
+
+    Attributes:
+        raw_text: Whether training had character spans, and not text that was cut into words already.
+        entities: Whether the tags mark entities, and are not classes of words such as parts of speech.
+        moves: Which tag may follow which, as `schemes.allowed_moves` gives it. None allows all.
+    """
+
+    reader = TagReader
     targets_per = "pick"
-    label_shape = Shape.TAGS
-    default_options: ClassVar = {"constrained": True, "overlap": 128, "positive": None}
     loss_keys = ("weight", "label_smoothing")
-    result_keys = ("prediction", "score", "offsets", "entities")
+    Statistics = TagStatistics
+    label_is = "tag"
+    result_keys = ("offsets",)
+
+    class Options(MarkingTask.Options):
+        positive: Any = None
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
+        self.raw_text = bool(self.statistics.with_spans)
         if self.raw_text and self.spec.labels and "O" not in self.spec.labels:  # they name the spans' types
-            self.labels = ["O", *(f"{role}-{name}" for name in self.labels for role in "BI")]
-            self.label_ids = {tag: index for index, tag in enumerate(self.labels)}
-        self.weights = self.class_weights()
-        self.entities = mark_entities({tag: self.survey.counts.get(tag, 0) for tag in self.labels}) or self.raw_text
-        self.cutter = self._cutter()
+            tags = ["O", *(f"{role}-{name}" for name in self.labels for role in "BI")]
+            self.labels = Labels(tags, self.name, self.labels.by_number)
+        self.weights = class_weights(self)
+        counts = {tag: self.survey.counts.get(tag, 0) for tag in self.labels}
+        self.entities = self.raw_text or schemes.mark_entities(counts)
+        if not self.entities:  # only entities can be put together again from the tags of parts
+            self.cutter, self.default_metric = Cutter(()), "accuracy"
         self.part_tags = self._add_tags_of_parts() if self.cutter.pattern else []
-        self.room = self.max_length - self.tokenizer.special_tokens(1)
-        self.overlap = self._overlap()
-        self.moves = self._moves() if self.entities and self.options["constrained"] else None
-        self.metric = self.spec.metric or ("f1" if self.entities else "accuracy")
+        self.joints = self.decided.of_kind.setdefault("joints", usual_joints(self.statistics.joints))
+        self.moves = self._moves() if self.entities and self.options.constrained else None
         self._is_binary = len(self.labels) == 2 and not self.entities
         self.positive = positive_class(self, self._is_binary)
 
-    @property
-    def raw_text(self) -> bool:
-        """Whether training had character spans, so that a text is cut by `split_words` and not at white space."""
-        return SPANS in self.survey.traits
-
-    def _cutter(self) -> Cutter:
-        """Only entities can be put together again from the tags of parts."""
-        has_parts = self.entities and self.spec.release != 2
-        return Cutter(self.survey.traits if has_parts else {}, surveyed_rows(self))
-
-    def _overlap(self) -> int:
-        overlap = self.spec.options.get("overlap", 0) if self.spec.release == 2 else self.options["overlap"]
-        return checked_overlap(self, overlap, self.room)
-
     def _add_tags_of_parts(self) -> list[list[int]]:
         """For each label, those of a word's first, middle and last part. Any that whole words never had are added."""
+
+        def add(tag: str, weight: float) -> int:
+            if tag not in self.labels.ids:
+                self.weights = np.append(self.weights, weight)
+            return self.labels.add(tag)
+
         if self.raw_text and not self.spec.labels:
-            hidden = [trait.removeprefix(NO_WORD_HAS) for trait in self.survey.traits if trait.startswith(NO_WORD_HAS)]
-            for tag in ("O", *sorted(hidden)):
-                self._add_tag(tag, 1.0)
-        found = []
-        for tag in self.labels:  # and the added ones
-            weight = self.weights[self.label_ids[tag]]
-            found.append([self._add_tag(name, weight) for name in tags_of_parts(tag, self.labels)])
-        return found
-
-    def _add_tag(self, tag: str, weight: float) -> int:
-        """The place of `tag` in `labels`, which gain it if they lack it."""
-        if tag not in self.label_ids:
-            self.label_ids[tag] = len(self.labels)
-            self.labels.append(tag)
-            self.weights = np.append(self.weights, weight)
-        return self.label_ids[tag]
-
-    def _over_parts(self, tag: int, parts: int) -> list[int]:
-        """The tag of each part of a word with `tag`."""
-        if parts == 1 or tag == UNSEEN:
-            return [tag] * parts
-        first, middle, last = self.part_tags[tag]
-        return [first, *[middle] * (parts - 2), last]
+            for tag in ("O", *sorted(self.statistics.hidden_tags)):
+                add(tag, 1.0)
+        # The loop also reaches the tags that it adds.
+        return [
+            [add(name, self.weights[self.labels.ids[tag]]) for name in schemes.tags_of_parts(tag, self.labels)]
+            for tag in self.labels
+        ]
 
     def _moves(self) -> np.ndarray | None:
         """The moves between tags, under those rules that the training data keeps."""
-        traits = self.survey.traits
-        rules: list[Callable[[str, str], bool]] = []
+        found, rules = self.statistics, list[Callable[[str, str], bool]]()
         opened = sum(count for tag, count in self.survey.counts.items() if role_and_type(tag)[0] in "BS")
-        if traits.get(OPENS_INSIDE, 0) <= NOISE * opened:
+        if found.opens_inside <= NOISE * opened:
             rules.append(may_follow)
-        if MARKS_END in traits and traits.get(LEAVES_OPEN, 0) <= NOISE * traits[MARKS_END]:
+        if found.marks_end and found.leaves_open <= NOISE * found.marks_end:
             rules.append(may_precede)
-        return allowed_moves(self.labels, rules) if rules else None
+        return schemes.allowed_moves(self.labels, rules) if rules else None
 
-    @classmethod
-    def input_fields(cls, spec: TaskSpec) -> list[Field]:
-        if len(spec.text_columns) > 1:
-            raise InputError(f"text: {spec.text} names two columns, and tagging reads one.")
-        return [Field("text", Shape.WORDS, spec.text_columns[0])]
+    # Words
 
-    @classmethod
-    def traits_of(cls, label: Any) -> Iterable[str]:
-        traits = {
-            OPENS_INSIDE: not all(map(may_follow, ["O", *label], label)),
-            LEAVES_OPEN: not all(map(may_precede, label, [*label[1:], "O"])),
-            MARKS_END: any(role_and_type(tag)[0] in "ES" for tag in label),
-            SPANS: isinstance(label, Tags),
-            NO_SPANS: isinstance(label, Tags) and not label.spans,
-        }
-        return [trait for trait, found in traits.items() if found]
+    def words_of(self, doc: Doc) -> list[Offsets]:
+        """The words that get a tag. Those of a tokenised sentence stay as they are."""
+        if doc.spans is not None or (doc.words is None and self.raw_text):
+            return Parts(self.cut(doc.text))
+        return split_at_spaces(doc.text) if doc.words is None else doc.words
 
-    @classmethod
-    def traits_of_row(cls, row: Row) -> Iterable[str]:
-        words, tags = row.values[0], row.values[-1]
-        traits = list(cls.traits_of(tags))
-        if not (text := "".join(words)).isascii() and regex.search(UNSPACED, text):
-            traits.append(SPACELESS)
-        if isinstance(tags, Tags):
-            hidden = {f"B-{name}" for *_, name in tags.spans} - set(tags)
-            return [*traits, *traits_of_spans(words, tags.spans), *(NO_WORD_HAS + tag for tag in sorted(hidden))]
-        return [*traits, *traits_of_words(words), *traits_of_joints(words)]
+    def _readings(self, doc: Doc) -> list[list[Offsets]]:
+        """A task that learnt from tokenised text reads raw text twice.
 
-    def doubts(self) -> list[Doubt]:
-        return [*super().doubts(), *doubts_about_empty_rows(self)]
+        The text is cut at white space for the `prediction`, and at punctuation too for the `entities`.
+        """
+        if self.raw_text or doc.words is not None:
+            return [self.words_of(doc)]
+        finer = split_at_joints(doc.text, split_off_punctuation(doc.text), self.joints)
+        return [self.words_of(doc), Parts(self.cutter.parts(doc.text, finer))]
 
-    def check_labels(self, found: Survey) -> list[str]:
-        warnings = self.cutter.warnings(found)
-        if found is self.survey:
-            return warnings + super().check_labels(found)
-        return warnings + [
-            f"{found.first_seen[tag]}: the tag {tag!r} is not in the training data, so it counts as missed."
-            for tag in found.counts
-            if not self.knows(tag)
-        ]
+    def _parts(self, doc: Doc, words: list[Offsets]) -> list[list[str]]:
+        """The parts of each of `words`."""
+        return [[word] if isinstance(words, Parts) else self.cutter.split(word) for word in doc.text_at(words)]
 
-    def words_of(self, text: str) -> Words:
-        """Cut a text into words with their character offsets, as the training data was cut."""
-        return self.cutter.parts(split_words(text)) if self.raw_text else split_at_spaces(text)
+    def truth(self, doc: Doc) -> Doc:
+        words = self.words_of(doc)
+        tags = doc.tags or [] if doc.spans is None else tags_over(words, doc.spans)
+        return Doc(doc.texts, words, list(map(self.labels.name, tags)), spans=doc.spans)
 
-    def words_in(self, row: Row) -> list[str]:
-        """The words that `decode` gives a tag for. Those that have a tag each stay as the reader cut them."""
-        words, tags = row.values[:2]
-        if isinstance(words, Parts) or not isinstance(words, Words):
-            return words
-        if isinstance(tags, Tags):
-            return self.cutter.parts(words)
-        return self.words_of(words.text) if tags is None else words
+    # Training
 
-    def _parts_of(self, words: list[str]) -> list[list[str]]:
-        return [[word] if isinstance(words, Parts) else self.cutter.split(word) for word in words]
+    def encode(self, docs: Sequence[Doc]) -> list[Example]:
+        by_doc = [[self._parts(doc, words) for words in self._readings(doc)] for doc in docs]
+        parts = (part for readings in by_doc for words in readings for word in words for part in word)
+        tokens = tokens_of_words(self.tokenizer, parts, self.room)
+        examples = []
+        for doc, readings in zip(docs, by_doc, strict=True):
+            windows = [self._windows([tokens[part] for word in words for part in word]) for words in readings]
+            if len(readings) > 1:
+                examples.append(_example_of_both(*windows))
+                continue
+            target = self._target(self.truth(doc).tags or [], readings[0]) if doc.meta.labelled else []
+            weight = float(sum(self.weights[tag] for tag in target if tag != UNSEEN))
+            examples.append(Example.of(windows[0], target, weight))
+        return examples
 
-    def encode(self, rows: Sequence[Row]) -> list[Example]:
-        sentences = [self.words_in(row) for row in rows]
-        parts = [self._parts_of(words) for words in sentences]
-        pieces = tokens_of_words(self.tokenizer, (p for words in parts for word in words for p in word), self.room)
-        return [self._encode_row(*each, pieces) for each in zip(rows, sentences, parts, strict=True)]
-
-    def _encode_row(self, row: Row, words: list[str], parts: list[list[str]], pieces: dict[str, list[int]]) -> Example:
-        tags = [] if row.values[1] is None else row.values[1]
-        if isinstance(tags, Tags) and isinstance(words, Words) and len(words) != len(tags):
-            tags = tags_over(words, tags.spans)
-        ids, sizes = [self.label_id(tag, row) if self.knows(tag) else UNSEEN for tag in tags], list(map(len, parts))
-        target = [each for tag, size in zip(ids, sizes, strict=False) for each in self._over_parts(tag, size)]
-        weight = float(sum(self.weights[tag] for tag in target if tag != UNSEEN))
-        windows = self._windows([pieces[part] for word in parts for part in word])
-        return Example.of(windows, target, weight, note=self._note_for(words, tags, ids, sizes)).weighted(row.weight)
-
-    def _note_for(self, words: list[str], tags: list[str], ids: list[int], sizes: list[int]) -> str:
-        note: dict[str, Any] = {}
-        if sum(sizes) > len(words):
-            note["parts"] = sizes
-        if UNSEEN in ids or note:
-            note["tags"] = [tag if i == UNSEEN else self.labels[i] for tag, i in zip(tags, ids, strict=True)]
-        if isinstance(words, Words) and (self.raw_text or isinstance(tags, Tags)):
-            note["offsets"] = words.offsets
-        if isinstance(tags, Tags):
-            note["spans"] = tags.spans
-        return json.dumps(note) if note else ""
+    def _target(self, tags: list[str], words: list[list[str]]) -> list[int]:
+        """The tag of each part of the `words`."""
+        target = []
+        for name, parts in zip(tags, words, strict=True):
+            tag = self.labels.ids.get(name, UNSEEN)
+            if len(parts) == 1 or tag == UNSEEN:
+                target += [tag] * len(parts)
+            else:
+                first, middle, last = self.part_tags[tag]
+                target += [first, *[middle] * (len(parts) - 2), last]
+        return target
 
     def _windows(self, words: list[list[int]]) -> list[Window]:
         windows = []
@@ -223,19 +206,6 @@ class Tagging(Task):
             windows.append(self.tokenizer.window(ids, picks=picks))
         return windows
 
-    def with_labels_from(self, earlier: Task, logits: Tensor, batch: Batch) -> Batch:
-        """A word outside all entities takes the earlier model's tag, if that is of a type that this data lacks."""
-        lacking = {role_and_type(tag)[1] for tag in self.survey.inherited}
-        lacking -= {role_and_type(tag)[1] for tag in self.survey.counts}
-        outside = [self.label_ids[tag] for tag in self.labels if role_and_type(tag)[0] == "O"]
-        added = [
-            self.label_ids.get(tag, UNSEEN) if role_and_type(tag)[1] in lacking else UNSEEN for tag in earlier.labels
-        ]
-        tags = np.array(added)[logits.argmax(-1).numpy()]
-        completed = copy.copy(batch)
-        completed.target = np.where(np.isin(batch.target, outside) & (tags != UNSEEN), tags, batch.target)
-        return completed
-
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         target, weights = batch.tensor(batch.target, torch.long), batch.tensor(self.weights, logits.dtype)
         smoothing = self.spec.label_smoothing
@@ -244,27 +214,32 @@ class Tagging(Task):
         )
         return batch.weighted_sum(losses, batch.picks_per_example)
 
-    def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
-        return softened_divergence(logits, teacher, self.spec.teacher_temperature)
+    # Predicting
 
-    def teacher_input(self, row: Row) -> Row:
-        """The text is cut into this task's parts of words, which the teacher must not cut again in its own way."""
-        parts = joined_by_spaces([part for word in self._parts_of(self.words_in(row)) for part in word])
-        return row._replace(values=(Parts(parts.text, parts.offsets), *row.values[1:-1], None))
+    def best_tags(self, log_probs: np.ndarray) -> list[int]:
+        """The tag of each word of a sentence, from their log-probabilities [words, tags]."""
+        return schemes.best_path(log_probs, self.moves)
 
-    def decode(self, logits: Tensor, batch: Batch) -> list[dict[str, Any]]:
-        results = []
-        for example, sentence in zip(
-            batch.examples, logits.log_softmax(-1).split(batch.picks_per_example), strict=True
-        ):
-            note = _note(example)
-            if "parts" in note:
-                sentence = torch.stack([self._of_word(word) for word in sentence.split(note["parts"])])
-            path = best_path(sentence.numpy(), self.moves)
-            scores = sentence[range(len(path)), path].exp().tolist()
-            result = {"prediction": [self.labels[tag] for tag in path], "score": scores}
-            results.append(result | {key: value for key, value in note.items() if key == "offsets"})
-        return results
+    def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
+        predicted = []
+        for example, rows in zip(batch.examples, logits.log_softmax(-1).split(batch.picks_per_example), strict=True):
+            doc, readings = example.doc, self._readings(example.doc)
+            by_reading = [rows] if len(readings) == 1 else [rows[np.equal(example.target, each)] for each in (0, 1)]
+            tagged = [self._tagged(doc, *each) for each in zip(readings, by_reading, strict=True)]
+            tagged[0].spans = self._entities(tagged[-1])
+            if doc.spans is not None or (doc.words is None and self.raw_text):
+                tagged[0].extras["offsets"] = list(map(list, readings[0]))
+            predicted.append(tagged[0])
+        return predicted
+
+    def _tagged(self, doc: Doc, words: list[Offsets], log_probs: Tensor) -> Doc:
+        """`doc` with the best tag for each of `words`. `log_probs` has a row for each of their parts."""
+        if len(log_probs) > len(words):
+            by_word = log_probs.split(list(map(len, self._parts(doc, words))))
+            log_probs = torch.stack([self._of_word(word) for word in by_word])
+        path = self.best_tags(log_probs.numpy())
+        scores = np.exp(log_probs.numpy()[np.arange(len(path)), path]).tolist()
+        return Doc(doc.texts, words, [self.labels[tag] for tag in path], scores=scores)
 
     def _of_word(self, log_probs: Tensor) -> Tensor:
         """For each tag of a word, the mean log-probability of the tags that its parts would then have."""
@@ -273,104 +248,95 @@ class Tagging(Task):
         first, middle, last = torch.tensor(self.part_tags).T
         return torch.cat([log_probs[:1, first], log_probs[1:-1, middle], log_probs[-1:, last]]).mean(0)
 
-    def readings(self, row: Row) -> list[Row]:
-        """A task that learnt from tokenised text reads raw text twice.
+    def _entities(self, doc: Doc) -> list[Span]:
+        """Those of a tagged document, each with the mean of its words' scores."""
+        words, spans = doc.words or [], []
+        for label, *ends in self.marked_words(doc.tags or []):
+            if kept := without_outer_marks(doc.text, words, *ends) if self.entities and not self.raw_text else ends:
+                first, last = kept
+                spans.append(Span(words[first][0], words[last][1], label, fmean((doc.scores or [])[first : last + 1])))
+        return spans
 
-        It is cut at white space for the `prediction`, and at punctuation too for the `entities`. Both readings are
-        mostly the same tokens, and then share a pass of the encoder.
-        """
-        if self.raw_text or not isinstance(row.values[0], Words):
-            return [row]
-        return [row, row._replace(values=(self._entity_words(row), *row.values[1:]))]
+    def marked_words(self, tags: Sequence[str]) -> list[tuple[str, int, int]]:
+        """The type, first word and last word of each entity. Where tags are classes of words, each word is one."""
+        if self.entities:
+            return sorted(schemes.entities(tags), key=lambda entity: entity[1])
+        return [(tag, at, at) for at, tag in enumerate(tags)]
 
-    def _entity_words(self, row: Row) -> Words:
-        """The words of an input's last reading, with their offsets."""
-        words = row.values[0]
-        if not isinstance(words, Words):
-            return joined_by_spaces(words)
-        if isinstance(words, Parts):
-            return words
-        if self.raw_text:
-            return self.words_of(words.text)
-        words = split_off_punctuation(words.text)
-        if self.spec.release != 2:
-            words = split_at_joints(words, self.survey.traits)
-        return self.cutter.parts(words)
+    def result(self, doc: Doc) -> dict[str, Any]:
+        return super().result(doc) | {"entities": [described(doc, span) for span in doc.spans or ()]}
 
-    def result(self, row: Row, decoded: list[dict[str, Any]]) -> dict[str, Any]:
-        """Adds `entities`, with their character offsets. Where tags are classes of words, each word is one."""
-        result, words = decoded[0], self._entity_words(row)
-        tags, scores = decoded[-1].get("prediction"), decoded[-1].get("score")
-        # A subclass's `decode` may give no tag and score for each word.
-        if isinstance(tags, list) and isinstance(scores, list) and len(tags) == len(scores) == len(words):
-            if self.entities:
-                ranges = entity_ranges(words, tags, trim=not self.raw_text)
-            else:
-                ranges = [(tag, at, at) for at, tag in enumerate(tags)]
-            result.setdefault("entities", described(words, ranges, scores))
-        return result
+    # Scoring
 
-    def without_low_scores(self, result: dict[str, Any], min_score: float) -> dict[str, Any]:
-        return result | {"entities": [each for each in result.get("entities", ()) if each["score"] >= min_score]}
+    def marks(self, doc: Doc) -> set[Span]:
+        """What is scored of a true or predicted document: what its tags mark, unless its file has exact spans."""
+        if self.entities and doc.spans is not None and doc.scores is None:
+            return set(doc.spans)
+        words = doc.words or []
+        return {
+            Span(words[first][0], words[last][1], label) for label, first, last in self.marked_words(doc.tags or [])
+        }
 
-    def empty_result(self) -> dict[str, Any]:
-        return super().empty_result() | {"entities": []}
+    def _items(self, doc: Doc) -> set[tuple[int, Hashable]]:
+        """Entities all count in one class. Words count by their tag, with one more class for all unseen tags."""
+        unseen = len(self.labels)
+        return {(0 if self.entities else self.labels.ids.get(span.label, unseen), span) for span in self.marks(doc)}
 
     def metrics(self) -> dict[str, Metric]:
-        return {"f1": TagF1(self.labels, self.entities, self.positive), "accuracy": TagAccuracy()}
+        f1 = SetF1(self._items, len(self.labels) + 1, self.positive if self._is_binary else None)
+        return {"f1": f1, "accuracy": TagAccuracy()}
+
+    # Optional protocols
+
+    def doubts(self) -> list[Doubt]:
+        return [*doubts_about_tags(self), *super().doubts()]
 
     def note_on_scores(self) -> str | None:
         return note_on_positive_class(self, self.positive) if self._is_binary else None
 
-    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[list[str]], list[list[str]]]:
-        predicted, true = [], []
-        for example, decoded in zip(batch.examples, self.decode(logits, batch), strict=True):
-            found, wanted, note = decoded["prediction"], self.truth(example), _note(example)
-            if "spans" in note:
-                at = note["offsets"]
-                found = Tags(found, ((at[first][0], at[last][1], kind) for kind, first, last in entities(found)))
-                wanted = Tags(wanted, map(tuple, note["spans"]))
-            predicted.append(found)
-            true.append(wanted)
-        return predicted, true
-
-    def truth(self, example: Example) -> list[str]:
-        return _note(example).get("tags") or [self.labels[int(tag)] for tag in example.target]
-
-    def is_wrong(self, example: Example, prediction: Any) -> bool:
-        if self.entities:
-            return entities(self.truth(example)) != entities(prediction)
-        return super().is_wrong(example, prediction)
-
     def explainer(self) -> Explainer:
-        return EntityExplainer(self) if self.entities else TagExplainer(self)
+        return TagExplainer(self)
 
-    def export_recipe(self) -> ExportRecipe:
-        is_spaceless = self.survey.traits.get(SPACELESS, 0) > NOISE * surveyed_rows(self)
-        return tagging_recipe(self, super().export_recipe(), cuts_inside_runs=bool(self.cutter.pattern) or is_spaceless)
+    def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
+        return softened_divergence(logits, teacher, self.spec.teacher_temperature)
+
+    def teacher_input(self, doc: Doc) -> Doc:
+        """The text is cut into this task's parts of words, which the teacher must not cut again in its own way."""
+        parts = Doc.from_words([part for word in self._parts(doc, self.words_of(doc)) for part in word])
+        return Doc(parts.texts, Parts(parts.words or ()))
+
+    def with_labels_from(self, earlier: Task, logits: Tensor, batch: Batch) -> Batch:
+        """A word outside all entities takes the earlier model's tag, if that is of a type that this data lacks."""
+        lacking = {role_and_type(tag)[1] for tag in self.survey.inherited}
+        lacking -= {role_and_type(tag)[1] for tag in self.survey.counts}
+        ids = self.labels.ids
+        outside = [ids[tag] for tag in self.labels if role_and_type(tag)[0] == "O"]
+        added = [ids.get(tag, UNSEEN) if role_and_type(tag)[1] in lacking else UNSEEN for tag in earlier.labels]
+        tags = np.array(added)[logits.argmax(-1).numpy()]
+        completed = copy.copy(batch)
+        completed.target = np.where(np.isin(batch.target, outside) & (tags != UNSEEN), tags, batch.target)
+        return completed
+
+    def adjust_export(self, recipe: ExportRecipe) -> None:
+        is_unspaced = self.statistics.unspaced > NOISE * surveyed_rows(self.spec, self.survey)
+        adjust_recipe(self, recipe, cuts_inside_runs=bool(self.cutter.pattern) or is_unspaced)
 
 
-class EntityExplainer(TagExplainer):
-    """Counts and marks whole entities, and not words."""
+def _example_of_both(first: list[Window], second: list[Window]) -> Example:
+    """An example with two readings of a text. Its target says which reading each pick is for.
 
-    task: Tagging
-    unit = "entity type"
-
-    def items(self, truth: Any, prediction: Any, example: Example, logits: Tensor) -> tuple[set[Item], set[Item]]:
-        if self.task.raw_text:  # scores count characters, which the tags only approximate
-            (prediction,), (truth,) = self.task.metric_inputs(logits, Batch([example]))
-        return _entity_items(truth), _entity_items(prediction)
-
-    def quote(self, row: Row, truth: Any, prediction: Any) -> Quote:
-        return highlighted(self.task.words_in(row), truth, prediction, entities)
-
-
-def _entity_items(tags: list[str]) -> set[Item]:
-    if isinstance(tags, Tags):
-        return {(kind, (start, end)) for start, end, kind in tags.spans}
-    return {(kind, (first, last)) for kind, first, last in entities(tags)}
+    Both readings mostly have the same tokens, and then share their windows.
+    """
+    if [window.ids for window in first] != [window.ids for window in second]:
+        sizes = [sum(len(window.picks) for window in reading) for reading in (first, second)]
+        return Example.of(first + second, [0] * sizes[0] + [1] * sizes[1])
+    example, further = Example.of(first), Example.of(second).picks
+    picks = sorted([(pick, 0) for pick in example.picks] + [(pick, 1) for pick in further])
+    example.picks, example.target = [pick for pick, _ in picks], [reading for _, reading in picks]
+    return example
 
 
-def _note(example: Example) -> dict[str, Any]:
-    """Where they are needed: the `tags` by name, each word's number of `parts`, its `offsets`, and the true `spans`."""
-    return json.loads(example.note) if example.note.startswith("{") else {}
+class TagAccuracy(Mean):
+    def values(self, predicted: Sequence[Doc], true: Sequence[Doc]) -> Iterable[Sequence[float]]:
+        for found, wanted in zip(predicted, true, strict=True):
+            yield [one == other for one, other in zip(found.label_names(), wanted.label_names(), strict=True)]

@@ -1,0 +1,98 @@
+"""The section `rejection` of `metrics.json`: what a task answers, and how well it tells texts of no class apart."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from lockstep.confidence.calibration import Threshold
+from lockstep.confidence.fitting import measure_confidence
+from lockstep.data.loading import Feeds
+from lockstep.evaluation.intervals import wilson
+from lockstep.evaluation.scoring import Scorer
+from lockstep.evaluation.table import Table
+from lockstep.terminal import as_range, figure, show_table
+
+log = logging.getLogger(__name__)
+
+TITLES = {
+    "answered": "answered",
+    "accuracy": "accuracy of the answers",
+    "interval": "95% interval",
+    "out_of_scope": "out of scope",
+    "rejected": "rejected",
+    "auroc": "AUROC",
+}
+
+
+def rejection(scorer: Scorer, splits: Mapping[str, Feeds], out_of_scope: Feeds, tables: Path) -> dict[str, Any]:
+    """The section, by split and set. It is left out if no task has a threshold or `out_of_scope` texts.
+
+    All ranks must call it, after the sets' tables have been written to the folder `tables`.
+    """
+    of_no_class = {name: measure_confidence(scorer, {name: feed})[0] for name, feed in out_of_scope.items()}
+
+    def compute() -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for split, feeds in splits.items():
+            for name, feed in feeds.items():
+                task = scorer.network.tasks[feed.task.name]
+                threshold = task.calibration.abstain_up_to
+                if threshold is None and task.name not in of_no_class:
+                    continue
+                figures = _figures(Table(tables, split, name), threshold, of_no_class.get(task.name))
+                if threshold:
+                    used = {"rows": feed, "out_of_scope": out_of_scope.get(task.name)}
+                    is_held_out = split == "val" or (split == "test" and not feed.docs.is_share)
+                    seen = [key for key, each in used.items() if each and each.docs.fingerprint in threshold.sources]
+                    figures["fitted_on"] = [key for key in seen if key != "rows" or is_held_out]
+                found.setdefault(split, {})[name] = figures
+        return {"rejection": found} if found else {}
+
+    return scorer.ranks.on_rank_zero(compute)
+
+
+def _figures(table: Table, threshold: Threshold | None, of_no_class: np.ndarray | None) -> dict[str, Any]:
+    confidence, figures = np.fromiter(table.cells("confidence"), float), dict[str, Any]()
+    if threshold:
+        right = ~np.fromiter(table.cells("wrong"), bool)[confidence > threshold.value]
+        figures = {"answered": len(right) / len(confidence), "accuracy": None, "interval": None}
+        if len(right):
+            figures |= {"accuracy": float(right.mean()), "interval": list(wilson(right.mean(), len(right)))}
+    if of_no_class is not None:
+        figures["out_of_scope"] = len(of_no_class)
+        if threshold:
+            figures["rejected"] = float(np.mean(of_no_class <= threshold.value))
+        figures["auroc"] = _auroc(confidence, of_no_class)
+    return figures
+
+
+def _auroc(higher: np.ndarray, lower: np.ndarray) -> float:
+    """The chance that one of `higher` is above one of `lower`. A tie counts half."""
+    ranks = stats.rankdata(np.concatenate([higher, lower]))[: len(higher)]
+    return float((ranks.mean() - (len(higher) + 1) / 2) / len(lower))
+
+
+def rejection_table(metrics: Mapping[str, Any]) -> tuple[list[str], list[list[str]], list[str]]:
+    """Columns, rows and notes, from what `metrics.json` holds."""
+    sets = [(name, split, each) for split, sets in metrics.get("rejection", {}).items() for name, each in sets.items()]
+    keys = [key for key in TITLES if any(key in figures for *_, figures in sets)]
+    rows, notes = [], []
+    for name, split, figures in sets:
+        cells = [(as_range if key == "interval" else figure)(figures[key]) if key in figures else "" for key in keys]
+        rows.append([name, split, *cells])
+        names = {"rows": f"these {split} rows", "out_of_scope": "these out-of-scope texts"}
+        if seen := " and ".join(names[key] for key in figures.get("fitted_on", ())):
+            notes.append(f"{name}: the threshold was fitted on {seen}, so the figures for them are optimistic.")
+    return ["task", "split", *(TITLES[key] for key in keys)], rows, notes
+
+
+def show_rejection(metrics: Mapping[str, Any]) -> None:
+    columns, rows, notes = rejection_table(metrics)
+    if rows:
+        show_table("Answers and rejections", columns, rows, text_columns=2)
+    for note in notes:
+        log.info(note)

@@ -1,0 +1,63 @@
+"""A task's first `Decisions`: what its own keys leave to the run's settings, to the encoder or to an earlier model."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lockstep.errors import InputError
+from lockstep.model.pretrained import Pretrained
+from lockstep.model.sentence_modules import own_options
+from lockstep.settings import Settings
+from lockstep.storage.manifest import read_manifest
+from lockstep.tasks.kinds import kind_of
+from lockstep.tasks.long_inputs import ReadsInWindows
+from lockstep.tasks.spec import TaskSpec, Truncation
+from lockstep.tasks.survey import Decisions
+
+VECTOR_OPTIONS = ("pooling", "normalize", "query_prefix", "passage_prefix", "similarity", "scale")
+
+
+def decide(
+    name: str, settings: Settings, pretrained: Pretrained, init_from: Path | None, begun: Mapping[str, Any] | None
+) -> Decisions:
+    """The task's length, its truncation and its first options. A resumed run gives the decisions that it has `begun` with."""
+    spec, limit = settings.tasks[name], pretrained.positions
+    kind, wanted = kind_of(name, spec), spec.max_length or settings.data.max_length
+    if wanted and limit and wanted > limit:
+        key = f"tasks.{name}.max_length" if spec.max_length else "data.max_length"
+        raise InputError(f"{key} is {wanted}, and {pretrained.name} takes at most {limit} tokens.")
+    if begun:
+        decided = Decisions.of(begun)
+        if decided.held_share != spec.val:  # the run will be refused for that
+            decided.held_out = ""
+        return replace(decided, max_length=min(decided.max_length, limit or decided.max_length))
+    decided = Decisions(wanted or pretrained.default_length(for_vectors=kind.head == "vector"))
+    if issubclass(kind, ReadsInWindows):
+        decided.truncate = _truncation(spec, settings, pretrained)
+    if kind.head == "vector":
+        decided.options = _vector_options(name, spec, pretrained, init_from)
+    return decided
+
+
+def _truncation(spec: TaskSpec, settings: Settings, pretrained: Pretrained) -> Truncation:
+    """Without a `truncate`, a task cuts as the task that it joins does, or else if a length is set."""
+    for given in (spec.truncate, settings.tasks[spec.joins].truncate if spec.joins else None):
+        if given is not None:
+            return given
+    return pretrained.tokenizer.pretrained.truncation_side if spec.max_length or settings.data.max_length else False
+
+
+def _vector_options(name: str, spec: TaskSpec, pretrained: Pretrained, init_from: Path | None) -> dict[str, Any]:
+    """A task that gives vectors starts as the model in `init_from` gave them, or else as the encoder does.
+
+    The earlier model counts by its task of this name. If it has none, its other such tasks count where they agree.
+    """
+    saved = read_manifest(init_from)["tasks"] if init_from else {}
+    alike = {other: task["decided"]["options"] for other, task in saved.items() if task["spec"]["kind"] == spec.kind}
+    earlier = [alike[name]] if name in alike else list(alike.values())
+    options = own_options(pretrained.config)
+    for key in VECTOR_OPTIONS:
+        if earlier and all(key in each and each[key] == earlier[0][key] for each in earlier):
+            options[key] = earlier[0][key]
+    return options

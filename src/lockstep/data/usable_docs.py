@@ -1,0 +1,50 @@
+"""The documents of one task's set that another task, such as that of an earlier model, can read."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+import numpy as np
+
+from lockstep.data.cache import Cache
+from lockstep.data.doc_set import DocSet
+from lockstep.data.feeds import CachedFeed, TaskFeed
+from lockstep.data.screening import Spellings
+from lockstep.doc import Doc
+from lockstep.row_mask import RowMask
+from lockstep.seeds import seed_for
+from lockstep.tasks.base import Task
+from lockstep.tasks.survey import folded
+
+
+def text_key(docs: DocSet, doc: Doc) -> int:
+    """Equal for documents whose inputs differ at most in case and spacing."""
+    inputs = docs.reader.inputs(doc)
+    return seed_for(*(folded(" ".join(each) if isinstance(each, list) else str(each)) for each in inputs))
+
+
+def usable_docs(
+    feed: TaskFeed, other: Task, cache: Cache, known_texts: Container[int] = (), left_out: Container[int] = ()
+) -> DocSet | None:
+    """Those of the feed's documents that have no label but `other`'s. None if there are none.
+
+    Args:
+        feed: A set of the task that owns the data.
+        other: The task that is to read it.
+        cache: Gets the table of a stream.
+        known_texts: Leaves out the documents with such a `text_key`.
+        left_out: Leaves out the documents with these numbers in the feed.
+    """
+    docs, labels = cache.with_table(feed.docs), feed.task.labels
+    assert docs.table is not None
+    usable = np.zeros(len(docs.table), bool)
+    for number, doc in enumerate(replace(docs, with_corpus=False)):
+        is_known = all(labels.name(name) in other.labels.ids for name in doc.label_names())
+        usable[docs.rows[number]] = is_known and number not in left_out and text_key(docs, doc) not in known_texts
+    # The other task would count the labels' numbers in another way.
+    spellings = Spellings(tuple(labels), labels.by_number)
+    return replace(docs, selected=RowMask.of(usable), spellings=spellings) if usable.any() else None
+
+
+def feed_of(docs: DocSet | None, task: Task, cache: Cache) -> CachedFeed | None:
+    """`docs` as `task` encodes them."""
+    return CachedFeed(task, docs, cache.survey(docs, type(task)), cache.tokens(docs, task)) if docs else None

@@ -1,0 +1,117 @@
+"""How a task's examples and mistakes are counted and shown: before training, in the table of rows and in the report."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+from torch import Tensor
+
+from lockstep.confidence.calibration import has_confidence
+from lockstep.doc import Doc
+from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Example
+
+MAX_LABELS = 30  # of one side of a mistake
+
+Item = tuple[str, Any]  # something to be found in a document: its label, and its place if it has one
+
+
+class Piece(NamedTuple):
+    """A stretch of one side of a mistake: a plain text or value, a label, or a text with its label."""
+
+    text: Any = ""
+    label: str | None = None
+    wrong: bool = False  # the other side lacks it
+    # For marked text: the lines under a plain text, from the top. One whose label is None leaves a gap.
+    bars: tuple["Piece", ...] = ()
+    ends: tuple["Piece", ...] = ()  # for a link: its head and its tail, between which an arrow with the label is drawn
+
+
+class Quote(NamedTuple):
+    """A mistake as the report shows it. The report shortens and escapes all of it."""
+
+    text: str
+    true: list[Piece]
+    predicted: list[Piece]
+
+
+class Explainer:
+    """Suits answers that are a label, a list of labels, or a plain value."""
+
+    unit = "label"  # what the report's table has a row for
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+
+    def truth(self, doc: Doc) -> Doc:
+        """A labelled document in the form of a predicted one."""
+        return replace(doc, labels=list(map(self.task.labels.name, doc.labels))) if doc.labels else doc
+
+    def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
+        """What is printed of the first training row's label, by heading."""
+        label = self.task.answer(self.truth(example.doc))
+        return {} if label is None else {"label": repr(label)}
+
+    # While a set is scored. `logits` are those of one example, and are calibrated.
+
+    def is_wrong(self, truth: Doc, predicted: Doc) -> bool:
+        return bool(self.task.answer(truth) != self.task.answer(predicted))
+
+    def items(self, doc: Doc) -> set[Item]:
+        """What a true or a predicted document has found. They give each label's precision and recall."""
+        if doc.tags is not None:
+            return {(tag, place) for place, tag in enumerate(doc.tags)}
+        return {(label, None) for label in doc.labels or ()}
+
+    def probability(self, truth: Doc, predicted: Doc, logits: Tensor) -> float | None:
+        """The model's probability for its wrong answer, or the highest of several."""
+        return predicted.scores[0] if predicted.scores and len(predicted.scores) == 1 else None
+
+    def suspicion(self, example: Example, logits: Tensor, predicted: Doc) -> float | None:
+        """The model's probability that a row's label is wrong. It ranks `suspects.csv`, and None leaves a row out."""
+        if not (has_confidence(self.task) and example.doc.labels):
+            return None
+        return 1 - float(logits[0].softmax(0)[self.task.labels.id(example.doc.labels[0])])
+
+    # From the table of rows. `truth` and `prediction` are its cells, and `doc` is the row's input.
+
+    def thresholds(self) -> dict[str, float]:
+        """The probability above which each label is predicted, if there is such a thing."""
+        return {}
+
+    def confusions(self, truth: Any, prediction: Any) -> list[tuple[str, str]]:
+        """The pairs of a true and a predicted label that a row adds to the confusion matrix."""
+        return [(truth, prediction)] if isinstance(truth, str) else []
+
+    def text_of(self, doc: Doc) -> str:
+        """A row's text, for a list of rows."""
+        return " ‖ ".join([*doc.texts, *(candidate.text for candidate in doc.candidates or ())])
+
+    def in_words(self, doc: Doc, truth: Any, prediction: Any) -> tuple[str, str]:
+        """A wrong row's two answers as plain texts. In marked text, they are what only one side has marked."""
+        _, *sides = self.quote(doc, truth, prediction)
+        true, predicted = (", ".join(piece.label for piece in side if piece.label is not None) for side in sides)
+        return true, predicted
+
+    def quote(self, doc: Doc, truth: Any, prediction: Any) -> Quote:
+        """A wrong row's text, and both answers."""
+        if self.task.labels:
+            return Quote(self.text_of(doc), _label_pieces(truth, prediction), _label_pieces(prediction, truth))
+        return Quote(self.text_of(doc), [Piece(truth)], [Piece(prediction)])
+
+
+@runtime_checkable
+class Explained(Protocol):
+    def explainer(self) -> Explainer:
+        """A subclass that suits this kind's answers."""
+
+
+def explainer_of(task: Task) -> Explainer:
+    return task.explainer() if isinstance(task, Explained) else Explainer(task)
+
+
+def _label_pieces(side: Any, other: Any) -> list[Piece]:
+    if not (isinstance(side, list) and isinstance(other, list)):
+        return [Piece(label=str(side), wrong=True)]
+    pieces = [Piece(label=str(label), wrong=label not in other) for label in side]
+    pieces.sort(key=lambda piece: not piece.wrong)
+    return pieces if len(pieces) <= MAX_LABELS else [*pieces[:MAX_LABELS], Piece("…")]

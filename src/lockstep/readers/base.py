@@ -1,0 +1,261 @@
+"""`DocReader`: from the cells of a file's rows to documents. A subclass knows one sort of annotation."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from lockstep.doc import Doc
+from lockstep.errors import InputError
+from lockstep.readers.cells import UNLABELLED, as_label, as_number, as_text, is_empty_text, is_scalar
+from lockstep.readers.columns import Annotation, Column, Request, Row, is_blank, positions
+from lockstep.readers.formats import read_files
+from lockstep.readers.limits import SAMPLE_ROWS
+from lockstep.readers.lines import fault
+from lockstep.readers.sources import Source
+from lockstep.readers.unannotated import EMPTY
+
+if TYPE_CHECKING:
+    from lockstep.tasks.spec import TaskSpec
+
+T = TypeVar("T")
+ANNOTATOR = Column("annotator")
+
+
+class Misfit(InputError):
+    """An input has the wrong form for one task, and may have the right one for another."""
+
+
+@dataclass(slots=True)
+class Record:
+    """One row's cells, as the file holds them."""
+
+    line: int
+    inputs: list[Any]  # one for each of `input_columns`
+    label: Any  # a list of cells, if `label` names several columns
+    kept: list[Any]  # one for each of `DocReader.kept`
+    others: dict[str, Any]  # by key: the weight, and each of `side_columns`
+
+
+@dataclass(eq=False)
+class DocReader:
+    """Reads one text or a pair, and leaves the label's cell in `doc.meta.columns["label"]`.
+
+    Attributes:
+        spec: The task's keys.
+        labelled: Whether to read the label. A prediction reads only the inputs.
+        weight: The column of `Meta.weight`.
+        kept: The columns of `Meta.columns`.
+    """
+
+    spec: TaskSpec
+    labelled: bool = True
+    weight: str | int | None = None
+    kept: tuple[Column, ...] = ()
+
+    annotation: ClassVar[Annotation | None] = None
+    label_names: ClassVar[tuple[str, ...]] = ("label",)  # the usual names of the label's column
+    max_texts: ClassVar[int | None] = 2  # the most columns that `text` may name
+    reads_words: ClassVar[bool] = False  # whether the text may come cut into words
+    takes: ClassVar[tuple[str, ...]] = ("skip_labels",)  # and `group`, `separator`, `corpus` or "label_columns"
+    skipped_when: ClassVar[str] = "no label"  # what the rows have that are not learnt from, for messages
+
+    # What a subclass may change
+
+    def annotate(self, doc: Doc, cell: Any, record: Record) -> bool:
+        """Put the label's `cell` into `doc`, and return whether it held a label. A ValueError refuses the row."""
+        doc.meta.columns["label"] = cell
+        return not is_blank([cell])
+
+    def input_columns(self) -> list[Column]:
+        return [Column("text", name, is_input=True) for name in self.spec.text_columns]
+
+    def label_columns(self) -> list[Column]:
+        label, is_number = self.spec.label_column, self.annotation in ("values", "grades")
+        names = label if isinstance(label, tuple) else [label]
+        return [Column("label", name, self.label_names, is_number=is_number) for name in names]
+
+    def side_columns(self) -> tuple[list[Column], list[Column]]:
+        """Further columns for `Record.others`: those that a file must have, and those that it may have."""
+        return [], []
+
+    def prepared(self, records: Iterator[Record], file: str) -> Iterator[Record]:
+        """One file's records, after any look at its first ones. Each file has its own copy of the reader."""
+        return records
+
+    def new_doc(self, record: Record) -> Doc:
+        """A document with the row's inputs."""
+        return Doc(tuple([read_cell("text", as_text, cell) for cell in record.inputs]))
+
+    def read_file(self, rows: Iterator[Row], file: str) -> Iterator[Doc]:
+        reader = copy.copy(self)
+        for record in reader.prepared(map(self._record, rows), file):
+            try:
+                doc = reader._doc(record)
+            except ValueError as error:
+                raise fault(file, record.line, error) from None
+            doc.meta.file, doc.meta.line = file, record.line
+            yield doc
+
+    def read_source(self, source: Source) -> Iterator[Doc]:
+        for file, rows in read_files(source, self.request):
+            yield from self.read_file(rows, file)
+
+    def for_prediction(self) -> DocReader:
+        """The reader of a prediction's input."""
+        return replace(self, labelled=False, weight=None)
+
+    def inputs(self, doc: Doc) -> tuple[Any, ...]:
+        """What a prediction would read of `doc`, with a value for each column."""
+        return doc.texts
+
+    def is_empty(self, doc: Doc) -> bool:
+        """Whether the inputs leave nothing to answer. A title with no body is not empty."""
+        return is_empty_text(doc.texts)
+
+    def check(self, source: Source, task: str) -> list[str]:
+        """Refuse a source whose columns cannot be the ones that were meant, or return warnings about it."""
+        return []
+
+    def from_parts(self, parts: list[Any], given: Any) -> Doc:
+        """The document for an input from Python that is no mapping. `parts` is the list `given`, or holds `given`."""
+        count = len(self.input_columns())
+        if len(parts) != count or not all(isinstance(part, str) for part in parts):
+            raise Misfit({1: "one text", 2: "a pair of texts"}.get(count, f"{count} texts"))
+        return Doc(tuple(parts))
+
+    def from_mapping(self, given: Mapping[Any, Any], where: str) -> Doc:
+        """The document for an input from Python that has named cells, as a DataFrame's row has."""
+        request, cells = self.request, [cell.tolist() if hasattr(cell, "tolist") else cell for cell in given.values()]
+        if len(cells) == 1 and request.is_lone_input and request.is_numbered:
+            return self._doc(self._record(Row(0, cells + request.defaults)))
+        try:
+            places = zip(positions(request, list(given), where), request.all_columns, strict=True)
+        except InputError as error:
+            raise Misfit(str(error)) from None
+        return self._doc(self._record(Row(0, [column.default if at is None else cells[at] for at, column in places])))
+
+    # What all readers share
+
+    def read(self, source: Source) -> Iterator[Doc]:
+        """Every row of `source`, lazily and always in the same order."""
+        docs = self.read_source(source)
+        if (first := next(docs, None)) is None:
+            raise InputError(f"{source} has no rows: it is empty, or holds only a header.")
+        docs = chain([first], docs)
+        yield from docs if self.weight is None else map(_with_checked_weight, docs)
+
+    @cached_property
+    def request(self) -> Request:
+        (required, optional), weight = self.side_columns(), Column("weight", self.weight, is_number=True)
+        labels = self.label_columns() if self.labelled else []
+        columns = (*self.input_columns(), *labels, *self.kept, *([] if self.weight is None else [weight]), *required)
+        annotation = self.annotation if any(column.key != "text" for column in self.input_columns() + labels) else None
+        return Request(columns, tuple(optional), annotation, self.reads_words, tuple(self.spec.labels or ()))
+
+    @property
+    def input_count(self) -> int:
+        """How many columns a prediction reads."""
+        return len(self.for_prediction().input_columns())
+
+    @property
+    def key(self) -> str:
+        """All that decides which documents a source gives, besides the code."""
+        keys = self.spec.model_dump(include={"skip_labels", "separator", "group", "streaming"} if self.labelled else {})
+        return repr((type(self).__qualname__, self.request, keys))
+
+    def is_skipped(self, cell: Any) -> bool:
+        """Whether a label's cell marks its row as unlabelled."""
+        if cell is UNLABELLED:
+            return True
+        if not (skip := self._skip_labels):
+            return False
+        if EMPTY in skip and not isinstance(self.spec.label_column, tuple) and (cell == [] or is_blank([cell])):
+            return True
+        with suppress(ValueError):
+            return is_scalar(cell) and as_label(cell) in skip
+        return False
+
+    @cached_property
+    def _skip_labels(self) -> set[str]:
+        return set(filter(None, map(as_label, self.spec.skip_labels or ())))
+
+    @cached_property
+    def _layout(self) -> tuple[int, int, int, list[str]]:
+        """Where a row's inputs, labels and kept cells end, and the keys of the cells after those."""
+        inputs = len(self.input_columns())
+        labels = inputs + (len(self.label_columns()) if self.labelled else 0)
+        kept = labels + len(self.kept)
+        return inputs, labels, kept, [column.key for column in self.request.all_columns[kept:]]
+
+    def _record(self, row: Row) -> Record:
+        (inputs, labels, kept, keys), cells = self._layout, row.cells
+        label = cells[inputs] if labels == inputs + 1 else cells[inputs:labels] or None
+        others = dict(zip(keys, cells[kept:], strict=True)) if keys else {}
+        return Record(row.line, cells[:inputs], label, cells[labels:kept], others)
+
+    def _doc(self, record: Record) -> Doc:
+        doc = self.new_doc(record)
+        if self.labelled and not self.is_skipped(record.label):
+            doc.meta.labelled = self.annotate(doc, record.label, record)
+        if self.weight is not None:
+            weight = read_cell("weight", as_number, record.others["weight"])
+            doc.meta.weight = math.nan if weight is None else weight
+        for column, cell in zip(self.kept, record.kept, strict=True):
+            doc.meta.columns[str(column.name)] = None if cell != cell else cell  # only NaN differs from itself
+        return doc
+
+
+class TextReader(DocReader):
+    """Texts that need no label to be learnt from."""
+
+    takes = ()
+
+    def label_columns(self) -> list[Column]:
+        return []
+
+    def annotate(self, doc: Doc, cell: Any, record: Record) -> bool:
+        return True
+
+
+def read_cell(key: str, convert: Callable[[Any], T], cell: Any) -> T:
+    """`convert(cell)`. An error names the task key that chose the cell's column."""
+    try:
+        return convert(cell)
+    except ValueError as error:
+        raise ValueError(f"in `{key}`, {error}") from error
+
+
+def peek(records: Iterator[T]) -> tuple[list[T], Iterator[T]]:
+    """The first records, from which a file's layout is worked out, and then all of them."""
+    head = list(islice(records, SAMPLE_ROWS))
+    return head, chain(head, records)
+
+
+def annotated_cells(head: Sequence[Record]) -> list[Any]:
+    """The label cells of the records that name their annotator."""
+    return [record.label for record in head if not is_blank([record.others.get(ANNOTATOR.key)])]
+
+
+def by_annotator(records: Iterable[Record]) -> Iterator[Record]:
+    """Label Studio's JSON-MIN and CSV have no label where nothing was marked, and where nobody has looked."""
+    for record in records:
+        if is_blank([record.label]):
+            record.label = UNLABELLED if is_blank([record.others[ANNOTATOR.key]]) else []
+        yield record
+
+
+def _with_checked_weight(doc: Doc) -> Doc:
+    meta = doc.meta
+    if meta.labelled and not meta.weight >= 0:
+        found = "the cell is empty" if math.isnan(meta.weight) else f"{meta.weight:g} is negative"
+        raise InputError(f"{meta.where}: in `weight`, {found}. A weight is a number from 0 up.")
+    if math.isnan(meta.weight):
+        meta.weight = 0.0
+    return doc

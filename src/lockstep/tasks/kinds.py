@@ -1,0 +1,79 @@
+"""Find a task's kind, refuse the keys that it cannot apply, and let a task build on the one that it joins."""
+
+import math
+from collections.abc import Mapping
+from typing import Protocol, runtime_checkable
+
+from lockstep.errors import InputError
+from lockstep.imports import resolve
+from lockstep.tasks import KINDS
+from lockstep.tasks.base import Task
+from lockstep.tasks.long_inputs import ReadsInWindows
+from lockstep.tasks.spec import TaskSpec
+
+# Nothing calls these hooks any more, so a kind that has one would silently lose it.
+RETIRED_HOOKS = {"label_shape", "default_options", "unused_keys", "pools_only", "can_truncate", "builds_on_host"}
+RETIRED_HOOKS |= {"fields", "input_fields", "labels_in", "traits_of", "traits_of_row", "check_labels", "check_columns"}
+RETIRED_HOOKS |= {"readings", "is_empty", "empty_result", "export_recipe", "is_wrong", "max_texts"}
+
+
+@runtime_checkable
+class BuildsOnJoinedTask(Protocol):
+    """A kind whose answers need those of the task that it `joins`. Outside training, it gets them in the same pass.
+
+    Each example's `joined_prediction` is then what that task predicts. Both must encode a text to the same tokens.
+    """
+
+    def build_on(self, joined: Task) -> None:
+        """Accept or refuse the joined task. It is called before `encode`."""
+
+
+def kind_of(name: str, spec: TaskSpec) -> type[Task]:
+    kind = resolve(spec.kind, KINDS, f"tasks.{name}.kind")
+    if not (isinstance(kind, type) and issubclass(kind, Task)):
+        raise InputError(f"tasks.{name}.kind: {spec.kind!r} is not a subclass of lockstep.tasks.base.Task.")
+    if retired := RETIRED_HOOKS.intersection(dir(kind)):
+        raise InputError(
+            f"tasks.{name}.kind: {spec.kind} has `{min(retired)}`, which Lockstep does not use. "
+            "CHANGELOG.md shows how to port a kind."
+        )
+    reader, own_loss = (
+        kind.reader(spec),
+        "Remove the key. A kind of your own that applies it must list it in `loss_keys`",
+    )
+    for key, is_refused, problem in (
+        ("text", len(spec.text_columns) > (reader.max_texts or math.inf), f"reads at most {reader.max_texts} columns"),
+        ("group", spec.group is not None and "group" not in reader.takes, "does not join rows"),
+        ("corpus", spec.corpus and "corpus" not in reader.takes, "does not look up ids"),
+        ("queries", spec.queries and "corpus" not in reader.takes, "does not look up ids"),
+        ("label", isinstance(spec.label_column, tuple) and "label_columns" not in reader.takes, "reads one column"),
+        ("separator", spec.separator and "separator" not in reader.takes, "has no lists of labels"),
+        ("skip_labels", spec.skip_labels and "skip_labels" not in reader.takes, "has no labels"),
+        (
+            "truncate",
+            spec.truncate and not issubclass(kind, ReadsInWindows),
+            "cannot cut its inputs so. Remove the key",
+        ),
+        ("weight", spec.weight is not None and "weight" not in kind.loss_keys, f"does not apply it. {own_loss}"),
+        (
+            "label_smoothing",
+            spec.label_smoothing and "label_smoothing" not in kind.loss_keys,
+            f"does not apply it. {own_loss}",
+        ),
+    ):
+        if is_refused:
+            raise InputError(f"tasks.{name}.{key}: the kind {spec.kind} {problem}.")
+    return kind
+
+
+def needed_task(task: Task) -> str | None:
+    """The name of the task without whose answers `task` cannot answer, or None."""
+    return task.spec.joins if task.spec.joins and isinstance(task, BuildsOnJoinedTask) else None
+
+
+def build_on_joined_tasks(tasks: Mapping[str, Task]) -> None:
+    for task in tasks.values():
+        if task.spec.joins and isinstance(task, BuildsOnJoinedTask):
+            if task.spec.joins not in tasks:
+                raise task.error("joins", f"the model has no task {task.spec.joins!r}.")
+            task.build_on(tasks[task.spec.joins])

@@ -1,0 +1,140 @@
+"""A task's labels: their order, how a file may name them, and how often training has each."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lockstep.doc import Doc
+from lockstep.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from lockstep.tasks.base import Task
+    from lockstep.tasks.spec import TaskSpec
+    from lockstep.tasks.survey import Survey
+
+# What spreadsheets, data frames and data sets write where a row has no label.
+MISSING = re.compile(r"-1|-9+|-100|#(N/A|[A-Z/0]+[!?])|<NA>|None|(?i:n/?a|nan|null)|\\N|\?")
+
+
+class Labels(list[str]):
+    """The names, in the order of the outputs.
+
+    Args:
+        names: They must differ.
+        task: The task's name, for messages.
+        by_number: Whether a file may give a label's position, as one does that holds 0 and 1 for named classes.
+
+    Attributes:
+        ids: Each name's position.
+    """
+
+    def __init__(self, names: Iterable[str] = (), task: str = "", by_number: bool = False) -> None:
+        super().__init__(names)
+        self.task, self.by_number = task, by_number
+        ids = {name: index for index, name in enumerate(self)}
+        if len(ids) < len(self):
+            raise InputError(f"tasks.{task}.labels: a label is listed twice.")
+        # YAML writes these two in lower case, and Python's and pandas' files with a capital.
+        self.ids = {name.title(): index for name, index in ids.items() if name in ("true", "false")} | ids
+
+    def knows(self, label: str) -> bool:
+        """Whether `label` is one of them, by name or by number."""
+        return label in self.ids or (
+            self.by_number and label.isdecimal() and len(label) < 10 and int(label) < len(self)
+        )
+
+    def id(self, label: str, doc: Doc | None = None) -> int:
+        """The position of `label`. An unknown one is refused, with the file and line of `doc`."""
+        if not self.knows(label):
+            where = doc.meta.where if doc else "the training data"
+            raise InputError(f"{where}: the label {label[:80]!r} is not in tasks.{self.task}.labels.")
+        return self.ids[label] if label in self.ids else int(label)
+
+    def name(self, label: str) -> str:
+        """The name of a label that a file may give by its number. An unknown one stays as it is."""
+        return self[self.id(label)] if self.knows(label) else label
+
+    def add(self, name: str) -> int:
+        """The position of `name`, which is appended if it is new."""
+        if name not in self.ids:
+            self.ids[name] = len(self)
+            self.append(name)
+        return self.ids[name]
+
+
+def labels_of(task: str, spec: TaskSpec, survey: Survey) -> Labels:
+    """Those of the key `labels`. Or else those of the training data, and then any that an update keeps."""
+    if spec.labels:
+        return Labels(spec.labels, task, by_number=not any(name.isdecimal() for name in spec.labels))
+    columns = spec.label_column if isinstance(spec.label_column, tuple) else ()
+    return Labels([*map(str, columns or _sorted(survey.counts)), *survey.inherited], task)
+
+
+def _sorted(labels: Iterable[str]) -> list[str]:
+    """Whole numbers by value, anything else by name."""
+    names = sorted(labels)
+    whole = all(name.removeprefix("-").isdecimal() and len(name) < 20 for name in names)
+    return sorted(names, key=int) if whole else names
+
+
+def refuse_unknown_labels(task: Task, found: Survey) -> None:
+    """Refuse a set with a label that the task lacks."""
+    for label in found.counts:
+        if not task.labels.knows(label):
+            known = f"tasks.{task.name}.labels" if task.spec.labels else f"{task.name}'s training data"
+            hint = suggest(label, task.labels)
+            if MISSING.fullmatch(label):
+                hint = f"If it marks an unlabelled row, list it in tasks.{task.name}.skip_labels."
+            raise InputError(f"{found.first_seen[label]}: the label {label[:80]!r} is not in {known}. {hint}")
+
+
+def label_counts(task: Task, weighted: bool = False) -> np.ndarray:
+    """How often training has each label. If `weighted`, a row counts by its weight."""
+    counts, survey = np.zeros(len(task.labels)), task.survey
+    for label, count in (survey.weighted_counts if weighted and survey.weighted_counts else survey.counts).items():
+        counts[task.labels.id(label)] += count
+    return counts
+
+
+def class_weights(task: Task) -> np.ndarray:
+    """A weight per label, from the task key `class_weights`."""
+    given, labels = task.spec.class_weights, task.labels
+    if given is None:
+        return np.ones(len(labels))
+    if isinstance(given, str):
+        counts = label_counts(task, weighted=True)
+        return counts.sum() / (len(counts) * np.where(counts > 0, counts, 1))
+    if isinstance(given, dict):
+        for label in given.keys() - labels.ids.keys():
+            raise task.error("class_weights", f"{label!r} is no label. {suggest(label, labels)}")
+        given = [given.get(label, 1.0) for label in labels]
+    if len(given) != len(labels):
+        raise task.error("class_weights", f"{len(given)} weights for {len(labels)} labels.")
+    return np.array(given)
+
+
+def positive_class(task: Task, binary: bool) -> int:
+    """The class whose F1 a `binary` task reports: the option `positive`, or else the rarer one in training.
+
+    The commoner one's F1 would be high for a model that always gives the same answer.
+    """
+    if (given := task.options.positive) is not None:
+        if not binary:
+            raise task.error("options.positive", "it chooses between two classes, and this task's f1 covers all.")
+        if str(given) not in task.labels.ids:
+            raise task.error("options.positive", f"{given!r:.60} is no label. {suggest(given, task.labels)}")
+        return task.labels.ids[str(given)]
+    if not binary:
+        return 1
+    refuse_unknown_labels(task, task.survey)
+    first, last = label_counts(task)
+    return task.decided.of_kind.setdefault("positive", 0 if first < last else 1)
+
+
+def note_on_positive_class(task: Task, positive: int) -> str:
+    key = f"tasks.{task.name}.options.positive"
+    return f"The f1 of {task.name} is that of the label {task.labels[positive]!r}. {key} chooses the label."

@@ -1,0 +1,60 @@
+"""How the report counts a tagger's mistakes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from lockstep.doc import Doc, Span
+from lockstep.evaluation.explainer import Explainer, Item, Quote
+from lockstep.tasks.batch import Example
+from lockstep.tasks.marking.explainer import MarkExplainer, stretch_around, underlined
+
+if TYPE_CHECKING:
+    from lockstep.tasks.tagging.task import Tagging
+
+
+class TagExplainer(MarkExplainer):
+    """It counts whole entities. Where tags are classes of words, it counts words."""
+
+    task: Tagging
+
+    def __init__(self, task: Tagging) -> None:
+        super().__init__(task)
+        self.unit = self.unit if task.entities else Explainer.unit
+
+    def spans_in(self, doc: Doc, answer: Any) -> set[Span]:
+        return self.task.marks(Doc(doc.texts, self.task.words_of(doc), answer))
+
+    def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
+        tags = self.truth(example.doc).label_names()
+        if len(tags) != len(example.picks):
+            return {"label": repr(tags)}
+        return {"tags": " ".join(f"{tokens[pick]}/{tag}" for pick, tag in zip(example.picks, tags, strict=True))}
+
+    def items(self, doc: Doc) -> set[Item]:
+        return {(span.label, span) for span in self.task.marks(doc)}
+
+    def is_wrong(self, truth: Doc, predicted: Doc) -> bool:
+        return self.task.marked_words(truth.label_names()) != self.task.marked_words(predicted.label_names())
+
+    def probability(self, truth: Doc, predicted: Doc, logits: Tensor) -> float | None:
+        words = zip(predicted.scores or (), truth.label_names(), predicted.label_names(), strict=False)
+        return max((score for score, true, found in words if true != found), default=None)
+
+    def suspicion(self, example: Example, logits: Tensor, predicted: Doc) -> float | None:
+        """That of the word whose tag the model disagrees with most."""
+        pairs = zip(logits.softmax(-1).numpy(), map(int, example.target), strict=True)
+        return max((1 - float(word[tag]) for word, tag in pairs if tag >= 0), default=None)
+
+    def confusions(self, truth: Any, prediction: Any) -> list[tuple[str, str]]:
+        return list(zip(truth, prediction, strict=True))
+
+    def quote(self, doc: Doc, truth: Any, prediction: Any) -> Quote:
+        if self.task.entities:
+            return super().quote(doc, truth, prediction)
+        true, predicted = self.spans_in(doc, truth), self.spans_in(doc, prediction)
+        wrong, shown = true ^ predicted, stretch_around(doc.text, true ^ predicted)
+        # Every word has a class, so only the wrong ones are drawn.
+        return Quote("", *(underlined(doc.text, *shown, side & wrong, wrong) for side in (true, predicted)))
