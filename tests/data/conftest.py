@@ -3,6 +3,7 @@ import pytest
 from lockstep.data.cache import Cache
 from lockstep.data.prepare import Preparer
 from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
 from tests.support import corpus, encoders
 
@@ -12,11 +13,13 @@ def prepare(tmp_path):
     """The splits of tasks that are given by name, with no model."""
     tokenizer = Tokenizer(encoders.tokenizer("bert"))
 
-    def splits(root=tmp_path, seed=0, split_seed=0, **tasks):
-        preparer = Preparer(root, Cache(tmp_path / "cache"), seed, split_seed)
-        return preparer.splits(
-            {name: preparer.task(name, TaskSpec(**keys), tokenizer, 48) for name, keys in tasks.items()}
-        )
+    def splits(root=tmp_path, split_seed=0, **tasks):
+        preparer = Preparer(root, Cache(tmp_path / "cache"), split_seed)
+        built = {
+            name: preparer.task(name, TaskSpec(**keys), tokenizer, Decisions(48, keys.get("truncate") or False))
+            for name, keys in tasks.items()
+        }
+        return preparer.splits(built)
 
     return splits
 

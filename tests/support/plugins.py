@@ -52,17 +52,17 @@ class Troubled(Classification):
         if key[0] != "evaluation" and key[2] >= 2:
             if os.environ.get("TROUBLE") == "hang" and os.environ["RANK"] == "1":
                 time.sleep(3600)
-            if os.environ.get("TROUBLE") == "nan" and example.line == 5:
-                return replace(example, note="nan")
+            if os.environ.get("TROUBLE") == "nan" and example.doc.meta.line == 5:
+                return replace(example, doc=replace(example.doc, extras={"nan": True}))
         return example
 
-    def encode(self, rows):
+    def encode(self, docs):
         if os.environ.get("TROUBLE") == "slow start":
             time.sleep(4)
-        return super().encode(rows)
+        return super().encode(docs)
 
     def loss(self, logits, batch):
-        return super().loss(logits, batch) * (torch.nan if any(e.note for e in batch.examples) else 1)
+        return super().loss(logits, batch) * (torch.nan if any(e.doc.extras for e in batch.examples) else 1)
 
 
 def first_then_rest(sizes, step, steps, until=0.5):

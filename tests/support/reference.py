@@ -13,6 +13,8 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from transformers import BertModel
 
+from lockstep.tasks.labels import class_weights
+
 
 class OwnHead(torch.nn.Module):
     """A stock encoder under a copy of a user's head."""
@@ -73,14 +75,14 @@ def mean_loss(model, task, examples):
         ]
         return torch.stack(sides).mean()
     if kind == "regression":
-        return functional.mse_loss(output.logits[:, 0], (target - task.survey.mean) / task.survey.std)
+        return functional.mse_loss(output.logits[:, 0], (target - task.survey.means[0]) / task.survey.stds[0])
     if kind == "multilabel":
         marks = torch.tensor([[label in e.target for label in range(task.outputs)] for e in examples])
         return functional.binary_cross_entropy_with_logits(output.logits, marks.double()) * task.outputs
     logits = output.logits
     if task.head != "sequence":
         logits = torch.cat([window[positions] for window, positions in zip(logits, picks, strict=True)])
-    weights = None if kind == "mlm" else torch.tensor(task.class_weights())
+    weights = None if kind == "mlm" else torch.tensor(class_weights(task))
     return functional.cross_entropy(logits, target.long(), weights)
 
 

@@ -41,7 +41,7 @@ class Verdict(NamedTuple):
 @runtime_checkable
 class ChecksSets(Protocol):
     def check_set(self, found: Survey) -> list[str]:
-        """Refuse a set, or return warnings. Outside training, a label that the task lacks is then not refused for it."""
+        """Refuse a set, or return warnings. Outside training, this replaces the check for unknown labels."""
 
 
 @runtime_checkable
@@ -189,6 +189,6 @@ def check_slices(docs: DocSet, columns: tuple[int | str, ...]) -> None:
             values.add(slice_of(doc, column))
             if len(values) > MAX_SLICES:
                 raise InputError(
-                    f"{doc.meta.where}: the column {column!r} of `slices` has more than {MAX_SLICES:,} different values, "
-                    "which is the limit. Slice by a column with a few values, such as a channel."
+                    f"{doc.meta.where}: the column {column!r} of `slices` has more than {MAX_SLICES:,} different "
+                    "values, which is the limit. Slice by a column with a few values, such as a channel."
                 )

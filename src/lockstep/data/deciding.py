@@ -21,7 +21,7 @@ VECTOR_OPTIONS = ("pooling", "normalize", "query_prefix", "passage_prefix", "sim
 def decide(
     name: str, settings: Settings, pretrained: Pretrained, init_from: Path | None, begun: Mapping[str, Any] | None
 ) -> Decisions:
-    """The task's length, its truncation and its first options. A resumed run gives the decisions that it has `begun` with."""
+    """The task's length, truncation and first options. A resumed run keeps those that it has `begun` with."""
     spec, limit = settings.tasks[name], pretrained.positions
     kind, wanted = kind_of(name, spec), spec.max_length or settings.data.max_length
     if wanted and limit and wanted > limit:

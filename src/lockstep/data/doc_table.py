@@ -74,7 +74,9 @@ def write_table(path: Path, docs: Iterable[Doc], files: Sequence[str]) -> None:
 def _plain(doc: Doc, file: int) -> tuple[Any, ...]:
     meta, words = doc.meta, None if doc.words is None else [edge for word in doc.words for edge in word]
     spans = None if doc.spans is None else list(map(_plain_span, doc.spans))
-    links = None if doc.links is None else [(*map(_plain_span, (each.head, each.tail)), each.label) for each in doc.links]
+    links = (
+        None if doc.links is None else [(*map(_plain_span, (each.head, each.tail)), each.label) for each in doc.links]
+    )
     content = (doc.texts, words, doc.tags, doc.labels, doc.values, spans, links, doc.candidates, doc.extras)
     return *content, file, meta.line, meta.labelled, meta.weight, meta.columns, meta.unmarked, meta.remarks
 

@@ -52,7 +52,7 @@ class Groups:
 
 @runtime_checkable
 class HasGroups(Protocol):
-    """A kind in which other rows belong together than the copies of an input. It may say what they share, in `grouped_by`."""
+    """A kind whose rows belong together for a reason of its own, which an attribute `grouped_by` may name."""
 
     def group_keys(self, doc: Doc) -> list[Sequence[str]]:
         """Rows with a key in common stay on one side of a split. The document may have no label.

@@ -55,7 +55,7 @@ def joint_groups(specs: Mapping[str, TaskSpec]) -> dict[str, list[str]]:
 
 @dataclass(frozen=True)
 class _SideBySide:
-    """Reads one source for several tasks. It gives each task's document for every row that any of them can learn from."""
+    """Reads one source for several tasks: each task's document, for every row that one of them can learn from."""
 
     sets: Sequence[DocSet]
 

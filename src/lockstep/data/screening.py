@@ -21,7 +21,7 @@ _FIGURE = re.compile(r"[\W\d]*")
 def screened(reader: DocReader, source: Source) -> Iterator[Doc]:
     """The documents of `source`. Two sorts lose their label, and get the reason as their remark.
 
-    They are those whose inputs are empty, and a file's last row if it holds the totals. A prediction's input stays whole.
+    They are those with empty inputs, and a file's last row if it holds totals. A prediction's input stays whole.
     """
     if not reader.labelled:
         yield from reader.read(source)

@@ -1,4 +1,4 @@
-"""Take the `Survey` of a set: one read through its documents, in constant memory. Every fault in a file shows by then."""
+"""Take the `Survey` of a set: one read through its documents, in constant memory, which shows every fault."""
 
 import hashlib
 import math

@@ -1,4 +1,4 @@
-"""Fills a set's table of rows while the set is scored, a batch at a time. The set's scores then come from that table."""
+"""Fills a set's table of rows while the set is scored, a batch at a time. Its scores then come from the table."""
 
 import json
 import math

@@ -50,7 +50,7 @@ class Scoreboard:
             self.sums[index] += Fraction(value) if math.isfinite(value) else value
 
     def _counted(self, batch: MicroBatch, logits: Tensor) -> tuple[MicroBatch, Tensor]:
-        """Without the rows that are left out. If that is all of them, it is a dummy, so that this rank stays in step."""
+        """Without the rows that are left out. If none remain, a dummy batch keeps this rank in step."""
         kept = [place for place, row in enumerate(batch.ids) if row not in self.left_out]
         if len(kept) == len(batch.ids):
             return batch, logits

@@ -56,7 +56,7 @@ class _ItemisedBatch(Batch):
 
 
 def losses_by_example(task: Task, logits: Tensor, batch: Batch) -> list[float]:
-    """One call of the loss gives them all, if it is a `Batch.weighted_sum`. Any other loss is called for each example."""
+    """A loss that is a `Batch.weighted_sum` gives them all in one call. Any other is called for each example."""
     itemised = _ItemisedBatch(batch)
     if math.isclose(float(task.loss(logits, itemised)), itemised.by_example.sum(), rel_tol=1e-12):
         return itemised.by_example.tolist()

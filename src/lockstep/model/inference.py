@@ -1,4 +1,4 @@
-"""Run a network outside training, and decode what it gives. Validation, scoring and every prediction go through here."""
+"""Run a network outside training, and decode what it gives. Validation, scoring and prediction all do it here."""
 
 from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager, nullcontext

@@ -1,4 +1,4 @@
-"""From a head's output to what the user gets. `Trainer.predict`, `lockstep.load`, `predict` and `serve` all end here."""
+"""From a head's output to the user's result, for `Trainer.predict`, `lockstep.load`, `predict` and `serve` alike."""
 
 from typing import Any, Protocol, runtime_checkable
 

@@ -73,7 +73,7 @@ def begun_by(checkpoint: Mapping[str, Any], path: Path) -> Begun:
 
 
 def with_begun_defaults(settings: Settings, begun: Begun) -> Settings:
-    """`settings`, where a key that is left to its default, now and when the run began, has the value that it got then."""
+    """`settings`, in which each key that was and is left to its default has the value that the run began with."""
     asked = settings.decisive()
     then = upgraded_identity(begun.identity, asked)
     changes = {}
@@ -115,7 +115,7 @@ def _what_was_read(survey: Survey, labels: list[str]) -> tuple[Any, ...]:
 
 
 def continue_as_begun(module: MultiTaskModule, begun: Begun | None) -> None:
-    """For the user's own Trainer, where the module and its data were built before it was known that they resume a run."""
+    """For the user's own Trainer, whose module and data were built before it was known that they resume a run."""
     data = module.data
     if begun is None or data.begun is not None:
         return

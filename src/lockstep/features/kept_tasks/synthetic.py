@@ -1,9 +1,9 @@
 """New classes beside old ones whose rows cannot be found.
 
 Classes compete in one softmax. Trained on the new classes alone, it would give them half of the old classes' texts.
-So only the new classes' rows of the output layer learn, and synthetic vectors take the place of the old classes' examples.
-A trained row points roughly at its class's mean vector, so a real example's vector that takes on most of that row's
-signs is like an example of the class.
+So only the new classes' rows of the output layer learn, and synthetic vectors take the place of the old classes'
+examples. A trained row points roughly at its class's mean vector, so a real example's vector that takes on most of
+that row's signs is like an example of the class.
 """
 
 from contextvars import ContextVar

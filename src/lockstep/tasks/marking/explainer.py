@@ -1,4 +1,4 @@
-"""How the report counts and draws mistakes in marked text. Tags, spans and links are all drawn as bars under the text."""
+"""How the report counts and draws mistakes in marked text. Tags, spans and links are bars under the text."""
 
 from collections import defaultdict
 from collections.abc import Collection

@@ -106,9 +106,10 @@ class MarkingTask(Task):
         """A warning about the spans that begin or end inside a part of a word."""
         if not (missed := [place for place in found.first_seen if not self.cutter.cuts_at(place)]):
             return []
+        places = sum(found.places[place] for place in missed)
         return [
             f"{found.first_seen[missed[0]]}: a span starts or ends inside a word, at a place that is too rare in "
-            f"training to cut words at. It counts as missed. Such places: {sum(map(found.places.__getitem__, missed)):,}."
+            f"training to cut words at. It counts as missed. Such places: {places:,}."
         ]
 
     def doubts(self) -> list[Doubt]:
