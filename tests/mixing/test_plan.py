@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lockstep.data.selection import Holdout
 from lockstep.errors import InputError
 from lockstep.mixing import Annealed, MixedLoader, Plan, Proportional, RoundRobin, Temperature, Uniform
 from lockstep.mixing.split import Split
+from lockstep.row_mask import RowMask
+from lockstep.storage.migrations.manifests import _holdout_of_release_2
 
 sizes = st.dictionaries(st.sampled_from("abcde"), st.integers(1, 60), min_size=1)
 seeds = st.integers(-(2**70), 2**70)
@@ -132,6 +133,6 @@ def test_the_split_is_by_tokens_and_not_by_rows():
 
 
 @given(st.integers(2, 300), st.integers(1, 299), seeds)
-def test_a_holdout_has_exactly_its_size(rows, held, seed):
+def test_the_holdout_of_a_migrated_run_has_exactly_its_size(rows, held, seed):
     held = min(held, rows - 1)
-    assert sum(index in Holdout(rows, held, seed) for index in range(rows)) == held
+    assert RowMask(_holdout_of_release_2(rows, held / rows, seed)).mask().sum() == held
