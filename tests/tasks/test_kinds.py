@@ -1,20 +1,22 @@
 """What each kind makes of awkward rows."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from lockstep.data.loading import Loading
-from lockstep.distributed.ranks import Ranks
-from lockstep.evaluation.scoreboard import Scoreboard
+from lockstep.doc import Doc, Meta, Span
 from lockstep.evaluation.scoring import Scorer
 from lockstep.mixing import Draw
 from lockstep.predict import answering
-from lockstep.readers.rows import Row
-from lockstep.tasks.base import sorted_labels
+from lockstep.tasks.base import examples_of
 from lockstep.tasks.batch import Batch
+from lockstep.tasks.labels import label_counts, labels_of
+from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.survey import Survey
 from lockstep.tasks.tagging.schemes import allowed_moves, best_path
 from tests.support import corpus
 
@@ -24,26 +26,27 @@ def job(lockstep):
     return lockstep.job()
 
 
-def encode(task, *values):
-    return task.encode([Row(values, "file", 1)])[0]
+def encode(task, doc, **annotation):
+    return examples_of(task, [replace(doc, **annotation, meta=Meta("file", 1, labelled=True))])[0]
 
 
-def prediction(job, name, value):
-    inputs = answering.encode(job.network.tasks, [{name: Row((value, None), "input", 1)}])
+def prediction(job, name, doc):
+    inputs = answering.encode(job.network.tasks, [{name: doc}])
     return answering.answer(job.network, inputs)[0][name]["prediction"]
 
 
 def scores(job, name):
     feeds = {name: job.splits["val"][name]}
-    board = Scoreboard(job.network.tasks, feeds, Ranks())
-    for batch, logits in Scorer(job.network.eval(), Loading(7)).read(feeds):
-        board.update(batch, logits)
-    return board.compute()[name]
+    scorer = Scorer(job.network.eval(), Loading(7))
+    board = scorer.boards(feeds)[name]
+    for batch, output in scorer.read(feeds):
+        board.update(batch, output.logits)
+    return board.compute()
 
 
 def test_forty_words_at_length_16_get_forty_tags(job):
-    task, words = job.network.tasks["places"], ["cats"] * 38 + ["new", "oslo"]
-    example = encode(task, words, ["O"] * 38 + ["B-LOC", "I-LOC"])
+    task, words = job.network.tasks["places"], Doc.from_words(["cats"] * 38 + ["new", "oslo"])
+    example = encode(task, words, tags=["O"] * 38 + ["B-LOC", "I-LOC"])
     assert max(example.lengths) <= 16 and len(example.picks) == len(example.target) == 40
     assert task.tokenizer.pretrained.decode([example.ids[example.picks[-1]]]) == "oslo"
     assert len(prediction(job, "places", words)) == 40
@@ -51,7 +54,7 @@ def test_forty_words_at_length_16_get_forty_tags(job):
 
 def test_a_word_with_no_pieces_gets_a_tag_and_shifts_nothing(job):
     task = job.network.tasks["places"]
-    example = encode(task, ["cats", "\u200b", "red"], ["O", "O", "B-COL"])
+    example = encode(task, Doc.from_words(["cats", "\u200b", "red"]), tags=["O", "O", "B-COL"])
     picked = task.tokenizer.pretrained.convert_ids_to_tokens([example.ids[pick] for pick in example.picks])
     assert picked == ["cat", "[UNK]", "red"]
 
@@ -77,11 +80,11 @@ def test_an_answer_is_found_in_whichever_window_holds_it(job):
     task = job.network.tasks["where"]
     for before in (0, 9, 40):
         context = "cats " * before + "New  Oslo" + " dog" * 9
-        batch = Batch([encode(task, "where?", context, [("New  Oslo", 5 * before)])])
+        batch = Batch([encode(task, Doc(("where?", context)), spans=[Span(5 * before, 5 * before + 9)])])
         logits = torch.zeros(len(batch.picks), 2, dtype=torch.float64)
-        for window, (start, end) in zip(task._by_window(logits, batch), batch.target.reshape(-1, 2), strict=True):
+        for window, (start, end) in zip(logits.split(batch.picks_per_window), batch.target.reshape(-1, 2), strict=True):
             window[int(start), 0] = window[int(end), 1] = 30
-        assert task.decode(logits, batch)[0]["prediction"] == "New  Oslo"
+        assert task.answer(task.decode(logits, batch)[0]) == "New  Oslo"
         assert task.loss(logits, batch) < 1e-9 and batch.weight == len(batch.lengths)
 
 
@@ -111,21 +114,23 @@ def test_masked_lm_computes_logits_at_masks_only_and_stays_tied(job):
     assert len(job.network("cloze", batch)) == batch.weight < len(batch.ids) / 4
     decoder = job.network.head("cloze").model.get_output_embeddings()
     assert decoder.weight is job.network.encoder.model.get_input_embeddings().weight
-    assert len(prediction(job, "cloze", "the [MASK] is [MASK]")) == 2
+    assert len(prediction(job, "cloze", Doc(("the [MASK] is [MASK]",)))) == 2
 
 
 def test_class_weights_weigh_the_loss_and_its_count(job):
     task = job.network.tasks["colour"]
-    batch = Batch([encode(task, "a", label) for label in ("red", "blue")])
+    batch = Batch([encode(task, Doc(("a",)), labels=[label]) for label in ("red", "blue")])
     assert batch.weight == 4 and float(task.loss(torch.zeros(2, 3), batch)) == pytest.approx(4 * np.log(3))
     places = job.network.tasks["places"]
-    assert np.ptp(places.weights * places.label_counts()) < 1e-9
+    assert np.ptp(places.weights * label_counts(places)) < 1e-9
 
 
 def test_labels_are_sorted_and_may_be_given_by_number(lockstep, tmp_path):
-    assert sorted_labels(["10", "2", "-1"]) == ["-1", "2", "10"]
+    survey = Survey(counts=dict.fromkeys(["10", "2", "-1"], 1))
+    assert labels_of("t", TaskSpec(kind="multilabel", train="a.csv"), survey) == ["-1", "2", "10"]
     file = tmp_path / "numbers.jsonl"
     file.write_text("".join(json.dumps({"text": "a", "label": label}) + "\n" for label in ([0, 2], [])))
     options = (f"tasks.colours.train={file}", "tasks.colours.val=null", "tasks.colours.labels=[x,y,z]")
     feed = lockstep.job(lockstep.tasks("colours"), *options).splits["train"]["colours"]
-    assert [feed.task.truth(feed.file[row]) for row in (0, 1)] == [["x", "z"], []]
+    assert [list(feed.file[row].target) for row in (0, 1)] == [[0, 2], []]
+    assert [feed.task.explainer().truth(doc).labels for doc in feed.docs] == [["x", "z"], []]

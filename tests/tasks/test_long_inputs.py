@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +15,17 @@ from hypothesis import strategies as st
 from transformers import AutoConfig
 
 import lockstep as package
-from lockstep.data.lengths import max_length_of
+from lockstep.data.deciding import decide
 from lockstep.data.overview import show_overview
 from lockstep.distributed.ranks import Ranks
+from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.export.huggingface import export_task, plain_model
-from lockstep.model.inference import infer_together
+from lockstep.model.inference import infer
+from lockstep.model.outputs import output_scale
 from lockstep.model.pretrained import Pretrained
 from lockstep.model.sentence_modules import module_files
-from lockstep.readers.rows import Row, Shape
+from lockstep.readers.labels import ValueReader
 from lockstep.step.loss import StepLoss
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.long_inputs import fitted
@@ -38,18 +41,18 @@ LONG = "".join(THIRDS)
 class Median(SequenceTask):
     """A kind that knows nothing of windows."""
 
-    label_shape = Shape.NUMBER
+    reader = ValueReader
     outputs = 1
 
-    def target(self, row):
-        return [row.values[-1]], 1.0
+    def target(self, doc):
+        return doc.values, 1.0
 
     def loss(self, logits, batch):
         assert len(logits) == len(batch.examples)
         return (logits[:, 0] - batch.tensor(batch.target, logits.dtype)).abs().sum()
 
     def decode(self, logits, batch):
-        return [{"prediction": value} for value in logits[:, 0].tolist()]
+        return [Doc(values=values) for values in logits.tolist()]
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +61,7 @@ def job(lockstep):
 
 
 def encoded(task, *texts):
-    return task.encode([Row((*texts, None), "", 1)])[0]
+    return task.encode([Doc(texts)])[0]
 
 
 def sentence_folder(folder, size, length):
@@ -87,7 +90,7 @@ def test_a_pairs_windows_fit_and_hold_every_token_and_all_of_a_short_side(first,
 @given(st.integers(0, 60), st.integers(0, 60), st.sampled_from(["right", "left"]))
 def test_pairs_are_cut_as_transformers_cuts_them(job, first, second, side):
     task, texts = copy.copy(job.network.tasks["pair"]), ("red " * first + "a", "blue " * second + "a")
-    task.spec = task.spec.model_copy(update={"truncate": side})
+    task.decided = replace(task.decided, truncate=side)
     stock = copy.deepcopy(task.tokenizer.pretrained)
     stock.truncation_side = side
     expected, example = stock(*texts, truncation=True, max_length=48), encoded(task, *texts)
@@ -105,13 +108,13 @@ def test_the_logits_are_those_of_a_stock_model_on_each_window_pooled(job, name):
     network, task = job.network.eval(), job.network.tasks[name]
     short = ["a cat"] if name in ("pair", "amount") else []
     inputs = task.tokenizer.pretrained(THIRDS, short * 3 or None, return_tensors="pt")
-    factor, offset = task.output_scale
+    factor, offset = (each.float() for each in output_scale(task))
     windows = (plain_model(network, name)(**inputs).logits - offset) / factor
     wanted = windows.mean(0) if name == "amount" else windows.exp().mean(0).log()
     batch = Batch([encoded(task, "red", *short), encoded(task, LONG, *short)])
-    assert task.rows_per_example(batch) == [1, 1] and not batch.examples[1].truncated
+    assert batch.rows_per_example(task.head) == [1, 1] and not batch.examples[1].truncated
     assert torch.allclose(network(name, batch)[1], wanted, atol=1e-5)
-    assert torch.allclose(infer_together(network, [(name, batch)], "32-true", 50)[0][1].float(), wanted, atol=1e-5)
+    assert torch.allclose(infer(network, [(name, batch)], "32-true", 50)[0].logits[1].float(), wanted, atol=1e-5)
 
 
 def test_each_window_of_a_passage_has_its_prefix_and_the_vector_has_unit_length(lockstep, home):
@@ -134,7 +137,6 @@ def test_each_window_of_a_passage_has_its_prefix_and_the_vector_has_unit_length(
         (["tasks.colour.max_length=9"], 9, "left"),
         (["data.max_length=9", "tasks.colour.truncate=false"], 9, False),
         (["tasks.colour.truncate=middle"], 48, "middle"),
-        (["data.max_length=9", "tasks.colour.release=2"], 9, "right"),
     ],
 )
 def test_only_a_length_that_is_set_cuts_and_on_the_tokenizers_side(lockstep, tmp_path, keys, length, side):
@@ -143,7 +145,8 @@ def test_only_a_length_that_is_set_cuts_and_on_the_tokenizers_side(lockstep, tmp
     job = lockstep.job(lockstep.tasks("colour"), f"model.encoder={config.parent}", *keys)
     job.model.save(tmp_path / "model")
     model = package.load(tmp_path / "model")
-    assert (model.network.tasks["colour"].max_length, model.network.tasks["colour"].truncation) == (length, side)
+    task = model.network.tasks["colour"]
+    assert (task.max_length, task.decided.truncate) == (length, side)
     assert model.predict("colour", [LONG])[0].get("truncated", False) == bool(side)
 
 
@@ -153,10 +156,10 @@ def test_the_default_length_is_the_encoders_within_the_token_budget(lockstep, ho
 
     def lengths(*keys):
         settings, pretrained = lockstep.settings(search.write(home), *keys), Pretrained(str(tmp_path))
-        return [max_length_of(name, settings, pretrained) for name in ("rerank", "search")]
+        return [decide(name, settings, pretrained, None, None).max_length for name in ("rerank", "search")]
 
     assert lengths() == [4096, 4096]
-    assert lengths("tasks.search.release=2", "tasks.rerank.max_length=8192") == [8192, 128]
+    assert lengths("tasks.rerank.max_length=8192") == [8192, 4096]
     sentence_folder(tmp_path, 16, 8192)
     assert lengths() == [4096, 8192]
     sentence_folder(tmp_path, 16, 256)
@@ -244,7 +247,7 @@ def test_zero_3_matches_though_ranks_need_unequal_passes(lockstep, windowed, alo
 def test_a_teacher_reads_windows_for_a_student_that_cuts(lockstep, windowed, alone):
     job = lockstep.job(windowed, f"tasks.rerank.teacher={alone.dir}", "tasks.rerank.truncate=right")
     feed, teacher = job.splits["train"]["rerank"], package.load(alone.dir).network
-    batch = Batch(teacher.tasks["rerank"].encode(list(feed.rows)))
+    batch = Batch(teacher.tasks["rerank"].encode(list(feed.docs)))
     taught = np.concatenate([feed.file[row].soft_targets for row in range(len(feed))])
     assert len(batch.lengths) > len(taught) == sum(len(feed.file[row].lengths) for row in range(len(feed)))
     assert np.allclose(taught, teacher("rerank", batch).detach(), atol=1e-5)
@@ -292,7 +295,7 @@ def test_vectors_within_max_seq_length_are_those_of_sentence_transformers(tmp_pa
     task = {"kind": "embedding", "train": CASES / "emb_max_seq_length/train.csv", "text": ["query", "passage"]}
     data = package.MultiTaskDataModule({"search": task}, folder, cache_dir=tmp_path / "cache")
     network, feed = package.MultiTaskModule(data).network.eval(), data.splits["train"]["search"]
-    texts = [text for row in feed.rows for text in (row.values[0], *row.values[-1])]
+    texts = [text for doc in feed.docs for text in (doc.text, *(each.text for each in doc.candidates))]
     batch = Batch([encoded(feed.task, text) for text in texts])
     assert not feed.truncated and max(batch.lengths) > 128
     wanted = SentenceTransformer(str(folder), device="cpu").encode(texts)

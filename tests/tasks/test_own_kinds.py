@@ -1,49 +1,56 @@
 """A user's kind answers for itself, and inherits what it leaves unsaid."""
 
 import json
-from typing import ClassVar
+from dataclasses import replace
 
 import pytest
 
 import lockstep as package
+from lockstep.doc import Doc
 from lockstep.errors import InputError
+from lockstep.evaluation.explainer import Explainer, Piece, Quote
 from lockstep.export.huggingface import export_task
 from lockstep.tasks.classification import Classification
-from lockstep.tasks.explainer import Explainer, Piece, Quote
 from lockstep.tasks.multilabel import Multilabel
 from lockstep.tasks.qa import QuestionAnswering
-from lockstep.tasks.survey import Doubt
+from lockstep.tasks.survey import Decisions, Doubt
 from lockstep.tasks.tagging import Tagging
+from tests.support import corpus
 
 
 class Focal(Classification):
-    default_options: ClassVar = {"gamma": 2.0}
+    class Options(Classification.Options):
+        gamma: float = 2.0
 
 
-class Calibrated(Classification):
-    default_options: ClassVar = {"calibrate": True}
+class Uncalibrated(Classification):
+    class Options(Classification.Options):
+        calibrate: bool | None = False
 
 
-class Both(Focal, Calibrated):
-    pass
+class Both(Focal, Uncalibrated):
+    class Options(Uncalibrated.Options, Focal.Options):
+        pass
 
 
 class OwnLabels(Multilabel):
-    default_options: ClassVar = {"gamma": 2.0}
+    class Options(Multilabel.Options):
+        gamma: float = 2.0
 
 
 class OwnTags(Tagging):
-    default_options: ClassVar = {"gamma": 2.0}
+    class Options(Tagging.Options):
+        gamma: float = 2.0
 
 
 class OwnAnswers(QuestionAnswering):
-    default_options: ClassVar = {"gamma": 2.0}
+    class Options(QuestionAnswering.Options):
+        gamma: float = 2.0
 
 
 def rebuilt(kind, task, **options):
-    return kind(
-        task.name, task.spec.model_copy(update={"options": options}), task.survey, task.tokenizer, task.max_length
-    )
+    spec = task.spec.model_copy(update={"options": options})
+    return kind(task.name, spec, task.survey, Decisions(task.max_length, task.decided.truncate), task.tokenizer)
 
 
 @pytest.fixture(scope="module")
@@ -55,36 +62,118 @@ def feeds(lockstep):
     ("name", "kind"), [("colour", Focal), ("colours", OwnLabels), ("places", OwnTags), ("where", OwnAnswers)]
 )
 def test_a_subclasses_options_add_to_its_parents_and_change_no_example(feeds, name, kind):
-    parent, rows = feeds[name].task, list(feeds[name].rows)
+    parent, docs = feeds[name].task, list(feeds[name].docs)
     task = rebuilt(kind, parent, **parent.spec.options)
-    assert task.options == parent.options | {"gamma": 2.0}
-    assert task.encode(rows) == parent.encode(rows)
+    assert dict(task.options) == dict(parent.options) | {"gamma": 2.0}
+    assert task.encode(docs) == parent.encode(docs)
 
 
-def test_a_subclass_with_an_option_is_calibrated_only_if_asked(feeds):
+def test_a_subclass_takes_its_parents_options_and_the_parent_refuses_the_subclasses(feeds):
     parent = feeds["colour"].task
-    assert rebuilt(Focal, parent).calibrator() is None
-    assert rebuilt(Focal, parent, calibrate=True).calibrator() is not None
-    assert rebuilt(Both, parent).options == parent.option_defaults() | {"calibrate": True, "gamma": 2.0}
-    assert rebuilt(OwnLabels, feeds["colours"].task, threshold=0.25).label_thresholds()["red"] == 0.25
-    with pytest.raises(InputError, match=r"options\.gamma: unknown option"):
+    assert dict(rebuilt(Both, parent).options) == dict(Classification.Options()) | {"calibrate": False, "gamma": 2.0}
+    assert rebuilt(OwnLabels, feeds["colours"].task, threshold=0.25).thresholds["red"] == 0.25
+    with pytest.raises(InputError, match=r"options\.gamma is not a setting"):
         rebuilt(Classification, parent, gamma=1.0)
+
+
+class WithMargin(Classification):
+    """It calls no method of its parent, and knows nothing of calibration."""
+
+    def decode(self, logits, batch):
+        scores, labels = (part.tolist() for part in logits.softmax(-1).topk(2))
+        return [
+            Doc(labels=[self.labels[best]], scores=[first], extras={"margin": first - second})
+            for (first, second), (best, _) in zip(scores, labels, strict=True)
+        ]
+
+
+def test_a_subclass_with_its_own_decode_is_calibrated_and_has_a_confidence(lockstep, tmp_path):
+    rows = corpus.rows("colour", "val")
+    val = corpus.write_rows(tmp_path / "val.jsonl", rows * 3)  # calibration takes 50 rows
+    options = [lockstep.tasks("colour"), f"tasks.colour.val={val}", "trainer.max_steps=30", "optim.lr=1e-2"]
+    own = f"tasks.colour.kind={__name__}.WithMargin"
+
+    def predictions(*keys):
+        model = package.load(lockstep.train(*options, *keys).dir)
+        return model.predict("colour", [row["text"] for row in rows])
+
+    shipped, subclassed, as_trained = (
+        predictions(),
+        predictions(own),
+        predictions(own, "tasks.colour.options.calibrate=false"),
+    )
+    for wanted, found, uncalibrated in zip(shipped, subclassed, as_trained, strict=True):
+        assert 0 < found.pop("margin") < found["score"]
+        assert found.keys() == {"prediction", "score", "confidence"} and found == wanted
+        assert abs(found["score"] - uncalibrated["score"]) > 1e-3
+    assert any(found["confidence"] < found["score"] for found in subclassed)
+
+
+class WithOldOptions(Classification):
+    default_options = {"gamma": 2.0}  # noqa: RUF012
+
+
+class InheritsOldOptions(WithOldOptions):
+    pass
+
+
+class WithOldReadings(Classification):
+    def readings(self, row):
+        return [row, row]
+
+
+class WithOldWeights(Classification):
+    def class_weights(self):
+        return [1.0, 2.0, 3.0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "hook"),
+    [
+        ("WithOldOptions", "default_options"),
+        ("InheritsOldOptions", "default_options"),
+        ("WithOldReadings", "readings"),
+        ("WithOldWeights", "class_weights"),
+    ],
+)
+def test_a_kind_with_a_hook_that_nothing_calls_is_refused(lockstep, kind, hook):
+    with pytest.raises(InputError) as refusal:
+        lockstep.job(lockstep.tasks("colour"), f"tasks.colour.kind={__name__}.{kind}")
+    assert str(refusal.value) == (
+        f"tasks.colour.kind: {__name__}.{kind} has `{hook}`, which Lockstep does not use. "
+        "CHANGELOG.md shows how to port a kind."
+    )
+
+
+class SquaredLogits:
+    def loss(self, logits, batch):
+        return logits.square().sum()
+
+
+class WithMixedInLoss(SquaredLogits, Classification):
+    pass
+
+
+def test_a_loss_from_a_mixin_does_not_inherit_the_keys_of_the_loss_that_it_replaces(lockstep):
+    kind = f"tasks.colour.kind={__name__}.WithMixedInLoss"
+    with pytest.raises(InputError, match=r"tasks\.colour\.label_smoothing: .* does not apply it"):
+        lockstep.job(lockstep.tasks("colour"), kind, "tasks.colour.label_smoothing=0.1")
 
 
 class LoudExplainer(Explainer):
     unit = "shout"
 
-    def label_lines(self, label, example, tokens):
-        return {"shout": label.upper()}
+    def label_lines(self, example, tokens):
+        return {"shout": example.doc.labels[0].upper()}
 
-    def quote(self, row, truth, prediction):
+    def quote(self, doc, truth, prediction):
         return Quote("<b>so loud</b>", [Piece(truth)], [Piece(prediction)])
 
 
 class Loud(Classification):
     """Uses each hook that lies outside training."""
 
-    result_keys = ("prediction", "score", "backwards")
+    result_keys = ("backwards",)
 
     def doubts(self):
         return [Doubt("labels", "they are too quiet.")]
@@ -92,16 +181,15 @@ class Loud(Classification):
     def explainer(self):
         return LoudExplainer(self)
 
-    def readings(self, row):
-        return [row, row._replace(values=(" ".join(reversed(row.values[0].split())), None))]
+    def decode(self, logits, batch):
+        pairs = zip(super().decode(logits, batch), batch.examples, strict=True)
+        return [replace(doc, texts=example.doc.texts) for doc, example in pairs]
 
-    def result(self, row, decoded):
-        return decoded[0] | {"backwards": decoded[1]["score"]}
+    def result(self, doc):
+        return super().result(doc) | ({"backwards": " ".join(reversed(doc.text.split()))} if doc.texts else {})
 
-    def export_recipe(self):
-        recipe = super().export_recipe()
+    def adjust_export(self, recipe):
         recipe.notes, recipe.config, recipe.files = "Mind your ears.", {"volume": 11}, {"loud.json": [11]}
-        return recipe
 
 
 def test_a_kind_says_how_it_is_checked_explained_predicted_and_exported(lockstep, tmp_path):
@@ -114,7 +202,7 @@ def test_a_kind_says_how_it_is_checked_explained_predicted_and_exported(lockstep
 
     model = package.load(tmp_path / "run")
     first, second = model.predict("colour", ["red cat", "cat red"], batch_size=1)
-    assert first["backwards"] == second["score"] != first["score"]
+    assert (first["backwards"], second["backwards"]) == ("cat red", "red cat") and first["score"] != second["score"]
     with pytest.raises(InputError, match="'backwards' of its own"):
         model.predict("colour", [{"text": "a", "backwards": 1}], keep=["backwards"])
 

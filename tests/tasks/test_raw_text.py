@@ -13,13 +13,14 @@ from hypothesis import strategies as st
 import lockstep as package
 from lockstep.data.cache import Cache
 from lockstep.data.prepare import Preparer
+from lockstep.doc import Doc
 from lockstep.errors import InputError
-from lockstep.readers.rows import Row
-from lockstep.readers.words import split_at_spaces
+from lockstep.tasks.base import examples_of
 from lockstep.tasks.batch import Batch
+from lockstep.tasks.marking.windows import overlapping
 from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
-from lockstep.tasks.word_windows import overlapping
 from tests.support import corpus, encoders
 
 CASES = Path(__file__).parents[1] / "cases"
@@ -29,11 +30,11 @@ CASES = Path(__file__).parents[1] / "cases"
 def feed_of(tmp_path):
     """The training rows of a task called `t`, with no model."""
 
-    def feed(records, kind="tagging", length=48, **keys):
+    def feed(records, kind="tagging", length=48, of_kind=(), **keys):
         corpus.write_rows(tmp_path / "a.jsonl", records)
         preparer = Preparer(tmp_path, Cache(tmp_path / "cache"), 0)
         spec = TaskSpec(kind=kind, train="a.jsonl", **keys)
-        task = preparer.task("t", spec, Tokenizer(encoders.tokenizer("bert")), length)
+        task = preparer.task("t", spec, Tokenizer(encoders.tokenizer("bert")), Decisions(length, of_kind=dict(of_kind)))
         return preparer.splits({"t": task})["train"]["t"]
 
     return feed
@@ -45,10 +46,14 @@ def perfect_logits(task, example):
 
 def entities_in(text, feed):
     """What a tagger finds in `text` if it gives the tags that it learnt for the first training row."""
-    task, row = feed.task, Row((split_at_spaces(text), None), "input", 1)
-    batch = Batch(task.encode(task.readings(row)[-1:]))
-    assert len(batch.picks) == len(feed.file[0].picks)
-    result = task.result(row, task.decode(perfect_logits(task, feed.file[0]), batch))
+    task = feed.task
+    batch = Batch(examples_of(task, [Doc((text,))]))
+    # After tokenised training data, a text has two readings. The entities come from the one with the number 1.
+    for_entities = np.full(len(batch.picks), True) if task.raw_text else batch.target == 1
+    assert for_entities.sum() == len(feed.file[0].picks)
+    logits = torch.zeros(len(batch.picks), task.outputs, dtype=torch.float64)
+    logits[for_entities] = perfect_logits(task, feed.file[0])
+    result = task.result(*task.decode(logits, batch))
     return [(each["text"], each["label"]) for each in result["entities"]]
 
 
@@ -82,7 +87,7 @@ def test_raw_text_is_cut_as_the_corpus_was(feed_of, tagged, text, entity):
     feed = feed_of([record] * 2)
     assert entities_in(text, feed) == [(entity, "X")]
     (decoded,) = feed.task.decode(perfect_logits(feed.task, feed.file[0]), Batch([feed.file[0]]))
-    assert decoded["prediction"] == feed.task.truth(feed.file[0]) == record["tags"]
+    assert decoded.tags == feed.task.truth(feed.file[0].doc).tags == record["tags"]
 
 
 @pytest.mark.parametrize(
@@ -102,13 +107,14 @@ def test_a_span_inside_a_word_is_learnt_and_found(feed_of, caplog, text, entity)
     assert entities_in(text, feed) == [(entity, "X")] and "inside a word" not in caplog.text
     task, example = feed.task, feed.file[0]
     assert task.metrics()["f1"](*task.metric_inputs(perfect_logits(task, example), Batch([example]))) == 1
-    assert entities_in(text, feed_of(records, release=2)) != [(entity, "X")]
+    assert entities_in(text, feed_of(records, of_kind={"cuts": []})) != [(entity, "X")]
 
 
 def test_korean_words_fall_into_syllables_only_if_their_endings_are_many(feed_of, caplog):
     def parts(*endings):
         records = [{"text": f"가람포{ending} 간다", "label": [[0, 3, "X"]]} for ending in endings]
-        return feed_of(records).task.words_of("가람포에서 간다")
+        doc = Doc(("가람포에서 간다",))
+        return doc.text_at(feed_of(records).task.words_of(doc))
 
     assert parts("에서", "에서", "의", "의") == ["가람포", "에서", "간다"]
     assert parts("에서", "까지", "의", "로") == list("가람포에서간다") and "inside a word" not in caplog.text
@@ -120,9 +126,9 @@ def test_parts_have_tags_that_no_whole_word_has(feed_of):
 
 
 def test_a_teacher_gives_a_row_of_logits_for_each_of_the_students_parts(feed_of):
-    parts, whole = (feed_of([sentence("森川/B-X さん は")], release=release) for release in (None, 2))
+    parts, whole = (feed_of([sentence("森川/B-X さん は")], of_kind=decided) for decided in ({}, {"cuts": []}))
     for student, teacher, picks in ((parts, whole, 5), (whole, parts, 3)):
-        (example,) = teacher.task.encode([student.task.teacher_input(next(iter(student.rows)))])
+        (example,) = teacher.task.encode([student.task.teacher_input(next(iter(student.docs)))])
         assert len(example.picks) == len(student.file[0].picks) == picks
 
 
@@ -144,10 +150,10 @@ def test_a_word_is_tagged_where_it_has_the_most_context(words, room):
 
 def test_windows_overlap_unless_that_is_turned_off(feed_of):
     records = [sentence("cat " * 17 + "oslo/B-X")]
-    for keys, lengths in (({}, [16, 13]), ({"options": {"overlap": 0}}, [16, 6]), ({"release": 2}, [16, 6])):
+    for keys, lengths in (({}, [16, 13]), ({"options": {"overlap": 0}}, [16, 6])):
         example = feed_of(records, length=16, **keys).file[0]
         assert (example.lengths, len(example.picks), example.weight) == (lengths, 18, 18)
-    with pytest.raises(InputError, match=r"options\.overlap: -1 is not a number of tokens"):
+    with pytest.raises(InputError, match=r"options\.overlap is -1; it should be greater than or equal to 0"):
         feed_of(records, options={"overlap": -1})
 
 
@@ -157,16 +163,16 @@ def long_answers(feed_of, before=0, **keys):
     feed = feed_of([record], "qa", **{"length": 70} | keys)
     batch = Batch([feed.file[0]])
     logits = torch.zeros(len(batch.picks), 2, dtype=torch.float64)
-    for window, (start, end) in zip(feed.task._by_window(logits, batch), batch.target.reshape(-1, 2), strict=True):
+    for window, (start, end) in zip(logits.split(batch.picks_per_window), batch.target.reshape(-1, 2), strict=True):
         window[int(start), 0] = window[int(end), 1] = 30
-    return feed, feed.task.decode(logits, batch)[0]["prediction"] == answer
+    return feed, feed.task.answer(*feed.task.decode(logits, batch)) == answer
 
 
 def test_an_answer_may_be_as_long_as_those_in_training(feed_of):
     for before in (0, 28, 45):
         feed, found = long_answers(feed_of, before)
         assert found and not feed.task.doubts() and not feed.truncated
-    assert not long_answers(feed_of, release=2)[1]
+    assert not long_answers(feed_of, of_kind={"most_words": 0})[1]
     for keys, key in (({"options": {"max_answer_length": 30}}, "max_answer_length"), ({"length": 32}, "max_length")):
         feed, found = long_answers(feed_of, **keys)
         assert not found and re.match(f"1 training answers have over .*{key}", feed.task.doubts()[0].finding)

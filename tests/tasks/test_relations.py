@@ -17,9 +17,10 @@ from lockstep.data.cache import Cache
 from lockstep.data.checks import inspect_data
 from lockstep.data.prepare import Preparer
 from lockstep.errors import InputError
-from lockstep.tasks.base import attach_hosts
 from lockstep.tasks.batch import Batch
+from lockstep.tasks.kinds import build_on_joined_tasks
 from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
 from tests.predict.test_server import ask, serving
 from tests.support import corpus, encoders
@@ -82,10 +83,10 @@ def splits_of(tmp_path):
         if host:
             specs = {"host": host, "t": specs["t"] | {"joins": "host"}}
         tasks = {
-            name: preparer.task(name, TaskSpec(train="a.jsonl", **own), tokenizer, length)
+            name: preparer.task(name, TaskSpec(train="a.jsonl", **own), tokenizer, Decisions(length))
             for name, own in specs.items()
         }
-        attach_hosts(tasks)
+        build_on_joined_tasks(tasks)
         return preparer.splits(tasks)
 
     return splits
@@ -143,7 +144,8 @@ def test_it_finds_links_in_any_window_both_ways_and_of_several_types(splits_of):
     rows.append(linked("new oslo", [(0, 1, "PLACE"), (1, 1, "NAME")], (0, 1, "of"), (0, 1, "near"), (1, 0, "of")))
     task, batch = task_and_batch(splits_of(rows, length=14))
     assert max(len(example.lengths) for example in batch.examples) > 2
-    for row, result in zip(rows, task.decode(learnt_logits(task, batch, steps=20), batch), strict=True):
+    results = map(task.result, task.decode(learnt_logits(task, batch, steps=20), batch))
+    for row, result in zip(rows, results, strict=True):
         assert as_set(result["relations"]) == true_links(row) and len(result["score"]) == len(row["relations"])
         assert all(
             row["text"][slice(*as_span(link["tail"])[:2])] == link["tail"]["text"] for link in result["relations"]
@@ -168,7 +170,7 @@ def test_a_link_that_cannot_be_found_counts_as_missed_and_is_announced(splits_of
 def test_links_join_only_the_types_that_they_join_in_training(splits_of, constrained, wanted):
     rows = [linked("red cat oslo", [(0, 0, "A"), (1, 1, "B"), (2, 2, "C")], (0, 1, "x"))]
     task, batch = task_and_batch(splits_of(rows, options={"constrained": constrained}))
-    (everything,) = task.decode(torch.ones(len(batch.picks), task.outputs).double(), batch)
+    everything = task.result(*task.decode(torch.ones(len(batch.picks), task.outputs).double(), batch))
     assert len(everything["relations"]) == wanted and true_links(rows[0]) <= as_set(everything["relations"])
 
 
@@ -177,7 +179,7 @@ def test_links_join_only_the_types_that_they_join_in_training(splits_of, constra
     [
         ({"host": {"kind": "classification", "label": "colour"}}, "t.joins: host finds no entities in raw text"),
         ({"host": {"kind": "spans"}, "options": {"overlap": 4}}, "t.options.overlap: it reads the tokens of host"),
-        ({"options": {"threshold": 2}}, "t.options.threshold: 2 is not a number between 0 and 1"),
+        ({"options": {"threshold": 2}}, "t.options.threshold is 2; it should be less than 1"),
         ({"labels": ["near"]}, "line 1: the label 'of' is not in tasks.t.labels"),
         ({"class_weights": "balanced"}, "class_weights: the kind relations does not use it"),
     ],
@@ -243,7 +245,7 @@ def test_each_score_is_an_independent_count_over_what_predict_gives(lockstep, ru
 
     model = package.load(run.dir)  # without its host, a task links the entities that it is given
     task = model.network.tasks["links"]
-    task.host, task.spec = None, task.spec.model_copy(update={"joins": None})
+    task.joined, task.spec = None, task.spec.model_copy(update={"joins": None})
     f1 = f1_of([result["relations"] for result in model.predict("links", val)], val)
     assert scores["links"]["f1_given"] == pytest.approx(f1, abs=1e-12) and f1 != scores["links"]["f1"]
 
@@ -346,5 +348,5 @@ def test_zero_with_small_micro_batches_matches_one_process(lockstep, files):
 def test_a_labels_name_is_found_by_its_number_and_by_pythons_spelling(splits_of):
     rows = [linked("red cat", [(0, 0, "A"), (1, 1, "B")], (0, 1, "True"))]
     task, batch = task_and_batch(splits_of(rows, labels=["false", "true"]))
-    assert list(map(task.label_name, ["True", "true", "0", "other"])) == ["true", "true", "false", "other"]
-    assert [link["label"] for link in task.truth(batch.examples[0])] == ["true"]
+    assert list(map(task.labels.name, ["True", "true", "0", "other"])) == ["true", "true", "false", "other"]
+    assert [link.label for link in task.truth(batch.examples[0].doc).links] == ["true"]

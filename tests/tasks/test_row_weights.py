@@ -35,13 +35,13 @@ def loss_in_parts(job, name):
 def plain_loss_and_count(task, logits, example, smoothing):
     target = torch.tensor(example.target, dtype=torch.float64)
     if task.spec.kind == "regression":
-        return functional.mse_loss(logits[:, 0], (target - task.survey.mean) / task.survey.std), 1
+        return functional.mse_loss(logits[:, 0], (target - task.survey.means[0]) / task.survey.stds[0]), 1
     if task.spec.kind == "multilabel":
         marks = [1 - smoothing / 2 if label in example.target else smoothing / 2 for label in range(3)]
         target = torch.tensor(marks, dtype=torch.float64)
         return functional.binary_cross_entropy_with_logits(logits[0], target, reduction="sum"), 1
     if task.spec.kind == "qa":
-        pairs = list(zip(task._by_window(logits, Batch([example])), target.view(-1, 2).long(), strict=True))
+        pairs = list(zip(logits.split(Batch([example]).picks_per_window), target.view(-1, 2).long(), strict=True))
         return sum(functional.cross_entropy(w.T, t, label_smoothing=smoothing) for w, t in pairs), len(pairs)
     weights = torch.ones(logits.shape[1]).double() if task.spec.kind == "mlm" else torch.tensor(task.weights)
     loss = functional.cross_entropy(logits, target.long(), weights, reduction="sum", label_smoothing=smoothing)

@@ -143,7 +143,11 @@ PAIR = {"q": "red", "c": "a cat"}
         ([PAIR], {"text": "q"}, r"embedding reads \[query, positive\]"),
         ([PAIR | {"n": "a", "l": 1}], {"text": [*"qcn"], "label": "l"}, "label: it judges pairs"),
         ([PAIR | {"l": 0}], {"text": [*"qc"], "label": "l"}, "label: no training row has a label above 0"),
-        ([PAIR], {"options": {"pooling": "sum"}}, "options.pooling: 'sum' is not one of"),
+        (
+            [PAIR],
+            {"options": {"pooling": "sum"}},
+            "options.pooling is 'sum'; it should be 'mean', 'first'",
+        ),
         ([PAIR | {"b": "x", "d": "y", "label": 1}], {"kind": "ranking", "text": [*"qcbd"]}, "names of the 3 choices"),
         ([PAIR | {"label": 1}, PAIR | {"label": None}], {"kind": "ranking", "text": [*"qc"]}, "some have none"),
         ([{"q": "red", "c": CANDIDATES, "label": 1}], {"kind": "ranking", "text": [*"qc"]}, "3 candidates, but 1"),

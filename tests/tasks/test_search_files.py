@@ -5,7 +5,6 @@ The files in tests/cases have model-written rows.
 
 import csv
 import json
-import math
 import re
 import shutil
 from pathlib import Path
@@ -22,13 +21,14 @@ from transformers import PreTrainedTokenizerFast
 
 from lockstep.data.cache import Cache
 from lockstep.data.prepare import Preparer
-from lockstep.data.unlabelled import unlabelled_rows
+from lockstep.data.unlabelled import unlabelled_docs
 from lockstep.errors import InputError
 from lockstep.features.kept_tasks.earlier_data import restore_keys
 from lockstep.predict.inputs import queries_of
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.scores import score_of
 from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
 from tests.support import corpus
 
@@ -54,7 +54,7 @@ def case(tokenizer, tmp_path):
     def feeds(name, task=None, root=None, **changes):
         keys = yaml.safe_load((CASES / name / "task.yaml").read_text())["tasks"][task or name]
         preparer = Preparer(root or CASES / name, Cache(tmp_path / "cache"), 0)
-        splits = preparer.splits({"t": preparer.task("t", TaskSpec(**keys | changes), tokenizer, 48)})
+        splits = preparer.splits({"t": preparer.task("t", TaskSpec(**keys | changes), tokenizer, Decisions(48))})
         return splits["train"]["t"], splits["val"].get("t")
 
     return feeds
@@ -68,8 +68,13 @@ def records(name, file):
     return [json.loads(line) for line in (CASES / name / file).read_text().splitlines()]
 
 
+def candidates(doc):
+    return [candidate.text for candidate in doc.candidates]
+
+
 def values(feed):
-    return [row.values for row in feed.rows]
+    """Each query, with its candidates and their grades."""
+    return [(doc.text, candidates(doc), [grade for _, grade in doc.candidates]) for doc in feed.docs]
 
 
 def whole(feed):
@@ -141,9 +146,6 @@ def test_a_querys_own_text_is_no_candidate_and_no_negative(case, options):
     found = scores(val, bags_of_words(val, ignoring=["first", "second", "do", "can"]))
     assert (found["ndcg"], found["mrr"]) == (1, 1)
     assert found["loss"] < 0.2
-    _, val = case("emb_both_ways", options=options, release=2)
-    found = scores(val, bags_of_words(val, ignoring=["first", "second", "do", "can"]))
-    assert (found["mrr"], found["loss"] > math.log(2)) == (0.5, True)
 
 
 @pytest.mark.parametrize("kind", ["embedding", "ranking"])
@@ -157,7 +159,7 @@ def test_a_titled_passage_is_its_title_a_space_and_its_text(case, tmp_path, kind
     forms = {"as it is": list, "printed": repr, "by key": lambda cell: {key: [cell[0][key]] for key in cell[0]}}
     plain = file("plain.jsonl", lambda cell: [f"{each['title']} {each['text']}" for each in cell])
     feeds = [case("emb_titled_passages", kind=kind, train=each)[0] for each in (plain, file("a.jsonl", forms[form]))]
-    assert values(feeds[1])[0][-1] == [KETTLE]
+    assert [text for text, grade in next(iter(feeds[1].docs)).candidates if grade] == [KETTLE]
     assert whole(feeds[0]).same_tokens(whole(feeds[1]))
 
 
@@ -165,7 +167,7 @@ def test_ids_are_looked_up_and_queries_are_ranked_against_the_whole_corpus(case)
     train, val = case("emb_qrels", **LOOKUPS)
     assert (len(train), len(whole(train).lengths)) == (14, 28)
     assert values(train)[0] == ("how do I clean my kettle", [KETTLE], [1])
-    texts = [text for row in val.rows for text in (row.values[0], *row.values[1], *row.unjudged)]
+    texts = [text for doc in val.docs for text in (doc.text, *candidates(doc))]
     assert (len(val), len(texts), len(set(texts))) == (6, 30, 30)
 
     vectors = torch.randn(30, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
@@ -206,7 +208,7 @@ def test_judgements_in_other_layouts(case, tmp_path, caplog):
     assert first("beir.tsv") == first("beir.tsv", kind="ranking", label="score") == (["a kettle", "a tent"], [2, 0])
     assert first("trec.txt", text=[0, 2], label=3, delimiter="space") == first("beir.tsv")
     assert first("pairs.csv") == (["a kettle"], [1])
-    assert first("triples.tsv", text=[0, 1, 2]) == (["a tent"], ["a kettle"])
+    assert first("triples.tsv", text=[0, 1, 2]) == (["a kettle", "a tent"], [1, 0])
     assert "column" not in caplog.text
     with pytest.raises(InputError, match=r"unknown.csv, line 3: the id '6' is not in collection.tsv"):
         first("unknown.csv")
@@ -227,10 +229,10 @@ def test_a_kept_task_finds_its_texts_from_any_folder(case, tmp_path):
 
 def test_a_model_that_was_trained_by_ids_predicts_on_texts(case, tmp_path):
     task = case("emb_qrels", **LOOKUPS)[0].task.in_role("passage")
-    assert [row.values[0] for row in unlabelled_rows(task, "corpus.jsonl", CASES / "emb_qrels")][3] == KETTLE
-    assert queries_of({"t": task}, records("emb_qrels", "corpus.jsonl"), True)[3]["t"].values[0] == KETTLE
+    assert [doc.text for doc in unlabelled_docs(task, "corpus.jsonl", CASES / "emb_qrels")][3] == KETTLE
+    assert queries_of({"t": task}, records("emb_qrels", "corpus.jsonl"), True)[3]["t"].text == KETTLE
     (tmp_path / "in.txt").write_text("a kettle, or two\n")
-    assert [row.values[0] for row in unlabelled_rows(task, "in.txt", tmp_path)] == ["a kettle, or two"]
+    assert [doc.text for doc in unlabelled_docs(task, "in.txt", tmp_path)] == ["a kettle, or two"]
 
 
 # Ranking
@@ -243,10 +245,10 @@ def test_triplets_are_lists_of_candidates(case):
     assert scores(val, torch.tensor([[1.0], [2.0], [0.0]] * 8).double())["map"] == 0.5
     task, record = train.task, records("rank_triplets", "train.jsonl")[0]
     wanted = record["pos"] + record["neg"]
-    rows = [query["t"] for query in queries_of({"t": task}, [record, (record["query"], wanted)], True)]
-    rows += [next(iter(unlabelled_rows(task, "train.jsonl", CASES / "rank_triplets")))]
-    rows += [task.teacher_input(next(iter(train.rows)))]
-    assert [task.candidates(row) for row in rows] == [wanted] * 4
+    docs = [query["t"] for query in queries_of({"t": task}, [record, (record["query"], wanted)], True)]
+    docs += [next(iter(unlabelled_docs(task, "train.jsonl", CASES / "rank_triplets")))]
+    docs += [next(iter(train.docs)).unlabelled()]  # as a teacher reads it
+    assert list(map(candidates, docs)) == [wanted] * 4
 
 
 def test_triplets_with_no_negatives_are_refused(case, tmp_path):
@@ -275,7 +277,6 @@ def test_a_querys_rows_are_gathered_wherever_they_stand(case, group):
     assert found[0] == pytest.approx(found[1], abs=1e-12)
     with pytest.raises(InputError, match=r"train.csv, line 18: the query 'how do I clean my kettle' comes back"):
         case("rank_scattered_groups", group=group, streaming=True)
-    assert case("rank_scattered_groups", group=group, release=2)[0].survey.skipped == 48
 
 
 def test_a_query_may_span_files_that_number_their_queries_alike(case, tmp_path):
@@ -296,8 +297,6 @@ def test_grades_are_scored_by_graded_ndcg(case):
     assert (val.task.metric, scores(val, perfect)["ndcg"]) == ("ndcg", 1)
     found = scores(case("rank_grades", val="val_reversed.csv")[1], perfect)
     assert (round(found["ndcg"], 3), found["accuracy"], found["map"] < 0.5) == (0.722, 0, True)
-    _, old = case("rank_grades", val="val_reversed.csv", release=2)
-    assert (old.task.metric, scores(old, perfect)["map"], "ndcg" in old.task.metrics()) == ("map", 1, False)
 
 
 @pytest.mark.parametrize(("options", "least"), [({}, 3), ({"relevant_from": 5}, 5)])

@@ -89,7 +89,7 @@ def test_onnx_gives_the_same_values(lockstep, run, answers, tmp_path):
 def test_a_teachers_targets_are_matched_by_name_and_put_in_the_students_units(home, run, answers):
     feed = data_for(home, ROWS[:7], label=TARGETS[::-1], teacher=str(run.dir)).splits["train"]["t"]
     logits = torch.tensor(np.concatenate([feed.file[row].soft_targets for row in range(7)]))
-    results = feed.task.decode(logits, None)
+    results = map(feed.task.result, feed.task.decode(logits, None))
     assert np.allclose([[each["prediction"][name] for name in TARGETS] for each in results], answers[:7], atol=1e-3)
     with pytest.raises(InputError, match="has several targets, and this task has one"):
         data_for(home, label="size", teacher=str(run.dir))

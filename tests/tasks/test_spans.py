@@ -17,14 +17,15 @@ from lockstep.data.budget import part_windows
 from lockstep.data.cache import Cache
 from lockstep.data.checks import inspect_data
 from lockstep.data.prepare import Preparer
+from lockstep.doc import Doc
 from lockstep.errors import InputError
-from lockstep.readers.rows import Row
-from lockstep.readers.words import split_words
 from lockstep.storage.saved_model import record_of
+from lockstep.tasks.base import examples_of
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.spans import Spans
 from lockstep.tasks.spans.overlaps import CROSSING, NESTED, SEVERAL_TYPES, Overlaps, ways_in
 from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
 from tests.predict.test_server import ask, serving
 from tests.support import corpus, encoders
@@ -63,7 +64,8 @@ def splits_of(tmp_path):
         corpus.write_rows(tmp_path / "a.jsonl", records)
         preparer = Preparer(tmp_path, Cache(tmp_path / "cache"), 0)
         spec = TaskSpec(kind=kind, train="a.jsonl", **keys)
-        return preparer.splits({"t": preparer.task("t", spec, Tokenizer(encoders.tokenizer("bert")), length)})
+        task = preparer.task("t", spec, Tokenizer(encoders.tokenizer("bert")), Decisions(length))
+        return preparer.splits({"t": task})
 
     return splits
 
@@ -121,7 +123,7 @@ def test_it_finds_overlapping_spans_in_any_window_inside_words_and_without_space
     rows.append(marked("see oslo at 7pm", ("7", "NAME"), ("7pm", "STOP")))
     task, batch = task_and_batch(splits_of(rows, length=10))
     assert max(len(example.lengths) for example in batch.examples) > 3
-    for row, result in zip(rows, task.decode(learnt_logits(task, batch), batch), strict=True):
+    for row, result in zip(rows, map(task.result, task.decode(learnt_logits(task, batch), batch)), strict=True):
         assert sorted(map(list, as_set(result["entities"]))) == sorted(row["label"]) and len(result["score"]) > 1
         assert all(each["text"] == row["text"][each["start"] : each["end"]] for each in result["entities"])
         assert len(result["entities"]) == len(row["label"])
@@ -150,7 +152,7 @@ def test_spans_overlap_only_in_the_ways_that_training_has(splits_of):
     for constrained, wanted in ((True, {NESTED}), (False, {NESTED, CROSSING, SEVERAL_TYPES})):
         task, batch = task_and_batch(splits_of(rows, options={"constrained": constrained}))
         (everything,) = task.decode(torch.full((len(batch.picks), task.outputs), 3.0).double(), batch)
-        assert ways_in(as_set(everything["entities"])) == wanted
+        assert ways_in(as_set(task.result(everything)["entities"])) == wanted
 
 
 def test_the_ways_of_overlapping_are_those_of_a_look_at_every_pair():
@@ -167,8 +169,8 @@ def test_the_ways_of_overlapping_are_those_of_a_look_at_every_pair():
 def test_an_updates_new_type_may_overlap_old_ones_though_no_file_has_overlaps(splits_of):
     task, _ = task_and_batch(splits_of([marked("new oslo", ("new", "A"), ("oslo", "B"))]))
     for added in "CD":
-        survey = replace(task.survey, counts={added: 1}, inherited=task.labels, forerunner=record_of(task))
-        task = Spans("t", task.spec, survey, task.tokenizer, task.max_length)
+        survey = replace(task.survey, counts={added: 1}, inherited=task.labels, previous_task=record_of(task))
+        task = Spans("t", task.spec, survey, Decisions(task.max_length), task.tokenizer)
     scores = {(0, 3, "A"): 0.9, (1, 2, "B"): 0.8, (1, 2, "C"): 0.7, (1, 3, "C"): 0.6, (1, 2, "D"): 0.5}
     assert task.overlaps.likeliest(scores) == [(0, 3, "A"), (1, 2, "C"), (1, 2, "D")]
 
@@ -176,10 +178,10 @@ def test_an_updates_new_type_may_overlap_old_ones_though_no_file_has_overlaps(sp
 def test_a_batch_with_no_span_or_no_word_has_a_loss_and_results(splits_of):
     task, _ = task_and_batch(splits_of([marked("a cat", ("cat", "A"))]))
     for texts in ([""], ["", "a"]):
-        batch = Batch(task.encode([Row((text.split(), None), "input", 1) for text in texts]))
+        batch = Batch(examples_of(task, [Doc.from_words(text.split()) for text in texts]))
         logits = torch.full((len(batch.picks), task.outputs), -1.0, requires_grad=True)
         task.loss(logits, batch).backward()
-        assert logits.grad.isfinite().all() and task.decode(logits.detach(), batch)[0]["entities"] == []
+        assert logits.grad.isfinite().all() and task.result(task.decode(logits.detach(), batch)[0])["entities"] == []
 
 
 def test_autocast_hardly_changes_a_long_windows_loss(splits_of):
@@ -219,7 +221,7 @@ def test_no_tensor_grows_with_pairs_times_types_or_with_padding(splits_of):
         ([[0, 1]], {}, r"line 2: .*expected a span such as"),
         (["O", "B-A"], {}, r"line 2: .*For tags, set `kind: tagging`"),
         ([[0, 1, "B"]], {"labels": ["A"]}, r"line 2: the label 'B' is not in tasks.t.labels"),
-        ([], {"options": {"threshold": 2}}, r"options.threshold: 2 is not a number between 0 and 1"),
+        ([], {"options": {"threshold": 2}}, r"options.threshold is 2; it should be less than 1"),
         ([], {"class_weights": "balanced"}, r"class_weights: the kind spans does not use it"),
     ],
 )
@@ -248,8 +250,8 @@ def test_each_annotation_tools_export_gives_the_same_spans(splits_of):
         {"data": {"text": text}, "annotations": [{"result": results}]},
     ):
         task, batch = task_and_batch(splits_of([export]))
-        assert as_set(task.truth(batch.examples[0])) == set(spans)
-    by_words = task.encode([Row((text.split(), None), "input", 1)])
+        assert as_set(task.answer(task.truth(batch.examples[0].doc))) == set(spans)
+    by_words = task.encode([Doc.from_words(text.split())])
     assert by_words[0].ids == batch.examples[0].ids
 
 
@@ -306,7 +308,7 @@ def test_a_quote_is_cut_between_words_around_the_mistake(splits_of):
     task, _ = task_and_batch(splits_of([marked("a cat", ("cat", "A"))]))
     text = "walking " * 30 + "oslo" + " walking" * 30
     truth = [{"start": 240, "end": 244, "label": "A"}]
-    quote = task.explainer().quote(Row((split_words(text), None), "", 1), truth, [])
+    quote = task.explainer().quote(Doc((text,)), truth, [])
     assert "".join(piece.text for piece in quote.true) == "… " + "walking " * 9 + "oslo" + " walking" * 9 + " …"
     assert [(piece.text, piece.bars[0].label) for piece in quote.true if piece.bars] == [("oslo", "A")]
 
@@ -317,9 +319,10 @@ def test_suspects_name_the_spans_that_differ(splits_of):
     task, batch = task_and_batch(splits)
     first, explainer = Batch(batch.examples[:1]), task.explainer()
     logits = learnt_logits(task, first)
-    assert [explainer.suspicion(example, logits) > 0.5 for example in batch.examples] == [False, True, True]
-    truth, prediction = task.truth(batch.examples[1]), task.decode(logits, first)[0]["prediction"]
-    assert explainer.in_words(None, truth, prediction) == ("", "oslo [B]")
+    (predicted,), doc = task.decode(logits, first), batch.examples[1].doc
+    assert [explainer.suspicion(example, logits, predicted) > 0.5 for example in batch.examples] == [False, True, True]
+    truth, prediction = task.answer(task.truth(doc)), task.answer(predicted)
+    assert explainer.in_words(doc, truth, prediction) == ("", "oslo [B]")
     assert explainer.confusions(truth, prediction) == [("A", "A"), ("(none)", "B")]
 
 

@@ -65,10 +65,6 @@ class Task(ABC):
 
         model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
-    def __init_subclass__(cls) -> None:
-        if "loss" in vars(cls) and "loss_keys" not in vars(cls):
-            cls.loss_keys = ()
-
     def __init__(self, name: str, spec: TaskSpec, survey: Survey, decided: Decisions, tokenizer: Tokenizer) -> None:
         self.name, self.spec, self.survey, self.decided = name, spec, survey, decided
         self.tokenizer, self.max_length = tokenizer, decided.max_length

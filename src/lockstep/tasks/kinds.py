@@ -15,6 +15,7 @@ from lockstep.tasks.spec import TaskSpec
 RETIRED_HOOKS = {"label_shape", "default_options", "unused_keys", "pools_only", "can_truncate", "builds_on_host"}
 RETIRED_HOOKS |= {"fields", "input_fields", "labels_in", "traits_of", "traits_of_row", "check_labels", "check_columns"}
 RETIRED_HOOKS |= {"readings", "is_empty", "empty_result", "export_recipe", "is_wrong", "max_texts"}
+RETIRED_HOOKS |= {"skipped_when", "is_like", "rows_per_example", "class_weights", "higher_is_better"}
 
 
 @runtime_checkable
@@ -37,33 +38,32 @@ def kind_of(name: str, spec: TaskSpec) -> type[Task]:
             f"tasks.{name}.kind: {spec.kind} has `{min(retired)}`, which Lockstep does not use. "
             "CHANGELOG.md shows how to port a kind."
         )
-    reader, own_loss = (
-        kind.reader(spec),
-        "Remove the key. A kind of your own that applies it must list it in `loss_keys`",
-    )
+    _refuse_unusable_keys(name, spec, kind)
+    return kind
+
+
+def _refuse_unusable_keys(name: str, spec: TaskSpec, kind: type[Task]) -> None:
+    reader = kind.reader(spec)
+    too_many = f"reads at most {reader.max_texts} columns" if reader.max_texts != 1 else "reads one column"
+    can_truncate = issubclass(kind, ReadsInWindows)
+    # A class that replaces `loss` does not inherit the `loss_keys` of the loss that it replaces.
+    nearest = next(vars(base) for base in kind.__mro__ if vars(base).keys() & {"loss", "loss_keys"})
+    loss_keys = nearest.get("loss_keys", ())
+    not_in_loss = "does not apply it. Remove the key. A kind of your own that applies it must list it in `loss_keys`"
     for key, is_refused, problem in (
-        ("text", len(spec.text_columns) > (reader.max_texts or math.inf), f"reads at most {reader.max_texts} columns"),
+        ("text", len(spec.text_columns) > (reader.max_texts or math.inf), too_many),
         ("group", spec.group is not None and "group" not in reader.takes, "does not join rows"),
         ("corpus", spec.corpus and "corpus" not in reader.takes, "does not look up ids"),
         ("queries", spec.queries and "corpus" not in reader.takes, "does not look up ids"),
         ("label", isinstance(spec.label_column, tuple) and "label_columns" not in reader.takes, "reads one column"),
         ("separator", spec.separator and "separator" not in reader.takes, "has no lists of labels"),
         ("skip_labels", spec.skip_labels and "skip_labels" not in reader.takes, "has no labels"),
-        (
-            "truncate",
-            spec.truncate and not issubclass(kind, ReadsInWindows),
-            "cannot cut its inputs so. Remove the key",
-        ),
-        ("weight", spec.weight is not None and "weight" not in kind.loss_keys, f"does not apply it. {own_loss}"),
-        (
-            "label_smoothing",
-            spec.label_smoothing and "label_smoothing" not in kind.loss_keys,
-            f"does not apply it. {own_loss}",
-        ),
+        ("truncate", spec.truncate and not can_truncate, "cannot cut its inputs so. Remove the key"),
+        ("weight", spec.weight is not None and "weight" not in loss_keys, not_in_loss),
+        ("label_smoothing", spec.label_smoothing and "label_smoothing" not in loss_keys, not_in_loss),
     ):
         if is_refused:
             raise InputError(f"tasks.{name}.{key}: the kind {spec.kind} {problem}.")
-    return kind
 
 
 def needed_task(task: Task) -> str | None:

@@ -62,9 +62,8 @@ class Regression(SequenceTask):
 
     def target(self, doc: Doc) -> tuple[list[float], float]:
         values = doc.values or []
-        return [math.nan if value is None else value for value in values], (
-            len(values) - values.count(None)
-        ) / self.outputs
+        given = len(values) - values.count(None)
+        return [math.nan if value is None else value for value in values], given / self.outputs
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """The squared error, as a mean over the targets that are given."""
