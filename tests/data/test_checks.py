@@ -8,9 +8,10 @@ import torch
 from sklearn.metrics import f1_score
 
 from lockstep import MultiTaskDataModule
-from lockstep.data.checks import refuse_grave_doubts
+from lockstep.data.checks import check_data
 from lockstep.errors import InputError
 from lockstep.tasks.batch import Batch
+from lockstep.tasks.labels import label_counts
 from tests.data.test_holdout import case, numbered
 from tests.support import corpus
 
@@ -20,10 +21,9 @@ def test_empty_texts_and_a_totals_row_are_skipped_and_named(prepare, task, caplo
     records = [{"text": text, "label": i} for i, text in enumerate(["red", "", "total", " \t", None, "blue", "Total:"])]
     keys = task(records, kind="regression", val=None, streaming=streaming)
     feed = prepare(t=keys)["train"]["t"]
-    assert [row.line for row in feed.rows] == [1, 3, 6] and (len(feed), feed.survey.skipped) == (3, 4)
+    assert [doc.meta.line for doc in feed.docs] == [1, 3, 6] and (len(feed), feed.survey.skipped) == (3, 4)
     assert re.search(r"skips 3 rows that have an empty text. The first: .*line 2", caplog.text)
     assert re.search(r"skips 1 rows that have a table's totals.*line 7", caplog.text) and "no label" not in caplog.text
-    assert len(prepare(t=keys | {"release": 2})["train"]["t"]) == 7
 
 
 @pytest.mark.parametrize(("text", "label", "rows"), [("Grand total", "9", 9), ("9", "TOTAL", 9), ("total", "a", 10)])
@@ -40,13 +40,12 @@ def test_labels_that_differ_in_case_or_spacing_are_one_unless_both_are_listed(pr
         assert splits["train"]["t"].task.survey.counts == {"late fee": 3, "other": 1}
         assert [splits["train"]["t"].file[1].target, splits["val"]["t"].file[0].target] == [[0], [1]]
     assert re.search(r"1 of 4 rows have the label 'Late  Fee', which is read as 'late fee'.*line 2", caplog.text)
-    for keys in ({"labels": ["late fee", "Late  Fee", "other"]}, {"release": 2}):
-        splits = prepare(t=task(records, val=None, **keys))
-        refuse_grave_doubts(splits)
-        assert splits["train"]["t"].task.label_counts().min() == 1 and len(splits["train"]["t"].task.labels) == 3
+    splits = prepare(t=task(records, val=None, labels=["late fee", "Late  Fee", "other"]))
+    check_data(splits)
+    assert label_counts(splits["train"]["t"].task).tolist() == [2, 1, 1]
     tagged = task([{"text": "a b c", "label": "B-LOC B-loc O"}], kind="tagging", val=None)
     with pytest.raises(InputError, match="'B-LOC' and 'B-loc' differ only in case"):
-        refuse_grave_doubts(prepare(t=tagged))
+        check_data(prepare(t=tagged))
 
 
 @pytest.mark.parametrize(
@@ -57,10 +56,10 @@ def test_a_stream_that_is_sorted_by_label_is_refused(prepare, task, kind, label)
     records = [{"text": f"red {i}", "label": label(i)} for i in range(600)]
     keys = {"kind": kind, "streaming": True, "shuffle_buffer": 100, "val": None}
     with pytest.raises(InputError, match=r"sorted by label.*tasks.t.streaming: false or `shuffle_buffer: 600`"):
-        refuse_grave_doubts(prepare(t=task(records, **keys)))
-    refuse_grave_doubts(prepare(t=task(records, **keys | {"shuffle_buffer": 600})))
+        check_data(prepare(t=task(records, **keys)))
+    check_data(prepare(t=task(records, **keys | {"shuffle_buffer": 600})))
     random.Random(0).shuffle(records)
-    refuse_grave_doubts(prepare(t=task(records, **keys)))
+    check_data(prepare(t=task(records, **keys)))
 
 
 def test_a_grave_doubt_stops_training_until_it_is_accepted(lockstep, home, task, tmp_path):
@@ -76,7 +75,7 @@ def test_a_grave_doubt_stops_training_until_it_is_accepted(lockstep, home, task,
 
 def f1_of_always(label, feed):
     task, batch = feed.task, Batch([feed.file[row] for row in range(len(feed))])
-    logits = torch.zeros(sum(task.rows_per_example(batch)), 2, dtype=torch.float64)
+    logits = torch.zeros(sum(batch.rows_per_example(task.head)), 2, dtype=torch.float64)
     logits[:, task.labels.index(label)] = 1
     return float(task.metrics()["f1"](*task.metric_inputs(logits, batch)))
 
@@ -87,13 +86,12 @@ def f1_of_always(label, feed):
         ({}, "fraud"),
         ({"labels": ["normal", "fraud"]}, "fraud"),
         ({"options": {"positive": "normal"}}, "normal"),
-        ({"release": 2}, "normal"),
     ],
 )
 def test_binary_f1_is_the_rarer_classs_unless_a_key_chooses(prepare, keys, positive):
     given = case("binary_majority_f1")
     feed = prepare(given["root"], t=given["t"] | keys)["val"]["t"]
-    true = [row.values[1] for row in feed.rows]
+    true = [doc.labels[0] for doc in feed.docs]
     assert f1_of_always("normal", feed) == pytest.approx(f1_score(true, ["normal"] * len(true), pos_label=positive))
     assert f"is that of the label {positive!r}" in feed.task.note_on_scores()
 

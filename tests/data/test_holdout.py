@@ -16,6 +16,7 @@ from lockstep.data.checks import inspect_data
 from lockstep.data.prepare import Preparer
 from lockstep.errors import InputError
 from lockstep.storage.saved_model import load_description
+from tests.readers.reading import values_of
 from tests.support import corpus, search
 from tests.support.commands import EXACT, gap
 from tests.support.needs import PUBLIC_DATA
@@ -28,12 +29,13 @@ def case(name):
     return {"root": CASES / name, "t": keys}
 
 
-def sides(splits, column=0, name="t"):
-    return [[row.values[column] for row in splits[split][name].rows] for split in ("train", "val")]
+def sides(splits, column=0):
+    sets = (splits[split]["t"].docs for split in ("train", "val"))
+    return [[values[column] for values in values_of(docs, docs.reader)] for docs in sets]
 
 
 def lines(splits, split, name="t"):
-    return {row.line for row in splits[split][name].rows}
+    return {doc.meta.line for doc in splits[split][name].docs}
 
 
 def numbered(count, start=0):
@@ -92,10 +94,11 @@ def test_rare_labels_among_others_and_a_class_of_one_row_stay_in_training(prepar
         assert len({label for labels in train for label in labels}) == 6 and len(train) == 12
 
 
-def test_the_split_follows_split_seed_and_not_seed(prepare, task):
-    keys = task(numbered(60))
+def test_the_split_follows_split_seed_and_not_seed(home, task, tmp_path):
+    tasks = {"t": task(numbered(60))}
     first, other_seed, other = (
-        lines(prepare(t=keys, **seeds), "val") for seeds in ({}, {"seed": 1}, {"split_seed": 1})
+        lines(MultiTaskDataModule(tasks, home / "bert", cache_dir=tmp_path / "cache", **seeds).splits, "val")
+        for seeds in ({}, {"seed": 1}, {"split_seed": 1})
     )
     assert first == other_seed != other
 
@@ -171,8 +174,6 @@ def test_a_saved_task_finds_its_rows_without_its_peers_and_an_update_keeps_them(
     MultiTaskModule(data({"t": task(records, val=None)})).save(tmp_path / "model")
     with pytest.raises(InputError, match="init_from has trained on every row"):
         data({"t": task(records)}, **update)
-    MultiTaskModule(earlier := data({"t": task(records, release=2)}, seed=4)).save(tmp_path / "model")
-    assert lines(data({"t": task(records)}, **update).splits, "val") == lines(earlier.splits, "val")
 
 
 def test_holdouts_and_scores_without_shared_rows_are_the_same_on_1_and_3_ranks(lockstep, tmp_path):

@@ -9,9 +9,10 @@ import torch
 
 from lockstep.data.overview import show_overview
 from lockstep.distributed.ranks import Ranks
+from lockstep.doc import Doc, Meta
 from lockstep.errors import InputError
-from lockstep.readers.rows import Row
 from lockstep.step.loss import StepLoss
+from lockstep.tasks.base import examples_of
 from tests.support import corpus
 from tests.support.commands import EXACT, gap
 from tests.support.plugins import PROBE
@@ -35,14 +36,20 @@ def rows(count, gaps):
     return made
 
 
-def task_file(folder, records, **host):
+def labelled_doc(name, text, label):
+    if name == "slots":
+        return replace(Doc.from_words(text.split()), tags=label.split(), meta=Meta(labelled=True))
+    return Doc((text,), **{"labels" if name == "intent" else "values": [label]}, meta=Meta(labelled=True))
+
+
+def task_file(folder, records, **keys):
     train, val = (corpus.write_rows(folder / f"{n}.jsonl", r) for n, r in (("train", records), ("val", rows(5, False))))
     tasks = {
         "intent": {"kind": "classification", "train": str(train), "val": str(val), "label": "intent", "max_length": 16},
         "slots": {"kind": "tagging", "joins": "intent", "label": "slots", "loss_weight": 2},
         "amount": {"kind": "regression", "joins": "intent", "label": "amount"},
     }
-    tasks["intent"] |= host
+    tasks["intent"] |= keys
     return f"task={corpus.write_tasks(folder / 'joint.yaml', tasks)}"
 
 
@@ -61,8 +68,7 @@ def reference(lockstep, joint):
         total = 0
         for name, task in job.network.tasks.items():
             pairs = [(records[i]["text"], records[i][name]) for i in draw.ids if records[i][name] is not None]
-            values = [(text.split(), label.split()) if name == "slots" else (text, label) for text, label in pairs]
-            examples = task.encode([Row(each, "", 0) for each in values])
+            examples = examples_of(task, [labelled_doc(name, *pair) for pair in pairs])
             total += task.spec.loss_weight * mean_loss(models[name], task, examples) if examples else 0
         return total, 2
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from lockstep.data.loading import Loading
+from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.evaluation.scoring import Scorer
 from lockstep.predict import answering
-from lockstep.readers.rows import Row
 from tests.support import corpus
 
 BUDGET = 24
@@ -44,11 +44,11 @@ def test_scoring_and_prediction_fit_the_budget_and_give_the_same_logits(job):
     network, sizes = job.network.double().eval(), []
     hook = network.encoder.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0].ids)))
     feeds = {name: job.splits["val"][name] for name in ("places", "where")}
-    for batch, logits in Scorer(network, Loading(7, micro_batch_tokens=BUDGET)).read(feeds):
+    for batch, output in Scorer(network, Loading(7, micro_batch_tokens=BUDGET)).read(feeds):
         assert max(sizes) <= BUDGET
-        assert torch.allclose(logits, network(batch.task, batch.data), rtol=0, atol=1e-12)
+        assert torch.allclose(output.logits, network(batch.task, batch.data), rtol=0, atol=1e-12)
         sizes.clear()
-    inputs = answering.encode(network.tasks, [{"places": Row((["cat"] * 5000, None), "input", 1)}])
+    inputs = answering.encode(network.tasks, [{"places": Doc.from_words(["cat"] * 5000)}])
     assert len(answering.answer(network, inputs)[0]["places"]["prediction"]) == 5000
     assert max(sizes) <= 4096 < sum(sizes)
     hook.remove()
@@ -64,7 +64,7 @@ def test_ranks_tokenise_only_their_own_rows_of_a_stream_and_a_resume_none_before
     job, tokenised = stream[0], []
     task = job.network.tasks["flow"]
     encode = task.encode
-    monkeypatch.setattr(task, "encode", lambda rows: tokenised.extend(row.line for row in rows) or encode(rows))
+    monkeypatch.setattr(task, "encode", lambda docs: tokenised.extend(doc.meta.line for doc in docs) or encode(docs))
     for rank in range(3):
         steps_of(job, rank=rank, world_size=3)
     assert sorted(tokenised) == sorted(2 * list(range(1, corpus.TRAIN_ROWS + 1)))

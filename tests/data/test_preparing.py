@@ -2,13 +2,16 @@
 
 import os
 import signal
+from unittest.mock import Mock
 
 import datasets
 import pytest
 
 from lockstep.data.loading import EvaluationLoader, Loading
+from lockstep.data.overview import show_overview
 from lockstep.errors import InputError
 from lockstep.mixing import MixedLoader
+from lockstep.readers import formats
 from tests.support import corpus, encoders
 from tests.support.commands import wait_for
 
@@ -35,6 +38,34 @@ def test_the_cache_is_reused_until_the_file_or_the_tokenizer_changes(lockstep, t
     assert (builds(), builds()) == (1, 0)
 
 
+@pytest.mark.parametrize(
+    "keys", [{}, {"weight": "weight", "split_by": "user", "slices": "channel"}], ids=["plain", "further columns"]
+)
+@pytest.mark.parametrize("name", ["colour", "colours", "amount", "places", "where", "cloze"])
+def test_a_file_with_a_val_share_is_parsed_once_and_then_comes_from_the_cache(
+    lockstep, tmp_path, monkeypatch, name, keys
+):
+    records = corpus.rows(name, "train")
+    records = [row | {"weight": 1 + i % 2, "user": i // 2, "channel": i % 3} for i, row in enumerate(records)]
+    file = corpus.write_rows(tmp_path / "rows.jsonl", records)
+    tasks = corpus.write_tasks(
+        tmp_path / "t.yaml", {name: corpus.TASKS[name] | keys | {"train": str(file), "val": 0.3}}
+    )
+    parser = Mock(wraps=formats.READERS["jsonl"])
+    monkeypatch.setitem(formats.READERS, "jsonl", parser)
+
+    def parses():
+        parser.reset_mock()
+        job = lockstep.job(f"task={tasks}", f"data.cache_dir={tmp_path / 'cache'}")
+        show_overview(job.splits, job.plan, job.data.training_feeds)
+        feeds = [job.splits[split][name] for split in ("train", "val")]
+        lines = [feed.file[row].doc.meta.line for feed in feeds for row in range(len(feed))]
+        assert sorted(lines) == list(range(1, len(records) + 1))
+        return parser.call_count
+
+    assert (parses(), parses()) == (1, 0)
+
+
 def test_a_kill_during_the_build_and_two_jobs_at_once_leave_it_sound(lockstep, tmp_path):
     options = (lockstep.tasks("colour"), TROUBLED, "trainer.max_steps=3")
     killed = lockstep.start_training(*options, f"data.cache_dir={tmp_path}", TROUBLE="slow start")
@@ -55,7 +86,7 @@ def test_examples_are_found_across_the_caches_chunks(lockstep, tmp_path):
         .file
     )
     for row in (0, 1023, 1024, 2499):
-        assert (file[row].line, len(file[row].ids), file.tokens[row]) == (row + 1, row % 7 + 3, row % 7 + 3)
+        assert (file[row].doc.meta.line, len(file[row].ids), file.tokens[row]) == (row + 1, row % 7 + 3, row % 7 + 3)
 
 
 @pytest.fixture
@@ -67,7 +98,7 @@ def eleven_lines(lockstep, tmp_path):
 
 
 def lines_of(batch):
-    return [example.line for example in batch.data.examples] if batch.ids else []
+    return [example.doc.meta.line for example in batch.data.examples] if batch.ids else []
 
 
 def test_a_stream_of_11_lines_on_2_ranks_with_2_workers_gives_each_line_once_a_pass(eleven_lines, tmp_path):
@@ -85,7 +116,7 @@ def test_a_stream_of_11_lines_on_2_ranks_with_2_workers_gives_each_line_once_a_p
     loaders = [EvaluationLoader(eleven_lines().splits["val"], Loading(3, None, rank, 2, 2)) for rank in (0, 1)]
     scored = [[batch for (step,) in loader for batch in step] for loader in loaders]
     assert sorted(line for batches in scored for batch in batches for line in lines_of(batch)) == list(range(1, 12))
-    assert not list(tmp_path.glob("cache/*.arrow"))
+    assert not [*tmp_path.glob("cache/*.arrow"), *tmp_path.glob("cache/*.docs")]
 
 
 def test_a_stream_that_ends_before_its_stated_length_says_so(eleven_lines, tmp_path):
@@ -105,7 +136,9 @@ def test_tasks_on_one_file_skip_their_own_empty_labels_and_hold_out_the_same_row
     file = corpus.write_tasks(tmp_path / "tasks.yaml", {name: task | shared for name, task in tasks.items()})
     splits = lockstep.job(f"task={file}").splits
     lines = {
-        (split, name): {row.line for row in splits[split][name].rows} for split in ("train", "val") for name in tasks
+        (split, name): {doc.meta.line for doc in splits[split][name].docs}
+        for split in ("train", "val")
+        for name in tasks
     }
     assert (len(lines["val", "type"]), len(lines["train", "type"] - lines["val", "type"])) == (10, 30)
     assert lines["val", "stars"] <= lines["val", "type"] and len(lines["val", "stars"] | lines["train", "stars"]) == 30

@@ -17,14 +17,17 @@ from sklearn.metrics import f1_score
 
 from lockstep.data.cache import Cache
 from lockstep.data.checks import inspect_data
+from lockstep.data.doubts import doubts_about
 from lockstep.data.overview import show_overview
 from lockstep.data.prepare import Preparer
+from lockstep.doc import Doc
 from lockstep.errors import InputError
-from lockstep.readers.rows import Row
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.qa import AnswerScore
 from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
+from tests.readers.reading import values_of
 from tests.support import corpus, encoders
 from tests.support.needs import PUBLIC_DATA
 
@@ -38,7 +41,7 @@ def prepare(tmp_path):
 
     def splits(root=tmp_path, **keys):
         preparer = Preparer(root, Cache(tmp_path / "cache"), 0)
-        task = preparer.task("t", TaskSpec(**keys), Tokenizer(encoders.tokenizer("bert")), 48)
+        task = preparer.task("t", TaskSpec(**keys), Tokenizer(encoders.tokenizer("bert")), Decisions(48))
         return preparer.splits({"t": task})
 
     return splits
@@ -64,11 +67,22 @@ def feed_of(prepare, tmp_path):
 
 
 def truths(feed):
-    return [feed.task.truth(feed.file[row]) for row in range(len(feed))]
+    """Each row's label, as the targets that the task learns from give it."""
+    task, targets = feed.task, [feed.file[row].target for row in range(len(feed))]
+    match task.spec.kind:
+        case "regression":
+            return [target for (target,) in targets]
+        case "classification":
+            return [task.labels[int(target)] for (target,) in targets]
+    return [[task.labels[int(label)] for label in target] for target in targets]
+
+
+def values(feed):
+    return values_of(feed.docs, feed.docs.reader)
 
 
 def findings(feed):
-    return " ".join(doubt.finding for doubt in feed.task.doubts())
+    return " ".join(doubt.finding for doubt in doubts_about(feed.task))
 
 
 def guess(feed):
@@ -79,7 +93,7 @@ def guess(feed):
     if task.head == "token":
         logits[range(rows), batch.target.clip(0).astype(int)] += 2.5
     f1 = task.metrics()["f1"](*task.metric_inputs(logits, batch))
-    return task.decode(logits, batch), float(f1)
+    return list(map(task.result, task.decode(logits, batch))), float(f1)
 
 
 def table(name, file):
@@ -143,7 +157,7 @@ def test_other_marks_of_a_missing_label(feed_of, marker):
 def test_fasttext_and_zipped(case):
     lines = (CASES / "fasttext" / "train.txt").read_text().splitlines()
     expected = [tuple(line.removeprefix("__label__").split(" ", 1))[::-1] for line in lines]
-    assert [row.values for row in case("fasttext")[0].rows] == expected
+    assert values(case("fasttext")[0]) == expected
     train, val = case("zipped")
     assert (len(train), len(val), train.task.labels) == (48, 12, TOPICS)
 
@@ -153,7 +167,7 @@ def test_the_same_sentences_however_they_are_written(case, name):
     for feed, file, count in zip(case(name), ("train.conll", "val.conll"), (48, 20), strict=True):
         sentences = conll("bilou", file)
         expected = [(words, [tag.replace("U-", "B-").replace("L-", "I-") for tag in tags]) for words, tags in sentences]
-        assert [row.values for row in feed.rows] == expected and len(feed) == count and not findings(feed)
+        assert values(feed) == expected and len(feed) == count and not findings(feed)
     decoded, f1 = guess(feed)
     assert f1 == pytest.approx(seqeval.f1_score([tags for _, tags in expected], [d["prediction"] for d in decoded]))
 
@@ -246,7 +260,7 @@ def test_spans_that_tags_cannot_express_count_as_missed(feed_of, caplog):
     assert len(feed) == 20 and ours == pytest.approx(counted) and ours > 0.2
     assert re.search(r"a.jsonl, line 1: a span starts or ends inside a word.*Such places: 1", caplog.text)
     assert re.search(r"5 of 20 rows have spans that overlap.*a.jsonl, line 2", caplog.text)
-    unlabelled = feed.task.encode([Row((feed.task.words_of(records[0]["text"]), None), "", 1)])[0]
+    unlabelled = feed.task.encode([Doc((records[0]["text"],))])[0]
     assert (unlabelled.ids, unlabelled.picks) == (feed.file[0].ids, feed.file[0].picks)
 
 
@@ -262,7 +276,7 @@ def test_snips_spans_trains_as_it_is_and_its_f1_is_a_count_over_spans(lockstep, 
 
 
 def test_an_answer_near_its_offset_is_found_and_counted(case, caplog):
-    rows = [row.values for feed in case("qa_emoji") for row in feed.rows]
+    rows = [row for feed in case("qa_emoji") for row in values(feed)]
     assert all(context[start:].startswith(text) for _, context, [(text, start)] in rows)
     assert re.search(r"t: 1 of \d+ rows have an answer whose `answer_start` was a few characters off", caplog.text)
 
@@ -320,7 +334,7 @@ def test_a_key_that_cannot_apply_is_refused(feed_of, kind, keys):
         feed_of(kind, [{"text": "a"}], **keys)
 
 
-@pytest.mark.parametrize("suffix", ["arrow", "npz", "json", "crc"])
+@pytest.mark.parametrize("suffix", ["arrow", "docs", "npz", "json", "crc"])
 @pytest.mark.parametrize("damage", ["flipped", "cut", "deleted"])
 def test_a_damaged_cache_entry_is_built_again(case, tmp_path, suffix, damage):
     def content():

@@ -14,36 +14,26 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from lockstep.errors import InputError
-from lockstep.readers import delimited, json_records, read
+from lockstep.readers import delimited, json_records
 from lockstep.readers.limits import MAX_JSON_DEPTH, MAX_ROW_CHARS
-from lockstep.readers.rows import Field, Shape
 from lockstep.readers.sources import ReadOptions, locate
+from tests.readers.reading import CLASSES, MULTI, QA, SCORES, TAGGING, TEXTS, WORDS, read_values, reader_of, values_of
 
-TEXT = Field("text", Shape.TEXT)
-CLASSES = [TEXT, Field("label", Shape.LABEL)]
-SCORES = [TEXT, Field("label", Shape.NUMBER)]
-MULTI = [TEXT, Field("label", Shape.LABELS)]
-NUMBERED = [Field("text", Shape.TEXT, 0), Field("label", Shape.LABEL, 1)]
-TAGGING = [Field("text", Shape.WORDS), Field("label", Shape.TAGS)]
-QA = [
-    Field("text", Shape.TEXT, "question"),
-    Field("text", Shape.TEXT, "context"),
-    Field("label", Shape.ANSWERS, "answers"),
-]
+NUMBERED = reader_of("classification", text=0, label=1)
 
 
 @pytest.fixture
 def rows(tmp_path):
-    def write_and_read(name, content, fields=CLASSES, **options):
+    def write_and_read(name, content, reader=CLASSES, **options):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return list(read(locate(name, tmp_path, ReadOptions(**options)), fields))
+        return list(reader.read(locate(name, tmp_path, ReadOptions(**options))))
 
     return write_and_read
 
 
 @pytest.fixture
 def values(rows):
-    return lambda *args, **options: [row.values for row in rows(*args, **options)]
+    return lambda name, content, reader=CLASSES, **options: values_of(rows(name, content, reader, **options), reader)
 
 
 def jsonl(*records):
@@ -98,7 +88,7 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_every_way_to_save_a_table_gives_the_same_rows(values, name):
     assert values(name, SAVED[name]) == CLEAN
-    assert values(name, SAVED[name], [TEXT]) == [(text,) for text, _ in CLEAN]
+    assert values(name, SAVED[name], TEXTS) == [(text,) for text, _ in CLEAN]
 
 
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
@@ -113,13 +103,13 @@ def test_what_the_csv_module_writes_comes_back(tmp_path_factory, table, delimite
     path = tmp_path_factory.mktemp("round") / "a.csv"
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([("text", "label"), *table])
-    assert [row.values for row in read(locate(path, path.parent), CLASSES)] == table
+    assert read_values(locate(path, path.parent), CLASSES) == table
 
 
 def test_a_row_knows_the_line_where_it_starts(rows):
     found = rows("a.csv", 'sep=,\ntext,label\n"one\ntwo",x\n\nthree,y\n')
-    assert [(row.values[0], row.line) for row in found] == [("one\ntwo", 3), ("three", 6)]
-    assert found[1].where.endswith("a.csv, line 6")
+    assert [(doc.text, doc.meta.line) for doc in found] == [("one\ntwo", 3), ("three", 6)]
+    assert found[1].meta.where.endswith("a.csv, line 6")
 
 
 @pytest.mark.parametrize(
@@ -138,7 +128,7 @@ def test_a_tsv_file_that_is_not_csv_keeps_its_quotes(values, texts):
 def test_the_quoting_scan_runs_once_for_each_version_of_a_file(tmp_path, values):
     assert values("a.tsv", '"a ""b"""\tx\n', NUMBERED) == [('a "b"', "x")]
     scans = delimited._is_strict_tsv.cache_info().misses
-    list(read(locate("a.tsv", tmp_path), NUMBERED))
+    list(NUMBERED.read(locate("a.tsv", tmp_path)))
     assert delimited._is_strict_tsv.cache_info().misses == scans
     assert values("a.tsv", '"a" b\tx\n', NUMBERED) == [('"a" b', "x")]
 
@@ -163,7 +153,7 @@ def test_reader_options(values, content, options, expected):
 def test_decimal_commas(values):
     expected = [("a, b", 3.8), ("c", -0.5), ("d", None)]
     assert values("a.csv", "text;label\na, b;3,800\nc;-0,5\nd;\n", SCORES) == expected
-    numbered = [NUMBERED[0], Field("label", Shape.NUMBER, 1)]
+    numbered = reader_of("regression", text=0, label=1)
     assert values("a.csv", "a;3,5\nb;1,5\n", numbered) == [("a", 3.5), ("b", 1.5)]
 
 
@@ -203,32 +193,32 @@ TAGGED = {
 @pytest.mark.parametrize("name", TAGGED)
 def test_every_way_to_save_tags_gives_the_same_sentences(values, name):
     assert values(name, TAGGED[name], TAGGING) == SENTENCES
-    assert values(name, TAGGED[name], TAGGING[:1]) == [(words,) for words, _ in SENTENCES]
+    assert values(name, TAGGED[name], WORDS) == [(words,) for words, _ in SENTENCES]
 
 
 def test_conll_columns_can_be_chosen(values):
-    assert values("a.conllu", CONLLU, [TAGGING[0], Field("label", Shape.TAGS, "XPOS")])[0][1] == ["A", "B"]
-    assert values("a.txt", TAGGED["2003.txt"], [TAGGING[0], Field("label", Shape.TAGS, 1)])[0][1] == ["NN", "NNP"]
+    assert values("a.conllu", CONLLU, reader_of("tagging", label="XPOS"))[0][1] == ["A", "B"]
+    assert values("a.txt", TAGGED["2003.txt"], reader_of("tagging", label=1))[0][1] == ["NN", "NNP"]
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "field", "expected"),
+    ("name", "content", "reader", "expected"),
     [
-        ("a.txt", 'Text, "b\n \n c\td\n', Field("text", Shape.TEXT, "text"), ['Text, "b', " c\td"]),
-        ("a.txt", "a\nb\n", Field("text", Shape.TEXT, 3), ["a", "b"]),
-        ("a.tsv", "a, b\nc, d\n", Field("text", Shape.TEXT, 3), ["a, b", "c, d"]),
-        ("a.csv", "text\na\n", Field("text", Shape.TEXT, 3), ["a"]),
-        ("a.jsonl", jsonl({"sentence": "a"}), Field("text", Shape.TEXT, 3), ["a"]),
-        ("a.csv", 'review\n"a, b"\nc; d\ne; f\n', Field("text", Shape.TEXT, "review"), ["a, b", "c; d", "e; f"]),
-        ("a.json", '["a", "b"]', TEXT, ["a", "b"]),
-        ("a.txt", "I love NYC\nЯ люблю Рим\n", TAGGING[0], [["I", "love", "NYC"], ["Я", "люблю", "Рим"]]),
-        ("a.txt", "I\nam\n\nhere\n", TAGGING[0], [["I", "am"], ["here"]]),
-        ("a.conll", "Words\tO\nfail\tO\n", TAGGING[0], [["Words", "fail"]]),
-        ("a.conll", "I\nam\n", Field("text", Shape.WORDS, "tokens"), [["I", "am"]]),
+        ("a.txt", 'Text, "b\n \n c\td\n', reader_of("classification", text="text"), ['Text, "b', " c\td"]),
+        ("a.txt", "a\nb\n", reader_of("classification", text=3), ["a", "b"]),
+        ("a.tsv", "a, b\nc, d\n", reader_of("classification", text=3), ["a, b", "c, d"]),
+        ("a.csv", "text\na\n", reader_of("classification", text=3), ["a"]),
+        ("a.jsonl", jsonl({"sentence": "a"}), reader_of("classification", text=3), ["a"]),
+        ("a.csv", 'review\n"a, b"\nc; d\ne; f\n', reader_of("classification", text="review"), ["a, b", "c; d", "e; f"]),
+        ("a.json", '["a", "b"]', CLASSES, ["a", "b"]),
+        ("a.txt", "I love NYC\nЯ люблю Рим\n", TAGGING, [["I", "love", "NYC"], ["Я", "люблю", "Рим"]]),
+        ("a.txt", "I\nam\n\nhere\n", TAGGING, [["I", "am"], ["here"]]),
+        ("a.conll", "Words\tO\nfail\tO\n", TAGGING, [["Words", "fail"]]),
+        ("a.conll", "I\nam\n", reader_of("tagging", text="tokens"), [["I", "am"]]),
     ],
 )
-def test_inputs_without_labels(values, name, content, field, expected):
-    assert values(name, content, [field]) == [(value,) for value in expected]
+def test_inputs_without_labels(values, name, content, reader, expected):
+    assert values(name, content, reader.for_prediction()) == [(value,) for value in expected]
 
 
 def test_squad(rows):
@@ -239,8 +229,8 @@ def test_squad(rows):
     ]
     document = {"data": [{"paragraphs": [{"context": "Rome, oh Rome", "qas": questions}]}]}
     found = rows("a.json", json.dumps(document), QA)
-    assert found[0].values == ("Where?", "Rome, oh Rome", [("Rome", 9)])
-    assert [(row.line, row.values[2]) for row in found[1:]] == [(2, []), (3, None)]
+    assert values_of(found[:1], QA) == [("Where?", "Rome, oh Rome", [("Rome", 9)])]
+    assert [(doc.meta.line, doc.meta.labelled, doc.spans) for doc in found[1:]] == [(2, True, []), (3, False, None)]
 
 
 def answered(answers):
@@ -261,7 +251,7 @@ FAULTS = {
     "long-row.csv": ("text,label\na,x\nb,c,x\n", CLASSES, "line 3: expected 2 columns as on line 1, found 3"),
     "short-row.tsv": ("text\tlabel\na\n", CLASSES, "line 2: expected 2 columns"),
     "quote.csv": ('text,label\na,x\n"b,x\nc,y\n', CLASSES, "line 3: a quoted cell .*`quoting: none`"),
-    "column.csv": ("text,lable\na,x\n", [TEXT, Field("label", Shape.LABEL, "label")], "line 1: .*mean 'lable'"),
+    "column.csv": ("text,lable\na,x\n", reader_of("classification", label="label"), "line 1: .*mean 'lable'"),
     "default.csv": ("review,stars\na,1\n", CLASSES, "set `text` .* review, stars"),
     "twice.csv": ("text,label,label\na,x,y\n", CLASSES, "2 columns are called 'label'"),
     "header.csv": ("text,label\na,x\n", NUMBERED, "line 1: this looks like a header"),
@@ -296,9 +286,9 @@ FAULTS = {
         "line 1: `answer_start` is 40",
     ),
     "absent.jsonl": (answered("Paris"), QA, "line 1: the answer 'Paris' is not in the context"),
-    "long.txt": ("a\n" + LONG, [TEXT], "line 2: the line is longer than the limit"),
+    "long.txt": ("a\n" + LONG, TEXTS, "line 2: the line is longer than the limit"),
     "long.csv": ('text,label\n"' + ("x" * 999 + "\n") * 1001, CLASSES, "line 2: a cell is longer"),
-    "long.parquet": (parquet(text=["a", LONG]), [TEXT], "line 2: .*longer than the limit"),
+    "long.parquet": (parquet(text=["a", LONG]), TEXTS, "line 2: .*longer than the limit"),
     "long.conll": (("x" * 999 + "\tO\n") * 1001, TAGGING, "line 1: the sentence is longer"),
     "deep.jsonl": (DEEP % ("[" * MAX_JSON_DEPTH + "]" * MAX_JSON_DEPTH), CLASSES, "line 1: .*nested deeper"),
     "deeper.json": ("[" * 100_000, CLASSES, "nested deeper"),
@@ -307,21 +297,21 @@ FAULTS = {
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_bad_file_gets_one_short_message(rows, tmp_path, name):
-    content, fields, message = FAULTS[name]
+    content, reader, message = FAULTS[name]
     with pytest.raises(InputError, match=message) as caught:
-        rows(name, content, fields)
+        rows(name, content, reader)
     text = str(caught.value).replace(str(tmp_path), "")
     assert name in text and "\n" not in text and len(text) < 250
 
 
 def test_input_at_the_limits_is_read(values, monkeypatch):
-    assert values("a.txt", f"{LONG[1:]}\n" * 2, [TEXT]) == [(LONG[1:],)] * 2
+    assert values("a.txt", f"{LONG[1:]}\n" * 2, TEXTS) == [(LONG[1:],)] * 2
     depth = MAX_JSON_DEPTH - 1
     assert values("a.jsonl", DEEP % ("[[]," + "[" * (depth - 1) + "]" * depth)) == [("a", "x")]
     monkeypatch.setattr(json_records, "MAX_JSON_CHARS", 5)
-    assert values("a.json", '["a"]', [TEXT]) == [("a",)]
+    assert values("a.json", '["a"]', TEXTS) == [("a",)]
     with pytest.raises(InputError, match="Save it as JSON lines"):
-        values("a.json", '["ab"]', [TEXT])
+        values("a.json", '["ab"]', TEXTS)
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.txt", "a.jsonl"])
@@ -330,7 +320,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name):
     (tmp_path / name).write_text("text\n" * name.endswith("sv") + f'"{text}"\n' * 4000)
     tracemalloc.start()
     try:
-        count = sum(1 for _ in read(locate(name, tmp_path), [TEXT]))
+        count = sum(1 for _ in TEXTS.read(locate(name, tmp_path)))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

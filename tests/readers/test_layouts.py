@@ -6,34 +6,38 @@ import io
 import json
 import lzma
 import zipfile
-from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lockstep.doc import Span
 from lockstep.errors import InputError
-from lockstep.readers import hub, read
-from lockstep.readers.rows import Field, Shape
+from lockstep.readers import hub
 from lockstep.readers.sources import ReadOptions, Source, locate
-from lockstep.readers.spans import tags_from_spans
 from lockstep.readers.words import split_words
-from tests.readers.test_formats import CLASSES, CLEAN, CSV, MULTI, QA, SCORES, TAGGING, jsonl, parquet, xlsx
+from tests.readers.reading import CLASSES, MULTI, QA, SCORES, TAGGING, WORDS, read_values, reader_of, values_of
+from tests.readers.test_formats import CLEAN, CSV, jsonl, parquet, xlsx
 
 
 @pytest.fixture
-def values(tmp_path):
-    def write_and_read(name, content, fields, **options):
+def docs(tmp_path):
+    def write_and_read(name, content, reader):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return [row.values for row in read(locate(name, tmp_path, ReadOptions(**options)), fields)]
+        return list(reader.read(locate(name, tmp_path)))
 
     return write_and_read
 
 
 @pytest.fixture
+def values(docs):
+    return lambda name, content, reader: values_of(docs(name, content, reader), reader)
+
+
+@pytest.fixture
 def labels(values):
-    def of(cells, fields=MULTI):
-        return [label for _, label in values("a.jsonl", jsonl(*({"text": "t", "label": c} for c in cells)), fields)]
+    def of(cells, reader=MULTI):
+        return [label for _, label in values("a.jsonl", jsonl(*({"text": "t", "label": c} for c in cells)), reader)]
 
     return of
 
@@ -61,7 +65,7 @@ def test_vectors_and_mappings(labels, cells):
 def test_short_lists_of_numbers_are_vectors_only_if_the_whole_column_says_so(labels):
     assert labels([[0, 1], [1, 0]]) == [["1"], ["0"]]
     assert labels([[0, 1], [2]]) == [["0", "1"], ["2"]]
-    assert labels([[0, 1]], [MULTI[0], replace(MULTI[1], names=("a", "b", "c"))]) == [["0", "1"]]
+    assert labels([[0, 1]], reader_of("multilabel", labels=["a", "b", "c"])) == [["0", "1"]]
     assert labels(["100", "101"]) == [["100"], ["101"]]
 
 
@@ -72,7 +76,7 @@ def test_one_label_out_of_a_structure(labels):
 
 
 @pytest.mark.parametrize(
-    ("cells", "fields", "message"),
+    ("cells", "reader", "message"),
     [
         ([[0, 1, 1], [1, 0]], MULTI, "line 1: .*looks like a vector"),
         ([[0, 1, 1]] * 200 + [[2]], MULTI, "line 201: .*expected a vector of 3"),
@@ -81,19 +85,19 @@ def test_one_label_out_of_a_structure(labels):
         ([{"a": 0.7}], MULTI, "'a' is 0.7, and should be 0 or 1"),
         (["{'a': 1, 'b'"], MULTI, "neither JSON nor Python"),
         (["[[0, 4, 'LOC']]"], MULTI, "expected one value"),
-        ([[0, 1, 1]], [MULTI[0], replace(MULTI[1], names=("a", "b"))], "3 places, and `labels` has 2"),
+        ([[0, 1, 1]], reader_of("multilabel", labels=["a", "b"]), "3 places, and `labels` has 2"),
         (["['a', 'b']"], CLASSES, "kind: multilabel"),
     ],
 )
-def test_a_structure_that_is_unclear_is_refused(labels, cells, fields, message):
+def test_a_structure_that_is_unclear_is_refused(labels, cells, reader, message):
     with pytest.raises(InputError, match=message):
-        labels(cells, fields)
+        labels(cells, reader)
 
 
 def test_fasttext_labels_may_stand_anywhere(values):
     content = "__label__a __label__b one, two\nthree __label__a\nfour\n"
     assert values("a.train", content, MULTI) == [("one, two", ["a", "b"]), ("three", ["a"]), ("four", [])]
-    assert values("a.txt", content, MULTI[:1]) == [("one, two",), ("three",), ("four",)]
+    assert values("a.txt", content, MULTI.for_prediction()) == [("one, two",), ("three",), ("four",)]
 
 
 SENTENCES = [(["see", "New", "York"], ["O", "B-LOC", "I-LOC"]), (["#", "1", "fan"], ["O", "O", "O"])]
@@ -133,17 +137,17 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_layouts_of_tagged_words(values, name):
     assert values(name, LAYOUTS[name], TAGGING) == SENTENCES
-    assert values(name, LAYOUTS[name], TAGGING[:1]) == [(words,) for words, _ in SENTENCES]
+    assert values(name, LAYOUTS[name], WORDS) == [(words,) for words, _ in SENTENCES]
 
 
 def test_group_names_any_column(values):
-    assert values("a.csv", lines("{s},{w},{t}", "utterance,word,tag\n", ""), TAGGING, group="utterance") == SENTENCES
-    numbered = [replace(field, column=i) for i, field in enumerate(TAGGING, 1)]
+    named, numbered = reader_of("tagging", group="utterance"), reader_of("tagging", group=0, text=1, label=2)
+    assert values("a.csv", lines("{s},{w},{t}", "utterance,word,tag\n", ""), named) == SENTENCES
     for name in ("a.tsv", "a.txt"):
-        assert values(name, lines("{s}\t{w}\t{t}", between=""), numbered, group=0) == SENTENCES
-    assert values("b.txt", "see New York\n", TAGGING[:1], group="utterance") == [(SENTENCES[0][0],)]
+        assert values(name, lines("{s}\t{w}\t{t}", between=""), numbered) == SENTENCES
+    assert values("b.txt", "see New York\n", named.for_prediction()) == [(SENTENCES[0][0],)]
     with pytest.raises(InputError, match="no column 'utterance' for `group`"):
-        values("a.csv", LAYOUTS["ids.csv"], TAGGING, group="utterance")
+        values("a.csv", LAYOUTS["ids.csv"], named)
 
 
 @pytest.mark.parametrize("content", [lines("{i} {w}"), lines("{w} {t} {t} _"), "\n".join([lines("NN {w}")] * 2)])
@@ -184,11 +188,11 @@ EXPORTS = {
 
 
 @pytest.mark.parametrize("name", EXPORTS)
-def test_character_spans_as_each_tool_exports_them(values, name):
-    found = values(name, EXPORTS[name], TAGGING)
-    assert found == [(["See", "New", "York", "."], ["O", "B-LOC", "I-LOC", "O"]), (["No"], ["O"])]
-    assert found[0][1].spans == [(4, 12, "LOC")]
-    assert [words.text for (words,) in values(name, EXPORTS[name], TAGGING[:1])] == [TEXT, "No"]
+def test_character_spans_as_each_tool_exports_them(docs, name):
+    found = docs(name, EXPORTS[name], TAGGING)
+    assert values_of(found, TAGGING) == [(["See", "New", "York", "."], ["O", "B-LOC", "I-LOC", "O"]), (["No"], ["O"])]
+    assert found[0].spans == [Span(4, 12, "LOC")]
+    assert [doc.text for doc in docs(name, EXPORTS[name], WORDS)] == [TEXT, "No"]
 
 
 def test_rows_that_an_annotator_skipped_or_rejected_have_no_label(values):
@@ -197,7 +201,7 @@ def test_rows_that_an_annotator_skipped_or_rejected_have_no_label(values):
     answers = jsonl(*({"text": "a", "accept": ["x"], "answer": answer} for answer in ("accept", "reject", "ignore")))
     assert values("a.jsonl", answers, CLASSES) == [("a", "x"), ("a", None), ("a", None)]
     two = json.dumps([studio("a", {"choices": ["x"]}, {"rating": 4})])
-    assert values("a.json", two, [SCORES[0], Field("label", Shape.NUMBER, "c1")]) == [("a", 4)]
+    assert values("a.json", two, reader_of("regression", label="c1")) == [("a", 4)]
     with pytest.raises(InputError, match=r"the controls c0, c1\. Set `label`"):
         values("a.json", two, CLASSES)
 
@@ -216,14 +220,14 @@ def test_a_bad_span_is_named(values, record, message):
         values("a.jsonl", jsonl(record), TAGGING)
 
 
-def test_two_spans_in_one_word_do_not_count_as_overlapping():
-    assert tags_from_spans("at 7pm", [[3, 4, "hour"], [4, 6, "half"]])[1:] == (["O", "B-half"], [])
+def test_two_spans_in_one_word_do_not_count_as_overlapping(docs):
+    (doc,) = docs("a.jsonl", jsonl({"text": "at 7pm", "label": [[3, 4, "hour"], [4, 6, "half"]]}), TAGGING)
+    assert (doc.tags, doc.meta.remarks) == (["O", "B-half"], ())
 
 
 @given(st.text("aé1\u0301 .'\n北のก😀"))
 def test_words_cover_the_text(text):
-    words = split_words(text)
-    assert "".join(words) == "".join(text.split()) and [text[a:b] for a, b in words.offsets] == words
+    assert "".join(text[start:end] for start, end in split_words(text)) == "".join(text.split())
 
 
 BEFORE = "😀" * 12 + " é\n" * 8
@@ -290,4 +294,5 @@ def test_a_hub_set_is_known_by_its_rows_and_a_float_label_of_minus_one_is_empty(
     assert (
         first.commit_fingerprint() == "1a20ff5c696a2f45dc92bf59911866b0d9d83d83311a17af0a55921d38efccc7"
     )  # as release 1 gave
-    assert [[row.values[1] for row in read(each, SCORES)] for each in (first, other)] == [[2.5, None], [-0.5, -1]]
+    assert read_values(first, SCORES) == [("a", 2.5), ("b", None)]
+    assert read_values(other, SCORES) == [("a", -0.5), ("b", -1)]

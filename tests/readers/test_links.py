@@ -2,27 +2,29 @@
 
 import csv
 import json
+from dataclasses import astuple
 
 import pytest
 
 from lockstep.data.cache import Cache
 from lockstep.data.prepare import Preparer
+from lockstep.doc import Link, Span
 from lockstep.errors import InputError
-from lockstep.tasks.relations.cells import Link
 from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
 from tests.support import corpus, encoders
 
 TEXT = "🙂 red cat near oslo"  # the tools run in a browser, where the emoji counts as two characters
-RED, CAT, OSLO = (2, 5, "COLOUR"), (6, 9, "ANIMAL"), (15, 19, "PLACE")
+RED, CAT, OSLO = Span(2, 5, "COLOUR"), Span(6, 9, "ANIMAL"), Span(15, 19, "PLACE")
 LINKS = [Link(RED, CAT, "of"), Link(CAT, OSLO, "near"), Link(OSLO, CAT, "near")]
 
 DOCCANO = {
     "id": 1,
     "text": TEXT,
     "entities": [
-        {"id": number, "label": name, "start_offset": start + 1, "end_offset": end + 1}
-        for number, (start, end, name) in enumerate([RED, CAT, OSLO])
+        {"id": number, "label": span.label, "start_offset": span.start + 1, "end_offset": span.end + 1}
+        for number, span in enumerate([RED, CAT, OSLO])
     ],
     "relations": [
         {"id": 7, "from_id": 0, "to_id": 1, "type": "of"},
@@ -41,7 +43,7 @@ def label_studio(*relations):
             "type": "labels",
             "value": {"start": start + 1, "end": end + 1, "text": TEXT[start:end], "labels": [name]},
         }
-        for start, end, name in (RED, CAT, OSLO)
+        for start, end, name, _ in map(astuple, (RED, CAT, OSLO))
     ]
     choice = {"id": "c", "from_name": "mood", "type": "choices", "value": {"choices": ["calm"]}}
     results = [*regions, choice, *({"type": "relation"} | each for each in relations)]
@@ -55,7 +57,7 @@ LABEL_STUDIO = label_studio(
 
 
 def prodigy_span(span):
-    return {"start": span[0], "end": span[1], "token_start": 0, "token_end": 0, "label": span[2]}
+    return {"start": span.start, "end": span.end, "token_start": 0, "token_end": 0, "label": span.label}
 
 
 PRODIGY = {
@@ -64,8 +66,14 @@ PRODIGY = {
     "tokens": [{"text": word, "id": number} for number, word in enumerate(TEXT.split())],
     "spans": list(map(prodigy_span, (RED, CAT, OSLO))),
     "relations": [
-        {"head": 1, "child": 2, "head_span": prodigy_span(head), "child_span": prodigy_span(tail), "label": label}
-        for head, tail, label in LINKS
+        {
+            "head": 1,
+            "child": 2,
+            "head_span": prodigy_span(link.head),
+            "child_span": prodigy_span(link.tail),
+            "label": link.label,
+        }
+        for link in LINKS
     ],
     "answer": "accept",
 }
@@ -78,7 +86,7 @@ def feed_of(tmp_path):
             corpus.write_rows(tmp_path / name, records)
         preparer = Preparer(tmp_path, Cache(tmp_path / "cache"), 0)
         spec = TaskSpec(kind="relations", train=name, **keys)
-        task = preparer.task("t", spec, Tokenizer(encoders.tokenizer("bert")), length)
+        task = preparer.task("t", spec, Tokenizer(encoders.tokenizer("bert")), Decisions(length))
         return preparer.splits({"t": task})["train"]["t"]
 
     return feed
@@ -86,8 +94,8 @@ def feed_of(tmp_path):
 
 @pytest.mark.parametrize("export", [DOCCANO, LABEL_STUDIO, PRODIGY], ids=["doccano", "Label Studio", "Prodigy"])
 def test_each_tools_export_gives_the_same_links(feed_of, export):
-    (row,) = feed_of([export]).rows
-    assert row.values == (TEXT, (RED, CAT, OSLO), LINKS)
+    (doc,) = feed_of([export]).docs
+    assert (doc.texts, doc.spans, doc.links) == ((TEXT,), [RED, CAT, OSLO], LINKS)
 
 
 def test_a_table_may_hold_the_lists_in_columns_of_any_name(feed_of, tmp_path):
@@ -95,19 +103,20 @@ def test_a_table_may_hold_the_lists_in_columns_of_any_name(feed_of, tmp_path):
         rows = [["text", "things", "arrows"], [TEXT, json.dumps(DOCCANO["entities"]), DOCCANO["relations"]]]
         csv.writer(file).writerows([*rows, ["a cat", "[]", "[]"], ["a dog", "", ""]])
     feed = feed_of(None, "a.csv", label="arrows", options={"entities": "things"})
-    assert [row.values[1:] for row in feed.rows] == [((RED, CAT, OSLO), LINKS), ((), [])] and feed.survey.skipped == 1
+    assert [(doc.spans, doc.links) for doc in feed.docs] == [([RED, CAT, OSLO], LINKS), ([], [])]
+    assert feed.survey.skipped == 1
 
 
 def test_rows_that_nobody_has_linked_are_skipped_and_counted(feed_of):
     only_entities = {key: value for key, value in PRODIGY.items() if key != "relations"}
     not_annotated = {"data": {"text": "a dog"}, "annotations": []}
     feed = feed_of([PRODIGY, PRODIGY | {"answer": "ignore"}, only_entities, not_annotated, label_studio()])
-    assert [row.values[2] for row in feed.rows] == [LINKS, []] and feed.survey.skipped == 3
+    assert [doc.links for doc in feed.docs] == [LINKS, []] and feed.survey.skipped == 3
 
 
 def test_a_link_with_no_type_or_to_itself_is_read_with_a_warning(feed_of, caplog):
-    (row,) = feed_of([label_studio({"from_id": "animal", "to_id": "animal", "direction": "right"})]).rows
-    assert row.values[2] == [Link(CAT, CAT, "related")]
+    (doc,) = feed_of([label_studio({"from_id": "animal", "to_id": "animal", "direction": "right"})]).docs
+    assert doc.links == [Link(CAT, CAT, "related")]
     assert "a link with no type" in caplog.text and "from an entity to itself, which counts as missed" in caplog.text
 
 

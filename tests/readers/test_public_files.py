@@ -6,17 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from lockstep.readers import read
-from lockstep.readers.rows import Field, Shape
 from lockstep.readers.sources import locate
+from tests.readers.reading import CLASSES, QA, TAGGING, TEXTS, WORDS, read_values, reader_of
 
 pytestmark = pytest.mark.public_data
 DATA = Path(__file__).parents[3] / "shared" / "data"
-TAGGING = [Field("text", Shape.WORDS), Field("label", Shape.TAGS)]
 
 
-def values(spec, fields):
-    return [row.values for row in read(locate(spec, DATA), fields)]
+def values(spec, reader):
+    return read_values(locate(spec, DATA), reader)
 
 
 @pytest.mark.parametrize(
@@ -30,19 +28,18 @@ def values(spec, fields):
     ],
 )
 def test_glue_keeps_its_quotes(task, texts, label, counts):
-    shape, convert = (Shape.NUMBER, float) if task == "STS-B" else (Shape.LABEL, str)
-    fields = [*(Field("text", Shape.TEXT, text) for text in texts), Field("label", shape, label)]
+    kind, convert = ("regression", float) if task == "STS-B" else ("classification", str)
     for split, count in zip(("train", "dev"), counts, strict=True):
         with (DATA / "glue" / task / f"{split}.tsv").open(encoding="utf-8-sig", newline="") as file:
             reader = (csv.reader if task == "CoLA" else csv.DictReader)(file, delimiter="\t", quoting=csv.QUOTE_NONE)
             expected = [(*(row[text] for text in texts), convert(row[label])) for row in reader]
         assert len(expected) == count
-        assert values(f"glue/{task}/{split}.tsv", fields) == expected
+        assert values(f"glue/{task}/{split}.tsv", reader_of(kind, text=texts, label=label)) == expected
 
 
 @pytest.mark.parametrize(("split", "count", "several"), [("train", 43410, 7102), ("dev", 5426, 878)])
 def test_goemotions_loses_its_quoting(split, count, several):
-    rows = values(f"goemotions/{split}.tsv", [Field("text", Shape.TEXT, 0), Field("label", Shape.LABELS, 1)])
+    rows = values(f"goemotions/{split}.tsv", reader_of("multilabel", text=0, label=1))
     with (DATA / "goemotions" / f"{split}.tsv").open(encoding="utf-8", newline="") as file:
         assert rows == [(text, labels.split(",")) for text, labels, _ in csv.reader(file, delimiter="\t")]
     assert (len(rows), sum(len(labels) > 1 for _, labels in rows)) == (count, several)
@@ -50,7 +47,7 @@ def test_goemotions_loses_its_quoting(split, count, several):
 
 @pytest.mark.parametrize(("split", "count", "multiline"), [("train", 10003, 10), ("test", 3080, 3)])
 def test_banking77(split, count, multiline):
-    rows = values(f"banking77/{split}.csv", [Field("text", Shape.TEXT), Field("label", Shape.LABEL, "category")])
+    rows = values(f"banking77/{split}.csv", reader_of("classification", label="category"))
     with (DATA / "banking77" / f"{split}.csv").open(encoding="utf-8", newline="") as file:
         assert rows == [tuple(row) for row in csv.reader(file)][1:]
     assert (len(rows), sum("\n" in text for text, _ in rows)) == (count, multiline)
@@ -64,7 +61,7 @@ def test_wnut17(name, count):
     rows = values(f"wnut17/{name}", TAGGING)
     assert len(rows) == count
     assert len({tag for _, tags in rows for tag in tags}) == 13
-    assert values(f"wnut17/{name}", TAGGING[:1]) == [(words,) for words, _ in rows]
+    assert values(f"wnut17/{name}", WORDS) == [(words,) for words, _ in rows]
     if "train" in name:
         initials = Counter(word[0] for words, _ in rows for word in words)
         assert (initials["#"], initials['"']) == (828, 278)
@@ -78,19 +75,18 @@ def test_universal_dependencies(split, count, length):
 
 
 def test_xquad():
-    texts = [Field("text", Shape.TEXT, "question"), Field("text", Shape.TEXT, "context")]
-    rows = values("xquad_en/xquad.en.json", [*texts, Field("label", Shape.ANSWERS, "answers")])
+    rows = values("xquad_en/xquad.en.json", QA)
     assert (len(rows), len({context for _, context, _ in rows})) == (1190, 240)
     assert all(context[start : start + len(text)] == text for _, context, [(text, start)] in rows)
 
 
 @pytest.mark.parametrize(("split", "count", "unknown"), [("valid", 3760 - 1299, 11718), ("test", 4358 - 1467, 15218)])
 def test_wikitext(split, count, unknown):
-    rows = values(f"wikitext2/{split}.txt", [Field("text", Shape.TEXT)])
+    rows = values(f"wikitext2/{split}.txt", TEXTS)
     assert (len(rows), sum(text.count("<unk>") for (text,) in rows)) == (count, unknown)
 
 
 def test_review_polarity():
-    rows = values("review_polarity", [Field("text", Shape.TEXT), Field("label", Shape.LABEL)])
+    rows = values("review_polarity", CLASSES)
     assert Counter(label for _, label in rows) == {"pos": 400, "neg": 400}
     assert sum(len(text.split()) > 512 for text, _ in rows) == 592

@@ -8,12 +8,10 @@ from pathlib import Path
 import pytest
 
 from lockstep.errors import InputError
-from lockstep.readers import read, sources
-from lockstep.readers.rows import Field, Shape
+from lockstep.readers import sources
 from lockstep.readers.sources import ReadOptions, locate
+from tests.readers.reading import CLASSES, TAGGING, TEXTS, read_values
 
-TEXT = [Field("text", Shape.TEXT)]
-CLASSES = [*TEXT, Field("label", Shape.LABEL)]
 CARD = """---
 configs:
 - config_name: tiny
@@ -34,8 +32,8 @@ def write(root, files):
         (root / name).write_text(content)
 
 
-def values(source, fields=TEXT):
-    return [row.values for row in read(source, fields)]
+def values(source, reader=TEXTS):
+    return read_values(source, reader)
 
 
 @pytest.mark.parametrize(
@@ -135,8 +133,7 @@ def test_a_data_set_repository(tmp_path, monkeypatch, capfd, streaming):
     spec = {"hub": "set", "name": "tiny", "split": "train"}
     source = pickle.loads(pickle.dumps(locate(spec, tmp_path, streaming=streaming)))
     assert values(source, CLASSES) == [("in Rome", "good"), ("hm", None)]
-    tagging = [Field("text", Shape.WORDS), Field("label", Shape.TAGS)]
-    assert values(source, tagging) == [(["in", "Rome"], ["O", "B-LOC"]), (["hm"], None)]
+    assert values(source, TAGGING) == [(["in", "Rome"], ["O", "B-LOC"]), (["hm"], None)]
     assert capfd.readouterr() == ("", "")
 
     before = source.fingerprint()

@@ -1,0 +1,36 @@
+"""The reader of each kind, and its documents as plain values."""
+
+from lockstep.tasks.kinds import kind_of
+from lockstep.tasks.spec import TaskSpec
+
+
+def reader_of(kind, **keys):
+    spec = TaskSpec(kind=kind, train="unused", **keys)
+    return kind_of("t", spec).reader(spec)
+
+
+CLASSES, SCORES, MULTI = map(reader_of, ("classification", "regression", "multilabel"))
+TAGGING, QA = reader_of("tagging"), reader_of("qa")
+TEXTS, WORDS = CLASSES.for_prediction(), TAGGING.for_prediction()
+
+
+def label_of(doc, reader):
+    """None for a row that has no label."""
+    if not doc.meta.labelled:
+        return None
+    match reader.annotation:
+        case "label" | "values":
+            (label,) = doc.labels or doc.values
+            return label
+        case "answers":
+            return [(doc.text[span.start : span.end], span.start) for span in doc.spans]
+    return doc.label_names()
+
+
+def values_of(docs, reader):
+    """For each document, its inputs and then its label, if the reader reads one."""
+    return [(*reader.inputs(doc), *[label_of(doc, reader)] * reader.labelled) for doc in docs]
+
+
+def read_values(source, reader):
+    return values_of(reader.read(source), reader)
