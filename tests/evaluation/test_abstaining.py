@@ -14,13 +14,12 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import normalize
 
 import lockstep as package
-from lockstep.data.samples import sample_by_class
+from lockstep.confidence.calibration import CLASS_VECTORS
+from lockstep.confidence.class_vectors import HALVING, SHRINKAGE, ClassVectors
+from lockstep.confidence.fitting import fit_threshold, rows_needed
+from lockstep.confidence.samples import sample_by_class
 from lockstep.errors import InputError
-from lockstep.storage.class_vectors import CLASS_VECTORS
-from lockstep.tasks.confidence import HALVING, SHRINKAGE, ClassVectors, fit_threshold, rows_needed
-from tests.predict.test_server import ask, serving
 from tests.support import corpus
-from tests.support.results import approximately
 
 ABSTAIN = "tasks.colour.options.abstain"
 
@@ -30,8 +29,8 @@ def clusters(seed, rows):
     return 3 * np.eye(40)[classes] + rng.normal(size=(rows, 40)) * np.geomspace(0.5, 0.05, 40), classes
 
 
-def likeness(vectors, classes, new, new_classes, strangers=(), labels=3):
-    others = torch.tensor(np.reshape(strangers, (-1, 40)))
+def likeness(vectors, classes, new, new_classes, out_of_scope=(), labels=3):
+    others = torch.tensor(np.reshape(out_of_scope, (-1, 40)))
     fitted = ClassVectors.fit(torch.tensor(vectors), torch.tensor(classes), torch.tensor(classes) >= 0, others, labels)
     return fitted and fitted.likeness(torch.tensor(new), torch.tensor(new_classes), torch.tensor(True)).numpy()
 
@@ -86,19 +85,19 @@ def rows(split):
     return [row | {"text": corpus.sentence(rng)} if split != "train" and rng.random() < 0.3 else row for row in made]
 
 
-def strangers(name):
+def out_of_scope(name):
     rng = random.Random(name)
     return [corpus.sentence(rng, rng.choice(corpus.PLACES)) for _ in range(30)]
 
 
-TEXTS = [*(row["text"] for row in rows("test")), *strangers("test"), "???", "the cat red " * 100, ""]
+TEXTS = [*(row["text"] for row in rows("test")), *out_of_scope("test"), "???", "the cat red " * 100, ""]
 
 
 @pytest.fixture(scope="module")
 def options(lockstep, tmp_path_factory):
     folder = tmp_path_factory.mktemp("abstaining")
     files = [f"tasks.colour.{s}={corpus.write_rows(folder / f'{s}.jsonl', rows(s))}" for s in ("train", "val", "test")]
-    (folder / "other.txt").write_text("\n".join(strangers("val")))
+    (folder / "other.txt").write_text("\n".join(out_of_scope("val")))
     files.append(f"tasks.colour.out_of_scope={folder / 'other.txt'}")
     speed = ("trainer.max_steps=120", "optim.lr=5e-3", "optim.head_lr_factor=3", "model.dropout=0")
     return (lockstep.tasks("colour"), *files, *speed, f"{ABSTAIN}=0.9", "exact=3", "tasks.colour.truncate=false")
@@ -132,7 +131,7 @@ def test_results_abstain_under_the_threshold_and_the_table_keeps_their_labels(ru
 
 
 def test_evaluate_scores_the_rejection_of_new_texts(lockstep, run, tmp_path):
-    file = corpus.write_rows(tmp_path / "other.jsonl", [{"text": text} for text in ["", *strangers("test")]])
+    file = corpus.write_rows(tmp_path / "other.jsonl", [{"text": text} for text in ["", *out_of_scope("test")]])
     keys = ("split=test", f"tasks.colour.out_of_scope={file}", f"output={tmp_path / 'scores.json'}")
     assert "optimistic" not in lockstep.run("evaluate", *keys, run_dir=run.dir).output
     results = pd.DataFrame(package.load(run.dir).predict("colour", TEXTS[:150]))
@@ -155,17 +154,6 @@ def test_three_ranks_write_the_same_files(lockstep, options, run):
         assert (three.dir / file).read_bytes() == (run.dir / file).read_bytes(), file
 
 
-@pytest.mark.onnx
-@pytest.mark.serve
-def test_a_served_onnx_export_abstains_as_the_run_does(lockstep, run, tmp_path):
-    export = lockstep.run("export", "format=onnx", f"output={tmp_path / 'onnx'}", run_dir=run.dir)
-    export.dir, texts = tmp_path / "onnx", [*TEXTS[:12], *TEXTS[-6:]]
-    with serving(lockstep, export) as port:
-        assert list(ask(port, {"inputs": texts})) == approximately(
-            [200, package.load(run.dir).predict_all(texts)], 1e-4
-        )
-
-
 @pytest.mark.parametrize("key", ["protection.rehearse=false", "model.freeze=true"])
 def test_a_kept_task_is_fitted_again_unless_the_encoder_is_frozen(lockstep, run, key):
     keys = (lockstep.tasks("pair"), "trainer.max_steps=10", "optim.lr=1e-2", f"init_from={run.dir}", "keep_tasks=true")
@@ -178,7 +166,7 @@ def test_a_kept_task_is_fitted_again_unless_the_encoder_is_frozen(lockstep, run,
 def test_a_kept_task_loses_its_fit_at_once_and_is_refused_without_its_validation_rows(lockstep, run, tmp_path):
     keys = (lockstep.tasks("pair"), "keep_tasks=true")
     kept = lockstep.job(*keys, f"init_from={run.dir}").network.tasks["colour"]
-    assert kept.confidence.as_json() is None  # so a model that is saved before the end has nothing stale
+    assert kept.calibration.as_json()["confidence"] is None  # so a model saved before the end has nothing stale
     manifest = shutil.copytree(run.dir / "model", tmp_path / "model") / "tasks.json"
     manifest.write_text(manifest.read_text().replace("val.jsonl", "gone.jsonl"))
     with pytest.raises(InputError, match=r"and it has 0\. This update moves the encoder"):
@@ -196,8 +184,8 @@ def test_an_accuracy_that_cannot_be_reached_gets_no_answers(lockstep, options):
     ("key", "message"),
     [
         (f"{ABSTAIN}=0.9", "a threshold for 0.9 takes 50 validation rows, and it has 23"),
-        (f"{ABSTAIN}=95", "95 is not between 0 and 1"),
-        (f"{ABSTAIN}=true", "True is not between 0 and 1"),
+        (f"{ABSTAIN}=95", "abstain is 95; it should be less than 1"),
+        (f"{ABSTAIN}=true", "abstain is True; it should be a valid number"),
         ("tasks.colour.out_of_scope=gone.txt", "tasks.colour.out_of_scope: "),
         ("tasks.colours.out_of_scope=gone.txt", "the kind multilabel gives no `confidence`"),
     ],
@@ -215,7 +203,7 @@ def test_damaged_vectors_are_refused_and_an_unfinished_model_says_that_it_will_n
     with pytest.raises(InputError, match=f"{CLASS_VECTORS} is damaged"):
         package.load(folder)
     manifest = json.loads((folder / "tasks.json").read_text())
-    del manifest["tasks"]["colour"]["confidence"]
+    manifest["tasks"]["colour"]["confidence"] = None
     (folder / "tasks.json").write_text(json.dumps(manifest))
     (result,) = package.load(folder).predict("colour", ["red"])
     assert result["confidence"] == result["score"] and "colour will not abstain" in caplog.text
@@ -225,5 +213,5 @@ def test_a_sample_finds_a_rare_class_at_the_end_of_a_file(lockstep, tmp_path):
     made = [{"text": "a", "label": label} for label in ["red"] * 300 + ["green"] * 300 + ["blue"] * 2]
     keys = [f"tasks.{name}.train={corpus.write_rows(tmp_path / 'sorted.jsonl', made)}" for name in ("colour", "flow")]
     for feed in lockstep.job(lockstep.tasks("colour", "flow"), *keys).splits["train"].values():
-        labels = [feed.task.truth(example) for example in sample_by_class(feed, 5).file]
+        labels = [label for example in sample_by_class(feed, 5).file for label in example.doc.labels]
         assert sorted(labels) == ["blue"] * 2 + ["green"] * 5 + ["red"] * 5

@@ -13,12 +13,14 @@ from sklearn import metrics as sklearn
 from sklearn.preprocessing import MultiLabelBinarizer
 
 import lockstep as package
+from lockstep.confidence.calibration import Calibration
+from lockstep.confidence.calibrators import THRESHOLDS, TemperatureScaling, ThresholdTuning
+from lockstep.confidence.fitting import fit_calibrations
 from lockstep.errors import InputError
+from lockstep.evaluation.scoring import Scorer
 from lockstep.export.huggingface import export_task
-from lockstep.readers.rows import Row
 from lockstep.storage.saved_model import load_network
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.calibration import THRESHOLDS, Calibration, TemperatureScaling, ThresholdTuning
 from tests.evaluation.test_scores import label_sets
 from tests.support import corpus
 from tests.support.plugins import PROBE
@@ -134,11 +136,10 @@ def saved(run):
 
 
 def without_calibration(run, folder):
-    """The run's model, as release 1 would have saved it."""
     manifest = shutil.copytree(run.dir / "model", folder) / "tasks.json"
     content = json.loads(manifest.read_text())
     for task in content["tasks"].values():
-        del task["calibration"]
+        task["calibration"] = None
     manifest.write_text(json.dumps(content))
     return package.load(folder)
 
@@ -160,17 +161,17 @@ def test_validation_scores_stay_untuned_and_the_tuned_ones_say_so(run, tmp_path)
     assert list(run.metrics["val_tuned"]) == ["colours"]
     for text in (run.output, (run.dir / "report.html").read_text()):
         assert "val_tuned uses the saved thresholds, which were tuned on these same rows" in text
-    assert tuned.network.tasks["colours"].label_thresholds() == saved(run)["colours"]["thresholds"] | {"blue": 0.4}
+    assert tuned.network.tasks["colours"].thresholds == saved(run)["colours"]["thresholds"] | {"blue": 0.4}
 
 
 def test_predictions_have_the_temperature_that_scipy_finds(run, tmp_path):
     tuned, plain = package.load(run.dir), without_calibration(run, tmp_path / "model")
     network, val = load_network(run.dir), rows("colour", "val")
     task, texts = network.tasks["colour"], [row["text"] for row in val]
-    batch = Batch(task.encode([Row((text, None), "", 1) for text in texts]))
+    batch = Batch(task.encode([package.Doc((text,)) for text in texts]))
     logits = network("colour", batch).detach().double().numpy()
     found = saved(run)["colour"]["temperature"]
-    assert found == pytest.approx(best_temperature(logits, [task.label_ids[row["label"]] for row in val]), rel=0.005)
+    assert found == pytest.approx(best_temperature(logits, [task.labels.ids[row["label"]] for row in val]), rel=0.005)
     assert abs(found - 1) > 0.02
     for model, divisor in ((tuned, found), (plain, 1)):
         scores = [each["score"] for each in model.predict("colour", texts)]
@@ -225,25 +226,32 @@ def test_a_small_validation_set_is_not_fitted(trained):
     assert "colours is not calibrated: that takes 50 validation rows, and it has 23" in trained.output
 
 
-def test_a_users_threshold_wins_and_fitting_can_be_off(lockstep):
+@pytest.mark.parametrize(("calibrate", "wanted"), [("false", False), ("null", True)])
+def test_fitting_can_be_off_and_covers_a_users_subclass(lockstep, options, tmp_path, calibrate, wanted):
+    tasks, val = ("colour", "colours", "pair"), corpus.write_rows(tmp_path / "val.jsonl", rows("pair", "val"))
+    keys = [f"tasks.pair.val={val}", "tasks.pair.kind=tests.support.plugins.Ranked"]
+    keys += [f"tasks.{name}.options.calibrate={calibrate}" for name in tasks]
+    job = lockstep.job(lockstep.tasks(*tasks), *options[1:], *keys)
+    fit_calibrations(Scorer(job.network.eval(), job.data.loading), {}, job.splits["val"], {}, (), 0)
+    assert [bool(job.network.tasks[name].calibration.rows) for name in tasks] == [wanted] * 3
+
+
+def test_a_users_threshold_wins(lockstep):
     def task(name, *changes):
         return lockstep.job(lockstep.tasks(name), *(f"tasks.{name}.{each}" for each in changes)).network.tasks[name]
 
     fixed = task("colours", "options.threshold=0.2")
     fixed.calibration = Calibration(thresholds={"red": 0.9})
     logits = torch.tensor([[0.1, 0.3, 0.6]]).double().logit()
-    assert fixed.decode(logits, None)[0]["prediction"] == ["green", "red"] and fixed.calibrator() is None
-    names = task("colours", "labels=[red,green,blue,010]", "options.threshold={010:0.2}").label_thresholds()
+    assert fixed.decode(logits, None)[0].labels == ["green", "red"] and fixed.calibrator() is None
+    names = task("colours", "labels=[red,green,blue,010]", "options.threshold={010:0.2}").thresholds
     assert names == {"red": 0.5, "green": 0.5, "blue": 0.5, "010": 0.2}
     assert task("colours", "metric=micro_f1").calibrator().shared
-    assert all(task(name, "options.calibrate=false").calibrator() is None for name in ("colour", "colours"))
-    own = "kind=tests.support.plugins.Ranked"
-    assert task("pair", own).calibrator() is None and task("pair", own, "options.calibrate=true").calibrator()
     for change, message in [
-        ("threshold=1.5", "options.threshold: 1.5 is not a number above 0 and below 1"),
-        ("threshold=[0.5]", "is not a number"),
+        ("threshold=1.5", "options.threshold is 1.5; it should be less than 1"),
+        ("threshold=[0.5]", "it should be a valid number"),
         ("threshold={rad:0.5}", "'rad' is no label. Did you mean 'red'"),
-        ("calibrate=often", "options.calibrate: 'often' is neither true nor false"),
+        ("calibrate=often", "options.calibrate is 'often'; it should be a valid boolean"),
     ]:
         with pytest.raises(InputError, match=message):
             task("colours", f"options.{change}")

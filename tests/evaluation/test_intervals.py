@@ -12,16 +12,19 @@ from sklearn.metrics import f1_score, roc_auc_score
 
 from lockstep.evaluation.intervals import MAX_UNITS, interval, units_for, wilson
 from lockstep.evaluation.statistics import RowStatistics, Tally
+from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.scores import F1, Accuracy, Correlation
 
 
 def task_with(metric):
-    return SimpleNamespace(metrics=lambda: {"score": metric()}, metric_inputs=lambda row, _: (row[:, 0], row[:, 1]))
+    return SimpleNamespace(
+        head="sequence", metrics=lambda: {"score": metric()}, metric_inputs=lambda rows, _: [*rows.T]
+    )
 
 
 def statistics(task, rows):
-    statistics = RowStatistics(task)
-    return [json.dumps(statistics.of(row[None], None)) for row in torch.as_tensor(rows)]
+    batch = Batch([Example.of([Window([0], [0])])] * len(rows))
+    return list(map(json.dumps, RowStatistics(task).of(torch.as_tensor(rows), batch)))
 
 
 def tally_of(task, texts):

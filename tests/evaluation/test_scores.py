@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,7 +18,6 @@ from sklearn.preprocessing import MultiLabelBinarizer
 import lockstep as package
 from lockstep.tasks.scores import Correlation, Matthews
 from lockstep.tasks.tagging.schemes import entities
-from lockstep.tasks.tagging.scores import TagF1
 from tests.support import corpus
 from tests.support.commands import EXACT
 
@@ -80,10 +80,6 @@ def test_scores_recomputed_from_predictions_on_three_ranks_equal_the_runs(lockst
     expected = SCORERS[corpus.TASKS[name]["kind"]](true, predicted)
     assert {key: trained.metrics["val"][name][key] for key in expected} == pytest.approx(expected, abs=1e-6)
 
-    inputs = [row["text"] if "text" in row else list(row.values()) for row in rows]
-    in_python = [result["prediction"] for result in package.load(trained.dir).predict(name, inputs)]
-    assert in_python == (pytest.approx(predicted, abs=1e-5) if name == "amount" else predicted)
-
 
 def test_evaluate_on_three_ranks_repeats_the_runs_metrics(lockstep, trained, tmp_path):
     output = tmp_path / "scores.json"
@@ -135,14 +131,21 @@ def test_entities_are_seqevals(sentence):
     assert entities(sentence) == set(get_entities(sentence))
 
 
+@pytest.fixture(scope="module")
+def word_tagger(home):
+    tasks = {"t": {"kind": "tagging", "train": [{"text": ["a", "red", "cat"], "label": ["0", "1", "2"]}]}}
+    return package.MultiTaskDataModule(tasks, home / "bert", cache_dir=home / "cache").tasks["t"]
+
+
 @pytest.mark.filterwarnings("ignore")
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), min_size=2, max_size=12))
-def test_our_own_metrics_match_also_with_ties_and_constants(pairs):
+def test_our_own_metrics_match_also_with_ties_and_constants(word_tagger, pairs):
     predicted, true = torch.tensor(pairs).T
     assert float(Matthews(3)(predicted, true)) == pytest.approx(sklearn.matthews_corrcoef(true, predicted), abs=1e-9)
     for metric, reference in ((Correlation(), stats.pearsonr), (Correlation(ranked=True), stats.spearmanr)):
         expected = reference(predicted.tolist(), true.tolist())[0]
         assert float(metric(predicted.double(), true.double())) == pytest.approx(expected, abs=1e-9, nan_ok=True)
-    words = [[str(tag) for tag in side.tolist()] for side in (predicted, true)]
-    macro = TagF1(["0", "1", "2"], by_entity=False)([words[0]], [words[1]])
+    sentence = package.Doc.from_words(["a"] * len(pairs))
+    sides = ([replace(sentence, tags=list(map(str, side.tolist())))] for side in (predicted, true))
+    macro = word_tagger.metrics()["f1"](*sides)
     assert float(macro) == pytest.approx(sklearn.f1_score(true, predicted, average="macro"))

@@ -6,7 +6,6 @@ from transformers import AutoModel
 
 from lockstep.data.loading import Loading
 from lockstep.evaluation.scoring import Scorer
-from lockstep.evaluation.vectors import read_vectors
 from tests.support import encoders
 
 
@@ -25,7 +24,8 @@ def test_the_ranks_read_each_examples_vector_once_as_a_stock_model_gives_it(lock
         wanted.append(torch.stack(vectors).mean(0).double())
     for ranks in (1, 3):
         loadings = [Loading(4, rank=rank, world_size=ranks, micro_batch_tokens=8) for rank in range(ranks)]
-        read = [pair for each in loadings for pair in read_vectors(Scorer(job.network.eval(), each), feed)]
-        lines = torch.tensor([example.line for batch, _ in read for example in batch.examples])
+        passes = (Scorer(job.network.eval(), each).read({"colour": feed}, with_vectors=True) for each in loadings)
+        read = [(batch.data, output.vectors) for each in passes for batch, output in each if batch.ids]
+        lines = torch.tensor([example.doc.meta.line for batch, _ in read for example in batch.examples])
         found = torch.cat([vectors for _, vectors in read])[lines.argsort()]
         torch.testing.assert_close(found, torch.stack(wanted), rtol=0, atol=1e-5)

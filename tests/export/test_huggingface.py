@@ -8,18 +8,23 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, RobertaTokenizer
 
 import lockstep as package
+from lockstep import Doc
 from lockstep.export.huggingface import export_task, plain_model
-from lockstep.readers.rows import Row
+from lockstep.model.inference import infer
+from lockstep.model.results import results_of
+from lockstep.readers.words import split_at_spaces
+from lockstep.tasks.base import examples_of
 from lockstep.tasks.batch import Batch
 from tests.support import corpus, encoders
 
 LONG = "cats walking near new oslo, red dogs see \u200b old lima. " * 9
 
 
-def answer(network, name, value):
+def answer(network, name, text):
     task = network.tasks[name]
-    batch = Batch(task.encode([Row((value, None), "", 1)]))
-    return task.decode(network(name, batch).detach().double(), batch)[0]
+    batch = Batch(examples_of(task, [Doc((text,))]))
+    (output,) = infer(network, [(name, batch)], "32-true", None)
+    return results_of(task, output, batch)[0]
 
 
 def exported(job, name, folder):
@@ -64,18 +69,19 @@ def test_the_cards_function_tags_a_long_text_as_lockstep_does(lockstep, tmp_path
         options = [f"model.encoder={byte_level(tmp_path / 'encoder', variant == 'roberta')}"]
     job = lockstep.job(lockstep.tasks("places"), *options)
     task, tag = job.network.tasks["places"], exported(job, "places", tmp_path / "out")["tag"]
-    tags = answer(job.network, "places", words := task.words_of(LONG))["prediction"]
+    tags, doc = answer(job.network, "places", LONG)["prediction"], Doc((LONG,))
+    words = doc.text_at(task.words_of(doc))
     assert tag(LONG) == list(zip(words, tags, strict=True)) and len(set(tags)) > 1 and tag("") == []
-    seen = task.encode([Row((["red", "cat"], None), "", 1)])[0].ids
+    seen = task.encode([Doc.from_words(["red", "cat"])])[0].ids
     assert AutoTokenizer.from_pretrained(tmp_path / "out")("red cat")["input_ids"] == seen
 
 
 def test_the_cards_pipeline_finds_entities_in_every_window(lockstep, tmp_path):
     job = lockstep.job(lockstep.tasks("places"), "tasks.places.options={constrained: false, overlap: 0}")
-    words = job.network.tasks["places"].words_of("the red cat near new oslo " * 9)
-    served = exported(job, "places", tmp_path)["model"](words.text)
-    tags = answer(job.network, "places", words)["prediction"]
-    found = [next((e["entity_group"] for e in served if e["start"] <= at < e["end"]), "") for at, _ in words.offsets]
+    text = "the red cat near new oslo " * 9
+    served, words = exported(job, "places", tmp_path)["model"](text), split_at_spaces(text)
+    tags = answer(job.network, "places", text)["prediction"]
+    found = [next((e["entity_group"] for e in served if e["start"] <= at < e["end"]), "") for at, _ in words]
     assert found == [tag[2:] for tag in tags] and any(found[-14:])
 
 
@@ -129,6 +135,6 @@ def test_the_embeddings_grow_for_added_tokens(lockstep, tmp_path, family):
     embeddings = network.encoder.model.get_input_embeddings().weight
     assert len(embeddings) == len(tokenizer) and torch.allclose(embeddings[-1], embeddings[:-1].mean(0), atol=1e-6)
     for name in network.tasks:
-        batch = Batch(network.tasks[name].encode([Row(("<order_no> [MASK]", None), "", 1)]))
+        batch = Batch(network.tasks[name].encode([Doc(("<order_no> [MASK]",))]))
         stock = plain_model(network, name)(torch.tensor(batch.ids)[None]).logits
         assert torch.allclose(network(name, batch), stock[0, batch.picks] if name == "cloze" else stock, atol=1e-5)

@@ -56,7 +56,7 @@ def exported(lockstep, calibrated):
 
 def largest_gap(network, graph, feeds):
     pairs = zip(*(Scorer(each, Loading(7)).read(feeds) for each in (network, graph)), strict=True)
-    return max(float((first - second).abs().max()) for (_, first), (_, second) in pairs)
+    return max(float((first.logits - second.logits).abs().max()) for (_, first), (_, second) in pairs)
 
 
 def test_the_graph_gives_every_kinds_logits_and_calibrated_answers(lockstep, calibrated, exported):

@@ -8,19 +8,19 @@ from sentence_transformers import CrossEncoder
 from tokenizers import processors
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from lockstep import MultiTaskDataModule, MultiTaskModule
+from lockstep import Doc, MultiTaskDataModule, MultiTaskModule
+from lockstep.doc import Candidate
 from lockstep.errors import InputError
 from lockstep.export import huggingface
 from lockstep.export.huggingface import export_task, export_tasks
-from lockstep.readers.rows import Row
 from lockstep.tasks.batch import Batch
 from tests.support import encoders
 
 TEXTS = ["the red cat", "old dog near new oslo", "blue"]
 
 
-def logits(network, name, *rows):
-    return network(name, Batch(network.tasks[name].encode([Row((*row, None), "", 1) for row in rows]))).detach()
+def logits(network, name, docs):
+    return network(name, Batch(network.tasks[name].encode(docs))).detach()
 
 
 def contents(folder):
@@ -47,21 +47,23 @@ ENCODERS = {
 
 
 @pytest.mark.parametrize(
-    ("encoder", "release"),
-    [("qwen3-embedding", "null"), ("embeddinggemma", "null"), ("eurobert", "null"), ("eurobert", 2)],
+    ("encoder", "pooling"),
+    [("qwen3-embedding", None), ("embeddinggemma", None), ("eurobert", None), ("eurobert", "first")],
 )
-def test_an_exported_classifier_reads_the_tokens_that_training_read(lockstep, tmp_path, encoder, release):
-    options = [f"model.encoder={ENCODERS[encoder](tmp_path / 'encoder')}", f"tasks.colour.release={release}"]
-    network = lockstep.job(lockstep.tasks("colour"), *options).network
+def test_an_exported_classifier_reads_the_tokens_that_training_read(lockstep, tmp_path, encoder, pooling):
+    """A stored model may have decided on another `pooling` than its family's."""
+    data = lockstep.job(lockstep.tasks("colour"), f"model.encoder={ENCODERS[encoder](tmp_path / 'encoder')}").data
+    data.tasks["colour"].decided.pooling = pooling
+    network = MultiTaskModule(data).network
     for part in network.head("colour").own:
         network.head("colour").model.get_parameter(part).data.normal_(std=0.5)
     export_task(network, "colour", tmp_path / "out", encoder, {})
     stock = AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
     found = stock(**AutoTokenizer.from_pretrained(tmp_path / "out")(TEXTS, padding=True, return_tensors="pt")).logits
-    assert torch.allclose(found, logits(network, "colour", *zip(TEXTS)), atol=1e-5)
+    assert torch.allclose(found, logits(network, "colour", [Doc((text,)) for text in TEXTS]), atol=1e-5)
     assert "auto_map" not in json.loads((tmp_path / "out" / "config.json").read_text())
     if encoder == "eurobert":
-        assert stock.config.classifier_pooling == ("bos" if release == 2 else "late")
+        assert stock.config.classifier_pooling == ("bos" if pooling == "first" else "late")
 
 
 def test_an_export_with_other_logits_is_refused_and_writes_nothing(lockstep, tmp_path):
@@ -95,4 +97,5 @@ def test_a_reranker_with_a_chat_template_is_exported_without_it(home, tmp_path, 
     (tmp_path / "out" / "chat_template.jinja").write_text(tokenizer.chat_template)  # of an earlier export
     export_task(network, "t", tmp_path / "out", "tiny", {})
     found = CrossEncoder(str(tmp_path / "out")).predict([("red", text) for text in TEXTS])
-    assert found.tolist() == pytest.approx(logits(network, "t", ("red", TEXTS))[:, 0].tolist(), abs=1e-5)
+    query = Doc(("red",), candidates=list(map(Candidate, TEXTS)))
+    assert found.tolist() == pytest.approx(logits(network, "t", [query])[:, 0].tolist(), abs=1e-5)

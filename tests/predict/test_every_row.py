@@ -8,15 +8,15 @@ import pandas as pd
 import pytest
 
 import lockstep as package
-from lockstep.data.unlabelled import unlabelled_rows
+from lockstep.data.unlabelled import unlabelled_docs
 from lockstep.predict.answering import answer, encode
 from lockstep.predict.file_input import FileInput
 from lockstep.predict.writers import write_results
-from lockstep.readers import read
+from lockstep.readers.base import DocReader
 from lockstep.readers.options import ReadOptions
-from lockstep.readers.rows import Field, Shape
 from lockstep.readers.sources import locate
 from lockstep.tasks.ranking import Ranking
+from lockstep.tasks.spec import TaskSpec
 from tests.support.commands import ROOT
 from tests.support.results import approximately
 
@@ -65,8 +65,8 @@ def test_each_format_gives_a_result_for_each_row(model, tmp_path, name):
     _, results = predicted(model, tmp_path / name, names)
     assert results == approximately(model.predict_all(TEXTS, names))
     assert [each["colour"] == NO_CLASS for each in results] == [True, False, True, False, True, False, True]
-    for_training = unlabelled_rows(model.network.tasks["colour"], name, tmp_path)
-    assert all(row.values[0] for row in for_training)
+    for_training = unlabelled_docs(model.network.tasks["colour"], name, tmp_path)
+    assert all(doc.text for doc in for_training)
 
 
 @pytest.mark.parametrize("name", ["input.csv", "input.txt"])
@@ -85,9 +85,10 @@ def test_an_empty_file_in_a_class_folder_and_a_blank_fasttext_line_are_rows(tmp_
     (tmp_path / "mail" / "inbox" / "1.txt").write_text("")
     (tmp_path / "mail" / "inbox" / "2.txt").write_text("red")
     (tmp_path / "in.txt").write_text("\n__label__a red\n")
+    reader = DocReader(TaskSpec(kind="classification", train="mail")).for_prediction()
     for name in ("mail", "in.txt"):
         source = locate(name, tmp_path, ReadOptions(keep_blank_rows=True))
-        assert [row.values for row in read(source, [Field("text", Shape.TEXT)])] == [("",), ("red",)]
+        assert [doc.texts for doc in reader.read(source)] == [("",), ("red",)]
 
 
 def test_blank_rows_still_part_sentences_and_never_join_queries(model, tmp_path):
@@ -95,12 +96,14 @@ def test_blank_rows_still_part_sentences_and_never_join_queries(model, tmp_path)
     (tmp_path / "ids.csv").write_text("word,sentence\nsee,1\noslo,1\n,\nred,2\ncat,2\n")
     for name in ("gaps.csv", "ids.csv"):
         lines, _ = predicted(model, tmp_path / name, ["places"])
-        assert [line.query["places"].values[0] for line in lines] == [["see", "oslo"], ["red", "cat"]]
+        docs = [line.query["places"] for line in lines]
+        assert [doc.text_at(doc.words) for doc in docs] == [["see", "oslo"], ["red", "cat"]]
     (tmp_path / "lists.csv").write_text("id,q,c\n1,red,a\n1,red,b\n,,\n,,\n2,blue,c\n")
     for group in (None, "id"):
         source = locate("lists.csv", tmp_path, ReadOptions(group=group, keep_blank_rows=True))
-        rows = read(source, [Field("text", Shape.TEXT, "q"), Field("text", Shape.CANDIDATES, "c")])
-        assert {row.line: Ranking.is_empty(row.values) for row in rows} == {2: False, 4: True, 5: True, 6: False}
+        reader = Ranking.reader(TaskSpec(kind="ranking", train="lists.csv", text=["q", "c"], group=group))
+        empty = {doc.meta.line: reader.is_empty(doc) for doc in reader.for_prediction().read(source)}
+        assert empty == {2: False, 4: True, 5: True, 6: False}
 
 
 def test_a_blank_first_record_does_not_hide_that_a_task_lacks_its_columns(model, tmp_path):

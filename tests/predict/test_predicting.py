@@ -21,7 +21,7 @@ import lockstep as package
 from lockstep.errors import InputError
 from lockstep.predict import writers
 from lockstep.predict.file_input import FileInput
-from lockstep.tasks.tagging.offsets import described, entity_ranges, split_off_punctuation
+from lockstep.tasks.tagging.punctuation import split_off_punctuation, without_outer_marks
 from tests.support import corpus
 from tests.support.results import approximately
 
@@ -82,7 +82,7 @@ def test_entities_leave_out_punctuation_and_prediction_keeps_a_tag_per_word(mode
     )
 
     def by_word(_, batch):
-        tags = [task.label_ids[tag_of.get(token, "O")] for token in batch.ids[batch.picks]]
+        tags = [task.labels.ids[tag_of.get(token, "O")] for token in batch.ids[batch.picks]]
         return 20.0 * torch.eye(task.outputs)[tags]
 
     monkeypatch.setattr(model.network.head("places"), "forward", by_word)
@@ -108,12 +108,12 @@ def test_entities_leave_out_punctuation_and_prediction_keeps_a_tag_per_word(mode
     ],
 )
 def test_raw_text_is_cut_as_corpora_are(text, words):
-    assert split_off_punctuation(text) == words.split()
+    assert package.Doc((text,)).text_at(split_off_punctuation(text)) == words.split()
 
 
 @given(st.text() | st.text("ab'.s,(@ \n\u0301"))
 def test_cutting_loses_only_white_space(text):
-    words = split_off_punctuation(text)
+    words = package.Doc((text,)).text_at(split_off_punctuation(text))
     assert "".join("".join(words).split()) == "".join(text.split()) and all(word.strip() for word in words)
 
 
@@ -128,8 +128,8 @@ def test_cutting_loses_only_white_space(text):
 )
 def test_marks_that_a_model_tags_too_are_trimmed(text, entity):
     words = split_off_punctuation(text)
-    ranges = entity_ranges(words, ["B-X", *["I-X"] * (len(words) - 1)], trim=True)
-    assert [each["text"] for each in described(words, ranges, [1.0] * len(words))] == [entity]
+    first, last = without_outer_marks(text, words, 0, len(words) - 1)
+    assert text[words[first][0] : words[last][1]] == entity
 
 
 def test_tables_are_read_by_their_columns(model):
