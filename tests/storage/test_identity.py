@@ -119,7 +119,7 @@ def runs(home, folder):
         "a": {"test": other, "text": "other", "label": "more", "weight": "w", "prob": 0.1},
         "b": {"kind": "multilabel", "train": other, "streaming": False, "shuffle_buffer": 3, "rows": 9},
         "c": {"separator": ",", "format": "tsv", "delimiter": "tab", "quoting": "none", "encoding": "ascii"},
-        "d": {"release": 2, "group": "id", "options": {"constrained": False}},
+        "d": {"group": "id", "options": {"constrained": False}},
         "e": {"joins": "a", "labels": corpus.COLOURS, "skip_labels": ["-1"], "class_weights": "balanced"},
         "h": {"val": 0.5, "split_by": "text"},
     }

@@ -1,9 +1,11 @@
 """Runs, checkpoints and exports of earlier releases open, and continue to the weights that those releases reached."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
+import pandas
 import pytest
 from safetensors.torch import load_file
 
@@ -11,7 +13,7 @@ import lockstep as package
 from lockstep.step.optimizer import cosine
 from lockstep.storage.checkpoints import LAST, load_checkpoint
 from tests.stored import own_trainer
-from tests.stored.runs import INPUTS, RUNS
+from tests.stored.runs import FLOAT64, FOLDS, INPUTS, RUNS
 from tests.support.commands import Run, gap
 from tests.support.results import approximately
 
@@ -19,6 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 STORED = Path(__file__).with_name("project")
 WHOLE_RUNS = ["release_1/all_kinds", "release_2/all_kinds", pytest.param("release_2/update", marks=pytest.mark.lora)]
+WHOLE_RUNS += ["release_3/all_kinds", "release_3/update"]
 
 
 @pytest.fixture
@@ -69,7 +72,9 @@ def test_a_model_scores_and_predicts_as_it_did(lockstep, project, name):
     run_dir = project / name / "finished"
     assert_same_predictions(package.load(run_dir), project / name / "predictions.json", 1e-6)
     lockstep.run("evaluate", "output=scores.json", "trainer.precision=64", run_dir=run_dir, cwd=project)
-    assert_same_scores(json.loads(Path("scores.json").read_text())["val"], finished(name).metrics["val"])
+    stored = finished(name).metrics["val"]
+    stored.pop("hue/earlier", None)  # only the update itself scores the earlier model's rows
+    assert_same_scores(json.loads(Path("scores.json").read_text())["val"], stored)
 
 
 @pytest.mark.parametrize("name", WHOLE_RUNS)
@@ -85,6 +90,8 @@ def test_a_finished_run_is_recognised_and_another_setting_is_refused(repeat, nam
         ("release_1/all_kinds", 16),
         ("release_2/all_kinds", 18),
         pytest.param("release_2/update", 7, marks=pytest.mark.lora),
+        ("release_3/all_kinds", 135),
+        ("release_3/update", 4),
     ],
 )
 def test_an_interrupted_run_continues_to_the_unbroken_runs_weights(repeat, name, step):
@@ -105,6 +112,56 @@ def assert_last_weights_of_release_1(run):
     """`model/` holds the best weights, which are earlier ones."""
     found, stored = (load_checkpoint(each.dir / LAST)["state_dict"] for each in (run, finished("release_1/all_kinds")))
     assert gap({name: found[f"network.{name}"] for name in stored}, stored) < 1e-9
+
+
+def test_a_cross_validation_continues_with_its_second_fold(lockstep, project):
+    folds = project / "release_3/folds"
+    resumed = lockstep.run("train", *FOLDS, run_dir=folds / "interrupted", cwd=project)
+    assert resumed.metrics == approximately(json.loads((folds / "metrics.json").read_text()), 1e-9)
+    found, stored = (pandas.read_csv(folder / "suspects.csv") for folder in (resumed.dir, folds))
+    pandas.testing.assert_frame_equal(found, stored, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["release_2/all_kinds", "release_3/all_kinds"])
+def test_a_run_whose_rows_are_read_differently_today_is_kept_and_can_be_trained_on(repeat, project, name):
+    run_dir = project / name / "interrupted"
+    manifest = json.loads((run_dir / "model/tasks.json").read_text())
+    manifest["tasks"]["pair"]["survey"]["rows"] += 1  # as if its reader had kept a row that is now left out
+    (run_dir / "model/tasks.json").write_text(json.dumps(manifest))
+    before = {file: file.read_bytes() for file in run_dir.rglob("*") if file.is_file()}
+
+    refused = repeat(name, "interrupted", ok=False)
+    assert "tasks.pair.train: this Lockstep reads other rows or labels" in refused.output
+    assert "Traceback" not in refused.output
+    assert {file: file.read_bytes() for file in before} == before
+
+    (remedy,) = re.findall(r"init_from=\S+", refused.output)
+    still = ("optim.lr=1e-30", "trainer.max_steps=1", "trainer.val_check_interval=1")
+    weights = load_checkpoint(run_dir / LAST)["state_dict"]  # a run's first weights are float32
+    restarted = repeat(name, "anew", remedy, *still).weights
+    assert gap(restarted, {key: weights[f"network.{key}"].float() for key in restarted}) < 1e-12
+
+
+@pytest.mark.parametrize("name", ["release_1/all_kinds", pytest.param("release_2/update", marks=pytest.mark.lora)])
+def test_two_ranks_start_from_an_old_checkpoint_as_one_does(lockstep, project, name):
+    settings = (*FLOAT64, "task=tasks/colour.yaml", f"init_from={name}/interrupted/{LAST}", "trainer.max_steps=2")
+    two, one = (
+        lockstep.run("train", *settings, f"trainer.devices={devices}", run_dir=project / f"{devices}", cwd=project)
+        for devices in (2, 1)
+    )
+    assert gap(one.weights, two.weights) < 1e-9
+
+
+def test_a_run_is_repeated_from_its_config_and_the_key_release_is_explained(lockstep, project):
+    stored = project / "release_3/all_kinds/finished"
+    config = (stored / "config.yaml").read_text().replace("/tmp/project", str(project))
+    (project / "config.yaml").write_text(config)
+    again = ("train", "--config-dir", project, "--config-name", "config")
+    repeated = lockstep.run(*again, run_dir=project / "again", cwd=project)
+    assert gap(repeated.weights, finished("release_3/all_kinds").weights) < 1e-9
+
+    refused = lockstep.run(*again, "tasks.pair.release=2", run_dir=project / "refused", cwd=project, ok=False)
+    assert "tasks.pair.release: this key is gone, so remove it." in refused.output
 
 
 def test_a_checkpoint_of_release_1_continues_in_another_folder(repeat):
@@ -134,7 +191,7 @@ def test_a_run_under_a_users_own_trainer_continues_and_is_then_finished(project)
 def test_the_checkpoint_of_a_command_opens_as_a_module(project):
     checkpoint = project / "release_2/all_kinds/finished" / LAST
     module = package.MultiTaskModule.load_from_checkpoint(checkpoint)
-    assert module.network.tasks.keys() == INPUTS.keys()
+    assert module.network.tasks.keys() == json.loads(Path("release_2/all_kinds/predictions.json").read_text()).keys()
     stored = load_checkpoint(checkpoint)["state_dict"]
     assert gap(module.state_dict(), stored) < 1e-6  # a module opens in float32
 
@@ -156,8 +213,9 @@ def test_a_stock_checkpoint_that_names_a_function_of_release_2_continues(project
 
 
 @pytest.mark.onnx
-def test_an_onnx_export_predicts_as_it_did(lockstep, project):
-    folder = project / "release_2/onnx"
+@pytest.mark.parametrize("release", ["release_2", "release_3"])
+def test_an_onnx_export_predicts_as_it_did(lockstep, project, release):
+    folder = project / release / "onnx"
     assert_same_predictions(package.load(folder / "export"), folder / "predictions.json", 1e-5)  # float32's rounding
     output = lockstep.run("predict", "name=colour", f"text={INPUTS['colour'][0]}", run_dir=folder / "export").output
     stored = json.loads((folder / "predictions.json").read_text())["colour"][0]

@@ -13,6 +13,7 @@ from lockstep.errors import Exit, InputError
 from lockstep.schema import check_task_names, validated
 from lockstep.settings import Settings
 from lockstep.storage.manifest import find_model, read_manifest
+from lockstep.storage.migrations import upgraded_tasks
 from lockstep.tasks.spec import with_inherited_keys
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def settings_from(arguments: Arguments, schema: type[S], base: dict[str, Any] | 
 def checked(tree: dict[str, Any], arguments: Arguments, schema: type[S]) -> S:
     """As `settings_from`, for a tree that is composed already."""
     if isinstance(tree["tasks"], dict):
-        tree["tasks"] = with_inherited_keys(tree["tasks"])
+        tree["tasks"] = with_inherited_keys(upgraded_tasks(tree["tasks"]))
     if isinstance(tree["trainer"], dict):
         _adopt_lightning_spelling(tree, arguments.value("strategy.stage"))
     settings = validated(schema, tree, refused=REFUSED, groups=GROUPS)
@@ -51,7 +52,7 @@ def checked(tree: dict[str, Any], arguments: Arguments, schema: type[S]) -> S:
     check_task_names(settings.tasks)
     if settings.init_from:
         try:
-            encoder = read_manifest(find_model(settings.init_from))["encoder"]
+            encoder = _encoder_of(settings.init_from)
         except InputError as error:
             raise InputError(f"init_from: {error}") from None
         if (arguments.value("model") or arguments.value("model.encoder")) and settings.model.encoder != encoder:
@@ -61,6 +62,15 @@ def checked(tree: dict[str, Any], arguments: Arguments, schema: type[S]) -> S:
         print(as_yaml(settings.model_dump(mode="json")))
         raise Exit(0)
     return settings
+
+
+def _encoder_of(path: Path) -> str:
+    """The encoder's name in a run, a model or a checkpoint."""
+    if not path.is_file():
+        return read_manifest(find_model(path))["encoder"]
+    from lockstep.storage.checkpoints import manifest_of_checkpoint  # which imports torch
+
+    return manifest_of_checkpoint(path)["encoder"]
 
 
 def settings_of(tasks: Mapping[str, Any] | str | Path | Sequence[str | Path] | None = None, **keys: Any) -> Settings:

@@ -127,18 +127,23 @@ def description_in(checkpoint: Mapping[str, Any], path: Path) -> Mapping[str, by
     return checkpoint.get("hyper_parameters", {}).get("data") or description_at(path.resolve().parent.parent / "model")
 
 
+def manifest_of_checkpoint(path: Path) -> dict[str, Any]:
+    """The `tasks.json` of the checkpoint's model."""
+    if not (description := description_in(load_checkpoint(path), path)):
+        raise InputError(f"{path} does not describe its model. Leave it in its run's folder.")
+    return manifest_in(description)
+
+
 def model_of_checkpoint(path: Path, cache_dir: Path, trust_code: bool) -> Path:
     """A `model/` folder with the checkpoint's weights, for `init_from`. It is kept in `cache_dir`."""
     from lockstep.module import MultiTaskModule  # which imports this file
 
-    checkpoint = load_checkpoint(path)
+    check_imports(import_paths(manifest_of_checkpoint(path)), path, trust_code)
     with path.open("rb") as file:
         folder = cache_dir / "models" / hashlib.file_digest(file, "sha256").hexdigest()[:32]
-    if not (description := description_in(checkpoint, path)):
-        raise InputError(f"init_from: {path} does not describe its model. Leave it in its run's folder.")
-    check_imports(import_paths(manifest_in(description)), path, trust_code)
     if not (folder / WEIGHTS).exists():
-        saved = checkpoint.get("hyper_parameters", {})
+        checkpoint = load_checkpoint(path)
+        saved, description = checkpoint.get("hyper_parameters", {}), description_in(checkpoint, path)
         adapters = {key: saved[key] for key in ("lora_rank", "lora_alpha", "freeze") if key in saved}
         module = MultiTaskModule(description, **adapters).to(next(iter(checkpoint["state_dict"].values())).dtype)
         module.network.load_weights(
