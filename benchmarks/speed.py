@@ -32,10 +32,10 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 from benchmarks import synthetic
 from benchmarks.measuring import TRAIN, measure
 from lockstep.mixing import Plan
-from lockstep.readers import read
-from lockstep.readers.rows import Field, Shape
+from lockstep.readers.labels import LabelReader
 from lockstep.readers.sources import locate
 from lockstep.report import plots
+from lockstep.tasks.spec import TaskSpec
 
 GLUE = {  # folder: text columns, label column
     "CoLA": ([3], 1),
@@ -86,8 +86,8 @@ class Work:
 
     def _read(self, name: str) -> list[dict]:
         texts, label = GLUE[name]
-        fields = [*(Field("text", Shape.TEXT, column) for column in texts), Field("label", Shape.LABEL, label)]
-        rows = [row.values for row in read(locate(f"{name}/train.tsv", self.options.glue), fields)]
+        spec = TaskSpec(kind="classification", train=f"{name}/train.tsv", text=texts, label=label)
+        rows = [(*doc.texts, *doc.labels) for doc in LabelReader(spec).read(locate(spec.train, self.options.glue))]
         labels = sorted({row[-1] for row in rows})
         columns = [[row[i] for row in rows] for i in range(len(texts))]
         if self.options.full_rows:  # every input fills the length, so there is no padding to save

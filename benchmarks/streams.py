@@ -18,10 +18,10 @@ ROWS, BATCH = 12_800, 128
 class Counted(Classification):
     """Appends a byte to a file for each row that any process tokenises."""
 
-    def encode(self, rows):
+    def encode(self, docs):
         with Path(os.environ["TALLY"]).open("ab") as file:
-            file.write(bytes(len(rows)))
-        return super().encode(rows)
+            file.write(bytes(len(docs)))
+        return super().encode(docs)
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from lockstep.predict.predictor import load
     from lockstep.storage.run_folder import Run
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Doc",
     "Feature",

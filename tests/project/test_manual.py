@@ -77,7 +77,7 @@ def test_the_reference_of_task_reads_cells_of_its_own(lockstep, tmp_path):
 def test_the_reference_of_task_adds_an_option_to_a_parents():
     names = {}
     exec(code_in("reference/task.md")[1], names)
-    assert names["Focal"].option_defaults().keys() == {"gamma", *names["Focal"].__base__.default_options}
+    assert names["Focal"].Options.model_fields.keys() == {"gamma", *names["Focal"].__base__.Options.model_fields}
 
 
 @pytest.mark.download
