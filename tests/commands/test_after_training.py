@@ -91,7 +91,7 @@ def test_a_held_out_share_is_scored_again_until_its_file_changes(lockstep, tmp_p
 
 def test_a_model_of_a_newer_format_is_refused(trained, tmp_path):
     copy = shutil.copytree(trained.dir / "model", tmp_path / "model")
-    (copy / "tasks.json").write_text((copy / "tasks.json").read_text().replace('"format": 2', '"format": 3'))
+    (copy / "tasks.json").write_text((copy / "tasks.json").read_text().replace('"format": 3', '"format": 4'))
     with pytest.raises(InputError, match="Upgrade"):
         package.load(copy)
 
