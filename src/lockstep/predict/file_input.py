@@ -91,7 +91,8 @@ class FileInput:
         for (_, number), items in groupby(merged, place):
             line = Line(number, {}, {})
             for doc, names in items:
-                line.kept.update(doc.meta.columns or dict.fromkeys(self.keep, doc.text))
+                as_read = doc.text if doc.words is None else doc.text_at(doc.words)
+                line.kept.update(doc.meta.columns or dict.fromkeys(self.keep, as_read))
                 line.query.update(dict.fromkeys(names, doc))
             yield line._replace(query={name: line.query[name] for name in self.tasks if name in line.query})
 
