@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import lockstep as package
 from lockstep.data.cache import Cache
-from lockstep.data.tables import as_file
+from lockstep.data.in_memory import as_file
 from lockstep.errors import InputError
 from lockstep.storage.checkpoints import LAST, load_checkpoint
 from lockstep.storage.recorded import recorded_settings
