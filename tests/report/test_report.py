@@ -12,15 +12,18 @@ from sklearn.metrics import classification_report
 from sklearn.preprocessing import MultiLabelBinarizer
 
 import lockstep as package
+from lockstep import Doc
+from lockstep.data.loading import Loading
 from lockstep.distributed.ranks import Ranks
+from lockstep.evaluation.explainer import explainer_of
+from lockstep.evaluation.recorder import Recorder
 from lockstep.evaluation.summary import label_scores
-from lockstep.evaluation.table import Recorder, Table
+from lockstep.evaluation.table import Table
 from lockstep.mixing import MicroBatch
-from lockstep.readers.words import split_words
+from lockstep.model.heads import HeadOutput
 from lockstep.report.findings import findings_in
+from lockstep.tasks.base import examples_of
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.explainer import Piece, highlighted
-from lockstep.tasks.tagging.schemes import entities
 from tests.support import corpus
 
 
@@ -28,15 +31,17 @@ def randomly_answered(lockstep, name, *options):
     """The task, its table for random logits, the logits, and the answers."""
     job = lockstep.job(lockstep.tasks(name), *options)
     feed = job.splits["val"][name]
-    batch = Batch(feed.task.encode(list(feed.rows)))
+    batch = Batch(examples_of(feed.task, list(feed.docs)))
     shape = (len(batch.picks) or len(batch.examples), feed.task.outputs)
     logits = torch.tensor(np.random.default_rng(0).normal(size=shape))
     if feed.task.head == "token":  # or hardly any entity would be right
         logits += 2 * torch.eye(shape[1])[batch.target.astype(int)]
-    recorder = Recorder(Table(lockstep.new_folder(), "val", name), feed.task, feed, Ranks(), 32)
-    recorder.update(MicroBatch(name, batch, 1.0, list(range(len(batch.examples))), 0, 0, True), logits)
+    recorder = Recorder(
+        Table(lockstep.new_folder(), "val", name), feed.task, Ranks(), Loading(32), len(feed), feed.shared
+    )
+    recorder.update(MicroBatch(name, batch, 1.0, list(range(len(batch.examples))), 0, 0, True), HeadOutput(logits))
     recorder.finish()
-    return feed.task, recorder.table, logits, feed.task.decode(logits, batch)
+    return feed.task, recorder.table, logits, list(map(feed.task.result, feed.task.decode(logits, batch)))
 
 
 def scores_in(table):
@@ -82,26 +87,35 @@ def test_an_errors_confidence_is_that_of_its_surest_wrong_answer(lockstep, name)
         assert confidence == pytest.approx(max(wrong))
 
 
-def shown(pieces):
-    return "".join(f"[{text}|{label}{'!' * wrong}]" if label else text for text, label, wrong, *_ in pieces).strip()
+def shown(home, row, doc, truth, prediction):
+    """Both sides of a mistake of a tagger that has learnt from `row`. An underlined text stands in brackets."""
+    tasks = {"t": {"kind": "tagging", "train": [row]}}
+    task = package.MultiTaskDataModule(tasks, home / "bert", cache_dir=home / "cache").tasks["t"]
+
+    def in_brackets(piece):
+        bars = "".join(f"|{bar.label}{'!' * bar.wrong}" for bar in piece.bars)
+        return f"[{piece.text}{bars}]" if bars else piece.text
+
+    return ["".join(map(in_brackets, side)) for side in explainer_of(task).quote(doc, truth, prediction)[1:]]
 
 
-def test_entities_are_marked_in_the_text_as_it_was_written():
-    words = split_words("Ada (New York), Oslo.")
+def test_entities_are_marked_in_the_text_as_it_was_written(home):
+    row, doc = {"text": "a cat", "label": [[2, 5, "L"]]}, Doc(("Ada (New York), Oslo.",))
     truth, prediction = ["B-P", "O", "B-L", "I-L", "O", "O", "B-L", "O"], ["B-P", "O", "B-L", "O", "O", "O", "O", "O"]
-    assert list(map(shown, highlighted(words, truth, prediction, entities)[1:])) == [
+    assert shown(home, row, doc, truth, prediction) == [
         "[Ada|P] ([New York|L!]), [Oslo|L!].",
         "[Ada|P] ([New|L!] York), Oslo.",
     ]
-    sides = highlighted(["a", "walk"], ["DET", "NOUN"], ["DET", "VERB"])[1:]
-    assert list(map(shown, sides)) == ["a [walk|NOUN!]", "a [walk|VERB!]"]
+    row = {"text": ["a", "walk"], "label": ["DET", "NOUN"]}
+    sides = shown(home, row, Doc.from_words(row["text"]), row["label"], ["DET", "VERB"])
+    assert sides == ["a [walk|NOUN!]", "a [walk|VERB!]"]
 
 
-def test_a_long_text_is_cut_around_its_errors():
-    truth = ["O"] * 500 + ["B-L"] + ["O"] * 500
-    _, true, predicted = highlighted(list(map(str, range(1001))), truth, ["O"] * 1001, entities)
-    assert Piece("500", "L", True) in true
-    assert shown(predicted) == " ".join(["…", *map(str, range(488, 513)), "…"])
+def test_a_long_text_is_cut_around_its_errors(home):
+    words, truth = list(map(str, range(1001))), ["B-L" if at in (500, 800) else "O" for at in range(1001)]
+    true, predicted = shown(home, {"text": words, "label": truth}, Doc.from_words(words), truth, ["O"] * 1001)
+    assert predicted == " ".join(["…", *words[481:520], "…", *words[781:820], "…"])
+    assert true == predicted.replace("500", "[500|L!]").replace("800", "[800|L!]")
 
 
 def test_highlighted_words_and_tags_stay_text(home, tmp_path, restored_messages):
@@ -116,5 +130,5 @@ def test_highlighted_words_and_tags_stay_text(home, tmp_path, restored_messages)
     )
     page = (run.dir / "report.html").read_text()
     assert "<script" not in page and "<img src=x" not in page and "&lt;img src=x&gt;" in page
-    assert kind in map(html.unescape, re.findall(r'<mark class="wrong span">.*?<b>(.*?)</b>', page))
+    assert kind in map(html.unescape, re.findall(r'<span class="stack">[^<]*<b class="wrong">(.*?)</b>', page))
     assert "per entity type" in page and re.search(r"probability 0\.\d{3}", page)

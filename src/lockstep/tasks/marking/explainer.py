@@ -13,7 +13,8 @@ from lockstep.tasks.batch import Example
 from lockstep.tasks.marking.task import MarkingTask, as_span, outer_first
 
 NO_ENTITY = "(none)"  # in the confusion matrix
-CONTEXT, MAX_CHARS = 80, 380  # characters around the wrong spans, and in all
+CONTEXT, MAX_CHARS = 80, 380  # characters around the wrong spans, and in one excerpt
+MAX_EXCERPTS = 3  # of a text whose wrong spans lie far apart
 MAX_BARS = 8  # under one stretch of text
 
 
@@ -61,9 +62,18 @@ class MarkExplainer(Explainer):
 
     def quote(self, doc: Doc, truth: Any, prediction: Any) -> Quote:
         true, predicted = self.spans_in(doc, truth), self.spans_in(doc, prediction)
-        wrong = true ^ predicted
-        shown = stretch_around(doc.text, wrong)
-        return Quote("", underlined(doc.text, *shown, true, wrong), underlined(doc.text, *shown, predicted, wrong))
+        return Quote("", *(excerpts(doc.text, side, true ^ predicted) for side in (true, predicted)))
+
+
+def excerpts(text: str, spans: Collection[Span], wrong: Collection[Span]) -> list[Piece]:
+    """`text` with its `spans` underlined, around each of the first groups of `wrong` ones that lie close together."""
+    groups: list[list[Span]] = [[]]
+    for span in sorted(wrong):
+        if groups[-1] and all(span.start > other.end + 2 * CONTEXT for other in reversed(groups[-1])):
+            groups.append([])
+        groups[-1].append(span)
+    first, *later = (underlined(text, *stretch_around(text, group), spans, wrong) for group in groups[:MAX_EXCERPTS])
+    return first + [piece for pieces in later for piece in (Piece(" "), *pieces[1:])]  # one "…" stands between two
 
 
 def stretch_around(text: str, spans: Collection[Span]) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from lockstep.doc import Doc, Span
 from lockstep.evaluation.explainer import Explainer, Item, Quote
 from lockstep.tasks.batch import Example
-from lockstep.tasks.marking.explainer import MarkExplainer, stretch_around, underlined
+from lockstep.tasks.marking.explainer import MarkExplainer, excerpts
 
 if TYPE_CHECKING:
     from lockstep.tasks.tagging.task import Tagging
@@ -55,6 +55,6 @@ class TagExplainer(MarkExplainer):
         if self.task.entities:
             return super().quote(doc, truth, prediction)
         true, predicted = self.spans_in(doc, truth), self.spans_in(doc, prediction)
-        wrong, shown = true ^ predicted, stretch_around(doc.text, true ^ predicted)
+        wrong = true ^ predicted
         # Every word has a class, so only the wrong ones are drawn.
-        return Quote("", *(underlined(doc.text, *shown, side & wrong, wrong) for side in (true, predicted)))
+        return Quote("", *(excerpts(doc.text, side & wrong, wrong) for side in (true, predicted)))
