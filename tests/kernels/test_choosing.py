@@ -1,6 +1,7 @@
 """What keeps the fused kernels out is named, and the trial finds a wrong kernel."""
 
 import logging
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from lockstep.errors import InputError
 from lockstep.kernels import adamw, attention, norms, trial
 from lockstep.kernels.choosing import choose_kernels
 from lockstep.settings import Model, Settings
-from lockstep.storage.migrations import as_begun
+from lockstep.storage.resuming import Begun, with_begun_defaults
 from tests.kernels.inputs import bert, packed, random_batch
 from tests.support.own_trainer import data_of, trainer_of
 
@@ -102,5 +103,6 @@ def test_the_trial_changes_neither_the_encoder_nor_the_generator(tmp_path):
 
 def test_an_exact_run_from_before_the_kernels_continues_with_torchs():
     settings = Settings(exact=2, model={"kernels": "auto"})
-    assert as_begun(settings, {"exact": 2}).model.kernels == "torch"
-    assert as_begun(settings, {"exact": 2, "model.kernels": "auto"}).model.kernels == "auto"
+    for recorded, kernels in (({}, "torch"), ({"model.kernels": "auto"}, "auto")):
+        begun = Begun.of({"tasks": [], "exact": 2} | recorded, {}, Path("last.ckpt"))
+        assert with_begun_defaults(settings, begun).model.kernels == kernels

@@ -10,6 +10,7 @@ from lockstep.model.network import Network
 from lockstep.predict.predictor import Predictor
 from lockstep.storage.initial_weights import start_from
 from lockstep.storage.saved_model import load_network, save_description, save_weights
+from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tagging import Tagging
 from tests.support import heads
 from tests.support.commands import EXACT, gap
@@ -33,7 +34,7 @@ def network_with(job):
         for name, head in head_of.items():
             task = job.network.tasks[name]
             spec = task.spec.model_copy(update={"head": head})
-            tasks[name] = type(task)(name, spec, task.survey, task.tokenizer, task.max_length)
+            tasks[name] = type(task)(name, spec, task.survey, Decisions(task.max_length), task.tokenizer)
         return Network(job.network.encoder.pretrained, tasks, seed)
 
     return network
@@ -109,7 +110,7 @@ def test_a_kinds_own_layers_are_seeded_carried_over_by_label_and_not_exported_to
 
     def network(seed, labels):
         spec = task.spec.model_copy(update={"head": None, "labels": labels})
-        own = WithLayers("places", spec, task.survey, task.tokenizer, task.max_length)
+        own = WithLayers("places", spec, task.survey, Decisions(task.max_length), task.tokenizer)
         return Network(job.network.encoder.pretrained, {"places": own}, seed)
 
     earlier, later = network(1, task.labels), network(2, ["B-NEW", *task.labels])

@@ -10,12 +10,13 @@ import torch
 from transformers import pipeline
 
 import lockstep as package
+from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.export.huggingface import export_task
 from lockstep.mixing import Draw
 from lockstep.model import packing
 from lockstep.model.dropout import dropout
-from lockstep.readers.rows import Row
+from lockstep.model.outputs import output_scale
 from lockstep.storage.saved_model import load_network, save_description, save_weights
 from lockstep.tasks.batch import Batch, Example
 from tests.support import encoders
@@ -91,9 +92,10 @@ def test_saved_and_exported_models_give_the_same_logits_without_lockstep(job_of,
         loaded = load_network(tmp_path / family)
         network.encoder.pack()
         for name, task in network.tasks.items():
-            values = [texts[name][0].split()] if name == "places" else texts[name]
-            batch = Batch(task.encode([Row((*values, None), "", 1)]))
-            logits = network(name, batch) * task.output_scale[0] + task.output_scale[1]
+            doc = Doc.from_words(texts[name][0].split()) if name == "places" else Doc(tuple(texts[name]))
+            batch = Batch(task.encode([doc]))
+            factor, offset = output_scale(task) if name == "amount" else (1, 0)
+            logits = network(name, batch) * factor + offset
             if name == "amount" and family in encoders.DECODERS:
                 with pytest.raises(InputError, match="has no bias"):
                     export_task(loaded, name, tmp_path / "refused", family, {})

@@ -14,9 +14,10 @@ from sentence_transformers.sentence_transformer.modules import Pooling, Transfor
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer, BertTokenizer
 
 from lockstep import MultiTaskDataModule, MultiTaskModule, load
+from lockstep.doc import Candidate, Doc
 from lockstep.errors import InputError
 from lockstep.export.huggingface import export_task
-from lockstep.readers.rows import Row
+from lockstep.model.pretrained import Pretrained
 from lockstep.tasks.batch import Batch, Example
 from tests.support import encoders
 
@@ -45,9 +46,9 @@ def module_for(home):
     return module
 
 
-def logits(module, *values, name="t"):
-    task = module.network.tasks[name]
-    return module.network(name, Batch(task.encode([Row((*values, None), "", 1)]))).detach()
+def logits(module, text, candidates=(), name="t"):
+    doc = Doc((text,), candidates=list(map(Candidate, candidates)))
+    return module.network(name, Batch(module.network.tasks[name].encode([doc]))).detach()
 
 
 def hidden_states(encoder, *texts):
@@ -101,7 +102,9 @@ def test_the_loss_and_the_scores_use_the_encoders_similarity(module_for, sentenc
     folder = shutil.copytree(sentence_folder, tmp_path / "encoder")
     edit(folder / "config_sentence_transformers.json", similarity_fn_name=similarity)
     theirs, task = SentenceTransformer(str(folder)), module_for(SEARCH, folder).network.tasks["t"]
-    batch = Batch(task.encode([Row((f"red {word}", [word]), "", 1) for word in encoders.WORDS[:12]]))
+    batch = Batch(
+        task.encode([Doc((f"red {word}",), candidates=[Candidate(word, 1.0)]) for word in encoders.WORDS[:12]])
+    )
     vectors = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
     scores = theirs.similarity(vectors[::2], vectors[1::2])
     scaled = scores * (20 if similarity == "cosine" else 1)
@@ -112,13 +115,14 @@ def test_the_loss_and_the_scores_use_the_encoders_similarity(module_for, sentenc
     assert float(metric.compute()) == pytest.approx(float(((ranks <= 10) / ranks).mean()))
 
 
-def test_the_tasks_options_and_release_2_win_over_the_encoder(module_for, sentence_folder):
+def test_the_tasks_options_win_over_the_encoder(module_for, sentence_folder):
     options = module_for(SEARCH | {"options": {"query_prefix": ""}}, sentence_folder).network.tasks["t"].options
-    assert (options["query_prefix"], options["passage_prefix"]) == ("", "the ")
-    earlier = module_for(SEARCH | {"release": 2}, sentence_folder)
-    task = earlier.network.tasks["t"]
-    assert (task.options["passage_prefix"], task.options["similarity"]) == ("", "cosine")
-    assert task.tokenizer.pieces(["Red"]) == [[task.tokenizer.unknown]] and logits(earlier, "red").shape == (1, 16)
+    assert (options.query_prefix, options.passage_prefix) == ("", "the ")
+
+
+def test_a_resumed_run_keeps_the_encoders_settings_that_it_began_with(sentence_folder):
+    new, resumed = (Pretrained(str(sentence_folder), begun_with=config).tokenizer for config in (None, {}))
+    assert resumed.pieces(["Red"]) == [[resumed.unknown]] != new.pieces(["Red"])
 
 
 @pytest.mark.parametrize("name", ["t", "renamed"])
@@ -181,7 +185,6 @@ def test_a_rerankers_head_is_kept_at_the_pretrained_rate(module_for, tmp_path, f
     wanted = torch.cat([stock(**tokenizer("red", text, return_tensors="pt")).logits for text in TEXTS])
     assert torch.allclose(logits(module, "red", TEXTS)[:, 0], wanted @ torch.tensor(signs).float(), atol=1e-5)
     assert not module.network.new_parameters()
-    assert module_for(RERANK | {"release": 2}, folder).network.new_parameters()
 
 
 def test_a_head_that_cannot_be_kept_is_named(module_for, tmp_path, caplog):
@@ -201,7 +204,7 @@ def test_an_encoder_with_code_of_its_own_is_refused(module_for, tmp_path, file, 
     edit(folder / file, auto_map=auto_map)
     with pytest.raises(InputError, match=f"needs code of its own .`auto_map` in {file}"):
         module_for(CLASSES, folder, trust_code=trust_code)
-    module_for(CLASSES | {"release": 2}, folder)
+    Pretrained(str(folder), begun_with={})  # a run that has begun goes on with the stock class
     assert not (tmp_path / "ran").exists()
 
 

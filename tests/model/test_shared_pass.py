@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lockstep.readers.rows import Row
+from lockstep.doc import Doc
 from lockstep.tasks.batch import Batch
 from tests.support import encoders
 from tests.support.corpus import WORDS
@@ -14,9 +14,8 @@ TEXTS = [WORDS[:3], WORDS[2:9], WORDS[5:6]]
 
 
 def batches_of(network, texts):
-    values = {"colours": [" ".join(words) for words in texts], "places": texts}
-    values["colour"] = values["colours"]
-    encoded = {name: network.tasks[name].encode([Row((v, None), "", 0) for v in values[name]]) for name in values}
+    docs = list(map(Doc.from_words, texts))
+    encoded = {name: network.tasks[name].encode(docs) for name in ("colours", "places", "colour")}
     return {
         name: Batch([replace(e, key=key) for key, e in enumerate(examples, 1)]) for name, examples in encoded.items()
     }
@@ -30,7 +29,8 @@ def test_one_pass_gives_each_tasks_logits_and_gradients_with_dropout(lockstep, t
     network.encoder.pack()
     batches, passes = batches_of(network, TEXTS), []
     network.encoder.register_forward_hook(lambda *_: passes.append(1))
-    shared = dict(zip(batches, network.forward_each(list(batches.items())), strict=True))
+    outputs = network.forward_each(list(batches.items()))
+    shared = {name: output.logits for name, output in zip(batches, outputs, strict=True)}
     assert len(passes) == 1
     apart = {name: network(name, batch) for name, batch in batches.items()}
     torch.testing.assert_close(shared, apart, rtol=0, atol=1e-12)

@@ -1,4 +1,4 @@
-"""Replays a stack's passes as CUDA graphs, so that a pass costs the host a few launches and not hundreds.
+"""Replays a stack's passes as CUDA graphs, so that a pass costs the CPU a few launches and not hundreds.
 
 A graph reads and writes fixed addresses. So inputs, outputs and gradients go through buffers that all graphs share,
 and the activations lie in one memory pool, which holds nothing else. Any forward pass overwrites them.
