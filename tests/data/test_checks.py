@@ -32,6 +32,21 @@ def test_totals_are_no_class(prepare, task, text, label, rows):
     assert (len(feed), feed.task.labels) == (rows, ["a", "b", "c"])
 
 
+@pytest.mark.parametrize(
+    ("keys", "last", "rows"),
+    [
+        ({"kind": "qa", "text": ["a", "b"], "label": "b"}, {"a": "Total", "b": "9"}, 1),
+        ({"kind": "embedding", "text": ["a", "b"]}, {"a": "Total", "b": ""}, 1),
+        ({"kind": "spans", "text": "a"}, {"a": "Total", "label": []}, 2),
+    ],
+)
+def test_totals_below_other_annotations(prepare, task, keys, last, rows):
+    feed = prepare(t=task([{"a": "red cat", "b": "blue dog", "label": [[0, 3, "X"]]}, last], val=None, **keys))[
+        "train"
+    ]["t"]
+    assert (len(feed), sum(feed.survey.skipped_for.values())) == (rows, 2 - rows)
+
+
 def test_labels_that_differ_in_case_or_spacing_are_one_unless_both_are_listed(prepare, task, tmp_path, caplog):
     records = [{"text": "a", "label": label} for label in ("late fee", "Late  Fee", "late fee", "other")]
     val = str(corpus.write_rows(tmp_path / "val.jsonl", [{"text": "b", "label": "OTHER"}]))

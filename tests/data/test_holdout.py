@@ -5,6 +5,7 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import yaml
 
@@ -126,6 +127,32 @@ def test_split_by_alone_decides_if_a_common_text_links_its_values(prepare, task,
     splits = prepare(t=task(records, split_by="user"))
     assert list(Counter((line - 1) // 5 for line in lines(splits, "val")).values()) == [5] * 4
     assert len(splits["val"]["t"].shared) == 4 and "only those values are kept together" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("a.parquet", {"kind": "classification"}),
+        ("a.csv", {"kind": "tagging"}),
+        ("a.csv", {"kind": "ranking", "text": ["query", "text"], "group": "query"}),
+    ],
+)
+def test_slices_do_not_change_which_rows_a_file_has(prepare, tmp_path, name, keys):
+    """A saved model knows its held-out rows by their numbers, and `evaluate` may be given other `slices`."""
+    rows = [(f"query {i // 3}", f"word{i}", str(i % 3), "web") if i % 3 < 2 else ("", "", "", "web") for i in range(30)]
+    frame = pd.DataFrame(rows, columns=["query", "text", "label", "channel"])
+    (frame.to_parquet if name == "a.parquet" else frame.to_csv)(tmp_path / name, index=False)
+    plain, sliced = (prepare(t=keys | {"train": name, "val": 0.3, "slices": each}) for each in (None, "channel"))
+    assert sides(plain) == sides(sliced)
+    assert plain["train"]["t"].task.survey.all_rows == sliced["train"]["t"].task.survey.all_rows
+
+
+def test_a_test_set_may_have_slices_that_the_training_file_lacks(prepare, task, tmp_path):
+    trained = prepare(t=task(numbered(20)))["train"]["t"]
+    file = corpus.write_rows(tmp_path / "test.jsonl", [row | {"channel": "web"} for row in numbered(20)])
+    trained.task.spec = trained.task.spec.model_copy(update={"test": str(file), "slices": "channel"})
+    splits = Preparer(tmp_path, Cache(tmp_path / "cache"), scored=["test"]).splits({"t": trained.task}, ("test",))
+    assert len(splits["test"]["t"].shared) == len(trained) == 16
 
 
 def test_a_giant_group_stays_in_training_and_a_lone_one_is_refused(prepare, task, caplog):

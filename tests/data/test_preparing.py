@@ -66,6 +66,16 @@ def test_a_file_with_a_val_share_is_parsed_once_and_then_comes_from_the_cache(
     assert (parses(), parses()) == (1, 0)
 
 
+def test_search_data_is_not_parsed_again_for_the_checks_of_its_columns(prepare, task, monkeypatch, caplog):
+    records = [{"q": f"red {i}", "p": f"blue {i}", "score": i % 2} for i in range(20)]
+    keys = task(records, kind="embedding", text=["q", "p"])
+    prepare(t=keys)
+    caplog.clear()
+    monkeypatch.delitem(formats.READERS, "jsonl")
+    prepare(t=keys)
+    assert "does not read the column 'score'" in caplog.text
+
+
 def test_a_kill_during_the_build_and_two_jobs_at_once_leave_it_sound(lockstep, tmp_path):
     options = (lockstep.tasks("colour"), TROUBLED, "trainer.max_steps=3")
     killed = lockstep.start_training(*options, f"data.cache_dir={tmp_path}", TROUBLE="slow start")

@@ -150,6 +150,26 @@ def test_group_names_any_column(values):
         values("a.csv", LAYOUTS["ids.csv"], named)
 
 
+def test_a_side_column_shows_the_header_above_numbered_columns(values):
+    numbered = reader_of("tagging", text=1, label=2)
+    assert values("a.csv", lines("{s},{w},{t}", "sentence_id,form,bio\n", ""), numbered) == SENTENCES
+    assert values("a.csv", "id,a b,O O\nid2,c,O\n", numbered) == [(["a", "b"], ["O", "O"]), (["c"], ["O"])]
+    content, numbered = "q,c,a,answer_start\n?,art or art,art,7\n", reader_of("qa", text=[0, 1], label=2)
+    assert values("a.csv", content, numbered) == [("?", "art or art", [("art", 7)])]
+
+
+@pytest.mark.parametrize("kind", ["ranking", "embedding"])
+def test_a_record_without_its_grade_has_no_label(docs, kind):
+    content = jsonl({"q": "a", "p": "b", "grade": 1}, {"q": "c", "p": "d"})
+    found = docs("a.jsonl", content, reader_of(kind, text=["q", "p"], label="grade"))
+    assert [doc.meta.labelled for doc in found] == [True, False]
+
+
+def test_tagged_words_are_not_read_as_pairs(values):
+    with pytest.raises(InputError, match="is CoNLL, which has a tag per word"):
+        values("a.conll", lines("{w} {t}"), reader_of("embedding", text=[0, 1]))
+
+
 @pytest.mark.parametrize("content", [lines("{i} {w}"), lines("{w} {t} {t} _"), "\n".join([lines("NN {w}")] * 2)])
 def test_default_columns_that_cannot_be_words_and_tags_are_refused(values, content):
     with pytest.raises(InputError, match="Set `text` and `label` to the numbers"):

@@ -51,8 +51,7 @@ class ExplainsCuts(Protocol):
 
 
 def check_set(task: Task, docs: DocSet, survey: Survey, is_training: bool) -> Iterator[str]:
-    """Refuse a set that does not fit its task. Yields warnings about its columns, and about skipped or mended rows."""
-    yield from docs.reader.check(docs.source, task.name)
+    """Refuse a set that does not fit its task. Yields warnings about its labels, and about skipped or mended rows."""
     found = task.survey if is_training else survey
     if is_training or not isinstance(task, ChecksSets):
         refuse_unknown_labels(task, found)

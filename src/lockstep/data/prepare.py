@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Protocol, cast, runtime_checkable
 
@@ -137,7 +137,8 @@ class Preparer:
     ) -> DocSet:
         """All documents at `location`. Unless they are streamed, the files are parsed now, or have been before."""
         reader, has_share = kind.reader(spec), split == "train" and isinstance(spec.val, float)
-        kept = [Column("slices", name) for name in spec.slice_columns if has_share or split in self.scored]
+        is_scored = ("val" if has_share else split) in self.scored
+        kept = [Column("slices", name) for name in spec.slice_columns if is_scored]
         if has_share and spec.split_by is not None:
             kept.append(Column("split_by", spec.split_by))
         reader = replace(reader, weight=spec.weight if split == "train" else None, kept=tuple(kept))
@@ -208,6 +209,12 @@ class Preparer:
         key = ("sorted", feed.docs.key, _kind_key(task), spec.shuffle_buffer, spec.rows)
         return self.cache.plain(key, lambda: is_sorted(task, islice(feed.docs, surveyed)))
 
+    def _check_columns(self, task: Task, docs: DocSet) -> list[str]:
+        """The reader's warnings about a source. They are cached, since it may parse the first rows to find them."""
+        reader, source = docs.reader, docs.source
+        key = ("columns", docs.fingerprint, reader.key, code_of(type(reader)), str(source), task.name, task.spec.weight)
+        return self.cache.plain(key, lambda: reader.check(source, task.name))
+
     def _check_slices(self, feed: TaskFeed) -> None:
         if columns := feed.task.spec.slice_columns:
             self.cache.plain(("slices", feed.docs.key), lambda: check_slices(feed.docs, columns))
@@ -238,7 +245,7 @@ class Preparer:
 
     def _feed(self, task: Task, docs: DocSet, split: str) -> TaskFeed:
         survey = self._survey(docs, type(task), task.spec.rows if split == "train" else None)
-        for warning in check_set(task, docs, survey, is_training=split == "train"):
+        for warning in chain(self._check_columns(task, docs), check_set(task, docs, survey, split == "train")):
             log.warning(warning)
         if split != "train" and isinstance(task, SearchesCorpus) and task.searches_corpus:
             docs = replace(docs, with_corpus=True)

@@ -50,11 +50,14 @@ def _skipped(doc: Doc, reason: str) -> Doc:
 
 def _holds_totals(doc: Doc, reader: DocReader) -> bool:
     """Whether the row has a word such as "Total", and beside it only numbers."""
+    if doc.words is not None and doc.spans is not None:  # no table sums up character spans
+        return False
     cells = [*doc.texts, *(candidate.text for candidate in doc.candidates or ())]
-    if reader.label_columns():
+    cells += [span.label or doc.text[span.start : span.end] for span in doc.spans or ()]
+    if reader.label_columns() or doc.candidates == []:
         cells.append(as_one_text(doc.label_names()))
     words = [cell for cell in map(folded, cells) if not _FIGURE.fullmatch(cell)]
-    return not doc.spans and 0 < len(words) < len(cells) and all(_TOTAL.fullmatch(word) for word in words)
+    return 0 < len(words) < len(cells) and all(_TOTAL.fullmatch(word) for word in words)
 
 
 def commonest_spellings(counts: Mapping[str, int]) -> list[str]:

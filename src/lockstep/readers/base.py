@@ -167,8 +167,8 @@ class DocReader:
     @property
     def key(self) -> str:
         """All that decides which documents a source gives, besides the code."""
-        keys = self.spec.model_dump(include={"skip_labels", "separator", "group", "streaming"} if self.labelled else {})
-        return repr((type(self).__qualname__, self.request, keys))
+        keys = {"skip_labels", "separator", "group", "streaming", "options"} if self.labelled else set()
+        return repr((type(self).__qualname__, self.request, self.spec.model_dump(include=keys)))
 
     def is_skipped(self, cell: Any) -> bool:
         """Whether a label's cell marks its row as unlabelled."""

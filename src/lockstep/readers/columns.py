@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -161,7 +161,7 @@ def pick(rows: Iterator[Cells], request: Request, options: ReadOptions, path: Pa
     start, head = _start(rows)
     if not head:
         return
-    header = _has_header(head[0], request, path) if options.header is None else options.header
+    header = _has_header(head, request, path) if options.header is None else options.header
     first_line, names = head[_header_row(head, request.columns) if header else 0]
     if header:
         start = [(line, cells) for line, cells in start if line > first_line]
@@ -182,8 +182,10 @@ def pick_by_column(
 ) -> Iterator[Row]:
     """The rows of a table that is stored by column. `cells` has each requested column, or None if it is absent."""
     absent = [(at, column.default) for at, column in enumerate(request.all_columns) if cells[at] is None]
+    # A row's number must not depend on whether `slices` or `split_by` is read.
+    needed = [column.key not in ("slices", "split_by") for column in request.columns or request.optional]
     for line, *row in zip(lines, *(column or [None] * len(lines) for column in cells), strict=True):
-        if keep_blank_rows or not is_blank(row[: len(request.columns) or None]):
+        if keep_blank_rows or not is_blank(compress(row, needed)):
             for at, default in absent:
                 row[at] = default
             yield Row(line, row, names)
@@ -210,16 +212,25 @@ def _data_rows(rows: Iterable[Cells], width: int, keep_blank_rows: bool) -> Iter
             yield line, [""] * width
 
 
-def _has_header(first_row: Cells, request: Request, path: Path) -> bool:
+def _has_header(head: list[Cells], request: Request, path: Path) -> bool:
     """Columns that are chosen by name need a header, and those chosen by number usually have none."""
-    (line, cells), columns = first_row, request.columns
-    if not request.is_numbered:
+    (line, cells), columns = head[0], request.columns
+    if not request.is_numbered or any(_is_named_in_first_row(column, head, request) for column in request.optional):
         return True
     if len(columns) == 1:
         return request.is_lone_input and list(cells) == [columns[0].key]
     if all(column.name in matching(replace(column, name=None), cells) for column in columns):
         raise fault(path, line, "this looks like a header. Set `header` to true, or to false.")
     return False
+
+
+def _is_named_in_first_row(optional: Column, head: list[Cells], request: Request) -> bool:
+    """Whether the first row names an `optional` column, beside the numbered ones. The ids of a `group` must repeat."""
+    at = None if optional.is_numbered else optional_position(optional, head[0][1])
+    if at is None or any(column.name == at for column in request.columns):
+        return False
+    below = [cells[at] for _, cells in head[1:] if at < len(cells)]
+    return optional.key != "group" or len(set(below)) < len(below)
 
 
 def _positions(request: Request, names: Sequence[Any], header: bool, path: Path, line: int) -> list[int | None]:

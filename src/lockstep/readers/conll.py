@@ -89,8 +89,8 @@ def _check_request(path: Path, request: Request) -> None:
     for column in request.columns:
         if column.key in ("weight", "group", "split_by", "keep"):
             raise InputError(f"{path} reads as CoNLL, which takes no `{column.key}`. For a table, set `format: csv`.")
-    readable = ("text", "label") if request.annotation == "tags" else ("text",)
-    if any(column.key not in readable for column in request.columns):
+    others = [column.key for column in request.columns if not (column.key == "text" and column.is_input)]
+    if others != (["label"] if request.annotation == "tags" else []):
         raise InputError(f"{path} is CoNLL, which has a tag per word. It suits `kind: tagging`.")
 
 

@@ -60,6 +60,10 @@ class QueryReader(DocReader):
     max_texts = None
 
     @property
+    def key(self) -> str:
+        return f"{super().key} {self.embeds}"
+
+    @property
     def skipped_when(self) -> str:  # type: ignore[override]
         return "no positive, or no label" if self.embeds else "no label, or no relevant candidate"
 
@@ -137,7 +141,7 @@ class GradeReader(QueryReader):
     def _grade_column(self) -> Column:
         usual = query_checks.SCORE_NAMES if self.embeds else ("label", "labels", "relevance")
         (name,) = self.spec.label if isinstance(self.spec.label, list) else [self.spec.label]
-        return Column("label", name, usual, is_number=True, default="1")
+        return Column("label", name, usual, is_number=True, default="1" if self._lists_only_positives else None)
 
     @property
     def _lists_only_positives(self) -> bool:
@@ -184,7 +188,7 @@ class GradeReader(QueryReader):
         joining: Joining = "anywhere"
         if self.labelled and self.spec.streaming:
             joining = "adjacent" if self.embeds else "sorted"
-        queries = joined_queries(docs, joining, self.kept, needs_id=self.labelled, skips_singly=self.embeds)
+        queries = joined_queries(docs, joining, self.kept, labelled=self.labelled, skips_singly=self.embeds)
         return map(_with_a_relevant_candidate, queries) if self.labelled and not self.embeds else queries
 
     def inputs(self, doc: Doc) -> tuple[Any, ...]:

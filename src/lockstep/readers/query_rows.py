@@ -22,7 +22,7 @@ REMEMBERED_QUERIES = 1_000_000  # of a stream, to notice that one comes back
 
 
 def joined_queries(
-    rows: Iterable[Doc], joining: Joining, kept: Sequence[Column], needs_id: bool, skips_singly: bool
+    rows: Iterable[Doc], joining: Joining, kept: Sequence[Column], labelled: bool, skips_singly: bool
 ) -> Iterator[Doc]:
     """A document per query, in the order of their first rows.
 
@@ -30,10 +30,10 @@ def joined_queries(
         rows: A document for each row.
         joining: Which of a query's rows to join.
         kept: The columns of `Meta.columns`.
-        needs_id: Whether to refuse a file whose first row has no value for the task's `group`.
+        labelled: Whether labels are read. A file's first row must then have a value for the task's `group`.
         skips_singly: Whether a row without a label stands alone, so that the rest of its query can be learnt from.
     """
-    runs = _runs(_keyed(rows, joining, needs_id, skips_singly))
+    runs = _runs(_keyed(rows, joining, labelled, skips_singly))
     if joining == "anywhere":
         members = _gathered(runs)
     else:
@@ -45,7 +45,7 @@ def joined_queries(
             raise fault(docs[0].meta.file, docs[0].meta.line, error) from None
 
 
-def _keyed(rows: Iterable[Doc], joining: Joining, needs_id: bool, skips_singly: bool) -> Iterator[tuple[Hashable, Doc]]:
+def _keyed(rows: Iterable[Doc], joining: Joining, labelled: bool, skips_singly: bool) -> Iterator[tuple[Hashable, Doc]]:
     """Each row with its query's id, or else its text. A row that joins no other has its own number."""
     key = file = None
     for number, doc in enumerate(rows):
@@ -53,10 +53,11 @@ def _keyed(rows: Iterable[Doc], joining: Joining, needs_id: bool, skips_singly: 
             key, file = None, doc.meta.file
         if QUERY_ID in doc.extras:
             key = doc.extras.pop(QUERY_ID) or key  # some tables give the id only beside a query's first row
-            if key is None and needs_id:
+            if key is None and labelled:
                 raise fault(doc.meta.file, doc.meta.line, "the first row has no value for `group`.")
         query, candidates = doc.texts[0], [candidate.text for candidate in doc.candidates or ()]
-        is_blank = not doc.meta.labelled and is_empty_text([query, *candidates, *doc.meta.columns.values()])
+        copied = () if labelled else doc.meta.columns.values()  # `slices` and `split_by` must not change the rows
+        is_blank = not doc.meta.labelled and is_empty_text([query, *candidates, *copied])
         # Many rows may ask "Which is right?", each with a whole list of its own.
         is_whole = not key and joining != "adjacent" and (len(candidates) > 1 or not query.strip())
         stands_alone = is_blank or is_whole or (skips_singly and not doc.meta.labelled)

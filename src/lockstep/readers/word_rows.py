@@ -36,7 +36,7 @@ def sentences(records: Iterator[Record], is_grouped: bool, kept: Sequence[Column
 
 def _not_blank(records: Iterable[Record]) -> Iterator[Record]:
     """Among the rows of one sentence, a blank one is only a gap."""
-    return (record for record in records if has_content([*record.inputs, record.label, *record.kept]))
+    return (record for record in records if has_content([*record.inputs, record.label]))
 
 
 def _is_word(cell: Any) -> bool:
