@@ -30,7 +30,7 @@ from lockstep.step.optimizer import Optimization
 from lockstep.storage import checkpoints
 from lockstep.storage.initial_weights import new_network
 from lockstep.storage.migrations import upgraded_arguments
-from lockstep.storage.resuming import begun_by, continue_as_begun
+from lockstep.storage.resuming import begun_by, check_same_rows, continue_as_begun
 from lockstep.storage.saved_model import describe, network_from, save_model
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.scores import higher_is_better
@@ -265,7 +265,8 @@ class MultiTaskModule(LightningModule):
         if self._trainer is None:
             self.to(next(iter(checkpoint["state_dict"].values())).dtype)
         elif self.trainer.state.fn == "fit":
-            if self.data.begun is None:
-                continue_as_begun(self, begun_by(checkpoint, Path(str(self.trainer.ckpt_path))))
+            begun = self.data.begun or begun_by(checkpoint, Path(str(self.trainer.ckpt_path)))
+            continue_as_begun(self, begun)
+            check_same_rows(begun, self.data)
             position = checkpoints.restore_progress(checkpoint, self)
             self._validated_step = position.step if position.validated else None

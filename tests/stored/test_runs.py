@@ -131,7 +131,7 @@ def test_a_run_whose_rows_are_read_differently_today_is_kept_and_can_be_trained_
     before = {file: file.read_bytes() for file in run_dir.rglob("*") if file.is_file()}
 
     refused = repeat(name, "interrupted", ok=False)
-    assert "tasks.pair.train: this Lockstep reads other rows or labels" in refused.output
+    assert "tasks.pair.train: it is unchanged, but now gives other rows or labels" in refused.output
     assert "Traceback" not in refused.output
     assert {file: file.read_bytes() for file in before} == before
 

@@ -79,7 +79,9 @@ def with_begun_defaults(settings: Settings, begun: Begun) -> Settings:
     changes = {}
     for key in then.get(DEFAULTS, ()):
         is_asked_for = key in asked or (key.startswith("tasks.") and key.split(".")[1] in settings.tasks)
-        if is_asked_for and asked.get(key) == default_of(key) != then[key]:
+        # A setting that the run never recorded may now come from a recipe, as model.kernels=auto does from speed=gpu.
+        is_left_open = asked.get(key) == default_of(key) or (asked.get(key) == "auto" and key not in begun.identity)
+        if is_asked_for and is_left_open and asked.get(key) != then[key]:
             changes[key] = then[key]
             if key != "optim.lr":  # its default is no number, so it always differs
                 log.info(f"This run began with {key}={json.dumps(then[key])}, and continues with it.")
@@ -103,7 +105,7 @@ def check_same_rows(begun: Begun, data: MultiTaskDataModule) -> None:
             if before != after:
                 raise task.error(
                     "train",
-                    "this Lockstep reads other rows or labels from it than the run began with "
+                    "it is unchanged, but now gives other rows or labels than the run began with "
                     f"({now.rows:,} rows and {len(task.labels):,} labels, against {then.rows:,} and "
                     f"{len(record['labels']):,}), so the run cannot continue. {remedy}",
                 )
@@ -138,7 +140,6 @@ def continue_as_begun(module: MultiTaskModule, begun: Begun | None) -> None:
         for feature in module.features:
             if started is not None and feature not in started:
                 feature.start(module)
-    check_same_rows(begun, data)
 
 
 def _has_decided(task: Task, begun: Begun) -> bool:
