@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from lockstep.confidence.calibration import has_confidence
 from lockstep.doc import Doc
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Example
@@ -68,9 +67,10 @@ class Explainer:
 
     def suspicion(self, example: Example, logits: Tensor, predicted: Doc) -> float | None:
         """The model's probability that a row's label is wrong. It ranks `suspects.csv`, and None leaves a row out."""
-        if not (has_confidence(self.task) and example.doc.labels):
+        labels, probabilities = example.doc.labels or (), getattr(self.task, "probabilities", None)
+        if probabilities is None or len(labels) != 1:
             return None
-        return 1 - float(logits[0].softmax(0)[self.task.labels.id(example.doc.labels[0])])
+        return 1 - float(probabilities(logits)[0, self.task.labels.id(labels[0])])
 
     # From the table of rows. `truth` and `prediction` are its cells, and `doc` is the row's input.
 

@@ -162,10 +162,8 @@ class Recorder:
         """For each example, its truth and its prediction, and how they differ."""
         task = self.task
         blank: Record = {"truth": None, "prediction": None, "score": None, "wrong": None, "explanation": {}}
-        if task.head in (
-            "vector",
-            "masked_lm",
-        ):  # vectors would swell the table, and a masked example may come in parts
+        # Vectors would swell the table, and a masked example may come in parts.
+        if task.head in ("vector", "masked_lm"):
             return [dict(blank) for _ in batch.examples]
         by_example, answers = task.calibration.scaled(output.logits).split(batch.rows_per_example(task.head)), []
         for example, predicted, logits in zip(

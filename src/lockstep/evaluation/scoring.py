@@ -78,10 +78,8 @@ class Scorer:
             results, reader = results_of(task, output, micro.data), task.reader(task.spec).for_prediction()
             for row, example, result in zip(micro.ids, micro.data.examples, results, strict=False):
                 result = empty_result(task) if reader.is_empty(example.doc) else result
-                own[micro.step, row, example.first_window] = {
-                    "task": micro.task,
-                    "line": example.doc.meta.line,
-                } | result
+                place = {"task": micro.task, "line": example.doc.meta.line}
+                own[micro.step, row, example.first_window] = place | result
         everyone = {key: result for part in self.ranks.all_gather(own) for key, result in part.items()}
         return [everyone[key] for key in sorted(everyone)]
 
