@@ -76,7 +76,7 @@ def test_each_row_is_scored_once_by_the_fold_that_held_it_out(run):
 def test_a_fold_neither_trains_on_its_rows_nor_chooses_its_weights_on_them(lockstep, options, run):
     assert [package.Run(run.dir / f"fold-{fold}").metrics["step"] for fold in range(3)] == [300] * 3
     table = table_of(run.dir, "colour")
-    trained = [row.line for row in lockstep.job(*options, "fold=1").splits["train"]["colour"].rows]
+    trained = [doc.meta.line for doc in lockstep.job(*options, "fold=1").splits["train"]["colour"].docs]
     assert trained == table["line"][table["fold"] != 1].tolist()
 
 
@@ -116,7 +116,6 @@ def test_every_file_is_the_same_on_one_and_three_ranks(lockstep, tmp_path):
     [
         ("tasks.amount.split_by=label folds=6", "fill only 5 of 6 folds"),
         ("fold=3", "needs folds=4"),
-        ("tasks.colour.release=2", "tasks.colour.release: it cannot be combined with folds"),
         ("init_from={run}/fold-0", "init_from has trained on these rows"),
     ],
 )

@@ -14,8 +14,9 @@ from lockstep.errors import InputError
 from lockstep.export.huggingface import export_task
 from lockstep.features.few_examples import label_texts
 from lockstep.model.sentence_modules import module_files
-from lockstep.storage.identity import differences
-from lockstep.storage.migrations import as_begun
+from lockstep.storage.identity import DEFAULTS, differences
+from lockstep.storage.resuming import Begun, with_begun_defaults
+from lockstep.storage.saved_model import describe
 from lockstep.training import build
 from tests.support import corpus, encoders
 from tests.support.commands import gap
@@ -99,7 +100,7 @@ def test_only_names_that_say_something_are_read(home, encoder, labels, wanted):
 
 def test_who_gets_prototypes_by_default(home, encoder, tmp_path):
     def has_them(encoder, **keys):
-        return data_of(home, encoder, **keys).tasks["colour"].survey.prototypes
+        return data_of(home, encoder, **keys).tasks["colour"].decided.prototypes
 
     plain, many_labels = home / "bert", [{"text": "a cat", "label": str(n % 10)} for n in range(30)]
     assert has_them(encoder)
@@ -110,7 +111,6 @@ def test_who_gets_prototypes_by_default(home, encoder, tmp_path):
     assert not has_them(encoder, train=ROWS * 8)
     assert not has_them(plain)
     assert not has_them(encoder, options={"prototypes": False})
-    assert not has_them(encoder, release=2)
     assert not has_them(encoder, train=corpus.rows("pair", "train"), text=["a", "b"])
     assert not has_them(sentence_encoder("mpnet", tmp_path / "mpnet"))  # it could not be exported
     assert not has_them(encoders.build("bert", tmp_path / "own", AutoModelForSequenceClassification), train=many_labels)
@@ -119,8 +119,8 @@ def test_who_gets_prototypes_by_default(home, encoder, tmp_path):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"options": {"prototypes": "yes"}}, "prototypes: 'yes' is neither"),
-        ({"options": {"descriptions": ["a cat"]}}, "descriptions: give a mapping"),
+        ({"options": {"prototypes": "yes"}}, "prototypes is 'yes'; it should be a valid boolean"),
+        ({"options": {"descriptions": ["a cat"]}}, "descriptions is .*; it should be a valid dictionary"),
         ({"options": {"descriptions": {"gren": "a cat"}}}, "'gren' is no label. Did you mean 'green'"),
         ({"options": {"descriptions": {"red": None}}}, "'red' has None, which is no text"),
         ({"options": {"descriptions": {"red": "a cat"}, "prototypes": False}}, "only prototypes read them"),
@@ -179,17 +179,20 @@ def test_an_update_keeps_the_head_and_gives_a_new_label_its_prototype(home, enco
 def test_a_run_of_release_3_continues_with_its_head_and_its_length(lockstep, home, encoder, tmp_path):
     settings = lockstep.settings(lockstep.tasks("colour"), f"model.encoder={encoder}", "trainer.max_epochs=auto")
     then = build(settings.changed(trainer={"max_epochs": 5}, tasks={"colour": {"options": {"prototypes": False}}}))
-    begun = {key: value for key, value in then.identity.items() if "prototypes" not in key}
-    assert "prototypes" in differences(begun, build(settings).identity)
-    for recorded in (begun, then.identity):  # and again, from a checkpoint of the continued run
-        continued = build(as_begun(settings, recorded))
-        assert (differences(recorded, continued.identity), continued.plan.steps) == ("", 15)
+    recorded = {key: value for key, value in then.identity.items() if "prototypes" not in key and key != DEFAULTS}
+    assert build(settings).network.tasks["colour"].decided.prototypes
+    for _ in range(2):  # and again, from a checkpoint of the continued run
+        begun = Begun.of(recorded, describe(then.network, settings.seed), tmp_path)
+        then = build(with_begun_defaults(settings, begun), begun=begun)
+        assert (differences(recorded, then.identity), then.plan.steps) == ("", 15)
+        assert not then.network.tasks["colour"].decided.prototypes
+        recorded = then.identity
 
     module, _, trainer = fitted(data_of(home, encoder, options={"prototypes": False}), tmp_path)
     trainer.save_checkpoint(tmp_path / "last.ckpt")
     checkpoint = torch.load(tmp_path / "last.ckpt")
     manifest = json.loads(checkpoint["hyper_parameters"]["data"]["tasks.json"])
-    del manifest["tasks"]["colour"]["survey"]["prototypes"], manifest["tasks"]["colour"]["spec"]["options"]
+    del manifest["tasks"]["colour"]["decided"]["options"]["prototypes"], manifest["tasks"]["colour"]["spec"]["options"]
     checkpoint["hyper_parameters"]["data"]["tasks.json"] = json.dumps(manifest).encode()
     torch.save(checkpoint, tmp_path / "last.ckpt")
     _, first, _ = fitted(data_of(home, encoder), tmp_path, steps=3, ckpt_path=tmp_path / "last.ckpt")

@@ -31,7 +31,7 @@ def update(home, model, name="colour", kind="classification", rehearse=True, **k
 def training_labels(data, name="colour"):
     feed = data.splits["train"][name]
     examples = feed.load(Draw(name, len(feed), 0, len(feed))).collate(range(len(feed))).examples
-    return [feed.task.truth(example) for example in examples]
+    return [feed.task.labels[int(example.target[0])] for example in examples]
 
 
 @pytest.fixture(scope="module")
@@ -95,19 +95,22 @@ def test_a_row_that_does_not_mention_an_old_label_does_not_deny_it(home, trained
 
 
 def test_the_table_compares_test_sets_on_the_old_labels_and_any_layout_agrees(lockstep, trained, tmp_path):
-    test = corpus.write_rows(tmp_path / "test.jsonl", corpus.rows("colour", "val")[:9] + places("oslo", count=4))
-    train = corpus.write_rows(tmp_path / "train.jsonl", places("oslo", "lima", count=24)[8:])
+    """The update trains on two texts of the earlier validation set, so neither model is scored on those."""
+    val = corpus.rows("colour", "val")
+    rows, relabelled = val[:10] + val[12:], [row | {"label": "oslo"} for row in val[10:12]]
+    test = corpus.write_rows(tmp_path / "test.jsonl", rows[:9] + places("oslo", count=4))
+    train = corpus.write_rows(tmp_path / "train.jsonl", places("oslo", "lima", count=24)[8:] + relabelled)
     task = {"colour": {"kind": "classification", "train": str(train), "test": str(test)}}
     options = (f"task={corpus.write_tasks(tmp_path / 'new.yaml', task)}", f"init_from={trained.dir}", "keep_tasks=true")
     options += ("protection.rehearse=false", "trainer.max_steps=4", "exact=2", "trainer.limit_val_batches=0")
     one, two = lockstep.train(*options), lockstep.train(*options, "trainer.devices=2")
     assert gap(one.weights, two.weights) == 0 and one.metrics == two.metrics
     before = json.loads((one.dir / "before.json").read_text())
-    rows = corpus.rows("colour", "val")[:9]
     answers = load(trained.dir).predict("colour", [row["text"] for row in rows])
     right = torch.tensor([answer["prediction"] == row["label"] for answer, row in zip(answers, rows, strict=True)])
-    assert before["colour (test), old labels"]["accuracy"] == pytest.approx(float(right.double().mean()))
-    assert before["colour/earlier"]["accuracy"] == pytest.approx(trained.metrics["val"]["colour"]["accuracy"])
+    assert before["colour (test), old labels"]["accuracy"] == pytest.approx(float(right[:9].double().mean()))
+    assert before["colour/earlier"]["accuracy"] == pytest.approx(float(right.double().mean()))
+    assert before["colour/earlier"]["examples"] == one.metrics["val"]["colour/earlier"]["examples"] == len(rows)
     assert "colour (test), old labels" in one.output
 
 

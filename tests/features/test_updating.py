@@ -9,10 +9,9 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from safetensors.torch import load_file
 
-from lockstep import MultiTaskDataModule, MultiTaskModule, load
+from lockstep import Doc, MultiTaskDataModule, MultiTaskModule, load
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
-from lockstep.readers.rows import Row
 from lockstep.step.loss import StepLoss
 from lockstep.storage.saved_model import load_network
 from lockstep.tasks.batch import Batch
@@ -144,9 +143,9 @@ def test_a_kept_task_holds_out_the_rows_that_it_held_out_before(home, tmp_path):
     MultiTaskModule(first := data("old", 1)).save(tmp_path / "1")
     MultiTaskModule(data("new", 2, init_from=tmp_path / "1", keep_tasks=True)).save(tmp_path / "2")
     third = data("newer", 3, init_from=tmp_path / "2", keep_tasks=True)
-    assert list(third.splits["val"]["old"].rows) == list(first.splits["val"]["old"].rows)
-    assert list(third.splits["val"]["old"].rows) == list(third.splits["val"]["newer"].rows)
-    assert list(third.splits["val"]["old"].rows) != list(data("old", 3).splits["val"]["old"].rows)
+    assert list(third.splits["val"]["old"].docs) == list(first.splits["val"]["old"].docs)
+    assert list(third.splits["val"]["old"].docs) == list(third.splits["val"]["newer"].docs)
+    assert list(third.splits["val"]["old"].docs) != list(data("old", 3).splits["val"]["old"].docs)
 
 
 def logits(network, name, rows):
@@ -156,7 +155,7 @@ def logits(network, name, rows):
 @pytest.mark.parametrize("name", ["colour", "colours"])
 def test_a_new_label_leaves_the_old_labels_logits_unchanged(lockstep, trained, name):
     job = lockstep.job(lockstep.tasks(name), f"init_from={trained.dir}", f"tasks.{name}.labels=[amber,red,green,blue]")
-    rows, earlier = list(job.splits["val"][name].rows), load_network(trained.dir)
+    rows, earlier = list(job.splits["val"][name].docs), load_network(trained.dir)
     assert torch.allclose(logits(job.network, name, rows)[:, [3, 2, 1]], logits(earlier, name, rows), rtol=0, atol=1e-6)
 
 
@@ -165,7 +164,7 @@ def test_a_fine_tuned_checkpoint_keeps_its_head_where_the_labels_match(lockstep,
     earlier = load_network(trained.dir)
     for name in ("colour", "amount", "places", "where"):
         job = lockstep.job(lockstep.tasks(name), f"model.encoder={tmp_path / name}")
-        rows = list(job.splits["val"][name].rows)
+        rows = list(job.splits["val"][name].docs)
         assert torch.allclose(logits(job.network, name, rows), logits(earlier, name, rows), atol=1e-4), name
     other = lockstep.job(lockstep.tasks("pair"), f"model.encoder={tmp_path / 'colour'}").network
     assert other.head("pair").model.classifier.weight.std() < 0.03
@@ -193,14 +192,10 @@ def test_only_the_chosen_weights_change_and_the_model_is_plain(home, partly):
         assert changed == {name for name in ours if ".layer." in name and ours[name].dim() == 2}
         assert {int(torch.linalg.matrix_rank(ours[name] - start[name], atol=1e-10)) for name in changed} == {2}
     module = MultiTaskModule.load_from_checkpoint(run.dir / "checkpoints" / "last.ckpt")
-    rows = [corpus_row(text) for text in TEXTS]
+    rows = [Doc((text,)) for text in TEXTS]
     assert torch.allclose(
         logits(module.network, "colour", rows), logits(load_network(run.dir), "colour", rows), atol=1e-9
     )
-
-
-def corpus_row(text):
-    return Row((text, None), "", 0)
 
 
 def test_it_resumes_on_another_layout(lockstep, partly):
@@ -228,7 +223,7 @@ def test_other_families_freeze_their_lower_layers_and_merge_their_adapters(home,
     for parameter in trained.values():
         torch.nn.init.normal_(parameter, std=0.1)
     module.save(tmp_path / "model")
-    rows = [corpus_row(text) for text in TEXTS]
+    rows = [Doc((text,)) for text in TEXTS]
     assert torch.allclose(
         logits(module.network, "t", rows), logits(load_network(tmp_path / "model"), "t", rows), atol=1e-5
     )
