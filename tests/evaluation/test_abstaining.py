@@ -16,8 +16,7 @@ from sklearn.preprocessing import normalize
 import lockstep as package
 from lockstep.confidence.calibration import CLASS_VECTORS
 from lockstep.confidence.class_vectors import HALVING, SHRINKAGE, ClassVectors
-from lockstep.confidence.fitting import fit_threshold, rows_needed
-from lockstep.confidence.samples import sample_by_class
+from lockstep.confidence.fitting import fit_threshold, rows_needed, sample_by_class
 from lockstep.errors import InputError
 from tests.support import corpus
 

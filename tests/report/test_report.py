@@ -21,7 +21,7 @@ from lockstep.evaluation.summary import label_scores
 from lockstep.evaluation.table import Table
 from lockstep.mixing import MicroBatch
 from lockstep.model.heads import HeadOutput
-from lockstep.report.findings import findings_in
+from lockstep.report.page import worst_errors
 from lockstep.tasks.base import examples_of
 from lockstep.tasks.batch import Batch
 from tests.support import corpus
@@ -74,7 +74,7 @@ def test_entity_types_count_characters_where_the_data_has_spans(lockstep, tmp_pa
 @pytest.mark.parametrize("name", ["colour", "colours", "places"])
 def test_an_errors_confidence_is_that_of_its_surest_wrong_answer(lockstep, name):
     task, table, logits, answers = randomly_answered(lockstep, name)
-    worst = findings_in(table, task).worst
+    worst = worst_errors(table)
     assert len(worst) == 10
     for row, truth, prediction, confidence in map(itemgetter("row", "truth", "prediction", "probability"), worst):
         if name == "colour":

@@ -16,11 +16,11 @@ from lockstep.callbacks.best_model import BestModel
 from lockstep.callbacks.training_log import TrainingLog
 from lockstep.callbacks.watchdog import Watchdog
 from lockstep.confidence.fitting import fit_calibrations
-from lockstep.confidence.rejection import rejection, show_rejection
+from lockstep.confidence.rejection import rejection
 from lockstep.distributed.lightning_internals import callbacks_of, required_callback
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
-from lockstep.evaluation.display import show_scores, show_slices
+from lockstep.evaluation.display import show_results
 from lockstep.evaluation.scoring import Scorer
 from lockstep.feature import ScoredRun
 from lockstep.files import write_json, write_text
@@ -125,9 +125,7 @@ class RunFolder(Callback):
         def write_model() -> None:
             save_calibrations(network.tasks, folder)
             write_json(self.dir / "audit.json", record.audit())
-            show_scores(metrics, network.tasks.values())
-            show_slices(metrics, network.tasks)
-            show_rejection(metrics)
+            show_results(metrics, network.tasks)
 
         def mark_as_finished() -> None:
             write_json(self.dir / "metrics.json", metrics)

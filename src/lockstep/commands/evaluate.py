@@ -19,7 +19,7 @@ from lockstep.commands.against import Rival
 from lockstep.commands.saved import SavedSettings, check_output, data_files, saved_settings
 from lockstep.commands.saved_network import network_on_all_ranks, running
 from lockstep.confidence.out_of_scope import out_of_scope_feeds
-from lockstep.confidence.rejection import rejection, show_rejection
+from lockstep.confidence.rejection import rejection
 from lockstep.config.arguments import Arguments
 from lockstep.data.cache import Cache
 from lockstep.data.prepare import Preparer, Splits
@@ -27,7 +27,7 @@ from lockstep.distributed.launch import launch
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
-from lockstep.evaluation.display import show_scores, show_slices
+from lockstep.evaluation.display import show_results
 from lockstep.evaluation.scoring import Scorer
 from lockstep.evaluation.table import Table
 from lockstep.files import write_json
@@ -83,9 +83,7 @@ def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
         tables = settings.predictions or Path(temporary)
         metrics = {"step": facts["step"], **scorer.results(splits, tables)}
         metrics |= rejection(scorer, splits, out_of_scope, tables)
-        show_scores(metrics, tasks.values())
-        show_slices(metrics, network.tasks)
-        show_rejection(metrics)
+        show_results(metrics, tasks)
         if rival:
             metrics |= rival.compare(scorer, splits, metrics, tables, preparer)
     if output := settings.output:

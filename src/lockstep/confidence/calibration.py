@@ -40,36 +40,22 @@ class ConfidenceOptions(CalibrationOptions):
 
 @dataclass(frozen=True)
 class Threshold:
-    """A task answers where its confidence is above `value`. At 1, it never does.
-
-    Attributes:
-        value: From 0 to 1.
-        sources: The fingerprints of the validation sets and the out-of-scope texts that it was fitted on.
-    """
+    """A task answers where its confidence is above `value`. At 1, it never does."""
 
     value: float
-    sources: list[str]
+    sources: list[str]  # the fingerprints of the validation sets and the out-of-scope texts that it was fitted on
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """The default changes nothing, and a classifier's confidence is then its answer's probability.
+    """The default changes nothing, and a classifier's confidence is then its answer's probability."""
 
-    Attributes:
-        temperature: Divides the logits before they are decoded.
-        thresholds: For each label of a multi-label task, the probability above which it is predicted.
-        rows: How many validation rows those two were fitted on.
-        fingerprints: Those of the sources that the rows came from.
-        class_vectors: What the `confidence` compares an input with.
-        abstain_up_to: For the option `abstain`.
-    """
-
-    temperature: float = 1.0
-    thresholds: dict[str, float] = field(default_factory=dict)
-    rows: int = 0
-    fingerprints: list[str] = field(default_factory=list)
-    class_vectors: ClassVectors | None = None
-    abstain_up_to: Threshold | None = None
+    temperature: float = 1.0  # divides the logits before they are decoded
+    thresholds: dict[str, float] = field(default_factory=dict)  # by label: the probability above which it is predicted
+    rows: int = 0  # how many validation rows those two were fitted on
+    fingerprints: list[str] = field(default_factory=list)  # of the sources of those rows
+    class_vectors: ClassVectors | None = None  # what the `confidence` compares an input with
+    abstain_up_to: Threshold | None = None  # for the option `abstain`
 
     def scaled(self, logits: Tensor) -> Tensor:
         return logits if self.temperature == 1 else logits / self.temperature

@@ -21,19 +21,12 @@ LEAST_VARIANCE = 1e-10  # under it, a class's rows differ by rounding only
 
 
 class ClassVectors(NamedTuple):
-    """What an input is compared with. Vectors have unit length before they are whitened.
+    """What an input is compared with. Vectors have unit length before they are whitened."""
 
-    Attributes:
-        whitening: [hidden size, hidden size]. After it, a training row lies at about 1 from the mean of its class.
-        means: [labels, hidden size], whitened. NaN for a label with no rows.
-        out_of_scope: [texts, hidden size], whitened. There may be none.
-        needs_words: [labels]. Whether all of the label's rows had a letter or a digit.
-    """
-
-    whitening: Tensor
-    means: Tensor
-    out_of_scope: Tensor
-    needs_words: Tensor
+    whitening: Tensor  # [hidden size, hidden size]. After it, a training row lies at about 1 from its class's mean.
+    means: Tensor  # [labels, hidden size], whitened. NaN for a label with no rows.
+    out_of_scope: Tensor  # [texts, hidden size], whitened. There may be none.
+    needs_words: Tensor  # [labels]. Whether all of the label's rows had a letter or a digit.
 
     @classmethod
     def fit(

@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Container
+from collections import Counter
+from collections.abc import Container, Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from operator import itemgetter
 
 import numpy as np
@@ -14,13 +15,14 @@ from torch import Tensor
 from lockstep.confidence.calibration import Threshold, has_confidence, lacks_threshold
 from lockstep.confidence.calibrators import Calibrated
 from lockstep.confidence.class_vectors import ClassVectors, have_words
-from lockstep.confidence.samples import sample_by_class, sample_of_rows
-from lockstep.data.feeds import TaskFeed
+from lockstep.data.cache import chunks
+from lockstep.data.feeds import CachedFeed, InMemory, TaskFeed
 from lockstep.data.loading import Feeds
 from lockstep.evaluation.scoring import Scorer
 from lockstep.evaluation.selection import task_of
 from lockstep.model.inference import predicted_docs
-from lockstep.tasks.base import Task
+from lockstep.seeds import generator_for
+from lockstep.tasks.base import Task, examples_of
 from lockstep.tasks.batch import Example
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,8 @@ MIN_ROWS = 50  # of validation. A fit to fewer follows their noise.
 # The training rows that a task reads. Within the bounds they are a share of those that the run has trained on.
 LEAST_ROWS, MOST_ROWS, SHARE_OF_TRAINING, LEAST_PER_CLASS = 64, 3000, 0.06, 4
 MOST_OUT_OF_SCOPE = 256  # texts whose vectors are kept
+MAX_SEARCHED = 50_000  # rows that are looked at, for the sake of a rare class
+MAX_SEARCHED_IN_A_STREAM = 10_000  # its first rows, which have to be tokenised
 
 
 def fit_calibrations(
@@ -36,13 +40,8 @@ def fit_calibrations(
 ) -> None:
     """Fit what the `calibration` of each task lacks. All ranks must call it, and all get the same result.
 
-    Args:
-        scorer: Has the trained network.
-        train: By task. One that is missing, as a kept task may be, gets no class vectors.
-        val: The sets of all tasks. Those of one task are pooled.
-        out_of_scope: By task.
-        frozen: The tasks that keep their temperature or thresholds.
-        rows_trained: Over all steps and tasks.
+    A task's validation sets are pooled. One that `train` lacks, as it may a kept task, gets no class vectors. Those in
+    `frozen` keep their temperature or thresholds. `rows_trained` counts all steps and tasks.
     """
     tasks = scorer.network.tasks
     own_val = {name: {key: feed for key, feed in val.items() if task_of(key) == name} for name in tasks}
@@ -57,8 +56,9 @@ def fit_calibrations(
 
 def _calibrate_logits(scorer: Scorer, task: Task, val: Feeds) -> None:
     wanted = getattr(task.options, "calibrate", None)
-    can_calibrate = isinstance(task, Calibrated) and task.outputs == len(task.labels) and wanted is not False
-    if not can_calibrate or (calibrator := task.calibrator()) is None:  # type: ignore[attr-defined]
+    if wanted is False or not isinstance(task, Calibrated) or task.outputs != len(task.labels):
+        return
+    if (calibrator := task.calibrator()) is None:
         return
     if (rows := sum(map(len, val.values()))) < MIN_ROWS:
         if rows or wanted:
@@ -87,13 +87,44 @@ def _fit_confidence(
             kept = range(0, len(out_of_scope), max(2, math.ceil(len(out_of_scope) / MOST_OUT_OF_SCOPE)))
         rows = MOST_ROWS if lacks_threshold(task) or out_of_scope else rows
         sample = sample_by_class(train, max(LEAST_PER_CLASS, rows // len(task.labels)))
-        classes = _class_vectors(scorer, task, sample, out_of_scope and sample_of_rows(out_of_scope, kept))
+        classes = _class_vectors(scorer, task, sample, out_of_scope and _sample_of_rows(out_of_scope, kept))
         task.calibration = replace(task.calibration, class_vectors=classes)
     if not classes:
         reason = "its training rows are not read" if train is None else "no class has two different training rows"
         log.info(f"{task.name}: its `confidence` is only its `score`, since {reason}.")
     if lacks_threshold(task):
         task.calibration = replace(task.calibration, abstain_up_to=_threshold(scorer, task, val, out_of_scope, kept))
+
+
+def sample_by_class(feed: TaskFeed, per_class: int) -> TaskFeed:
+    """Up to `per_class` random rows of each label of a task with one label per row. Rows of weight 0 are left out."""
+    task, taken, examples = feed.task, Counter[int](), []
+    for example in _shuffled(feed):
+        meta = example.doc.meta
+        if meta.labelled and meta.weight and taken[label := _label_ids(task, example)[0]] < per_class:
+            taken[label] += 1
+            examples.append(example)
+            if len(examples) == per_class * len(task.labels):
+                break
+    return _feed_of(examples, feed)
+
+
+def _sample_of_rows(feed: TaskFeed, numbers: range) -> TaskFeed:
+    """The rows with these numbers, but for those whose text is empty."""
+    docs = islice(feed.docs, numbers.start, numbers.stop, numbers.step)
+    return _feed_of(examples_of(feed.task, [doc for doc in docs if not feed.docs.reader.is_empty(doc)]), feed)
+
+
+def _feed_of(examples: list[Example], feed: TaskFeed) -> TaskFeed:
+    return CachedFeed(feed.task, feed.docs, replace(feed.survey, rows=len(examples)), InMemory(examples))
+
+
+def _shuffled(feed: TaskFeed) -> Iterator[Example]:
+    if isinstance(feed, CachedFeed):
+        numbers = generator_for("class sample").choice(len(feed), min(len(feed), MAX_SEARCHED), replace=False)
+        return map(feed.file.__getitem__, numbers.tolist())
+    docs = islice(feed.docs, min(len(feed), MAX_SEARCHED_IN_A_STREAM))
+    return (example for chunk in chunks(docs) for example in examples_of(feed.task, chunk))
 
 
 def _class_vectors(scorer: Scorer, task: Task, sample: TaskFeed, out_of_scope: TaskFeed | None) -> ClassVectors | None:

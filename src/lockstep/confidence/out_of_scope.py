@@ -9,6 +9,7 @@ from lockstep.data.feeds import TaskFeed
 from lockstep.data.prepare import about
 from lockstep.data.unlabelled import stream_of, unlabelled_docs
 from lockstep.errors import InputError
+from lockstep.evaluation.selection import task_of
 from lockstep.tasks.base import Task
 
 
@@ -34,7 +35,7 @@ def check_validation_rows(task: Task, val: Mapping[str, TaskFeed], is_kept: bool
         return
     if not has_confidence(task):
         raise task.error("options.abstain", f"the kind {task.spec.kind} gives no `confidence`. Remove the key.")
-    rows = sum(len(feed) for name, feed in val.items() if name.partition("/")[0] == task.name)
+    rows = sum(len(feed) for name, feed in val.items() if task_of(name) == task.name)
     if rows < (needed := rows_needed(task.options.abstain)):
         remedy = "Give it a larger `val`, such as a share of `train`."
         if is_kept:

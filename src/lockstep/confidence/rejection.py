@@ -1,6 +1,5 @@
 """The section `rejection` of `metrics.json`: what a task answers, and how well it tells texts of no class apart."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,18 +13,6 @@ from lockstep.data.loading import Feeds
 from lockstep.evaluation.intervals import wilson
 from lockstep.evaluation.scoring import Scorer
 from lockstep.evaluation.table import Table
-from lockstep.terminal import as_range, figure, show_table
-
-log = logging.getLogger(__name__)
-
-TITLES = {
-    "answered": "answered",
-    "accuracy": "accuracy of the answers",
-    "interval": "95% interval",
-    "out_of_scope": "out of scope",
-    "rejected": "rejected",
-    "auroc": "AUROC",
-}
 
 
 def rejection(scorer: Scorer, splits: Mapping[str, Feeds], out_of_scope: Feeds, tables: Path) -> dict[str, Any]:
@@ -74,25 +61,3 @@ def _auroc(higher: np.ndarray, lower: np.ndarray) -> float:
     """The chance that one of `higher` is above one of `lower`. A tie counts half."""
     ranks = stats.rankdata(np.concatenate([higher, lower]))[: len(higher)]
     return float((ranks.mean() - (len(higher) + 1) / 2) / len(lower))
-
-
-def rejection_table(metrics: Mapping[str, Any]) -> tuple[list[str], list[list[str]], list[str]]:
-    """Columns, rows and notes, from what `metrics.json` holds."""
-    sets = [(name, split, each) for split, sets in metrics.get("rejection", {}).items() for name, each in sets.items()]
-    keys = [key for key in TITLES if any(key in figures for *_, figures in sets)]
-    rows, notes = [], []
-    for name, split, figures in sets:
-        cells = [(as_range if key == "interval" else figure)(figures[key]) if key in figures else "" for key in keys]
-        rows.append([name, split, *cells])
-        names = {"rows": f"these {split} rows", "out_of_scope": "these out-of-scope texts"}
-        if seen := " and ".join(names[key] for key in figures.get("fitted_on", ())):
-            notes.append(f"{name}: the threshold was fitted on {seen}, so the figures for them are optimistic.")
-    return ["task", "split", *(TITLES[key] for key in keys)], rows, notes
-
-
-def show_rejection(metrics: Mapping[str, Any]) -> None:
-    columns, rows, notes = rejection_table(metrics)
-    if rows:
-        show_table("Answers and rejections", columns, rows, text_columns=2)
-    for note in notes:
-        log.info(note)

@@ -31,23 +31,14 @@ COLUMNS = ["before", "after", "change", "95% interval", "verdict"]
 
 @dataclass(frozen=True)
 class Difference:
-    """Two models on the same rows of a set.
+    """Two models on the same rows of a set."""
 
-    Attributes:
-        task: The later model's.
-        before: The earlier model's scores.
-        after: The later model's.
-        changes: For each score of both, the `value` of after minus before, and its `interval` or None.
-        counts: How many rows have "changed" their prediction, and how many of those were "fixed" and "broken".
-        listed: The first of the "fixed" rows, and of the "broken" ones.
-    """
-
-    task: Task
-    before: dict[str, Any]
+    task: Task  # the later model's
+    before: dict[str, Any]  # the earlier model's scores
     after: dict[str, Any]
-    changes: dict[str, dict[str, Any]]
-    counts: Counter[str]
-    listed: dict[str, list[Record]]
+    changes: dict[str, dict[str, Any]]  # by score: the `value` of after minus before, and its `interval` or None
+    counts: Counter[str]  # of the rows whose prediction has "changed", and of those that were "fixed" and "broken"
+    listed: dict[str, list[Record]]  # the first of the "fixed" rows, and of the "broken" ones
 
     @property
     def verdict(self) -> str:
@@ -93,19 +84,11 @@ class _Scored(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
-    """Compares a network that has been scored with an earlier one.
-
-    Attributes:
-        later: Has scored its sets.
-        scores: What that gave.
-        tables: The folder of its tables.
-        earlier: Scores the other network.
-        preparer: Tokenises the rows for it.
-    """
+    """Compares a network that has been scored with an earlier one."""
 
     later: Scorer
-    scores: Mapping[str, Scores]
-    tables: Path
+    scores: Mapping[str, Scores]  # what `later` has given
+    tables: Path  # the folder of its tables
     earlier: Scorer
     preparer: Preparer
 
@@ -153,7 +136,7 @@ def _changes(old: _Scored, new: _Scored) -> dict[str, dict[str, Any]]:
             half = margin(lambda kept: after.score(name, kept) - before.score(name, kept), len(after.rows))
         return {"value": value, "interval": [value - half, value + half] if math.isfinite(half) else None}
 
-    defined = [name for name in ("loss", *after.metrics) if None not in (old.scores.get(name), new.scores[name])]
+    defined = [name for name in after.names if None not in (old.scores.get(name), new.scores[name])]
     return {name: change(name) for name in defined}
 
 
@@ -162,16 +145,17 @@ def _changed_rows(before: Table, after: Table, feed: TaskFeed) -> tuple[Counter[
     listed: dict[str, list[Record]] = {"fixed": [], "broken": []}
     for old, new, doc in zip(before.explained_rows(), after.explained_rows(), feed.docs, strict=False):
         counts["changed"] += old.get("prediction") != new.get("prediction")
-        if old["wrong"] != new["wrong"]:
-            change = "fixed" if old["wrong"] else "broken"
-            counts[change] += 1
-            if counts[change] <= MAX_LISTED:
-                place = {"file": new["file"], "line": new["line"], "text": explainer.text_of(doc)}
-                answers = {"truth": new["truth"], "before": old["prediction"], "after": new["prediction"]}
-                if feed.task.labels and isinstance(new["truth"], list):  # many tags, spans or links
-                    mistake = (old if old["wrong"] else new)["prediction"]
-                    true, wrong = explainer.in_words(doc, new["truth"], mistake)
-                    before_and_after = (wrong, true) if old["wrong"] else (true, wrong)
-                    answers["in_words"] = dict(zip(list(answers), (true, *before_and_after), strict=True))
-                listed[change].append(place | answers)
+        if old["wrong"] == new["wrong"]:
+            continue
+        change = "fixed" if old["wrong"] else "broken"
+        counts[change] += 1
+        if counts[change] > MAX_LISTED:
+            continue
+        row = {"file": new["file"], "line": new["line"], "text": explainer.text_of(doc)}
+        row |= {"truth": new["truth"], "before": old["prediction"], "after": new["prediction"]}
+        if feed.task.labels and isinstance(new["truth"], list):  # many tags, spans or links
+            wrong_side = "before" if old["wrong"] else "after"
+            true, wrong = explainer.in_words(doc, row["truth"], row[wrong_side])
+            row["in_words"] = {"truth": true, "before": true, "after": true} | {wrong_side: wrong}
+        listed[change].append(row)
     return counts, listed

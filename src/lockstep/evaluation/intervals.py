@@ -47,11 +47,7 @@ def interval(tally: Tally, name: str, value: float, cases: int) -> Interval | No
     A score with two bounds gets Wilson's interval for the number of cases that would give its standard error. So the
     interval stays within the bounds, and is wider away from them. An error, such as a loss, gets a log-normal one.
 
-    Args:
-        tally: The rows, by the units of `units_for`.
-        name: "loss", or one of the task's metrics.
-        value: Its value on all of the rows.
-        cases: How many chances the model had to fail. It counts if the score is at a bound, and so cannot vary.
+    `cases` is how many chances the model had to fail. It counts if the score is at a bound, and so cannot vary.
     """
     half = margin(lambda kept: tally.score(name, kept), len(tally.rows))
     metric = tally.metrics.get(name)

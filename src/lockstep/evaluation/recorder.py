@@ -18,8 +18,8 @@ from lockstep.data.loading import Loading
 from lockstep.distributed.ranks import Ranks
 from lockstep.doc import Doc
 from lockstep.evaluation.explainer import explainer_of
-from lockstep.evaluation.scoreboard import Scoreboard, as_scores
-from lockstep.evaluation.statistics import RowStatistics, Statistic, Tally, losses_by_example, mean_statistic
+from lockstep.evaluation.scoreboard import Scoreboard
+from lockstep.evaluation.statistics import RowStatistics, Statistic, Tally, as_scores, losses_by_example, mean_statistic
 from lockstep.evaluation.table import ANSWER, Table, slice_column
 from lockstep.mixing import MicroBatch
 from lockstep.model.heads import HeadOutput
@@ -41,18 +41,10 @@ class ScoresTogether(Protocol):
 
 
 class Recorder:
-    """All ranks must call each method, and rank 0 writes.
+    """Records a set of `rows` rows, of which training has the `shared`. All ranks must call each method.
 
     A table cannot give a loss over the whole batch, or a metric that does not say what each row adds to it. For such a
     task, a `Scoreboard` counts the set too.
-
-    Args:
-        table: Where to write.
-        task: With the calibration that the set is scored with.
-        ranks: This rank and its peers.
-        loading: How the set is loaded.
-        rows: Its size.
-        shared: The numbers of the rows that it shares with training.
     """
 
     def __init__(
@@ -66,8 +58,7 @@ class Recorder:
         self._left_out = [frozenset[int](), *([shared] if 0 < len(shared) < rows else [])]  # for each scoring
         self._boards = []
         if task.loss_over == "batch" or not self._statistics.give_the_scores:
-            exact = bool(loading.exact)
-            self._boards = [Scoreboard(task, ranks, exact, self.batch_size, left_out) for left_out in self._left_out]
+            self._boards = [Scoreboard(task, ranks, loading, left_out) for left_out in self._left_out]
 
     def update(self, batch: MicroBatch, output: HeadOutput) -> None:
         """Add a micro-batch, with the output that the `Scorer` gave for it."""
@@ -93,7 +84,9 @@ class Recorder:
             self._send()
             self.ranks.on_rank_zero(lambda: self.table.write(self._spool))
         whole, *unseen = [board.compute() for board in self._boards] or self.ranks.on_rank_zero(self._scores_of_table)
-        return whole, (unseen[0] if unseen else {"examples": 0}) if self.shared else None
+        if not self.shared:
+            return whole, None
+        return whole, unseen[0] if unseen else {"examples": 0}
 
     def _scores_of_table(self) -> list[dict[str, Any]]:
         is_shared = np.isin(np.arange(self.rows), list(self.shared))
@@ -101,8 +94,7 @@ class Recorder:
         found = []
         for left_out in self._left_out:
             units = np.array([True, not left_out])[: len(tally.rows)]
-            names = ("loss", *tally.metrics)
-            values = {name: tally.score(name, units) if tally.weight(units) else math.nan for name in names}
+            values = {name: tally.score(name, units) if tally.weight(units) else math.nan for name in tally.names}
             found.append(as_scores(self.rows - len(left_out), values))
         return found
 
@@ -121,9 +113,9 @@ class Recorder:
             vectors = gather(task, [(batch, output.vectors) for batch, output in self._held], self.ranks).logits  # type: ignore[misc]
         if self.ranks.rank:
             return
-        scores = (
-            task.scores_by_example(whole.logits, Batch(whole.examples)) if isinstance(task, ScoresTogether) else None
-        )
+        scores = None
+        if isinstance(task, ScoresTogether):
+            scores = task.scores_by_example(whole.logits, Batch(whole.examples))
         for data, logits in in_batches(task, whole, self.batch_size):
             ids, start = range(start, start + len(data.examples)), start + len(data.examples)
             loss = float(task.loss(logits, data)) / data.weight if data.weight else 0.0
@@ -146,14 +138,8 @@ class Recorder:
         answers, slices = self._answers(batch, output), self.task.spec.slice_columns
         for number, example, answer, loss, own in zip(ids, batch.examples, answers, losses, statistics, strict=True):
             meta, wrong, explanation = example.doc.meta, answer.pop("wrong"), answer.pop("explanation")
-            row = {
-                "row": number,
-                "file": _file_name(meta.file),
-                "line": meta.line,
-                **answer,
-                "loss": None,
-                "wrong": wrong,
-            }
+            row = {"row": number, "file": _file_name(meta.file), "line": meta.line}
+            row |= answer | {"loss": None, "wrong": wrong}
             row |= {slice_column(column): slice_of(example.doc, column) for column in slices}
             own = [mean_statistic("loss", loss, example.weight), *own]
             yield row | {"statistics": own, "explanation": json.dumps(explanation)}
@@ -165,10 +151,9 @@ class Recorder:
         # Vectors would swell the table, and a masked example may come in parts.
         if task.head in ("vector", "masked_lm"):
             return [dict(blank) for _ in batch.examples]
-        by_example, answers = task.calibration.scaled(output.logits).split(batch.rows_per_example(task.head)), []
-        for example, predicted, logits in zip(
-            batch.examples, predicted_docs(task, output, batch), by_example, strict=True
-        ):
+        by_example = task.calibration.scaled(output.logits).split(batch.rows_per_example(task.head))
+        docs, answers = predicted_docs(task, output, batch), []
+        for example, predicted, logits in zip(batch.examples, docs, by_example, strict=True):
             truth, result = self._explainer.truth(example.doc), task.result(predicted) | predicted.extras
             answer = blank | {"truth": task.answer(truth)} | {key: result[key] for key in ANSWER if key in result}
             if answer["truth"] is not None:

@@ -1,16 +1,17 @@
 """Scores from torchmetrics, which count every example once and are equal on all ranks."""
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from fractions import Fraction
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lockstep.data.loading import Loading
 from lockstep.distributed.ranks import Ranks
 from lockstep.evaluation.selection import Scores, ValScore
-from lockstep.evaluation.statistics import new_metrics
+from lockstep.evaluation.statistics import as_scores, new_metrics
 from lockstep.mixing import MicroBatch
 from lockstep.step.batch_loss import gather, in_batches
 from lockstep.tasks.base import Task
@@ -18,27 +19,25 @@ from lockstep.tasks.batch import Batch
 
 
 class Scoreboard:
-    """The loss and the metrics of one set. Each rank updates its own, and `compute` joins them.
+    """The loss and the metrics of one set, without the rows `left_out`. All ranks must call each method.
 
-    Args:
-        task: The set's.
-        ranks: All of them must call each method.
-        exact: Update the metrics on every rank with every micro-batch, in an order that no layout changes.
-            The ranks then exchange the metrics' inputs after each batch.
-        batch_size: For a task with a loss over the whole batch. Every rank gathers all of such a task's logits, and
-            scores them in batches of that many rows, in the file's order.
-        left_out: The numbers of the rows that do not count.
+    Each rank counts its own micro-batches, and `compute` joins them. There are two exceptions:
+
+    - Under `exact`, the ranks exchange the metrics' inputs after each batch, and all update the metrics with all of
+      them, in an order that no layout changes.
+    - For a loss over the whole batch, every rank gathers all logits, and scores them in the file's order.
     """
 
-    def __init__(self, task: Task, ranks: Ranks, exact: bool, batch_size: int, left_out: Container[int] = ()) -> None:
-        self.task, self.ranks, self.exact, self.batch_size, self.left_out = task, ranks, exact, batch_size, left_out
+    def __init__(self, task: Task, ranks: Ranks, loading: Loading, left_out: Container[int] = ()) -> None:
+        self.task, self.ranks, self.left_out = task, ranks, left_out
+        self.exact, self.batch_size = loading.exact, task.spec.batch_size or loading.batch_size
         # Examples, loss and weight. Fractions add without rounding, so their order does not matter.
         self.sums: list[Any] = [0, 0, 0]
         self.metrics = new_metrics(task)
         self._inputs: dict[int, tuple[Any, ...]] = {}  # of the current batch, by micro-batch
         self._held: list[tuple[MicroBatch, Tensor]] = []
         for metric in self.metrics.values():
-            metric.dist_sync_fn = _own_state if exact or task.loss_over == "batch" else self._all_gather
+            metric.dist_sync_fn = _own_state if self.exact or task.loss_over == "batch" else self._all_gather
 
     def _all_gather(self, state: Tensor, group: Any = None) -> list[Tensor]:
         """torchmetrics' own sync aborts on the empty state of a rank that got no examples."""
@@ -95,11 +94,6 @@ class Scoreboard:
         values = {"loss": float(loss / weight) if weight else math.nan}
         values |= {key: float(metric.compute()) if weight else math.nan for key, metric in self.metrics.items()}
         return as_scores(int(examples), values)
-
-
-def as_scores(examples: int, values: Mapping[str, float]) -> dict[str, Any]:
-    """A set's part of `metrics.json`, where an undefined score is None."""
-    return {"examples": examples} | {key: value if math.isfinite(value) else None for key, value in values.items()}
 
 
 def _own_state(state: Tensor, group: Any = None) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """The one loop that runs a network over data sets: in validation, calibration, the final scores and `evaluate`."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,8 +33,6 @@ class Scorer:
 
     Attributes:
         network: In evaluation mode, on its device.
-        loading: How this rank loads.
-        ranks: This rank and its peers.
         precision: A mixed precision turns autocast on. Any other leaves autocast as the caller has it.
         beat: Hears what is being done, at each micro-batch, and whether that may be slow.
         missing_passes: See `Reducer.missing_passes`.
@@ -86,8 +83,7 @@ class Scorer:
     def boards(self, sets: Iterable[str]) -> dict[str, Scoreboard]:
         """An empty scoreboard for each of these sets. They score as in training, without tuned thresholds."""
         tasks = {name: without_thresholds(self.network.tasks[task_of(name)]) for name in sets}
-        exact, size = bool(self.loading.exact), self.loading.batch_size
-        return {name: Scoreboard(task, self.ranks, exact, task.spec.batch_size or size) for name, task in tasks.items()}
+        return {name: Scoreboard(task, self.ranks, self.loading) for name, task in tasks.items()}
 
     def results(self, splits: Mapping[str, Feeds], tables: Path, observers: Iterable[Observer] = ()) -> dict[str, Any]:
         """The `scores`, and the `summary` of their tables. With the model's step, that is `metrics.json`."""
@@ -112,33 +108,25 @@ class Scorer:
                     recorder.update(micro_batch, output)
                 for observe in observers:
                     observe(split, self.network.tasks[task_of(micro_batch.task)], micro_batch, output.logits)
-            found: dict[str, Scores] = defaultdict(dict)
+            found: dict[str, Scores] = {split: {}, split + TUNED: {}, split + UNSEEN: {}}
             for name, by_split in recorders.items():
                 self.beat(f"writing the rows of {name}", True)
                 for part, recorder in by_split.items():
                     found[part][name], unseen = recorder.finish()
                     if unseen:
                         found[split + UNSEEN][name] = unseen
-            scores |= {
-                part: found[part] for part in (split, split + TUNED, split + UNSEEN) if part == split or found[part]
-            }
+            scores |= {part: sets for part, sets in found.items() if sets or part == split}
         return scores
 
     def _recorders(self, split: str, name: str, feed: TaskFeed, tables: Path) -> dict[str, Recorder]:
         """By the split that it scores. A set that its task's thresholds were tuned on has two."""
         task = self.network.tasks[task_of(name)]
         same_content = feed.docs.fingerprint in task.calibration.fingerprints and not feed.docs.is_share
-        tasks = {split: task}
-        if task.calibration.thresholds and (split == "val" or same_content):
-            tasks = {split: without_thresholds(task), split + TUNED: task}
-        return {
-            part: Recorder(
-                Table(tables, part, name),
-                own,
-                self.ranks,
-                self.loading,
-                len(feed),
-                feed.shared if part == split else frozenset(),
-            )
-            for part, own in tasks.items()
-        }
+
+        def recorder(part: str, task: Task, shared: frozenset[int]) -> Recorder:
+            return Recorder(Table(tables, part, name), task, self.ranks, self.loading, len(feed), shared)
+
+        if not (task.calibration.thresholds and (split == "val" or same_content)):
+            return {split: recorder(split, task, feed.shared)}
+        untuned = recorder(split, without_thresholds(task), feed.shared)
+        return {split: untuned, split + TUNED: recorder(split + TUNED, task, frozenset())}

@@ -25,10 +25,7 @@ def val_score(scores: Scores, main_metrics: Mapping[str, tuple[str, bool]]) -> V
     """The mean over tasks of their main scores, or None if no task has a validation set.
 
     A score where lower is better counts as 1 / (1 + score), and an undefined one as 0.
-
-    Args:
-        scores: The scores of each validation set.
-        main_metrics: For each task that counts, its metric's name and whether higher is better.
+    `main_metrics` has, for each task that counts, its metric's name and whether higher is better.
     """
     merits, losses = [], []
     for task, (metric, higher_is_better) in main_metrics.items():

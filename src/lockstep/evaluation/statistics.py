@@ -7,7 +7,7 @@ sums, and add up. The others are lists, and are joined. So this works for every 
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -38,6 +38,11 @@ def mean_statistic(score: str, total: float, weight: float) -> Statistic:
 def new_metrics(task: Task) -> dict[str, Metric]:
     """The task's metrics, in float64."""
     return {name: metric.set_dtype(torch.float64) for name, metric in task.metrics().items()}
+
+
+def as_scores(examples: int, values: Mapping[str, float]) -> dict[str, Any]:
+    """A set's part of `metrics.json`, where an undefined score is None."""
+    return {"examples": examples} | {key: value if math.isfinite(value) else None for key, value in values.items()}
 
 
 class _ItemisedBatch(Batch):
@@ -98,9 +103,9 @@ class RowStatistics:
                 statistics += _as_statistics(name, states)
         if others := [name for name in self._metrics if name not in by_metric]:
             for statistics, (own, alone) in zip(found, _one_by_one(self.task, logits, batch), strict=True):
-                inputs = self.task.metric_inputs(own, alone) if len(own) else None
-                for name in others if inputs else ():
-                    statistics += _as_statistics(name, _states_after(self._metrics[name], inputs or ()))
+                if len(own) and (inputs := self.task.metric_inputs(own, alone)):
+                    for name in others:
+                        statistics += _as_statistics(name, _states_after(self._metrics[name], inputs))
         return found
 
 
@@ -129,14 +134,12 @@ def _states_after(metric: Metric, inputs: Sequence[Any]) -> RowStates:
 class Tally:
     """The statistics of a table's rows, added up by unit. A unit is a row, a slice, or a fold.
 
-    Args:
-        task: The task that scored the rows.
-        chunks: The table's column `statistics`, some rows at a time.
-        units: Each row's unit, from 0, or `LEFT_OUT`.
+    `chunks` is the table's column `statistics`, some rows at a time. `units` has each row's unit, or `LEFT_OUT`.
     """
 
     def __init__(self, task: Task, chunks: Iterable[Sequence[str]], units: np.ndarray) -> None:
         self.metrics = new_metrics(task)
+        self.names = ["loss", *self.metrics]  # of the scores
         self.rows = np.bincount(units[units != LEFT_OUT])  # in each unit
         self._sums: dict[tuple[str, str], csr_array] = {}  # [units, the state's size]
         self._lists: dict[tuple[str, str], list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)  # items, units
@@ -201,5 +204,4 @@ class Tally:
 
     def reproduced(self, scores: dict[str, Any]) -> list[str]:
         """The names of those of a set's `scores` that its rows give."""
-        names = [name for name in ("loss", *self.metrics) if scores.get(name) is not None]
-        return [name for name in names if self.gives(name, scores[name])]
+        return [name for name in self.names if scores.get(name) is not None and self.gives(name, scores[name])]

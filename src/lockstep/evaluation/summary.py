@@ -11,7 +11,7 @@ import numpy as np
 from lockstep.data.loading import Feeds
 from lockstep.evaluation.intervals import interval, units_for, wilson
 from lockstep.evaluation.selection import TUNED, UNSEEN, Scores
-from lockstep.evaluation.statistics import Tally
+from lockstep.evaluation.statistics import Tally, as_scores
 from lockstep.evaluation.table import Table, slice_column
 from lockstep.tasks.base import Task
 
@@ -19,13 +19,7 @@ SHARES = ("accuracy", "exact_match")  # scores that, for most kinds, are the sha
 
 
 def summary(folder: Path, splits: Mapping[str, Feeds], scores: Mapping[str, Scores]) -> dict[str, Any]:
-    """The three sections, each by split and set.
-
-    Args:
-        folder: Holds the tables.
-        splits: The sets that were scored.
-        scores: What `Scorer.scores` returned for them.
-    """
+    """The three sections, each by split and set, for the `scores` whose tables are in `folder`."""
     found: dict[str, Any] = {"intervals": {}, "slices": {}, "labels": {}}
     for split, feeds in splits.items():
         for name, feed in feeds.items():
@@ -73,10 +67,7 @@ def _slices(table: Table, task: Task, column: int | str, names: list[str]) -> Sc
     tally, found = Tally(task, table.chunks("statistics"), units), {}
     for value, number in sorted(numbers.items()):
         own = np.arange(len(numbers)) == number
-        scores = {name: tally.score(name, own) for name in names}
-        found[value] = {"examples": int(tally.rows[number])} | {
-            name: score if math.isfinite(score) else None for name, score in scores.items()
-        }
+        found[value] = as_scores(int(tally.rows[number]), {name: tally.score(name, own) for name in names})
     return found
 
 

@@ -1,10 +1,11 @@
 """`folds=K`: a run for each fold, and then scores over all rows, each from the model that did not train on it."""
 
 import gc
+import heapq
 import logging
-import math
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +18,24 @@ from lockstep.data.feeds import StreamFeed, TaskFeed
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
-from lockstep.evaluation.display import show_scores, show_slices
-from lockstep.evaluation.statistics import Tally
+from lockstep.evaluation.display import show_results, show_scores
+from lockstep.evaluation.explainer import explainer_of
+from lockstep.evaluation.statistics import Tally, as_scores
 from lockstep.evaluation.summary import summary
-from lockstep.evaluation.suspects import suspects_in, write_suspects
 from lockstep.evaluation.table import Table
-from lockstep.files import write_json, write_text
+from lockstep.files import replacing, write_json, write_text
 from lockstep.report.page import write_report
 from lockstep.row_mask import RowMask
 from lockstep.settings import Settings
 from lockstep.storage.manifest import read_manifest
 from lockstep.storage.run_folder import PREDICTIONS, SUSPECTS, Run
-from lockstep.storage.table_files import Record, SpooledTable
+from lockstep.storage.table_files import Record, SpooledTable, write_delimited
 from lockstep.terminal import logging_to
 
 log = logging.getLogger(__name__)
+
+MAX_SUSPECTS = 100_000  # of a task
+SUSPECT_COLUMNS = ("task", "file", "line", "text", "label", "suggestion", "score")
 
 
 def cross_validate(settings: Settings, layout: Layout, run_dir: Path) -> None:
@@ -63,12 +67,11 @@ def _checked(settings: Settings, layout: Layout, run_dir: Path) -> tuple[RunFold
     """Build the first fold, which refuses bad input. Of that it keeps the folder's record, and each task's rows."""
     job = training.build_on_all_ranks(settings, layout, run_dir)
     Ranks(layout.rank, layout.world_size).on_rank_zero(lambda: check_data(job.splits))
-    return job.folder, {name: _all_rows(feed) for name, feed in job.splits["val"].items()}
-
-
-def _all_rows(fold: TaskFeed) -> TaskFeed:
-    """The set of all rows, from that of one fold. It is only read, and never tokenised."""
-    return StreamFeed(fold.task, replace(fold.docs, selected=None, is_share=False), fold.task.survey)
+    # The set of all rows is only read, so it is a stream, which is not tokenised.
+    return job.folder, {
+        name: StreamFeed(fold.task, replace(fold.docs, selected=None, is_share=False), fold.task.survey)
+        for name, fold in job.splits["val"].items()
+    }
 
 
 def _finish(run_dir: Path, runs: list[Run], feeds: dict[str, TaskFeed]) -> None:
@@ -79,13 +82,13 @@ def _finish(run_dir: Path, runs: list[Run], feeds: dict[str, TaskFeed]) -> None:
             rows.extend(_rows_of_all_folds(runs, feed))
             table.write(rows)
         scores[name] = _pooled_scores(table, feed, [run.metrics["val"][name] for run in runs])
-        suspects += suspects_in(table, feed)
+        suspects += heapq.nlargest(MAX_SUSPECTS, _suspects(table, feed), key=itemgetter("score"))
+    suspects.sort(key=itemgetter("score"), reverse=True)
     metrics = {"step": max(run.metrics["step"] for run in runs), "folds": len(runs), "val": scores, "test": {}}
     metrics |= summary(run_dir / PREDICTIONS, {"val": feeds}, {"val": scores})
-    write_suspects(run_dir / SUSPECTS, suspects)
+    _write_suspects(run_dir / SUSPECTS, suspects)
     write_report(run_dir, metrics, {"val": feeds}, suspects=suspects)
-    show_scores(metrics, [feed.task for feed in feeds.values()])
-    show_slices(metrics, {name: feed.task for name, feed in feeds.items()})
+    show_results(metrics, {name: feed.task for name, feed in feeds.items()})
     write_json(run_dir / "metrics.json", metrics)
     log.info(f"{SUSPECTS} lists {len(suspects):,} rows whose label may be wrong, the likeliest first.")
     log.info(f"It, the scores and report.html are in {run_dir}")
@@ -107,11 +110,28 @@ def _rows_of_all_folds(runs: list[Run], feed: TaskFeed) -> Iterator[Record]:
 def _pooled_scores(table: Table, feed: TaskFeed, by_fold: list[dict[str, Any]]) -> dict[str, Any]:
     """A score that the rows do not add up to is the mean of the folds' scores."""
     tally = Tally(feed.task, table.chunks("statistics"), np.fromiter(table.cells("fold"), int))
-    scores: dict[str, Any] = {"examples": len(table)}
-    for name in ("loss", *tally.metrics):
+    scores = {}
+    for name in tally.names:
         found = {fold: own[name] for fold, own in enumerate(by_fold) if own[name] is not None}
-        value = tally.score(name)
-        if not all(tally.gives(name, score, np.arange(len(by_fold)) == fold) for fold, score in found.items()):
-            value = float(np.average(list(found.values()), weights=tally.rows[list(found)]))
-        scores[name] = value if math.isfinite(value) else None
-    return scores
+        if all(tally.gives(name, score, np.arange(len(by_fold)) == fold) for fold, score in found.items()):
+            scores[name] = tally.score(name)
+        else:
+            scores[name] = float(np.average(list(found.values()), weights=tally.rows[list(found)]))
+    return as_scores(len(table), scores)
+
+
+def _suspects(table: Table, feed: TaskFeed) -> Iterator[Record]:
+    """The rows that the model answers otherwise, and whose label is more likely wrong than right."""
+    explainer = explainer_of(feed.task)
+    for row, doc in zip(table.explained_rows(), feed.docs, strict=True):
+        if (row.get("suspicion") or 0.0) > 0.5:
+            answers = explainer.in_words(doc, row["truth"], row["prediction"])
+            cells = (feed.task.name, row["file"], doc.meta.line, explainer.text_of(doc), *answers, row["suspicion"])
+            yield dict(zip(SUSPECT_COLUMNS, cells, strict=True))
+
+
+def _write_suspects(path: Path, suspects: list[Record]) -> None:
+    with SpooledTable(SUSPECT_COLUMNS) as table, replacing(path) as partial:
+        table.extend(suspects)
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            write_delimited(table, file, ",")

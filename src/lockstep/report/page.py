@@ -1,19 +1,20 @@
 """`report.html`: one file with no scripts and no links, so it reads offline."""
 
 import base64
+import heapq
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from lockstep.confidence.rejection import rejection_table
 from lockstep.data.doubts import doubts_about
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.loading import Feeds
-from lockstep.evaluation.display import score_notes, scored_splits, worst_first
+from lockstep.evaluation.display import rejection_table, score_notes, scored_sets, worst_first
 from lockstep.evaluation.explainer import explainer_of
 from lockstep.evaluation.selection import TUNED, task_of
 from lockstep.evaluation.table import Table
@@ -21,7 +22,6 @@ from lockstep.feature import ScoredRun
 from lockstep.files import write_text
 from lockstep.report import plots
 from lockstep.report.advice import advice_on
-from lockstep.report.findings import accuracy_by_share, findings_in
 from lockstep.storage.run_folder import PREDICTIONS
 from lockstep.storage.table_files import Record
 from lockstep.tasks.base import Task
@@ -32,8 +32,9 @@ MATRIX_LABELS = 20
 MAX_POINTS = 400
 MAX_TEXT = 400  # characters of a quoted text
 SHOWN_SUSPECTS = 25
-
-History = list[dict[str, float]]
+WORST_ERRORS = 10
+CURVE_POINTS = 100
+MIN_CURVE_ROWS = 20
 
 
 def write_report(
@@ -43,14 +44,9 @@ def write_report(
     run: ScoredRun | None = None,
     suspects: Sequence[Record] | None = None,
 ) -> None:
-    """Write `report.html`.
+    """Write `report.html` to `run_dir`, which already holds `config.yaml` and the tables of the scored `splits`.
 
-    Args:
-        run_dir: The run's folder, which already holds `config.yaml` and the tables of scored rows.
-        metrics: The content of `metrics.json`.
-        splits: The scored sets, from which the worst errors are quoted.
-        run: How it was trained. A cross-validation leaves that to the reports of its folds.
-        suspects: The rows whose labels a cross-validation doubts.
+    A cross-validation has `suspects`, the likeliest first, and leaves the `run` to the reports of its folds.
     """
     tasks = run.scorer.network.tasks if run else {feed.task.name: feed.task for feed in splits["val"].values()}
     sets = [
@@ -69,7 +65,7 @@ def write_report(
         sets=sets,
         rejection=rejection_table(metrics),
         doubts=[f"{task.name}: {doubt.finding}." for task in tasks.values() for doubt in doubts_about(task)],
-        suspects=suspects and sorted(suspects, key=lambda suspect: -suspect["score"])[:SHOWN_SUSPECTS],
+        suspects=suspects and suspects[:SHOWN_SUSPECTS],
         all_suspects=len(suspects or ()),
         training=_training(run) if run else None,
         settings=(run_dir / "config.yaml").read_text(encoding="utf-8"),
@@ -80,14 +76,13 @@ def write_report(
 def _scores(metrics: dict[str, Any], tasks: Mapping[str, Task]) -> list[dict[str, Any]]:
     """A row for each set: its main score, and the others."""
     rows = []
-    for split in scored_splits(metrics):
-        for name, values in metrics[split].items():
-            task, intervals = tasks[task_of(name)], metrics["intervals"].get(split, {}).get(name, {})
-            scores = {key: (value, intervals.get(key)) for key, value in values.items() if key != "examples"}
-            value, interval = scores.pop(task.metric, (None, None))
-            is_share = higher_is_better(task) and interval and 0 <= interval[0] <= interval[1] <= 1
-            row = {"name": name, "split": split, "examples": values["examples"], "metric": task.metric}
-            rows.append(row | {"value": value, "interval": interval, "is_share": is_share, "others": scores})
+    for name, split, values, intervals in scored_sets(metrics):
+        task = tasks[task_of(name)]
+        scores = {key: (value, intervals.get(key)) for key, value in values.items() if key != "examples"}
+        value, interval = scores.pop(task.metric, (None, None))
+        is_share = higher_is_better(task) and interval and 0 <= interval[0] <= interval[1] <= 1
+        row = {"name": name, "split": split, "examples": values["examples"], "metric": task.metric}
+        rows.append(row | {"value": value, "interval": interval, "is_share": is_share, "others": scores})
     return rows
 
 
@@ -100,7 +95,7 @@ def _details(run_dir: Path, metrics: dict[str, Any], split: str, name: str, feed
     is_tuned = name in metrics.get(split + TUNED, {})
     split += TUNED if is_tuned else ""
     table, explainer = Table(run_dir / PREDICTIONS, split, name), explainer_of(task)
-    findings, curve = findings_in(table, task), accuracy_by_share(table)
+    confusions, curve = _confusions(table, task), _accuracy_by_share(table)
     labels, slices = (metrics[section].get(split, {}).get(name, {}) for section in ("labels", "slices"))
     return {
         "title": title,
@@ -112,10 +107,35 @@ def _details(run_dir: Path, metrics: dict[str, Any], split: str, name: str, feed
         "thresholds": explainer.thresholds(),
         "is_tuned": is_tuned,
         "calibration": task.calibration,
-        "errors": _quoted_errors(findings.worst, feed, task),
-        "advice": list(advice_on(title, feed, interval, labels, findings.confusions)),
-        **_matrix(findings.confusions),
+        "errors": _quoted_errors(worst_errors(table), feed, task),
+        "advice": list(advice_on(title, feed, interval, labels, confusions)),
+        **_matrix(confusions),
     }
+
+
+def _confusions(table: Table, task: Task) -> Counter[tuple[str, str]]:
+    """By true and predicted label."""
+    explainer, confusions = explainer_of(task), Counter[tuple[str, str]]()
+    for row in table.explained_rows() if task.labels else ():
+        if "truth" in row:
+            confusions.update(explainer.confusions(row["truth"], row["prediction"]))
+    return confusions
+
+
+def _accuracy_by_share(table: Table) -> list[tuple[float, float]]:
+    """For a task with a `confidence`: if it answers only its surest rows, their share and the accuracy on them."""
+    if "confidence" not in table.columns or len(table) < MIN_CURVE_ROWS:
+        return []
+    confidence = np.array([*table.cells("confidence")], float)
+    right = ~np.fromiter(table.cells("wrong"), bool)[np.argsort(-confidence, kind="stable")]
+    answered = np.unique(np.linspace(0, len(right), CURVE_POINTS + 1).round().astype(int))
+    answered = answered[answered >= MIN_CURVE_ROWS / 2]
+    return list(zip((answered / len(right)).tolist(), (right.cumsum()[answered - 1] / answered).tolist(), strict=True))
+
+
+def worst_errors(table: Table) -> list[Record]:
+    wrong = (row for row in table.explained_rows() if row["wrong"])
+    return heapq.nlargest(WORST_ERRORS, wrong, key=lambda row: row["loss"] or 0.0)
 
 
 def _quoted_errors(worst: list[Record], feed: TaskFeed, task: Task) -> list[dict[str, Any]]:
@@ -144,8 +164,7 @@ def _training(run: ScoredRun) -> dict[str, Any]:
     mix = {"planned": list(planned.values()), "real": [run.audit["steps"].get(task, 0) / steps for task in planned]}
     tasks = []
     for name, feed in run.data.splits["train"].items():
-        sets = [key for key in run.data.splits["val"] if task_of(key) == name]
-        charts = _charts(name, feed.task.metric, sets, run.history, run.metrics["step"])
+        charts = _charts(run, name, feed.task.metric)
         tasks.append({"name": name, "kind": feed.task.spec.kind, "rows": len(feed), "charts": charts})
     bars = plots.paired_bars("Share of steps", list(planned), mix)
     return {"steps": steps, "audit": run.audit, "mix": bars, "tasks": tasks}
@@ -158,9 +177,11 @@ def _short(value: Any) -> str:
     return text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "…"
 
 
-def _charts(task: str, metric: str, sets: list[str], history: History, step: int) -> dict[str, bytes]:
+def _charts(run: ScoredRun, task: str, metric: str) -> dict[str, bytes]:
+    sets = [name for name in run.data.splits["val"] if task_of(name) == task]
+
     def points(key: str) -> list[tuple[float, float]]:
-        found = [(row["step"], row[key]) for row in history if key in row]
+        found = [(row["step"], row[key]) for row in run.history if key in row]
         return found[:: len(found) // MAX_POINTS + 1]
 
     def validation(score: str) -> plots.Series:
@@ -169,7 +190,7 @@ def _charts(task: str, metric: str, sets: list[str], history: History, step: int
     series = {"loss": {"training": points(f"train/{task}/loss"), **validation("loss")}}
     if sets and metric != "loss":
         series[metric] = dict(validation(metric))
-    return {title: plots.curves(title, lines, step) for title, lines in series.items()}
+    return {title: plots.curves(title, lines, run.metrics["step"]) for title, lines in series.items()}
 
 
 def _matrix(confusions: Counter[tuple[str, str]]) -> dict[str, Any]:
