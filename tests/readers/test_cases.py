@@ -23,7 +23,7 @@ from lockstep.data.prepare import Preparer
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.qa import AnswerScore
+from lockstep.tasks.qa import answer_score
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
@@ -291,7 +291,7 @@ def test_an_answer_near_its_offset_is_found_and_counted(case, caplog):
     ],
 )
 def test_scripts_without_spaces_are_scored_by_characters(said, true, f1):
-    assert float(AnswerScore("f1")([said], [[true]])) == pytest.approx(f1)
+    assert answer_score("f1", said, [true]) == pytest.approx([f1])
 
 
 @pytest.mark.parametrize(

@@ -38,11 +38,9 @@ class Task(ABC):
     """One task. A kind must write `encode`, `loss` and `decode`.
 
     Attributes:
-        name: The task's name in the task file.
-        spec: Its keys.
+        spec: Its keys in the task file.
         survey: The labels and statistics of its training data.
         decided: What its first run decided, where the keys left a choice.
-        tokenizer: The encoder's.
         max_length: The most tokens in a window, special tokens included.
         options: The kind's own settings, as its `Options`.
         labels: The names of its classes or tags, in the order of the outputs.

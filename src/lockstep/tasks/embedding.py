@@ -25,7 +25,6 @@ from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.long_inputs import behind_prefix
 from lockstep.tasks.query import QueryTask
 from lockstep.tasks.scores import Correlation, score_of
-from lockstep.tasks.similarity import Similarity, paired_similarities, similarities
 from lockstep.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
@@ -35,6 +34,7 @@ QUERY, POSITIVE, NEGATIVE = range(3)  # the roles of an embedding task's texts
 TARGET_SIZE = 4  # numbers for each text
 DEPTH = 10
 COSINES_AT_ONCE = 2**22
+NORMS = {"euclidean": 2, "manhattan": 1}  # of the similarities that are distances
 
 
 class Text(NamedTuple):
@@ -61,7 +61,7 @@ class Embedding(QueryTask):
 
     class Options(QueryTask.Options):
         scale: PositiveFloat = 20.0
-        similarity: Similarity = "cosine"
+        similarity: Literal["cosine", "dot", "euclidean", "manhattan"] = "cosine"  # as in sentence-transformers
         pooling: Literal["mean", "first", "last", "max"] | None = None
         normalize: bool | None = None
         query_prefix: str = ""
@@ -112,10 +112,11 @@ class Embedding(QueryTask):
         return normalize(logits.mean(0), dim=0) * logits.norm(dim=1).mean()
 
     def _texts(self, doc: Doc) -> list[Text]:
-        graded = [(words, grade or 0.0) for words, grade in doc.candidates or ()]
-        all_count = self.has_similarities
-        passages = [Text(POSITIVE if all_count or grade > 0 else NEGATIVE, grade, words) for words, grade in graded]
-        return [Text(QUERY, 0.0, doc.texts[0]), *passages]
+        texts = [Text(QUERY, 0.0, doc.texts[0])]
+        for candidate in doc.candidates or ():
+            grade = candidate.grade or 0.0
+            texts.append(Text(POSITIVE if self.has_similarities or grade > 0 else NEGATIVE, grade, candidate.text))
+        return texts
 
     def _prefixed(self, text: Text) -> str:
         return (self._prefix if text.role == QUERY else self.options.passage_prefix) + text.words
@@ -127,10 +128,11 @@ class Embedding(QueryTask):
         """Each passage's similarity to its own query, and its grade."""
         roles, grades, *_ = batch.target.reshape(-1, TARGET_SIZE).T
         passages = np.flatnonzero(roles != QUERY)
-        queries = np.flatnonzero(roles == QUERY)[np.cumsum(roles == QUERY)[passages] - 1]
         vectors, name = self._compared(logits), self.options.similarity
-        nearness = paired_similarities(name, vectors[batch.tensor(queries)], vectors[batch.tensor(passages)])
-        return nearness, grades[passages]
+        of_queries, of_passages = vectors[batch.tensor(_queries_of(passages, roles))], vectors[batch.tensor(passages)]
+        if name in NORMS:
+            return -torch.linalg.vector_norm(of_queries - of_passages, NORMS[name], dim=1), grades[passages]
+        return (of_queries * of_passages).sum(1), grades[passages]
 
     def _order_loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """CoSENT (Su, 2022): of any two pairs, the one with the higher score should have the higher similarity."""
@@ -144,7 +146,7 @@ class Embedding(QueryTask):
         roles, _, hashes, wordings = batch.target.reshape(-1, TARGET_SIZE).T
         passages = np.flatnonzero(roles != QUERY)
         right = np.flatnonzero(roles[passages] == POSITIVE)  # one per pair of a query and a positive
-        queries = np.flatnonzero(roles == QUERY)[np.cumsum(roles == QUERY)[passages[right]] - 1]
+        queries = _queries_of(passages[right], roles)
         query_ids, passage_ids = (np.unique(hashes[rows], return_inverse=True)[1] for rows in (queries, passages))
         relevant = np.zeros((len(queries), len(passages)), bool)
         relevant[query_ids, passage_ids[right]] = True
@@ -152,7 +154,7 @@ class Embedding(QueryTask):
         left_out |= wordings[queries][:, None] == wordings[passages]
         left_out[np.arange(len(right)), right] = False
         vectors, name, scale = self._compared(logits), self.options.similarity, self.options.scale
-        scores = similarities(name, vectors[batch.tensor(queries)], vectors[batch.tensor(passages)], scale)
+        scores = _similarities(name, vectors[batch.tensor(queries)], vectors[batch.tensor(passages)], scale)
         scores = scores.masked_fill_(batch.tensor(left_out), -math.inf)
         losses = cross_entropy(scores, batch.tensor(right), reduction="none")
         return batch.weighted_sum(losses, [list(each.target[::TARGET_SIZE]).count(POSITIVE) for each in batch.examples])
@@ -226,6 +228,18 @@ class Embedding(QueryTask):
         }
 
 
+def _queries_of(passages: np.ndarray, roles: np.ndarray) -> np.ndarray:
+    """The row of the query that each of these rows of `passages` belongs to."""
+    return np.flatnonzero(roles == QUERY)[np.cumsum(roles == QUERY)[passages] - 1]
+
+
+def _similarities(name: str, queries: Tensor, passages: Tensor, scale: float = 1.0) -> Tensor:
+    """[queries, passages], times `scale`. Higher is nearer. For the cosine, the caller has normalised the vectors."""
+    if name in NORMS:
+        return -scale * torch.cdist(queries, passages, NORMS[name], compute_mode="donot_use_mm_for_euclid_dist")
+    return queries * scale @ passages.T
+
+
 def _target(text: Text, windows: Sequence[Window]) -> tuple[float, ...]:
     """A hash has 52 bits, which a float64 holds exactly."""
     ids = [token for window in windows for token in window.ids]
@@ -249,7 +263,7 @@ class Retrieval(Metric):
     higher_is_better = True
     plot_lower_bound, plot_upper_bound = 0.0, 1.0
 
-    def __init__(self, name: str, similarity: str = "cosine") -> None:
+    def __init__(self, name: str, similarity: str) -> None:
         super().__init__()
         self.name, self.similarity = name, similarity
         # All by the hash of a text's tokens.
@@ -281,7 +295,7 @@ class Retrieval(Metric):
         passages, places = torch.stack(list(self.passages.values())), {key: i for i, key in enumerate(self.passages)}
         parts = torch.stack([self.queries[key] for key in self.grades]).split(max(1, COSINES_AT_ONCE // len(passages)))
         scores = {}
-        rows = (row for part in parts for row in similarities(self.similarity, part, passages).numpy())
+        rows = (row for part in parts for row in _similarities(self.similarity, part, passages).numpy())
         for query, nearness in zip(self.grades, rows, strict=True):
             positives, grades = self.grades[query], np.zeros(len(places))
             grades[[places[key] for key in positives]] = list(positives.values())

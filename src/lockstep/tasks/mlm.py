@@ -1,6 +1,6 @@
 """Masked language modelling. Long texts run in windows, and the head sees masked positions only."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,9 +24,6 @@ SCORED_ROWS = 32
 
 class Perplexity(Mean):
     higher_is_better = False
-
-    def values(self, losses: Sequence[Tensor]) -> Iterable[Sequence[float]]:
-        return (own.tolist() for own in losses)
 
     def compute(self) -> Tensor:
         return super().compute().exp()
@@ -92,7 +89,7 @@ class MaskedLM(Task):
         ]
 
     def metrics(self) -> dict[str, Metric]:
-        return {"perplexity": Perplexity()}
+        return {"perplexity": Perplexity(Tensor.tolist)}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Sequence[Tensor]]:
         return (_losses(logits, batch).split(batch.picks_per_example),)

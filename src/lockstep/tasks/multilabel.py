@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -76,9 +76,10 @@ class Multilabel(SequenceTask):
     def target(self, doc: Doc) -> tuple[list[float], float]:
         return sorted({self.labels.id(label, doc) for label in doc.label_names()}), 1.0
 
-    def _marks(self, batch: Batch) -> np.ndarray:
-        marks = np.zeros((len(batch.examples), len(self.labels)), dtype=bool)
-        for row, example in zip(marks, batch.examples, strict=True):
+    def marks(self, examples: Sequence[Example]) -> np.ndarray:
+        """[examples, labels]: which labels are true."""
+        marks = np.zeros((len(examples), len(self.labels)), dtype=bool)
+        for row, example in zip(marks, examples, strict=True):
             row[np.asarray(example.target, dtype=int)] = True
         return marks
 
@@ -86,7 +87,7 @@ class Multilabel(SequenceTask):
         return log_mean_exp(logits)
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        marks, weights = (batch.tensor(values, logits.dtype) for values in (self._marks(batch), self.weights))
+        marks, weights = (batch.tensor(values, logits.dtype) for values in (self.marks(batch.examples), self.weights))
         marks = marks + self.spec.label_smoothing * (0.5 - marks)  # each label is a choice between two classes
         losses = binary_cross_entropy_with_logits(logits, marks, pos_weight=weights, reduction="none")
         return batch.weighted_sum(losses.sum(1))
@@ -100,7 +101,7 @@ class Multilabel(SequenceTask):
         }
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self.chosen(logits).long(), batch.tensor(self._marks(batch), torch.long)
+        return self.chosen(logits).long(), batch.tensor(self.marks(batch.examples), torch.long)
 
     def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
         return [
@@ -167,9 +168,7 @@ class MultilabelExplainer(Explainer):
 
     def suspicion(self, example: Example, logits: Tensor, predicted: Doc) -> float:
         """That of the label that the model disagrees with most, be it given or left out."""
-        marks = torch.zeros(len(self.task.labels), dtype=logits.dtype)
-        marks[np.asarray(example.target, dtype=int)] = 1
-        return float((self.task.probabilities(logits)[0] - marks).abs().max())
+        return float(abs(self.task.probabilities(logits).numpy() - self.task.marks([example])).max())
 
     def probability(self, truth: Doc, predicted: Doc, logits: Tensor) -> float | None:
         scores = dict(zip(self.task.labels, self.task.probabilities(logits)[0].tolist(), strict=False))

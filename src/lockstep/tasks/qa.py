@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -112,7 +113,7 @@ class QuestionAnswering(Task):
         return batch.weighted_sum(losses.mean(1), batch.windows_per_example)
 
     def metrics(self) -> dict[str, Metric]:
-        return {"exact_match": AnswerScore("exact_match"), "f1": AnswerScore("f1")}
+        return {name: Mean(partial(answer_score, name)) for name in ("exact_match", "f1")}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[str], list[list[str]]]:
         return list(map(self.answer, self.decode(logits, batch))), [_answers(each.doc) for each in batch.examples]
@@ -173,19 +174,12 @@ def _answers(doc: Doc) -> list[str]:
     return doc.text_at((span.start, span.end) for span in doc.spans or ())
 
 
-class AnswerScore(Mean):
+def answer_score(name: str, answer: str, true: list[str]) -> list[float]:
     """SQuAD's `exact_match` or `f1`, as a fraction. In scripts without spaces, each character counts as a word."""
-
-    def __init__(self, score: str) -> None:
-        super().__init__()
-        self.score = score
-
-    def values(self, predicted: list[str], true: list[list[str]]) -> Iterable[Sequence[float]]:
-        for answer, answers in zip(predicted, true, strict=True):
-            if regex.search(UNSPACED, "".join(answers)):
-                answer, answers = _by_character(answer), list(map(_by_character, answers))
-            target: Any = {"id": "0", "answers": {"text": answers or [""]}}
-            yield [float(squad({"id": "0", "prediction_text": answer}, target)[self.score]) / 100]
+    if regex.search(UNSPACED, "".join(true)):
+        answer, true = _by_character(answer), list(map(_by_character, true))
+    target: Any = {"id": "0", "answers": {"text": true or [""]}}
+    return [float(squad({"id": "0", "prediction_text": answer}, target)[name]) / 100]
 
 
 def _by_character(text: str) -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from string import ascii_lowercase, ascii_uppercase
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -148,10 +149,13 @@ class Ranking(QueryTask):
         return batch.weighted_sum(losses, batch.rows_per_example(self.head))
 
     def metrics(self) -> dict[str, Metric]:
-        names = ["accuracy", "mrr"] if self.labels else ["map", "mrr", "accuracy"]
-        if not self.labels:
-            names.insert(0 if self.statistics.graded else len(names), "ndcg")
-        return {name: ListScore(name) for name in names}
+        if self.labels:
+            names = ["accuracy", "mrr"]
+        elif self.statistics.graded:
+            names = ["ndcg", "map", "mrr", "accuracy"]
+        else:
+            names = ["map", "mrr", "accuracy", "ndcg"]
+        return {name: Mean(partial(Judged.score, name=name)) for name in names}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[Judged]]:
         grades = (np.asarray(example.target) for example in batch.examples)
@@ -233,14 +237,5 @@ class Judged(NamedTuple):
     grades: np.ndarray
     relevant: np.ndarray
 
-
-class ListScore(Mean):
-    """The mean over queries of a score of their own candidates."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self.name = name
-
-    def values(self, lists: Sequence[Judged]) -> Iterable[Sequence[float]]:
-        for each in lists:
-            yield [score_of(self.name, each.scores, each.grades if self.name == "ndcg" else each.relevant * 1.0)]
+    def score(self, name: str) -> list[float]:
+        return [score_of(name, self.scores, self.grades if name == "ndcg" else self.relevant * 1.0)]

@@ -5,7 +5,7 @@ Each score here also says what every single row adds to its states, which `evalu
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -52,22 +52,20 @@ class Score(Metric):
 
 
 class Mean(Score):
-    """The base of scores that are a mean over examples or tokens."""
+    """A mean over examples or tokens. `values` maps one example's part of the metric's inputs to what it adds."""
 
     mean_value: Tensor  # the sum, under the name that torchmetrics gives it
     weight: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, values: Callable[..., Sequence[float]]) -> None:
         super().__init__()
+        self.values = values
         for name in ("mean_value", "weight"):
             self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
 
-    def values(self, *inputs: Any) -> Iterable[Sequence[float]]:
-        """For each example, the values that it adds to the mean."""
-        raise NotImplementedError
-
     def row_states(self, *inputs: Any) -> Iterator[RowStates]:
-        return ({"mean_value": {0: float(sum(own))}, "weight": {0: len(own)}} for own in self.values(*inputs))
+        for own in map(self.values, *inputs):
+            yield {"mean_value": {0: float(sum(own))}, "weight": {0: len(own)}}
 
     def compute(self) -> Tensor:
         return self.mean_value / self.weight
@@ -85,10 +83,11 @@ class ClassCounts(Score):
 
     def row_states(self, predicted: Tensor, true: Tensor) -> Iterator[RowStates]:
         """Each holds a class's number per row. `predicted` may instead hold a row of logits."""
-        predicted, classes = predicted.argmax(1) if predicted.dim() > true.dim() else predicted, self.classes
+        if predicted.dim() > true.dim():
+            predicted = predicted.argmax(1)
         for found, wanted in zip(predicted.flatten().tolist(), true.flatten().tolist(), strict=True):
             right = {wanted: 1} if found == wanted else {}
-            yield {"counts": right | {classes + found: 1, 2 * classes + wanted: 1}}
+            yield {"counts": right | {self.classes + found: 1, 2 * self.classes + wanted: 1}}
 
 
 class Accuracy(ClassCounts):

@@ -10,7 +10,7 @@ from torch import Tensor
 from lockstep.doc import Doc, Span
 from lockstep.evaluation.explainer import Explainer, Item, Piece, Quote
 from lockstep.tasks.batch import Example
-from lockstep.tasks.marking.task import MarkingTask, as_span, outer_first
+from lockstep.tasks.marking.task import MarkingTask, as_mark, outer_first
 
 NO_ENTITY = "(none)"  # in the confusion matrix
 CONTEXT, MAX_CHARS = 80, 380  # characters around the wrong spans, and in one excerpt
@@ -27,9 +27,12 @@ class MarkExplainer(Explainer):
     def truth(self, doc: Doc) -> Doc:
         return self.task.truth(doc)
 
-    def spans_in(self, doc: Doc, answer: Any) -> set[Span]:
-        """What a true or predicted `answer` for `doc` marks."""
-        return set(map(as_span, answer))
+    def marks_in(self, doc: Doc, answer: Any) -> set[Any]:
+        """The spans or links of a true or predicted `answer` for `doc`."""
+        return set(map(as_mark, answer))
+
+    def listed(self, text: str, marks: Collection[Any]) -> str:
+        return ", ".join(f"{text[span.start : span.end]} [{span.label}]" for span in sorted(marks, key=outer_first))
 
     def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
         doc = self.truth(example.doc)
@@ -37,14 +40,15 @@ class MarkExplainer(Explainer):
         return {"spans": ", ".join(spans) or "none"}
 
     def items(self, doc: Doc) -> set[Item]:
-        return {(span.label, (span.start, span.end)) for span in doc.spans or ()}
+        return {(mark.label, mark) for mark in self.task.marks(doc) or ()}
 
     def probability(self, truth: Doc, predicted: Doc, logits: Tensor) -> float | None:
-        return max((span.score or 0.0 for span in set(predicted.spans or ()) - set(truth.spans or ())), default=None)
+        extra = self.items(predicted) - self.items(truth)
+        return max((mark.score or 0.0 for _, mark in extra), default=None)
 
     def confusions(self, truth: Any, prediction: Any) -> list[tuple[str, str]]:
         """A wrong type is paired with a missed type of the same range, if there is one."""
-        true, predicted = set(map(as_span, truth)), set(map(as_span, prediction))
+        true, predicted = set(map(as_mark, truth)), set(map(as_mark, prediction))
         by_range: defaultdict[tuple[int, int], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
         for side, spans in enumerate((true - predicted, predicted - true)):
             for span in sorted(spans):
@@ -53,15 +57,11 @@ class MarkExplainer(Explainer):
         return [(span.label, span.label) for span in sorted(true & predicted)] + wrong
 
     def in_words(self, doc: Doc, truth: Any, prediction: Any) -> tuple[str, str]:
-        true, predicted = self.spans_in(doc, truth), self.spans_in(doc, prediction)
-        missed, extra = (
-            ", ".join(f"{doc.text[span.start : span.end]} [{span.label}]" for span in sorted(spans, key=outer_first))
-            for spans in (true - predicted, predicted - true)
-        )
-        return missed, extra
+        true, predicted = self.marks_in(doc, truth), self.marks_in(doc, prediction)
+        return self.listed(doc.text, true - predicted), self.listed(doc.text, predicted - true)
 
     def quote(self, doc: Doc, truth: Any, prediction: Any) -> Quote:
-        true, predicted = self.spans_in(doc, truth), self.spans_in(doc, prediction)
+        true, predicted = self.marks_in(doc, truth), self.marks_in(doc, prediction)
         return Quote("", *(excerpts(doc.text, side, true ^ predicted) for side in (true, predicted)))
 
 

@@ -1,22 +1,26 @@
-"""The base of the kinds that mark text."""
+"""The bases of the kinds that mark text."""
 
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import NonNegativeInt
 from torch import Tensor
+from torchmetrics import Metric
 
-from lockstep.doc import Doc, Offsets, Span
+from lockstep.doc import Doc, Link, Offsets, Span
 from lockstep.readers.unannotated import EMPTY_STRETCH, IF_UNANNOTATED
 from lockstep.readers.words import split_words
 from lockstep.tasks import survey
-from lockstep.tasks.base import Task
+from lockstep.tasks.base import Task, refuse_keys
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.marking.windows import WordWindows, overlapping, tokens_of_words
 from lockstep.tasks.marking.word_parts import Cutter, common_places, places_of_edges
+from lockstep.tasks.scores import SetF1
 from lockstep.tasks.survey import ENOUGH_ROWS, Doubt, Survey, surveyed_rows
 
 
@@ -67,23 +71,14 @@ class MarkingTask(Task):
         """The words of raw text, in parts where the training data calls for that."""
         return self.cutter.parts(text, split_words(text))
 
-    def word_examples(self, docs: Sequence[Doc]) -> Iterator[tuple[Doc, WordWindows, Example]]:
-        """Each document with its windows, and with an example that picks each word's first and last token."""
-        by_doc = [self.cut(doc.text) for doc in docs]
-        texts = [doc.text_at(words) for doc, words in zip(docs, by_doc, strict=True)]
-        tokens_of = tokens_of_words(self.tokenizer, (word for words in texts for word in words), self.room)
-        for doc, offsets, words in zip(docs, by_doc, texts, strict=True):
-            tokens = [tokens_of[word] for word in words]
-            ranges = [
-                (held.start, held.stop) for held, _ in overlapping(list(map(len, tokens)), self.room, self.overlap)
-            ]
-            windows = WordWindows(np.array(offsets, int).reshape(-1, 2), ranges)
-            yield doc, windows, windows.to_example(self.tokenizer, tokens)
-
     def truth(self, doc: Doc) -> Doc:
         """A labelled document in the form of a predicted one. Its labels have their names, and not their numbers."""
         spans = [Span(span.start, span.end, self.labels.name(span.label)) for span in doc.spans or ()]
         return Doc(doc.texts, spans=sorted(spans, key=outer_first))
+
+    def marks(self, doc: Doc) -> Collection[Span | Link] | None:
+        """What is scored of a true or predicted document. None if the document is empty."""
+        return doc.spans
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[Doc], ...]:
         return self.decode(logits, batch), [self.truth(example.doc) for example in batch.examples]
@@ -119,6 +114,57 @@ class MarkingTask(Task):
         return []
 
 
+class PairTask(MarkingTask):
+    """The head gives each token a vector, from which pairs are scored: of words for spans, of entities for links."""
+
+    mark_is: ClassVar[str]  # what messages call one of `marks`
+    marks_key: ClassVar[str]  # under which a result lists them with their scores
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        refuse_keys(self, "class_weights")
+        if not self.labels:
+            raise self.error("label", f"no training row has a {self.mark_is}. Does this key name the right column?")
+
+    @abstractmethod
+    def outputs_for(self, labels: Sequence[str]) -> list[str]: ...
+
+    @cached_property
+    def outputs(self) -> int:
+        return len(self.outputs_for(self.labels))
+
+    def word_examples(self, docs: Sequence[Doc]) -> Iterator[tuple[Doc, WordWindows, Example]]:
+        """Each document with its windows, and with an example that picks each word's first and last token."""
+        by_doc = [self.cut(doc.text) for doc in docs]
+        texts = [doc.text_at(words) for doc, words in zip(docs, by_doc, strict=True)]
+        tokens_of = tokens_of_words(self.tokenizer, (word for words in texts for word in words), self.room)
+        for doc, offsets, words in zip(docs, by_doc, texts, strict=True):
+            tokens = [tokens_of[word] for word in words]
+            sizes = list(map(len, tokens))
+            ranges = [(held.start, held.stop) for held, _ in overlapping(sizes, self.room, self.overlap)]
+            windows = WordWindows(np.array(offsets, int).reshape(-1, 2), ranges)
+            yield doc, windows, windows.to_example(self.tokenizer, tokens)
+
+    def counted(self, doc: Doc) -> set[tuple[int, Hashable]]:
+        """For `SetF1`. All marks count in one class, and one is right only if all its offsets and types are."""
+        return {(0, mark) for mark in self.marks(doc) or ()}
+
+    def metrics(self) -> dict[str, Metric]:
+        return {"f1": SetF1(self.counted)}
+
+    def answer(self, doc: Doc) -> Any:
+        marks = self.marks(doc)
+        return None if marks is None else [described(doc, mark, with_score=False) for mark in marks]
+
+    def result(self, doc: Doc) -> dict[str, Any]:
+        marks = self.marks(doc)
+        return {
+            "prediction": self.answer(doc),
+            "score": None if marks is None else [mark.score for mark in marks],
+            self.marks_key: [described(doc, mark) for mark in marks or ()],
+        }
+
+
 def outer_first(span: Span) -> tuple[int, int, str]:
     return span.start, -span.end, span.label
 
@@ -127,12 +173,19 @@ def is_at_least(score: float | None, min_score: float) -> bool:
     return score is None or score >= min_score
 
 
-def described(doc: Doc, span: Span, with_score: bool = True) -> dict[str, Any]:
-    """An entity of `doc`, as a result gives it."""
-    entity = {"start": span.start, "end": span.end, "text": doc.text[span.start : span.end], "label": span.label}
-    return entity | {"score": span.score} if with_score and span.score is not None else entity
+def described(doc: Doc, mark: Span | Link, with_score: bool = True) -> dict[str, Any]:
+    """An entity or a link of `doc`, as a result gives it."""
+    entry: dict[str, Any]
+    if isinstance(mark, Link):
+        entry = {"head": described(doc, mark.head, with_score), "tail": described(doc, mark.tail, with_score)}
+    else:
+        entry = {"start": mark.start, "end": mark.end, "text": doc.text[mark.start : mark.end]}
+    entry["label"] = mark.label
+    return entry | {"score": mark.score} if with_score and mark.score is not None else entry
 
 
-def as_span(entity: dict[str, Any]) -> Span:
-    """The span that `described` gave as `entity`."""
-    return Span(entity["start"], entity["end"], entity["label"])
+def as_mark(entry: dict[str, Any]) -> Any:
+    """The span or link that `described` gave as `entry`."""
+    if "head" in entry:
+        return Link(as_mark(entry["head"]), as_mark(entry["tail"]), entry["label"])
+    return Span(entry["start"], entry["end"], entry["label"])

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from lockstep.doc import Doc, Link, Span
-from lockstep.evaluation.explainer import Item, Piece, Quote
+from lockstep.evaluation.explainer import Piece, Quote
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.marking.explainer import CONTEXT, MarkExplainer, stretch_around, underlined
-from lockstep.tasks.marking.task import as_span
 
 if TYPE_CHECKING:
     from lockstep.tasks.relations.task import Relations
@@ -23,14 +22,14 @@ class LinkExplainer(MarkExplainer):
     task: Relations
     unit = "link type"
 
+    def listed(self, text: str, marks: Collection[Link]) -> str:
+        return ", ".join(
+            f"{text[link.head.start : link.head.end]} [{link.label}] -> {text[link.tail.start : link.tail.end]}"
+            for link in sorted(marks)
+        )
+
     def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
-        return {"links": _listed(example.doc.text, self.truth(example.doc).links or ()) or "none"}
-
-    def items(self, doc: Doc) -> set[Item]:
-        return {(link.label, link) for link in doc.links or ()}
-
-    def probability(self, truth: Doc, predicted: Doc, logits: Tensor) -> float | None:
-        return max((link.score or 0.0 for link in set(predicted.links or ()) - set(truth.links or ())), default=None)
+        return {"links": self.listed(example.doc.text, self.truth(example.doc).links or ()) or "none"}
 
     def suspicion(self, example: Example, logits: Tensor, predicted: Doc) -> float | None:
         """That of the pair of given entities which the model disagrees with most."""
@@ -43,13 +42,10 @@ class LinkExplainer(MarkExplainer):
     def confusions(self, truth: Any, prediction: Any) -> list[tuple[str, str]]:
         return []
 
-    def in_words(self, doc: Doc, truth: Any, prediction: Any) -> tuple[str, str]:
-        true, predicted = _links_in(truth), _links_in(prediction)
-        return _listed(doc.text, true - predicted), _listed(doc.text, predicted - true)
-
     def quote(self, doc: Doc, truth: Any, prediction: Any) -> Quote:
         """On each side, the text around the first wrong link with its entities underlined, and then the links."""
-        text, entities, true, predicted = doc.text, doc.spans or [], _links_in(truth), _links_in(prediction)
+        text, entities = doc.text, doc.spans or []
+        true, predicted = self.marks_in(doc, truth), self.marks_in(doc, prediction)
         wrong, linked = true ^ predicted, _ends(predicted)
         shown, invented = stretch_around(text, _ends(wrong)), linked.difference(entities)
         return Quote(
@@ -57,17 +53,6 @@ class LinkExplainer(MarkExplainer):
             underlined(text, *shown, entities, ()) + _arrows(text, true, wrong, invented),
             underlined(text, *shown, linked, invented) + _arrows(text, predicted, wrong, invented),
         )
-
-
-def _links_in(answer: Iterable[dict[str, Any]]) -> set[Link]:
-    return {Link(as_span(link["head"]), as_span(link["tail"]), link["label"]) for link in answer}
-
-
-def _listed(text: str, links: Iterable[Link]) -> str:
-    return ", ".join(
-        f"{text[link.head.start : link.head.end]} [{link.label}] -> {text[link.tail.start : link.tail.end]}"
-        for link in sorted(links)
-    )
 
 
 def _ends(links: Collection[Link]) -> set[Span]:

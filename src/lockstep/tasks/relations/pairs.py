@@ -74,9 +74,9 @@ def pair_logits(words: Tensor, first: np.ndarray, last: np.ndarray, types: np.nd
     Args:
         words: [words, 2, outputs]: the head's vectors for each word's first and last token.
         first: Each entity's first word.
-        last: Its last word.
-        types: A number for its type.
-        batch: For its device.
+        last: Each entity's last word.
+        types: A number for each entity's type.
+        batch: Only its device is used.
     """
     rows = batch.tensor(np.concatenate([2 * first, 2 * last + 1]))
     entities = (words.flatten(0, 1).index_select(0, rows) * OUTPUT_SCALE).unflatten(0, (2, -1)).mean(0)

@@ -1,9 +1,8 @@
 """Each ordered pair of entities that share a window gets a probability for each type of link."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +16,9 @@ from lockstep.errors import InputError
 from lockstep.evaluation.explainer import Explainer
 from lockstep.readers.links import LinkReader
 from lockstep.schema import Probability
-from lockstep.tasks.base import Task, refuse_keys
+from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.marking.task import MarkingTask, MarkStatistics, described, is_at_least
+from lockstep.tasks.marking.task import MarkStatistics, PairTask, is_at_least
 from lockstep.tasks.marking.windows import WordWindows
 from lockstep.tasks.relations.explainer import LinkExplainer
 from lockstep.tasks.relations.pairs import new_head, output_names, pair_logits
@@ -65,24 +64,22 @@ class Scored(NamedTuple):
     possible: np.ndarray  # which of those can be a link
 
 
-class Relations(MarkingTask):
+class Relations(PairTask):
     """With `joins`, it links the entities that the joined task finds. It always trains on those of its file."""
 
     reader = LinkReader
     loss_keys = ("weight",)
     Statistics = LinkStatistics
-    label_is = "link"
+    label_is = mark_is = "link"
+    marks_key = "relations"
     joined: Spans | Tagging | None = None
 
-    class Options(MarkingTask.Options):
+    class Options(PairTask.Options):
         entities: Any = None  # their column
         threshold: Probability = 0.4
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        refuse_keys(self, "class_weights")
-        if not self.labels:
-            raise self.error("label", "no training row has a link. Does this key name the right column?")
         if len(self.labels) > MAX_TYPES:
             raise self.error("label", f"there are {len(self.labels):,} types of links, and the limit is {MAX_TYPES}.")
 
@@ -106,10 +103,6 @@ class Relations(MarkingTask):
         self.decided.of_kind["cuts"] = joined.decided.of_kind["cuts"]
 
     # Training
-
-    @cached_property
-    def outputs(self) -> int:
-        return len(output_names(self.labels))
 
     def outputs_for(self, labels: Sequence[str]) -> list[str]:
         return output_names(labels)
@@ -199,22 +192,17 @@ class Relations(MarkingTask):
         # The likeliest come first, since a window takes only so many.
         return self._linked(logits, batch, [sorted(doc.spans or (), key=lambda e: -(e.score or 0)) for doc in docs])
 
-    def answer(self, doc: Doc) -> Any:
-        return None if doc.links is None else [_described(doc, link, with_score=False) for link in doc.links]
-
-    def result(self, doc: Doc) -> dict[str, Any]:
-        scores = None if doc.links is None else [link.score for link in doc.links]
-        relations = [_described(doc, link, with_score=True) for link in doc.links or ()]
-        return {"prediction": self.answer(doc), "score": scores, "relations": relations}
-
     # Scoring
 
     def truth(self, doc: Doc) -> Doc:
         links = [replace(link, label=self.labels.name(link.label)) for link in doc.links or ()]
         return Doc(doc.texts, spans=doc.spans, links=sorted(links))
 
+    def marks(self, doc: Doc) -> list[Link] | None:
+        return doc.links
+
     def metrics(self) -> dict[str, Metric]:
-        return {"f1": SetF1(_links)} | ({"f1_given": GivenEntitiesF1(_links)} if self.spec.joins else {})
+        return super().metrics() | ({"f1_given": GivenEntitiesF1(self.counted)} if self.spec.joins else {})
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[Doc], ...]:
         """With a joined task, the third are the links between the file's own entities."""
@@ -281,11 +269,6 @@ class GivenEntitiesF1(SetF1):
         return super().row_states(given, true)
 
 
-def _links(doc: Doc) -> set[tuple[int, Hashable]]:
-    """A link is right if its type is, and the offsets and types of both ends."""
-    return {(0, link) for link in doc.links or ()}
-
-
 def _given_entities(batch: Batch) -> list[list[Span]]:
     return [example.doc.spans or [] for example in batch.examples]
 
@@ -299,8 +282,3 @@ def _held_by_window(
         inside = np.flatnonzero((start <= first) & (first <= last) & (last < stop))[:most]
         if len(inside) > 1:
             yield Held(window, [entities[number] for number in inside], first[inside] - start, last[inside] - start)
-
-
-def _described(doc: Doc, link: Link, with_score: bool) -> dict[str, Any]:
-    head, tail = (described(doc, end, with_score) for end in (link.head, link.tail))
-    return {"head": head, "tail": tail, "label": link.label} | ({"score": link.score} if with_score else {})

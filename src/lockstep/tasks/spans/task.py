@@ -9,20 +9,18 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from lockstep.doc import Doc, Span
 from lockstep.evaluation.explainer import Explainer
 from lockstep.readers.tags import SpanReader
 from lockstep.schema import Probability
-from lockstep.tasks.base import Task, refuse_keys
+from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.marking.explainer import MarkExplainer
-from lockstep.tasks.marking.task import MarkingTask, MarkStatistics, described, outer_first
+from lockstep.tasks.marking.task import MarkStatistics, PairTask, outer_first
 from lockstep.tasks.marking.windows import WordWindows
-from lockstep.tasks.scores import SetF1
 from lockstep.tasks.spans.overlaps import WAYS, Overlaps, Range, ways_in
-from lockstep.tasks.spans.pairs import UNTYPED, new_head, output_names, pairs_in
+from lockstep.tasks.spans.pairs import new_head, output_names, pairs_in
 
 NO_SPAN = (-1, -1, -1)  # pads a window's target
 
@@ -37,7 +35,7 @@ class SpanStatistics(MarkStatistics):
             self.overlaps[way] += 1
 
 
-class Spans(MarkingTask):
+class Spans(PairTask):
     """An example's target lists, for each window, the first word, last word and type of the spans that it holds."""
 
     reader = SpanReader
@@ -45,15 +43,14 @@ class Spans(MarkingTask):
     loss_keys = ("weight",)
     Statistics = SpanStatistics
     label_is = "type"
+    mark_is = "span"
+    marks_key = "entities"
 
-    class Options(MarkingTask.Options):
+    class Options(PairTask.Options):
         threshold: Probability = 0.3
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        refuse_keys(self, "class_weights")
-        if not self.labels:
-            raise self.error("label", "no training row has a span. Does this key name the right column?")
         marked_together, earlier = [set(self.labels) - set(self.survey.inherited)], self.survey.previous_task
         while earlier:
             marked_together.append(set(earlier["labels"]) - set(earlier["survey"]["inherited"]))
@@ -62,10 +59,6 @@ class Spans(MarkingTask):
         self.overlaps = Overlaps(forbidden, marked_together)
 
     # Training
-
-    @property
-    def outputs(self) -> int:
-        return UNTYPED + 3 * len(self.labels)
 
     def outputs_for(self, labels: Sequence[str]) -> list[str]:
         return output_names(labels)
@@ -94,9 +87,6 @@ class Spans(MarkingTask):
             losses = losses.index_add(0, batch.tensor(pairs.windows), pairs.losses(spans, batch))
         return batch.weighted_sum(losses, batch.windows_per_example)
 
-    def metrics(self) -> dict[str, Metric]:
-        return {"f1": SetF1(lambda doc: {(0, span) for span in doc.spans or ()})}
-
     # Predicting
 
     def _candidates(self, logits: Tensor, batch: Batch) -> list[dict[Range, float]]:
@@ -118,14 +108,6 @@ class Spans(MarkingTask):
             ]
             predicted.append(Doc(example.doc.texts, spans=sorted(spans, key=outer_first)))
         return predicted
-
-    def answer(self, doc: Doc) -> Any:
-        return None if doc.spans is None else [described(doc, span, with_score=False) for span in doc.spans]
-
-    def result(self, doc: Doc) -> dict[str, Any]:
-        scores = None if doc.spans is None else [span.score for span in doc.spans]
-        entities = [described(doc, span) for span in doc.spans or ()]
-        return {"prediction": self.answer(doc), "score": scores, "entities": entities}
 
     # Optional protocols
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from lockstep.doc import Doc, Span
-from lockstep.evaluation.explainer import Explainer, Item, Quote
+from lockstep.evaluation.explainer import Explainer, Quote
 from lockstep.tasks.batch import Example
 from lockstep.tasks.marking.explainer import MarkExplainer, excerpts
 
@@ -24,7 +24,7 @@ class TagExplainer(MarkExplainer):
         super().__init__(task)
         self.unit = self.unit if task.entities else Explainer.unit
 
-    def spans_in(self, doc: Doc, answer: Any) -> set[Span]:
+    def marks_in(self, doc: Doc, answer: Any) -> set[Span]:
         return self.task.marks(Doc(doc.texts, self.task.words_of(doc), answer))
 
     def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
@@ -32,9 +32,6 @@ class TagExplainer(MarkExplainer):
         if len(tags) != len(example.picks):
             return {"label": repr(tags)}
         return {"tags": " ".join(f"{tokens[pick]}/{tag}" for pick, tag in zip(example.picks, tags, strict=True))}
-
-    def items(self, doc: Doc) -> set[Item]:
-        return {(span.label, span) for span in self.task.marks(doc)}
 
     def is_wrong(self, truth: Doc, predicted: Doc) -> bool:
         return self.task.marked_words(truth.label_names()) != self.task.marked_words(predicted.label_names())
@@ -54,7 +51,7 @@ class TagExplainer(MarkExplainer):
     def quote(self, doc: Doc, truth: Any, prediction: Any) -> Quote:
         if self.task.entities:
             return super().quote(doc, truth, prediction)
-        true, predicted = self.spans_in(doc, truth), self.spans_in(doc, prediction)
+        true, predicted = self.marks_in(doc, truth), self.marks_in(doc, prediction)
         wrong = true ^ predicted
         # Every word has a class, so only the wrong ones are drawn.
         return Quote("", *(excerpts(doc.text, side & wrong, wrong) for side in (true, predicted)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -29,13 +29,11 @@ from lockstep.tasks.marking.task import MarkingTask, MarkStatistics, described
 from lockstep.tasks.marking.windows import overlapping, tokens_of_words
 from lockstep.tasks.marking.word_parts import Cutter, places_between
 from lockstep.tasks.scores import Mean, SetF1
-from lockstep.tasks.survey import Doubt, surveyed_rows
+from lockstep.tasks.survey import ENOUGH_ROWS, Doubt, surveyed_rows
 from lockstep.tasks.tagging import schemes
-from lockstep.tasks.tagging.doubts import doubts_about_tags
 from lockstep.tasks.tagging.explainer import TagExplainer
 from lockstep.tasks.tagging.export import adjust_recipe
-from lockstep.tasks.tagging.joints import joints_in, split_at_joints, usual_joints
-from lockstep.tasks.tagging.punctuation import split_off_punctuation, without_outer_marks
+from lockstep.tasks.tagging.punctuation import finer_words, joints_in, usual_joints, without_outer_marks
 from lockstep.tasks.tagging.schemes import may_follow, may_precede, role_and_type
 
 if TYPE_CHECKING:
@@ -43,6 +41,7 @@ if TYPE_CHECKING:
 
 UNSEEN = -100  # a tag that training never had: no loss, and scored as missed
 NOISE = 0.01  # share of entities that may break a rule by mistake
+ONE_WORD, ENDLESS = 1.2, 1000  # mean words per sentence
 
 
 class Parts(list[Offsets]):
@@ -140,9 +139,13 @@ class Tagging(MarkingTask):
 
     # Words
 
+    def _is_raw(self, doc: Doc) -> bool:
+        """Whether the text is cut into words as for character spans."""
+        return doc.spans is not None or (doc.words is None and self.raw_text)
+
     def words_of(self, doc: Doc) -> list[Offsets]:
         """The words that get a tag. Those of a tokenised sentence stay as they are."""
-        if doc.spans is not None or (doc.words is None and self.raw_text):
+        if self._is_raw(doc):
             return Parts(self.cut(doc.text))
         return split_at_spaces(doc.text) if doc.words is None else doc.words
 
@@ -153,7 +156,7 @@ class Tagging(MarkingTask):
         """
         if self.raw_text or doc.words is not None:
             return [self.words_of(doc)]
-        finer = split_at_joints(doc.text, split_off_punctuation(doc.text), self.joints)
+        finer = finer_words(doc.text, self.joints)
         return [self.words_of(doc), Parts(self.cutter.parts(doc.text, finer))]
 
     def _parts(self, doc: Doc, words: list[Offsets]) -> list[list[str]]:
@@ -162,7 +165,7 @@ class Tagging(MarkingTask):
 
     def truth(self, doc: Doc) -> Doc:
         words = self.words_of(doc)
-        tags = doc.tags or [] if doc.spans is None else tags_over(words, doc.spans)
+        tags = (doc.tags or []) if doc.spans is None else tags_over(words, doc.spans)
         return Doc(doc.texts, words, list(map(self.labels.name, tags)), spans=doc.spans)
 
     # Training
@@ -216,10 +219,6 @@ class Tagging(MarkingTask):
 
     # Predicting
 
-    def best_tags(self, log_probs: np.ndarray) -> list[int]:
-        """The tag of each word of a sentence, from their log-probabilities [words, tags]."""
-        return schemes.best_path(log_probs, self.moves)
-
     def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
         predicted = []
         for example, rows in zip(batch.examples, logits.log_softmax(-1).split(batch.picks_per_example), strict=True):
@@ -227,7 +226,7 @@ class Tagging(MarkingTask):
             by_reading = [rows] if len(readings) == 1 else [rows[np.equal(example.target, each)] for each in (0, 1)]
             tagged = [self._tagged(doc, *each) for each in zip(readings, by_reading, strict=True)]
             tagged[0].spans = self._entities(tagged[-1])
-            if doc.spans is not None or (doc.words is None and self.raw_text):
+            if self._is_raw(doc):
                 tagged[0].extras["offsets"] = list(map(list, readings[0]))
             predicted.append(tagged[0])
         return predicted
@@ -237,7 +236,7 @@ class Tagging(MarkingTask):
         if len(log_probs) > len(words):
             by_word = log_probs.split(list(map(len, self._parts(doc, words))))
             log_probs = torch.stack([self._of_word(word) for word in by_word])
-        path = self.best_tags(log_probs.numpy())
+        path = schemes.best_path(log_probs.numpy(), self.moves)
         scores = np.exp(log_probs.numpy()[np.arange(len(path)), path]).tolist()
         return Doc(doc.texts, words, [self.labels[tag] for tag in path], scores=scores)
 
@@ -250,11 +249,13 @@ class Tagging(MarkingTask):
 
     def _entities(self, doc: Doc) -> list[Span]:
         """Those of a tagged document, each with the mean of its words' scores."""
-        words, spans = doc.words or [], []
-        for label, *ends in self.marked_words(doc.tags or []):
-            if kept := without_outer_marks(doc.text, words, *ends) if self.entities and not self.raw_text else ends:
+        words, scores, spans = doc.words or [], doc.scores or [], []
+        trims = self.entities and not self.raw_text
+        for label, first, last in self.marked_words(doc.tags or []):
+            kept = without_outer_marks(doc.text, words, first, last) if trims else (first, last)
+            if kept:
                 first, last = kept
-                spans.append(Span(words[first][0], words[last][1], label, fmean((doc.scores or [])[first : last + 1])))
+                spans.append(Span(words[first][0], words[last][1], label, fmean(scores[first : last + 1])))
         return spans
 
     def marked_words(self, tags: Sequence[str]) -> list[tuple[str, int, int]]:
@@ -284,12 +285,12 @@ class Tagging(MarkingTask):
 
     def metrics(self) -> dict[str, Metric]:
         f1 = SetF1(self._items, len(self.labels) + 1, self.positive if self._is_binary else None)
-        return {"f1": f1, "accuracy": TagAccuracy()}
+        return {"f1": f1, "accuracy": Mean(_right_tags)}
 
     # Optional protocols
 
     def doubts(self) -> list[Doubt]:
-        return [*doubts_about_tags(self), *super().doubts()]
+        return [*_doubts_about_tags(self), *super().doubts()]
 
     def note_on_scores(self) -> str | None:
         return note_on_positive_class(self, self.positive) if self._is_binary else None
@@ -336,7 +337,25 @@ def _example_of_both(first: list[Window], second: list[Window]) -> Example:
     return example
 
 
-class TagAccuracy(Mean):
-    def values(self, predicted: Sequence[Doc], true: Sequence[Doc]) -> Iterable[Sequence[float]]:
-        for found, wanted in zip(predicted, true, strict=True):
-            yield [one == other for one, other in zip(found.label_names(), wanted.label_names(), strict=True)]
+def _doubts_about_tags(task: Task) -> Iterator[Doubt]:
+    """Signs that a file of tags was misread."""
+    key, rows, counts = f"tasks.{task.name}", surveyed_rows(task.spec, task.survey), task.survey.counts
+    words = sum(counts.values())
+    if rows >= ENOUGH_ROWS and words < ONE_WORD * rows:
+        remedy = f"If each row is one word, set {key}.group to the column that names its sentence"
+        yield Doubt("sentences", f"nearly all {rows:,} sentences have one word. {remedy}.", grave=True)
+    elif words > ENDLESS * rows:
+        remedy = f"If the file does not mark their ends with blank lines, set {key}.group"
+        yield Doubt("sentences", f"the sentences have {words // rows:,} words on average. {remedy}.")
+    if all(label.lstrip("-").isdecimal() for label in task.labels):
+        remedy = f"For entity F1, give their names in order, as in {key}.labels: [O, B-PER, I-PER]"
+        yield Doubt("labels", f"the tags are numbers, so they are scored word by word. {remedy}.")
+    if rows >= ENOUGH_ROWS and len(counts) == 1:
+        yield Doubt("labels", f"every word has the tag {next(iter(counts))[:80]!r}. Check {key}.label.", grave=True)
+    elif words >= 10 * ENOUGH_ROWS and len(counts) > words / 4:
+        finding = f"{len(counts):,} tags on {words:,} words"
+        yield Doubt("labels", f"{finding}. Check that {key}.label names the tags and not the words.", grave=True)
+
+
+def _right_tags(predicted: Doc, true: Doc) -> list[bool]:
+    return [found == wanted for found, wanted in zip(predicted.label_names(), true.label_names(), strict=True)]
