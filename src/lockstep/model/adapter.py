@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lockstep.errors import InputError
 from lockstep.imports import require_extra
+from lockstep.model.model_files import load_model
 from lockstep.model.transformers_internals import optional_file
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -48,21 +49,12 @@ class Adapter:
             raise self._error("adds virtual tokens, which cannot be merged into the weights")
         for key in filter(OUTPUT_LAYER.search, own):
             config.num_labels = len(own[key])
-        model, found = self._model_class().from_pretrained(
-            self.base,
-            config=config,
-            dtype="float32",
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            trust_remote_code=False,
-            use_kernels=False,
-        )
+        model, random = load_model(self._model_class(), self.base, config)
         adapted = peft.get_peft_model(model, adapter_config)
         loading: Any = peft.set_peft_model_state_dict(adapted, dict(own))
         if unused := loading.unexpected_keys:
             raise self._error(f"has the weight {unused[0]}, which does not fit {self.base}")
         model = adapted.merge_and_unload()
-        random = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
         random -= {key.removeprefix("base_model.model.") for key in own}
         return model, {key: weight for key, weight in model.state_dict().items() if key not in random}
 

@@ -55,9 +55,6 @@ class CustomHead(Head):
             "Use `lockstep.load` or `predict`, or export another task with name=TASK."
         )
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.model(hidden)
-
     def _error(self, message: str) -> InputError:
         return InputError(f"tasks.{self.task_name}.head: {self.target} {message}")
 

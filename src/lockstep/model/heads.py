@@ -26,6 +26,7 @@ AUTO_CLASSES = {
     "span": ("AutoModelForQuestionAnswering", "MODEL_FOR_QUESTION_ANSWERING_MAPPING"),
     "masked_lm": ("AutoModelForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING"),
 }
+POOLINGS_OF_ALL_TOKENS = ("mean", "max", "late")
 INIT_STD = 0.02
 
 
@@ -96,13 +97,13 @@ class Head(nn.Module):
         """The places in `batch.ids` whose hidden states this head needs."""
         if self.kind != "sequence":
             return batch.picks
-        if self.pooling in ("mean", "max", "late"):
+        if self.pooling in POOLINGS_OF_ALL_TOKENS:
             return np.arange(len(batch.ids))
         return batch.starts + batch.lengths - 1 if self.pooling == "last" else batch.starts
 
     def pool(self, hidden: Tensor, batch: Batch) -> Tensor:
         """A sequence head's vector for each window, from the `hidden` states at the places that `reads(batch)` gave."""
-        if self.pooling not in ("mean", "max", "late"):
+        if self.pooling not in POOLINGS_OF_ALL_TOKENS:
             return hidden
         pool = torch.amax if self.pooling == "max" else torch.mean
         return torch.stack([pool(window, 0) for window in hidden.split(batch.lengths.tolist())])
@@ -122,13 +123,13 @@ class Head(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Map [rows, hidden size] to [rows, outputs]. A row is a window for sequence heads, else a pick."""
-        raise NotImplementedError
+        return self.model(hidden)
 
 
 class PoolingHead(Head):
     """It has no weights. It pools and normalises as the task's options say, or else as the encoder's own files do."""
 
-    def __init__(self, task: Task, encoder: Encoder, seed: int) -> None:
+    def __init__(self, task: Task, encoder: Encoder) -> None:
         super().__init__(task, encoder)
         config = encoder.pretrained.config
         own, pooling = getattr(config, "sentence_pooling", None) or {}, getattr(task.options, "pooling", None)
@@ -171,9 +172,6 @@ class KindHead(Head):
             "Use format=onnx, or export another task with name=TASK."
         )
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.model(hidden)
-
 
 def _set_dropout(model: nn.Module, p: float | None) -> None:
     for module in model.modules():
@@ -196,8 +194,10 @@ class FamilyHead(Head):
         # Its encoder is thrown away, so one layer of it is enough.
         self.model, missing = encoder.pretrained.build(self.auto_class, num_hidden_layers=1, **outputs)
         setattr(self.model, self.model.base_model_prefix, _PassThrough(self.model.base_model, task.head == "sequence"))
-        if task.head == "sequence":
-            self._follow_family_pooling(config)
+        if task.head == "sequence" and reads_last_token(self.model):
+            self.pooling = "last"
+        elif task.head == "sequence" and getattr(config, "classifier_pooling", None) == "late":
+            self.pooling = "late"
         if task.head != "masked_lm":  # a fine-tuned encoder's output layer may be for other labels
             missing |= set(self.output_names())
         elif getattr(config, "tie_word_embeddings", True):
@@ -213,12 +213,6 @@ class FamilyHead(Head):
             if (weight := self.model.get_parameter(name)).dim() > 1:
                 generator = torch.Generator().manual_seed(seed_for(seed, "head", task.name, name))
                 nn.init.normal_(weight, std=INIT_STD, generator=generator)
-
-    def _follow_family_pooling(self, config: Any) -> None:
-        if reads_last_token(self.model):
-            self.pooling = "last"
-        elif getattr(config, "classifier_pooling", None) == "late":
-            self.pooling = "late"
 
     def logits(self, hidden: Tensor) -> Tensor:
         # Each hidden state goes through as a sequence of one token.

@@ -1,7 +1,7 @@
 """Run a network outside training, and decode what it gives. Validation, scoring and prediction all do it here."""
 
 from collections.abc import Callable, Container, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -53,7 +53,8 @@ def run_heads(
         with_vectors: The tasks whose outputs also get a vector for each example: the mean of its windows'.
     """
     device, names, by_pass = network.device, [name for name, _ in batches], []
-    with torch.no_grad(), _autocast(device, precision):
+    autocast = torch.autocast(device.type, AUTOCAST[precision]) if precision in AUTOCAST else nullcontext()
+    with torch.no_grad(), autocast:
         for parts in zip(*(forward_passes(batch, max_tokens) for _, batch in batches), strict=True):
             before_pass()
             on_device = [(name, part.to(device)) for name, part in zip(names, parts, strict=True)]
@@ -65,7 +66,8 @@ def run_heads(
     outputs = []
     for (name, batch), parts in zip(batches, zip(*by_pass, strict=True), strict=True):
         batch.to(torch.device("cpu"))
-        logits, vectors = pooled(network.tasks[name], _joined([part.logits for part in parts]), batch.examples), None
+        logits = pooled(network.tasks[name], _joined([part.logits for part in parts]), batch.examples)
+        vectors = None
         if name in with_vectors:
             vectors = _joined([part.vectors for part in parts])
             if len(vectors) > len(batch.examples):
@@ -113,10 +115,6 @@ def predicted_docs(task: Task, output: HeadOutput, batch: Batch) -> list[Doc]:
         for doc, confidence in zip(docs, confidences(task, docs, logits, output.vectors, batch.examples), strict=True):
             doc.extras["confidence"] = confidence
     return docs
-
-
-def _autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, AUTOCAST[precision]) if precision in AUTOCAST else nullcontext()
 
 
 def _joined(parts: Sequence[Any]) -> Tensor:

@@ -1,13 +1,29 @@
-"""The files that an encoder may have beside its weights, on the hub or in a folder."""
+"""Read an encoder's files, on the hub or in a folder."""
 
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 from lockstep.files import read_json
 from lockstep.model.transformers_internals import optional_file
+
+
+def load_model(model_class: Any, source: str | None, config: Any, weights: Any = None) -> tuple[Any, set[str]]:
+    """A float32 model with the weights of `source`, or else with `weights`, and the names of those that stay random."""
+    model, found = model_class.from_pretrained(
+        source,
+        state_dict=weights,
+        config=config,
+        dtype=torch.float32,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+        trust_remote_code=False,
+        use_kernels=False,  # or on a GPU, transformers downloads binaries to replace some layers
+    )
+    return model, {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
 
 
 def optional_json(name: str, file: str) -> Any:

@@ -127,7 +127,7 @@ class Network(nn.Module):
 
 def _new_head(task: Task, encoder: Encoder, seed: int) -> Head:
     if task.head == "vector":
-        return PoolingHead(task, encoder, seed)
+        return PoolingHead(task, encoder)
     if task.spec.head is not None:
         return CustomHead(task, encoder, seed)
     with torch.random.fork_rng(devices=[]):

@@ -18,7 +18,7 @@ from transformers.utils import logging as transformers_logging
 from lockstep.errors import InputError
 from lockstep.files import read_json
 from lockstep.model.adapter import ADAPTER_CONFIG, Adapter
-from lockstep.model.model_files import optional_json
+from lockstep.model.model_files import load_model, optional_json
 from lockstep.model.sentence_modules import own_length, own_pooling, own_settings, own_settings_of
 from lockstep.model.transformers_internals import forget_hub_kernels
 from lockstep.settings import HIDDEN, MICRO_BATCH_TOKENS
@@ -189,22 +189,13 @@ class Pretrained:
         if grows := getattr(config, "vocab_size", None) != self._stored_tokens:
             config.vocab_size = self._stored_tokens
         with self._loading():
-            source: str | None = self.name
-            loader, merged = auto_class, None
             if self._adapter:
                 with torch.device("meta"):  # only a model's own class takes weights from memory
-                    loader, source = type(auto_class.from_config(config, trust_remote_code=False)), None
+                    own_class = type(auto_class.from_config(config, trust_remote_code=False))
                 _, merged = self._adapter.merged(self.configured(vocab_size=self._stored_tokens))
-            model, found = loader.from_pretrained(
-                source,
-                state_dict=merged,
-                config=config,
-                dtype=torch.float32,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-                trust_remote_code=False,
-                use_kernels=False,  # or on a GPU, transformers downloads binaries to replace some layers
-            )
+                model, random = load_model(own_class, None, config, merged)
+            else:
+                model, random = load_model(auto_class, self.name, config)
         if auto_class is AutoModel and getattr(config, "is_causal", None) is False and not _looks_ahead(model):
             raise InputError(
                 f"model.encoder: {self.name} has is_causal=false, which the {config.model_type} family ignores, "
@@ -212,7 +203,7 @@ class Pretrained:
             )
         if grows:
             _grow_embeddings(model, self.config.vocab_size)
-        return model, {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
+        return model, random
 
     def configured(self, **changes: Any) -> Any:
         config = copy.deepcopy(self.config)

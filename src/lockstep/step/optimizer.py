@@ -131,13 +131,11 @@ class Optimization:
         except InputError:
             raise
         except (TypeError, ValueError, RuntimeError, KeyError, IndexError) as error:
-            given = (
-                ", ".join(f"optim.{key}={value}" for key, value in self.settings.arguments.items()) or "no arguments"
-            )
-            raise InputError(f"optim._target_: {self.optimizer} cannot be used with {given}: {error}") from None
-        return torch.cat(
-            [(after.detach() - before).flatten() for after, before in zip(parameters, tensors, strict=True)]
-        )
+            given = ", ".join(f"optim.{key}={value}" for key, value in self.settings.arguments.items())
+            problem = f"cannot be used with {given or 'no arguments'}: {error}"
+            raise InputError(f"optim._target_: {self.optimizer} {problem}") from None
+        changes = [after.detach() - before for after, before in zip(parameters, tensors, strict=True)]
+        return torch.cat([change.flatten() for change in changes])
 
     def _schedule(self) -> Schedule:
         return resolve(self.schedule, SCHEDULES, "optim.schedule") if isinstance(self.schedule, str) else self.schedule
