@@ -38,9 +38,9 @@ def model(trained):
 def serving(model, work=None, client_timeout_s=LIMIT_S):
     """Yields a server that runs in a thread of this process, and its port."""
     from lockstep.predict.connections import Server
-    from lockstep.predict.server import answering, make_app
+    from lockstep.predict.server import App, answering
 
-    app = make_app(model.network.tasks, work or answering(model.network, 32, 512, "32-true"), 20, 10**6)
+    app = App(model.network.tasks, work or answering(model.network, 32, 512, "32-true"), 20, 10**6)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server = Server(app, listener, client_timeout_s)
         (thread := threading.Thread(target=server.run, daemon=True)).start()

@@ -19,7 +19,7 @@ from lockstep.commands.saved import DATA_SET_KEYS, SavedSettings, check_output, 
 from lockstep.commands.saved_network import adopt_specs
 from lockstep.config.arguments import Arguments
 from lockstep.errors import InputError, suggest
-from lockstep.export.huggingface import check_exportable, export_tasks
+from lockstep.export.huggingface import export_tasks
 from lockstep.export.model_card import has_our_card
 from lockstep.export.recipe import recipe_for
 from lockstep.files import read_json
@@ -70,7 +70,6 @@ def _export_transformers(settings: ExportSettings, names: list[str]) -> None:
     network = load_network(settings.model_dir, settings.trust_code).float()
     for name in names:
         _check_target(settings.output / name, has_our_card, "export")
-        check_exportable(network, name)
     scored = settings.model_dir.parent / "metrics.json"
     metrics = read_json(scored) if scored.is_file() else {}
     folders = {name: settings.output / name for name in names}

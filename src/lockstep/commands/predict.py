@@ -19,7 +19,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated
 
@@ -37,16 +37,9 @@ from lockstep.errors import InputError, suggest
 from lockstep.mixing.steps import map_in_workers
 from lockstep.model.inference import AnyNetwork
 from lockstep.model.results import result_keys
-from lockstep.predict.answering import (
-    Encoded,
-    answer,
-    check_min_score,
-    check_top_k,
-    encode,
-    progress_bar,
-)
+from lockstep.predict.answering import Encoded, answer, check_options, encode, progress_bar
 from lockstep.predict.file_input import FileInput, Line
-from lockstep.predict.inputs import check_keep, in_role, queries_of
+from lockstep.predict.inputs import check_keep, chosen_tasks, queries_of
 from lockstep.predict.writers import output_format, write_results
 from lockstep.settings import Place
 from lockstep.storage.table_files import Record
@@ -106,8 +99,7 @@ def predict(settings: PredictSettings, layout: Layout) -> None:
     if settings.text is not None:
         settings = settings.in_full_precision()
     network = network_on_all_ranks(settings, layout)
-    tasks = {name: network.tasks[name] for name in ([settings.name] if settings.name else sorted(settings.tasks))}
-    tasks = in_role(tasks, settings.role)
+    tasks = chosen_tasks(network.tasks, settings.name or sorted(settings.tasks), settings.role)
     check_keep(settings.keep, ["line", *result_keys(tasks[settings.name])] if settings.name else ["line", "tasks"])
     if settings.text is None:
         lines = ranks.rank_zero_first(lambda: _file_input(tasks, settings))
@@ -115,11 +107,9 @@ def predict(settings: PredictSettings, layout: Layout) -> None:
     else:
         typed = settings.text if settings.pair is None else (settings.text, settings.pair)
         queries = queries_of(tasks, [typed], every_task=not several_tasks)
-        check_top_k(settings.top_k, [tasks[name] for name in queries[0]])
-        check_min_score(settings.min_score, [tasks[name] for name in queries[0]])
-        results = (
-            ({}, result) for result in answer(network, encode(tasks, queries), settings.top_k, settings.min_score)
-        )
+        check_options([tasks[name] for name in queries[0]], settings.top_k, settings.min_score)
+        (by_task,) = answer(network, encode(tasks, queries), settings.top_k, settings.min_score)
+        results = iter([({}, by_task)])
     if ranks.rank == 0:
         write_results(results, settings.output, several_tasks)
     else:
@@ -133,8 +123,7 @@ def _file_input(tasks: dict[str, Task], settings: PredictSettings) -> FileInput:
     root = next((root for root in roots if (root / str(settings.input)).exists()), roots[0])
     lines = FileInput(tasks, str(settings.input), root, settings.typed_keys, settings.keep)
     check_output(settings.output, lines.files)
-    check_top_k(settings.top_k, lines.tasks.values())
-    check_min_score(settings.min_score, lines.tasks.values())
+    check_options(lines.tasks.values(), settings.top_k, settings.min_score)
     return lines
 
 
@@ -155,10 +144,8 @@ def _file_results(
         batches = _own_batches(iter(lines), size, ranks)
         for cells, inputs in map_in_workers(partial(_encode, lines.tasks), batches, num_workers=loading.num_workers):
             timer.beat(f"predicting, tasks {', '.join(lines.tasks)}")
-            mine = list(
-                zip(cells, answer(network, inputs, settings.top_k, settings.min_score, *limits, precision), strict=True)
-            )
-            everyone = [result for part in ranks.gather(mine) for result in part]
+            results = answer(network, inputs, settings.top_k, settings.min_score, *limits, precision)
+            everyone = list(chain(*ranks.gather(list(zip(cells, results, strict=True)))))
             timer.beat("writing predictions", slow=True)  # whatever reads the output may be slow
             yield from everyone
             advance(len(everyone))

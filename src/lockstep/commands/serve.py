@@ -51,7 +51,7 @@ def run(arguments: Arguments) -> int:
     require_extra("serve", "prometheus_client", "starlette", "uvicorn")
     from lockstep.commands.saved_network import saved_network
     from lockstep.predict.connections import Server
-    from lockstep.predict.server import answering, make_app
+    from lockstep.predict.server import App, answering
 
     layout = layout_of(settings.changed(trainer={"devices": 1}) if settings.trainer.devices == "auto" else settings)
     if layout.world_size > 1 or settings.exact:
@@ -63,7 +63,7 @@ def run(arguments: Arguments) -> int:
     tasks = {name: network.tasks[name] for name in sorted(settings.tasks)}
     batch_size = data.micro_batch_size or data.batch_size
     work = answering(network, batch_size, data.micro_batch_tokens, settings.trainer.precision)
-    app = make_app(tasks, work, settings.max_inputs, settings.max_bytes, settings.request_log)
+    app = App(tasks, work, settings.max_inputs, settings.max_bytes, settings.request_log)
     _keep_threads_responsive()
     with _listen(settings.host, settings.port) as listener:
         host = f"[{settings.host}]" if listener.family == socket.AF_INET6 else settings.host

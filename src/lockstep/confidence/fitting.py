@@ -184,9 +184,8 @@ def measure_confidence(scorer: Scorer, feeds: Feeds, left_out: range = range(0))
         for number, example, doc in zip(batch.ids, batch.data.examples, predicted, strict=False):
             if not (reader.is_empty(example.doc) or number in left_out):
                 confidence.append(doc.extras["confidence"])
-                right.append(
-                    example.doc.meta.labelled and doc.labels == list(map(task.labels.name, example.doc.label_names()))
-                )
+                true = [task.labels.name(label) for label in example.doc.label_names()]
+                right.append(example.doc.meta.labelled and doc.labels == true)
     everyone = scorer.ranks.all_gather((np.array(confidence, float), np.array(right, bool)))
     return np.concatenate([each for each, _ in everyone]), np.concatenate([each for _, each in everyone])
 

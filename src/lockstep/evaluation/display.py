@@ -31,8 +31,8 @@ class ExplainsScores(Protocol):
 def scored_sets(metrics: Mapping[str, Any]) -> Iterator[tuple[str, str, dict[str, Any], dict[str, Any]]]:
     """Each set's name, split, scores and intervals."""
     splits = {split + ending for split in ("train", "val", "test") for ending in ("", TUNED, UNSEEN)}
-    for split in filter(splits.__contains__, metrics):
-        for name, scores in metrics[split].items():
+    for split, sets in metrics.items():
+        for name, scores in sets.items() if split in splits else ():
             yield name, split, scores, metrics.get("intervals", {}).get(split, {}).get(name, {})
 
 

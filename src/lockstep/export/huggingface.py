@@ -35,21 +35,15 @@ OPTIONAL_FILES = (
 )
 
 
-def check_exportable(network: Network, name: str) -> None:
-    """Refuse a task whose units its family's class cannot hold."""
+@torch.no_grad()
+def plain_model(network: Network, name: str) -> Any:
+    """The task `name` as a model of plain `transformers`, with the same logits, divided by its temperature."""
     task, head = network.tasks[name], network.head(name)
     if output_scale(task)[1].any() and not task.spec.head and head.output_names()[1] not in head.own:
         raise InputError(
             f"{name}: the {network.encoder.family} family's head has no bias, so its export could not give your units. "
             "Use format=onnx, or name another task."
         )
-
-
-@torch.no_grad()
-def plain_model(network: Network, name: str) -> Any:
-    """The task `name` as a model of plain `transformers`, with the same logits, divided by its temperature."""
-    check_exportable(network, name)
-    task, head = network.tasks[name], network.head(name)
     config = network.encoder.pretrained.configured(**_label_config(task) | recipe_for(task).config)
     vars(config).pop("auto_map", None)  # it names code that the export does not have
     if getattr(config, "classifier_pooling", None) == "late" and head.pooling == "first":
@@ -125,11 +119,7 @@ def _match_padding(model: Any, tokenizer: Any) -> None:
 def export_tasks(network: Network, folders: Mapping[str, Path], encoder: str, metrics: dict[str, Any]) -> None:
     """Write tasks as folders that plain `transformers` loads. No folder changes until all have passed a trial.
 
-    Args:
-        network: The trained network. It is put in evaluation mode.
-        folders: Where to write each task. A model card that was edited there is kept.
-        encoder: The name of the encoder that training started from, for the cards.
-        metrics: The content of the run's `metrics.json`, or nothing.
+    The model cards name the `encoder` that training started from, and quote `metrics`, which may be empty.
     """
     network.eval()
     with ExitStack() as stack:

@@ -21,7 +21,7 @@ MARK = "Fine-tuned with Lockstep"
 
 
 def render_card(network: Network, name: str, encoder: str, metrics: dict[str, Any]) -> str:
-    """The card of the task `name`. The arguments are those of `export_task`."""
+    """The card of the task `name`. The arguments are those of `export_tasks`."""
     task = network.tasks[name]
     sets = [
         (key, split, values)

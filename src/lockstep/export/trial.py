@@ -1,6 +1,5 @@
 """Load an exported folder as its users will, and compare what it gives with the network."""
 
-from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -46,10 +45,8 @@ def try_export(network: Network, name: str, folder: Path) -> None:
         except Exception as error:  # each family and each library has its own
             reason = str(error).strip().partition("\n")[0][:200].rstrip(".")
             raise _refusal(name, f"{library} cannot run it ({reason})") from None
-        if (
-            found.shape != wanted.shape
-            or not ((found - wanted).abs() <= TOLERANCE * (factor + wanted.abs() / 10)).all()
-        ):
+        allowed = TOLERANCE * (factor + wanted.abs() / 10)
+        if found.shape != wanted.shape or not ((found - wanted).abs() <= allowed).all():
             raise _refusal(name, f"{library} would give other answers than Lockstep for this {network.encoder.family}")
 
 
@@ -72,14 +69,11 @@ def _window(task: Task, texts: tuple[str, ...]) -> Window:
     return window._replace(picks=range(len(window.ids)))
 
 
-def _columns(inputs: Inputs) -> Iterator[list[str]]:
-    return map(list, zip(*inputs, strict=True))
-
-
 def _from_transformers(network: Network, task: Task, folder: Path, inputs: Inputs) -> Tensor:
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     model = network.head(task.name).auto_class.from_pretrained(folder, trust_remote_code=False, use_kernels=False)
-    tokens = tokenizer(*_columns(inputs), padding=True, return_attention_mask=True, return_tensors="pt")
+    columns = map(list, zip(*inputs, strict=True))
+    tokens = tokenizer(*columns, padding=True, return_attention_mask=True, return_tensors="pt")
     output, real = model(**tokens), tokens["attention_mask"].bool()
     if task.head == "vector":
         return output.last_hidden_state[real]
@@ -94,7 +88,7 @@ def _from_sentence_transformers(network: Network, task: Task, folder: Path, inpu
     library_class = SentenceTransformer if task.head == "vector" else CrossEncoder
     model: Any = library_class(str(folder), device="cpu", local_files_only=True, trust_remote_code=False)
     if task.head == "vector":
-        found = model.encode(next(_columns(inputs)), prompt="", show_progress_bar=False)
+        found = model.encode([texts[0] for texts in inputs], prompt="", show_progress_bar=False)
     else:
         found = model.predict(inputs, show_progress_bar=False)
     return torch.as_tensor(found).reshape(len(inputs), -1)

@@ -17,7 +17,7 @@ from torch import Tensor
 from lockstep.data.budget import fitting
 from lockstep.data.cache import Cache, TokenFile, chunks, code_of
 from lockstep.data.doc_set import DocSet
-from lockstep.data.feeds import CachedFeed, TaskFeed
+from lockstep.data.feeds import CachedFeed, Concatenated, TaskFeed
 from lockstep.data.prepare import Preparer, about
 from lockstep.data.unlabelled import unlabelled_docs
 from lockstep.datamodule import MultiTaskDataModule
@@ -95,11 +95,11 @@ class Distillation(Feature):
             self._fingerprints[f"content of tasks.{task.name}.unlabelled"] = sources[-1].fingerprint
         self._fingerprints[f"content of tasks.{task.name}.teacher"] = teacher.fingerprint
         with about(f"tasks.{task.name}.teacher"):
-            tokens = [
-                cache.tokens(docs, task, None if docs.reader.labelled else _teacher_input(task)) for docs in sources
-            ]
-            parts = [(own, teacher.cached_logits(task, own.docs, cache)) for own in tokens]
-        examples = TaughtExamples(task, parts)
+            parts = []
+            for docs in sources:
+                tokens = cache.tokens(docs, task, None if docs.reader.labelled else _teacher_input(task))
+                parts.append(TaughtExamples(task, tokens, teacher.cached_logits(task, tokens.docs, cache)))
+        examples = Concatenated(parts)
         return CachedFeed(task, feed.docs, replace(feed.survey, rows=len(examples.tokens)), examples)
 
     def fingerprints(self) -> dict[str, str]:
@@ -207,32 +207,22 @@ class Teacher:
 
 
 class TaughtExamples:
-    """The labelled rows and then any unlabelled ones, each with the teacher's logits as its soft targets.
+    """The rows of `file`, each with the teacher's logits from the file at `path` as its soft targets."""
 
-    Args:
-        task: The student's.
-        parts: The tokens of the labelled rows and the path of their logits, and the same for unlabelled rows.
-    """
-
-    def __init__(self, task: Task, parts: Sequence[tuple[TokenFile, Path]]) -> None:
-        self.files, self.paths = zip(*parts, strict=True)
-        self.outputs = task.outputs
-        self.tokens = np.concatenate([file.tokens for file in self.files])
-        self.truncated = sum(file.truncated for file in self.files)
-        # An unlabelled row counts as a labelled one would: once, or once for each word.
-        words = [list_value_length(each).to_numpy() / self.outputs for each in self._logits[1:]]
-        counts = [each if task.targets_per == "pick" else np.ones(len(each)) for each in words]
-        self.weights = np.concatenate([self.files[0].weights, *counts])
+    def __init__(self, task: Task, file: TokenFile, path: Path) -> None:
+        self.file, self.path, self.outputs = file, path, task.outputs
+        self.tokens, self.truncated, self.weights = file.tokens, file.truncated, file.weights
+        if not file.docs.reader.labelled:  # a row counts as a labelled one would: once, or once for each word
+            words = list_value_length(self._logits).to_numpy() / self.outputs
+            self.weights = words if task.targets_per == "pick" else np.ones(len(words))
 
     @cached_property
-    def _logits(self) -> list[pa.ChunkedArray]:
-        return [pa.ipc.open_file(pa.memory_map(str(path))).read_all().column(0) for path in self.paths]
+    def _logits(self) -> pa.ChunkedArray:
+        return pa.ipc.open_file(pa.memory_map(str(self.path))).read_all().column(0)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_logits"}
 
     def __getitem__(self, index: int) -> Example:
-        labelled_rows = len(self.files[0].tokens)
-        part, row = (0, index) if index < labelled_rows else (1, index - labelled_rows)
-        logits = self._logits[part][row].values.to_numpy().reshape(-1, self.outputs)
-        return replace(self.files[part][row], soft_targets=logits, weight=float(self.weights[index]))
+        logits = self._logits[index].values.to_numpy().reshape(-1, self.outputs)
+        return replace(self.file[index], soft_targets=logits, weight=float(self.weights[index]))

@@ -106,8 +106,8 @@ def _is_taught(task: Task, data: MultiTaskDataModule) -> bool:
 
 def _descriptions(task: Task) -> dict[str, Any]:
     """YAML reads some names as numbers or truth values."""
-    given = task.options.descriptions or {}
-    return {task.labels[task.labels.ids[str(k)]] if str(k) in task.labels.ids else str(k): v for k, v in given.items()}
+    labels, given = task.labels, {str(key): text for key, text in (task.options.descriptions or {}).items()}
+    return {labels.name(key) if key in labels.ids else key: text for key, text in given.items()}
 
 
 def _check_descriptions(task: Task) -> None:

@@ -24,23 +24,19 @@ Query = dict[str, Doc]  # one input, as the document of each task that is to ans
 Encoded = dict[str, Example | None]  # the same, tokenised. None is for a task that finds the input empty.
 
 
-def check_top_k(top_k: int | None, tasks: Collection[Task]) -> None:
-    """Refuse a `top_k` that would do nothing for any of `tasks`."""
-    if checked_count("top_k", top_k) and tasks and not any(isinstance(task, HasProbabilities) for task in tasks):
-        names = ", ".join(task.name for task in tasks)
+def check_options(tasks: Collection[Task], top_k: int | None, min_score: float | None) -> None:
+    """Refuse a `top_k` or a `min_score` that is out of range, or that would do nothing for any of `tasks`."""
+    names = ", ".join(task.name for task in tasks)
+    if checked_count("top_k", top_k) and not any(isinstance(task, HasProbabilities) for task in tasks):
         raise InputError(f"top_k needs a probability per label, as classification has. There is none for {names}.")
-
-
-def check_min_score(min_score: float | None, tasks: Collection[Task]) -> None:
-    """Refuse a `min_score` that is no probability, or that would do nothing for any of `tasks`."""
     if min_score is None:
         return
     if isinstance(min_score, bool) or not (isinstance(min_score, Real) and 0 <= float(min_score) <= 1):
         raise InputError(f"min_score is {min_score!r:.60}; it should be a number from 0 to 1.")
-    if tasks and not any(isinstance(task, DropsLowScores) for task in tasks):
+    if not any(isinstance(task, DropsLowScores) for task in tasks):
         raise InputError(
-            "min_score is for entities and multi-label answers, and there are none for "
-            f"{', '.join(task.name for task in tasks)}. A classification task has options.abstain."
+            f"min_score is for entities and multi-label answers, and there are none for {names}. "
+            "A classification task has options.abstain."
         )
 
 
@@ -66,17 +62,9 @@ def answer(
     precision: str = "32-true",
     before_pass: Callable[[], None] = lambda: None,
 ) -> list[dict[str, Result]]:
-    """For each input, each of its tasks' results.
+    """For each of the `inputs` that `encode` gave, each of its tasks' results.
 
-    Args:
-        network: In evaluation mode, on its device.
-        inputs: What `encode` gave.
-        top_k: How many of the likeliest labels to list under `scores`.
-        min_score: Entities, links and the labels of a multi-label answer are left out if they score less.
-        batch_size: The most inputs in one pass.
-        max_tokens: The most tokens in one pass.
-        precision: As for `run_heads`.
-        before_pass: As for `run_heads`.
+    A pass has at most `batch_size` inputs. The other arguments are those of `results_of` and `run_heads`.
     """
     results: dict[tuple[int, str], Result] = {}
     for names, group in _by_shared_tokens(inputs).items():

@@ -32,16 +32,8 @@ class Line(NamedTuple):
 class FileInput:
     """Iterates over a file's inputs in order. The constructor reads it all once, so any fault in it shows at once.
 
-    Args:
-        tasks: The tasks to ask. If there are several, those whose columns the file lacks are left out.
-        location: A file, a glob or a folder.
-        root: The folder at which a relative `location` starts.
-        typed: For each task, the keys of the file's format that were given for this input.
-        keep: The columns to copy. In plain text, `text` is the line itself.
-
-    Attributes:
-        tasks: The tasks that fit the file.
-        files: The files that are read.
+    Of several `tasks`, those whose columns the file lacks are left out. `typed` has each task's keys of the format
+    that were given for this input. `keep` has the columns to copy, and in plain text `text` is the line itself.
     """
 
     def __init__(

@@ -35,8 +35,8 @@ def listed(inputs: Any) -> list[Any]:
     return list(inputs)
 
 
-def chosen_tasks(tasks: Mapping[str, Task], names: Iterable[str] | str | None) -> dict[str, Task]:
-    """The tasks with these `names`, or all for None."""
+def chosen_tasks(tasks: Mapping[str, Task], names: Iterable[str] | str | None, role: str | None) -> dict[str, Task]:
+    """The tasks with these `names`, or all for None. With a `role`, those that embed read their inputs in it."""
     if names is None:
         names = tasks
     wanted = [names] if isinstance(names, str) else list(names)
@@ -45,19 +45,15 @@ def chosen_tasks(tasks: Mapping[str, Task], names: Iterable[str] | str | None) -
             raise InputError(f"The model has no task {name!r:.80}. {suggest(name, tasks)}")
     if not wanted:
         raise InputError("tasks is empty. Name some, or leave it out to use all that fit.")
-    return {name: tasks[name] for name in wanted}
-
-
-def in_role(tasks: Mapping[str, Task], role: str | None) -> dict[str, Task]:
-    """`tasks`, with those that embed set to read their inputs as "query", which is the default, or as "passage"."""
+    chosen = {name: tasks[name] for name in wanted}
     if role is None:
-        return dict(tasks)
+        return chosen
     if role not in ("query", "passage"):
         raise InputError(f"role is {role!r:.60}, and must be query or passage.")
-    changed = {name: task.in_role(role) for name, task in tasks.items() if isinstance(task, HasRoles)}
-    if not changed:
-        raise InputError(f"role is for embedding tasks, and there is none among {', '.join(tasks)}.")
-    return {**tasks, **changed}
+    in_role = {name: task.in_role(role) for name, task in chosen.items() if isinstance(task, HasRoles)}
+    if not in_role:
+        raise InputError(f"role is for embedding tasks, and there is none among {', '.join(chosen)}.")
+    return chosen | in_role
 
 
 def queries_of(tasks: Mapping[str, Task], inputs: Sequence[Any], every_task: bool) -> list[Query]:

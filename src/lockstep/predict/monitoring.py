@@ -18,10 +18,14 @@ SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 INPUTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
-class Metrics:
-    """What `GET /metrics` shows."""
+class Monitor:
+    """ASGI middleware that counts each request for `GET /metrics` and, with `request_log`, logs a line for it.
 
-    def __init__(self) -> None:
+    Of the paths that clients ask for, only the server's own `paths` are named.
+    """
+
+    def __init__(self, app: ASGIApp, paths: Collection[str], request_log: bool) -> None:
+        self.app, self.paths, self.request_log = app, paths, request_log
         self.registry = CollectorRegistry()
         own: dict[str, Any] = {"namespace": "lockstep", "registry": self.registry}
         self.requests = Counter("requests", "Requests that have ended.", ["path", "status"], **own)
@@ -41,16 +45,6 @@ class Metrics:
                 if "abstained" in result:
                     self.abstentions.labels(task).inc(int(result["abstained"]))
 
-
-class Monitor:
-    """ASGI middleware that counts each request in `metrics` and, with `request_log`, logs a line for it.
-
-    Of the paths that clients ask for, only the server's own `paths` are named.
-    """
-
-    def __init__(self, app: ASGIApp, metrics: Metrics, paths: Collection[str], request_log: bool) -> None:
-        self.app, self.metrics, self.paths, self.request_log = app, metrics, paths, request_log
-
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"] if scope["path"] in self.paths else OTHER
         start, status = time.perf_counter(), 500
@@ -62,12 +56,12 @@ class Monitor:
             await send(message)
 
         try:
-            with self.metrics.in_progress.labels(path).track_inprogress():
+            with self.in_progress.labels(path).track_inprogress():
                 await self.app(scope, receive, noting_status)
         finally:
             seconds = time.perf_counter() - start
-            self.metrics.requests.labels(path, status).inc()
-            self.metrics.seconds.labels(path).observe(seconds)
+            self.requests.labels(path, status).inc()
+            self.seconds.labels(path).observe(seconds)
             if self.request_log:
                 _log_request(scope, path, status, seconds)
 

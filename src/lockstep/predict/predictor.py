@@ -13,15 +13,8 @@ from lockstep.export.onnx.network import OnnxNetwork
 from lockstep.model.inference import AnyNetwork
 from lockstep.model.network import Network
 from lockstep.model.results import Result, result_keys
-from lockstep.predict.answering import (
-    Query,
-    answer,
-    check_min_score,
-    check_top_k,
-    encode,
-    progress_bar,
-)
-from lockstep.predict.inputs import Input, check_keep, chosen_tasks, in_role, kept_cells, listed, queries_of
+from lockstep.predict.answering import Query, answer, check_options, encode, progress_bar
+from lockstep.predict.inputs import Input, check_keep, chosen_tasks, kept_cells, listed, queries_of
 from lockstep.schema import checked_count
 from lockstep.storage.manifest import find_model, is_onnx
 from lockstep.storage.saved_model import load_network
@@ -99,7 +92,7 @@ class Predictor:
             progress: Whether to draw a progress bar, where the error stream is a terminal.
         """
         inputs, keep = listed(inputs), [keep] if isinstance(keep, str) else keep
-        tasks = in_role(chosen_tasks(self.network.tasks, [task]), role)
+        tasks = chosen_tasks(self.network.tasks, [task], role)
         check_keep(keep, result_keys(tasks[task]))
         kept = kept_cells(inputs, keep)
         results = _results(self.network, tasks, queries_of(tasks, inputs, True), batch_size, top_k, min_score, progress)
@@ -123,7 +116,7 @@ class Predictor:
         or its columns. The other arguments are those of `predict`.
         """
         inputs, keep = listed(inputs), [keep] if isinstance(keep, str) else keep
-        kept, chosen = kept_cells(inputs, keep), in_role(chosen_tasks(self.network.tasks, tasks), role)
+        kept, chosen = kept_cells(inputs, keep), chosen_tasks(self.network.tasks, tasks, role)
         check_keep(keep, chosen)
         queries = queries_of(chosen, inputs, every_task=tasks is not None)
         results = _results(self.network, chosen, queries, batch_size, top_k, min_score, progress)
@@ -139,8 +132,7 @@ def _results(
     min_score: float | None,
     progress: bool,
 ) -> list[dict[str, Result]]:
-    check_top_k(top_k, tasks.values())
-    check_min_score(min_score, tasks.values())
+    check_options(tasks.values(), top_k, min_score)
     results, size = [], checked_count("batch_size", batch_size) * BATCHES_AT_ONCE
     with progress_bar(len(queries), progress) as advance:
         for start in range(0, len(queries), size):

@@ -14,15 +14,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from lockstep.errors import InputError
 from lockstep.model.inference import AnyNetwork
-from lockstep.predict.answering import Query, answer, check_min_score, check_top_k, encode
+from lockstep.predict.answering import Query, answer, check_options, encode
 from lockstep.predict.batcher import Batcher, Work
 from lockstep.predict.connections import ClientTimer
-from lockstep.predict.inputs import chosen_tasks, in_role, queries_of
-from lockstep.predict.monitoring import Metrics, Monitor
+from lockstep.predict.inputs import chosen_tasks, queries_of
+from lockstep.predict.monitoring import Monitor
 from lockstep.schema import validated
 from lockstep.storage.table_files import as_json
 from lockstep.tasks.base import Task
@@ -30,6 +30,7 @@ from lockstep.tasks.base import Task
 log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499  # nginx's status for it. It is only logged and counted, as nobody is there to read it.
+REFUSALS = (HTTPException, InputError, ClientDisconnect)
 
 
 class Body(BaseModel):
@@ -56,51 +57,38 @@ def answering(network: AnyNetwork, batch_size: int | None, max_tokens: int | Non
     """The work of a server for `network`. The other arguments are those of `answer`."""
 
     def work(queries: list[Query], options: Options, before_pass: Callable[[], None]) -> list[Any]:
-        inputs = encode(in_role(network.tasks, options.role), queries)
+        inputs = encode(chosen_tasks(network.tasks, None, options.role), queries)
         return answer(network, inputs, options.top_k, options.min_score, batch_size, max_tokens, precision, before_pass)
 
     return work
 
 
-def make_app(tasks: dict[str, Task], work: Work, max_inputs: int, max_bytes: int, request_log: bool = True) -> ASGIApp:
-    """The ASGI application, for a `connections.Server`.
+class App:
+    """The ASGI application, for a `connections.Server`. `max_inputs` bounds a request, and also a batch of them."""
 
-    Args:
-        tasks: The model's tasks.
-        work: Answers a batch of queries.
-        max_inputs: The most inputs in a request, and in a batch of requests.
-        max_bytes: The largest body of a request.
-        request_log: Whether to log a line for each request.
-    """
-    api = _Api(tasks, work, max_inputs, max_bytes)
-    routes = [
-        Route("/predict", api.predict, methods=["POST"]),
-        Route("/health", api.health),
-        Route("/metrics", api.show_metrics),
-    ]
-    refused = dict.fromkeys((HTTPException, InputError, ClientDisconnect), _refusal)
-    monitored = Monitor(
-        Starlette(routes=routes, exception_handlers=refused), api.metrics, [each.path for each in routes], request_log
-    )
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        ClientTimer.of(scope).restart()  # a connection may serve many requests
-        await monitored(scope, receive, send)
-
-    return app
-
-
-class _Api:
-    def __init__(self, tasks: dict[str, Task], work: Work, max_inputs: int, max_bytes: int) -> None:
+    def __init__(
+        self, tasks: dict[str, Task], work: Work, max_inputs: int, max_bytes: int, request_log: bool = True
+    ) -> None:
         self.tasks, self.work, self.max_inputs, self.max_bytes = tasks, work, max_inputs, max_bytes
-        self.batcher, self.metrics = Batcher(self._counted_work, max_inputs), Metrics()
+        self.batcher = Batcher(self._counted_work, max_inputs)
+        routes = [
+            Route("/predict", self.predict, methods=["POST"]),
+            Route("/health", self.health),
+            Route("/metrics", self.show_metrics),
+        ]
+        router = Starlette(routes=routes, exception_handlers=dict.fromkeys(REFUSALS, _refusal))
+        self.monitor = Monitor(router, [route.path for route in routes], request_log)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        ClientTimer.of(scope).restart()  # a connection may serve many requests
+        await self.monitor(scope, receive, send)
 
     async def predict(self, request: Request) -> Response:
         content = await _content(request, self.max_bytes)
         try:
             with ClientTimer.of(request.scope).paused():
                 return await _unless_client_leaves(request, asyncio.create_task(self._answer(request, content)))
-        except (HTTPException, InputError, ClientDisconnect):
+        except REFUSALS:
             raise
         except Exception as error:
             # An exception's message may quote the input, so only the client gets it.
@@ -114,27 +102,26 @@ class _Api:
 
     async def show_metrics(self, request: Request) -> Response:
         encoder, media_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encoder(self.metrics.registry), media_type=media_type)
+        return Response(encoder(self.monitor.registry), media_type=media_type)
 
     async def _answer(self, request: Request, content: bytes) -> Response:
         queries, options = await asyncio.to_thread(self._read, content)
         request.state.inputs = len(queries)
         results = await self.batcher.submit(queries, options, len(content))
-        self.metrics.count_results(results)
+        self.monitor.count_results(results)
         return await asyncio.to_thread(_response, results)
 
     def _read(self, content: bytes) -> tuple[list[Query], Options]:
         body = validated(Body, _parsed(content))
         if len(body.inputs) > self.max_inputs:
             raise HTTPException(413, f"There are {len(body.inputs):,} inputs, and max_inputs is {self.max_inputs:,}.")
-        chosen = in_role(chosen_tasks(self.tasks, body.tasks), body.role)
-        check_top_k(body.top_k, chosen.values())
-        check_min_score(body.min_score, chosen.values())
+        chosen = chosen_tasks(self.tasks, body.tasks, body.role)
+        check_options(chosen.values(), body.top_k, body.min_score)
         options = Options(body.top_k, body.min_score, body.role)
         return queries_of(chosen, body.inputs, every_task=body.tasks is not None), options
 
     def _counted_work(self, queries: list[Query], options: Options, before_pass: Callable[[], None]) -> list[Any]:
-        self.metrics.batch_inputs.observe(len(queries))
+        self.monitor.batch_inputs.observe(len(queries))
         return self.work(queries, options, before_pass)
 
 

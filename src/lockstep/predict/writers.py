@@ -22,10 +22,8 @@ def output_format(path: Path | None) -> str:
 def write_results(results: Iterable[tuple[Record, Record]], path: Path | None, several_tasks: bool) -> None:
     """Write to `path`, which is replaced only when all went well, or else to the terminal.
 
-    Args:
-        results: For each input, its line and kept cells, and its result for each task.
-        path: Its name decides the format.
-        several_tasks: Whether to name the tasks: under `tasks` in JSON, and as in `intent.score` in a table.
+    `results` has each input's line and kept cells, and its result for each task. With `several_tasks`, the tasks are
+    named: under `tasks` in JSON, and as in `intent.score` in a table.
     """
     if path is None:
         return _write_lines(results, sys.stdout, several_tasks)

@@ -24,12 +24,7 @@ INT8_TOLERANCE = 10.0  # it catches only a broken graph. What int8 costs is meas
 def export_onnx(network: Network, names: Sequence[str], source: Path, folder: Path, quantized: bool = False) -> Path:
     """Write one graph for the tasks `names`, and return its path. `folder` changes only after it has passed a trial.
 
-    Args:
-        network: In evaluation mode, and not packed. It is converted to float32.
-        names: The tasks to export.
-        source: The `model/` folder that `network` came from.
-        folder: Where to write. Other files in it are kept.
-        quantized: Whether to store the weights as int8.
+    `network` came from the folder `source`, is in evaluation mode and is not packed. It is converted to float32.
     """
     manifest, pretrained = read_manifest(source), network.float().encoder.pretrained
     with staged(folder, outdated=[GRAPH_DATA, CLASS_VECTORS]) as ready:
@@ -65,11 +60,11 @@ def _try_graph(network: Network, names: Sequence[str], graph: Path, tolerance: f
         exported = OnnxNetwork(graph, network.tasks)
         found = [exported.forward_each(batches, with_vectors) for batches in trials]
     except Exception as error:  # onnxruntime's errors have no base class
-        raise refusal(network, names, str(error).strip().partition("\n")[0][:200]) from None
+        raise refusal(network, names, error) from None
     for batches, outputs in zip(trials, found, strict=True):
         for name, output, wanted in zip(names, outputs, network.forward_each(batches, with_vectors), strict=True):
             for own, right in zip(output, wanted, strict=True):
-                if own is None or right is None:
+                if own is None or right is None:  # no vectors
                     continue
                 if own.shape != right.shape or not own.allclose(right, tolerance, tolerance):
                     raise refusal(network, [name], f"the graph gives other logits for {name}.")

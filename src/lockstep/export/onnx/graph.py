@@ -55,12 +55,10 @@ class Graph(nn.Module):
 def _logits(head: Head, hidden: Tensor, mask: Tensor, picks: Tensor | None) -> Tensor:
     if head.kind == "masked_lm":
         return head.logits(hidden.flatten(0, 1)[picks])
-    if head.kind != "sequence":
-        return head.logits(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
-    if head.pooling == "late":
-        logits = head.logits(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
-        return (logits * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
-    return head.logits(_pooled(head, hidden, mask))
+    if head.kind == "sequence" and head.pooling != "late":
+        return head.logits(_pooled(head, hidden, mask))
+    by_token = head.logits(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
+    return _pooled(head, by_token, mask) if head.kind == "sequence" else by_token
 
 
 def _pooled(head: Head, hidden: Tensor, mask: Tensor) -> Tensor:
@@ -97,18 +95,19 @@ def write_graph(network: Network, names: Sequence[str], path: Path) -> None:
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        raise refusal(network, names, str(error.__cause__ or error).strip().partition("\n")[0][:200]) from None
+        raise refusal(network, names, error.__cause__ or error) from None
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this machine
     program.save(path)
 
 
-def refusal(network: Network, names: Sequence[str], reason: str) -> InputError:
+def refusal(network: Network, names: Sequence[str], cause: object) -> InputError:
     """Says that no true graph can be made, and names the user's own heads, which are the likeliest cause."""
     heads = {name: network.tasks[name].spec.head for name in names}
     own = [f"tasks.{name}.head ({head['_target_']})" for name, head in heads.items() if head]
     parts = " or ".join([*own, f"the {network.encoder.family} encoder"])
+    reason = str(cause).strip().partition("\n")[0][:200]
     return InputError(f"format: {parts} cannot be exported to ONNX: {reason}")
 
 

@@ -38,12 +38,12 @@ def show_cost(network: Network, names: list[str], graph: Path, settings: Setting
         return
     log.info(f"Scoring {sum(map(len, feeds.values())):,} validation rows in float32 and in int8")
     before, after = (_scores(each, feeds, settings.data.batch_size) for each in (network, quantized))
-    rows = [
-        [name, key, figure(old), figure(new), "" if None in (old, new) else f"{new - old:+.4f}"]
-        for name, scores in before.items()
-        for key, old, new in zip(scores, scores.values(), after[name].values(), strict=True)
-        if key != "examples"
-    ]
+    rows = []
+    for name, scores in before.items():
+        del scores["examples"]
+        for key, old in scores.items():
+            new = after[name][key]
+            rows.append([name, key, figure(old), figure(new), "" if None in (old, new) else f"{new - old:+.4f}"])
     show_table("What int8 costs on validation", ["task", "score", "float32", "int8", "change"], rows, text_columns=2)
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from lockstep.errors import InputError
 from lockstep.imports import require_extra
@@ -17,7 +16,6 @@ from lockstep.storage.saved_model import load_description
 from lockstep.storage.trust import check_imports
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import TEXT_HEADS, Batch
-from lockstep.tasks.long_inputs import pooled
 
 GRAPH_DATA = f"{GRAPH}.data"  # the weights of a graph of over 2 GB
 CHECKSUM_KEYS = {GRAPH: "sha256", GRAPH_DATA: "data_sha256"}  # in the manifest
@@ -45,11 +43,8 @@ def checksums(folder: Path) -> dict[str, str]:
 class OnnxNetwork:
     """Several threads may use it at once. Each call uses as many threads as torch has.
 
-    Args:
-        graph: The `.onnx` file.
-        tasks: The tasks whose heads it holds.
-        quantized: An int8 graph scales its activations by the largest in its whole input. So each window then runs
-            alone, and no answer depends on the other inputs in a batch.
+    A `quantized` graph scales its activations by the largest in its whole input. So each window then runs alone, and no
+    answer depends on the other inputs in a batch.
     """
 
     device = torch.device("cpu")
@@ -75,9 +70,6 @@ class OnnxNetwork:
             if (name == GRAPH or key in facts) and facts.get(key) != found.get(key):
                 raise InputError(f"{folder / name} is damaged, or has changed since its export. Export it again.")
         return cls(folder / GRAPH, load_description(folder)[1], facts["quantized"])
-
-    def __call__(self, task: str, batch: Batch) -> Tensor:
-        return pooled(self.tasks[task], self.forward_each([(task, batch)])[0].logits, batch.examples)
 
     def forward_each(self, batches: Sequence[tuple[str, Batch]], with_vectors: Container[str] = ()) -> list[HeadOutput]:
         """The outputs that `Network.forward_each` gives."""

@@ -21,10 +21,12 @@ from lockstep.confidence.calibration import has_confidence
 from lockstep.data.feeds import CachedFeed
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.errors import InputError
+from lockstep.evaluation.differences import COLUMNS, Comparison, can_compare
+from lockstep.evaluation.selection import task_of
 from lockstep.feature import Feature, ForwardPass, ScoredRun
 from lockstep.features.kept_tasks import earlier_data
-from lockstep.features.kept_tasks.changes import show_changes
 from lockstep.features.kept_tasks.synthetic import SyntheticExamples, begin_pass
+from lockstep.files import write_json
 from lockstep.model.inference import run_heads
 from lockstep.model.network import Network
 from lockstep.model.outputs import output_names, problem_type
@@ -34,7 +36,8 @@ from lockstep.settings import merged
 from lockstep.storage.initial_weights import new_network
 from lockstep.storage.manifest import import_paths, read_manifest
 from lockstep.storage.recorded import recorded_settings
-from lockstep.storage.saved_model import load_description, record_of
+from lockstep.storage.run_folder import PREDICTIONS
+from lockstep.storage.saved_model import load_description, load_network, record_of
 from lockstep.storage.trust import check_imports
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import TEXT_HEADS, Batch
@@ -42,7 +45,7 @@ from lockstep.tasks.kinds import build_on_joined_tasks
 from lockstep.tasks.labels import label_counts
 from lockstep.tasks.spec import SETS, TaskSpec
 from lockstep.tasks.survey import Survey, folded
-from lockstep.terminal import silenced
+from lockstep.terminal import figure, show_table, silenced
 
 log = logging.getLogger(__name__)
 
@@ -58,22 +61,14 @@ class CompletesLabels(Protocol):
 
 
 class KeptTasks(Feature):
-    """A task that the run does not list is *kept*. One that it lists with other labels is *relabelled*.
-
-    Attributes:
-        saved: All tasks of the earlier model.
-        protected: Those of them that are kept or relabelled.
-        earlier: The earlier model with those tasks, in training mode. It is None if nothing has to be protected.
-        weight: Multiplies their drift.
-        rehearsed: The tasks that have steps on their old data.
-    """
+    """A task that the run does not list is *kept*. One that it lists with other labels is *relabelled*."""
 
     def __init__(self) -> None:
-        self.saved: dict[str, Task] = {}
-        self.protected: dict[str, Task] = {}
-        self.earlier: Network | None = None
-        self.weight = 0.0
-        self.rehearsed: set[str] = set()
+        self.saved: dict[str, Task] = {}  # all tasks of the earlier model
+        self.protected: dict[str, Task] = {}  # those of them that are kept or relabelled
+        self.earlier: Network | None = None  # that model with the tasks that can drift, if any, in training mode
+        self.weight = 0.0  # multiplies their drift
+        self.rehearsed: set[str] = set()  # the tasks that have steps on their old data
         self._groups: dict[str, list[str]] = {}
         self._max_tokens: int | None = None
         self._synthetic: dict[str, SyntheticExamples] = {}
@@ -231,7 +226,32 @@ class KeptTasks(Feature):
         return sum(synthetic, torch.stack(sums).sum() * self.weight)
 
     def finish(self, run: ScoredRun) -> None:
-        show_changes(run, self.folder)
+        """Show each set's main score in the earlier model and in the new one, and write `before.json`."""
+        network, ranks = run.scorer.network, run.scorer.ranks
+        earlier = ranks.on_every_rank(lambda: load_network(self.folder)).to(network.device)
+        earlier.encoder.pack()
+        scorer = replace(run.scorer, network=earlier)
+        comparison = Comparison(run.scorer, run.metrics, run.dir / PREDICTIONS, scorer, run.data.preparer)
+        all_sets = [(split, name) for split in ("val", "test") for name in run.metrics[split]]
+        before, rows = {}, []
+        for task in network.tasks.values():
+            sets = [(split, name) for split, name in all_sets if task_of(name) == task.name]
+            if not sets:
+                rows.append([task.name, task.metric, "", "no validation data"])
+            then = earlier.tasks.get(task.name)
+            is_old = then and can_compare(task, then) and (task.labels == then.labels or task.survey.previous_task)
+            for split, name in sets:
+                title, after = name if split == "val" else f"{name} (test)", run.metrics[split][name]
+                found = comparison.on(split, name, run.data.splits[split][name]) if is_old else None
+                if found is None or found.after["examples"] != after["examples"]:
+                    rows.append([title, task.metric, "new", figure(after[task.metric])])
+                    title += ", old labels"
+                if found:
+                    before[title] = found.before
+                    rows.append([title, task.metric, *found.cells()])
+        ranks.on_rank_zero(lambda: write_json(run.dir / "before.json", before))
+        columns = ["task", "score", *COLUMNS]
+        ranks.on_rank_zero(lambda: show_table("Before and after this update", columns, rows, text_columns=2))
 
 
 def _scaled(counts: Any, rows: int, earlier_rows: int) -> Any:
