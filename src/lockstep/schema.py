@@ -120,7 +120,9 @@ def _explain(
         return f"{key}: {reason}." if key else f"{reason}."
     reasons = [p["msg"] for p in problems if _locate(p["loc"], schema)[0] == place]
     wanted = dict.fromkeys(re.sub(r"^Input should be |, unable to .*| or instance of .*", "", each) for each in reasons)
-    return f"{key} is {first['input']!r:.80}; it should be {', or '.join(wanted)}."
+    field = section.model_fields.get(place.rpartition(".")[2])
+    hint = f" It is {field.description}, such as {field.examples[0]}." if field and field.examples else ""
+    return f"{key} is {first['input']!r:.80}; it should be {', or '.join(wanted)}.{hint}"
 
 
 def _locate(location: tuple[int | str, ...], schema: type[BaseModel]) -> tuple[str, type[BaseModel]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
@@ -35,7 +35,7 @@ class CalibrationOptions(BaseModel):
 class ConfidenceOptions(CalibrationOptions):
     """A kind with these options and a logit for each label has a `confidence` in its results."""
 
-    abstain: Probability | None = None  # the accuracy that the answers should have
+    abstain: Probability | None = Field(None, description="the share of answers that must be right", examples=[0.95])
 
 
 @dataclass(frozen=True)
