@@ -15,6 +15,7 @@ from torchmetrics import Metric
 
 from lockstep.evaluation.intervals import interval, units_for
 from lockstep.evaluation.statistics import RowStatistics, Tally
+from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.scores import F1, Correlation
 
 Draw = Callable[[np.random.Generator, int], np.ndarray]  # rows of a prediction and its truth
@@ -45,10 +46,11 @@ CASES: dict[str, tuple[Callable[[], Metric], Draw]] = {
 def coverage(new_metric: Callable[[], Metric], draw: Draw, rows: int, sets: int) -> float:
     generator = np.random.default_rng(rows)
     truth = float(new_metric()(*torch.from_numpy(draw(generator, 2_000_000)).T))
-    task: Any = SimpleNamespace(metrics=lambda: {"score": new_metric()}, metric_inputs=lambda row, _: row.T)
+    task: Any = SimpleNamespace(metrics=lambda: {"score": new_metric()}, metric_inputs=lambda rows, _: [*rows.T])
     statistics, covered = RowStatistics(task), 0
+    batch = Batch([Example.of([Window([0], [0])])] * rows)
     for _ in range(sets):
-        texts = [json.dumps(statistics.of(row[None], None)) for row in torch.from_numpy(draw(generator, rows))]
+        texts = [json.dumps(row) for row in statistics.of(torch.from_numpy(draw(generator, rows)), batch)]
         tally = Tally(task, [texts], units_for(np.ones(rows, bool)))
         low, high = interval(tally, "score", tally.score("score"), rows // 5)
         covered += low <= truth <= high
