@@ -10,12 +10,7 @@ PATH_SEPARATOR = " / "  # as Label Studio shows a Taxonomy's paths
 
 
 class AnnotationTools:
-    """Flattens the records of one file.
-
-    Args:
-        records: Reads all of the file's records again. Only Prodigy's binary recipes need that.
-        request: Its `annotation` says where a tool keeps the label.
-    """
+    """Flattens the records of one file. `records` reads them all again, which only Prodigy's binary recipes need."""
 
     def __init__(self, records: Callable[[], Iterable[tuple[int, Any]]], request: Request) -> None:
         label = request.column("label")

@@ -9,9 +9,10 @@ import regex
 
 from lockstep.doc import Doc, Span
 from lockstep.errors import InputError
-from lockstep.readers.base import ANNOTATOR, DocReader, Record, annotated_cells, by_annotator, peek, read_cell
+from lockstep.readers.base import ANNOTATOR, DocReader, Record, by_annotator, read_cell
 from lockstep.readers.cells import UNLABELLED, as_label, as_list, as_text, is_empty_text, parsed, show
 from lockstep.readers.columns import Column, is_blank
+from lockstep.readers.lines import peek
 from lockstep.readers.marked_spans import find_nearby
 
 MOVED_ANSWER = "have an answer whose `answer_start` was a few characters off. It was found nearby"
@@ -42,7 +43,7 @@ class AnswerReader(DocReader):
         head, records = peek(records)
         if not is_blank(record.others[START.key] for record in head):
             records = map(_with_start, records)
-        return by_annotator(records) if annotated_cells(head) else records
+        return by_annotator(records)
 
     def annotate(self, doc: Doc, cell: Any, record: Record) -> bool:
         if (answers := read_cell("label", _as_answers, cell)) is None:

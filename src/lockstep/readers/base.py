@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.readers.cells import UNLABELLED, as_label, as_number, as_text, is_empty_text, is_scalar
-from lockstep.readers.columns import Annotation, Column, Request, Row, is_blank, positions
+from lockstep.readers.columns import Annotation, Column, Request, Row, is_blank, pick_from_row
 from lockstep.readers.formats import read_files
-from lockstep.readers.limits import SAMPLE_ROWS
-from lockstep.readers.lines import fault
+from lockstep.readers.lines import fault, peek
 from lockstep.readers.sources import Source
-from lockstep.readers.unannotated import EMPTY
+from lockstep.readers.unannotated import EMPTY, with_empty_stretches_remarked
 
 if TYPE_CHECKING:
     from lockstep.tasks.spec import TaskSpec
@@ -45,25 +44,19 @@ class Record:
 
 @dataclass(eq=False)
 class DocReader:
-    """Reads one text or a pair, and leaves the label's cell in `doc.meta.columns["label"]`.
-
-    Attributes:
-        spec: The task's keys.
-        labelled: Whether to read the label. A prediction reads only the inputs.
-        weight: The column of `Meta.weight`.
-        kept: The columns of `Meta.columns`.
-    """
+    """Reads one text or a pair, and leaves the label's cell in `doc.meta.columns["label"]`."""
 
     spec: TaskSpec
-    labelled: bool = True
-    weight: str | int | None = None
-    kept: tuple[Column, ...] = ()
+    labelled: bool = True  # whether to read the label; a prediction reads only the inputs
+    weight: str | int | None = None  # the column of `Meta.weight`
+    kept: tuple[Column, ...] = ()  # the columns of `Meta.columns`
 
     annotation: ClassVar[Annotation | None] = None
     label_names: ClassVar[tuple[str, ...]] = ("label",)  # the usual names of the label's column
     max_texts: ClassVar[int | None] = 2  # the most columns that `text` may name
     reads_words: ClassVar[bool] = False  # whether the text may come cut into words
     takes: ClassVar[tuple[str, ...]] = ("skip_labels",)  # and `group`, `separator`, `corpus` or "label_columns"
+    marks: ClassVar[str | None] = None  # the part of a `Doc` that annotation tools leave empty in a row not yet done
     skipped_when: ClassVar[str] = "no label"  # what the rows have that are not learnt from, for messages
 
     # What a subclass may change
@@ -93,19 +86,10 @@ class DocReader:
         """A document with the row's inputs."""
         return Doc(tuple([read_cell("text", as_text, cell) for cell in record.inputs]))
 
-    def read_file(self, rows: Iterator[Row], file: str) -> Iterator[Doc]:
-        reader = copy.copy(self)
-        for record in reader.prepared(map(self._record, rows), file):
-            try:
-                doc = reader._doc(record)
-            except ValueError as error:
-                raise fault(file, record.line, error) from None
-            doc.meta.file, doc.meta.line = file, record.line
-            yield doc
-
     def read_source(self, source: Source) -> Iterator[Doc]:
         for file, rows in read_files(source, self.request):
-            yield from self.read_file(rows, file)
+            docs = copy.copy(self)._docs(map(self._record, rows), file)
+            yield from with_empty_stretches_remarked(docs, self.marks) if self.marks else docs
 
     def for_prediction(self) -> DocReader:
         """The reader of a prediction's input."""
@@ -132,14 +116,15 @@ class DocReader:
 
     def from_mapping(self, given: Mapping[Any, Any], where: str) -> Doc:
         """The document for an input from Python that has named cells, as a DataFrame's row has."""
-        request, cells = self.request, [cell.tolist() if hasattr(cell, "tolist") else cell for cell in given.values()]
-        if len(cells) == 1 and request.is_lone_input and request.is_numbered:
-            return self._doc(self._record(Row(0, cells + request.defaults)))
-        try:
-            places = zip(positions(request, list(given), where), request.all_columns, strict=True)
-        except InputError as error:
-            raise Misfit(str(error)) from None
-        return self._doc(self._record(Row(0, [column.default if at is None else cells[at] for at, column in places])))
+        cells = [cell.tolist() if hasattr(cell, "tolist") else cell for cell in given.values()]
+        if len(cells) == 1 and self.request.is_lone_input and self.request.is_numbered:
+            cells += self.request.defaults
+        else:
+            try:
+                cells = pick_from_row(cells, self.request, list(given), where)
+            except InputError as error:
+                raise Misfit(str(error)) from None
+        return self._doc(self._record(Row(0, cells)))
 
     # What all readers share
 
@@ -153,10 +138,11 @@ class DocReader:
 
     @cached_property
     def request(self) -> Request:
-        (required, optional), weight = self.side_columns(), Column("weight", self.weight, is_number=True)
-        labels = self.label_columns() if self.labelled else []
-        columns = (*self.input_columns(), *labels, *self.kept, *([] if self.weight is None else [weight]), *required)
-        annotation = self.annotation if any(column.key != "text" for column in self.input_columns() + labels) else None
+        inputs, labels = self.input_columns(), self.label_columns() if self.labelled else []
+        weight = [] if self.weight is None else [Column("weight", self.weight, is_number=True)]
+        required, optional = self.side_columns()
+        columns = (*inputs, *labels, *self.kept, *weight, *required)
+        annotation = self.annotation if any(column.key != "text" for column in inputs + labels) else None
         return Request(columns, tuple(optional), annotation, self.reads_words, tuple(self.spec.labels or ()))
 
     @property
@@ -193,6 +179,15 @@ class DocReader:
         labels = inputs + (len(self.label_columns()) if self.labelled else 0)
         kept = labels + len(self.kept)
         return inputs, labels, kept, [column.key for column in self.request.all_columns[kept:]]
+
+    def _docs(self, records: Iterator[Record], file: str) -> Iterator[Doc]:
+        for record in self.prepared(records, file):
+            try:
+                doc = self._doc(record)
+            except ValueError as error:
+                raise fault(file, record.line, error) from None
+            doc.meta.file, doc.meta.line = file, record.line
+            yield doc
 
     def _record(self, row: Row) -> Record:
         (inputs, labels, kept, keys), cells = self._layout, row.cells
@@ -232,21 +227,17 @@ def read_cell(key: str, convert: Callable[[Any], T], cell: Any) -> T:
         raise ValueError(f"in `{key}`, {error}") from error
 
 
-def peek(records: Iterator[T]) -> tuple[list[T], Iterator[T]]:
-    """The first records, from which a file's layout is worked out, and then all of them."""
-    head = list(islice(records, SAMPLE_ROWS))
-    return head, chain(head, records)
+def by_annotator(records: Iterator[Record], fits: Callable[[Any], Any] = lambda cell: True) -> Iterator[Record]:
+    """Label Studio's JSON-MIN and CSV have no label where nothing was marked, and where nobody has looked.
 
-
-def annotated_cells(head: Sequence[Record]) -> list[Any]:
-    """The label cells of the records that name their annotator."""
-    return [record.label for record in head if not is_blank([record.others.get(ANNOTATOR.key)])]
-
-
-def by_annotator(records: Iterable[Record]) -> Iterator[Record]:
-    """Label Studio's JSON-MIN and CSV have no label where nothing was marked, and where nobody has looked."""
+    The annotator's name tells the two apart, in a file whose first rows have one beside a label that `fits`.
+    """
+    head, records = peek(records)
+    is_export = False
+    with suppress(ValueError):  # the row's own error comes later, with its line
+        is_export = any(fits(record.label) for record in head if not is_blank([record.others.get(ANNOTATOR.key)]))
     for record in records:
-        if is_blank([record.label]):
+        if is_export and is_blank([record.label]):
             record.label = UNLABELLED if is_blank([record.others[ANNOTATOR.key]]) else []
         yield record
 

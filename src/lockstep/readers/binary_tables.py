@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from lockstep.readers.columns import (
     positions,
 )
 from lockstep.readers.limits import HEAD_ROWS
+from lockstep.readers.lines import peek
 from lockstep.readers.options import ReadOptions
 
 
@@ -35,9 +36,8 @@ def read_parquet(path: Path, request: Request, options: ReadOptions) -> Iterator
             present, line = [name for name in dict.fromkeys(wanted) if name is not None], 1
             for batch in file.iter_batches(1024, columns=present, use_threads=False):
                 cells = [None if name is None else batch[name].to_pylist() for name in wanted]
-                yield from pick_by_column(
-                    cells, request, names, range(line, line + len(batch)), options.keep_blank_rows
-                )
+                lines = range(line, line + len(batch))
+                yield from pick_by_column(cells, request, names, lines, options.keep_blank_rows)
                 line += len(batch)
     except (pa.ArrowException, OSError, UnicodeError, KeyError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0][:200]}") from None
@@ -81,10 +81,10 @@ def _rows(sheet: Any, keep_spaces: bool = False) -> Iterator[Cells]:
 
 def _rectangle(rows: Iterator[Cells]) -> Iterator[Cells]:
     """Rows end at their last filled cell, but a cell's column is never in doubt. Gaps become blank rows."""
-    head = list(islice(rows, HEAD_ROWS))
+    head, rows = peek(rows, HEAD_ROWS)
     width = max(len(cells) for _, cells in head)
     previous = 0
-    for number, cells in chain(head, rows):
+    for number, cells in rows:
         yield from ((skipped, [None] * width) for skipped in range(previous + 1, number))
         yield number, [cells[i] if i < len(cells) else None for i in range(width)]
         previous = number

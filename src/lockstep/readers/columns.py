@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, compress
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from lockstep.errors import InputError, suggest
 from lockstep.readers.limits import HEAD_ROWS
-from lockstep.readers.lines import fault
+from lockstep.readers.lines import fault, peek
 from lockstep.readers.options import ReadOptions
 
 Cells = tuple[int, Sequence[Any]]  # a line number, and all that a table holds there
@@ -24,23 +24,14 @@ GROUP_NAMES += ("sentence number", "sentence index", "sid", "group", "doc id", "
 
 @dataclass(frozen=True)
 class Column:
-    """A column to read.
+    """A column to read."""
 
-    Attributes:
-        key: The task key that chooses it, such as "text" or "label".
-        name: That key's value: a name, a number from 0, or None.
-        usual_names: The names to look for if `name` is None, in order of preference. The default is `key`.
-        is_input: Whether every row must have it, as it must have its text.
-        is_number: Whether a comma in it may be a decimal mark.
-        default: The cell of an optional column, where a file lacks the column.
-    """
-
-    key: str
-    name: str | int | None = None
-    usual_names: tuple[str, ...] = ()
-    is_input: bool = False
-    is_number: bool = False
-    default: Any = None
+    key: str  # the task key that chooses it, such as "text" or "label"
+    name: str | int | None = None  # that key's value: a name, or a number from 0
+    usual_names: tuple[str, ...] = ()  # to look for if `name` is None, in order of preference; the default is `key`
+    is_input: bool = False  # whether every row must have it, as it must have its text
+    is_number: bool = False  # whether a comma in it may be a decimal mark
+    default: Any = None  # the cell of an optional column, where a file lacks the column
 
     @property
     def is_numbered(self) -> bool:
@@ -49,21 +40,13 @@ class Column:
 
 @dataclass(frozen=True)
 class Request:
-    """What to read from a file. It also helps to tell the file's format, delimiter and header.
+    """What to read from a file. It also helps to tell the file's format, delimiter and header."""
 
-    Attributes:
-        columns: Those that the file must have, starting with the texts.
-        optional: Those to read if the file has them.
-        annotation: What the label is, which decides where an annotation tool keeps it. None if no label is read.
-        words: Whether the text may come cut into words.
-        labels: The task key `labels`.
-    """
-
-    columns: tuple[Column, ...]
+    columns: tuple[Column, ...]  # those that the file must have, starting with the texts
     optional: tuple[Column, ...] = ()
-    annotation: Annotation | None = None
-    words: bool = False
-    labels: tuple[str, ...] = ()
+    annotation: Annotation | None = None  # decides where an annotation tool keeps the label; None if none is read
+    words: bool = False  # whether the text may come cut into words
+    labels: tuple[str, ...] = ()  # the task key `labels`
 
     @property
     def all_columns(self) -> tuple[Column, ...]:
@@ -158,16 +141,21 @@ def names_found(columns: Sequence[Column], cells: Sequence[Any]) -> int:
 
 def pick(rows: Iterator[Cells], request: Request, options: ReadOptions, path: Path) -> Iterator[Row]:
     """The requested cells from each row of a table."""
-    start, head = _start(rows)
+    head, rows = peek(rows, HEAD_ROWS, only=lambda row: has_content(row[1]))
     if not head:
         return
     header = _has_header(head, request, path) if options.header is None else options.header
     first_line, names = head[_header_row(head, request.columns) if header else 0]
-    if header:
-        start = [(line, cells) for line, cells in start if line > first_line]
     places = _positions(request, names, header, path, first_line)
     width, sources = len(names), list(zip(places, request.all_columns, strict=True))
-    for line, cells in _data_rows(chain(start, rows), width, options.keep_blank_rows):
+    for line, cells in rows:
+        if header and line <= first_line:
+            continue
+        if not has_content(cells):
+            # In a table of several columns even a blank row has delimiters, so an empty line is no row there.
+            if not (options.keep_blank_rows and (width == 1 or len(cells) > 1)):
+                continue
+            cells = [""] * width
         if len(cells) != width:
             expected = "1 column" if width == 1 else f"{width} columns"
             remedy = "Mend the row, or check `delimiter` and `quoting`."
@@ -175,6 +163,12 @@ def pick(rows: Iterator[Cells], request: Request, options: ReadOptions, path: Pa
         repeats_header = header and width > 1 and cells == names  # as in files joined with `cat`
         if not repeats_header:
             yield Row(line, [column.default if at is None else cells[at] for at, column in sources], names)
+
+
+def pick_from_row(cells: Sequence[Any], request: Request, names: Sequence[Any], where: str) -> list[Any]:
+    """The requested cells from a row that has `names` of its own."""
+    places = zip(positions(request, names, where), request.all_columns, strict=True)
+    return [column.default if at is None else cells[at] for at, column in places]
 
 
 def pick_by_column(
@@ -189,27 +183,6 @@ def pick_by_column(
             for at, default in absent:
                 row[at] = default
             yield Row(line, row, names)
-
-
-def _start(rows: Iterator[Cells]) -> tuple[list[Cells], list[Cells]]:
-    """Take the first rows. Returns them all, and those that are not blank."""
-    start, filled = [], []
-    for row in rows:
-        start.append(row)
-        if has_content(row[1]):
-            filled.append(row)
-        if len(filled) == HEAD_ROWS:
-            break
-    return start, filled
-
-
-def _data_rows(rows: Iterable[Cells], width: int, keep_blank_rows: bool) -> Iterator[Cells]:
-    """In a table of several columns even a blank row has delimiters, so an empty line is no row there."""
-    for line, cells in rows:
-        if has_content(cells):
-            yield line, cells
-        elif keep_blank_rows and (width == 1 or len(cells) > 1):
-            yield line, [""] * width
 
 
 def _has_header(head: list[Cells], request: Request, path: Path) -> bool:

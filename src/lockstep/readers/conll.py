@@ -166,11 +166,7 @@ def _row(sentence: Sentence, width: int, positions: list[int], request: Request,
 
 
 class _Lines:
-    """Tells a file's comments from its words, and mends tags that hold a space.
-
-    Args:
-        head: The file's first sentences, comments included.
-    """
+    """Tells a file's comments from its words, and mends tags that hold a space. `head` has its first sentences."""
 
     def __init__(self, head: Sequence[Sentence]) -> None:
         every = [cells for sentence in head for _, cells in sentence]
@@ -222,13 +218,7 @@ class _Lines:
 
 
 class _Columns:
-    """Finds the columns of words and tags where the task names none.
-
-    Args:
-        head: The file's first sentences, without comments or a header. Every line has `width` cells.
-        width: The number of columns.
-        where: The file and its first line, for messages.
-    """
+    """Finds the columns of words and tags from a file's first sentences, `head`, without comments or a header."""
 
     def __init__(self, head: Sequence[Sentence], width: int, where: str) -> None:
         self.head, self.where, self.last = head, where, width - 1

@@ -62,18 +62,13 @@ def find(repository: str, name: str | None, split: str | None, revision: str | N
             raise InputError(f"The data set {repository} has no split {part!r}. {suggest(part, splits)}")
         urls += (builder.config.data_files or {}).get(unsliced, ())
     commit = None if Path(repository).is_dir() else builder.hash
-    if commit and revision:
-        _check_cached_revision(builder, repository, revision)
-    return HubSet(repository, name, split, commit, streaming, tuple(urls))
-
-
-def _check_cached_revision(builder: Any, repository: str, revision: str) -> None:
-    """Without the hub, `datasets` takes the latest copy in its cache, whatever the revision."""
-    if type(builder).__name__ == "Cache" and not _is_revision(builder.hash, repository, revision):
+    # Without the hub, `datasets` takes the latest copy in its cache, whatever the revision.
+    if commit and revision and type(builder).__name__ == "Cache" and not _is_revision(commit, repository, revision):
         raise InputError(
             f"The data set {repository} is wanted at the revision {revision}. The hub is out of reach, and the latest "
-            f"copy in the cache is at {builder.hash}. Connect to the hub, or use a cache that has only that revision."
+            f"copy in the cache is at {commit}. Connect to the hub, or use a cache that has only that revision."
         )
+    return HubSet(repository, name, split, commit, streaming, tuple(urls))
 
 
 def _is_revision(commit: str, repository: str, revision: str) -> bool:

@@ -17,8 +17,8 @@ from lockstep.readers.columns import (
     matching,
     no_column,
     optional_position,
+    pick_from_row,
     position,
-    positions,
 )
 from lockstep.readers.limits import MAX_JSON_CHARS, MAX_JSON_DEPTH, MAX_ROW_CHARS
 from lockstep.readers.lines import fault, read_lines, read_start
@@ -122,8 +122,7 @@ def _pick(
 
 def _unnamed_cells(record: Any, request: Request, where: str) -> list[Any]:
     if isinstance(record, list) and request.is_numbered:
-        places = zip(positions(request, [None] * len(record), where), request.all_columns, strict=True)
-        return [column.default if at is None else record[at] for at, column in places]
+        return pick_from_row(record, request, [None] * len(record), where)
     if isinstance(record, str | list) and request.is_lone_input:
         return [record, *request.defaults]
     raise InputError(f"{where}: expected an object with named values, not a {type(record).__name__}.")

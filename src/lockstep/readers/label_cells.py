@@ -24,13 +24,8 @@ class Marks(list[str]):
 class LabelCells:
     """Reads one file's label column.
 
-    `[0, 1]` may be a vector or two label numbers, so the file's first cells decide which it holds.
-
-    Args:
-        head: The first cells of the column.
-        names: The task's `labels`, which name the positions of a vector.
-        separators: What may stand between two labels in a cell.
-        several: Whether a row may have several labels.
+    `[0, 1]` may be a vector or two label numbers, so the column's first cells, `head`, decide which it holds.
+    `names` are the task's `labels`, which name the positions of a vector. `several` allows several labels in a row.
     """
 
     def __init__(self, head: Sequence[Any], names: Sequence[str], separators: Sequence[str], several: bool) -> None:

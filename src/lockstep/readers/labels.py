@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from lockstep.doc import Doc
-from lockstep.readers.base import ANNOTATOR, DocReader, Record, annotated_cells, by_annotator, peek, read_cell
+from lockstep.readers.base import ANNOTATOR, DocReader, Record, by_annotator, read_cell
 from lockstep.readers.cells import UNLABELLED, as_targets
-from lockstep.readers.columns import Annotation, Column, Row
+from lockstep.readers.columns import Annotation, Column
 from lockstep.readers.label_cells import LabelCells, Marks
-from lockstep.readers.unannotated import with_empty_stretches_remarked
+from lockstep.readers.lines import peek
 
 SEPARATORS = (",", ";", "|")
 
@@ -53,17 +53,14 @@ class LabelReader(DocReader):
 
 @dataclass(eq=False)
 class LabelListReader(LabelReader):
-    """Fills `Doc.labels` with any number of labels.
+    """Fills `Doc.labels` with any number of labels."""
 
-    Attributes:
-        found_separator: One more separator between labels, which the training data showed.
-    """
-
-    found_separator: str = ""
+    found_separator: str = ""  # one more separator between labels, which the training data showed
 
     annotation = "labels"
     label_names = ("label", "labels", "tags", "cats", "accept")
     takes = ("skip_labels", "label_columns", "separator")
+    marks = "labels"
 
     @property
     def separators(self) -> tuple[str, ...]:
@@ -77,21 +74,12 @@ class LabelListReader(LabelReader):
         return [], [ANNOTATOR] if self.labelled and not isinstance(self.spec.label_column, tuple) else []
 
     def prepared(self, records: Iterator[Record], file: str) -> Iterator[Record]:
-        if self.labelled:
-            head, records = peek(records)
-            if annotated_cells(head):
-                records = by_annotator(records)
-        return super().prepared(records, file)
+        return super().prepared(by_annotator(records) if self.labelled else records, file)
 
     def annotate(self, doc: Doc, cell: Any, record: Record) -> bool:
         labels = read_cell("label", self.cells.several, cell)
         doc.labels, doc.meta.unmarked = list(labels), labels.absent if isinstance(labels, Marks) else None
         return True
-
-    def read_file(self, rows: Iterator[Row], file: str) -> Iterator[Doc]:
-        docs = super().read_file(rows, file)
-        # A 0 for each label is an annotation.
-        return with_empty_stretches_remarked(docs, lambda doc: doc.labels == [] and doc.meta.unmarked is None)
 
 
 class ValueReader(DocReader):

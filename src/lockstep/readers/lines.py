@@ -2,20 +2,37 @@
 
 import io
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 from fsspec.compression import compr
 
 from lockstep.errors import InputError
-from lockstep.readers.limits import MAX_ROW_CHARS, TOO_LONG
+from lockstep.readers.limits import MAX_ROW_CHARS, SAMPLE_ROWS, TOO_LONG
 from lockstep.readers.options import COMPRESSIONS, format_by_name
+
+T = TypeVar("T")
 
 
 def fault(file: Path | str, line: int, problem: object) -> InputError:
     return InputError(f"{file}, line {line}: {problem}")
+
+
+def peek(
+    rows: Iterator[T], count: int = SAMPLE_ROWS, only: Callable[[T], bool] = lambda row: True
+) -> tuple[list[T], Iterator[T]]:
+    """The first `count` rows that pass `only`, from which a file's layout is worked out, and then all rows."""
+    taken, head = [], []
+    for row in rows:
+        taken.append(row)
+        if only(row):
+            head.append(row)
+        if len(head) == count:
+            break
+    return head, chain(taken, rows)
 
 
 def read_lines(path: Path, encoding: str | None) -> Iterator[str]:

@@ -6,12 +6,12 @@ from itertools import product
 from typing import Any
 
 from lockstep.doc import Doc, Link, Offsets, Span
-from lockstep.readers.base import DocReader, Misfit, Record, peek, read_cell
+from lockstep.readers.base import DocReader, Misfit, Record, read_cell
 from lockstep.readers.cells import as_label, as_text, is_empty_text, parsed, show
-from lockstep.readers.columns import Column, Row
+from lockstep.readers.columns import Column
+from lockstep.readers.lines import peek
 from lockstep.readers.marked_spans import located_spans, marked_span, offset_unit, span_items
 from lockstep.readers.offset_units import OffsetUnit
-from lockstep.readers.unannotated import with_empty_stretches_remarked
 
 MAX_ENTITIES, MAX_LINKS = 1000, 10_000  # in one row
 UNTYPED = "related"
@@ -27,6 +27,7 @@ class LinkReader(DocReader):
     annotation = "links"
     label_names = ("relations", "links")
     max_texts = 1
+    marks = "links"
     unit: OffsetUnit | None = None
 
     def input_columns(self) -> list[Column]:
@@ -51,9 +52,6 @@ class LinkReader(DocReader):
 
     def annotate(self, doc: Doc, cell: Any, record: Record) -> bool:
         return read_cell("label", lambda cell: _add_links(doc, cell, record.others["entities"]), cell)
-
-    def read_file(self, rows: Iterator[Row], file: str) -> Iterator[Doc]:
-        return with_empty_stretches_remarked(super().read_file(rows, file), lambda doc: doc.links == [])
 
     def inputs(self, doc: Doc) -> tuple[Any, ...]:
         entities = tuple((span.start, span.end, span.label) for span in doc.spans or ())
@@ -83,8 +81,8 @@ class _Entities:
         if items is None:
             raise ValueError(f"expected entities such as [start, end, label], but found {show(cell)}.")
         _check_count(len(items), "entities", MAX_ENTITIES)
-        located, remarks = located_spans(text, items, unit)
-        self.spans, self.remarks = sorted(set().union(*located)), tuple(remarks)
+        located, self.remarks = located_spans(text, items, unit)
+        self.spans = sorted(set().union(*located))
         _check_count(len(self.spans), "entities", MAX_ENTITIES)  # an item may have several types
         self.by_id: dict[str | None, set[Span]] = defaultdict(set)
         self.by_offsets: dict[Offsets, set[Span]] = defaultdict(set)  # as the file gives them

@@ -44,16 +44,31 @@ def offset_unit(head: Iterable[tuple[Any, Any]]) -> OffsetUnit:
     return OffsetUnit(rows)
 
 
-def located_spans(text: str, items: Sequence[Any], unit: OffsetUnit | None) -> tuple[list[set[Span]], list[str]]:
-    """For each of `items`, a span for each of its types, in characters of `text`. Also the remarks on them."""
-    marked, remarks = list(map(marked_span, items)), []
+def located_spans(text: str, items: Sequence[Any], unit: OffsetUnit | None) -> tuple[list[set[Span]], tuple[str, ...]]:
+    """For each of `items`, a span for each of its types, in characters of `text` and with no spaces at its edges.
+
+    Also returns a remark if their offsets had to be changed.
+    """
+    marked = list(map(marked_span, items))
+    offsets = given = [(each.start, each.end) for each in marked]
+    remarks: tuple[str, ...] = ()
     if unit is not None and not any(each.quoted for each in marked):  # a quoted text settles its own place
-        given = [(each.start, each.end) for each in marked]
-        if (ranges := unit.in_characters(text, given)) != given:
-            marked = [each._replace(start=start, end=end) for each, (start, end) in zip(marked, ranges, strict=True)]
-            remarks.append(CONVERTED.format(unit.name))
-    spans, moved = _checked_spans(text, marked)
-    return spans, moved + remarks
+        offsets = unit.in_characters(text, given)
+        if offsets != given:
+            remarks = (CONVERTED.format(unit.name),)
+    spans = []
+    for (start, end), (*_, types, quoted) in zip(offsets, marked, strict=True):
+        if quoted and text[start:end] != quoted and (found := find_nearby(quoted, text, start)) is not None:
+            start, end, remarks = found, found + len(quoted), (MOVED_SPAN,)
+        covered = text[start:end]
+        if end > len(text):
+            raise ValueError(f"the span from {start} to {end} ends outside its text, which has {len(text)} characters.")
+        if not covered.strip():
+            raise ValueError(f"the span from {start} to {end} covers no word of a text of {len(text)} characters.")
+        if quoted and quoted.replace("\\n", " ").split() != covered.split():
+            raise ValueError(f"the span from {start} to {end} covers {show(covered)}, and not {show(quoted)}.")
+        spans.append({Span(end - len(covered.lstrip()), start + len(covered.rstrip()), name) for name in types})
+    return spans, remarks
 
 
 def tags_over(words: Sequence[Offsets], spans: Collection[Span]) -> list[str]:
@@ -65,24 +80,6 @@ def tags_over(words: Sequence[Offsets], spans: Collection[Span]) -> list[str]:
         if set(tags[first:stop]) == {"O"}:
             tags[first:stop] = [f"B-{span.label}"] + [f"I-{span.label}"] * (stop - first - 1)
     return tags
-
-
-def _checked_spans(text: str, marked: Sequence[_Marked]) -> tuple[list[set[Span]], list[str]]:
-    """The spans with their true offsets and no spaces at their edges, and a remark if one had to be moved."""
-    spans, remarks = [], []
-    for start, end, types, quoted in marked:
-        if quoted and text[start:end] != quoted and (found := find_nearby(quoted, text, start)) is not None:
-            start, end = found, found + len(quoted)
-            remarks = [MOVED_SPAN]
-        covered = text[start:end]
-        if end > len(text):
-            raise ValueError(f"the span from {start} to {end} ends outside its text, which has {len(text)} characters.")
-        if not covered.strip():
-            raise ValueError(f"the span from {start} to {end} covers no word of a text of {len(text)} characters.")
-        if quoted and quoted.replace("\\n", " ").split() != covered.split():
-            raise ValueError(f"the span from {start} to {end} covers {show(covered)}, and not {show(quoted)}.")
-        spans.append({Span(end - len(covered.lstrip()), start + len(covered.rstrip()), name) for name in types})
-    return spans, remarks
 
 
 def marked_span(item: Any) -> _Marked:

@@ -2,10 +2,10 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
 
 import regex
 
+from lockstep.doc import Offsets
 from lockstep.readers.words import LETTER
 
 CHARACTERS = "characters"
@@ -17,20 +17,14 @@ _COUNTED_TWICE = {
 _INSIDE_A_WORD = regex.compile(rf"(?<={LETTER}\p{{M}}*)(?:{LETTER}|\p{{M}})")
 _IMPOSSIBLE = 3  # counts against a unit as three untidy edges do
 
-Range = tuple[int, int]
-
 
 class OffsetUnit:
     """Finds the unit in which a file's spans fit their texts best, from its first rows and all that were read since.
 
     One row seldom tells, as a shifted span may well cover another whole word.
-
-    Args:
-        head: The text and the spans' offsets of each of the first rows.
     """
 
-    def __init__(self, head: Iterable[tuple[str, Sequence[Range]]]) -> None:
-        head = list(head)
+    def __init__(self, head: list[tuple[str, list[Offsets]]]) -> None:
         self.certain = {text[a:b] for text, ranges in head if not _units_that_differ(text) for a, b in ranges}
         self.misfits = dict.fromkeys([CHARACTERS, *_COUNTED_TWICE], 0)  # beyond those of characters
         for text, ranges in head:
@@ -40,7 +34,7 @@ class OffsetUnit:
     def name(self) -> str:
         return min(self.misfits, key=lambda unit: self.misfits[unit])
 
-    def in_characters(self, text: str, ranges: Sequence[Range]) -> Sequence[Range]:
+    def in_characters(self, text: str, ranges: list[Offsets]) -> list[Offsets]:
         """One row's `ranges`, as Python counts them."""
         readings = {unit: _converted(text, ranges, unit) for unit in _units_that_differ(text)}
         for unit, converted in readings.items():
@@ -62,6 +56,6 @@ def _units_that_differ(text: str) -> list[str]:
     return [unit for unit, pattern in _COUNTED_TWICE.items() if pattern.search(text)]
 
 
-def _converted(text: str, ranges: Sequence[Range], unit: str) -> list[Range]:
+def _converted(text: str, ranges: list[Offsets], unit: str) -> list[Offsets]:
     doubled = [match.start() + before for before, match in enumerate(_COUNTED_TWICE[unit].finditer(text))]
     return [(start - bisect_left(doubled, start), end - bisect_left(doubled, end)) for start, end in ranges]

@@ -15,7 +15,7 @@ from lockstep.readers.cells import as_grades, as_label, as_plain, as_text, as_te
 from lockstep.readers.columns import Column, names_an_id
 from lockstep.readers.labels import LabelReader
 from lockstep.readers.lookups import TITLE, with_texts
-from lockstep.readers.query_rows import QUERY_ID, Joining, joined_queries
+from lockstep.readers.query_rows import QUERY_ID, joined_queries
 from lockstep.readers.sources import Source
 
 
@@ -49,13 +49,9 @@ class PassageReader(DocReader):
 
 @dataclass(eq=False)
 class QueryReader(DocReader):
-    """What the readers of search data share.
+    """What the readers of search data share."""
 
-    Attributes:
-        embeds: Whether each text is to be encoded alone. A prediction then reads one text, and no candidates.
-    """
-
-    embeds: bool = False
+    embeds: bool = False  # whether each text is to be encoded alone; a prediction then reads one text
 
     max_texts = None
 
@@ -185,10 +181,7 @@ class GradeReader(QueryReader):
     def joined(self, docs: Iterator[Doc]) -> Iterator[Doc]:
         if len(self.input_columns()) > 2:
             return docs
-        joining: Joining = "anywhere"
-        if self.labelled and self.spec.streaming:
-            joining = "adjacent" if self.embeds else "sorted"
-        queries = joined_queries(docs, joining, self.kept, labelled=self.labelled, skips_singly=self.embeds)
+        queries = joined_queries(docs, self.labelled, self.labelled and self.spec.streaming, self.embeds)
         return map(_with_a_relevant_candidate, queries) if self.labelled and not self.embeds else queries
 
     def inputs(self, doc: Doc) -> tuple[Any, ...]:

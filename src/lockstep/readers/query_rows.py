@@ -5,47 +5,36 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any
 
 from lockstep.doc import Doc
 from lockstep.files import Spool
 from lockstep.readers.cells import is_empty_text, shared_cell
-from lockstep.readers.columns import Column
 from lockstep.readers.limits import MAX_ROW_CHARS, TOO_LONG
 from lockstep.readers.lines import fault
 
-# Which rows of one query are joined. "sorted" joins adjacent ones, and refuses a query that comes back.
-Joining = Literal["anywhere", "sorted", "adjacent"]
 Run = tuple[Hashable, list[Doc]]  # adjacent rows of one query, with what tells that query from all others
 QUERY_ID = "query_id"  # in a row's `extras`, if the task has a `group`
 REMEMBERED_QUERIES = 1_000_000  # of a stream, to notice that one comes back
 
 
-def joined_queries(
-    rows: Iterable[Doc], joining: Joining, kept: Sequence[Column], labelled: bool, skips_singly: bool
-) -> Iterator[Doc]:
-    """A document per query, in the order of their first rows.
-
-    Args:
-        rows: A document for each row.
-        joining: Which of a query's rows to join.
-        kept: The columns of `Meta.columns`.
-        labelled: Whether labels are read. A file's first row must then have a value for the task's `group`.
-        skips_singly: Whether a row without a label stands alone, so that the rest of its query can be learnt from.
-    """
-    runs = _runs(_keyed(rows, joining, labelled, skips_singly))
-    if joining == "anywhere":
+def joined_queries(rows: Iterable[Doc], labelled: bool, is_stream: bool, embeds: bool) -> Iterator[Doc]:
+    """A document per query, in the order of their first rows. A stream joins only adjacent rows."""
+    runs = _runs(_keyed(rows, labelled, is_stream, embeds))
+    if not is_stream:
         members = _gathered(runs)
+    elif embeds:  # pairs can be learnt from apart
+        members = (docs for _, docs in runs)
     else:
-        members = _each_once(runs) if joining == "sorted" else (docs for _, docs in runs)
+        members = _each_once(runs)
     for docs in members:
         try:
-            yield _joined(docs, kept)
+            yield _joined(docs)
         except ValueError as error:
             raise fault(docs[0].meta.file, docs[0].meta.line, error) from None
 
 
-def _keyed(rows: Iterable[Doc], joining: Joining, labelled: bool, skips_singly: bool) -> Iterator[tuple[Hashable, Doc]]:
+def _keyed(rows: Iterable[Doc], labelled: bool, is_stream: bool, embeds: bool) -> Iterator[tuple[Hashable, Doc]]:
     """Each row with its query's id, or else its text. A row that joins no other has its own number."""
     key = file = None
     for number, doc in enumerate(rows):
@@ -59,9 +48,9 @@ def _keyed(rows: Iterable[Doc], joining: Joining, labelled: bool, skips_singly: 
         copied = () if labelled else doc.meta.columns.values()  # `slices` and `split_by` must not change the rows
         is_blank = not doc.meta.labelled and is_empty_text([query, *candidates, *copied])
         # Many rows may ask "Which is right?", each with a whole list of its own.
-        is_whole = not key and joining != "adjacent" and (len(candidates) > 1 or not query.strip())
-        stands_alone = is_blank or is_whole or (skips_singly and not doc.meta.labelled)
-        yield number if stands_alone else key or query, doc
+        is_whole = not key and not (is_stream and embeds) and (len(candidates) > 1 or not query.strip())
+        is_skipped_pair = embeds and not doc.meta.labelled  # the rest of its query can be learnt from
+        yield number if is_blank or is_whole or is_skipped_pair else key or query, doc
 
 
 def _runs(keyed: Iterable[tuple[Hashable, Doc]]) -> Iterator[Run]:
@@ -100,14 +89,14 @@ def _each_once(runs: Iterable[Run]) -> Iterator[list[Doc]]:
         yield docs
 
 
-def _joined(docs: Sequence[Doc], kept: Sequence[Column]) -> Doc:
+def _joined(docs: Sequence[Doc]) -> Doc:
     if len(docs) == 1:
         return docs[0]
     query = shared_cell([doc.texts[0] for doc in docs], "text", "query") or ""
     if len({doc.meta.labelled for doc in docs}) > 1:
         raise ValueError("some of this query's candidates have a relevance, and some have none.")
     weight = shared_cell([doc.meta.weight for doc in docs if not math.isnan(doc.meta.weight)], "weight", "query")
-    columns = {name: _kept_cell([doc.meta.columns[name] for doc in docs]) for name in (str(each.name) for each in kept)}
+    columns = {name: _kept_cell([doc.meta.columns[name] for doc in docs]) for name in docs[0].meta.columns}
     meta = replace(docs[0].meta, weight=math.nan if weight is None else weight, columns=columns)
     return Doc((query,), candidates=[candidate for doc in docs for candidate in doc.candidates or ()], meta=meta)
 

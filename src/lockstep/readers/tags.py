@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 
 from lockstep.doc import Doc
 from lockstep.errors import InputError
-from lockstep.readers.base import ANNOTATOR, DocReader, Misfit, Record, annotated_cells, by_annotator, peek, read_cell
+from lockstep.readers.base import ANNOTATOR, DocReader, Misfit, Record, by_annotator, read_cell
 from lockstep.readers.cells import as_list, as_text, show
-from lockstep.readers.columns import GROUP_NAMES, Column, Row, matching
+from lockstep.readers.columns import GROUP_NAMES, Column, matching
 from lockstep.readers.limits import MAX_ROW_CHARS, MAX_SPANS, TOO_LONG
+from lockstep.readers.lines import peek
 from lockstep.readers.marked_spans import located_spans, marked_span, offset_unit, span_items, tags_over
-from lockstep.readers.unannotated import with_empty_stretches_remarked
 from lockstep.readers.word_rows import sentences
 from lockstep.readers.words import split_at_spaces, split_words
 
@@ -30,6 +30,7 @@ class TagReader(DocReader):
     annotation = "tags"
     label_names = ("tags", "ner_tags", "labels", "label", "ner_tag", "tag", "entities", "ents", "spans")
     reads_words = True
+    marks = "spans"
     takes: ClassVar[tuple[str, ...]] = ("skip_labels", "group")
 
     def input_columns(self) -> list[Column]:
@@ -46,10 +47,7 @@ class TagReader(DocReader):
         return ([], [group, ANNOTATOR]) if self.spec.group is None else ([group], [ANNOTATOR])
 
     def prepared(self, records: Iterator[Record], file: str) -> Iterator[Record]:
-        head, records = peek(records)
-        with suppress(ValueError):  # the row's own error comes later, with its line
-            if any(map(span_items, annotated_cells(head))):
-                records = by_annotator(records)
+        records = by_annotator(records, fits=span_items)
         is_grouped = self.labelled and self.spec.group is not None
         head, records = peek(sentences(records, is_grouped, self.kept, file))
         self.unit = offset_unit((record.inputs[0], record.label) for record in head)
@@ -87,12 +85,9 @@ class TagReader(DocReader):
             if items:
                 raise ValueError("character spans need raw text, not a list of words. Set `text` to its column.")
             return False
-        located, remarks = located_spans(doc.text, items, self.unit)
-        doc.words, doc.spans, doc.meta.remarks = split_words(doc.text), sorted(set().union(*located)), tuple(remarks)
+        located, doc.meta.remarks = located_spans(doc.text, items, self.unit)
+        doc.words, doc.spans = split_words(doc.text), sorted(set().union(*located))
         return True
-
-    def read_file(self, rows: Iterator[Row], file: str) -> Iterator[Doc]:
-        return with_empty_stretches_remarked(super().read_file(rows, file), lambda doc: doc.spans == [])
 
     def inputs(self, doc: Doc) -> tuple[Any, ...]:
         return (doc.text_at(split_at_spaces(doc.text) if doc.words is None else doc.words),)

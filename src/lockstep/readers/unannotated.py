@@ -1,7 +1,7 @@
 """An empty list of labels may mean "none", or that nobody has annotated the row yet."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from lockstep.doc import Doc
 from lockstep.readers.limits import SAMPLE_ROWS
@@ -13,13 +13,16 @@ AT_THE_END, ELSEWHERE = 10, 30  # the fewest rows; within a file, one document's
 CHANCE = 1e-6
 
 
-def with_empty_stretches_remarked(docs: Iterable[Doc], has_no_marks: Callable[[Doc], bool]) -> Iterator[Doc]:
-    """Remark on the rows of each empty stretch of a file that is too long to be chance, given the rows before it."""
+def with_empty_stretches_remarked(docs: Iterable[Doc], marks: str) -> Iterator[Doc]:
+    """Remark on the rows of each empty stretch of a file that is too long to be chance, given the rows before it.
+
+    `marks` names the part of a document that is then an empty list.
+    """
     waiting: list[Doc] = []
     stretch = 0
     empty, seen = 1, 2  # the share of empty rows starts at a half
     for doc in docs:
-        if not has_no_marks(doc):
+        if getattr(doc, marks) != [] or doc.meta.unmarked is not None:  # a 0 for each label is an annotation
             yield from waiting
             yield doc
             waiting, empty, seen, stretch = [], empty + len(waiting), seen + len(waiting) + 1, 0

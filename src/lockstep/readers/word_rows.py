@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby, islice, pairwise, tee
+from itertools import groupby, pairwise
 from typing import Any
 
 from lockstep.errors import InputError
 from lockstep.readers.base import Record
 from lockstep.readers.cells import is_scalar, shared_cell
 from lockstep.readers.columns import Column, has_content
-from lockstep.readers.limits import MAX_ROW_CHARS, SAMPLE_ROWS, TOO_LONG
-from lockstep.readers.lines import fault
+from lockstep.readers.limits import MAX_ROW_CHARS, TOO_LONG
+from lockstep.readers.lines import fault, peek
 
 
 def sentences(records: Iterator[Record], is_grouped: bool, kept: Sequence[Column], file: str) -> Iterator[Record]:
@@ -21,8 +21,7 @@ def sentences(records: Iterator[Record], is_grouped: bool, kept: Sequence[Column
     """
     if is_grouped:
         return _joined(_by_id(records, file), kept, file)
-    first_records, records = tee(records)
-    head = list(islice(_not_blank(first_records), SAMPLE_ROWS))
+    head, records = peek(records, only=_is_filled)
     if len(head) < 2 or sum(_is_word(record.inputs[0]) for record in head) < 0.9 * len(head):
         return records
     with suppress(InputError):  # there is no such column
@@ -30,13 +29,14 @@ def sentences(records: Iterator[Record], is_grouped: bool, kept: Sequence[Column
             return _joined(_by_id(records, file), kept, file)
     if sum(after.line > before.line + 1 for before, after in pairwise(head)) > len(head) / 100:
         # Within a run of adjacent lines, the line number less the row number is constant.
-        return _joined(((each.line - number, each) for number, each in enumerate(_not_blank(records))), kept, file)
+        numbered = enumerate(filter(_is_filled, records))
+        return _joined(((record.line - number, record) for number, record in numbered), kept, file)
     return records
 
 
-def _not_blank(records: Iterable[Record]) -> Iterator[Record]:
+def _is_filled(record: Record) -> bool:
     """Among the rows of one sentence, a blank one is only a gap."""
-    return (record for record in records if has_content([*record.inputs, record.label]))
+    return has_content([*record.inputs, record.label])
 
 
 def _is_word(cell: Any) -> bool:
@@ -46,7 +46,7 @@ def _is_word(cell: Any) -> bool:
 def _by_id(records: Iterable[Record], file: str) -> Iterator[tuple[Any, Record]]:
     """Each record with its sentence's id. Some tables give the id only beside a sentence's first word."""
     key = None
-    for record in _not_blank(records):
+    for record in filter(_is_filled, records):
         if has_content([record.others["group"]]):
             key = record.others["group"]
         if key is None:
