@@ -16,8 +16,7 @@ from seqeval import scheme as schemes
 from sklearn.metrics import f1_score
 
 from lockstep.data.cache import Cache
-from lockstep.data.checks import inspect_data
-from lockstep.data.doubts import doubts_about
+from lockstep.data.checks import doubts_about, inspect_data
 from lockstep.data.overview import show_overview
 from lockstep.data.prepare import Preparer
 from lockstep.doc import Doc

@@ -16,8 +16,7 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 
-from lockstep.data.doc_set import DocSet
-from lockstep.data.doc_table import DocTable, write_table
+from lockstep.data.doc_set import DocSet, DocTable, write_table
 from lockstep.data.screening import screened
 from lockstep.data.surveying import take_survey
 from lockstep.doc import Doc

@@ -4,12 +4,11 @@
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkable
 
 from lockstep.data.doc_set import DocSet
-from lockstep.data.doubts import doubts_about
 from lockstep.data.feeds import StreamFeed, TaskFeed
 from lockstep.data.groups import grouped_by, strata_of
 from lockstep.data.screening import as_one_text
@@ -18,9 +17,9 @@ from lockstep.errors import InputError
 from lockstep.readers.cells import as_label
 from lockstep.readers.limits import MAX_SLICES
 from lockstep.tasks.base import Task
-from lockstep.tasks.labels import label_counts, refuse_unknown_labels
+from lockstep.tasks.labels import MISSING, label_counts, refuse_unknown_labels
 from lockstep.tasks.long_inputs import ReadsInWindows
-from lockstep.tasks.survey import Doubt, Survey
+from lockstep.tasks.survey import ENOUGH_ROWS, Doubt, Survey, folded, surveyed_rows
 
 if TYPE_CHECKING:
     from lockstep.data.prepare import Splits
@@ -30,6 +29,9 @@ RARE_LABEL = 3
 MAX_NAMED = 5
 EMPTY_SLICE = "(empty)"
 SORTED = 0.15  # on a scale from a shuffled stream's buffers to buffers of one label each
+CERTAIN_SEPARATORS = ("#", "\n", "\t")  # doccano writes the first
+POSSIBLE_SEPARATORS = (" / ", " + ", " & ", " - ", "/", "+", "&", " ", "::", ":", "__", "~", "^")
+LABELS_PER_ROW = 0.8
 
 
 class Verdict(NamedTuple):
@@ -42,6 +44,12 @@ class Verdict(NamedTuple):
 class ChecksSets(Protocol):
     def check_set(self, found: Survey) -> list[str]:
         """Refuse a set, or return warnings. Outside training, this replaces the check for unknown labels."""
+
+
+@runtime_checkable
+class HasDoubts(Protocol):
+    def doubts(self) -> list[Doubt]:
+        """What else looks wrong in the survey of the training data."""
 
 
 @runtime_checkable
@@ -81,7 +89,8 @@ def inspect_data(splits: "Splits") -> Iterator[Verdict]:
                 if held.task is feed.task:
                     yield from _cut_rows(key, split, held)
                     yield _overlap(key, split, held)
-                    yield from _lacking_labels(name, feed, held)
+                    if held.docs.is_share:
+                        yield from _lacking_labels(name, feed, held)
 
 
 def check_data(splits: "Splits") -> None:
@@ -99,6 +108,60 @@ def _doubts(feed: TaskFeed) -> list[Doubt]:
         remedy = f"Shuffle the file, or set tasks.{task.name}.streaming: false or `shuffle_buffer: {len(feed)}`"
         doubts.append(Doubt("order", f"{finding}, so the model would forget each label in turn. {remedy}.", grave=True))
     return [doubt._replace(grave=False) for doubt in doubts] if task.spec.accept_doubts else doubts
+
+
+def doubts_about(task: Task) -> list[Doubt]:
+    """Signs that the training data was read as something that its owner cannot have meant."""
+    annotation = task.reader(task.spec).annotation
+    doubts = task.doubts() if isinstance(task, HasDoubts) else []
+    if annotation in ("label", "labels"):
+        doubts += _about_labels(task, several=annotation == "labels")
+    if annotation != "values":
+        doubts += _about_spellings(task)
+    return doubts
+
+
+def _about_spellings(task: Task) -> Iterator[Doubt]:
+    """Reading merges such labels where a cell is a name or a list of names. Tags and columns are left to the user."""
+    spellings: dict[str, str] = {}
+    for label in () if task.spec.labels else task.labels:
+        if (other := spellings.setdefault(folded(label), label)) != label:
+            finding = f"the labels {other[:80]!r} and {label[:80]!r} differ only in case or spacing"
+            yield Doubt("labels", f"{finding}. Spell them alike, or list both in tasks.{task.name}.labels.", grave=True)
+            return
+
+
+def _about_labels(task: Task, several: bool) -> Iterator[Doubt]:
+    key, rows, counts = f"tasks.{task.name}", surveyed_rows(task.spec, task.survey), task.survey.counts
+    unlisted = [label for label in counts if label not in (task.spec.labels or ())]
+    if missing := [label for label in unlisted if MISSING.fullmatch(label)]:
+        yield Doubt(
+            "labels",
+            f"{sum(counts[label] for label in missing):,} rows have the label {' or '.join(map(repr, missing))}. "
+            f"If that means unlabelled, set {key}.skip_labels: {missing}. If it is a class, list it in `labels`.",
+        )
+    if rows >= ENOUGH_ROWS and len(unlisted) > LABELS_PER_ROW * rows and sum(counts.values()) < 1.5 * len(counts):
+        finding = f"{len(counts):,} labels in {rows:,} rows, so nearly every row has its own"
+        yield Doubt("labels", f"{finding}. Check {key}.label, or for numbers set `kind: regression`.", grave=True)
+    if not several:
+        return
+    if rows >= ENOUGH_ROWS and (everywhere := [label for label, count in counts.items() if count == rows]):
+        finding = f"every row has the label {everywhere[0][:80]!r}, so its F1 is 1 with nothing learnt"
+        yield Doubt("labels", f"{finding}. Check {key}.label and `separator`.", grave=True)
+    if joined := joined_label(unlisted, counts, CERTAIN_SEPARATORS + POSSIBLE_SEPARATORS):
+        finding = f"the label {joined[0][:80]!r} looks like several labels joined"
+        yield Doubt("labels", f"{finding}. To split it, set {key}.separator: {joined[1]!r}. To keep it, set `labels`.")
+
+
+def joined_label(
+    labels: Collection[str], known: Collection[str], separators: Collection[str]
+) -> tuple[str, str] | None:
+    """One of `labels` that consists of `known` labels and one of the `separators`, with that separator."""
+    for separator in separators:
+        for label in labels:
+            if separator in label and all(part.strip() in known for part in label.split(separator)):
+                return label, separator
+    return None
 
 
 def is_sorted(task: Task, docs: Iterable[Doc]) -> bool:
@@ -136,29 +199,23 @@ def _labels(task: Task) -> Verdict:
 def _cut_rows(name: str, split: str, feed: TaskFeed) -> list[Verdict]:
     if not (share := feed.truncated):
         return []
-    rows = (
-        f"{'about ' if isinstance(feed, StreamFeed) else ''}{round(share * len(feed)):,} of {len(feed):,} {split} rows"
-    )
-    return [Verdict("warning", f"{name}: truncation", f"{rows} {_note_on_cut_rows(feed.task)}")]
-
-
-def _note_on_cut_rows(task: Task) -> str:
+    task, about = feed.task, "about " if isinstance(feed, StreamFeed) else ""
     if isinstance(task, ExplainsCuts):
-        return task.note_on_cut_rows()
-    if isinstance(task, ReadsInWindows):
-        return f"are cut to fit {task.max_length} tokens. To read them whole, set tasks.{task.name}.truncate=false."
-    return f"are cut to fit {task.max_length} tokens. To cut fewer, raise tasks.{task.name}.max_length."
+        note = task.note_on_cut_rows()
+    elif isinstance(task, ReadsInWindows):
+        note = f"are cut to fit {task.max_length} tokens. To read them whole, set tasks.{task.name}.truncate=false."
+    else:
+        note = f"are cut to fit {task.max_length} tokens. To cut fewer, raise tasks.{task.name}.max_length."
+    finding = f"{about}{round(share * len(feed)):,} of {len(feed):,} {split} rows {note}"
+    return [Verdict("warning", f"{name}: truncation", finding)]
 
 
 def _lacking_labels(name: str, train: TaskFeed, held: TaskFeed) -> Iterator[Verdict]:
     """Name the labels that one side of a holdout lacks."""
-
-    def lacking(side: Survey) -> list[str]:
-        return [label for label, count in train.task.survey.counts.items() if count and not side.counts.get(label)]
-
-    if held.docs.is_share and (labels := lacking(held.survey)):
+    in_use = [label for label, count in train.task.survey.counts.items() if count]
+    if labels := [label for label in in_use if not held.survey.counts.get(label)]:
         yield Verdict("warning", f"{name}: val", f"no held-out row has {_named(labels)}, so the scores leave that out")
-    if held.docs.is_share and (labels := lacking(train.survey)):
+    if labels := [label for label in in_use if not train.survey.counts.get(label)]:
         yield Verdict("warning", f"{name}: val", f"only held-out rows have {_named(labels)}, so that is not learnt")
 
 

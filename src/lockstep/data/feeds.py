@@ -57,15 +57,10 @@ class TextFeed(Feed):
 
 
 class TaskFeed(TextFeed):
-    """The examples of one set of one task.
+    """The examples of one set of one task."""
 
-    Attributes:
-        shared: In a validation or test set, the numbers of the rows that belong with a training row.
-        is_sorted: Whether it is a training stream whose order a shuffle buffer cannot mend.
-    """
-
-    shared: frozenset[int] = frozenset()
-    is_sorted = False
+    shared: frozenset[int] = frozenset()  # in a validation or test set, the rows that belong with a training row
+    is_sorted = False  # whether it is a training stream whose order a shuffle buffer cannot mend
 
     def __init__(self, task: Task, docs: DocSet, survey: Survey) -> None:
         self.task, self.docs, self.survey = task, docs, survey

@@ -101,10 +101,7 @@ def split_by_keys(task: Task, doc: Doc) -> list[str]:
 def find_groups(readings: Sequence[TaskDocs], seed: int, by_text: bool = True) -> Groups:
     """Join the rows that share a key for any of the tasks, directly or through other rows.
 
-    Args:
-        readings: Tasks that read the same rows.
-        seed: Decides the groups' order.
-        by_text: If false, texts join only the rows that have no value in `split_by`.
+    Without `by_text`, texts join only the rows that have no value in `split_by`.
     """
     count = readings[0][0].survey.all_rows
     keyed_rows, keys, labelled_rows, strata = (array("q") for _ in range(4))

@@ -1,14 +1,23 @@
 """Choose the rows that a `val` share holds out: whole groups, and the same share of each stratum."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from lockstep.data.cache import Cache
 from lockstep.data.groups import Groups, TaskDocs, find_groups, grouped_by, split_by_keys, text_keys_of
+from lockstep.errors import InputError
 from lockstep.row_mask import RowMask
 from lockstep.seeds import seed_for
+from lockstep.storage.manifest import read_manifest
 from lockstep.tasks.base import Task
+from lockstep.tasks.survey import Survey
+
+log = logging.getLogger(__name__)
 
 ENOUGH_GROUPS = 5  # a stratum with that many has one in validation, however small the share
 MOST_GROUPED_ROWS = 2_000_000  # of a stream; grouping takes memory for each row
@@ -22,15 +31,11 @@ class Earlier(NamedTuple):
 
 
 def choose_holdout(
-    readings: Sequence[TaskDocs], share: float, seed: int, earlier: Sequence[Earlier] = ()
+    readings: Sequence[TaskDocs], share: float, seed: int, earlier: Sequence[Earlier]
 ) -> tuple[str, list[str]]:
-    """The held-out rows as `RowMask.text`, and warnings about them.
+    """The rows that all tasks of `readings` hold out, as `RowMask.text`, and warnings about them.
 
-    Args:
-        readings: Tasks that read the same rows, and will all hold out these.
-        share: Of the labelled rows.
-        seed: Picks them.
-        earlier: The previous model's validation rows are reused, and its training rows stay in training.
+    An `earlier` model's validation rows are reused, and its training rows stay in training.
     """
     task, _ = readings[0]
     count = task.survey.all_rows
@@ -134,3 +139,33 @@ def _fill(members: np.ndarray, sizes: np.ndarray, quota: float, at_least_one: bo
     if at_least_one and len(members) and not taken:
         return [members[sizes[members].argmin()]]
     return taken
+
+
+def earlier_holdouts(model: Path, readings: Sequence[TaskDocs], cache: Cache) -> Iterator[Earlier]:
+    """One for each task of the saved `model` that read the source of `readings`, or the rows that it begins with."""
+    for name, saved in read_manifest(model)["tasks"].items():
+        spec, survey = saved["spec"], Survey(**saved["survey"])
+        count = survey.all_rows
+        if not any(_begins_with(survey, reading, cache) for reading in readings):
+            if any(task.name == name and task.spec.train == spec["train"] for task, _ in readings):
+                log.warning(
+                    f"{name}: its file has changed since init_from was trained, so validation may have rows that "
+                    "that model has seen. Add new rows only at the end, or give `val` a file of its own."
+                )
+        elif held_out := saved["decided"]["held_out"]:
+            yield Earlier(count, RowMask(held_out))
+        elif any(task.spec.kind == spec["kind"] and task.spec.label == spec.get("label") for task, _ in readings):
+            yield Earlier(count, RowMask.of(np.zeros(count, bool)))
+        else:
+            log.warning(f"the task {name} of init_from has trained on the texts that {readings[0][0].name} holds out.")
+
+
+def _begins_with(earlier: Survey, reading: TaskDocs, cache: Cache) -> bool:
+    task, docs = reading
+    count, own_count = earlier.all_rows, task.survey.all_rows
+    if count == own_count and docs.has_content(earlier.fingerprint):
+        return True
+    if earlier.texts and count <= own_count:
+        with suppress(InputError):  # none of those rows has a label for this task
+            return cache.survey(docs, type(task), count).texts == earlier.texts
+    return False

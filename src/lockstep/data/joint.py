@@ -76,12 +76,7 @@ class _JointStream(StreamFeed):
 
 
 class JointFeed(TextFeed):
-    """Stands for the first of `feeds` in training, and gives the examples of all of them.
-
-    Args:
-        feeds: The training feed of each task, by name. The first is the one that the others join.
-        cache: Remembers which rows have a label.
-    """
+    """Gives the examples of all `feeds`. In training it stands for the first of them, which the others join."""
 
     def __init__(self, feeds: Mapping[str, TaskFeed], cache: Cache) -> None:
         self.feeds = feeds

@@ -5,19 +5,17 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol, cast, runtime_checkable
 
 from lockstep.data.cache import Cache, code_of
-from lockstep.data.checks import check_set, check_slices, is_sorted
+from lockstep.data.checks import CERTAIN_SEPARATORS, check_set, check_slices, is_sorted, joined_label
 from lockstep.data.doc_set import DocSet
-from lockstep.data.doubts import CERTAIN_SEPARATORS, joined_label
-from lockstep.data.earlier_holdouts import earlier_holdouts
 from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed
 from lockstep.data.folds import Fold, choose_fold
 from lockstep.data.groups import TaskDocs, shared_rows
-from lockstep.data.holdout import choose_holdout
+from lockstep.data.holdout import choose_holdout, earlier_holdouts
 from lockstep.data.screening import Spellings, commonest_spellings
 from lockstep.errors import InputError, suggest
 from lockstep.readers.columns import Column
@@ -69,23 +67,14 @@ def _kind_key(task: Task) -> tuple[Any, ...]:
 
 @dataclass(frozen=True)
 class Preparer:
-    """Builds tasks and their examples.
+    """Builds tasks and their examples."""
 
-    Attributes:
-        root: The folder at which relative paths start.
-        cache: Where documents, surveys and tokens are kept.
-        split_seed: Picks the rows that a `val` share holds out, unless the task has decided on them already.
-        init_from: The model that training starts from. The rows that it has trained on are not held out.
-        fold: In a cross-validation, the one that is held out in place of a share.
-        scored: The splits that are to be scored, and so need the columns of `slices`.
-    """
-
-    root: Path
+    root: Path  # the folder at which relative paths start
     cache: Cache
-    split_seed: int = 0
-    init_from: Path | None = None
-    fold: Fold | None = None
-    scored: Container[str] = ("val", "test")
+    split_seed: int = 0  # picks the rows that a `val` share holds out, unless the task has decided on them already
+    init_from: Path | None = None  # the model that training starts from, whose training rows are not held out
+    fold: Fold | None = None  # in a cross-validation, the one that is held out in place of a share
+    scored: Container[str] = ("val", "test")  # the splits to be scored, which need the columns of `slices`
 
     def task(
         self,
@@ -124,12 +113,7 @@ class Preparer:
             for task in tasks.values():
                 with about(f"tasks.{task.name}.{split}"):
                     for name, docs in self._sets(task, split).items():
-                        feeds[split][name] = feed = self._feed(task, docs, split)
-                        if split == "train":
-                            feed.is_sorted = self._is_sorted(feed)
-                        else:
-                            feed.shared = self.shared_with_training(name, task, docs)
-                            self._check_slices(feed)
+                        feeds[split][name] = self._feed(name, task, docs, split)
         return feeds
 
     def _read(
@@ -144,8 +128,8 @@ class Preparer:
         reader = replace(reader, weight=spec.weight if split == "train" else None, kept=tuple(kept))
         if isinstance(reader, LabelListReader):
             reader = replace(reader, found_separator=separator)
-        docs = DocSet.stream(source_for(spec, location, self.root), reader, sampled=spec.streaming)
-        docs = replace(docs, spellings=Spellings(tuple(labels)) if labels else None)
+        source, spellings = source_for(spec, location, self.root), Spellings(tuple(labels)) if labels else None
+        docs = DocSet(source, reader, source.fingerprint(sampled=spec.streaming), spellings=spellings)
         return docs if spec.streaming else self.cache.with_table(docs)
 
     def _docs_at(self, task: Task, location: Any, split: str) -> DocSet:
@@ -209,16 +193,6 @@ class Preparer:
         key = ("sorted", feed.docs.key, _kind_key(task), spec.shuffle_buffer, spec.rows)
         return self.cache.plain(key, lambda: is_sorted(task, islice(feed.docs, surveyed)))
 
-    def _check_columns(self, task: Task, docs: DocSet) -> list[str]:
-        """The reader's warnings about a source. They are cached, since it may parse the first rows to find them."""
-        reader, source = docs.reader, docs.source
-        key = ("columns", docs.fingerprint, reader.key, code_of(type(reader)), str(source), task.name, task.spec.weight)
-        return self.cache.plain(key, lambda: reader.check(source, task.name))
-
-    def _check_slices(self, feed: TaskFeed) -> None:
-        if columns := feed.task.spec.slice_columns:
-            self.cache.plain(("slices", feed.docs.key), lambda: check_slices(feed.docs, columns))
-
     def shared_with_training(self, name: str, task: Task, docs: DocSet) -> frozenset[int]:
         """The numbers of those of a set's `docs` that belong with one that `task` has trained on.
 
@@ -243,13 +217,25 @@ class Preparer:
             raise InputError(f"`rows` is {stated_rows:,}, and {docs.source} has only {sample.rows:,}.")
         return replace(sample, rows=stated_rows)
 
-    def _feed(self, task: Task, docs: DocSet, split: str) -> TaskFeed:
-        survey = self._survey(docs, type(task), task.spec.rows if split == "train" else None)
-        for warning in chain(self._check_columns(task, docs), check_set(task, docs, survey, split == "train")):
+    def _feed(self, name: str, task: Task, docs: DocSet, split: str) -> TaskFeed:
+        """One set, checked and tokenised. Each check that reads it is cached."""
+        reader, source, is_training = docs.reader, docs.source, split == "train"
+        survey = self._survey(docs, type(task), task.spec.rows if is_training else None)
+        key = ("columns", docs.fingerprint, reader.key, code_of(type(reader)), str(source), task.name, task.spec.weight)
+        for warning in self.cache.plain(key, lambda: reader.check(source, task.name)):
             log.warning(warning)
-        if split != "train" and isinstance(task, SearchesCorpus) and task.searches_corpus:
+        for warning in check_set(task, docs, survey, is_training):
+            log.warning(warning)
+        if not is_training and isinstance(task, SearchesCorpus) and task.searches_corpus:
             docs = replace(docs, with_corpus=True)
-        return self.tokenised(task, docs, survey)
+        feed = self.tokenised(task, docs, survey)
+        if is_training:
+            feed.is_sorted = self._is_sorted(feed)
+        else:
+            feed.shared = self.shared_with_training(name, task, docs)
+            if columns := task.spec.slice_columns:
+                self.cache.plain(("slices", docs.key), lambda: check_slices(docs, columns))
+        return feed
 
     def tokenised(self, task: Task, docs: DocSet, survey: Survey) -> TaskFeed:
         """`docs`, which have been checked, as `task` encodes them."""

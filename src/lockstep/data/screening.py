@@ -70,15 +70,10 @@ def commonest_spellings(counts: Mapping[str, int]) -> list[str]:
 
 @dataclass(frozen=True)
 class Spellings:
-    """A label that differs from one of `labels` only in case or spacing is read as that one.
-
-    Attributes:
-        labels: The spellings to use.
-        numbered: Whether a label that is a position in `labels` is replaced by its name.
-    """
+    """A label that differs from one of `labels` only in case or spacing is read as that one."""
 
     labels: tuple[str, ...]
-    numbered: bool = False
+    numbered: bool = False  # whether a label that is a position in `labels` is replaced by its name
 
     @cached_property
     def _known(self) -> set[str]:

@@ -27,15 +27,9 @@ def unlabelled_docs(
     keep: Sequence[str | int] = (),
     keep_blank_rows: bool = False,
 ) -> DocSet:
-    """The task's inputs at `location`.
+    """The task's inputs at `location`, with the further columns `keep`. `keep_blank_rows` gives each row a result.
 
-    Args:
-        task: Its `text` and `group` name the columns. Its `FORMAT_KEYS` apply to a file of its training file's type.
-        location: Anything that a task's `train` may be.
-        root: The folder at which a relative path starts.
-        typed: Those of `FORMAT_KEYS` that were given for this input, and so apply in any case.
-        keep: Further columns to read.
-        keep_blank_rows: Whether a row with nothing in it counts, as it must where each row gets a result.
+    The task's `FORMAT_KEYS` apply only to a file of its training file's type, unless they were `typed` for this input.
     """
     alike = isinstance(task.spec.train, str) and Path(task.spec.train).suffix == Path(str(location)).suffix
     spec = task.spec.model_copy(update={key: None for key in FORMAT_KEYS if not alike and key not in typed})
@@ -45,7 +39,8 @@ def unlabelled_docs(
         )
     reader = replace(task.reader(spec).for_prediction(), kept=tuple(Column("keep", column) for column in keep))
     source = source_for(spec.model_copy(update=dict.fromkeys(LOOKUPS)), location, root)  # it holds texts, and not ids
-    return DocSet.stream(replace(source, options=replace(source.options, keep_blank_rows=keep_blank_rows)), reader)
+    source = replace(source, options=replace(source.options, keep_blank_rows=keep_blank_rows))
+    return DocSet(source, reader, source.fingerprint())
 
 
 def stream_of(task: Task, docs: DocSet) -> StreamFeed:

@@ -27,12 +27,7 @@ def usable_docs(
 ) -> DocSet | None:
     """Those of the feed's documents that have no label but `other`'s. None if there are none.
 
-    Args:
-        feed: A set of the task that owns the data.
-        other: The task that is to read it.
-        cache: Gets the table of a stream.
-        known_texts: Leaves out the documents with such a `text_key`.
-        left_out: Leaves out the documents with these numbers in the feed.
+    It leaves out those whose `text_key` is in `known_texts`, and those whose number in the feed is in `left_out`.
     """
     docs, labels = cache.with_table(feed.docs), feed.task.labels
     assert docs.table is not None

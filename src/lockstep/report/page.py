@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from lockstep.data.doubts import doubts_about
+from lockstep.data.checks import doubts_about
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.loading import Feeds
 from lockstep.evaluation.display import rejection_table, score_notes, scored_sets, worst_first
