@@ -76,6 +76,15 @@ def test_search_data_is_not_parsed_again_for_the_checks_of_its_columns(prepare, 
     assert "does not read the column 'score'" in caplog.text
 
 
+@pytest.mark.parametrize("earlier", [{"options": {"triplets": True}}, {"kind": "embedding"}], ids=["options", "embeds"])
+def test_the_cache_tells_apart_readers_that_ask_for_the_same_columns(prepare, task, earlier):
+    records = [{"q": f"red {i}", "positive": f"blue {i}", "negative": f"green {i}", "label": 1} for i in range(20)]
+    keys = task(records, kind="ranking", text=["q", "positive", "negative"])
+    prepare(t=keys | earlier)
+    with pytest.raises(InputError, match="has a label column"):
+        prepare(t=keys)
+
+
 def test_a_kill_during_the_build_and_two_jobs_at_once_leave_it_sound(lockstep, tmp_path):
     options = (lockstep.tasks("colour"), TROUBLED, "trainer.max_steps=3")
     killed = lockstep.start_training(*options, f"data.cache_dir={tmp_path}", TROUBLE="slow start")
