@@ -140,8 +140,8 @@ def _entry(batch: MicroBatch, task: str, loss: float) -> _Entry:
     rows = ""
     if not math.isfinite(loss):
         lines = defaultdict(list)
-        for example in sorted(batch.data.examples, key=lambda example: example.line):
-            lines[example.file].append(str(example.line))
+        for file, line in sorted((example.doc.meta.file, example.doc.meta.line) for example in batch.data.examples):
+            lines[file].append(str(line))
         rows = "; ".join(f"{file}, lines {', '.join(numbers)}" for file, numbers in lines.items())[:600]
     whole = sum(not example.first_window for example in batch.data.examples_of(task)) if batch.ids else 0
     tokens = len(batch.data.ids) if batch.ids and task == batch.task else 0  # joined tasks add no tokens of their own

@@ -127,7 +127,8 @@ class SetF1(ClassCounts):
     def row_states(self, predicted: Sequence[Doc], true: Sequence[Doc], *_: Any) -> Iterator[RowStates]:  # type: ignore[override]
         for found, wanted in zip(map(self.items, predicted), map(self.items, true), strict=True):
             sides = enumerate((found & wanted, found, wanted))
-            yield {"counts": Counter(side * self.classes + number for side, items in sides for number, _ in items)}
+            places = sorted(side * self.classes + number for side, items in sides for number, _ in items)
+            yield {"counts": Counter(places)}
 
     def compute(self) -> Tensor:
         right, predicted, true = self.counts.double()
