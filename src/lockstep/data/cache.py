@@ -1,12 +1,13 @@
 """The cache of documents, surveys and tokens. Each entry is built once per file system, under a lock."""
 
+import gc
 import hashlib
 import inspect
 import logging
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
@@ -201,6 +202,17 @@ def chunks(docs: Iterable[Doc]) -> Iterator[list[Doc]]:
         yield chunk
 
 
+@contextmanager
+def _only_new_objects_collected() -> Iterator[None]:
+    """Tokenising sets off many full collections. Walking the libraries' objects in each takes a third of its time."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@_only_new_objects_collected()
 def _build(path: Path, inputs: Iterable[Doc], task: Task, docs: DocSet) -> None:
     log.info("Tokenising %s for %s", docs.source, task.name)
     tokens, weights, starts, truncated = [], [], [0], 0
