@@ -1,4 +1,4 @@
-"""The memory that one row of 990,000 characters takes, with the tiny encoder and the default settings.
+"""The memory and the time that one row of 990,000 characters takes, with the tiny encoder and the default settings.
 
 python -m benchmarks.long_row
 """
@@ -41,7 +41,8 @@ def main() -> None:
             cache = {"LOCKSTEP_CACHE": f"{folder}/cache"}
             trained = measure([*TRAIN, f"task={tasks}", "model=tiny", "trainer.max_steps=1", run], **cache)
             predicted = measure([sys.executable, "-m", "src.predict", run, f"input={file}"], **cache)
-        print(f"| {kind} | {trained.peak_mb:,.0f} MB | {predicted.peak_mb:,.0f} MB |", flush=True)
+        costs = (f"{cost.peak_mb:,.0f} MB, {cost.seconds:.0f} s" for cost in (trained, predicted))
+        print(f"| {kind} | {' | '.join(costs)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,12 @@
 """The cache of documents, surveys and tokens. Each entry is built once per file system, under a lock."""
 
-import gc
 import hashlib
 import inspect
 import logging
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
@@ -20,6 +19,7 @@ from filelock import FileLock
 from lockstep.data.doc_set import DocSet, DocTable, write_table
 from lockstep.data.screening import screened
 from lockstep.data.surveying import take_survey
+from lockstep.distributed.allocator import collecting_only_new_objects
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.files import read_json, replacing, write_json, write_text
@@ -202,17 +202,7 @@ def chunks(docs: Iterable[Doc]) -> Iterator[list[Doc]]:
         yield chunk
 
 
-@contextmanager
-def _only_new_objects_collected() -> Iterator[None]:
-    """Tokenising sets off many full collections. Walking the libraries' objects in each takes a third of its time."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
-@_only_new_objects_collected()
+@collecting_only_new_objects()
 def _build(path: Path, inputs: Iterable[Doc], task: Task, docs: DocSet) -> None:
     log.info("Tokenising %s for %s", docs.source, task.name)
     tokens, weights, starts, truncated = [], [], [0], 0

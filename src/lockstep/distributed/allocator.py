@@ -1,8 +1,10 @@
-"""By default glibc hands each large tensor back to the system, and the next step faults it in again."""
+"""How the process frees memory: glibc's heap, and Python's garbage collector."""
 
 import ctypes
+import gc
 import platform
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
@@ -13,6 +15,7 @@ Item = TypeVar("Item")
 
 
 def reuse_freed_memory() -> None:
+    """By default glibc hands each large tensor back to the system, and the next step faults it in again."""
     if _GLIBC:
         _GLIBC.mallopt(M_MMAP_MAX, 0)
         _GLIBC.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
@@ -30,3 +33,13 @@ def trimming_heap(passes: Iterable[Item]) -> Iterator[Item]:
         if number >= UNTRIMMED_PASSES:
             trim_heap()
         yield item
+
+
+@contextmanager
+def collecting_only_new_objects() -> Iterator[None]:
+    """For a loop over many rows. Its collections would take a third of its time to walk the libraries' objects."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

@@ -11,6 +11,7 @@ from lockstep.confidence.calibration import without_thresholds
 from lockstep.data.budget import forward_passes
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.loading import EvaluationLoader, Feeds, Loading
+from lockstep.distributed.allocator import collecting_only_new_objects
 from lockstep.distributed.ranks import Ranks
 from lockstep.evaluation.recorder import Recorder
 from lockstep.evaluation.scoreboard import Scoreboard
@@ -85,6 +86,7 @@ class Scorer:
         tasks = {name: without_thresholds(self.network.tasks[task_of(name)]) for name in sets}
         return {name: Scoreboard(task, self.ranks, self.loading) for name, task in tasks.items()}
 
+    @collecting_only_new_objects()
     def results(self, splits: Mapping[str, Feeds], tables: Path, observers: Iterable[Observer] = ()) -> dict[str, Any]:
         """The `scores`, and the `summary` of their tables. With the model's step, that is `metrics.json`."""
         scores = self.scores(splits, tables, observers)
