@@ -127,6 +127,11 @@ class WithOldWeights(Classification):
         return [1.0, 2.0, 3.0]
 
 
+class WithOldTruth(Classification):
+    def truth(self, example):
+        return "red"
+
+
 @pytest.mark.parametrize(
     ("kind", "hook"),
     [
@@ -134,6 +139,7 @@ class WithOldWeights(Classification):
         ("InheritsOldOptions", "default_options"),
         ("WithOldReadings", "readings"),
         ("WithOldWeights", "class_weights"),
+        ("WithOldTruth", "truth"),
     ],
 )
 def test_a_kind_with_a_hook_that_nothing_calls_is_refused(lockstep, kind, hook):

@@ -87,7 +87,7 @@ def test_raw_text_is_cut_as_the_corpus_was(feed_of, tagged, text, entity):
     feed = feed_of([record] * 2)
     assert entities_in(text, feed) == [(entity, "X")]
     (decoded,) = feed.task.decode(perfect_logits(feed.task, feed.file[0]), Batch([feed.file[0]]))
-    assert decoded.tags == feed.task.truth(feed.file[0].doc).tags == record["tags"]
+    assert decoded.tags == feed.task.true_doc(feed.file[0].doc).tags == record["tags"]
 
 
 @pytest.mark.parametrize(

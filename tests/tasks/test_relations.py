@@ -349,4 +349,4 @@ def test_a_labels_name_is_found_by_its_number_and_by_pythons_spelling(splits_of)
     rows = [linked("red cat", [(0, 0, "A"), (1, 1, "B")], (0, 1, "True"))]
     task, batch = task_and_batch(splits_of(rows, labels=["false", "true"]))
     assert list(map(task.labels.name, ["True", "true", "0", "other"])) == ["true", "true", "false", "other"]
-    assert [link.label for link in task.truth(batch.examples[0].doc).links] == ["true"]
+    assert [link.label for link in task.true_doc(batch.examples[0].doc).links] == ["true"]

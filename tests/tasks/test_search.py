@@ -148,6 +148,7 @@ PAIR = {"q": "red", "c": "a cat"}
             {"options": {"pooling": "sum"}},
             "options.pooling is 'sum'; it should be 'mean', 'first'",
         ),
+        ([PAIR], {"options": {"query_prefix": ["Q"]}}, "options.query_prefix is .* It is a text in quotes, such as"),
         ([PAIR | {"b": "x", "d": "y", "label": 1}], {"kind": "ranking", "text": [*"qcbd"]}, "names of the 3 choices"),
         ([PAIR | {"label": 1}, PAIR | {"label": None}], {"kind": "ranking", "text": [*"qc"]}, "some have none"),
         ([{"q": "red", "c": CANDIDATES, "label": 1}], {"kind": "ranking", "text": [*"qc"]}, "3 candidates, but 1"),

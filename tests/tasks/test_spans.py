@@ -250,7 +250,7 @@ def test_each_annotation_tools_export_gives_the_same_spans(splits_of):
         {"data": {"text": text}, "annotations": [{"result": results}]},
     ):
         task, batch = task_and_batch(splits_of([export]))
-        assert as_set(task.answer(task.truth(batch.examples[0].doc))) == set(spans)
+        assert as_set(task.answer(task.true_doc(batch.examples[0].doc))) == set(spans)
     by_words = task.encode([Doc.from_words(text.split())])
     assert by_words[0].ids == batch.examples[0].ids
 
@@ -321,7 +321,7 @@ def test_suspects_name_the_spans_that_differ(splits_of):
     logits = learnt_logits(task, first)
     (predicted,), doc = task.decode(logits, first), batch.examples[1].doc
     assert [explainer.suspicion(example, logits, predicted) > 0.5 for example in batch.examples] == [False, True, True]
-    truth, prediction = task.answer(task.truth(doc)), task.answer(predicted)
+    truth, prediction = task.answer(task.true_doc(doc)), task.answer(predicted)
     assert explainer.in_words(doc, truth, prediction) == ("", "oslo [B]")
     assert explainer.confusions(truth, prediction) == [("A", "A"), ("(none)", "B")]
 

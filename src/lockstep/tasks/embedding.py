@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 from torchmetrics import Metric
@@ -64,8 +64,8 @@ class Embedding(QueryTask):
         similarity: Literal["cosine", "dot", "euclidean", "manhattan"] = "cosine"  # as in sentence-transformers
         pooling: Literal["mean", "first", "last", "max"] | None = None
         normalize: bool | None = None
-        query_prefix: str = ""
-        passage_prefix: str = ""
+        query_prefix: str = Field("", description="a text in quotes", examples=['"query: "'])
+        passage_prefix: str = Field("", description="a text in quotes", examples=['"passage: "'])
 
     @staticmethod
     def reader(spec: TaskSpec, /) -> DocReader:

@@ -14,7 +14,7 @@ from lockstep.tasks.spec import TaskSpec
 # Nothing calls these hooks any more, so a kind that has one would silently lose it.
 RETIRED_HOOKS = {"label_shape", "default_options", "unused_keys", "pools_only", "can_truncate", "builds_on_host"}
 RETIRED_HOOKS |= {"fields", "input_fields", "labels_in", "traits_of", "traits_of_row", "check_labels", "check_columns"}
-RETIRED_HOOKS |= {"readings", "is_empty", "empty_result", "export_recipe", "is_wrong", "max_texts"}
+RETIRED_HOOKS |= {"readings", "is_empty", "empty_result", "export_recipe", "truth", "is_wrong", "max_texts"}
 RETIRED_HOOKS |= {"skipped_when", "is_like", "rows_per_example", "class_weights", "higher_is_better"}
 
 

@@ -25,7 +25,7 @@ class MarkExplainer(Explainer):
     unit = "entity type"
 
     def truth(self, doc: Doc) -> Doc:
-        return self.task.truth(doc)
+        return self.task.true_doc(doc)
 
     def marks_in(self, doc: Doc, answer: Any) -> set[Any]:
         """The spans or links of a true or predicted `answer` for `doc`."""

@@ -71,7 +71,7 @@ class MarkingTask(Task):
         """The words of raw text, in parts where the training data calls for that."""
         return self.cutter.parts(text, split_words(text))
 
-    def truth(self, doc: Doc) -> Doc:
+    def true_doc(self, doc: Doc) -> Doc:
         """A labelled document in the form of a predicted one. Its labels have their names, and not their numbers."""
         spans = [Span(span.start, span.end, self.labels.name(span.label)) for span in doc.spans or ()]
         return Doc(doc.texts, spans=sorted(spans, key=outer_first))
@@ -81,7 +81,7 @@ class MarkingTask(Task):
         return doc.spans
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[Doc], ...]:
-        return self.decode(logits, batch), [self.truth(example.doc) for example in batch.examples]
+        return self.decode(logits, batch), [self.true_doc(example.doc) for example in batch.examples]
 
     # Optional protocols
 

@@ -194,7 +194,7 @@ class Relations(PairTask):
 
     # Scoring
 
-    def truth(self, doc: Doc) -> Doc:
+    def true_doc(self, doc: Doc) -> Doc:
         links = [replace(link, label=self.labels.name(link.label)) for link in doc.links or ()]
         return Doc(doc.texts, spans=doc.spans, links=sorted(links))
 

@@ -163,7 +163,7 @@ class Tagging(MarkingTask):
         """The parts of each of `words`."""
         return [[word] if isinstance(words, Parts) else self.cutter.split(word) for word in doc.text_at(words)]
 
-    def truth(self, doc: Doc) -> Doc:
+    def true_doc(self, doc: Doc) -> Doc:
         words = self.words_of(doc)
         tags = (doc.tags or []) if doc.spans is None else tags_over(words, doc.spans)
         return Doc(doc.texts, words, list(map(self.labels.name, tags)), spans=doc.spans)
@@ -180,7 +180,7 @@ class Tagging(MarkingTask):
             if len(readings) > 1:
                 examples.append(_example_of_both(*windows))
                 continue
-            target = self._target(self.truth(doc).tags or [], readings[0]) if doc.meta.labelled else []
+            target = self._target(self.true_doc(doc).tags or [], readings[0]) if doc.meta.labelled else []
             weight = float(sum(self.weights[tag] for tag in target if tag != UNSEEN))
             examples.append(Example.of(windows[0], target, weight))
         return examples
