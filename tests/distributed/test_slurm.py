@@ -1,5 +1,7 @@
 """The shipped sbatch files, unedited, and sweeps through submitit, on a real cluster."""
 
+import os
+import shutil
 import sys
 
 import pytest
@@ -35,15 +37,30 @@ def submit(cluster, lockstep, tmp_path):
     return sbatch
 
 
+@pytest.fixture
+def slow_scontrol(tmp_path):
+    """A `PATH` whose `scontrol requeue` is still running when SLURM's SIGTERM comes, as on a busy node."""
+    (program := tmp_path / "bin/scontrol").parent.mkdir()
+    program.write_text(
+        f"#!{sys.executable} -IS\n"
+        "import subprocess, sys, time\n"
+        f"code = subprocess.call([{shutil.which('scontrol')!r}, *sys.argv[1:]])\n"
+        "time.sleep(2 if 'requeue' in sys.argv else 0)\n"
+        "sys.exit(code)\n"
+    )
+    program.chmod(0o755)
+    return f"{program.parent}:{os.environ['PATH']}"
+
+
 def runs_in(folder):
     return [Run(None, None, folder / "out", run_dir) for run_dir in sorted(folder.glob("outputs/*"))]
 
 
 def test_two_nodes_requeued_twice_use_one_folder_and_end_on_the_bits_of_one_process(
-    cluster, submit, lockstep, tmp_path
+    cluster, submit, lockstep, slow_scontrol, tmp_path
 ):
     options = ("exact=4", f"trainer.max_steps={STEPS}", "trainer.val_check_interval=40", PROBE)
-    job = submit("multi_node", [ONE_EACH], *options, "data.num_workers=1", PROBE=REQUEUED_TWICE)
+    job = submit("multi_node", [ONE_EACH], *options, "data.num_workers=1", PROBE=REQUEUED_TWICE, PATH=slow_scontrol)
     saved = [0]
     for interrupt in (["scancel", "--signal=USR1", job], ["scontrol", "requeue", job]):
         wait_for(lambda: list(tmp_path.glob(f"outputs/*/began-{saved[-1]}")), "training")
@@ -54,6 +71,7 @@ def test_two_nodes_requeued_twice_use_one_folder_and_end_on_the_bits_of_one_proc
     assert cluster.wait(job) == ["COMPLETED"], run.output
     assert 0 < saved[1] < saved[2] < STEPS and len(runs_in(tmp_path)) == 1
     assert "SIGUSR1: saved" in run.output and "SIGTERM: saved" in run.output
+    assert "could not be requeued" not in run.output
     assert "NodeList=node[1-2]" in cluster("scontrol", "show", "job", job)
     alone = lockstep.train(lockstep.tasks("colour", "places"), *options)
     assert (len(run.audit["ranks"]), gap(run.weights, alone.weights), run.metrics) == (2, 0, alone.metrics)
@@ -109,9 +127,11 @@ def test_a_submitit_sweep_gives_each_job_its_ranks_and_one_folder(sweep, tmp_pat
     assert (run.dir / "0/began-0").read_text() == "4" and run.output.count("is done, with val/score") == 2
 
 
-def test_a_submitit_job_saves_at_a_time_out_and_a_requeue_and_ends_as_if_unbroken(cluster, sweep, lockstep):
+def test_a_submitit_job_saves_at_a_time_out_and_a_requeue_and_ends_as_if_unbroken(
+    cluster, sweep, lockstep, slow_scontrol
+):
     options = (f"trainer.max_steps={STEPS}", "data.num_workers=1", PROBE)
-    run = sweep(*options, "hydra.launcher.nodes=2", "run_dir=sweep", PROBE=REQUEUED_TWICE)
+    run = sweep(*options, "hydra.launcher.nodes=2", "run_dir=sweep", PROBE=REQUEUED_TWICE, PATH=slow_scontrol)
     job, saved = Run(None, None, None, run.dir / "0"), [0]
 
     def logs():

@@ -87,7 +87,8 @@ class SafeStop(Checkpoint):
 def _requeue(job: str) -> None:
     log.info(f"Requeueing job {job}.")
     try:
-        subprocess.run(["scontrol", "requeue", job], check=True, capture_output=True, text=True)
+        with signals.blocking_sigterm():
+            subprocess.run(["scontrol", "requeue", job], check=True, capture_output=True, text=True)
     except (OSError, subprocess.CalledProcessError) as error:
         reason = getattr(error, "stderr", None) or error
         raise LockstepError(f"The run is saved, but job {job} could not be requeued: {reason}") from None

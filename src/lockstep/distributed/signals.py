@@ -84,6 +84,16 @@ def forwarded(targets: Callable[[], list[int]], send: int | None = None) -> Iter
             signal.signal(number, handler)
 
 
+@contextmanager
+def blocking_sigterm() -> Iterator[None]:
+    """For `scontrol requeue`, which inherits the block. The SIGTERM that it sets off could otherwise kill it too."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def die_with_parent() -> None:
     """Have Linux kill this process when its parent ends."""
     if sys.platform == "linux":

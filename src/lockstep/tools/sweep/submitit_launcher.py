@@ -127,7 +127,8 @@ def run_job(config: DictConfig) -> Outcome:
         leave(code)  # with no result, so that the sweep goes on waiting for this job
     if code and timed_out:
         try:
-            requeue(time_out, None)  # it exits if it does requeue
+            with signals.blocking_sigterm():
+                requeue(time_out, None)  # it exits if it does requeue
         except submitit.core.utils.UncompletedJobError:
             return Outcome(code, log, "reached hydra.launcher.timeout_min, with no requeue left (max_num_timeout)")
     return Outcome(code, log)
