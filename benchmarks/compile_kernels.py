@@ -22,8 +22,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lockstep.kernels import adamw, launching, norms
-from lockstep.kernels.attention import Attention
+from lockstep.addons.kernels import adamw, launching, norms
+from lockstep.addons.kernels.attention import Attention
 
 TOKENS = 128
 

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torchmetrics import Metric
 
-from lockstep.evaluation.intervals import interval, units_for
-from lockstep.evaluation.statistics import RowStatistics, Tally
+from lockstep.addons.analysis.intervals import interval, units_for
+from lockstep.addons.analysis.statistics import RowStatistics, Tally
 from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.scores import F1, Correlation
 

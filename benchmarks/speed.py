@@ -31,10 +31,10 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks import synthetic
 from benchmarks.measuring import TRAIN, measure
+from lockstep.addons.report import plots
 from lockstep.mixing import Plan
 from lockstep.readers.labels import LabelReader
 from lockstep.readers.sources import locate
-from lockstep.report import plots
 from lockstep.tasks.spec import TaskSpec
 
 GLUE = {  # folder: text columns, label column

@@ -17,20 +17,12 @@ defaults:
 seed: 0 # decides the order, the heads' first weights and the dropout masks
 run_dir: null # null is a new folder under outputs/; give an earlier one to continue that run
 init_from: null # a run, a model/ folder or a checkpoint whose weights to start from
-keep_tasks: false # the other tasks of init_from stay in the new model, and are protected
-teacher: null # a run or a model/ folder to distil from
 ckpt_path: null # a checkpoint from elsewhere to continue; run_dir's own one wins
-folds: null # cross-validate in this many folds of each task's train, and list the labels that look wrong
-fold: null # train only this one of the folds, counted from 0
 trust_code: false # let a saved model import code from its own folder
 exact: null # N cuts each batch into N pieces, for the same bits on up to N ranks; true is 8
 timeout_s: 600 # a step that takes longer ends the job
 
 tasks: {} # each task's name and keys
-
-protection: # of the tasks that keep_tasks keeps
-  weight: 1.0 # how firmly they are held to the earlier model's logits; 0 is not at all
-  rehearse: true # they also get steps on their own training data, if it can still be found
 
 glue: # where the GLUE tasks read from
   dir: null # a glue_data folder; null looks in data.root, its glue_data/ and its glue/, then reads the hub
@@ -40,12 +32,8 @@ model: # the encoder, and how it runs
   encoder: sentence-transformers/all-MiniLM-L6-v2 # a hub name or a folder
   dropout: hidden # the encoder's own, but none in attention or heads; null keeps those too; a number sets them all
   freeze: false # true trains only the heads; a number freezes the embeddings and that many lower layers
-  lora: # low-rank adapters; they need the lora extra
-    rank: null # train adapters of this rank in place of the encoder's weights
-    alpha: 8.0 # an adapter's output is multiplied by alpha / rank
   gradient_checkpointing: false # recompute activations in the backward pass, to save memory
   packed: true # compute no padding, where the encoder's family allows it
-  kernels: torch # auto takes the fused GPU kernels where they apply and pass their trial; fused insists
   attention: grouped # or flash, on a GPU in 16 bits
   compile: null # true compiles the layers; reduce-overhead adds CUDA graphs
 

@@ -6,14 +6,22 @@ import pytest
 from omegaconf import OmegaConf
 
 import lockstep as package
+from docs import settings_page
+from lockstep import registry
 from lockstep.errors import InputError
 from lockstep.keywords import DATA_KEYWORDS, MODULE_KEYWORDS, all_fields
 from lockstep.settings import Settings, flattened
-from lockstep.tools import settings_reference
 from tests.support.commands import ROOT
 from tests.support.own_trainer import data_of
 
 YAML = ROOT / "conf" / "train.yaml"
+
+
+def is_an_addons(key):
+    """Their keys are in no YAML file, so that a fork without them has none that do nothing."""
+    section, _, rest = key.partition(".")
+    of_class, name = ("Model", rest.partition(".")[0]) if section == "model" else ("Settings", section)
+    return any(name in mixin.model_fields for mixin in registry.all_of("extends", of_class))
 
 
 def test_the_yaml_has_every_key_with_its_default_and_its_help():
@@ -22,14 +30,15 @@ def test_the_yaml_has_every_key_with_its_default_and_its_help():
     assert Settings.model_validate(tree).model_dump() == Settings().model_dump()
     written = {key: value for key, value in tree.items() if value == {}} | flattened(tree)
     fields = {key: field for key, field in all_fields() if key != "mixing.policy"}  # its group gives it
+    fields = {key: field for key, field in fields.items() if key in written or not is_an_addons(key)}
     assert written.keys() == fields.keys()
     comments = set(re.findall(r"(?m)^ *(\w+): .* # (.*)", YAML.read_text()))
     assert {(key.rpartition(".")[2], field.description) for key, field in fields.items()} <= comments
 
 
 def test_the_manual_lists_todays_settings():
-    remedy = "run: python -m lockstep.tools.settings_reference > docs/reference/settings.md"
-    assert (ROOT / "docs" / "reference" / "settings.md").read_text() == settings_reference.page(), remedy
+    remedy = "run: python -m docs.settings_page > docs/reference/settings.md"
+    assert (ROOT / "docs" / "reference" / "settings.md").read_text() == settings_page.page(), remedy
 
 
 def test_help_lists_each_keyword_with_its_default():

@@ -1,43 +1,33 @@
 """Multi-task fine-tuning whose result does not depend on the layout."""
 
-import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
+from lockstep import registry
 from lockstep.doc import Doc
 from lockstep.errors import InputError, LockstepError
 from lockstep.feature import Feature
 
 if TYPE_CHECKING:
-    from lockstep.api import train
-    from lockstep.datamodule import MultiTaskDataModule
-    from lockstep.module import MultiTaskModule
-    from lockstep.predict.predictor import load
-    from lockstep.storage.run_folder import Run
+    from lockstep.api import train as train
+    from lockstep.datamodule import MultiTaskDataModule as MultiTaskDataModule
+    from lockstep.module import MultiTaskModule as MultiTaskModule
+    from lockstep.storage.run_folder import Run as Run
 
 __version__ = "0.4.0"
-__all__ = [
-    "Doc",
-    "Feature",
-    "InputError",
-    "LockstepError",
-    "MultiTaskDataModule",
-    "MultiTaskModule",
-    "Run",
-    "load",
-    "train",
-]
 
 # They are imported on first use, so that the command line can set its signal handlers before torch loads.
 _HOMES = {
-    "MultiTaskDataModule": "datamodule",
-    "MultiTaskModule": "module",
-    "Run": "storage.run_folder",
-    "load": "predict.predictor",
-    "train": "api",
+    "MultiTaskDataModule": "lockstep.datamodule:MultiTaskDataModule",
+    "MultiTaskModule": "lockstep.module:MultiTaskModule",
+    "Run": "lockstep.storage.run_folder:Run",
+    "train": "lockstep.api:train",
+    **registry.entries("api"),
 }
+__all__ = ["Doc", "Feature", "InputError", "LockstepError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
-        raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"lockstep.{_HOMES[name]}"), name)
+        raise AttributeError(f"module 'lockstep' has no attribute {name!r}.{registry.note_on_missing()}")
+    return pkgutil.resolve_name(_HOMES[name])

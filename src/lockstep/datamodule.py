@@ -10,19 +10,19 @@ import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
 from lockstep import keywords
-from lockstep.confidence.out_of_scope import check_validation_rows, out_of_scope_feeds
+from lockstep.addons.confidence.out_of_scope import check_validation_rows, out_of_scope_feeds
+from lockstep.addons.folds.dealing import fold_of, with_folds_as_shares
 from lockstep.data.cache import Cache
 from lockstep.data.checks import check_data
 from lockstep.data.deciding import decide
 from lockstep.data.feeds import StreamFeed, TaskFeed, TextFeed
-from lockstep.data.folds import fold_of, with_folds_as_shares
 from lockstep.data.in_memory import as_file, with_files
 from lockstep.data.joint import JointFeed, joint_groups
 from lockstep.data.loading import EvaluationLoader, Feeds, Loading
 from lockstep.data.prepare import Preparer
 from lockstep.data.unlabelled import stream_of, unlabelled_docs
 from lockstep.errors import InputError, suggest
-from lockstep.feature import Feature, shipped_features
+from lockstep.feature import Feature, addon_features
 from lockstep.imports import as_target, import_path
 from lockstep.mixing import MixedLoader, Plan, Policy
 from lockstep.mixing.policies import find_policy
@@ -104,7 +104,7 @@ class MultiTaskDataModule(LightningDataModule):
         self.probs = {name: spec.prob for name, spec in settings.tasks.items() if spec.prob is not None}
         self.frozen: set[str] = set()
         self.calibration_rows: dict[str, TaskFeed] = {}
-        self.features = [*shipped_features(settings), *self._own_features]
+        self.features = [*addon_features(settings), *self._own_features]
 
         self.init_from, data = self._earlier_model(), settings.data
         self.pretrained = Pretrained(

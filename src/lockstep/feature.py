@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import fnmatch
 import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from lockstep import registry
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,18 +28,16 @@ if TYPE_CHECKING:
     from lockstep.tasks.survey import Survey
 
 
-def shipped_features(settings: Settings, besides: Sequence[Feature] = ()) -> list[Feature]:
-    """The shipped features that `settings` turn on, unless they are in `besides`. The others are not imported."""
-    wanted = {
-        "lockstep.features.distillation:Distillation": settings.teacher
-        or any(t.distils for t in settings.tasks.values()),
-        "lockstep.features.kept_tasks.feature:KeptTasks": settings.keep_tasks,
-        "lockstep.features.few_examples:FewExamples": True,
-        "lockstep.features.lora:Lora": settings.model.lora.rank,
-        "lockstep.kernels.feature:FusedKernels": settings.model.kernels != "torch",
-        "lockstep.report.feature:Report": True,
-    }
-    classes = [pkgutil.resolve_name(path) for path, is_on in wanted.items() if is_on]
+def addon_features(settings: Settings, besides: Sequence[Feature] = ()) -> list[Feature]:
+    """The features of the add-ons, unless they are in `besides`.
+
+    One whose manifest has a list `when` is on, and imported, only if one of those keys is not left to its default.
+    """
+    changed, classes = settings.changed_keys(), []
+    for addon, manifest in registry.addons().items():
+        feature = manifest.get("feature")
+        if feature and ("when" not in feature or any(fnmatch.filter(changed, key) for key in feature["when"])):
+            classes.append(pkgutil.resolve_name(registry.import_path_in(addon, feature["class"])))
     return [each() for each in classes if each not in map(type, besides)]
 
 

@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
+from lockstep import registry
 from lockstep.errors import InputError, suggest
 
 
 def resolve(name: str, built_in: Mapping[str, str], key: str) -> Any:
     """Import `name`, which is one of `built_in` or a dotted path. `key` is the setting that gave it."""
     if name not in built_in and "." not in name and ":" not in name:
-        raise InputError(f"{key}: {name!r} is unknown. {suggest(name, built_in)}")
+        raise InputError(f"{key}: {name!r} is unknown. {suggest(name, built_in)}{registry.note_on_missing()}")
     try:
         return pkgutil.resolve_name(built_in.get(name, name))
     except (ImportError, AttributeError, ValueError) as error:

@@ -7,27 +7,35 @@ from typing import Any, TypeVar
 
 from pydantic.fields import FieldInfo
 
+from lockstep import registry
 from lockstep.errors import InputError, suggest
 from lockstep.imports import import_path
 from lockstep.schema import SAVED, Section, validated
-from lockstep.settings import Data, Model, Optim, Settings, flattened, merged
+from lockstep.settings import Data, Optim, Settings, flattened, merged
 from lockstep.tasks.spec import TaskSpec
 
 C = TypeVar("C", bound=type)
 Keywords = Mapping[str, str]  # an argument's name -> the setting's dotted key
 
+
+def _of_addons(of_class: str) -> Keywords:
+    tables = (manifest.get("keywords", {}).get(of_class, {}) for manifest in registry.addons().values())
+    return {name: key for table in tables for name, key in table.items()}
+
+
 DATA_KEYWORDS = {
     **{name: f"data.{name}" for name in Data.model_fields},
-    **{name: name for name in ("seed", "exact", "init_from", "keep_tasks", "teacher", "trust_code")},
-    "rehearse": "protection.rehearse",
+    **{name: name for name in ("seed", "exact", "init_from", "trust_code")},
+    **_of_addons("data"),
 }
 MODULE_KEYWORDS = {
     "optimizer": "optim._target_",
     **{name: f"optim.{name}" for name in Optim.model_fields if name not in ("target", "betas", "eps")},
-    **{name: f"model.{name}" for name in Model.model_fields if name not in ("encoder", "lora")},
-    "lora_rank": "model.lora.rank",
-    "lora_alpha": "model.lora.alpha",
-    "protection_weight": "protection.weight",
+    **{
+        name: f"model.{name}"
+        for name in ("dropout", "freeze", "gradient_checkpointing", "packed", "attention", "compile")
+    },
+    **_of_addons("module"),
 }
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lockstep import keywords
+from lockstep.addons.migrations import upgraded_arguments
 from lockstep.callbacks import TrainingLog
 from lockstep.callbacks.checks import check_trainer
 from lockstep.datamodule import MultiTaskDataModule
@@ -21,7 +22,7 @@ from lockstep.errors import InputError
 from lockstep.evaluation.scoreboard import Scoreboard, flatten
 from lockstep.evaluation.scoring import Scorer
 from lockstep.evaluation.selection import Scores, ValScore, val_score
-from lockstep.feature import shipped_features
+from lockstep.feature import addon_features
 from lockstep.mixing import Step
 from lockstep.model.encoder import Encoder
 from lockstep.settings import Settings
@@ -29,7 +30,6 @@ from lockstep.step.loss import StepLoss
 from lockstep.step.optimizer import Optimization
 from lockstep.storage import checkpoints
 from lockstep.storage.initial_weights import new_network
-from lockstep.storage.migrations import upgraded_arguments
 from lockstep.storage.resuming import begun_by, check_same_rows, continue_as_begun
 from lockstep.storage.saved_model import describe, network_from, save_model
 from lockstep.tasks.batch import Batch
@@ -87,7 +87,7 @@ class MultiTaskModule(LightningModule):
         if isinstance(data, MultiTaskDataModule):  # a saved lambda cannot be found again, and only training needs it
             self.optimization.check()
 
-        self.features = [*self.features, *shipped_features(self.settings, besides=self.features)]
+        self.features = [*self.features, *addon_features(self.settings, besides=self.features)]
         self.network.encoder.freeze(self.settings.model.freeze)
         for feature in self.features:
             feature.adapt(self.network, self.settings)

@@ -2,11 +2,23 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar, cast, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 from pydantic.fields import FieldInfo
 
+from lockstep import registry
 from lockstep.errors import InputError, suggest
 
 S = TypeVar("S", bound=BaseModel)
@@ -18,6 +30,14 @@ S = TypeVar("S", bound=BaseModel)
 #   nothing   at most the speed, the memory or the logs
 Affects = Literal["result", "rounding", "content", "nothing"]
 
+Place = Annotated[
+    Path,
+    BeforeValidator(lambda path: str(path) if isinstance(path, int | float) else path),
+    AfterValidator(lambda path: path.expanduser().absolute()),
+]
+Column = NonNegativeInt | str
+Columns = Column | Annotated[list[Column], Field(min_length=1)]
+Source = str | list[Any] | dict[str, Any]
 Probability = Annotated[float, Field(gt=0, lt=1)]
 SAVED = {"saved": True}  # the context for validating values that a checkpoint holds
 
@@ -36,6 +56,12 @@ def setting(default: Any, help: str, affects: Affects = "result", needs: str | N
     return Field(description=help, json_schema_extra={"affects": affects, "needs": needs}, **options)
 
 
+def also(spellings: Mapping[Any, Any]) -> BeforeValidator:
+    """Accept other spellings of some values. `True` and `1` are different spellings."""
+    by_text = {repr(spelling): value for spelling, value in spellings.items()}
+    return BeforeValidator(lambda given: by_text.get(repr(given), given))
+
+
 def declared(field: FieldInfo, argument: str) -> Any:
     """What `setting` was given as `affects` or `needs`."""
     return field.json_schema_extra.get(argument) if isinstance(field.json_schema_extra, dict) else None
@@ -47,6 +73,11 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, validate_default=True
     )
+
+    @classmethod
+    def of(cls, section: BaseModel) -> Self:
+        """`section`, typed as this mixin of its class, so that an add-on can read the keys that it has added."""
+        return cast(Self, section)
 
     @model_validator(mode="after")
     def _every_change_has_an_effect(self, info: ValidationInfo) -> Self:
@@ -112,7 +143,8 @@ def _explain(
         return f"{key} is not available: {refused[key]}"
     if first["type"] == "extra_forbidden":
         known = [*section.model_fields, *(groups if section is schema else ())]
-        return f"{key} is not a setting. {suggest(first['loc'][-1], known) if known else 'There are none here.'}"
+        hint = suggest(first["loc"][-1], known) if known else "There are none here."
+        return f"{key} is not a setting. {hint}{registry.note_on_missing()}"
     if first["type"] == "missing":
         return f"{key} is missing."
     if first["type"] == "value_error":

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -25,7 +24,8 @@ from pydantic import (
 )
 
 from lockstep.errors import InputError
-from lockstep.schema import Section, declared, setting
+from lockstep.registry import extensible
+from lockstep.schema import Place, Section, also, declared, setting
 from lockstep.seeds import digest
 from lockstep.tasks.spec import TaskSpec
 
@@ -33,16 +33,9 @@ ADAMW = "torch.optim.AdamW"
 ADAM_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-7}
 DEFAULT_PIECES = 8  # for `exact=true`
 EPOCHS = 5  # for `max_epochs=auto`
-MAX_FOLDS = 100
 MICRO_BATCH_TOKENS = 4096
 HIDDEN: Final = "hidden"  # as `dropout`: the encoder's own on its hidden states, and none in attention or in heads
 SHORT_PRECISIONS = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
-
-
-def also(spellings: Mapping[Any, Any]) -> BeforeValidator:
-    """Accept other spellings of some values. `True` and `1` are different spellings."""
-    by_text = {repr(spelling): value for spelling, value in spellings.items()}
-    return BeforeValidator(lambda given: by_text.get(repr(given), given))
 
 
 def default_cache_dir() -> Path:
@@ -50,11 +43,6 @@ def default_cache_dir() -> Path:
     return Path(os.environ.get("LOCKSTEP_CACHE", shared)).expanduser()
 
 
-Place = Annotated[
-    Path,
-    BeforeValidator(lambda path: str(path) if isinstance(path, int | float) else path),
-    AfterValidator(lambda path: path.expanduser().absolute()),
-]
 Share = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Precision = Annotated[
@@ -68,16 +56,7 @@ Devices = PositiveInt | Literal["auto"] | Annotated[list[NonNegativeInt], Field(
 Targets = dict[str, dict[str, Any]]  # a name -> {_target_: a class, and its arguments}
 
 
-class Lora(Section):
-    rank: PositiveInt | None = setting(None, "train adapters of this rank in place of the encoder's weights")
-    alpha: PositiveFloat = setting(8.0, "an adapter's output is multiplied by alpha / rank", needs="rank")
-
-
-class Protection(Section):
-    weight: NonNegativeFloat = setting(1.0, "how firmly they are held to the earlier model's logits; 0 is not at all")
-    rehearse: bool = setting(True, "they also get steps on their own training data, if it can still be found")
-
-
+@extensible
 class Model(Section):
     encoder: str = setting("sentence-transformers/all-MiniLM-L6-v2", "a hub name or a folder")
     dropout: BelowOne | Literal["hidden"] | None = setting(
@@ -86,26 +65,14 @@ class Model(Section):
     freeze: StrictBool | NonNegativeInt = setting(
         False, "true trains only the heads; a number freezes the embeddings and that many lower layers"
     )
-    lora: Lora = setting(Lora, "low-rank adapters; they need the lora extra")
     gradient_checkpointing: bool = setting(
         False, "recompute activations in the backward pass, to save memory", "nothing"
     )
     packed: bool = setting(True, "compute no padding, where the encoder's family allows it", "rounding")
-    kernels: Literal["torch", "auto", "fused"] = setting(
-        "torch", "auto takes the fused GPU kernels where they apply and pass their trial; fused insists", "rounding"
-    )
     attention: Literal["grouped", "flash"] = setting("grouped", "or flash, on a GPU in 16 bits", "rounding")
     compile: Annotated[Literal["default", "reduce-overhead"] | None, also({True: "default", False: None})] = setting(
         None, "true compiles the layers; reduce-overhead adds CUDA graphs", "nothing", needs="packed"
     )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _fused_kernels_bring_their_own_attention(cls, keys: Any) -> Any:
-        """`speed=gpu` asks for flash attention only as what `auto` falls back to."""
-        if isinstance(keys, dict) and (keys.get("kernels"), keys.get("attention")) == ("fused", "flash"):
-            return keys | {"attention": "grouped"}
-        return keys
 
 
 class Mixing(Section):
@@ -256,6 +223,7 @@ class Glue(Section):
     hub: str = setting("nyu-mll/glue", "the data set on the hub", "content")
 
 
+@extensible
 class Settings(Section):
     seed: int = setting(0, "decides the order, the heads' first weights and the dropout masks")
     run_dir: Place | None = setting(
@@ -264,22 +232,15 @@ class Settings(Section):
     init_from: Place | None = setting(
         None, "a run, a model/ folder or a checkpoint whose weights to start from", "content"
     )
-    keep_tasks: bool = setting(False, "the other tasks of init_from stay in the new model, and are protected")
-    teacher: Place | None = setting(None, "a run or a model/ folder to distil from", "content")
     ckpt_path: Place | None = setting(
         None, "a checkpoint from elsewhere to continue; run_dir's own one wins", "nothing"
     )
-    folds: Annotated[int, Field(ge=2, le=MAX_FOLDS)] | None = setting(
-        None, "cross-validate in this many folds of each task's train, and list the labels that look wrong"
-    )
-    fold: NonNegativeInt | None = setting(None, "train only this one of the folds, counted from 0")
     trust_code: bool = setting(False, "let a saved model import code from its own folder", "nothing")
     exact: Annotated[PositiveInt | None, also({True: DEFAULT_PIECES, False: None}), also({0: None})] = setting(
         None, "N cuts each batch into N pieces, for the same bits on up to N ranks; true is 8"
     )
     timeout_s: PositiveFloat = setting(600.0, "a step that takes longer ends the job", "nothing")
     tasks: dict[str, TaskSpec] = setting(dict, "each task's name and keys")
-    protection: Protection = setting(Protection, "of the tasks that keep_tasks keeps", needs="keep_tasks")
     glue: Glue = setting(Glue, "where the GLUE tasks read from")
     model: Model = setting(Model, "the encoder, and how it runs")
     mixing: Mixing = setting(Mixing, "the policy, and its arguments")
@@ -298,6 +259,10 @@ class Settings(Section):
     def changed(self, **sections: Any) -> Self:
         """A copy with some keys changed, as in `changed(seed=1, trainer={"max_steps": 5})`."""
         return self.model_validate(merged(self.model_dump(), sections))
+
+    def changed_keys(self) -> list[str]:
+        """The dotted keys that are not left to their defaults."""
+        return list(flattened(self.model_dump(exclude_defaults=True)))
 
     def in_full_precision(self) -> Self:
         precision = "64-true" if self.trainer.precision == "64-true" else "32-true"

@@ -145,7 +145,7 @@ def train(settings: Settings, layout: Layout) -> None:
     if begun := ranks.on_every_rank(lambda: begun_run(run_dir, settings.ckpt_path)):
         settings = with_begun_defaults(settings, begun)
     if settings.folds and settings.fold is None:
-        return pkgutil.resolve_name("lockstep.features.cross_validation:cross_validate")(settings, layout, run_dir)
+        return pkgutil.resolve_name("lockstep.addons.folds.cross_validation:cross_validate")(settings, layout, run_dir)
     job = build_on_all_ranks(settings, layout, run_dir, begun)
     ranks.on_rank_zero(lambda: _check_data(job, begun))
     try:

@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from lockstep.commands.evaluate import EvaluateSettings
-from lockstep.commands.export import ExportSettings
-from lockstep.commands.predict import PredictSettings
-from lockstep.commands.saved import saved_settings
-from lockstep.commands.serve import ServeSettings
+from lockstep.addons.evaluate.command import EvaluateSettings
+from lockstep.addons.export.command import ExportSettings
+from lockstep.addons.predict.command import PredictSettings
+from lockstep.addons.saved_runs.saved import saved_settings
+from lockstep.addons.serve.command import ServeSettings
 from lockstep.config.arguments import parse
 from lockstep.errors import InputError
 

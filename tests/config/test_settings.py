@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lockstep as package
-from lockstep.commands.predict import PredictSettings
+from lockstep.addons.predict.command import PredictSettings
 from lockstep.config.arguments import parse
 from lockstep.config.checking import settings_from, settings_of
 from lockstep.config.composing import as_yaml

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lockstep.commands.saved import SavedSettings, saved_settings
+from lockstep.addons.saved_runs.saved import SavedSettings, saved_settings
 from lockstep.config.arguments import parse
 from lockstep.config.composing import as_yaml
 from lockstep.errors import InputError

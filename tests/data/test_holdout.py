@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from lockstep import MultiTaskDataModule, MultiTaskModule
-from lockstep.commands.compare import _alone
+from lockstep.addons.compare.command import _alone
 from lockstep.data import holdout
 from lockstep.data.cache import Cache
 from lockstep.data.checks import inspect_data

@@ -5,11 +5,11 @@ import os
 import pytest
 import torch
 
+from lockstep.addons.predict import answering
 from lockstep.data.loading import Loading
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.evaluation.scoring import Scorer
-from lockstep.predict import answering
 from tests.support import corpus
 
 BUDGET = 24

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lockstep.addons.migrations.manifests import _holdout_of_release_2
 from lockstep.errors import InputError
 from lockstep.mixing import Annealed, MixedLoader, Plan, Proportional, RoundRobin, Temperature, Uniform
 from lockstep.mixing.split import Split
 from lockstep.row_mask import RowMask
-from lockstep.storage.migrations.manifests import _holdout_of_release_2
 
 sizes = st.dictionaries(st.sampled_from("abcde"), st.integers(1, 60), min_size=1)
 seeds = st.integers(-(2**70), 2**70)

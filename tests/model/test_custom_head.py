@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from lockstep.addons.export.huggingface import plain_model
+from lockstep.addons.predict.predictor import Predictor
 from lockstep.errors import InputError
-from lockstep.export.huggingface import plain_model
 from lockstep.mixing import Draw
 from lockstep.model.network import Network
-from lockstep.predict.predictor import Predictor
 from lockstep.storage.initial_weights import start_from
 from lockstep.storage.saved_model import load_network, save_description, save_weights
 from lockstep.tasks.survey import Decisions

@@ -10,9 +10,9 @@ import torch
 from transformers import pipeline
 
 import lockstep as package
+from lockstep.addons.export.huggingface import export_task
 from lockstep.doc import Doc
 from lockstep.errors import InputError
-from lockstep.export.huggingface import export_task
 from lockstep.mixing import Draw
 from lockstep.model import packing
 from lockstep.model.dropout import dropout

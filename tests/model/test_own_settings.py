@@ -14,9 +14,9 @@ from sentence_transformers.sentence_transformer.modules import Pooling, Transfor
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer, BertTokenizer
 
 from lockstep import MultiTaskDataModule, MultiTaskModule, load
+from lockstep.addons.export.huggingface import export_task
 from lockstep.doc import Candidate, Doc
 from lockstep.errors import InputError
-from lockstep.export.huggingface import export_task
 from lockstep.model.pretrained import Pretrained
 from lockstep.tasks.batch import Batch, Example
 from tests.support import encoders

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import lockstep as package
-from tests.predict.test_server import ask, serving
+from tests.addons.serve.test_server import ask, serving
 from tests.support import corpus
 from tests.support.commands import ROOT, gap
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import pytest
 
+from lockstep.addons.compare.command import CompareSettings
+from lockstep.addons.evaluate.command import EvaluateSettings
+from lockstep.addons.export.command import ExportSettings
+from lockstep.addons.predict.command import PredictSettings
+from lockstep.addons.serve.command import ServeSettings
+from lockstep.addons.sweeps.sweeper import first_job
 from lockstep.commands.cli import COMMANDS
-from lockstep.commands.compare import CompareSettings
-from lockstep.commands.evaluate import EvaluateSettings
-from lockstep.commands.export import ExportSettings
-from lockstep.commands.predict import PredictSettings
-from lockstep.commands.serve import ServeSettings
 from lockstep.config.arguments import parse
 from lockstep.config.checking import settings_from
 from lockstep.settings import Settings
-from lockstep.tools.sweep.sweeper import first_job
 from tests.support.commands import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]

@@ -15,6 +15,7 @@ from seqeval import metrics as seqeval
 from seqeval import scheme as schemes
 from sklearn.metrics import f1_score
 
+from lockstep.addons.qa.task import answer_score
 from lockstep.data.cache import Cache
 from lockstep.data.checks import doubts_about, inspect_data
 from lockstep.data.overview import show_overview
@@ -22,7 +23,6 @@ from lockstep.data.prepare import Preparer
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.qa import answer_score
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer

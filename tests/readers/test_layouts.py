@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lockstep.addons.raw_text.words import split_words
 from lockstep.doc import Span
 from lockstep.errors import InputError
 from lockstep.readers import hub
 from lockstep.readers.sources import ReadOptions, Source, locate
-from lockstep.readers.words import split_words
 from tests.readers.reading import CLASSES, MULTI, QA, SCORES, TAGGING, WORDS, read_values, reader_of, values_of
 from tests.readers.test_formats import CLEAN, CSV, jsonl, parquet, xlsx
 

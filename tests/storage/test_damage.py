@@ -13,11 +13,11 @@ from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
 import lockstep as package
+from lockstep.addons.saved_runs.recorded import recorded_settings
 from lockstep.data.cache import Cache
 from lockstep.data.in_memory import as_file
 from lockstep.errors import InputError
 from lockstep.storage.checkpoints import LAST, load_checkpoint
-from lockstep.storage.recorded import recorded_settings
 from tests.support import commands
 from tests.support.commands import gap
 from tests.support.own_trainer import data_of, trainer_of

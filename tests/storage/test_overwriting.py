@@ -6,11 +6,14 @@ from contextlib import ExitStack
 
 import pytest
 
-from lockstep.commands import compare, evaluate, export, predict
+from lockstep.addons.compare import command as compare
+from lockstep.addons.evaluate import command as evaluate
+from lockstep.addons.export import command as export
+from lockstep.addons.predict import command as predict
+from lockstep.addons.saved_runs.recorded import recorded_settings
 from lockstep.config.arguments import parse, setting
 from lockstep.errors import InputError
 from lockstep.storage import run_folder
-from lockstep.storage.recorded import recorded_settings
 from tests.support import corpus
 
 SETS = {"train": "data/part-*.jsonl", "val": "data/dev.jsonl"}

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import lockstep as package
+from lockstep.addons.saved_runs.recorded import recorded_settings
 from lockstep.errors import InputError
 from lockstep.storage.checkpoints import LAST, load_checkpoint
-from lockstep.storage.recorded import recorded_settings
 from tests.support import corpus
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+from lockstep.addons.predict import answering
 from lockstep.data.loading import Loading
 from lockstep.doc import Doc, Meta, Span
 from lockstep.evaluation.scoring import Scorer
 from lockstep.mixing import Draw
-from lockstep.predict import answering
 from lockstep.tasks.base import examples_of
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.labels import label_counts, labels_of

@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from transformers import AutoConfig
 
 import lockstep as package
+from lockstep.addons.export.huggingface import export_task, plain_model
 from lockstep.data.deciding import decide
 from lockstep.data.overview import show_overview
 from lockstep.distributed.ranks import Ranks
 from lockstep.doc import Doc
 from lockstep.errors import InputError
-from lockstep.export.huggingface import export_task, plain_model
 from lockstep.model.inference import infer
 from lockstep.model.outputs import output_scale
 from lockstep.model.pretrained import Pretrained

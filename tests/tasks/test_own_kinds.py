@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 import lockstep as package
+from lockstep.addons.analysis.explainer import Explainer, Piece, Quote
+from lockstep.addons.export.huggingface import export_task
+from lockstep.addons.multilabel.task import Multilabel
+from lockstep.addons.qa.task import QuestionAnswering
 from lockstep.doc import Doc
 from lockstep.errors import InputError
-from lockstep.evaluation.explainer import Explainer, Piece, Quote
-from lockstep.export.huggingface import export_task
 from lockstep.tasks.classification import Classification
-from lockstep.tasks.multilabel import Multilabel
-from lockstep.tasks.qa import QuestionAnswering
 from lockstep.tasks.survey import Decisions, Doubt
 from lockstep.tasks.tagging import Tagging
 from tests.support import corpus

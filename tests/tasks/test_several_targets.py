@@ -11,8 +11,8 @@ from scipy.stats import pearsonr
 from transformers import AutoTokenizer
 
 from lockstep import MultiTaskDataModule, MultiTaskModule, load
+from lockstep.addons.export.huggingface import plain_model
 from lockstep.errors import InputError
-from lockstep.export.huggingface import plain_model
 from lockstep.tasks.batch import Batch
 from tests.support import corpus
 

@@ -6,9 +6,9 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch import callbacks as stock
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
+from lockstep.addons.confidence.calibration import lacks_threshold
 from lockstep.callbacks.best_model import BestModel
 from lockstep.callbacks.run_folder import RunFolder
-from lockstep.confidence.calibration import lacks_threshold
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.distributed import lightning_internals
 from lockstep.distributed.reducer import Reducer

@@ -12,11 +12,11 @@ import yaml
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 
+from lockstep.addons.confidence.fitting import fit_calibrations
+from lockstep.addons.confidence.rejection import rejection
 from lockstep.callbacks.best_model import BestModel
 from lockstep.callbacks.training_log import TrainingLog
 from lockstep.callbacks.watchdog import Watchdog
-from lockstep.confidence.fitting import fit_calibrations
-from lockstep.confidence.rejection import rejection
 from lockstep.distributed.lightning_internals import callbacks_of, required_callback
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError

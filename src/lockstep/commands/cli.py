@@ -6,24 +6,19 @@ from pathlib import Path
 from typing import NoReturn
 
 import lockstep
+from lockstep import registry
 from lockstep.distributed import signals
 from lockstep.errors import InputError, suggest
 from lockstep.storage.trust import search_current_folder
 
-COMMANDS = {
-    "train": "train a mix of tasks, score it and save a model",
-    "evaluate": "score a saved model",
-    "predict": "label a file or a typed text",
-    "export": "write plain transformers models, or one ONNX graph",
-    "serve": "answer HTTP requests with a saved model",
-    "doctor": "check the data and the layout before a long run",
-    "compare": "find out whether mixing helps or hurts each task",
-}
+COMMANDS = {"train": "lockstep.commands.train", **registry.entries("commands")}
+SUMMARIES = {"train": "train a mix of tasks, score it and save a model"}
+SUMMARIES |= {name: addon["summary"] for addon in registry.addons().values() for name in addon.get("commands", ())}
 TRAINING = ("train", "doctor", "compare")  # the other commands open the model in `run_dir`
 USAGE = "\n".join(
     [
         "usage: lockstep COMMAND [key=value ...]\n",
-        *(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
+        *(f"  {name:<10}{summary}" for name, summary in SUMMARIES.items()),
         "\nlockstep COMMAND --help lists a command's settings, and lockstep --version the version.",
     ]
 )
@@ -53,11 +48,11 @@ def _run(argv: list[str]) -> int:
     elif "--version" in (name, *rest):
         print(f"lockstep {lockstep.__version__}")
     elif name not in COMMANDS:
-        raise InputError(f"There is no command {name!r}. {suggest(name, COMMANDS)}")
+        raise InputError(f"There is no command {name!r}. {suggest(name, COMMANDS)}{registry.note_on_missing()}")
     else:
         from lockstep.config.arguments import parse
 
-        command = importlib.import_module(f"lockstep.commands.{name}")
+        command = importlib.import_module(COMMANDS[name])
         arguments = parse(rest, name, command.__doc__ or "")
         keys = ["init_from", "ckpt_path", "teacher"]
         if name not in TRAINING:

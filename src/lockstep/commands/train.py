@@ -11,14 +11,14 @@ logger, callbacks, speed, experiment, hparams_search, cluster and debug. `--cfg 
 
 from omegaconf import OmegaConf
 
+from lockstep.addons.sweeps.job import TRAIN
+from lockstep.addons.sweeps.sweeper import first_job, sweep
 from lockstep.config.arguments import Arguments
 from lockstep.config.checking import checked
 from lockstep.config.composing import composed, tree_of
 from lockstep.config.hydra_keys import is_sweep
 from lockstep.distributed.launch import launch
 from lockstep.settings import Settings
-from lockstep.tools.sweep.job import TRAIN
-from lockstep.tools.sweep.sweeper import first_job, sweep
 
 
 def run(arguments: Arguments) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from lockstep.addons.migrations import upgraded_tasks
 from lockstep.config.arguments import Arguments
 from lockstep.config.composing import as_yaml, compose
 from lockstep.config.folders import GROUPS
@@ -13,7 +14,6 @@ from lockstep.errors import Exit, InputError
 from lockstep.schema import check_task_names, validated
 from lockstep.settings import Settings
 from lockstep.storage.manifest import find_model, read_manifest
-from lockstep.storage.migrations import upgraded_tasks
 from lockstep.tasks.spec import with_inherited_keys
 
 log = logging.getLogger(__name__)

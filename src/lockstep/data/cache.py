@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 
+from lockstep import registry
 from lockstep.data.doc_set import DocSet, DocTable, write_table
 from lockstep.data.screening import screened
 from lockstep.data.surveying import take_survey
@@ -183,6 +184,9 @@ def code_of(kind: type) -> str:
 def _hash_of_code(own_files: frozenset[Path]) -> str:
     package = Path(__file__).parents[1]
     files = {file for folder in ("readers", "tasks", "data") for file in (package / folder).rglob("*.py")}
+    for file in own_files:  # an add-on's class may use any file of its folder
+        if file.is_relative_to(registry.FOLDER):
+            files.update((registry.FOLDER / file.relative_to(registry.FOLDER).parts[0]).rglob("*.py"))
     contents = (file.read_bytes() for file in {*files, *own_files, package / "doc.py"})
     return hashlib.sha256(b"".join(sorted(contents))).hexdigest()
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from lockstep.addons.search.lookups import with_corpus
 from lockstep.data.screening import Spellings, screened
 from lockstep.doc import Candidate, Doc, Link, Meta, Span
 from lockstep.files import replacing
 from lockstep.readers.base import DocReader
-from lockstep.readers.lookups import with_corpus
 from lockstep.readers.sources import Source
 from lockstep.row_mask import RowMask
 

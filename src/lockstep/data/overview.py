@@ -4,12 +4,12 @@ import logging
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
+from lockstep.addons.analysis.explainer import explainer_of
 from lockstep.data.checks import inspect_data
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.joint import advice_on_joins
 from lockstep.data.loading import TrainingFeeds
 from lockstep.data.prepare import Splits
-from lockstep.evaluation.explainer import explainer_of
 from lockstep.evaluation.selection import task_of
 from lockstep.mixing import Plan
 from lockstep.tasks.base import examples_of

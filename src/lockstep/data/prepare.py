@@ -9,11 +9,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol, cast, runtime_checkable
 
+from lockstep.addons.folds.dealing import Fold, choose_fold
 from lockstep.data.cache import Cache, code_of
 from lockstep.data.checks import CERTAIN_SEPARATORS, check_set, check_slices, is_sorted, joined_label
 from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed
-from lockstep.data.folds import Fold, choose_fold
 from lockstep.data.groups import TaskDocs, shared_rows
 from lockstep.data.holdout import choose_holdout, earlier_holdouts
 from lockstep.data.screening import Spellings, commonest_spellings

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lockstep.addons.analysis.statistics import as_scores, new_metrics
 from lockstep.data.loading import Loading
 from lockstep.distributed.ranks import Ranks
 from lockstep.evaluation.selection import Scores, ValScore
-from lockstep.evaluation.statistics import as_scores, new_metrics
 from lockstep.mixing import MicroBatch
 from lockstep.step.batch_loss import gather, in_batches
 from lockstep.tasks.base import Task

@@ -7,17 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
-from lockstep.confidence.calibration import without_thresholds
+from lockstep.addons.analysis.recorder import Recorder
+from lockstep.addons.analysis.summary import summary
+from lockstep.addons.analysis.table import Table
+from lockstep.addons.confidence.calibration import without_thresholds
 from lockstep.data.budget import forward_passes
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.loading import EvaluationLoader, Feeds, Loading
 from lockstep.distributed.allocator import collecting_only_new_objects
 from lockstep.distributed.ranks import Ranks
-from lockstep.evaluation.recorder import Recorder
 from lockstep.evaluation.scoreboard import Scoreboard
 from lockstep.evaluation.selection import TUNED, UNSEEN, Scores, task_of
-from lockstep.evaluation.summary import summary
-from lockstep.evaluation.table import Table
 from lockstep.mixing import MicroBatch, Step
 from lockstep.model.heads import HeadOutput
 from lockstep.model.inference import AnyNetwork, infer, run_heads

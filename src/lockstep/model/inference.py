@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from lockstep.confidence.calibration import confidences, has_confidence
+from lockstep.addons.confidence.calibration import confidences, has_confidence
 from lockstep.data.budget import forward_passes
 from lockstep.distributed.allocator import trim_heap
 from lockstep.doc import Doc

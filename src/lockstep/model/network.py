@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lockstep.addons.few_examples.head import PrototypeHead
 from lockstep.model.custom_head import CustomHead
 from lockstep.model.encoder import Encoder
 from lockstep.model.heads import FamilyHead, Head, HeadOutput, KindHead, PoolingHead
 from lockstep.model.outputs import HasLayers
 from lockstep.model.pretrained import Pretrained
-from lockstep.model.prototype_head import PrototypeHead
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import TEXT_HEADS, Batch

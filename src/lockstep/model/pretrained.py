@@ -15,9 +15,9 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedTokeniz
 from transformers.tokenization_utils_base import LARGE_INTEGER
 from transformers.utils import logging as transformers_logging
 
+from lockstep.addons.lora.adapter import ADAPTER_CONFIG, Adapter
 from lockstep.errors import InputError
 from lockstep.files import read_json
-from lockstep.model.adapter import ADAPTER_CONFIG, Adapter
 from lockstep.model.model_files import load_model, optional_json
 from lockstep.model.sentence_modules import own_length, own_pooling, own_settings, own_settings_of
 from lockstep.model.transformers_internals import forget_hub_kernels

@@ -4,7 +4,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from lockstep.confidence.calibration import has_confidence, wanted_accuracy, with_abstention
+from lockstep.addons.confidence.calibration import has_confidence, wanted_accuracy, with_abstention
 from lockstep.doc import Doc
 from lockstep.model.heads import HeadOutput
 from lockstep.model.inference import predicted_docs

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from lockstep.addons.formats.binary_tables import read_excel, read_parquet
 from lockstep.errors import InputError
-from lockstep.readers.binary_tables import read_excel, read_parquet
 from lockstep.readers.columns import GROUP_NAMES, Column, Request, Row, names_found
 from lockstep.readers.conll import is_word_per_line, read_conll, read_conllu
 from lockstep.readers.delimited import DELIMITERS, read_delimited, split_head

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lockstep.addons.formats.annotation_tools import AnnotationTools
 from lockstep.errors import InputError
-from lockstep.readers.annotation_tools import AnnotationTools
 from lockstep.readers.cells import UNLABELLED
 from lockstep.readers.columns import (
     Column,

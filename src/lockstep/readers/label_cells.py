@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from lockstep.readers.annotation_tools import taxonomy_labels
+from lockstep.addons.formats.annotation_tools import taxonomy_labels
 from lockstep.readers.cells import as_label, as_list, is_scalar, parsed, show
 
 _BITS = {"1": True, "1.": True, "1.0": True, "true": True, "0": False, "0.": False, "0.0": False, "false": False}

@@ -5,6 +5,8 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any, ClassVar
 
+from lockstep.addons.raw_text.marked_spans import located_spans, marked_span, offset_unit, span_items, tags_over
+from lockstep.addons.raw_text.words import split_at_spaces, split_words
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.readers.base import ANNOTATOR, DocReader, Misfit, Record, by_annotator, read_cell
@@ -12,9 +14,7 @@ from lockstep.readers.cells import as_list, as_text, show
 from lockstep.readers.columns import GROUP_NAMES, Column, matching
 from lockstep.readers.limits import MAX_ROW_CHARS, MAX_SPANS, TOO_LONG
 from lockstep.readers.lines import peek
-from lockstep.readers.marked_spans import located_spans, marked_span, offset_unit, span_items, tags_over
 from lockstep.readers.word_rows import sentences
-from lockstep.readers.words import split_at_spaces, split_words
 
 OVERLAPPING = (
     "have spans that overlap. The longest is learnt, and the others count as missed. To learn all, set `kind: spans`"

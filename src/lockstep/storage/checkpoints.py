@@ -14,6 +14,7 @@ import lightning
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from lockstep.addons.migrations import upgrade_checkpoint
 from lockstep.distributed import lightning_internals
 from lockstep.errors import InputError, LockstepError
 from lockstep.feature import Feature
@@ -21,7 +22,6 @@ from lockstep.files import replacing
 from lockstep.imports import import_path, resolve
 from lockstep.step.optimizer import SCHEDULES
 from lockstep.storage.manifest import WEIGHTS, description_at, import_paths
-from lockstep.storage.migrations import upgrade_checkpoint
 from lockstep.storage.saved_model import manifest_in
 from lockstep.storage.trust import allow_imports, check_imports, is_installed
 

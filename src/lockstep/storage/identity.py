@@ -6,9 +6,9 @@ import zlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from lockstep.addons.migrations import upgraded_identity
 from lockstep.keywords import default_of
 from lockstep.settings import Settings
-from lockstep.storage.migrations import upgraded_identity
 
 if TYPE_CHECKING:
     from lockstep.datamodule import MultiTaskDataModule

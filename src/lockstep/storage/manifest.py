@@ -5,9 +5,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from lockstep.addons.migrations import upgraded_manifest
 from lockstep.errors import InputError
 from lockstep.files import read_json
-from lockstep.storage.migrations import upgraded_manifest
 
 FORMAT = 3
 MANIFEST = "tasks.json"

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from lockstep.addons.migrations import tasks_of_identity, upgraded_identity
 from lockstep.errors import InputError
 from lockstep.keywords import as_tree, default_of
 from lockstep.settings import Settings
@@ -17,7 +18,6 @@ from lockstep.storage.checkpoints import LAST, description_in, load_checkpoint
 from lockstep.storage.identity import DEFAULTS, Identity
 from lockstep.storage.initial_weights import new_network
 from lockstep.storage.manifest import description_at
-from lockstep.storage.migrations import tasks_of_identity, upgraded_identity
 from lockstep.storage.run_folder import begun_identity
 from lockstep.storage.saved_model import manifest_in
 from lockstep.tasks.base import Task

@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lockstep.confidence.calibration import read_calibration, write_class_vectors
+from lockstep.addons.confidence.calibration import read_calibration, write_class_vectors
 from lockstep.errors import InputError, LockstepError
 from lockstep.files import replacing, write_json
 from lockstep.model.network import Network

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 from torchmetrics import Metric
 
-from lockstep.confidence.calibration import Calibration
+from lockstep.addons.confidence.calibration import Calibration
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.readers.base import DocReader

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torchmetrics import Metric
 
-from lockstep.confidence.calibration import ConfidenceOptions
-from lockstep.confidence.calibrators import Calibrator, TemperatureScaling
+from lockstep.addons.confidence.calibration import ConfidenceOptions
+from lockstep.addons.confidence.calibrators import Calibrator, TemperatureScaling
 from lockstep.doc import Doc
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.labels import class_weights, note_on_positive_class, positive_class

@@ -8,11 +8,11 @@ import numpy as np
 from torch import Tensor
 from torchmetrics import MeanSquaredError, Metric
 
+from lockstep.addons.analysis.explainer import Explainer, Piece, Quote
+from lockstep.addons.analysis.table_files import ByColumn
 from lockstep.doc import Doc
 from lockstep.errors import InputError
-from lockstep.evaluation.explainer import Explainer, Piece, Quote
 from lockstep.readers.labels import ValueReader
-from lockstep.storage.table_files import ByColumn
 from lockstep.tasks.base import refuse_keys
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.labels import Labels

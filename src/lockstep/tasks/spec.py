@@ -3,26 +3,24 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, StrictStr, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, StrictStr, model_validator
 
 from lockstep.errors import InputError, suggest
-from lockstep.schema import Section, setting
+from lockstep.registry import extensible
+from lockstep.schema import Column, Columns, Section, Source, setting
 
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Name = Annotated[str, BeforeValidator(str)]
-Column = NonNegativeInt | str
-Columns = Column | Annotated[list[Column], Field(min_length=1)]
-Source = str | list[Any] | dict[str, Any]
 Truncation = Literal["right", "left", "middle", False]
 HeldOutShare = Annotated[float, Field(gt=0, lt=1, strict=True)]
 
 SETS = ("train", "val", "test")
 LOOKUPS = ("queries", "corpus")
 READING = ("format", "delimiter", "quoting", "encoding", "header", "streaming", "shuffle_buffer", "rows")
-DISTILLING = ("teacher", "unlabelled", "teacher_weight", "teacher_temperature")
 INHERITED = (*SETS, *LOOKUPS, *READING, "text", "split_by", "max_length")  # by a task that joins another
 
 
+@extensible
 class TaskSpec(Section):
     kind: str = setting(..., "a shipped kind's name, or the import path of your own")
     train: Source = setting(..., "the training data", "content")
@@ -59,10 +57,6 @@ class TaskSpec(Section):
         0.0, "the share of each target that is spread evenly over all classes"
     )
     head: dict[str, Any] | None = setting(None, "a head of your own: its _target_ and its further arguments")
-    teacher: str | None = setting(None, "a run or a model/ folder to distil this task from", "content")
-    teacher_weight: Annotated[float, Field(gt=0, le=1)] = setting(0.5, "the teacher's share of the loss")
-    teacher_temperature: Annotated[float, Field(gt=0)] = setting(2.0, "divides the logits of teacher and student")
-    unlabelled: Source | None = setting(None, "further texts, which only the teacher labels", "content")
     options: dict[str, Any] = setting(dict, "the kind's own settings")
     accept_doubts: bool = setting(False, "train even if the data looks misread", "nothing")
     streaming: bool = setting(False, "read the rows as they are needed, and keep no tokens in the cache")
@@ -89,11 +83,6 @@ class TaskSpec(Section):
         if not isinstance(self.label, list):
             return self.label
         return tuple(self.label) if len(self.label) > 1 else self.label[0]
-
-    @property
-    def distils(self) -> bool:
-        """Whether any of the keys of distillation is set."""
-        return any(getattr(self, key) != TaskSpec.model_fields[key].default for key in DISTILLING)
 
     @property
     def slice_columns(self) -> tuple[int | str, ...]:

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
-from lockstep.kernels import launching
+from lockstep.addons.kernels import launching
 from tests.support.simulated_cuda import device
 from tests.support.simulated_cuda.graphs import Graph
 

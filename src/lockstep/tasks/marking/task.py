@@ -12,14 +12,14 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 from torchmetrics import Metric
 
+from lockstep.addons.raw_text.word_parts import Cutter, common_places, places_of_edges
+from lockstep.addons.raw_text.words import split_words
 from lockstep.doc import Doc, Link, Offsets, Span
 from lockstep.readers.unannotated import EMPTY_STRETCH, IF_UNANNOTATED
-from lockstep.readers.words import split_words
 from lockstep.tasks import survey
 from lockstep.tasks.base import Task, refuse_keys
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.marking.windows import WordWindows, overlapping, tokens_of_words
-from lockstep.tasks.marking.word_parts import Cutter, common_places, places_of_edges
 from lockstep.tasks.scores import SetF1
 from lockstep.tasks.survey import ENOUGH_ROWS, Doubt, Survey, surveyed_rows
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from lockstep.addons.analysis.explainer import Explainer, Quote
+from lockstep.addons.raw_text.explainer import MarkExplainer, excerpts
 from lockstep.doc import Doc, Span
-from lockstep.evaluation.explainer import Explainer, Quote
 from lockstep.tasks.batch import Example
-from lockstep.tasks.marking.explainer import MarkExplainer, excerpts
 
 if TYPE_CHECKING:
     from lockstep.tasks.tagging.task import Tagging

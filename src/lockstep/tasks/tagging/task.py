@@ -16,28 +16,28 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torchmetrics import Metric
 
+from lockstep.addons.analysis.explainer import Explainer
+from lockstep.addons.raw_text.export import adjust_recipe
+from lockstep.addons.raw_text.marked_spans import tags_over
+from lockstep.addons.raw_text.punctuation import finer_words, joints_in, usual_joints, without_outer_marks
+from lockstep.addons.raw_text.word_parts import Cutter, places_between
+from lockstep.addons.raw_text.words import UNSPACED, split_at_spaces
 from lockstep.doc import Doc, Offsets, Span
-from lockstep.evaluation.explainer import Explainer
-from lockstep.readers.marked_spans import tags_over
 from lockstep.readers.tags import TagReader
-from lockstep.readers.words import UNSPACED, split_at_spaces
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.classification import softened_divergence
 from lockstep.tasks.labels import Labels, class_weights, note_on_positive_class, positive_class
 from lockstep.tasks.marking.task import MarkingTask, MarkStatistics, described
 from lockstep.tasks.marking.windows import overlapping, tokens_of_words
-from lockstep.tasks.marking.word_parts import Cutter, places_between
 from lockstep.tasks.scores import Mean, SetF1
 from lockstep.tasks.survey import ENOUGH_ROWS, Doubt, surveyed_rows
 from lockstep.tasks.tagging import schemes
 from lockstep.tasks.tagging.explainer import TagExplainer
-from lockstep.tasks.tagging.export import adjust_recipe
-from lockstep.tasks.tagging.punctuation import finer_words, joints_in, usual_joints, without_outer_marks
 from lockstep.tasks.tagging.schemes import may_follow, may_precede, role_and_type
 
 if TYPE_CHECKING:
-    from lockstep.export.recipe import ExportRecipe
+    from lockstep.addons.export.recipe import ExportRecipe
 
 UNSEEN = -100  # a tag that training never had: no loss, and scored as missed
 NOISE = 0.01  # share of entities that may break a rule by mistake

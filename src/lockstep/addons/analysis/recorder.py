@@ -1,0 +1,194 @@
+"""Fills a set's table of rows while the set is scored, a batch at a time. Its scores then come from the table."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import chain, groupby
+from operator import itemgetter
+from pathlib import PurePath
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep.addons.analysis.explainer import explainer_of
+from lockstep.addons.analysis.statistics import (
+    RowStatistics,
+    Statistic,
+    Tally,
+    as_scores,
+    losses_by_example,
+    mean_statistic,
+)
+from lockstep.addons.analysis.table import ANSWER, Table, slice_column
+from lockstep.addons.analysis.table_files import Record, SpooledTable, as_json
+from lockstep.data.checks import slice_of
+from lockstep.data.loading import Loading
+from lockstep.distributed.ranks import Ranks
+from lockstep.doc import Doc
+from lockstep.evaluation.scoreboard import Scoreboard
+from lockstep.mixing import MicroBatch
+from lockstep.model.heads import HeadOutput
+from lockstep.model.inference import predicted_docs
+from lockstep.step.batch_loss import gather, in_batches
+from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Batch, Example
+
+STEPS_AT_ONCE = 64  # that a rank scores before it sends their rows to rank 0
+
+
+@runtime_checkable
+class ScoresTogether(Protocol):
+    """A kind with `loss_over = "batch"`, whose examples cannot be scored one at a time."""
+
+    def scores_by_example(self, logits: Tensor, batch: Batch) -> list[dict[str, float]] | None:
+        """Each example's own scores, given the whole set. A set's score must be the mean of its examples'."""
+
+
+class Recorder:
+    """Records a set of `rows` rows, of which training has the `shared`. All ranks must call each method.
+
+    A table cannot give a loss over the whole batch, or a metric that does not say what each row adds to it. For such a
+    task, a `Scoreboard` counts the set too.
+    """
+
+    def __init__(
+        self, table: Table, task: Task, ranks: Ranks, loading: Loading, rows: int, shared: frozenset[int]
+    ) -> None:
+        self.table, self.task, self.ranks, self.rows, self.shared = table, task, ranks, rows, shared
+        self.batch_size = task.spec.batch_size or loading.batch_size
+        self._statistics, self._explainer = RowStatistics(task), explainer_of(task)
+        self._spool, self._own, self._steps = SpooledTable(), list[Record](), 0
+        self._held: list[tuple[MicroBatch, HeadOutput]] = []
+        self._left_out = [frozenset[int](), *([shared] if 0 < len(shared) < rows else [])]  # for each scoring
+        self._boards = []
+        if task.loss_over == "batch" or not self._statistics.give_the_scores:
+            self._boards = [Scoreboard(task, ranks, loading, left_out) for left_out in self._left_out]
+
+    def update(self, batch: MicroBatch, output: HeadOutput) -> None:
+        """Add a micro-batch, with the output that the `Scorer` gave for it."""
+        for board in self._boards:
+            board.update(batch, output.logits)
+        if self.task.loss_over == "batch":
+            return self._held.append((batch, output))
+        if batch.ids:
+            with torch.autocast("cpu", enabled=False):
+                losses = losses_by_example(self.task, output.logits, batch.data)
+                statistics = self._statistics.of(output.logits, batch.data)
+                self._own += self._rows(batch.ids, batch.data, output, losses, statistics)
+        if batch.last:
+            self._steps += 1
+            if self._steps % STEPS_AT_ONCE == 0:
+                self._send()
+
+    def finish(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        """Write the table. Returns the set's scores and, if it shares rows with training, those without them."""
+        if self.task.loss_over == "batch":
+            self._own = list(self._rows_of_whole_set())
+        with self._spool:
+            self._send()
+            self.ranks.on_rank_zero(lambda: self.table.write(self._spool))
+        whole, *unseen = [board.compute() for board in self._boards] or self.ranks.on_rank_zero(self._scores_of_table)
+        if not self.shared:
+            return whole, None
+        return whole, unseen[0] if unseen else {"examples": 0}
+
+    def _scores_of_table(self) -> list[dict[str, Any]]:
+        is_shared = np.isin(np.arange(self.rows), list(self.shared))
+        tally = Tally(self.task, self.table.chunks("statistics"), is_shared.astype(int))
+        found = []
+        for left_out in self._left_out:
+            units = np.array([True, not left_out])[: len(tally.rows)]
+            values = {name: tally.score(name, units) if tally.weight(units) else math.nan for name in tally.names}
+            found.append(as_scores(self.rows - len(left_out), values))
+        return found
+
+    def _send(self) -> None:
+        """The ranks have scored the same steps, so their rows together are the next ones of the set."""
+        parts, self._own = sorted(chain(*self.ranks.gather(self._own)), key=itemgetter("row")), []
+        rows = (_joined(list(own)) for _, own in groupby(parts, itemgetter("row")))
+        self.ranks.on_rank_zero(lambda: self._spool.extend(rows))
+
+    def _rows_of_whole_set(self) -> Iterator[Record]:
+        """A row has no loss of its own, so it gets its share of its batch's."""
+        task, start = self.task, 0
+        whole = gather(task, [(batch, output.logits) for batch, output in self._held], self.ranks)
+        vectors = None
+        if task.calibration.class_vectors:
+            vectors = gather(task, [(batch, output.vectors) for batch, output in self._held], self.ranks).logits  # type: ignore[misc]
+        if self.ranks.rank:
+            return
+        scores = None
+        if isinstance(task, ScoresTogether):
+            scores = task.scores_by_example(whole.logits, Batch(whole.examples))
+        for data, logits in in_batches(task, whole, self.batch_size):
+            ids, start = range(start, start + len(data.examples)), start + len(data.examples)
+            loss = float(task.loss(logits, data)) / data.weight if data.weight else 0.0
+            if scores is None:
+                statistics = self._statistics.of(logits, data)
+            else:
+                statistics = [[mean_statistic(name, value, 1) for name, value in scores[row].items()] for row in ids]
+            output = HeadOutput(logits, None if vectors is None else vectors[ids.start : ids.stop])
+            for row in self._rows(ids, data, output, [loss * each.weight for each in data.examples], statistics):
+                yield row if scores is None else row | {"score": scores[row["row"]].get(task.metric)}
+
+    def _rows(
+        self,
+        ids: Sequence[int],
+        batch: Batch,
+        output: HeadOutput,
+        losses: Sequence[float],
+        statistics: Sequence[list[Statistic]],
+    ) -> Iterator[Record]:
+        answers, slices = self._answers(batch, output), self.task.spec.slice_columns
+        for number, example, answer, loss, own in zip(ids, batch.examples, answers, losses, statistics, strict=True):
+            meta, wrong, explanation = example.doc.meta, answer.pop("wrong"), answer.pop("explanation")
+            row = {"row": number, "file": _file_name(meta.file), "line": meta.line}
+            row |= answer | {"loss": None, "wrong": wrong}
+            row |= {slice_column(column): slice_of(example.doc, column) for column in slices}
+            own = [mean_statistic("loss", loss, example.weight), *own]
+            yield row | {"statistics": own, "explanation": json.dumps(explanation)}
+
+    def _answers(self, batch: Batch, output: HeadOutput) -> list[Record]:
+        """For each example, its truth and its prediction, and how they differ."""
+        task = self.task
+        blank: Record = {"truth": None, "prediction": None, "score": None, "wrong": None, "explanation": {}}
+        # Vectors would swell the table, and a masked example may come in parts.
+        if task.head in ("vector", "masked_lm"):
+            return [dict(blank) for _ in batch.examples]
+        by_example = task.calibration.scaled(output.logits).split(batch.rows_per_example(task.head))
+        docs, answers = predicted_docs(task, output, batch), []
+        for example, predicted, logits in zip(batch.examples, docs, by_example, strict=True):
+            truth, result = self._explainer.truth(example.doc), task.result(predicted) | predicted.extras
+            answer = blank | {"truth": task.answer(truth)} | {key: result[key] for key in ANSWER if key in result}
+            if answer["truth"] is not None:
+                answer["wrong"] = bool(self._explainer.is_wrong(truth, predicted))
+                answer["explanation"] = {"truth": answer["truth"], "prediction": answer["prediction"]}
+                answer["explanation"] |= self._explanation(example, logits, truth, predicted, answer["wrong"])
+            answers.append(answer)
+        return json.loads(as_json(answers))  # plain values, whatever a kind has returned
+
+    def _explanation(self, example: Example, logits: Tensor, truth: Doc, predicted: Doc, wrong: bool) -> Record:
+        explainer, explanation = self._explainer, Record()
+        if self.task.labels:
+            wanted, found = explainer.items(truth), explainer.items(predicted)
+            for side, items in (("found", wanted & found), ("missed", wanted - found), ("extra", found - wanted)):
+                explanation[side] = sorted(label for label, _ in items)
+        if wrong:
+            explanation["probability"] = explainer.probability(truth, predicted, logits)
+            explanation["suspicion"] = explainer.suspicion(example, logits, predicted)
+        return explanation
+
+
+@lru_cache
+def _file_name(path: str) -> str:
+    return PurePath(path).name
+
+
+def _joined(parts: list[Record]) -> Record:
+    """An example's row, from those of its parts. Most have one part."""
+    statistics = [each for part in parts for each in part["statistics"]]
+    loss, weight = map(math.fsum, zip(*(each.values for each in statistics if each.score == "loss"), strict=True))
+    return parts[0] | {"loss": loss / weight if weight else None, "statistics": json.dumps(statistics)}

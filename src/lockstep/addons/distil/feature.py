@@ -1,0 +1,228 @@
+"""Distillation: a teacher's logits are computed once, into the cache, and then become part of the loss."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol, cast, runtime_checkable
+
+import numpy as np
+import pyarrow as pa
+import torch
+from pyarrow.compute import list_value_length
+from torch import Tensor
+
+from lockstep.addons.distil.settings import TeacherKeys
+from lockstep.data.budget import fitting
+from lockstep.data.cache import Cache, TokenFile, chunks, code_of
+from lockstep.data.doc_set import DocSet
+from lockstep.data.feeds import CachedFeed, Concatenated, TaskFeed
+from lockstep.data.prepare import Preparer, about
+from lockstep.data.unlabelled import unlabelled_docs
+from lockstep.datamodule import MultiTaskDataModule
+from lockstep.distributed.exact import reproducible_kernels
+from lockstep.doc import Doc
+from lockstep.errors import InputError
+from lockstep.feature import Feature
+from lockstep.files import replacing
+from lockstep.model.inference import run_heads
+from lockstep.model.network import Network
+from lockstep.model.outputs import output_scale
+from lockstep.settings import MICRO_BATCH_TOKENS
+from lockstep.storage.manifest import find_model, read_manifest
+from lockstep.storage.saved_model import load_network, read_weights, weights_sha256
+from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Batch, Example
+
+log = logging.getLogger(__name__)
+
+LOGITS = pa.schema({"logits": pa.list_(pa.float32())})
+
+
+@runtime_checkable
+class Distilled(Protocol):
+    """A kind that can have a `teacher`."""
+
+    def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
+        """For each row of `logits`, how far it is from the teacher's."""
+
+
+@runtime_checkable
+class PreparesTeacherInput(Protocol):
+    def teacher_input(self, doc: Doc) -> Doc:
+        """`doc` without its label, in a form for which a teacher gives as many rows of logits as this task does."""
+
+
+def _teacher_input(task: Task) -> Callable[[Doc], Doc]:
+    return task.teacher_input if isinstance(task, PreparesTeacherInput) else Doc.unlabelled
+
+
+class Distillation(Feature):
+    """A task's own `teacher` must fit it. The run's `teacher` teaches those of the other tasks that it can."""
+
+    def __init__(self) -> None:
+        self._fingerprints: dict[str, str] = {}
+
+    def prepare(self, data: MultiTaskDataModule) -> None:
+        feeds, untaught = data.splits["train"], []
+        teachers = _teachers(data)
+        for name, feed in feeds.items():
+            teacher = teachers.get(name)
+            obstacle = teacher.obstacle(feed.task) if teacher else "there is no `teacher`"
+            if teacher and not obstacle:
+                feeds[name] = self._taught(feed, teacher, data.preparer)
+                continue
+            for key, field in TeacherKeys.model_fields.items():
+                if getattr(feed.task.spec, key) != field.default:
+                    raise feed.task.error(key, f"{obstacle}.")
+            if teacher:
+                untaught.append(f"{name} has no teacher: {obstacle}.")
+        without_their_own = [name for name, feed in feeds.items() if not feed.task.spec.teacher]
+        if data.settings.teacher and len(untaught) == len(without_their_own):
+            raise InputError(f"teacher: it teaches no task. {untaught[0] if untaught else 'Each has its own.'}")
+        for message in untaught:
+            log.warning(message)
+
+    def _taught(self, feed: TaskFeed, teacher: "Teacher", preparer: Preparer) -> TaskFeed:
+        """`feed` with the teacher's logits, and with any unlabelled rows."""
+        task, sources, cache = feed.task, [feed.docs], preparer.cache
+        if task.spec.unlabelled is not None:
+            with about(f"tasks.{task.name}.unlabelled"):
+                sources.append(cache.with_table(unlabelled_docs(task, task.spec.unlabelled, preparer.root)))
+                cache.survey(sources[-1], type(task))  # finds any fault before the teacher runs
+            self._fingerprints[f"content of tasks.{task.name}.unlabelled"] = sources[-1].fingerprint
+        self._fingerprints[f"content of tasks.{task.name}.teacher"] = teacher.fingerprint
+        with about(f"tasks.{task.name}.teacher"):
+            parts = []
+            for docs in sources:
+                tokens = cache.tokens(docs, task, None if docs.reader.labelled else _teacher_input(task))
+                parts.append(TaughtExamples(task, tokens, teacher.cached_logits(task, tokens.docs, cache)))
+        examples = Concatenated(parts)
+        return CachedFeed(task, feed.docs, replace(feed.survey, rows=len(examples.tokens)), examples)
+
+    def fingerprints(self) -> dict[str, str]:
+        return self._fingerprints
+
+    def task_loss(self, task: Task, logits: Tensor, batch: Batch) -> Tensor | None:
+        """`teacher_weight` of it is the distance from the teacher's logits, and the rest is the labelled rows' loss."""
+        if batch.examples[0].soft_targets is None:
+            return None
+        share, sizes = task.spec.teacher_weight, batch.rows_per_example(task.head)
+        teacher = batch.tensor(np.concatenate([example.soft_targets for example in batch.examples]), logits.dtype)
+        loss = share * batch.weighted_sum(cast(Distilled, task).distillation_losses(logits, teacher, batch), sizes)
+        if labelled := [example for example in batch.examples if example.doc.meta.labelled]:
+            rows = np.flatnonzero(np.repeat([example.doc.meta.labelled for example in batch.examples], sizes))
+            loss = loss + (1 - share) * task.loss(logits[batch.tensor(rows)], Batch(labelled).to(batch.device))
+        return loss
+
+
+def _teachers(data: MultiTaskDataModule) -> dict[str, "Teacher"]:
+    """By task, for those that have one. Tasks that name the same folder share it."""
+    by_path: dict[Path, Teacher] = {}
+    by_task = {}
+    for name, spec in data.settings.tasks.items():
+        path = Path(spec.teacher).expanduser() if spec.teacher else data.settings.teacher
+        if path is None:
+            continue
+        if path not in by_path:
+            with about(f"tasks.{name}.teacher" if spec.teacher else "teacher"):
+                by_path[path] = Teacher(path, data.settings.trust_code, data.teacher_device)
+        by_task[name] = by_path[path]
+    return by_task
+
+
+class Teacher:
+    """A saved model. It is loaded onto `device` only if some logits are not in the cache yet."""
+
+    def __init__(self, path: Path, trust_code: bool, device: torch.device) -> None:
+        self.folder, self.path, self.trust_code, self.device = find_model(path), path, trust_code, device
+        self.saved = read_manifest(self.folder)["tasks"]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return weights_sha256(read_weights(self.folder))
+
+    @cached_property
+    def _network(self) -> Network:
+        network = load_network(self.path, self.trust_code).to(self.device)
+        network.encoder.pack()
+        return network
+
+    def obstacle(self, task: Task) -> str | None:
+        """Why it cannot teach `task`, or None."""
+        if not isinstance(task, Distilled):
+            return f"the kind {task.spec.kind} cannot be distilled"
+        if task.spec.streaming:
+            return "a stream has no cache for a teacher's logits"
+        saved = self.saved.get(task.name)
+        if saved is None or saved["spec"]["kind"] != task.spec.kind:
+            return f"{self.path} has no {task.spec.kind} task called {task.name}"
+        if unknown := set(task.labels) - set(saved["labels"]):
+            return f"{self.path} lacks the label {min(unknown)!r}"
+        if task.outputs == 1 and not task.labels and len(saved["survey"].get("means", ())) > 1:
+            return f"{self.path} has several targets, and this task has one"
+        return None
+
+    def cached_logits(self, task: Task, docs: DocSet, cache: Cache) -> Path:
+        """An Arrow file with each row's logits."""
+
+        def build(path: Path) -> None:
+            with replacing(path) as partial, pa.ipc.new_file(str(partial), LOGITS) as writer:
+                for chunk in self._logits(task, docs):
+                    writer.write_batch(pa.record_batch([[each.ravel() for each in chunk]], schema=LOGITS))
+
+        saved = self.saved[task.name]
+        teacher = (self.fingerprint, saved["decided"], self.device.type)
+        scale = [each.tolist() for each in output_scale(task)]
+        student = (task.name, task.labels, scale, task.decided.of_kind, code_of(type(task)))
+        return cache.entry((docs.key, teacher, student), ".logits", build)
+
+    def _logits(self, task: Task, docs: DocSet) -> Iterator[list[np.ndarray]]:
+        """For each chunk of `docs`, each row's logits, in the labels and the units of the student's `task`."""
+        log.info(f"Running the teacher {self.path} on {docs.source}")
+        own = self._network.tasks[task.name]
+        if own.reader(own.spec).input_count != docs.reader.input_count:
+            raise InputError(f"{self.path} was trained on another number of text columns.")
+        columns = [own.labels.ids[label] for label in task.labels] if task.outputs > 1 else [0]
+        factor, offset = (each.float() for each in output_scale(task))
+        own_factor, own_offset = (each[columns].float() for each in output_scale(own))
+
+        def run(batch: Batch) -> Sequence[Tensor]:
+            found = run_heads(self._network, [(task.name, batch)], "32-true", MICRO_BATCH_TOKENS)[0].logits
+            found = found[:, columns].to(next(self._network.parameters()).dtype)
+            return ((found * own_factor + own_offset - offset) / factor).split(batch.rows_per_example(own.head))
+
+        # A batch runs on one core, so that its bits do not depend on how many there are.
+        with (
+            reproducible_kernels(self.device.type == "cuda") as threads,
+            ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool,
+        ):
+            run_all = pool.map if self.device.type == "cpu" else map  # only this thread has chosen its GPU
+            for chunk in chunks(docs):
+                examples = own.encode(list(map(_teacher_input(task), chunk)))
+                batches = [batch for _, batch in fitting(list(enumerate(examples)), MICRO_BATCH_TOKENS // 2)]
+                yield [each.float().numpy() for part in run_all(run, batches) for each in part]
+
+
+class TaughtExamples:
+    """The rows of `file`, each with the teacher's logits from the file at `path` as its soft targets."""
+
+    def __init__(self, task: Task, file: TokenFile, path: Path) -> None:
+        self.file, self.path, self.outputs = file, path, task.outputs
+        self.tokens, self.truncated, self.weights = file.tokens, file.truncated, file.weights
+        if not file.docs.reader.labelled:  # a row counts as a labelled one would: once, or once for each word
+            words = list_value_length(self._logits).to_numpy() / self.outputs
+            self.weights = words if task.targets_per == "pick" else np.ones(len(words))
+
+    @cached_property
+    def _logits(self) -> pa.ChunkedArray:
+        return pa.ipc.open_file(pa.memory_map(str(self.path))).read_all().column(0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_logits"}
+
+    def __getitem__(self, index: int) -> Example:
+        logits = self._logits[index].values.to_numpy().reshape(-1, self.outputs)
+        return replace(self.file[index], soft_targets=logits, weight=float(self.weights[index]))

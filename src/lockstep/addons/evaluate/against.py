@@ -1,0 +1,111 @@
+"""`evaluate against=A`: score another model on the same rows, and say whether the difference is more than noise."""
+
+import logging
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lockstep.addons.analysis.differences import COLUMNS, Comparison, Difference, can_compare
+from lockstep.addons.saved_runs.network import network_on_all_ranks
+from lockstep.addons.saved_runs.recorded import recorded_settings
+from lockstep.addons.saved_runs.saved import SavedSettings
+from lockstep.data.feeds import TaskFeed
+from lockstep.data.prepare import Preparer, Splits
+from lockstep.distributed.layout import Layout
+from lockstep.errors import InputError
+from lockstep.evaluation.scoring import Scorer
+from lockstep.model.inference import AnyNetwork
+from lockstep.storage.manifest import find_model, import_paths, read_manifest
+from lockstep.storage.trust import check_imports
+from lockstep.terminal import show_table
+
+log = logging.getLogger(__name__)
+
+SHOWN_ROWS, SHOWN_CHARACTERS = 5, 60
+NOISE = "An interval that includes 0 is noise: other rows of the same kind could reverse the change."
+
+
+class Rival:
+    """The model in the folder `against`, opened on every rank as `network` was. It must share a task with that."""
+
+    def __init__(self, settings: SavedSettings, against: Path, network: AnyNetwork, layout: Layout) -> None:
+        try:
+            folder = find_model(against, onnx=True)
+        except InputError as error:
+            raise InputError(f"against: {error}") from None
+        check_imports(import_paths(read_manifest(folder)), against, settings.trust_code)
+        recorded = recorded_settings(folder)
+        self.path, self.root = against, recorded["data"].get("root", settings.data.root)
+        own_keys = {"run_dir": against, "tasks": recorded["tasks"]}
+        self.network = network_on_all_ranks(settings.model_validate(settings.model_dump() | own_keys), layout)
+        self.tasks = [name for name in settings.tasks if can_compare(network.tasks[name], self.network.tasks.get(name))]
+        if not self.tasks:
+            raise InputError(
+                f"against: the models have no task with the same name, kind and inputs. {against} has "
+                f"{', '.join(self.network.tasks)}, and {settings.run_dir} has {', '.join(settings.tasks)}."
+            )
+        if others := [name for name in settings.tasks if name not in self.tasks]:
+            log.info(f"{against} has no task like {', '.join(others)}, so that is not compared.")
+
+    def compare(
+        self, scorer: Scorer, splits: Splits, scores: dict[str, Any], tables: Path, preparer: Preparer
+    ) -> dict[str, Any]:
+        """Show the differences from the model that `scorer` has scored, and return their part of the output."""
+        comparison = Comparison(scorer, scores, tables, replace(scorer, network=self.network), preparer)
+        found: dict[tuple[str, str], Difference] = {}
+        for split, feeds in splits.items():
+            for name, feed in feeds.items():
+                if feed.task.name not in self.tasks:
+                    continue
+                unfair = self._seen_by_one(name, feed, preparer, scorer) if split != "train" else frozenset()
+                difference = comparison.on(split, name, feed, unfair)
+                _explain_left_out_rows(name, len(feed), len(unfair), difference.after["examples"] if difference else 0)
+                if difference:
+                    found[split, name] = difference
+        if not found:
+            raise InputError("against: no row is left to compare on. Give a test set that neither model has seen.")
+        self._show(found)
+        output: dict[str, Any] = {"differences": defaultdict(dict), "changed_rows": defaultdict(dict)}
+        for (split, name), difference in found.items():
+            output["differences"][split][name] = difference.changes
+            output["changed_rows"][split][name] = difference.listed
+        return output
+
+    def _seen_by_one(self, name: str, feed: TaskFeed, preparer: Preparer, scorer: Scorer) -> frozenset[int]:
+        """The rows that only one of the models has trained on, as when they held out different shares of a file."""
+        own = replace(preparer, root=Path(self.root))
+        task = self.network.tasks[feed.task.name]
+        seen = scorer.ranks.on_rank_zero(lambda: own.shared_with_training(f"{name} of {self.path}", task, feed.docs))
+        return seen ^ feed.shared
+
+    def _show(self, found: dict[tuple[str, str], Difference]) -> None:
+        rows = [
+            [name, split, each.task.metric, f"{each.after['examples']:,}", *each.cells()]
+            for (split, name), each in found.items()
+        ]
+        show_table(f"Change from {self.path}", ["task", "split", "score", "examples", *COLUMNS], rows, text_columns=3)
+        if any(each.verdict == "within noise" for each in found.values()):
+            log.info(NOISE)
+        for (_, name), each in found.items():
+            if each.counts["fixed"] or each.counts["broken"]:
+                title = f"{name}: {each.counts['fixed']:,} rows were fixed, and {each.counts['broken']:,} broken"
+                columns = ["line", "text", "truth", "before", "after"]
+                rows = [
+                    [change, *(_short((row | row.get("in_words", {}))[column]) for column in columns)]
+                    for change, listed in each.listed.items()
+                    for row in listed[:SHOWN_ROWS]
+                ]
+                show_table(title, ["", *columns], rows, text_columns=len(columns) + 1)
+
+
+def _explain_left_out_rows(name: str, rows: int, unfair: int, compared: int) -> None:
+    if unfair:
+        log.warning(f"{name}: only one model has trained on {unfair:,} of the {rows:,} rows. They are not compared.")
+    if unknown := rows - unfair - compared:
+        log.warning(f"{name}: {unknown:,} rows have a label that the other model lacks. They are not compared.")
+
+
+def _short(value: Any) -> str:
+    text = " ".join((" ".join(map(str, value)) if isinstance(value, list) else str(value)).split())
+    return text if len(text) <= SHOWN_CHARACTERS else text[: SHOWN_CHARACTERS - 1] + "…"

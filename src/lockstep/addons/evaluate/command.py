@@ -1,0 +1,90 @@
+"""Score a saved model.
+
+  lockstep evaluate run_dir=R [split=val] [output=F.json] [trainer.devices=4]
+  lockstep evaluate run_dir=R split=test tasks.intent.test=new.csv
+  lockstep evaluate run_dir=R tasks.intent.out_of_scope=other.txt
+  lockstep evaluate run_dir=B against=A
+
+`split` is val, test or train. `output` is shaped like metrics.json, and `predictions` is a folder for the tables
+of scored rows. `against` is another model, which is scored on the same rows. A classifier's `out_of_scope` is texts of
+no class, which it should not answer.
+"""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+from lockstep.addons.analysis.table import Table
+from lockstep.addons.confidence.out_of_scope import out_of_scope_feeds
+from lockstep.addons.confidence.rejection import rejection
+from lockstep.addons.evaluate.against import Rival
+from lockstep.addons.saved_runs import saved
+from lockstep.addons.saved_runs.network import network_on_all_ranks, running
+from lockstep.addons.saved_runs.saved import SavedSettings, check_output, data_files, saved_settings
+from lockstep.config.arguments import Arguments
+from lockstep.data.cache import Cache
+from lockstep.data.prepare import Preparer, Splits
+from lockstep.distributed.launch import launch
+from lockstep.distributed.layout import Layout
+from lockstep.distributed.ranks import Ranks
+from lockstep.errors import InputError
+from lockstep.evaluation.display import show_results
+from lockstep.evaluation.scoring import Scorer
+from lockstep.files import write_json
+from lockstep.schema import Place
+from lockstep.storage.manifest import read_manifest
+from lockstep.storage.saved_model import saved_facts
+
+
+class EvaluateSettings(SavedSettings):
+    split: Literal["train", "val", "test"] = "val"
+    output: Place | None = None
+    predictions: Place | None = None
+    against: Place | None = None
+
+    def used_keys(self) -> set[str]:
+        running = saved.DEVICE_KEYS | saved.LAUNCH_KEYS | saved.SPEED_KEYS | saved.BATCH_KEYS | saved.LOOP_KEYS
+        return running | saved.DATA_SET_KEYS
+
+
+def run(arguments: Arguments) -> int:
+    settings = saved_settings(arguments, EvaluateSettings)
+    check_output(settings.output, data_files(settings))
+    check_output(settings.predictions, folder=True)
+    if settings.predictions and settings.predictions.is_file():
+        raise InputError(f"predictions: {settings.predictions} is a file. Give a folder's name.")
+    return launch("lockstep.addons.evaluate.command:evaluate", settings)
+
+
+def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
+    """One rank's part."""
+    ranks = Ranks(layout.rank, layout.world_size)
+    network = network_on_all_ranks(settings, layout)
+    rival = Rival(settings, settings.against, network, layout) if settings.against else None
+    preparer = Preparer(settings.data.root, Cache(settings.data.cache_dir), scored=[settings.split])
+    tasks = {name: network.tasks[name] for name in settings.tasks}
+
+    def read() -> Splits:
+        splits = preparer.splits(tasks, (settings.split,))
+        if not splits[settings.split]:
+            raise InputError(f"No task has a {settings.split} set. Give one with tasks.NAME.{settings.split}=FILE.")
+        files = [file for feed in splits[settings.split].values() for file in feed.docs.source.files]
+        check_output(settings.output, files)
+        if settings.predictions:
+            for name in splits[settings.split]:
+                check_output(Table(settings.predictions, settings.split, name).path, [*files, *data_files(settings)])
+        return splits
+
+    splits = ranks.rank_zero_first(read)
+    out_of_scope = ranks.on_every_rank(lambda: out_of_scope_feeds(tasks, settings.data.root))
+    facts = saved_facts(settings.model_dir) or read_manifest(settings.model_dir)["onnx"]
+    with running(settings, layout) as (loading, timer), TemporaryDirectory() as temporary:
+        scorer = Scorer(network, loading, ranks, settings.trainer.precision, timer.beat)
+        tables = settings.predictions or Path(temporary)
+        metrics = {"step": facts["step"], **scorer.results(splits, tables)}
+        metrics |= rejection(scorer, splits, out_of_scope, tables)
+        show_results(metrics, tasks)
+        if rival:
+            metrics |= rival.compare(scorer, splits, metrics, tables, preparer)
+    if output := settings.output:
+        ranks.on_rank_zero(lambda: write_json(output, metrics))

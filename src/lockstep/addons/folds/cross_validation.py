@@ -1,0 +1,137 @@
+"""`folds=K`: a run for each fold, and then scores over all rows, each from the model that did not train on it."""
+
+import gc
+import heapq
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lockstep import training
+from lockstep.addons.analysis.explainer import explainer_of
+from lockstep.addons.analysis.statistics import Tally, as_scores
+from lockstep.addons.analysis.summary import summary
+from lockstep.addons.analysis.table import Table
+from lockstep.addons.analysis.table_files import Record, SpooledTable, write_delimited
+from lockstep.addons.report.page import write_report
+from lockstep.callbacks import RunFolder
+from lockstep.data.checks import check_data
+from lockstep.data.feeds import StreamFeed, TaskFeed
+from lockstep.distributed.layout import Layout
+from lockstep.distributed.ranks import Ranks
+from lockstep.errors import InputError
+from lockstep.evaluation.display import show_results, show_scores
+from lockstep.files import replacing, write_json, write_text
+from lockstep.row_mask import RowMask
+from lockstep.settings import Settings
+from lockstep.storage.manifest import read_manifest
+from lockstep.storage.run_folder import PREDICTIONS, SUSPECTS, Run
+from lockstep.terminal import logging_to
+
+log = logging.getLogger(__name__)
+
+MAX_SUSPECTS = 100_000  # of a task
+SUSPECT_COLUMNS = ("task", "file", "line", "text", "label", "suggestion", "score")
+
+
+def cross_validate(settings: Settings, layout: Layout, run_dir: Path) -> None:
+    """Train, or continue training, every fold as one rank of `layout`. Finished folds are left as they are."""
+    assert settings.folds
+    ranks = Ranks(layout.rank, layout.world_size)
+    if settings.ckpt_path:
+        raise InputError("ckpt_path: it is of one fold. To continue `folds`, repeat the command with its run_dir.")
+    folder, feeds = _checked(settings, layout, run_dir)
+    try:
+        if folder.claim(ranks):
+            log.info(f"The run in {run_dir} has finished, and is left as it is.")
+            return ranks.on_rank_zero(lambda: show_scores(Run(run_dir).metrics, [feed.task for feed in feeds.values()]))
+        ranks.on_rank_zero(lambda: write_text(run_dir / "config.yaml", folder.config or ""))
+        if replaced := [name for name, spec in settings.tasks.items() if spec.val is not None]:
+            log.info(f"The folds of `train` take the place of `val`, for {', '.join(replaced)}.")
+        runs = [Run(run_dir / f"fold-{fold}") for fold in range(settings.folds)]
+        for fold, run in enumerate(runs):
+            gc.collect()  # a Trainer refers to itself, and would keep the last fold's model on the device
+            log.info(f"\nFold {fold}, of 0 to {settings.folds - 1}")
+            training.train(settings.changed(fold=fold, run_dir=run.dir), layout)
+        with logging_to(run_dir / "train.log"):
+            ranks.on_rank_zero(lambda: _finish(run_dir, runs, feeds))
+    finally:
+        folder.release()
+
+
+def _checked(settings: Settings, layout: Layout, run_dir: Path) -> tuple[RunFolder, dict[str, TaskFeed]]:
+    """Build the first fold, which refuses bad input. Of that it keeps the folder's record, and each task's rows."""
+    job = training.build_on_all_ranks(settings, layout, run_dir)
+    Ranks(layout.rank, layout.world_size).on_rank_zero(lambda: check_data(job.splits))
+    # The set of all rows is only read, so it is a stream, which is not tokenised.
+    return job.folder, {
+        name: StreamFeed(fold.task, replace(fold.docs, selected=None, is_share=False), fold.task.survey)
+        for name, fold in job.splits["val"].items()
+    }
+
+
+def _finish(run_dir: Path, runs: list[Run], feeds: dict[str, TaskFeed]) -> None:
+    scores, suspects = {}, []
+    for name, feed in feeds.items():
+        table = Table(run_dir / PREDICTIONS, "val", name)
+        with SpooledTable() as rows:
+            rows.extend(_rows_of_all_folds(runs, feed))
+            table.write(rows)
+        scores[name] = _pooled_scores(table, feed, [run.metrics["val"][name] for run in runs])
+        suspects += heapq.nlargest(MAX_SUSPECTS, _suspects(table, feed), key=itemgetter("score"))
+    suspects.sort(key=itemgetter("score"), reverse=True)
+    metrics = {"step": max(run.metrics["step"] for run in runs), "folds": len(runs), "val": scores, "test": {}}
+    metrics |= summary(run_dir / PREDICTIONS, {"val": feeds}, {"val": scores})
+    _write_suspects(run_dir / SUSPECTS, suspects)
+    write_report(run_dir, metrics, {"val": feeds}, suspects=suspects)
+    show_results(metrics, {name: feed.task for name, feed in feeds.items()})
+    write_json(run_dir / "metrics.json", metrics)
+    log.info(f"{SUSPECTS} lists {len(suspects):,} rows whose label may be wrong, the likeliest first.")
+    log.info(f"It, the scores and report.html are in {run_dir}")
+
+
+def _rows_of_all_folds(runs: list[Run], feed: TaskFeed) -> Iterator[Record]:
+    """In the order of the training file, each with its `fold`."""
+    name, survey = feed.task.name, feed.task.survey
+    folds = np.zeros(survey.all_rows, int)
+    for fold, run in enumerate(runs):
+        held_out = RowMask(read_manifest(run.dir / "model")["tasks"][name]["decided"]["held_out"])
+        folds[held_out.mask(len(folds))] = fold
+    tables = [Table(run.dir / PREDICTIONS, "val", name).rows() for run in runs]
+    labelled = (doc.meta.labelled for doc in feed.docs.with_unlabelled())
+    for number, fold in enumerate(folds[np.fromiter(labelled, bool)].tolist()):
+        yield next(tables[fold]) | {"row": number, "fold": fold}
+
+
+def _pooled_scores(table: Table, feed: TaskFeed, by_fold: list[dict[str, Any]]) -> dict[str, Any]:
+    """A score that the rows do not add up to is the mean of the folds' scores."""
+    tally = Tally(feed.task, table.chunks("statistics"), np.fromiter(table.cells("fold"), int))
+    scores = {}
+    for name in tally.names:
+        found = {fold: own[name] for fold, own in enumerate(by_fold) if own[name] is not None}
+        if all(tally.gives(name, score, np.arange(len(by_fold)) == fold) for fold, score in found.items()):
+            scores[name] = tally.score(name)
+        else:
+            scores[name] = float(np.average(list(found.values()), weights=tally.rows[list(found)]))
+    return as_scores(len(table), scores)
+
+
+def _suspects(table: Table, feed: TaskFeed) -> Iterator[Record]:
+    """The rows that the model answers otherwise, and whose label is more likely wrong than right."""
+    explainer = explainer_of(feed.task)
+    for row, doc in zip(table.explained_rows(), feed.docs, strict=True):
+        if (row.get("suspicion") or 0.0) > 0.5:
+            answers = explainer.in_words(doc, row["truth"], row["prediction"])
+            cells = (feed.task.name, row["file"], doc.meta.line, explainer.text_of(doc), *answers, row["suspicion"])
+            yield dict(zip(SUSPECT_COLUMNS, cells, strict=True))
+
+
+def _write_suspects(path: Path, suspects: list[Record]) -> None:
+    with SpooledTable(SUSPECT_COLUMNS) as table, replacing(path) as partial:
+        table.extend(suspects)
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            write_delimited(table, file, ",")

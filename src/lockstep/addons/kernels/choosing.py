@@ -1,0 +1,131 @@
+"""Decides whether an encoder gets the fused kernels. It imports Triton only once nothing else stands in the way."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from lockstep.addons.kernels import families
+from lockstep.distributed.ranks import Ranks
+from lockstep.errors import InputError
+from lockstep.model.encoder import Encoder
+from lockstep.settings import Model
+from lockstep.tasks.batch import Batch, Example
+
+if TYPE_CHECKING:
+    from lockstep.addons.kernels.passes import FusedPasses
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"bf16-mixed": torch.bfloat16, "32-true": torch.float32}
+TRIAL_LENGTH = 128
+
+
+def choose_kernels(
+    encoder: Encoder,
+    settings: Model,
+    precision: str,
+    ranks: Ranks,
+    trial_batch: Callable[[], Batch] | None = None,
+    training: bool = False,
+    obstacle: str | None = None,
+) -> FusedPasses | None:
+    """Give `encoder` the fused kernels if they apply and pass their trial on every rank. All ranks must call it.
+
+    Args:
+        encoder: Packed, and on its device.
+        settings: With `kernels="fused"`, anything that keeps the kernels out is an error.
+        precision: As Lightning names it.
+        ranks: They use the kernels together or not at all.
+        trial_batch: Makes the trial's input. The default is random tokens.
+        training: Whether the trial covers dropout, the gradients and the optimizer too.
+        obstacle: A reason against the kernels that the caller knows of.
+    """
+    encoder.runner = None
+    if settings.kernels == "torch":
+        return None
+    reason = _agreed(ranks, obstacle or next(_obstacles(encoder, settings, precision), None))
+    if reason is None:
+        batch = ranks.on_every_rank(trial_batch or (lambda: _random_tokens(encoder)))
+        reason = _agreed(ranks, _failure(encoder, batch.to(encoder.model.device), DTYPES[precision], training))
+    if reason is None:
+        passes = attach(encoder, DTYPES[precision])
+        log.info(f"The encoder runs {encoder.mode}, which passed their trial against torch.")
+        return passes
+    if settings.kernels == "fused":
+        error = InputError(f"model.kernels=fused: {reason}. With model.kernels=auto, torch's kernels would run.")
+        error.on_all_ranks = True
+        raise error
+    encoder.fallbacks.append(f"The fused kernels are off: {reason}")
+    log.warning(f"{encoder.fallbacks[-1]}. The encoder runs {encoder.mode}.")
+    return None
+
+
+def attach(encoder: Encoder, dtype: torch.dtype) -> FusedPasses:
+    """Make `encoder` use the fused kernels, with no trial."""
+    from lockstep.addons.kernels.passes import FusedPasses
+
+    encoder.runner = passes = FusedPasses(encoder, dtype)
+    return passes
+
+
+def _agreed(ranks: Ranks, own: str | None) -> str | None:
+    """The reason of the first rank that has one."""
+    for rank, reason in enumerate(ranks.all_gather(own)):
+        if reason:
+            return f"on rank {rank}, {reason}" if rank else reason
+    return None
+
+
+def _obstacles(encoder: Encoder, settings: Model, precision: str) -> Iterator[str]:
+    device = encoder.model.device
+    if device.type != "cuda" and not (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
+        yield "they need an NVIDIA GPU, or TRITON_INTERPRET=1 to run slowly on a CPU"
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        yield "they need an Ampere GPU or a newer one"
+    if not find_spec("triton"):
+        yield "they need Triton (in Lockstep's folder, run: pip install '.[kernels]')"
+    if precision not in DTYPES:
+        yield f"they do not cover trainer.precision={precision}"
+    if device.type == "cpu" and precision != "32-true":
+        yield "Triton's interpreter needs trainer.precision=32-true"
+    for uncovered in families.uncovered(encoder.model):
+        yield f"they do not cover {uncovered}"
+    if settings.compile:
+        yield "they do not cover model.compile"
+    if not (settings.packed and encoder.kernel):
+        yield "they need packed input (model.packed)"
+
+
+def _failure(encoder: Encoder, batch: Batch, dtype: torch.dtype, training: bool) -> str | None:
+    try:
+        from lockstep.addons.kernels import trial
+
+        fault = trial.fault(encoder, batch, dtype, training)
+    except Exception as error:  # Triton, its compilers and the driver each have their own
+        fault = f"{type(error).__name__}: {' '.join(str(error).split())[:200].rstrip('.')}"
+    if batch.device.type == "cuda":  # the trial's graphs and its copy of the encoder
+        gc.collect()
+        torch.cuda.empty_cache()
+    return fault and f"they failed their trial ({fault})"
+
+
+def _random_tokens(encoder: Encoder) -> Batch:
+    """Texts of several lengths, which cross the kernels' tiles."""
+    tokenizer, generator = encoder.pretrained.tokenizer, np.random.default_rng(0)
+    longest = min(encoder.pretrained.positions or TRIAL_LENGTH, TRIAL_LENGTH) - 2
+    texts = [generator.integers(len(tokenizer.pretrained), size=length) for length in (1, longest, longest // 3, 9)]
+    return keyed([Example.of([tokenizer.window(text.tolist())]) for text in texts])
+
+
+def keyed(examples: Sequence[Example]) -> Batch:
+    """With keys of their own, so that each pass over them gets the same dropout masks."""
+    return Batch([replace(example, key=key) for key, example in enumerate(examples, 1)])

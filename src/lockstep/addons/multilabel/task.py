@@ -1,0 +1,177 @@
+"""Any number of labels for a text or a pair."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+from torchmetrics import Metric
+from torchmetrics.classification import MultilabelExactMatch, MultilabelF1Score
+
+from lockstep.addons.analysis.explainer import Explainer
+from lockstep.addons.confidence.calibration import CalibrationOptions
+from lockstep.addons.confidence.calibrators import DEFAULT_THRESHOLD, Calibrator, ThresholdTuning
+from lockstep.doc import Doc
+from lockstep.errors import suggest
+from lockstep.readers.labels import LabelListReader
+from lockstep.schema import Probability
+from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.classification import softened_divergence
+from lockstep.tasks.labels import class_weights
+from lockstep.tasks.long_inputs import log_mean_exp
+from lockstep.tasks.scores import RowStates
+from lockstep.tasks.sequence import SequenceTask
+
+if TYPE_CHECKING:
+    from lockstep.addons.export.recipe import ExportRecipe
+
+CARD_NOTES = '''A label applies when its score is above its threshold in `config.json`:
+
+```python
+def labels(text):
+    """The labels that Lockstep gives the text, with their scores."""
+    thresholds = model.model.config.thresholds
+    return {each["label"]: each["score"] for each in model([text])[0] if each["score"] > thresholds[each["label"]]}
+```'''
+
+
+class Multilabel(SequenceTask):
+    """A row's loss is the sum over its labels. Class weights scale each label's positive cases."""
+
+    reader = LabelListReader
+    default_metric = "f1"
+    problem_type = "multi_label_classification"
+    loss_keys = ("weight", "label_smoothing")
+
+    class Options(SequenceTask.Options, CalibrationOptions):
+        threshold: Probability | dict[Any, Probability] | None = None
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if len(self.labels) < 2:
+            raise self.error("label", f"multilabel needs two or more labels, and found {self.labels}.")
+        self.weights = class_weights(self)
+        given = self.options.threshold or {}
+        given = given if isinstance(given, dict) else dict.fromkeys(self.labels, given)
+        for label in map(str, given):
+            if label not in self.labels.ids:
+                raise self.error("options.threshold", f"{label!r} is no label. {suggest(label, self.labels)}")
+        self._fixed_thresholds = {self.labels.name(str(label)): value for label, value in given.items()}
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """The probability above which each label is predicted: the user's, or else the tuned one, or else 0.5."""
+        return dict.fromkeys(self.labels, DEFAULT_THRESHOLD) | self.calibration.thresholds | self._fixed_thresholds
+
+    def chosen(self, logits: Tensor) -> Tensor:
+        """[examples, labels]: which labels are above their thresholds."""
+        return logits > logits.new_tensor(list(self.thresholds.values())).logit()
+
+    def target(self, doc: Doc) -> tuple[list[float], float]:
+        return sorted({self.labels.id(label, doc) for label in doc.label_names()}), 1.0
+
+    def marks(self, examples: Sequence[Example]) -> np.ndarray:
+        """[examples, labels]: which labels are true."""
+        marks = np.zeros((len(examples), len(self.labels)), dtype=bool)
+        for row, example in zip(marks, examples, strict=True):
+            row[np.asarray(example.target, dtype=int)] = True
+        return marks
+
+    def pool_windows(self, logits: Tensor) -> Tensor:
+        return log_mean_exp(logits)
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        marks, weights = (batch.tensor(values, logits.dtype) for values in (self.marks(batch.examples), self.weights))
+        marks = marks + self.spec.label_smoothing * (0.5 - marks)  # each label is a choice between two classes
+        losses = binary_cross_entropy_with_logits(logits, marks, pos_weight=weights, reduction="none")
+        return batch.weighted_sum(losses.sum(1))
+
+    def metrics(self) -> dict[str, Metric]:
+        labels = len(self.labels)
+        return {
+            "f1": LabelF1(labels, average="macro", validate_args=False),
+            "micro_f1": LabelF1(labels, average="micro", validate_args=False),
+            "accuracy": ExactMatch(labels, validate_args=False),
+        }
+
+    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self.chosen(logits).long(), batch.tensor(self.marks(batch.examples), torch.long)
+
+    def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
+        return [
+            Doc(labels=[self.labels[label] for label in np.flatnonzero(chosen)], scores=scores[chosen].tolist())
+            for chosen, scores in zip(self.chosen(logits).numpy(), self.probabilities(logits).numpy(), strict=True)
+        ]
+
+    # Optional protocols
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def without_low_scores(self, doc: Doc, min_score: float) -> Doc:
+        kept = [pair for pair in zip(doc.labels or (), doc.scores or (), strict=True) if pair[1] >= min_score]
+        return replace(doc, labels=[label for label, _ in kept], scores=[score for _, score in kept])
+
+    def calibrator(self) -> Calibrator | None:
+        if len(self._fixed_thresholds) == len(self.labels):
+            return None
+        # A threshold per label raises macro F1 by predicting rare labels more often, which can lower these two.
+        return ThresholdTuning(self.labels, self._fixed_thresholds, shared=self.metric in ("micro_f1", "accuracy"))
+
+    def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
+        own, wanted = (torch.stack([each, torch.zeros_like(each)], -1) for each in (logits, teacher))
+        return softened_divergence(own, wanted, self.spec.teacher_temperature).sum(1)
+
+    def with_labels_from(self, earlier: Task, logits: Tensor, batch: Batch) -> Batch:
+        inherited, examples = set(self.survey.inherited) & set(self.labels), []
+        for example, predicted in zip(batch.examples, earlier.decode(logits, batch), strict=True):
+            added = {self.labels.ids[label] for label in inherited.intersection(predicted.label_names())}
+            examples.append(replace(example, target=sorted({*map(int, example.target), *added})))
+        return Batch(examples).to(batch.device)
+
+    def explainer(self) -> Explainer:
+        return MultilabelExplainer(self)
+
+    def adjust_export(self, recipe: ExportRecipe) -> None:
+        recipe.config["thresholds"] = self.thresholds
+        recipe.notes = CARD_NOTES
+        if self.calibration.rows:
+            recipe.notes += f"\n\n{self.calibration.summary()} Scores on those rows, below, are without them."
+
+
+class LabelF1(MultilabelF1Score):
+    def row_states(self, predicted: Tensor, true: Tensor) -> Iterator[RowStates]:
+        for found, wanted in zip(predicted.bool().numpy(), true.bool().numpy(), strict=True):
+            states = {"tp": found & wanted, "fp": found & ~wanted, "fn": wanted & ~found}
+            yield {state: dict.fromkeys(np.flatnonzero(labels).tolist(), 1) for state, labels in states.items()}
+
+
+class ExactMatch(MultilabelExactMatch):
+    def row_states(self, predicted: Tensor, true: Tensor) -> Iterator[RowStates]:
+        return ({"correct": {0: right}, "total": {0: 1}} for right in (predicted == true).all(1).long().tolist())
+
+
+class MultilabelExplainer(Explainer):
+    task: Multilabel
+
+    def thresholds(self) -> dict[str, float]:
+        return self.task.thresholds
+
+    def truth(self, doc: Doc) -> Doc:
+        return replace(doc, labels=[self.task.labels[int(label)] for label in self.task.target(doc)[0]])
+
+    def suspicion(self, example: Example, logits: Tensor, predicted: Doc) -> float:
+        """That of the label that the model disagrees with most, be it given or left out."""
+        return float(abs(self.task.probabilities(logits).numpy() - self.task.marks([example])).max())
+
+    def probability(self, truth: Doc, predicted: Doc, logits: Tensor) -> float | None:
+        scores = dict(zip(self.task.labels, self.task.probabilities(logits)[0].tolist(), strict=False))
+        found = set(predicted.label_names())
+        wrong = (set(truth.label_names()) ^ found) & scores.keys()
+        return max((scores[label] if label in found else 1 - scores[label] for label in wrong), default=None)

@@ -1,0 +1,187 @@
+"""Extractive question answering. Long contexts run in overlapping windows."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import regex
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torchmetrics import Metric
+from torchmetrics.functional.text import squad
+
+from lockstep.addons.qa.reader import AnswerReader
+from lockstep.addons.raw_text.words import UNSPACED, split_words
+from lockstep.doc import Doc, Offsets, Span
+from lockstep.tasks import survey
+from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.labels import Labels
+from lockstep.tasks.scores import Mean
+from lockstep.tasks.survey import Doubt
+
+USUAL_OVERLAP, USUAL_ANSWER = 128, 30  # tokens
+SLACK = 1.25  # an answer may be this much longer than the longest in training
+
+
+class QuestionAnswering(Task):
+    """Each window picks its classification token, which stands for "not here", then its context.
+
+    Attributes:
+        most_words: Of an answer, unless it has no more than `USUAL_ANSWER` tokens.
+    """
+
+    reader = AnswerReader
+    head = "span"
+    targets_per = "window"
+    outputs = 2
+    default_metric = "f1"
+    loss_keys = ("weight", "label_smoothing")
+    grouped_by = "context"
+
+    class Options(Task.Options):
+        overlap: NonNegativeInt | None = None  # None follows the training answers, here and below
+        max_answer_length: PositiveInt | None = None
+
+    @dataclass
+    class Statistics(survey.Statistics):
+        unanswerable: int = 0
+        answer_words: dict[str, int] = field(default_factory=Counter)  # rows, by the words in their first answer
+
+        def add(self, doc: Doc) -> None:
+            self.unanswerable += not doc.spans
+            for answer in _answers(doc)[:1]:
+                self.answer_words[str(len(split_words(answer)))] += 1
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if not self.tokenizer.pretrained.is_fast:
+            raise self.error("kind", "qa needs character offsets, which this encoder's tokenizer does not give.")
+        self.labels, self.statistics = Labels(), self.Statistics.of(self.survey)
+        longest = max(map(int, self.statistics.answer_words), default=0)
+        self.most_words = self.decided.of_kind.setdefault("most_words", math.ceil(SLACK * longest))
+
+    def encode(self, docs: Sequence[Doc]) -> list[Example]:
+        questions = self.tokenizer.pieces([doc.texts[0] for doc in docs])
+        contexts = self.tokenizer.pretrained(
+            [doc.text for doc in docs], add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        parts = zip(docs, questions, contexts["input_ids"], contexts["offset_mapping"], strict=True)
+        return [self._example(*part) for part in parts]
+
+    def _example(self, doc: Doc, question: list[int], ids: list[int], offsets: list[Offsets]) -> Example:
+        room = self.max_length - self.tokenizer.special_tokens(2)
+        truncated = len(question) > room // 2
+        question = question[: room // 2]
+        room -= len(question)
+        stride = room - self._overlap(room)
+        span = []
+        for answer in (doc.spans or [])[:1]:
+            span = [i for i, (left, right) in enumerate(offsets) if right > answer.start and left < answer.end]
+        windows, target, picked = [], [], []
+        for start in range(0, max(1, len(ids) - room + stride), stride):
+            part = ids[start : start + room]
+            window = self.tokenizer.window(question, part, picks=range(len(part)))
+            marker = self.tokenizer.pretrained.cls_token_id
+            nowhere = window.ids.index(marker) if marker in window.ids else 0
+            windows.append(window._replace(picks=[nowhere, *window.picks]))
+            picked += [(0, 0), *offsets[start : start + room]]
+            inside = span and start <= span[0] and span[-1] < start + room
+            target += [span[0] - start + 1, span[-1] - start + 1] if inside else [0, 0]
+        has_no_window = bool(span) and not any(target)
+        return Example.of(windows, target, len(windows), truncated or has_no_window, picked)
+
+    def _overlap(self, room: int) -> int:
+        """By default it is wide enough that a long answer lies whole in some window."""
+        if self.options.overlap is not None:
+            return min(self.options.overlap, room // 2)
+        return max(min(USUAL_OVERLAP, room // 2), min(math.ceil(SLACK * self.most_words), 3 * room // 4))
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        padded = pad_sequence(list(logits.split(batch.picks_per_window)), batch_first=True, padding_value=-math.inf)
+        log_probs = padded.log_softmax(1)  # [windows, positions, start and end]
+        losses = -log_probs.gather(1, batch.tensor(batch.target.reshape(-1, 1, 2), torch.long)).squeeze(1)
+        if smoothing := self.spec.label_smoothing:  # over each window's own positions, and not its padding
+            real = padded != -math.inf
+            losses = (1 - smoothing) * losses - smoothing * log_probs.where(real, 0).sum(1) / real.sum(1)
+        return batch.weighted_sum(losses.mean(1), batch.windows_per_example)
+
+    def metrics(self) -> dict[str, Metric]:
+        return {name: Mean(partial(answer_score, name)) for name in ("exact_match", "f1")}
+
+    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[str], list[list[str]]]:
+        return list(map(self.answer, self.decode(logits, batch))), [_answers(each.doc) for each in batch.examples]
+
+    def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
+        windows = iter(logits.split(batch.picks_per_window))
+        return [self._predicted(example, [next(windows) for _ in example.lengths]) for example in batch.examples]
+
+    def _predicted(self, example: Example, windows: list[Tensor]) -> Doc:
+        best, nowhere, start, end, text = -math.inf, 0.0, 0, 0, example.doc.text
+        word_ends = np.array([end for _, end in split_words(text)], int)
+        by_window = np.split(np.reshape(example.offsets, (-1, 2)), np.cumsum(list(map(len, windows)))[:-1])
+        for logits, offsets in zip(windows, by_window, strict=True):
+            opens, closes = logits.log_softmax(0).T
+            nowhere = min(nowhere, float(opens[0] + closes[0]))
+            allowed = self._allowed(np.searchsorted(word_ends, offsets[1:, 0], "right"))
+            spans = (opens[1:, None] + closes[None, 1:]).masked_fill(~allowed, -math.inf)
+            if spans.numel() and spans.max() > best:
+                first, last = divmod(int(spans.argmax()), len(spans))
+                best, start, end = float(spans.max()), int(offsets[1 + first, 0]), int(offsets[1 + last, 1])
+        if self.statistics.unanswerable and nowhere > best:
+            best, end = nowhere, start
+        answer = text[start:end]
+        found = [Span(end - len(answer.lstrip()), start + len(answer.rstrip()))] if answer.strip() else []
+        return Doc(example.doc.texts, spans=found, scores=[math.exp(best)])
+
+    def _allowed(self, words: np.ndarray) -> Tensor:
+        """[first token, last token]: the answers that are not too long. `words` has the number of each token's word."""
+        tokens = np.arange(len(words))
+        furthest = tokens + (self.options.max_answer_length or USUAL_ANSWER) - 1
+        if self.options.max_answer_length is None:
+            furthest = np.maximum(furthest, np.searchsorted(words, words + self.most_words) - 1)
+        return torch.from_numpy((tokens[:, None] <= tokens) & (tokens <= furthest[:, None]))
+
+    def answer(self, doc: Doc) -> Any:
+        return None if doc.spans is None else next(iter(_answers(doc)), "")
+
+    # Optional protocols
+
+    def group_keys(self, doc: Doc) -> list[Sequence[str]]:
+        return [[doc.text]]
+
+    def strata(self, doc: Doc) -> Iterable[str]:
+        return [] if doc.spans else ["unanswerable"]
+
+    def doubts(self) -> list[Doubt]:
+        found, by_words = [], {int(words): rows for words, rows in self.statistics.answer_words.items()}
+        room = self.max_length - self.tokenizer.special_tokens(2)
+        for key, limit in (("options.max_answer_length", self.options.max_answer_length), ("max_length", room)):
+            if longer := {words: rows for words, rows in by_words.items() if limit and words > limit}:
+                finding = f"{sum(longer.values()):,} training answers have over {limit} tokens, and cannot be predicted"
+                remedy = f"The longest has {max(longer):,} words and marks. Raise tasks.{self.name}.{key}"
+                found.append(Doubt("answers", f"{finding}. {remedy}."))
+        return found
+
+
+def _answers(doc: Doc) -> list[str]:
+    return doc.text_at((span.start, span.end) for span in doc.spans or ())
+
+
+def answer_score(name: str, answer: str, true: list[str]) -> list[float]:
+    """SQuAD's `exact_match` or `f1`, as a fraction. In scripts without spaces, each character counts as a word."""
+    if regex.search(UNSPACED, "".join(true)):
+        answer, true = _by_character(answer), list(map(_by_character, true))
+    target: Any = {"id": "0", "answers": {"text": true or [""]}}
+    return [float(squad({"id": "0", "prediction_text": answer}, target)[name]) / 100]
+
+
+def _by_character(text: str) -> str:
+    """SQuAD's rules drop only ASCII punctuation, so the rest is dropped here."""
+    return regex.sub(UNSPACED, r" \g<0> ", regex.sub(r"\p{P}", "", text))

@@ -1,0 +1,72 @@
+"""How the report counts a relations task's mistakes, and draws entities and their links."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from lockstep.addons.analysis.explainer import Piece, Quote
+from lockstep.addons.raw_text.explainer import CONTEXT, MarkExplainer, stretch_around, underlined
+from lockstep.doc import Doc, Link, Span
+from lockstep.tasks.batch import Batch, Example
+
+if TYPE_CHECKING:
+    from lockstep.addons.relations.task import Relations
+
+MAX_LINKS = 12  # of one side of a mistake
+
+
+class LinkExplainer(MarkExplainer):
+    task: Relations
+    unit = "link type"
+
+    def listed(self, text: str, marks: Collection[Link]) -> str:
+        return ", ".join(
+            f"{text[link.head.start : link.head.end]} [{link.label}] -> {text[link.tail.start : link.tail.end]}"
+            for link in sorted(marks)
+        )
+
+    def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
+        return {"links": self.listed(example.doc.text, self.truth(example.doc).links or ()) or "none"}
+
+    def suspicion(self, example: Example, logits: Tensor, predicted: Doc) -> float | None:
+        """That of the pair of given entities which the model disagrees with most."""
+        gaps = (
+            abs(scored.logits.sigmoid().numpy() * scored.possible - self.task.target(scored, example.doc)).max()
+            for scored in self.task.scored_pairs(logits, Batch([example]), [example.doc.spans or []])
+        )
+        return float(max(gaps, default=0.0))
+
+    def confusions(self, truth: Any, prediction: Any) -> list[tuple[str, str]]:
+        return []
+
+    def quote(self, doc: Doc, truth: Any, prediction: Any) -> Quote:
+        """On each side, the text around the first wrong link with its entities underlined, and then the links."""
+        text, entities = doc.text, doc.spans or []
+        true, predicted = self.marks_in(doc, truth), self.marks_in(doc, prediction)
+        wrong, linked = true ^ predicted, _ends(predicted)
+        shown, invented = stretch_around(text, _ends(wrong)), linked.difference(entities)
+        return Quote(
+            "",
+            underlined(text, *shown, entities, ()) + _arrows(text, true, wrong, invented),
+            underlined(text, *shown, linked, invented) + _arrows(text, predicted, wrong, invented),
+        )
+
+
+def _ends(links: Collection[Link]) -> set[Span]:
+    return {end for link in links for end in (link.head, link.tail)}
+
+
+def _arrows(text: str, links: set[Link], wrong: set[Link], invented: set[Span]) -> list[Piece]:
+    """The wrong links come first."""
+    pieces = []
+    for link in sorted(links, key=lambda link: (link not in wrong, link))[:MAX_LINKS]:
+        ends = [
+            Piece(text[end.start : end.end][:CONTEXT], end.label, end in invented) for end in (link.head, link.tail)
+        ]
+        pieces.append(Piece(label=link.label, wrong=link in wrong, ends=tuple(ends)))
+    if len(links) > MAX_LINKS:
+        pieces.append(Piece(f" ({len(links) - MAX_LINKS:,} more links are not drawn)"))
+    return pieces

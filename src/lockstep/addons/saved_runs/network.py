@@ -1,0 +1,71 @@
+"""Open a saved model on one rank, as a command's settings ask for it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from lockstep.addons.kernels.choosing import choose_kernels
+from lockstep.addons.predict.predictor import open_network
+from lockstep.addons.saved_runs.saved import SavedSettings
+from lockstep.data.loading import Loading
+from lockstep.data.unlabelled import FORMAT_KEYS
+from lockstep.distributed.exact import reproducible_kernels
+from lockstep.distributed.layout import Layout
+from lockstep.distributed.ranks import Ranks
+from lockstep.distributed.stall_timer import StallTimer
+from lockstep.errors import InputError
+from lockstep.model.inference import AnyNetwork
+from lockstep.model.network import Network
+
+LOCATING = ("train", "val", "test", "queries", "corpus", "text", "label", "group", "batch_size", "streaming")
+
+
+def adopt_specs(network: AnyNetwork, settings: SavedSettings) -> None:
+    """Make the network's tasks read from wherever the settings now say."""
+    for name, spec in settings.tasks.items():
+        if name not in network.tasks:
+            raise InputError(f"tasks.{name}: the saved model has no such task.")
+        task = network.tasks[name]
+        for key, value in spec:
+            if key not in (*LOCATING, *FORMAT_KEYS, "slices", "out_of_scope") and value != getattr(task.spec, key):
+                raise InputError(f"tasks.{name}.{key} was fixed by training, and cannot be changed here.")
+        if task.head == "sequence" and task.reader(spec).input_count != task.reader(task.spec).input_count:
+            raise InputError(f"tasks.{name}.text: the task was trained on {len(task.spec.text_columns)} column(s).")
+        task.spec = spec
+
+
+def saved_network(settings: SavedSettings, layout: Layout) -> AnyNetwork:
+    """The saved network, as the settings ask for it, on this rank's device."""
+    network, trainer = open_network(settings.model_dir, settings.trust_code), settings.trainer
+    adopt_specs(network, settings)
+    if isinstance(network, Network):
+        network.to(layout.device, torch.float64 if trainer.precision == "64-true" else None)
+        if settings.model.packed:
+            network.encoder.pack(settings.model.attention)
+    elif trainer.precision != "32-true" or trainer.accelerator not in ("auto", "cpu"):
+        key = "accelerator" if trainer.precision == "32-true" else "precision"
+        raise InputError(f"trainer.{key}: an ONNX export runs on the CPU, in the precision that it was exported in.")
+    return network
+
+
+def network_on_all_ranks(settings: SavedSettings, layout: Layout) -> AnyNetwork:
+    """`saved_network`, with the kernels that the ranks agree on."""
+    ranks = Ranks(layout.rank, layout.world_size)
+    network = ranks.on_every_rank(lambda: saved_network(settings, layout))
+    if isinstance(network, Network):
+        choose_kernels(network.encoder, settings.model, settings.trainer.precision, ranks)
+    return network
+
+
+@contextmanager
+def running(settings: SavedSettings, layout: Layout) -> Iterator[tuple[Loading, StallTimer]]:
+    """Yields how this rank loads its batches, and a timer that ends it if it stalls."""
+    data, workers = settings.data, layout.workers(settings.data.num_workers)
+    place = (layout.rank, layout.world_size)
+    if settings.exact and settings.exact < layout.world_size:
+        raise InputError(f"exact={settings.exact} has work for that many ranks, and there are {layout.world_size}.")
+    loading = Loading(data.batch_size, data.micro_batch_size, *place, workers, data.micro_batch_tokens, settings.exact)
+    kernels = reproducible_kernels(layout.cuda) if settings.exact else nullcontext()
+    with kernels, StallTimer(settings.timeout_s, *place) as timer:
+        yield loading, timer

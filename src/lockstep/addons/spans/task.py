@@ -1,0 +1,178 @@
+"""Text is cut into words as for tagging, and every range of words in a window is a possible entity."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from lockstep.addons.analysis.explainer import Explainer
+from lockstep.addons.raw_text.explainer import MarkExplainer
+from lockstep.addons.spans.overlaps import WAYS, Overlaps, Range, ways_in
+from lockstep.addons.spans.pairs import new_head, output_names, pairs_in
+from lockstep.doc import Doc, Span
+from lockstep.readers.tags import SpanReader
+from lockstep.schema import Probability
+from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.marking.task import MarkStatistics, PairTask, outer_first
+from lockstep.tasks.marking.windows import WordWindows
+
+NO_SPAN = (-1, -1, -1)  # pads a window's target
+
+
+@dataclass
+class SpanStatistics(MarkStatistics):
+    overlaps: dict[str, int] = field(default_factory=Counter)  # how many rows have spans that overlap in each way
+
+    def add(self, doc: Doc) -> None:
+        super().add(doc)
+        for way in ways_in([(span.start, span.end, span.label) for span in doc.spans or ()]):
+            self.overlaps[way] += 1
+
+
+class Spans(PairTask):
+    """An example's target lists, for each window, the first word, last word and type of the spans that it holds."""
+
+    reader = SpanReader
+    targets_per = "window"
+    loss_keys = ("weight",)
+    Statistics = SpanStatistics
+    label_is = "type"
+    mark_is = "span"
+    marks_key = "entities"
+
+    class Options(PairTask.Options):
+        threshold: Probability = 0.3
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        marked_together, earlier = [set(self.labels) - set(self.survey.inherited)], self.survey.previous_task
+        while earlier:
+            marked_together.append(set(earlier["labels"]) - set(earlier["survey"]["inherited"]))
+            earlier = earlier["survey"]["previous_task"]
+        forbidden = set(WAYS).difference(self.statistics.overlaps) if self.options.constrained else set()
+        self.overlaps = Overlaps(forbidden, marked_together)
+
+    # Training
+
+    def outputs_for(self, labels: Sequence[str]) -> list[str]:
+        return output_names(labels)
+
+    def head_layers(self, hidden_size: int) -> nn.Module:
+        return new_head(hidden_size, len(self.labels))
+
+    def encode(self, docs: Sequence[Doc]) -> list[Example]:
+        examples = []
+        for doc, windows, example in self.word_examples(docs):
+            spans, targets = doc.spans or [], [list[Any]() for _ in windows.ranges]
+            for span, first, last in zip(spans, *(each.tolist() for each in windows.words_of(spans)), strict=True):
+                holders = _holders(windows.ranges, first, last + 1)
+                example.truncated |= not holders
+                for number in holders if self.labels.knows(span.label) else ():
+                    start = windows.ranges[number][0]
+                    targets[number].append((first - start, last - start, self.labels.id(span.label)))
+            example.target = _padded(targets)
+            examples.append(example)
+        return examples
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        spans = _spans_in_windows(batch)
+        losses = logits[:0].sum().repeat(len(batch.lengths))  # zeros, with a gradient even if no window has a word
+        for pairs in pairs_in(logits, batch):
+            losses = losses.index_add(0, batch.tensor(pairs.windows), pairs.losses(spans, batch))
+        return batch.weighted_sum(losses, batch.windows_per_example)
+
+    # Predicting
+
+    def _candidates(self, logits: Tensor, batch: Batch) -> list[dict[Range, float]]:
+        """For each window, the spans above the threshold with their probabilities. Their offsets count its words."""
+        found: list[dict[Range, float]] = [{} for _ in batch.lengths]
+        for pairs in pairs_in(logits, batch):
+            for window, first, last, label, score in pairs.above(self.options.threshold):
+                found[window][first, last + 1, self.labels[label]] = score
+        return found
+
+    def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
+        predicted = []
+        for example, by_window in _by_example(self._candidates(logits, batch), batch):
+            words, ranges = WordWindows.of(example)
+            scores = _from_best_windows(by_window, ranges)
+            spans = [
+                Span(int(words[first, 0]), int(words[stop - 1, 1]), label, scores[first, stop, label])
+                for first, stop, label in self.overlaps.likeliest(scores)
+            ]
+            predicted.append(Doc(example.doc.texts, spans=sorted(spans, key=outer_first)))
+        return predicted
+
+    # Optional protocols
+
+    def note_on_cut_rows(self) -> str:
+        return (
+            f"have a span that no window holds, which counts as missed. Windows hold any span of up to {self.overlap} "
+            f"tokens. For longer ones, raise tasks.{self.name}.options.overlap, which is at most half of max_length."
+        )
+
+    def explainer(self) -> Explainer:
+        return SpanExplainer(self)
+
+    def with_labels_from(self, earlier: Task, logits: Tensor, batch: Batch) -> Batch:
+        """Adds the spans that the earlier model finds, if they are of a type that this data lacks."""
+        assert isinstance(earlier, Spans)
+        targets: list[list[Any]] = [[] for _ in batch.lengths]
+        for window, *span in _spans_in_windows(batch).tolist():
+            targets[window].append(span)
+        found = earlier._candidates(logits, Batch(batch.examples))  # on the CPU, as these logits are
+        for window, scores in zip(targets, found, strict=True):
+            for first, stop, label in earlier.overlaps.likeliest(scores):
+                if label in self.survey.inherited and label in self.labels.ids:
+                    window.append((first, stop - 1, self.labels.ids[label]))
+        examples = [replace(example, target=_padded(own)) for example, own in _by_example(targets, batch)]
+        return Batch(examples).to(batch.device)
+
+
+class SpanExplainer(MarkExplainer):
+    def suspicion(self, example: Example, logits: Tensor, predicted: Doc) -> float | None:
+        """That of the span which the model disagrees with most, whether the row has it or lacks it."""
+        batch = Batch([example])
+        of_truth = (each for pairs in pairs_in(logits, batch) for each in pairs.probabilities(_spans_in_windows(batch)))
+        return max(self.probability(self.truth(example.doc), predicted, logits) or 0.0, 1 - min(of_truth, default=1.0))
+
+
+def _holders(windows: Sequence[Sequence[int]], first: int, stop: int) -> range:
+    """The numbers of the windows that hold all words from `first` to before `stop`."""
+    return range(bisect_left(windows, stop, key=lambda w: w[1]), bisect_right(windows, first, key=lambda w: w[0]))
+
+
+def _from_best_windows(by_window: list[dict[Range, float]], windows: Sequence[Sequence[int]]) -> dict[Range, float]:
+    """A text's candidates. Of the windows that hold a span, only the one that gives it the most context counts."""
+    scores = {}
+    for number, ((start, _), found) in enumerate(zip(windows, by_window, strict=True)):
+        for span, score in found.items():
+            first, stop = start + span[0], start + span[1]
+            context = {at: min(first - windows[at][0], windows[at][1] - stop) for at in _holders(windows, first, stop)}
+            if number == max(context, key=lambda at: context[at]):
+                scores[first, stop, span[2]] = score
+    return scores
+
+
+def _by_example(by_window: list[Any], batch: Batch) -> list[tuple[Example, list[Any]]]:
+    edges = pairwise(accumulate(batch.windows_per_example, initial=0))
+    return [(example, by_window[start:stop]) for example, (start, stop) in zip(batch.examples, edges, strict=True)]
+
+
+def _padded(targets: list[list[Any]]) -> list[int]:
+    """One example's target, from each window's spans. All windows get equally many numbers, so they can be parted."""
+    most = max(map(len, targets))
+    return [number for spans in targets for span in spans + [NO_SPAN] * (most - len(spans)) for number in span]
+
+
+def _spans_in_windows(batch: Batch) -> np.ndarray:
+    """The batch's targets as rows of a window's number, a first word, a last word and a type."""
+    per_window = [len(each.target) // (3 * len(each.lengths)) for each in batch.examples for _ in each.lengths]
+    spans = np.column_stack([np.repeat(np.arange(len(per_window)), per_window), batch.target.reshape(-1, 3)])
+    return spans[spans[:, 1] >= 0].astype(np.int64)

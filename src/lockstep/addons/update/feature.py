@@ -1,0 +1,301 @@
+"""The feature itself: it adds the earlier model's tasks, labels and rows, and a loss term for their drift.
+
+On each training text, the kept logits are held to those of the earlier model (Li and Hoiem, 2016). Both models get the
+same keyed dropout masks, so the difference is zero until the weights move. A task that has steps on its old data is
+held only on those, which leaves the encoder more freedom on the new texts.
+"""
+
+import copy
+import logging
+import math
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep.addons.analysis.differences import COLUMNS, Comparison, can_compare
+from lockstep.addons.confidence.calibration import has_confidence
+from lockstep.addons.saved_runs.recorded import recorded_settings
+from lockstep.addons.update import earlier_data
+from lockstep.addons.update.synthetic import SyntheticExamples, begin_pass
+from lockstep.data.feeds import CachedFeed
+from lockstep.datamodule import MultiTaskDataModule
+from lockstep.errors import InputError
+from lockstep.evaluation.selection import task_of
+from lockstep.feature import Feature, ForwardPass, ScoredRun
+from lockstep.files import write_json
+from lockstep.model.inference import run_heads
+from lockstep.model.network import Network
+from lockstep.model.outputs import output_names, problem_type
+from lockstep.module import MultiTaskModule
+from lockstep.seeds import digest
+from lockstep.settings import merged
+from lockstep.storage.initial_weights import new_network
+from lockstep.storage.manifest import import_paths, read_manifest
+from lockstep.storage.run_folder import PREDICTIONS
+from lockstep.storage.saved_model import load_description, load_network, record_of
+from lockstep.storage.trust import check_imports
+from lockstep.tasks.base import Task
+from lockstep.tasks.batch import TEXT_HEADS, Batch
+from lockstep.tasks.kinds import build_on_joined_tasks
+from lockstep.tasks.labels import label_counts
+from lockstep.tasks.spec import SETS, TaskSpec
+from lockstep.tasks.survey import Survey, folded
+from lockstep.terminal import figure, show_table, silenced
+
+log = logging.getLogger(__name__)
+
+MASKED_LM_STRIDE = 8  # its logits are as large as the vocabulary, so it is compared at every eighth token
+
+
+@runtime_checkable
+class CompletesLabels(Protocol):
+    """A kind in which a text can have further labels than its row gives."""
+
+    def with_labels_from(self, earlier: Task, logits: Tensor, batch: Batch) -> Batch:
+        """`batch`, whose targets also have those of the `survey.inherited` labels that `earlier`'s `logits` predict."""
+
+
+class KeptTasks(Feature):
+    """A task that the run does not list is *kept*. One that it lists with other labels is *relabelled*."""
+
+    def __init__(self) -> None:
+        self.saved: dict[str, Task] = {}  # all tasks of the earlier model
+        self.protected: dict[str, Task] = {}  # those of them that are kept or relabelled
+        self.earlier: Network | None = None  # that model with the tasks that can drift, if any, in training mode
+        self.weight = 0.0  # multiplies their drift
+        self.rehearsed: set[str] = set()  # the tasks that have steps on their old data
+        self._groups: dict[str, list[str]] = {}
+        self._max_tokens: int | None = None
+        self._synthetic: dict[str, SyntheticExamples] = {}
+        self._fingerprints: dict[str, str] = {}
+
+    def _open(self, data: MultiTaskDataModule) -> None:
+        if data.init_from is None:
+            raise InputError("keep_tasks needs init_from: the model whose tasks are to stay.")
+        self.folder = data.init_from
+        check_imports(import_paths(read_manifest(self.folder)), self.folder, data.settings.trust_code)
+        recorded = recorded_settings(self.folder)
+        self.preparer = replace(data.preparer, root=Path(recorded["data"].get("root", data.preparer.root)))
+        _, self.saved = load_description(self.folder)
+        for task in self.saved.values():
+            earlier_data.restore_keys(task, recorded, self.preparer.root)
+
+    def survey(self, data: MultiTaskDataModule, name: str, spec: TaskSpec, found: Survey) -> Survey:
+        """A listed task takes over the labels of the earlier task of its name, unless it lists its own."""
+        if not self.saved:
+            self._open(data)
+        old = self.saved.get(name)
+        if old is None or not _continues(old, spec):
+            return found
+        if not spec.labels:
+            found = _spelt_as(old.labels, found)
+        in_the_data = _labels_meant(found, spec, old)
+        learnt = {label for label, rows in zip(old.labels, label_counts(old), strict=True) if rows}
+        if in_the_data == learnt and not old.survey.previous_task:
+            return found
+        self.protected[name] = old
+        lacking = [label for label in old.labels if label not in in_the_data]
+        # What the earlier data showed, such as where words are cut, still holds for as large a share of the rows.
+        statistics = merged(_scaled(old.survey.statistics, found.rows, old.survey.rows), found.statistics)
+        return replace(found, inherited=lacking, previous_task=record_of(old), statistics=statistics)
+
+    def prepare(self, data: MultiTaskDataModule) -> None:
+        no_share_is_left = data.probs.keys() == data.groups.keys()
+        kept = {name: task for name, task in self.saved.items() if name not in data.tasks}
+        build_on_joined_tasks(data.tasks | kept)
+        for task in kept.values():
+            self._keep(task, data)
+        log.info(f"Keeping {', '.join(kept) or 'no task'} from {self.folder}.")
+        with_steps = [name for name in kept if name in data.splits["train"]]
+        data.groups |= {name: [name] for name in with_steps}
+        if no_share_is_left:
+            data.probs |= dict.fromkeys(with_steps, fmean(data.probs.values()))
+        self.rehearsed = set(with_steps)
+        self.protected |= kept
+        for name in self.saved.keys() - self.protected.keys():
+            _refuse_lost_outputs(self.saved[name], data.tasks[name])
+        for name in self.protected:
+            if data.tasks[name].survey.previous_task:
+                self._add_previous_data(data.tasks[name], data)
+
+    def _keep(self, task: Task, data: MultiTaskDataModule) -> None:
+        data.tasks[task.name] = task
+        data.frozen.add(task.name)
+        rehearse = data.settings.protection.rehearse and data.settings.model.freeze is not True
+        for split in SETS if rehearse else ("val", "test"):
+            feeds = earlier_data.found_sets(task, self.preparer, split)
+            data.splits[split] |= feeds or {}
+            if feeds is None and split != "train":
+                task.spec = task.spec.model_copy(update={split: None})
+        earlier_data.forget_lost_out_of_scope(task, self.preparer.root)
+        if has_confidence(task) and data.settings.model.freeze is not True:  # its vectors move with the encoder
+            task.calibration = replace(task.calibration, class_vectors=None, abstain_up_to=None)
+            if not rehearse:
+                data.calibration_rows |= earlier_data.found_sets(task, self.preparer, "train") or {}
+
+    def _add_previous_data(self, task: Task, data: MultiTaskDataModule) -> None:
+        """Score `task` on the sets from which it had its older labels, and train it on their rows too."""
+        earlier_data.add_previous_sets(task, data.splits, self.preparer)
+        self.rehearsed.discard(task.name)
+        feed = data.splits["train"].get(task.name)
+        # A stream, a joined task and a taught one have no place for further rows.
+        is_alone = data.groups.get(task.name) == [task.name]
+        has_room = isinstance(feed, CachedFeed) and is_alone and feed.file[0].soft_targets is None
+        if data.settings.protection.rehearse and has_room:
+            found = earlier_data.add_previous_rows(task, data.splits, self.preparer)
+            self._fingerprints[f"content of tasks.{task.name}.train, from earlier runs"] = digest(found)
+            if None not in found:
+                self.rehearsed.add(task.name)
+
+    def fingerprints(self) -> dict[str, str]:
+        return self._fingerprints
+
+    def start(self, module: MultiTaskModule) -> None:
+        """The earlier model is no part of the module, so no strategy wraps it and no checkpoint holds it."""
+        data, settings = module.data, module.settings
+        self.earlier, self.weight, self._groups = None, settings.protection.weight, data.groups
+        self._max_tokens = settings.data.micro_batch_tokens
+        can_drift = {
+            name: task
+            for name, task in self.protected.items()
+            if settings.model.freeze is not True or name not in data.frozen
+        }
+        if not (can_drift and self.weight):
+            return
+        with silenced():
+            earlier = new_network(data.pretrained, can_drift, module.seed, settings.model.dropout, self.folder)
+        self.earlier = earlier.to(next(module.parameters())).requires_grad_(False)
+        module.choose_kernels(self.earlier.encoder)
+        plan = data.plan(data.total_steps(module.trainer))
+        self.rehearsed &= {name for name, steps in plan.counts(plan.steps).items() if steps}
+        for name in can_drift.keys() - self.rehearsed - data.frozen:
+            task = data.tasks[name]
+            competes = problem_type(task) == "single_label_classification" and task.spec.head is None
+            if competes and can_drift[name].spec.head is None and set(task.survey.inherited) & set(task.labels):
+                log.info(f"{name} has no rows of its old classes, so vectors from the earlier model stand in for them.")
+                self._synthetic[name] = SyntheticExamples(name, module.network, self.earlier)
+
+    def probes(self, task: str, inputs: Batch) -> list[tuple[str, Batch]]:
+        """For each task that this step protects, `inputs` with the tokens picked at which its logits are compared."""
+        if self.earlier is None:
+            return []
+        begin_pass(self._groups.get(task, [task]))
+        places, probes = np.arange(len(inputs.ids)) - np.repeat(inputs.starts, inputs.lengths), []
+        for name, kept in self.earlier.tasks.items():
+            if name == task or name not in self.rehearsed:
+                stride = MASKED_LM_STRIDE if kept.head == "masked_lm" else 1
+                probe = copy.copy(inputs)
+                probe.picks = np.flatnonzero(places % stride == 0)
+                probes.append((name, probe))
+        return probes
+
+    def task_loss(self, task: Task, logits: Tensor, batch: Batch) -> Tensor | None:
+        """A file that lacks some old labels may have texts that they apply to. The earlier model says where."""
+        if self.earlier is None or not task.survey.inherited or not isinstance(task, CompletesLabels):
+            return None
+        (before,) = run_heads(self.earlier, [(task.name, Batch(batch.examples))], "32-true", self._max_tokens)
+        return task.loss(logits, task.with_labels_from(self.earlier.tasks[task.name], before.logits, batch))
+
+    def loss(self, forward: ForwardPass) -> Tensor | None:
+        """The squared change of the logits, relative to their size. It is a mean within a window, and else a sum."""
+        if self.earlier is None or not forward.probes:
+            return None
+        self.earlier.match_precision(forward.network)
+        with torch.no_grad():
+            earlier_outputs = self.earlier.forward_each([(name, probe) for name, probe, _ in forward.probes])
+        sums = []
+        for (name, probe, now), (before, _) in zip(forward.probes, earlier_outputs, strict=True):
+            old, new = self.earlier.tasks[name], forward.network.tasks[name]
+            if old.labels != new.labels:
+                shared = [label for label in old.labels if label in new.labels.ids]
+                now = now[:, probe.tensor(_columns(new, shared), torch.long)]
+                before = before[:, probe.tensor(_columns(old, shared), torch.long)]
+            changes = (now - before).square().sum(1) / (before.square().sum(1) + 1)
+            if old.head not in TEXT_HEADS:
+                windows = np.searchsorted(probe.starts, probe.picks, "right") - 1
+                changes = changes / probe.tensor(np.bincount(windows)[windows], changes.dtype)
+            sums.append(changes.sum())
+        synthetic = [
+            each.loss(forward.batches[name]) for name, each in self._synthetic.items() if name in forward.logits
+        ]
+        return sum(synthetic, torch.stack(sums).sum() * self.weight)
+
+    def finish(self, run: ScoredRun) -> None:
+        """Show each set's main score in the earlier model and in the new one, and write `before.json`."""
+        network, ranks = run.scorer.network, run.scorer.ranks
+        earlier = ranks.on_every_rank(lambda: load_network(self.folder)).to(network.device)
+        earlier.encoder.pack()
+        scorer = replace(run.scorer, network=earlier)
+        comparison = Comparison(run.scorer, run.metrics, run.dir / PREDICTIONS, scorer, run.data.preparer)
+        all_sets = [(split, name) for split in ("val", "test") for name in run.metrics[split]]
+        before, rows = {}, []
+        for task in network.tasks.values():
+            sets = [(split, name) for split, name in all_sets if task_of(name) == task.name]
+            if not sets:
+                rows.append([task.name, task.metric, "", "no validation data"])
+            then = earlier.tasks.get(task.name)
+            is_old = then and can_compare(task, then) and (task.labels == then.labels or task.survey.previous_task)
+            for split, name in sets:
+                title, after = name if split == "val" else f"{name} (test)", run.metrics[split][name]
+                found = comparison.on(split, name, run.data.splits[split][name]) if is_old else None
+                if found is None or found.after["examples"] != after["examples"]:
+                    rows.append([title, task.metric, "new", figure(after[task.metric])])
+                    title += ", old labels"
+                if found:
+                    before[title] = found.before
+                    rows.append([title, task.metric, *found.cells()])
+        ranks.on_rank_zero(lambda: write_json(run.dir / "before.json", before))
+        columns = ["task", "score", *COLUMNS]
+        ranks.on_rank_zero(lambda: show_table("Before and after this update", columns, rows, text_columns=2))
+
+
+def _scaled(counts: Any, rows: int, earlier_rows: int) -> Any:
+    """Statistics of `earlier_rows`, as they would be of `rows`."""
+    if isinstance(counts, dict):
+        return {key: _scaled(each, rows, earlier_rows) for key, each in counts.items()}
+    return math.ceil(counts * rows / earlier_rows) if isinstance(counts, int) else counts
+
+
+def _columns(task: Task, labels: list[str]) -> list[int]:
+    """Where the logits of `task` have the outputs that it would have with only these of its `labels`."""
+    places = {name: column for column, name in enumerate(output_names(task, task.labels))}
+    return [places[name] for name in output_names(task, list(map(task.labels.name, labels)))]
+
+
+def _continues(old: Task, spec: TaskSpec) -> bool:
+    """Whether a task of `spec` can take over the labels of `old`: the same kind and inputs, and named outputs."""
+    if old.spec.kind != spec.kind or not output_names(old, old.labels):
+        return False
+    return old.reader(old.spec).input_count == old.reader(spec).input_count
+
+
+def _labels_meant(found: Survey, spec: TaskSpec, old: Task) -> set[str]:
+    """The labels in the data, by their names. A file may give a label's number, or another spelling of it."""
+    numbered = {str(number): label for number, label in enumerate(spec.labels or ()) if not label.isdecimal()}
+    spelt = {spelling: old.labels[number] for spelling, number in old.labels.ids.items()}
+    return {spelt.get(label) or numbered.get(label, label) for label in found.counts}
+
+
+def _refuse_lost_outputs(old: Task, new: Task) -> None:
+    """Outputs that no file's cells name, such as a regression's targets, cannot be carried over."""
+    lost = [label for label in old.labels if label not in new.labels]
+    if lost and len(old.labels) > 1 and _continues(old, new.spec) and not new.spec.labels:
+        raise InputError(
+            f"Task {new.name!r} would lose the earlier model's outputs {', '.join(lost)}. "
+            "Give the new data another task name, or set keep_tasks=false."
+        )
+
+
+def _spelt_as(labels: list[str], survey: Survey) -> Survey:
+    """`survey`, where a label that differs from one of `labels` only in case or spacing has that one's spelling."""
+    spellings = {folded(label): label for label in labels if label not in survey.counts}
+
+    def renamed(by_label: dict[str, Any]) -> dict[str, Any]:
+        return {key if key in labels else spellings.get(folded(key), key): value for key, value in by_label.items()}
+
+    return replace(survey, counts=renamed(survey.counts), weighted_counts=renamed(survey.weighted_counts))

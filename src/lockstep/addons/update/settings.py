@@ -1,0 +1,15 @@
+"""The keys `keep_tasks` and `protection`."""
+
+from pydantic import NonNegativeFloat
+
+from lockstep.schema import Section, setting
+
+
+class Protection(Section):
+    weight: NonNegativeFloat = setting(1.0, "how firmly they are held to the earlier model's logits; 0 is not at all")
+    rehearse: bool = setting(True, "they also get steps on their own training data, if it can still be found")
+
+
+class UpdateKeys(Section):
+    keep_tasks: bool = setting(False, "the other tasks of init_from stay in the new model, and are protected")
+    protection: Protection = setting(Protection, "of the tasks that keep_tasks keeps", needs="keep_tasks")

@@ -1,1 +1,0 @@
-"""Optional parts of training. Each is a `lockstep.Feature` in one file, and the core imports none of them."""

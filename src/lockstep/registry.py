@@ -1,0 +1,83 @@
+"""Finds the add-ons. Nothing else in the template names one, so any of them, or all of `addons/`, can be deleted.
+
+An add-on is a folder in `addons/` with an `addon.toml`, which says what it brings without importing it:
+
+    summary = "what it is for"
+    needs = ["other"]       # add-ons that it imports. Without one of them, this one is off.
+    after = ["another"]     # add-ons whose feature and hooks come before its own, if they are there
+
+    [kinds]
+    spans = "task:Spans"    # a name, and a `module:attribute` in the add-on's folder
+
+`docs/extending.md` lists the tables.
+"""
+
+import pkgutil
+import tomllib
+from functools import cache
+from graphlib import TopologicalSorter
+from pathlib import Path
+from typing import Any, TypeVar
+
+C = TypeVar("C", bound=type)
+
+FOLDER = Path(__file__).with_name("addons")
+
+
+@cache
+def _manifests() -> dict[str, dict[str, Any]]:
+    """The `addon.toml` of each folder, after those that it `needs` or comes `after`."""
+    found = {file.parent.name: tomllib.loads(file.read_text()) for file in sorted(FOLDER.glob("*/addon.toml"))}
+    earlier = {name: [*manifest.get("needs", ()), *manifest.get("after", ())] for name, manifest in found.items()}
+    return {name: found[name] for name in TopologicalSorter(earlier).static_order() if name in found}
+
+
+@cache
+def addons() -> dict[str, dict[str, Any]]:
+    """The manifests of the add-ons that have all that they need, by name."""
+    usable: dict[str, dict[str, Any]] = {}
+    for name, manifest in _manifests().items():
+        if usable.keys() >= set(manifest.get("needs", ())):
+            usable[name] = manifest
+    return usable
+
+
+def note_on_missing() -> str:
+    """Sentences to end an error about an unknown name, if a deleted add-on may be the cause."""
+    if not _manifests():
+        return f" If it belongs to an add-on, put that back in {FOLDER}."
+    lacking = {name: set(manifest.get("needs", ())) - addons().keys() for name, manifest in _manifests().items()}
+    return "".join(f" The add-on {name} is off without {min(needs)}." for name, needs in lacking.items() if needs)
+
+
+def import_path_in(addon: str, target: str) -> str:
+    """The whole import path of a manifest's `module:attribute`."""
+    return f"{__package__}.addons.{addon}.{target}"
+
+
+def entries(table: str) -> dict[str, str]:
+    """The import path of each name in all manifests' `table`, such as "kinds"."""
+    return {
+        key: import_path_in(name, target)
+        for name, manifest in addons().items()
+        for key, target in manifest.get(table, {}).items()
+    }
+
+
+def all_of(table: str, key: str) -> list[Any]:
+    """What each add-on gives for `key` in its `table`, imported."""
+    targets = {name: manifest.get(table, {}).get(key) for name, manifest in addons().items()}
+    return [pkgutil.resolve_name(import_path_in(name, target)) for name, target in targets.items() if target]
+
+
+def subfolders(name: str) -> list[Path]:
+    """The add-ons' folders of this name, such as "conf"."""
+    return [folder for addon in addons() if (folder := FOLDER / addon / name).is_dir()]
+
+
+def extensible(cls: C) -> C:
+    """A class decorator. Add-ons add fields and methods to the class, with a mixin under its name in `[extends]`."""
+    if not (mixins := all_of("extends", cls.__qualname__)):
+        return cls
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
+    return type(cls)(cls.__name__, (*reversed(mixins), cls), names)
