@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: train test lint extras gpu-check
+.PHONY: train test test-template lint extras gpu-check
 
 train: .venv/.core  # make train ARGS='trainer.devices=2'
 	$(BIN)/python -m src.train task=mixed $(ARGS)
@@ -10,6 +10,9 @@ train: .venv/.core  # make train ARGS='trainer.devices=2'
 # Three workers keep two cores busy, since many tests wait for a time-out or a scheduler.
 test: .venv/.dev  # all that this machine can do without network or root; ARGS=--everything skips nothing
 	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder $(ARGS)
+
+test-template:  # only the tests that need no add-on
+	$(MAKE) test ARGS='--ignore=tests/addons -m "not addon" $(ARGS)'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

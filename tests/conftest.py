@@ -1,5 +1,6 @@
 import logging
 import os
+from pathlib import Path
 
 # Triton reads this when it is imported, which torch does. It lets the fused kernels run on the CPU.
 os.environ["TRITON_INTERPRET"] = "1"
@@ -8,12 +9,15 @@ import pytest
 import torch
 from hypothesis import settings as hypothesis_settings
 
+from lockstep import registry
 from tests.support import corpus, encoders, needs
 from tests.support.commands import Commands
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis_settings.load_profile("seeded")
 torch.set_num_threads(1)  # as in the commands; threads that compete with other tests for a core mostly spin
+
+ADDONS = Path(__file__).with_name("addons")
 
 # The longest files start first, so that the workers end together.
 LONGEST = ["test_slurm.py", "test_simulated_gpu.py", "test_public_data.py", "test_deepspeed.py", "test_resume.py"]
@@ -27,11 +31,24 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "addon(*names): needs these add-ons, and is left out without one of them")
     for name, meaning in needs.MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
 
 
+def pytest_ignore_collect(collection_path):
+    if collection_path.parent == ADDONS and collection_path.name not in registry.addons():
+        return True
+    return None
+
+
+def has_its_addons(item):
+    return all(name in registry.addons() for marker in item.iter_markers("addon") for name in marker.args)
+
+
 def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not has_its_addons(item)])
+    items[:] = filter(has_its_addons, items)
     items.sort(key=lambda item: LONGEST.index(item.path.name) if item.path.name in LONGEST else len(LONGEST))
     for item in items:
         for need in sorted({marker.name for marker in item.iter_markers()} & needs.MARKERS.keys()):

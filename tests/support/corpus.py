@@ -1,10 +1,9 @@
-"""Small generated files, one task of every kind.
-
-To hold a kind of your own to the promise, add a row maker to `ROWS` and its task to `TASKS`.
-"""
+"""Small generated files, and tasks of the kinds that are there."""
 
 import json
 import random
+
+from lockstep import registry
 
 COLOURS = ["red", "green", "blue"]
 PLACES = ["paris", "oslo", "lima"]
@@ -75,6 +74,8 @@ TASKS = {
     "cloze": {"kind": "mlm", "max_length": 16},
     "flow": {"kind": "classification", "streaming": True, "shuffle_buffer": 5},
 }
+ADDON_OF = {"colours": "multilabel", "where": "qa"}
+TASKS = {name: task for name, task in TASKS.items() if name not in ADDON_OF or ADDON_OF[name] in registry.addons()}
 
 
 def rows(name, split):
