@@ -87,7 +87,7 @@ trainer: # devices, precision and the run's length
 checkpoint: # what is saved, and when
   every_n_steps: 500 # one is also written on a signal, and at the end
   keep: 1 # above 1, that many are also kept under their steps' names
-  select: best # or last: which weights become model/; a fold always saves its last
+  select: best # or last: which weights become model/
 
 early_stopping: # ends a run that no longer improves
   patience: null # stop after this many validations without a gain

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
-from lockstep import keywords
+from lockstep import keywords, registry
 from lockstep.addons.confidence.out_of_scope import check_validation_rows, out_of_scope_feeds
-from lockstep.addons.folds.dealing import fold_of, with_folds_as_shares
 from lockstep.data.cache import Cache
 from lockstep.data.checks import check_data
 from lockstep.data.deciding import decide
@@ -96,8 +95,10 @@ class MultiTaskDataModule(LightningDataModule):
 
     def read(self, settings: Settings) -> None:
         """Read, check and tokenise all data as `settings` say."""
-        fold = fold_of(settings)
-        settings = with_folds_as_shares(settings) if fold else settings
+        self.init_from, data = _earlier_model(settings), settings.data
+        self.preparer = Preparer(data.root, Cache(data.cache_dir), data.split_seed, self.init_from)
+        for change in registry.all_of("hooks", "read", settings.changed_keys()):
+            settings, self.preparer = change(settings, self.preparer)
         self.settings, self.seed = settings, settings.seed
         self.policy = self._policy or find_policy(settings.mixing.policy, **settings.mixing.model_extra or {})
         self.groups = joint_groups(settings.tasks)
@@ -106,13 +107,11 @@ class MultiTaskDataModule(LightningDataModule):
         self.calibration_rows: dict[str, TaskFeed] = {}
         self.features = [*addon_features(settings), *self._own_features]
 
-        self.init_from, data = self._earlier_model(), settings.data
         self.pretrained = Pretrained(
             str(self.init_from or settings.model.encoder),
             weights=not self.init_from,
             begun_with=self.begun.config if self.begun and self.begun.tasks else None,
         )
-        self.preparer = Preparer(data.root, Cache(data.cache_dir), data.split_seed, self.init_from, fold)
         self.tasks = {name: self._task(name) for name in self.settings.tasks}
         build_on_joined_tasks(self.tasks)
         self.splits = self.preparer.splits(self.tasks)
@@ -124,17 +123,6 @@ class MultiTaskDataModule(LightningDataModule):
         self.training_feeds = {first: self._training_feed(names) for first, names in self.groups.items()}
         self._to_predict = {name: self._unlabelled(name, source) for name, source in self._unlabelled_sources.items()}
         self.plan()  # refuses probabilities that cannot be met
-
-    def _earlier_model(self) -> Path | None:
-        """The `model/` folder of `init_from`."""
-        path, trust_code = self.settings.init_from, self.settings.trust_code
-        if path is None:
-            return None
-        if trust_code:
-            allow_imports(path)
-        return (
-            model_of_checkpoint(path, self.settings.data.cache_dir, trust_code) if path.is_file() else find_model(path)
-        )
 
     def _task(self, name: str) -> Task:
         spec = self.settings.tasks[name]
@@ -254,6 +242,17 @@ class MultiTaskDataModule(LightningDataModule):
     def on_exception(self, exception: BaseException) -> None:
         if isinstance(exception, KeyboardInterrupt | SystemExit):  # after a fault, a worker may never answer
             self.teardown("fit")
+
+
+def _earlier_model(settings: Settings) -> Path | None:
+    """The `model/` folder of `init_from`."""
+    if (path := settings.init_from) is None:
+        return None
+    if settings.trust_code:
+        allow_imports(path)
+    if path.is_file():
+        return model_of_checkpoint(path, settings.data.cache_dir, settings.trust_code)
+    return find_model(path)
 
 
 def _checked(

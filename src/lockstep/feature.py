@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
-import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,15 +27,8 @@ if TYPE_CHECKING:
 
 
 def addon_features(settings: Settings, besides: Sequence[Feature] = ()) -> list[Feature]:
-    """The features of the add-ons, unless they are in `besides`.
-
-    One whose manifest has a list `when` is on, and imported, only if one of those keys is not left to its default.
-    """
-    changed, classes = settings.changed_keys(), []
-    for addon, manifest in registry.addons().items():
-        feature = manifest.get("feature")
-        if feature and ("when" not in feature or any(fnmatch.filter(changed, key) for key in feature["when"])):
-            classes.append(pkgutil.resolve_name(registry.import_path_in(addon, feature["class"])))
+    """The add-ons' features that `settings` turn on, unless they are in `besides`. The others are not imported."""
+    classes = registry.all_of("feature", "class", settings.changed_keys())
     return [each() for each in classes if each not in map(type, besides)]
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lockstep import keywords
-from lockstep.addons.migrations import upgraded_arguments
 from lockstep.callbacks import TrainingLog
 from lockstep.callbacks.checks import check_trainer
 from lockstep.datamodule import MultiTaskDataModule
@@ -66,7 +65,7 @@ class MultiTaskModule(LightningModule):
         super().__init__()
         if lr is not None:
             settings["lr"] = lr
-        arguments = upgraded_arguments(settings | {"optimizer_args": optimizer_args})
+        arguments = settings | {"optimizer_args": optimizer_args}
         if isinstance(data, MultiTaskDataModule):
             self.settings = keywords.module_settings(data.settings, arguments)
             self.network = new_network(
@@ -78,9 +77,8 @@ class MultiTaskModule(LightningModule):
             self.network, self.seed = network_from(data)
             self.features = []
         config = self.network.encoder.pretrained.config
-        self.optimization = Optimization(
-            self.settings.optim, config, arguments.get("optimizer"), arguments.get("schedule")
-        )
+        objects = {name: arguments[name] for name in ("optimizer", "schedule") if callable(arguments.get(name))}
+        self.optimization = Optimization(self.settings.optim, config, **objects)
         self.save_hyperparameters(ignore="data")
         # All of them, as a checkpoint's plain values.
         self.hparams.update(keywords.module_arguments(self.settings), lr=self.optimization.lr)

@@ -12,12 +12,16 @@ An add-on is a folder in `addons/` with an `addon.toml`, which says what it brin
 `docs/extending.md` lists the tables.
 """
 
+import fnmatch
 import pkgutil
 import tomllib
+from collections.abc import Collection
 from functools import cache
 from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any, TypeVar
+
+from lockstep.errors import InputError
 
 C = TypeVar("C", bound=type)
 
@@ -50,7 +54,7 @@ def note_on_missing() -> str:
     return "".join(f" The add-on {name} is off without {min(needs)}." for name, needs in lacking.items() if needs)
 
 
-def import_path_in(addon: str, target: str) -> str:
+def _import_path(addon: str, target: str) -> str:
     """The whole import path of a manifest's `module:attribute`."""
     return f"{__package__}.addons.{addon}.{target}"
 
@@ -58,16 +62,30 @@ def import_path_in(addon: str, target: str) -> str:
 def entries(table: str) -> dict[str, str]:
     """The import path of each name in all manifests' `table`, such as "kinds"."""
     return {
-        key: import_path_in(name, target)
+        key: _import_path(name, target)
         for name, manifest in addons().items()
         for key, target in manifest.get(table, {}).items()
     }
 
 
-def all_of(table: str, key: str) -> list[Any]:
-    """What each add-on gives for `key` in its `table`, imported."""
-    targets = {name: manifest.get(table, {}).get(key) for name, manifest in addons().items()}
-    return [pkgutil.resolve_name(import_path_in(name, target)) for name, target in targets.items() if target]
+def all_of(table: str, key: str, changed: Collection[str] = ()) -> list[Any]:
+    """What each add-on gives for `key` in its `table`, imported.
+
+    A table with a list `when` counts only if one of those settings is among the `changed` ones.
+    """
+    found = []
+    for name, manifest in addons().items():
+        own = manifest.get(table, {})
+        if key in own and ("when" not in own or any(fnmatch.filter(changed, each) for each in own["when"])):
+            found.append(pkgutil.resolve_name(_import_path(name, own[key])))
+    return found
+
+
+def migrate(what: str, saved: Any, *context: Any) -> Any:
+    """`saved`, which an earlier release wrote, in today's form. `what` is its key in `[migrations]`."""
+    if not (migrations := all_of("migrations", what)):
+        raise InputError(f"This {what} is from an earlier Lockstep, and the add-on that reads those is missing.")
+    return migrations[0](saved, *context)
 
 
 def subfolders(name: str) -> list[Path]:

@@ -103,6 +103,7 @@ class Data(Section):
     )
 
 
+@extensible
 class Optim(Section):
     """Keys that are not listed here are the optimizer's arguments."""
 
@@ -206,9 +207,7 @@ class Trainer(Section):
 class Checkpoint(Section):
     every_n_steps: PositiveInt | None = setting(500, "one is also written on a signal, and at the end", "nothing")
     keep: PositiveInt = setting(1, "above 1, that many are also kept under their steps' names", "nothing")
-    select: Literal["best", "last"] = setting(
-        "best", "or last: which weights become model/; a fold always saves its last"
-    )
+    select: Literal["best", "last"] = setting("best", "or last: which weights become model/")
 
 
 class EarlyStopping(Section):
@@ -265,8 +264,10 @@ class Settings(Section):
         return list(flattened(self.model_dump(exclude_defaults=True)))
 
     def in_full_precision(self) -> Self:
+        """A copy that computes in 32 bits or more, with the default kernels."""
         precision = "64-true" if self.trainer.precision == "64-true" else "32-true"
-        plain = {"attention": "grouped", "kernels": "torch"}
+        rounding = {name for name, field in Model.model_fields.items() if declared(field, "affects") == "rounding"}
+        plain = Model().model_dump(include=rounding - {"packed"})
         return self.changed(trainer={"precision": precision, "tf32": False}, model=plain)
 
     def decisive(self) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 
+from lockstep import registry
 from lockstep.callbacks import BestModel, Checkpointer, ProgressReport, RunFolder, SafeStop, TrainingLog, Watchdog
 from lockstep.config import trainer_parts
 from lockstep.config.composing import as_yaml
@@ -140,12 +140,11 @@ def train(settings: Settings, layout: Layout) -> None:
     """Train, or continue training, as one rank of `layout`."""
     ranks = Ranks(layout.rank, layout.world_size)
     run_dir = ranks.on_rank_zero(lambda: settings.run_dir or run_folder.default_run_dir(settings.digest()))
-    if settings.folds:  # weights that were chosen on a fold's rows would score too well on them
-        settings = settings.changed(checkpoint={"select": "last"})
     if begun := ranks.on_every_rank(lambda: begun_run(run_dir, settings.ckpt_path)):
         settings = with_begun_defaults(settings, begun)
-    if settings.folds and settings.fold is None:
-        return pkgutil.resolve_name("lockstep.addons.folds.cross_validation:cross_validate")(settings, layout, run_dir)
+    for several_runs in registry.all_of("hooks", "train", settings.changed_keys()):
+        if several_runs(settings, layout, run_dir):  # it has called `train` for each
+            return
     job = build_on_all_ranks(settings, layout, run_dir, begun)
     ranks.on_rank_zero(lambda: _check_data(job, begun))
     try:

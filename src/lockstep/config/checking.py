@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lockstep.addons.migrations import upgraded_tasks
 from lockstep.config.arguments import Arguments
 from lockstep.config.composing import as_yaml, compose
 from lockstep.config.folders import GROUPS
@@ -43,7 +42,7 @@ def settings_from(arguments: Arguments, schema: type[S], base: dict[str, Any] | 
 def checked(tree: dict[str, Any], arguments: Arguments, schema: type[S]) -> S:
     """As `settings_from`, for a tree that is composed already."""
     if isinstance(tree["tasks"], dict):
-        tree["tasks"] = with_inherited_keys(upgraded_tasks(tree["tasks"]))
+        tree["tasks"] = with_inherited_keys(tree["tasks"])
     if isinstance(tree["trainer"], dict):
         _adopt_lightning_spelling(tree, arguments.value("strategy.stage"))
     settings = validated(schema, tree, refused=REFUSED, groups=GROUPS)

@@ -39,8 +39,6 @@ def joint_groups(specs: Mapping[str, TaskSpec]) -> dict[str, list[str]]:
         for key in ("prob", "batch_size"):
             if getattr(spec, key) is not None:
                 raise InputError(f"tasks.{name}.{key}: it trains in the steps of {spec.joins}. Set the key there.")
-        if spec.unlabelled is not None or first.unlabelled is not None:
-            raise InputError(f"tasks.{name}.joins: joined tasks share their rows, so none may add `unlabelled` ones.")
         if any(kind_of(each, specs[each]).loss_over == "batch" for each in (name, spec.joins)):
             raise InputError(f"tasks.{name}.joins: a task with a loss over the whole batch cannot be joined.")
         shared_keys = ["streaming", "rows"]
@@ -161,7 +159,11 @@ def advice_on_joins(
             tasks = _listed(list(joint.feeds))
             yield f"{tasks} tokenise about {twice:.0%} of the rows differently, and take a pass each on those."
         task = feed.task
-        if task.head in ("sequence", "token") and task.loss_over == "example" and not task.spec.unlabelled:
+        if (
+            task.head in ("sequence", "token")
+            and task.loss_over == "example"
+            and not getattr(task.spec, "unlabelled", None)
+        ):
             on_rows[feed.docs.fingerprint, feed.docs.selected, *task.spec.text_columns].append(name)
     for names in on_rows.values():
         if len(names) > 1:

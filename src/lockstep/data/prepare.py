@@ -9,7 +9,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol, cast, runtime_checkable
 
-from lockstep.addons.folds.dealing import Fold, choose_fold
 from lockstep.data.cache import Cache, code_of
 from lockstep.data.checks import CERTAIN_SEPARATORS, check_set, check_slices, is_sorted, joined_label
 from lockstep.data.doc_set import DocSet
@@ -73,7 +72,7 @@ class Preparer:
     cache: Cache
     split_seed: int = 0  # picks the rows that a `val` share holds out, unless the task has decided on them already
     init_from: Path | None = None  # the model that training starts from, whose training rows are not held out
-    fold: Fold | None = None  # in a cross-validation, the one that is held out in place of a share
+    choose: Callable[..., tuple[str, list[str]]] | None = None  # in place of `choose_holdout`; its repr keys the cache
     scored: Container[str] = ("val", "test")  # the splits to be scored, which need the columns of `slices`
 
     def task(
@@ -155,9 +154,9 @@ class Preparer:
         if len(shares) > 1:
             log.warning(f"{names} read one file, so they hold out the same rows: the largest share, {max(shares):g}.")
         earlier = list(earlier_holdouts(self.init_from, readings, self.cache)) if self.init_from else []
-        choosing = (self.fold or max(shares), self.split_seed, earlier)
-        choose: Callable[..., Any] = choose_fold if self.fold else choose_holdout
-        key = [(docs.key, _kind_key(task)) for task, docs in readings]
+        choosing = (max(shares), self.split_seed, earlier)
+        choose = self.choose or choose_holdout
+        key = [(docs.key, _kind_key(task)) for task, docs in readings], self.choose
         with about(f"tasks.{readings[0][0].name}.train"):
             held_out, warnings = self.cache.plain(("holdout", key, choosing), lambda: choose(readings, *choosing))
         if earlier:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lockstep.addons.few_examples.head import PrototypeHead
+from lockstep import registry
+from lockstep.imports import resolve
 from lockstep.model.custom_head import CustomHead
 from lockstep.model.encoder import Encoder
 from lockstep.model.heads import FamilyHead, Head, HeadOutput, KindHead, PoolingHead
@@ -133,7 +134,7 @@ def _new_head(task: Task, encoder: Encoder, seed: int) -> Head:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed_for(seed, "head", task.name))
         if task.decided.prototypes:
-            return PrototypeHead(task, encoder)
+            return resolve("prototypes", registry.entries("heads"), f"tasks.{task.name}.options")(task, encoder)
         if isinstance(task, HasLayers):
             return KindHead(task, encoder, task.head_layers(encoder.pretrained.config.hidden_size))
     return FamilyHead(task, encoder, seed)

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedTokeniz
 from transformers.tokenization_utils_base import LARGE_INTEGER
 from transformers.utils import logging as transformers_logging
 
-from lockstep.addons.lora.adapter import ADAPTER_CONFIG, Adapter
+from lockstep import registry
 from lockstep.errors import InputError
 from lockstep.files import read_json
 from lockstep.model.model_files import load_model, optional_json
@@ -76,8 +76,11 @@ class Pretrained:
 
     def _read_files(self, begun_with: Mapping[str, Any] | None) -> Any:
         """Find the adapter and the configuration. Returns the tokenizer."""
-        adapter = optional_json(self.name, ADAPTER_CONFIG) if self.weights else None
-        self._adapter = Adapter(self.name, adapter) if adapter else None
+        self._adapter: Any = None
+        if self.weights and (adapter := optional_json(self.name, "adapter_config.json")):
+            if not (openers := registry.all_of("encoders", "adapter")):
+                raise InputError(f"model.encoder: {self.name} is a PEFT adapter, and no add-on here opens one.")
+            self._adapter = openers[0](self.name, adapter)
         if self.weights and begun_with is None:
             self._refuse_own_code()
         self.config = AutoConfig.from_pretrained(self._source_of("config.json"), trust_remote_code=False)

@@ -14,12 +14,13 @@ import lightning
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from lockstep.addons.migrations import upgrade_checkpoint
+from lockstep import registry
 from lockstep.distributed import lightning_internals
 from lockstep.errors import InputError, LockstepError
 from lockstep.feature import Feature
 from lockstep.files import replacing
 from lockstep.imports import import_path, resolve
+from lockstep.keywords import MODULE_KEYWORDS
 from lockstep.step.optimizer import SCHEDULES
 from lockstep.storage.manifest import WEIGHTS, description_at, import_paths
 from lockstep.storage.saved_model import manifest_in
@@ -144,8 +145,9 @@ def model_of_checkpoint(path: Path, cache_dir: Path, trust_code: bool) -> Path:
     if not (folder / WEIGHTS).exists():
         checkpoint = load_checkpoint(path)
         saved, description = checkpoint.get("hyper_parameters", {}), description_in(checkpoint, path)
-        adapters = {key: saved[key] for key in ("lora_rank", "lora_alpha", "freeze") if key in saved}
-        module = MultiTaskModule(description, **adapters).to(next(iter(checkpoint["state_dict"].values())).dtype)
+        # These keys may change the weights' names. Those of `optim` would import what the file names.
+        of_network = {name: saved[name] for name in saved if MODULE_KEYWORDS.get(name, "").startswith("model.")}
+        module = MultiTaskModule(description, **of_network).to(next(iter(checkpoint["state_dict"].values())).dtype)
         module.network.load_weights(
             {key.removeprefix("network."): each for key, each in checkpoint["state_dict"].items()}
         )
@@ -191,7 +193,8 @@ def add_progress(checkpoint: dict[str, Any], module: Any, validated: bool) -> No
 
 def restore_progress(checkpoint: dict[str, Any], module: Any) -> lightning_internals.Position:
     """Make the `MultiTaskModule`'s Trainer and features continue from what `add_progress` wrote."""
-    upgrade_checkpoint(checkpoint, module)
+    if checkpoint["format"] < FORMAT:
+        registry.migrate("checkpoint", checkpoint, module)
     for key, feature in _by_key(module.features).items():
         if state := checkpoint.get("features", {}).get(key):
             feature.load_state_dict(state)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import zlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from lockstep.addons.migrations import upgraded_identity
+from lockstep import registry
 from lockstep.keywords import default_of
 from lockstep.settings import Settings
 
@@ -43,15 +44,22 @@ def with_defaults_listed(found: Identity, module: MultiTaskModule, data: MultiTa
     if module.optimization.settings.lr == "auto":
         defaults.add("optim.lr")
     if data.begun:
-        defaults.update(upgraded_identity(data.begun.identity, found).get(DEFAULTS, ()))
+        defaults.update(in_todays_terms(data.begun.identity, found).get(DEFAULTS, ()))
     return found | {DEFAULTS: sorted(defaults & found.keys())}
+
+
+def in_todays_terms(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> Identity:
+    """A `recorded` identity, as JSON gives it back. What an earlier format could not record is taken from `now`."""
+    if recorded and DEFAULTS not in recorded:
+        recorded = registry.migrate("run", recorded, now)
+    return json.loads(json.dumps(recorded))
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """Name what differs between a recorded identity and the present one, or return nothing."""
-    before, now = upgraded_identity(before, now), upgraded_identity({DEFAULTS: [], **now}, now)
-    found = []
-    for key in sorted((before.keys() | now.keys()) - {DEFAULTS}, key=lambda key: (key != "tasks", key)):
+    before, now, found = in_todays_terms(before, now), json.loads(json.dumps(now)), []
+    gone = set(before.get(DEFAULTS, ())) - now.keys()  # the keys of an add-on that was not used, and has been deleted
+    for key in sorted((before.keys() | now.keys()) - {DEFAULTS, *gone}, key=lambda key: (key != "tasks", key)):
         old, new = before.get(key, default_of(key)), now.get(key, default_of(key))
         if old == new and (key not in TYPED or type(old) is type(new)):
             continue

@@ -5,9 +5,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from lockstep.addons.migrations import upgraded_manifest
+from lockstep import registry
 from lockstep.errors import InputError
-from lockstep.files import read_json
+from lockstep.files import RUN_RECORD, read_json
 
 FORMAT = 3
 MANIFEST = "tasks.json"
@@ -21,6 +21,11 @@ def is_onnx(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and (folder / GRAPH).is_file() and not (folder / WEIGHTS).exists()
 
 
+def runs_in(folder: Path) -> list[Path]:
+    """The runs that are directly inside `folder`, as those of a sweep are."""
+    return sorted(record.parent for record in folder.glob(f"*/{RUN_RECORD}"))
+
+
 def find_model(path: str | PathLike[str], onnx: bool = False) -> Path:
     """`path` is a run folder or a `model/` folder. With `onnx`, it may also be an ONNX export."""
     if is_onnx(folder := Path(path).expanduser()):
@@ -30,8 +35,8 @@ def find_model(path: str | PathLike[str], onnx: bool = False) -> Path:
     for folder in (Path(path).expanduser() / "model", Path(path).expanduser()):
         if (folder / MANIFEST).is_file() and (folder / WEIGHTS).is_file():
             return folder
-    if (folder / "fold-0").is_dir():
-        raise InputError(f"{path} is a cross-validation, with a model for each fold. Give one, as in {path}/fold-0.")
+    if (runs := runs_in(folder)) and not (folder / "model").exists():
+        raise InputError(f"{path} holds several runs, each with its model. Give one, as in {Path(path, runs[0].name)}.")
     raise InputError(f"{path} holds no saved model. Give a run's folder, or its model/ folder.")
 
 
@@ -44,8 +49,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if not (isinstance(manifest["tasks"], dict) and all(map(_is_saved_task, manifest["tasks"].values()))):
         raise InputError(f"{path} is damaged: a task lacks some of its keys.")
     try:
-        config = read_json(folder / "config.json") if found < FORMAT and (folder / "config.json").exists() else {}
-        manifest = upgraded_manifest(manifest, config)
+        if found < FORMAT:
+            config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+            manifest = registry.migrate("model", manifest, config)
         if all(task.keys() >= {"decided", "calibration", "confidence"} for task in manifest["tasks"].values()):
             return manifest
     except (KeyError, TypeError, AttributeError):

@@ -10,12 +10,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lockstep.addons.migrations import tasks_of_identity, upgraded_identity
+from lockstep import registry
 from lockstep.errors import InputError
 from lockstep.keywords import as_tree, default_of
 from lockstep.settings import Settings
 from lockstep.storage.checkpoints import LAST, description_in, load_checkpoint
-from lockstep.storage.identity import DEFAULTS, Identity
+from lockstep.storage.identity import DEFAULTS, Identity, in_todays_terms
 from lockstep.storage.initial_weights import new_network
 from lockstep.storage.manifest import description_at
 from lockstep.storage.run_folder import begun_identity
@@ -48,7 +48,9 @@ class Begun(NamedTuple):
     @classmethod
     def of(cls, identity: Identity, description: Mapping[str, bytes], checkpoint: Path) -> Begun:
         if not description:
-            return cls(identity, tasks_of_identity(identity), {}, checkpoint)
+            is_earlier = identity and DEFAULTS not in identity
+            tasks = registry.migrate("run without a model", identity) if is_earlier else {}
+            return cls(identity, tasks, {}, checkpoint)
         return cls(identity, manifest_in(description)["tasks"], json.loads(description["config.json"]), checkpoint)
 
     def decided(self, name: str, kind: str) -> dict[str, Any] | None:
@@ -75,11 +77,11 @@ def begun_by(checkpoint: Mapping[str, Any], path: Path) -> Begun:
 def with_begun_defaults(settings: Settings, begun: Begun) -> Settings:
     """`settings`, in which each key that was and is left to its default has the value that the run began with."""
     asked = settings.decisive()
-    then = upgraded_identity(begun.identity, asked)
+    then = in_todays_terms(begun.identity, asked)
     changes = {}
     for key in then.get(DEFAULTS, ()):
         is_asked_for = key in asked or (key.startswith("tasks.") and key.split(".")[1] in settings.tasks)
-        # A setting that the run never recorded may now come from a recipe, as model.kernels=auto does from speed=gpu.
+        # A setting that the run never recorded may now be `auto` because a recipe says so.
         is_left_open = asked.get(key) == default_of(key) or (asked.get(key) == "auto" and key not in begun.identity)
         if is_asked_for and is_left_open and asked.get(key) != then[key]:
             changes[key] = then[key]

@@ -17,12 +17,12 @@ from lockstep.errors import InputError
 from lockstep.evaluation.selection import val_score
 from lockstep.files import RUN_RECORD, read_json, write_json
 from lockstep.storage.identity import differences
-from lockstep.storage.manifest import MANIFEST, WEIGHTS, read_manifest
+from lockstep.storage.manifest import MANIFEST, WEIGHTS, read_manifest, runs_in
 
 FORMAT = 1
 RECORD = RUN_RECORD
 WRITES: tuple[str, ...] = ("config.yaml", "metrics.json", "audit.json", "before.json", "report.html")
-PREDICTIONS, SUSPECTS, FIRST_FOLD = "predictions", "suspects.csv", "fold-0"
+PREDICTIONS, SUSPECTS = "predictions", "suspects.csv"
 WRITES += ("model", "checkpoints", "csv", "tensorboard", PREDICTIONS, SUSPECTS)
 WANDB_ID = "wandb_id.txt"
 MODEL_FILES = {MANIFEST, "README.md", "merges.txt", "*config.json", "*token*.json", "*vocab.*", "*.model", "*.codes"}
@@ -57,8 +57,8 @@ class Run:
 
 
 def with_a_model(run_dir: Path) -> Path:
-    """A cross-validation has no model, so its first fold says what its tasks are. Any other run speaks for itself."""
-    return run_dir / FIRST_FOLD if "folds" in Run(run_dir).metrics else run_dir
+    """A run that consists of several has no model, so the first of them says what its tasks are."""
+    return run_dir if (run_dir / "model").is_dir() else next(iter(runs_in(run_dir)), run_dir)
 
 
 def default_run_dir(digest: str) -> Path:
@@ -91,7 +91,7 @@ def claim(run_dir: Path, identity: dict[str, Any], held: ExitStack) -> bool:
 def begun_identity(run_dir: Path) -> dict[str, Any]:
     """The identity of the run in the folder, if that has saved any of its work."""
     work = ("checkpoints/last.ckpt", f"model/{WEIGHTS}", "metrics.json")
-    saved = any((folder / name).exists() for folder in (run_dir, run_dir / FIRST_FOLD) for name in work)
+    saved = any((folder / name).exists() for folder in (run_dir, *runs_in(run_dir)[:1]) for name in work)
     return _recorded_identity(run_dir) if saved else {}
 
 

@@ -147,6 +147,6 @@ def examples_of(task: Task, docs: Sequence[Doc]) -> list[Example]:
 
 def refuse_keys(task: Task, *keys: str) -> None:
     """Refuse those of the task keys `keys` that are set. They mean nothing to the task's kind."""
-    for key in keys:
-        if getattr(task.spec, key) != TaskSpec.model_fields[key].default:
+    for key, field in TaskSpec.model_fields.items():
+        if key in keys and getattr(task.spec, key) != field.default:
             raise task.error(key, f"the kind {task.spec.kind} does not use it. Remove the key.")

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torchmetrics import Metric
@@ -11,6 +10,7 @@ from torchmetrics import Metric
 from lockstep.addons.confidence.calibration import ConfidenceOptions
 from lockstep.addons.confidence.calibrators import Calibrator, TemperatureScaling
 from lockstep.doc import Doc
+from lockstep.registry import extensible
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.labels import class_weights, note_on_positive_class, positive_class
 from lockstep.tasks.long_inputs import log_mean_exp
@@ -25,10 +25,9 @@ class Classification(SequenceTask):
     problem_type = "single_label_classification"
     loss_keys = ("weight", "label_smoothing")
 
+    @extensible
     class Options(SequenceTask.Options, ConfidenceOptions):
         positive: Any = None  # a label, which YAML may read as a number or a truth value
-        prototypes: bool | None = None
-        descriptions: dict[Any, Any] | None = Field(None, strict=False)
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -68,15 +67,6 @@ class Classification(SequenceTask):
     def calibrator(self) -> Calibrator | None:
         return TemperatureScaling()
 
-    def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
-        return softened_divergence(logits, teacher, self.spec.teacher_temperature)
-
     def note_on_scores(self) -> str | None:
         is_binary = len(self.labels) == 2 and "f1" in self.metrics()
         return note_on_positive_class(self, self.positive) if is_binary else None
-
-
-def softened_divergence(logits: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-    """The KL divergence from the teacher's softmax over the last dimension, at `temperature` (Hinton et al., 2015)."""
-    own, wanted = ((each / temperature).log_softmax(-1) for each in (logits, teacher))
-    return (wanted.exp() * (wanted - own)).sum(-1) * temperature**2

@@ -13,7 +13,6 @@ from lockstep.addons.analysis.table_files import ByColumn
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.readers.labels import ValueReader
-from lockstep.tasks.base import refuse_keys
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.labels import Labels
 from lockstep.tasks.scores import Correlation, RowStates, correlation
@@ -35,7 +34,6 @@ class Regression(SequenceTask):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        refuse_keys(self, "teacher_temperature")
         if self.outputs > 1:
             self.labels = self.labels or Labels(map(str, range(self.outputs)), self.name)
             if len(self.labels) != self.outputs:
@@ -113,9 +111,6 @@ class Regression(SequenceTask):
         if self.outputs > 1:
             return [name for name, value in zip(self.labels, values, strict=True) if value is not None]
         return [str(round(min(max((values[0] - self.survey.means[0]) / (self.survey.stds[0] or 1.0), -2), 2)))]
-
-    def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
-        return (logits - teacher).square().mean(1)
 
     def explainer(self) -> Explainer:
         return TargetsExplainer(self) if self.outputs > 1 else Explainer(self)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol, cast, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,8 @@ import torch
 from pyarrow.compute import list_value_length
 from torch import Tensor
 
-from lockstep.addons.distil.settings import TeacherKeys
+from lockstep.addons.distil.losses import distillation_losses_of
+from lockstep.addons.distil.settings import RunTeacher, TeacherKeys
 from lockstep.data.budget import fitting
 from lockstep.data.cache import Cache, TokenFile, chunks, code_of
 from lockstep.data.doc_set import DocSet
@@ -33,20 +34,13 @@ from lockstep.model.outputs import output_scale
 from lockstep.settings import MICRO_BATCH_TOKENS
 from lockstep.storage.manifest import find_model, read_manifest
 from lockstep.storage.saved_model import load_network, read_weights, weights_sha256
-from lockstep.tasks.base import Task
+from lockstep.tasks.base import Task, refuse_keys
 from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.regression import Regression
 
 log = logging.getLogger(__name__)
 
 LOGITS = pa.schema({"logits": pa.list_(pa.float32())})
-
-
-@runtime_checkable
-class Distilled(Protocol):
-    """A kind that can have a `teacher`."""
-
-    def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
-        """For each row of `logits`, how far it is from the teacher's."""
 
 
 @runtime_checkable
@@ -66,9 +60,12 @@ class Distillation(Feature):
         self._fingerprints: dict[str, str] = {}
 
     def prepare(self, data: MultiTaskDataModule) -> None:
+        _refuse_unlabelled_rows_in_joins(data)
         feeds, untaught = data.splits["train"], []
         teachers = _teachers(data)
         for name, feed in feeds.items():
+            if isinstance(feed.task, Regression):
+                refuse_keys(feed.task, "teacher_temperature")
             teacher = teachers.get(name)
             obstacle = teacher.obstacle(feed.task) if teacher else "there is no `teacher`"
             if teacher and not obstacle:
@@ -79,8 +76,8 @@ class Distillation(Feature):
                     raise feed.task.error(key, f"{obstacle}.")
             if teacher:
                 untaught.append(f"{name} has no teacher: {obstacle}.")
-        without_their_own = [name for name, feed in feeds.items() if not feed.task.spec.teacher]
-        if data.settings.teacher and len(untaught) == len(without_their_own):
+        without_their_own = [name for name, feed in feeds.items() if not TeacherKeys.of(feed.task.spec).teacher]
+        if RunTeacher.of(data.settings).teacher and len(untaught) == len(without_their_own):
             raise InputError(f"teacher: it teaches no task. {untaught[0] if untaught else 'Each has its own.'}")
         for message in untaught:
             log.warning(message)
@@ -88,9 +85,9 @@ class Distillation(Feature):
     def _taught(self, feed: TaskFeed, teacher: "Teacher", preparer: Preparer) -> TaskFeed:
         """`feed` with the teacher's logits, and with any unlabelled rows."""
         task, sources, cache = feed.task, [feed.docs], preparer.cache
-        if task.spec.unlabelled is not None:
+        if (unlabelled := TeacherKeys.of(task.spec).unlabelled) is not None:
             with about(f"tasks.{task.name}.unlabelled"):
-                sources.append(cache.with_table(unlabelled_docs(task, task.spec.unlabelled, preparer.root)))
+                sources.append(cache.with_table(unlabelled_docs(task, unlabelled, preparer.root)))
                 cache.survey(sources[-1], type(task))  # finds any fault before the teacher runs
             self._fingerprints[f"content of tasks.{task.name}.unlabelled"] = sources[-1].fingerprint
         self._fingerprints[f"content of tasks.{task.name}.teacher"] = teacher.fingerprint
@@ -107,15 +104,24 @@ class Distillation(Feature):
 
     def task_loss(self, task: Task, logits: Tensor, batch: Batch) -> Tensor | None:
         """`teacher_weight` of it is the distance from the teacher's logits, and the rest is the labelled rows' loss."""
-        if batch.examples[0].soft_targets is None:
+        if batch.examples[0].soft_targets is None or (losses := distillation_losses_of(task)) is None:
             return None
-        share, sizes = task.spec.teacher_weight, batch.rows_per_example(task.head)
+        share, sizes = TeacherKeys.of(task.spec).teacher_weight, batch.rows_per_example(task.head)
         teacher = batch.tensor(np.concatenate([example.soft_targets for example in batch.examples]), logits.dtype)
-        loss = share * batch.weighted_sum(cast(Distilled, task).distillation_losses(logits, teacher, batch), sizes)
+        loss = share * batch.weighted_sum(losses(logits, teacher, batch), sizes)
         if labelled := [example for example in batch.examples if example.doc.meta.labelled]:
             rows = np.flatnonzero(np.repeat([example.doc.meta.labelled for example in batch.examples], sizes))
             loss = loss + (1 - share) * task.loss(logits[batch.tensor(rows)], Batch(labelled).to(batch.device))
         return loss
+
+
+def _refuse_unlabelled_rows_in_joins(data: MultiTaskDataModule) -> None:
+    for first, *others in data.groups.values():
+        for name in others:
+            if any(TeacherKeys.of(data.tasks[each].spec).unlabelled is not None for each in (first, name)):
+                raise InputError(
+                    f"tasks.{name}.joins: joined tasks share their rows, so none may add `unlabelled` ones."
+                )
 
 
 def _teachers(data: MultiTaskDataModule) -> dict[str, "Teacher"]:
@@ -123,11 +129,12 @@ def _teachers(data: MultiTaskDataModule) -> dict[str, "Teacher"]:
     by_path: dict[Path, Teacher] = {}
     by_task = {}
     for name, spec in data.settings.tasks.items():
-        path = Path(spec.teacher).expanduser() if spec.teacher else data.settings.teacher
+        own = TeacherKeys.of(spec).teacher
+        path = Path(own).expanduser() if own else RunTeacher.of(data.settings).teacher
         if path is None:
             continue
         if path not in by_path:
-            with about(f"tasks.{name}.teacher" if spec.teacher else "teacher"):
+            with about(f"tasks.{name}.teacher" if own else "teacher"):
                 by_path[path] = Teacher(path, data.settings.trust_code, data.teacher_device)
         by_task[name] = by_path[path]
     return by_task
@@ -152,7 +159,7 @@ class Teacher:
 
     def obstacle(self, task: Task) -> str | None:
         """Why it cannot teach `task`, or None."""
-        if not isinstance(task, Distilled):
+        if distillation_losses_of(task) is None:
             return f"the kind {task.spec.kind} cannot be distilled"
         if task.spec.streaming:
             return "a stream has no cache for a teacher's logits"

@@ -4,18 +4,16 @@ import copy
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from tokenizers.pre_tokenizers import ByteLevel, Sequence
 
 from lockstep.addons.export.model_card import render_card, write_card
-from lockstep.addons.export.prototype_head import with_pooling_layer
 from lockstep.addons.export.recipe import recipe_for
 from lockstep.addons.export.staging import staged
 from lockstep.addons.export.trial import try_export
-from lockstep.addons.few_examples.head import PrototypeHead
 from lockstep.errors import InputError
 from lockstep.files import write_json
 from lockstep.model.heads import PoolingHead, reads_last_token
@@ -35,6 +33,14 @@ OPTIONAL_FILES = (
 )
 
 
+@runtime_checkable
+class AddsLayer(Protocol):
+    """A head that the family's own class can hold only with one more layer in the encoder."""
+
+    def with_added_layer(self, model: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The state of `model`, from the `weights` of the encoder and of this head."""
+
+
 @torch.no_grad()
 def plain_model(network: Network, name: str) -> Any:
     """The task `name` as a model of plain `transformers`, with the same logits, divided by its temperature."""
@@ -48,7 +54,7 @@ def plain_model(network: Network, name: str) -> Any:
     vars(config).pop("auto_map", None)  # it names code that the export does not have
     if getattr(config, "classifier_pooling", None) == "late" and head.pooling == "first":
         config.classifier_pooling = "bos"
-    if isinstance(head, PrototypeHead):
+    if isinstance(head, AddsLayer):
         config.num_hidden_layers += 1
     model = head.auto_class.from_config(config, dtype=torch.float32)
     prefix = "" if task.head == "vector" else f"{model.base_model_prefix}."
@@ -61,8 +67,8 @@ def plain_model(network: Network, name: str) -> Any:
         weights[weight] = weights[weight] * factor[:, None]
         if bias in weights:
             weights[bias] = weights[bias] * factor + offset
-    if isinstance(head, PrototypeHead):
-        weights = with_pooling_layer(model, weights, head.pooling)
+    if isinstance(head, AddsLayer):
+        weights = head.with_added_layer(model, weights)
     # Some classes build a pooler that they never read.
     unused = {key: value for key, value in model.state_dict().items() if key.startswith(f"{prefix}pooler.")}
     model.load_state_dict(unused | weights)

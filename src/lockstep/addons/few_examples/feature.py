@@ -62,7 +62,8 @@ class FewExamples(Feature):
                 continue
             head.start_from(_prototypes(module, task, [own + more for own, more in zip(rows, texts, strict=True)]))
             log.info(f"{name} starts from its labels' mean vectors and names (tasks.{name}.options.prototypes).")
-            if isinstance(task.spec.val, float) and not module.settings.folds and _has_few_rows(task):
+            can_use_folds = not getattr(module.settings, "folds", True)
+            if isinstance(task.spec.val, float) and can_use_folds and _has_few_rows(task):
                 log.info("With so few rows, each one counts. Score with folds=5, and train the model with `val: null`.")
 
 
@@ -101,7 +102,7 @@ def _with_label_rows(feed: CachedFeed) -> CachedFeed:
 
 
 def _is_taught(task: Task, data: MultiTaskDataModule) -> bool:
-    return bool(task.spec.teacher or data.settings.teacher)
+    return bool(getattr(task.spec, "teacher", None) or getattr(data.settings, "teacher", None))
 
 
 def _descriptions(task: Task) -> dict[str, Any]:
@@ -129,7 +130,7 @@ def _wants_prototypes(task: Task, data: MultiTaskDataModule) -> bool:
     earlier = read_manifest(data.init_from)["tasks"].get(task.name) if data.init_from else None
     if earlier and earlier["spec"]["kind"] == spec.kind:
         had = bool(earlier["decided"]["prototypes"])
-        if data.settings.keep_tasks and wanted not in (None, had):
+        if getattr(data.settings, "keep_tasks", False) and wanted not in (None, had):
             raise task.error("options.prototypes", f"under keep_tasks it stays {str(had).lower()}, as in init_from.")
         return had if wanted is None else wanted
     if wanted is not None:

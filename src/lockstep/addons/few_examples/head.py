@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from lockstep.addons.few_examples.pooling_layer import with_pooling_layer
 from lockstep.errors import InputError
 from lockstep.model.encoder import Encoder
 from lockstep.model.heads import KindHead
@@ -15,7 +16,7 @@ from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
 
 SCALE = 10.0  # of a cosine, in the first logits
-FAMILIES_WITH_EXPORT = ("bert", "roberta", "xlm-roberta", "camembert")  # see `export/prototype_head.py`
+FAMILIES_WITH_EXPORT = ("bert", "roberta", "xlm-roberta", "camembert")  # see `pooling_layer.py`
 
 
 def pooling_of(config: Any) -> str:
@@ -59,6 +60,10 @@ class PrototypeHead(KindHead):
                 "that started from prototypes. Use format=onnx, or export another task with name=TASK."
             )
         return transformers.AutoModelForSequenceClassification
+
+    def with_added_layer(self, model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """In an export, one more layer of the encoder does this head's pooling."""
+        return with_pooling_layer(model, weights, self.pooling)
 
     @property
     def empty_rows(self) -> Tensor:

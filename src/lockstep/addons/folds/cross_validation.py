@@ -17,6 +17,7 @@ from lockstep.addons.analysis.statistics import Tally, as_scores
 from lockstep.addons.analysis.summary import summary
 from lockstep.addons.analysis.table import Table
 from lockstep.addons.analysis.table_files import Record, SpooledTable, write_delimited
+from lockstep.addons.folds.settings import FoldKeys
 from lockstep.addons.report.page import write_report
 from lockstep.callbacks import RunFolder
 from lockstep.data.checks import check_data
@@ -38,9 +39,17 @@ MAX_SUSPECTS = 100_000  # of a task
 SUSPECT_COLUMNS = ("task", "file", "line", "text", "label", "suggestion", "score")
 
 
-def cross_validate(settings: Settings, layout: Layout, run_dir: Path) -> None:
+def cross_validate(settings: Settings, layout: Layout, run_dir: Path) -> bool:
+    """Run every fold, unless `settings` choose one. Returns whether it has."""
+    keys = FoldKeys.of(settings)
+    if keys.fold is not None or not keys.folds:
+        return False
+    _train_folds(settings, layout, run_dir, keys.folds)
+    return True
+
+
+def _train_folds(settings: Settings, layout: Layout, run_dir: Path, folds: int) -> None:
     """Train, or continue training, every fold as one rank of `layout`. Finished folds are left as they are."""
-    assert settings.folds
     ranks = Ranks(layout.rank, layout.world_size)
     if settings.ckpt_path:
         raise InputError("ckpt_path: it is of one fold. To continue `folds`, repeat the command with its run_dir.")
@@ -52,10 +61,10 @@ def cross_validate(settings: Settings, layout: Layout, run_dir: Path) -> None:
         ranks.on_rank_zero(lambda: write_text(run_dir / "config.yaml", folder.config or ""))
         if replaced := [name for name, spec in settings.tasks.items() if spec.val is not None]:
             log.info(f"The folds of `train` take the place of `val`, for {', '.join(replaced)}.")
-        runs = [Run(run_dir / f"fold-{fold}") for fold in range(settings.folds)]
+        runs = [Run(run_dir / f"fold-{fold}") for fold in range(folds)]
         for fold, run in enumerate(runs):
             gc.collect()  # a Trainer refers to itself, and would keep the last fold's model on the device
-            log.info(f"\nFold {fold}, of 0 to {settings.folds - 1}")
+            log.info(f"\nFold {fold}, of 0 to {folds - 1}")
             training.train(settings.changed(fold=fold, run_dir=run.dir), layout)
         with logging_to(run_dir / "train.log"):
             ranks.on_rank_zero(lambda: _finish(run_dir, runs, feeds))

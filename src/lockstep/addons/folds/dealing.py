@@ -1,41 +1,46 @@
 """The rows of each fold of a cross-validation. As in a holdout, groups stay whole and strata are spread evenly."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from lockstep.addons.folds.settings import FoldKeys
 from lockstep.data.groups import Groups, TaskDocs
 from lockstep.data.holdout import MOST_GROUPED_ROWS, Earlier, groups_to_split, hashes_of, what_joins_rows
+from lockstep.data.prepare import Preparer
 from lockstep.errors import InputError
 from lockstep.row_mask import RowMask
 from lockstep.settings import Settings
 
 
 class Fold(NamedTuple):
+    """It takes the place of `choose_holdout`."""
+
     number: int  # from 0
     of: int
 
-
-def fold_of(settings: Settings) -> Fold | None:
-    """The fold that `settings` hold out. Before one is chosen, the first stands for all."""
-    if settings.fold is not None and settings.fold >= (settings.folds or 0):
-        raise InputError(f"fold={settings.fold} counts from 0, so it needs folds={max(2, settings.fold + 1)} or more.")
-    return Fold(settings.fold or 0, settings.folds) if settings.folds else None
+    def __call__(
+        self, readings: Sequence[TaskDocs], share: float, seed: int, earlier: Sequence[Earlier]
+    ) -> tuple[str, list[str]]:
+        return _choose_fold(readings, self, seed, earlier)
 
 
-def with_folds_as_shares(settings: Settings) -> Settings:
-    """`settings`, where each task's `val` is a share of its training rows. Refuses what a fold cannot be made with."""
-    assert settings.folds
-    if settings.keep_tasks:
+def hold_out_a_fold(settings: Settings, preparer: Preparer) -> tuple[Settings, Preparer]:
+    """Make each task's `val` a fold of its training rows. Before one is chosen, the first stands for all."""
+    keys = FoldKeys.of(settings)
+    assert keys.folds
+    if getattr(settings, "keep_tasks", False):
         raise InputError("folds: it cannot be combined with keep_tasks, whose earlier rows belong to no fold.")
     for name, spec in settings.tasks.items():
         if spec.rows:
             raise InputError(f"tasks.{name}.rows: it cannot be combined with folds. Remove the key.")
-    return settings.changed(tasks={name: {"val": 1 / settings.folds} for name in settings.tasks})
+    shares = {name: {"val": 1 / keys.folds} for name in settings.tasks}
+    return settings.changed(tasks=shares), replace(preparer, choose=Fold(keys.fold or 0, keys.folds))
 
 
-def choose_fold(
+def _choose_fold(
     readings: Sequence[TaskDocs], fold: Fold, seed: int, earlier: Sequence[Earlier]
 ) -> tuple[str, list[str]]:
     """As `choose_holdout`, for the rows of one fold. The other folds are checked too."""

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from lockstep.addons.kernels import families
+from lockstep.addons.kernels.settings import KernelKeys
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
 from lockstep.model.encoder import Encoder
@@ -50,7 +51,7 @@ def choose_kernels(
         obstacle: A reason against the kernels that the caller knows of.
     """
     encoder.runner = None
-    if settings.kernels == "torch":
+    if KernelKeys.of(settings).kernels == "torch":
         return None
     reason = _agreed(ranks, obstacle or next(_obstacles(encoder, settings, precision), None))
     if reason is None:
@@ -60,7 +61,7 @@ def choose_kernels(
         passes = attach(encoder, DTYPES[precision])
         log.info(f"The encoder runs {encoder.mode}, which passed their trial against torch.")
         return passes
-    if settings.kernels == "fused":
+    if KernelKeys.of(settings).kernels == "fused":
         error = InputError(f"model.kernels=fused: {reason}. With model.kernels=auto, torch's kernels would run.")
         error.on_all_ranks = True
         raise error

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from lockstep.addons.lora.settings import LoraKeys
 from lockstep.errors import InputError
 from lockstep.feature import Feature
 from lockstep.imports import require_extra
@@ -20,7 +21,7 @@ class Lora(Feature):
         require_extra("lora", "peft")
         from peft import LoraConfig, inject_adapter_in_model
 
-        model, lora = network.encoder.model, settings.model.lora
+        model, lora = network.encoder.model, LoraKeys.of(settings.model).lora
         layers = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D)}
         targets = [name for name, layer in layers.items() if layer.weight.requires_grad]
         if not targets:

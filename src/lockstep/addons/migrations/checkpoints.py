@@ -1,17 +1,9 @@
-"""Checkpoints, and the arguments of `MultiTaskModule` in them."""
+"""Checkpoints."""
 
 from collections.abc import Mapping
 from typing import Any
 
-
-def moved(text: str) -> str:
-    """A checkpoint names its schedule by import path, and the shipped ones have moved since release 2."""
-    return text.replace("lockstep.model.optimizer.", "lockstep.step.optimizer.")
-
-
-def upgraded_arguments(saved: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `MultiTaskModule` in today's terms. They may come from a checkpoint."""
-    return {name: moved(value) if isinstance(value, str) else value for name, value in saved.items()}
+import torch
 
 
 def upgrade_checkpoint(checkpoint: dict[str, Any], module: Any) -> None:
@@ -19,8 +11,6 @@ def upgrade_checkpoint(checkpoint: dict[str, Any], module: Any) -> None:
 
     Format 1 held the weights and AdamW's moments by parameter name, and no epochs or scheduler.
     """
-    if checkpoint["format"] != 1:
-        return
     names = {id(parameter): name for name, parameter in module.network.named_parameters()}
     checkpoint["state_dict"] = {
         key: checkpoint["state_dict"][names[id(tensor)]] if id(tensor) in names else tensor
@@ -60,8 +50,6 @@ def _upgrade_position(checkpoint: dict[str, Any], module: Any) -> None:
 
 
 def _upgrade_callbacks(checkpoint: dict[str, Any], early_stoppers: list[Any], patience: Mapping[str, Any]) -> None:
-    import torch  # a manifest is read without it
-
     checkpoint["callbacks"] = {key: state for key, state in checkpoint["callbacks"].items() if state}
     for callback in early_stoppers:
         if callback.monitor == "val/score" and patience["best"] is not None:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from lockstep.addons.migrations.checkpoints import moved
 from lockstep.addons.migrations.manifests import decisions_of_release_2
+from lockstep.addons.migrations.settings import moved
 from lockstep.keywords import MODULE_KEYWORDS, default_of
 from lockstep.settings import flattened
 
@@ -23,10 +23,9 @@ def _is_from_release_2(identity: Mapping[str, Any]) -> bool:
 
 
 def upgraded_identity(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
-    """`recorded` in today's terms, and as JSON gives it back. What it could not record is taken from `now`."""
+    """`recorded` in today's terms. What it could not record is taken from `now`."""
     identity = _plain(recorded)
-    if "defaults" in identity or not identity:
-        return identity
+    spelt_now = {json.dumps(_plain({key: value})): (key, value) for key, value in now.items()}
     is_early, now = _is_from_release_2(identity), _plain(now)
     identity = {
         key: value for key, value in identity.items() if not re.fullmatch(r"tasks\.[^.]+\.release|prototypes", key)
@@ -47,6 +46,7 @@ def upgraded_identity(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> di
         if identity.get("exact"):
             identity.setdefault("model.kernels", "torch")
             defaults.add("model.kernels")
+    identity = dict(spelt_now.get(json.dumps({key: value}), (key, value)) for key, value in identity.items())
     return identity | {"defaults": sorted(defaults & identity.keys())}
 
 

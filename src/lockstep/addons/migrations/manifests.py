@@ -57,8 +57,6 @@ INSIDE_A_WORD, LINK = "a span's edge inside a word: ", "has a link of the types 
 
 def upgraded_manifest(manifest: dict[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
     """The content of `tasks.json` in today's format. `config` is that of the `config.json` beside it."""
-    if manifest["format"] == FORMAT:
-        return manifest
     tasks = {
         name: _upgraded_task(task, manifest["format"] == 1, manifest["seed"], config)
         for name, task in manifest["tasks"].items()

@@ -22,7 +22,6 @@ from lockstep.readers.labels import LabelListReader
 from lockstep.schema import Probability
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.classification import softened_divergence
 from lockstep.tasks.labels import class_weights
 from lockstep.tasks.long_inputs import log_mean_exp
 from lockstep.tasks.scores import RowStates
@@ -125,8 +124,10 @@ class Multilabel(SequenceTask):
         return ThresholdTuning(self.labels, self._fixed_thresholds, shared=self.metric in ("micro_f1", "accuracy"))
 
     def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
+        from lockstep.addons.distil.losses import softened_divergence
+
         own, wanted = (torch.stack([each, torch.zeros_like(each)], -1) for each in (logits, teacher))
-        return softened_divergence(own, wanted, self.spec.teacher_temperature).sum(1)
+        return softened_divergence(self, own, wanted).sum(1)
 
     def with_labels_from(self, earlier: Task, logits: Tensor, batch: Batch) -> Batch:
         inherited, examples = set(self.survey.inherited) & set(self.labels), []

@@ -21,6 +21,7 @@ from lockstep.addons.analysis.differences import COLUMNS, Comparison, can_compar
 from lockstep.addons.confidence.calibration import has_confidence
 from lockstep.addons.saved_runs.recorded import recorded_settings
 from lockstep.addons.update import earlier_data
+from lockstep.addons.update.settings import UpdateKeys
 from lockstep.addons.update.synthetic import SyntheticExamples, begin_pass
 from lockstep.data.feeds import CachedFeed
 from lockstep.datamodule import MultiTaskDataModule
@@ -126,7 +127,7 @@ class KeptTasks(Feature):
     def _keep(self, task: Task, data: MultiTaskDataModule) -> None:
         data.tasks[task.name] = task
         data.frozen.add(task.name)
-        rehearse = data.settings.protection.rehearse and data.settings.model.freeze is not True
+        rehearse = UpdateKeys.of(data.settings).protection.rehearse and data.settings.model.freeze is not True
         for split in SETS if rehearse else ("val", "test"):
             feeds = earlier_data.found_sets(task, self.preparer, split)
             data.splits[split] |= feeds or {}
@@ -146,7 +147,7 @@ class KeptTasks(Feature):
         # A stream, a joined task and a taught one have no place for further rows.
         is_alone = data.groups.get(task.name) == [task.name]
         has_room = isinstance(feed, CachedFeed) and is_alone and feed.file[0].soft_targets is None
-        if data.settings.protection.rehearse and has_room:
+        if UpdateKeys.of(data.settings).protection.rehearse and has_room:
             found = earlier_data.add_previous_rows(task, data.splits, self.preparer)
             self._fingerprints[f"content of tasks.{task.name}.train, from earlier runs"] = digest(found)
             if None not in found:
@@ -158,7 +159,7 @@ class KeptTasks(Feature):
     def start(self, module: MultiTaskModule) -> None:
         """The earlier model is no part of the module, so no strategy wraps it and no checkpoint holds it."""
         data, settings = module.data, module.settings
-        self.earlier, self.weight, self._groups = None, settings.protection.weight, data.groups
+        self.earlier, self.weight, self._groups = None, UpdateKeys.of(settings).protection.weight, data.groups
         self._max_tokens = settings.data.micro_batch_tokens
         can_drift = {
             name: task

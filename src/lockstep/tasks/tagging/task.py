@@ -26,7 +26,6 @@ from lockstep.doc import Doc, Offsets, Span
 from lockstep.readers.tags import TagReader
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example, Window
-from lockstep.tasks.classification import softened_divergence
 from lockstep.tasks.labels import Labels, class_weights, note_on_positive_class, positive_class
 from lockstep.tasks.marking.task import MarkingTask, MarkStatistics, described
 from lockstep.tasks.marking.windows import overlapping, tokens_of_words
@@ -297,9 +296,6 @@ class Tagging(MarkingTask):
 
     def explainer(self) -> Explainer:
         return TagExplainer(self)
-
-    def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
-        return softened_divergence(logits, teacher, self.spec.teacher_temperature)
 
     def teacher_input(self, doc: Doc) -> Doc:
         """The text is cut into this task's parts of words, which the teacher must not cut again in its own way."""
