@@ -14,7 +14,7 @@ from lockstep.addons.confidence.out_of_scope import check_validation_rows, out_o
 from lockstep.data.cache import Cache
 from lockstep.data.checks import check_data
 from lockstep.data.deciding import decide
-from lockstep.data.feeds import StreamFeed, TaskFeed, TextFeed
+from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed, TextFeed
 from lockstep.data.in_memory import as_file, with_files
 from lockstep.data.joint import JointFeed, joint_groups
 from lockstep.data.loading import EvaluationLoader, Feeds, Loading
@@ -135,6 +135,11 @@ class MultiTaskDataModule(LightningDataModule):
             return survey
 
         return self.preparer.task(name, spec, self.pretrained.tokenizer, decided, amend)
+
+    def feed_with_room(self, name: str) -> CachedFeed | None:
+        """The task's training feed, if a feature can add rows: it is no stream, not joined, and has no soft targets."""
+        feed, is_alone = self.splits["train"].get(name), self.groups.get(name) == [name]
+        return feed if isinstance(feed, CachedFeed) and is_alone and feed.file[0].soft_targets is None else None
 
     def _training_feed(self, names: list[str]) -> TextFeed:
         feeds = {name: self.splits["train"][name] for name in names}

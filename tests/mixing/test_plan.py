@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from lockstep.addons.migrations.manifests import _holdout_of_release_2
 from lockstep.errors import InputError
 from lockstep.mixing import Annealed, MixedLoader, Plan, Proportional, RoundRobin, Temperature, Uniform
-from lockstep.mixing.split import Split
+from lockstep.mixing.steps import Split
 from lockstep.row_mask import RowMask
 
 sizes = st.dictionaries(st.sampled_from("abcde"), st.integers(1, 60), min_size=1)

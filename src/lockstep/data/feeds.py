@@ -122,23 +122,15 @@ class Concatenated:
         return self.files[number][index - self.starts[number]]
 
 
-class InMemory:
-    """A few examples that no file holds."""
-
-    def __init__(self, examples: Sequence[Example]) -> None:
-        self.examples = examples
-        self.tokens = np.array([len(example.ids) for example in examples])
-        self.weights = np.array([example.weight for example in examples])
-        self.truncated = sum(example.truncated for example in examples)
-
-    def __getitem__(self, index: int) -> Example:
-        return self.examples[index]
-
-
 class CachedFeed(TaskFeed):
     def __init__(self, task: Task, docs: DocSet, survey: Survey, file: Examples) -> None:
         super().__init__(task, docs, survey)
         self.file = file
+
+    def with_examples(self, files: Sequence[Examples]) -> "CachedFeed":
+        """A feed of these `files`, one after the other, in place of its own."""
+        examples = Concatenated(files)
+        return CachedFeed(self.task, self.docs, replace(self.survey, rows=len(examples.tokens)), examples)
 
     @property
     def truncated(self) -> float:

@@ -6,8 +6,7 @@ from itertools import islice, zip_longest
 
 from lockstep.data.feeds import TaskFeed, TextFeed
 from lockstep.mixing import Draw, Step
-from lockstep.mixing.split import Split
-from lockstep.mixing.steps import load_steps
+from lockstep.mixing.steps import Split, load_steps
 from lockstep.settings import MICRO_BATCH_TOKENS
 
 Feeds = Mapping[str, TaskFeed]

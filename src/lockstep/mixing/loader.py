@@ -13,8 +13,7 @@ from lockstep.errors import InputError
 from lockstep.mixing.feeds import DatasetFeed, Feed
 from lockstep.mixing.plan import Draw, Plan
 from lockstep.mixing.policies import Policy
-from lockstep.mixing.split import Split
-from lockstep.mixing.steps import MicroBatch, Step, load_steps
+from lockstep.mixing.steps import MicroBatch, Split, Step, load_steps
 
 Load = Callable[[Iterable[tuple[int, Draw]]], Iterator[Step]]
 

@@ -19,7 +19,7 @@ from lockstep.addons.distil.settings import RunTeacher, TeacherKeys
 from lockstep.data.budget import fitting
 from lockstep.data.cache import Cache, TokenFile, chunks, code_of
 from lockstep.data.doc_set import DocSet
-from lockstep.data.feeds import CachedFeed, Concatenated, TaskFeed
+from lockstep.data.feeds import CachedFeed, TaskFeed
 from lockstep.data.prepare import Preparer, about
 from lockstep.data.unlabelled import unlabelled_docs
 from lockstep.datamodule import MultiTaskDataModule
@@ -69,6 +69,7 @@ class Distillation(Feature):
             teacher = teachers.get(name)
             obstacle = teacher.obstacle(feed.task) if teacher else "there is no `teacher`"
             if teacher and not obstacle:
+                assert isinstance(feed, CachedFeed)
                 feeds[name] = self._taught(feed, teacher, data.preparer)
                 continue
             for key, field in TeacherKeys.model_fields.items():
@@ -82,7 +83,7 @@ class Distillation(Feature):
         for message in untaught:
             log.warning(message)
 
-    def _taught(self, feed: TaskFeed, teacher: "Teacher", preparer: Preparer) -> TaskFeed:
+    def _taught(self, feed: CachedFeed, teacher: "Teacher", preparer: Preparer) -> TaskFeed:
         """`feed` with the teacher's logits, and with any unlabelled rows."""
         task, sources, cache = feed.task, [feed.docs], preparer.cache
         if (unlabelled := TeacherKeys.of(task.spec).unlabelled) is not None:
@@ -96,8 +97,7 @@ class Distillation(Feature):
             for docs in sources:
                 tokens = cache.tokens(docs, task, None if docs.reader.labelled else _teacher_input(task))
                 parts.append(TaughtExamples(task, tokens, teacher.cached_logits(task, tokens.docs, cache)))
-        examples = Concatenated(parts)
-        return CachedFeed(task, feed.docs, replace(feed.survey, rows=len(examples.tokens)), examples)
+        return feed.with_examples(parts)
 
     def fingerprints(self) -> dict[str, str]:
         return self._fingerprints

@@ -14,8 +14,7 @@ from lockstep.datamodule import MultiTaskDataModule
 from lockstep.distributed.reducer import Reducer
 from lockstep.feature import Feature
 from lockstep.imports import import_path
-from lockstep.mixing.split import Split
-from lockstep.mixing.steps import load_steps
+from lockstep.mixing.steps import Split, load_steps
 from lockstep.model.encoder import Encoder
 from lockstep.module import MultiTaskModule
 from lockstep.settings import ADAMW

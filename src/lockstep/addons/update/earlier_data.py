@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from lockstep.addons.analysis.usable_docs import feed_of, text_key, usable_docs
 from lockstep.addons.confidence.out_of_scope import out_of_scope_feeds
 from lockstep.addons.saved_runs.recorded import SOURCES, each_text
 from lockstep.data.doc_set import DocSet
-from lockstep.data.feeds import CachedFeed, Concatenated, TaskFeed
+from lockstep.data.feeds import CachedFeed, TaskFeed
 from lockstep.data.prepare import Preparer, Splits
 from lockstep.errors import InputError
 from lockstep.evaluation.selection import task_of
@@ -107,6 +106,5 @@ def add_previous_rows(task: Task, splits: Splits, preparer: Preparer) -> list[st
             log.info(f"{task.name} also trains on {len(added):,} rows of {added.docs.source}, to keep its old labels.")
             files.append(added.file)
             known |= _text_keys(added.docs)
-    examples = Concatenated(files)
-    splits["train"][task.name] = CachedFeed(task, own.docs, replace(own.survey, rows=len(examples.tokens)), examples)
+    splits["train"][task.name] = own.with_examples(files)
     return fingerprints

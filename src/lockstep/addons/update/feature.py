@@ -23,7 +23,6 @@ from lockstep.addons.saved_runs.recorded import recorded_settings
 from lockstep.addons.update import earlier_data
 from lockstep.addons.update.settings import UpdateKeys
 from lockstep.addons.update.synthetic import SyntheticExamples, begin_pass
-from lockstep.data.feeds import CachedFeed
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.errors import InputError
 from lockstep.evaluation.selection import task_of
@@ -143,11 +142,7 @@ class KeptTasks(Feature):
         """Score `task` on the sets from which it had its older labels, and train it on their rows too."""
         earlier_data.add_previous_sets(task, data.splits, self.preparer)
         self.rehearsed.discard(task.name)
-        feed = data.splits["train"].get(task.name)
-        # A stream, a joined task and a taught one have no place for further rows.
-        is_alone = data.groups.get(task.name) == [task.name]
-        has_room = isinstance(feed, CachedFeed) and is_alone and feed.file[0].soft_targets is None
-        if UpdateKeys.of(data.settings).protection.rehearse and has_room:
+        if UpdateKeys.of(data.settings).protection.rehearse and data.feed_with_room(task.name):
             found = earlier_data.add_previous_rows(task, data.splits, self.preparer)
             self._fingerprints[f"content of tasks.{task.name}.train, from earlier runs"] = digest(found)
             if None not in found:
