@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,6 +43,8 @@ class ForwardPass:
         batches: The examples behind each task's `logits`.
         examples: The number of examples that start in this pass.
         probes: What this feature's `probes` asked for: each task's name, batch and logits.
+        view: `view(1)` runs the network again with other dropout masks, and gives its `logits`. Each number has its own
+            masks, and 0 has this pass's. Under DeepSpeed, all ranks must call it equally often.
     """
 
     network: Network
@@ -50,6 +52,7 @@ class ForwardPass:
     batches: Mapping[str, Batch]
     examples: int
     probes: Sequence[tuple[str, Batch, Tensor]]
+    view: Callable[[int], Mapping[str, Tensor]]
 
     @property
     def tasks(self) -> Mapping[str, Task]:
@@ -112,6 +115,13 @@ class Feature:
 
     def start(self, module: MultiTaskModule) -> None:
         """Training is about to start or resume. The network is on its device, and no checkpoint is loaded yet."""
+
+    def parameter_groups(self, network: Network, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The optimizer's groups, in torch's form. Those given have `params`, `name`, `lr` and `weight_decay`.
+
+        Each of their parameters must stay in exactly one group. The schedule scales every group's `lr`.
+        """
+        return groups
 
     # In each forward pass
 

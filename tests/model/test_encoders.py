@@ -131,7 +131,7 @@ def test_no_model_asks_the_hub_for_kernels(job_of):
 def test_adamw_is_never_told_to_run_one_tensor_at_a_time(lockstep):
     model = lockstep.job(lockstep.tasks("pair")).model
     for fused in (False, True):
-        defaults = model.optimization.build(model.network, fused).defaults
+        defaults = model.optimization.build(model.network, [], fused).defaults
         assert (defaults["fused"], defaults["foreach"]) == (fused or None, None)
 
 

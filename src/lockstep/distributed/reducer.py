@@ -75,10 +75,9 @@ class Reducer:
         """Undo what `setup` did to the process."""
 
     def build_optimizer(self) -> Optimizer:
-        optimization = self.module.optimization
-        return optimization.build(
-            self.module.network, optimization.is_fused(self.module.device, self.trainer.precision)
-        )
+        module = self.module
+        fused = module.optimization.is_fused(module.device, self.trainer.precision)
+        return module.optimization.build(module.network, module.features, fused)
 
     def missing_passes(self, passes: int) -> int:
         """How many dummy passes a rank must add to its own `passes`. All ranks call it."""

@@ -54,6 +54,9 @@ class ZeroReducer(Reducer):
             yield "strategy: this one's checkpoints fit one layout only. Use lockstep.distributed.zero.ZeroStrategy."
         if self.module.settings.exact:
             yield "exact: DeepSpeed adds gradients in an order of its own. Use strategy=ddp."
+        for name, task in self.module.network.tasks.items():
+            if task.parameters and self.stage == 3:
+                yield f"tasks.{name}.kind: it reads parameters of its own, which stage 3 cuts up. Set strategy.stage=2."
         if self.trainer.state.fn not in (None, "fit"):
             return
         for kind in (WeightAveraging, StochasticWeightAveraging):

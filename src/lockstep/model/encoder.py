@@ -283,17 +283,30 @@ class Encoder(nn.Module):
         if isinstance(layers, bool):
             self.requires_grad_(not layers)
             return
-        depth = self.model.config.num_hidden_layers
-        stacks = [each for each in self.modules() if isinstance(each, nn.ModuleList) and len(each) == depth]
-        if not stacks or (self.family == "albert" and layers):
+        depth, layer_of = self.model.config.num_hidden_layers, self.layer_numbers()
+        if not layer_of:
             raise InputError(f"model.freeze: the {self.family} family shares its layers. Use true or false.")
         if not 0 <= layers <= depth:
             raise InputError(f"model.freeze is {layers}, and the encoder has {depth} layers.")
+        for parameter, layer in layer_of.items():
+            if layer <= layers:
+                parameter.requires_grad_(False)
+
+    def layer_numbers(self) -> dict[nn.Parameter, int]:
+        """The layer of each parameter, counted from 1. The embeddings have 0. What follows the last layer is left out.
+
+        It is empty if the layers share their weights, as ALBERT's do.
+        """
+        depth = self.model.config.num_hidden_layers
+        stacks = [each for each in self.modules() if isinstance(each, nn.ModuleList) and len(each) == depth]
+        if not stacks or self.family == "albert":
+            return {}
         first = next(stacks[0].parameters())
-        for parameter in takewhile(lambda each: each is not first, self.parameters()):
-            parameter.requires_grad_(False)
+        numbers = dict.fromkeys(takewhile(lambda each: each is not first, self.parameters()), 0)
         for stack in stacks:
-            stack[:layers].requires_grad_(False)
+            for number, layer in enumerate(stack, 1):
+                numbers |= dict.fromkeys(layer.parameters(), number)
+        return numbers
 
     def checkpoint_gradients(self) -> None:
         """Recompute each layer during the backward pass, to save memory."""

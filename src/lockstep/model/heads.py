@@ -1,6 +1,6 @@
 """Heads turn the encoder's hidden states into a task's logits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ AUTO_CLASSES = {
 }
 POOLINGS_OF_ALL_TOKENS = ("mean", "max", "late")
 INIT_STD = 0.02
+LEARNT = "learnt_"  # in a head's `model`, it starts the name of each of the kind's `new_parameters`
 
 
 class HeadOutput(NamedTuple):
@@ -87,6 +88,18 @@ class Head(nn.Module):
     def auto_class(self) -> Any:
         """The `transformers` class that the task is exported as."""
         return getattr(transformers, AUTO_CLASSES[self.kind][0])
+
+    def add_learnt(self, values: Mapping[str, Tensor]) -> None:
+        """Hold the `new_parameters` of the task's kind."""
+        for name, value in values.items():
+            self.model.register_parameter(LEARNT + name, nn.Parameter(value.detach().to(torch.float32, copy=True)))
+            self.own.append(LEARNT + name)
+            self.new.add(LEARNT + name)
+
+    @property
+    def learnt(self) -> dict[str, Tensor]:
+        """What `add_learnt` added, by the kind's own names."""
+        return {name.removeprefix(LEARNT): getattr(self.model, name) for name in self.own if name.startswith(LEARNT)}
 
     def output_names(self) -> tuple[str, str]:
         """The weight and bias of the last linear layer."""

@@ -1,6 +1,8 @@
 """One encoder and a head per task."""
 
+import copy
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -16,7 +18,7 @@ from lockstep.model.outputs import HasLayers
 from lockstep.model.pretrained import Pretrained
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
-from lockstep.tasks.batch import TEXT_HEADS, Batch
+from lockstep.tasks.batch import TEXT_HEADS, Batch, Example
 from lockstep.tasks.long_inputs import pooled
 
 
@@ -34,6 +36,10 @@ class Network(nn.Module):
             self.heads[f"for_{name}"] = head = _new_head(task, self.encoder, seed)
             if task.head in TEXT_HEADS:
                 head.pooling = task.decided.pooling = task.decided.pooling or head.pooling
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed_for(seed, "parameters", name))
+                head.add_learnt(task.new_parameters())
+            self.take_task(task)
         self.train()  # `from_pretrained` leaves dropout off
 
     @property
@@ -46,10 +52,21 @@ class Network(nn.Module):
         assert isinstance(head, Head)
         return head
 
+    def take_task(self, task: Task) -> None:
+        """Put `task` in `tasks`. If its kind has parameters, a copy takes its place, which reads those of the head.
+
+        So the data's own task holds no weights. It goes to the loader's workers, and may serve other networks.
+        """
+        if learnt := self.head(task.name).learnt:
+            task = copy.copy(task)
+            task.parameters = learnt
+        self.tasks[task.name] = task
+
     def take_head(self, task: str, other: "Network") -> None:
         """Replace a task's head by that of `other`, before there is an optimizer."""
         self.heads[f"for_{task}"] = other.head(task).to(next(self.parameters()))
         vars(self).pop("_head_parameters", None)
+        self.take_task(self.tasks[task])
 
     def forward(self, task: str, batch: Batch) -> Tensor:
         """Logits in float32 or better: a row per text or pair for sequence heads, else a row per pick."""
@@ -87,9 +104,22 @@ class Network(nn.Module):
         outputs = []
         for (task, batch), hidden in zip(batches, states, strict=True):
             head = self.head(task)
-            output = HeadOutput(head(hidden, batch), head.pool(hidden, batch) if task in with_vectors else None)
+            logits = head(hidden, batch)
+            for parameter in self.tasks[task].parameters.values():
+                # This adds 0. Under DeepSpeed all ranks must get the same gradients, whatever their losses read.
+                logits = logits + parameter.flatten()[:0].sum()
+            output = HeadOutput(logits, head.pool(hidden, batch) if task in with_vectors else None)
             outputs.append(output.map(lambda part: part.to(torch.promote_types(part.dtype, torch.float32))))
         return outputs
+
+    @torch.no_grad()
+    def has_dropout(self, task: str) -> bool:
+        """Whether other masks give `task` other logits. It runs the network, so ask in `Feature.adapt`."""
+        tokenizer = self.tasks[task].tokenizer
+        example = Example.of([tokenizer.window(*tokenizer.pieces(["a short trial"]), picks=[0])])
+        batches = [Batch([replace(example, key=key + row) for row in range(8)]).to(self.device) for key in (1, 9)]
+        with torch.random.fork_rng(devices=[]):
+            return not torch.equal(*(self(task, batch) for batch in batches))
 
     def new_parameters(self) -> list[nn.Parameter]:
         """The parameters that are not pretrained: those of new heads, and any that were added."""

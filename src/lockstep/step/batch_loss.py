@@ -56,15 +56,23 @@ class BatchLoss:
         whole, device = gather(task, own, ranks), own[0][1].device
         batch, logits = Batch(whole.examples).to(device), whole.logits.to(device).requires_grad_()
         weight = math.fsum(example.weight for example in whole.examples)
+        learnt = [parameter for parameter in task.parameters.values() if parameter.requires_grad]
         with torch.autocast(device.type, enabled=False):
             loss = task.loss(logits, batch) * (1 / weight if weight else 0.0)
-            (gradient,) = torch.autograd.grad(loss, logits)
+            gradient, *of_parameters = torch.autograd.grad(loss, [logits, *learnt], materialize_grads=True)
         sizes = {micro.part: len(each) for micro, each in own if micro.scale}
         self._gradients = dict(zip(sizes, gradient[batch.tensor(whole.own)].split([*sizes.values()]), strict=False))
         self._per_example = loss.detach() / len(whole.examples)
+        # Each example brings an equal share of the gradient of the kind's own parameters.
+        self._shares = [(each, total / len(whole.examples)) for each, total in zip(learnt, of_parameters, strict=True)]
 
     def part(self, micro: MicroBatch, logits: Tensor) -> Tensor:
         """A number with the value of this micro-batch's share of the loss, and with the loss's gradient."""
         if not micro.scale:
             return logits.sum() * 0.0
-        return ((logits - logits.detach()) * self._gradients[micro.part]).sum() + self._per_example * len(micro.ids)
+        per_example = sum((_zero_with_gradient(each, share) for each, share in self._shares), self._per_example)
+        return _zero_with_gradient(logits, self._gradients[micro.part]) + per_example * len(micro.ids)
+
+
+def _zero_with_gradient(tensor: Tensor, gradient: Tensor) -> Tensor:
+    return ((tensor - tensor.detach()) * gradient).sum()

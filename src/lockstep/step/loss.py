@@ -1,7 +1,7 @@
 """The loss of one optimizer step, one micro-batch at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from lockstep.model.network import Network
 from lockstep.seeds import seed_for
 from lockstep.step.batch_loss import BatchLoss
 from lockstep.tasks.base import Task
-from lockstep.tasks.batch import Batch
+from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.long_inputs import pooled
 
 
@@ -135,33 +135,54 @@ class StepLoss:
 
     def _pass(self, micro: MicroBatch, inputs: Batch, features: Sequence[Feature]) -> Outputs:
         """One pass of the encoder, for the heads of the step's tasks and those that the features ask for."""
+        probes = [feature.probes(self.step.task, inputs) for feature in features]
+        logits, batches, probed = self._run_network(micro, inputs, [probe for own in probes for probe in own])
+        trained = [name for name in self.tasks if inputs.examples_of(name)]
+        examples = sum(example.first_window == 0 for example in inputs.examples)
+        terms: list[Tensor] = []
+
+        def view(number: int) -> dict[str, Tensor]:
+            others, _, _ = self._run_network(micro, inputs, [], view=number)
+            # Under DeepSpeed all ranks must run backwards through the same heads, whichever of them a feature reads.
+            terms.extend(each.sum() * 0.0 for each in others.values())
+            return {name: others[name] for name in trained}
+
+        for feature, own in zip(features, probes, strict=True):
+            answered = [(name, batch, next(probed)) for name, batch in own]
+            self._seed_global_generator(micro)
+            real = {name: logits[name] for name in trained}
+            term = feature.loss(ForwardPass(self.network, real, batches, examples, answered, view))
+            if term is not None:
+                terms.append(term)
+        return Outputs(logits, sum(terms, 0.0))
+
+    def _run_network(
+        self, micro: MicroBatch, inputs: Batch, probes: Sequence[tuple[str, Batch]], view: int = 0
+    ) -> tuple[dict[str, Tensor], dict[str, Batch], Iterator[Tensor]]:
+        """The logits and the batch of each of the step's tasks, and the logits of each of `probes`."""
+        if view:
+            inputs = Batch([_in_view(example, view) for example in inputs.examples]).to(inputs.device)
         batches, reads = {}, []
         for name in self.tasks:
             batches[name], places = _own(name, inputs)
             reads.append(places[self.network.head(name).reads(batches[name])])
-        probes = [feature.probes(self.step.task, inputs) for feature in features]
-        all_probes = [probe for own in probes for probe in own]
-        reads += [self.network.head(name).reads(batch) for name, batch in all_probes]
-        self._seed_global_generator(micro)
-        results = (each.logits for each in self.network.forward_shared(inputs, [*batches.items(), *all_probes], reads))
-        logits = {name: next(results) for name in self.tasks}
+        reads += [self.network.head(name).reads(batch) for name, batch in probes]
+        self._seed_global_generator(micro, view)
+        results = (each.logits for each in self.network.forward_shared(inputs, [*batches.items(), *probes], reads))
+        return {name: next(results) for name in self.tasks}, batches, results
 
-        real = {name: logits[name] for name in self.tasks if inputs.examples_of(name)}
-        examples = sum(example.first_window == 0 for example in inputs.examples)
-        extra_loss: Tensor | float = 0.0
-        for feature, own in zip(features, probes, strict=True):
-            answered = [(name, batch, next(results)) for name, batch in own]
-            self._seed_global_generator(micro)
-            term = feature.loss(ForwardPass(self.network, real, batches, examples, answered))
-            if term is not None:
-                extra_loss = extra_loss + term
-        return Outputs(logits, extra_loss)
-
-    def _seed_global_generator(self, micro: MicroBatch) -> None:
-        """For randomness that is not keyed by example, so that a second pass and a resumed run repeat it."""
+    def _seed_global_generator(self, micro: MicroBatch, view: int = 0) -> None:
+        """For randomness that is not keyed by example, so that a recomputed pass and a resumed run repeat it."""
         device = micro.data.device
         generators = torch.default_generator if device.type == "cpu" else torch.get_device_module(device)
-        generators.manual_seed(seed_for(self.seed, "dropout", micro.step, micro.part))
+        seed = seed_for(self.seed, "dropout", micro.step, micro.part)
+        generators.manual_seed(seed_for(seed, "view", view) if view else seed)
+
+
+def _in_view(example: Example, view: int) -> Example:
+    """`example` with other dropout masks, which are again the same on any layout."""
+    shared_by = {name: _in_view(own, view) for name, own in example.shared_by.items()}
+    return replace(example, key=seed_for(example.key, "view", view), shared_by=shared_by)
 
 
 def _own(task: str, inputs: Batch) -> tuple[Batch, np.ndarray]:

@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from lockstep.errors import InputError, suggest
-from lockstep.imports import resolve
+from lockstep.feature import Feature
+from lockstep.imports import import_path, resolve
 from lockstep.model.network import Network
 from lockstep.settings import ADAM_DEFAULTS, Optim
 
@@ -64,12 +66,33 @@ class Optimization:
         self.optimizer = optimizer or settings.target
         self.schedule = schedule or settings.schedule
 
-    def build(self, network: Network, fused: bool = False) -> Optimizer:
-        optimizer = self._instantiate(self.groups(network), fused)
+    def build(self, network: Network, features: Sequence[Feature], fused: bool = False) -> Optimizer:
+        groups = self.groups(network, features)
+        keys = {key for group in groups for key in group} - {"params", "name", "weight_decay"}
+        optimizer = self._instantiate(groups, fused)
+        if unknown := keys - optimizer.defaults.keys():  # torch would ignore it
+            problem = f"a parameter group has {min(unknown)!r}, which {type(optimizer).__name__} does not take"
+            raise InputError(f"features: {problem}. {suggest(min(unknown), optimizer.defaults)}")
         optimizer.register_load_state_dict_pre_hook(_keep_own_kernel)
         return optimizer
 
-    def groups(self, network: Network) -> list[dict[str, Any]]:
+    def groups(self, network: Network, features: Sequence[Feature] = ()) -> list[dict[str, Any]]:
+        """The default groups, as each of `features` changes them in turn."""
+        groups = self._default_groups(network)
+        defaults = {"lr": self.lr, "weight_decay": self.settings.weight_decay}
+        for feature in features:
+            chosen = feature.parameter_groups(network, groups)
+            groups = [defaults | group | {"params": params} for group in chosen if (params := list(group["params"]))]
+            counts = Counter(id(parameter) for group in groups for parameter in group["params"])
+            for name, parameter in network.named_parameters():
+                if counts[id(parameter)] != int(parameter.requires_grad):
+                    raise InputError(
+                        f"features: {import_path(feature)} puts {name} in {counts[id(parameter)]} parameter groups. "
+                        "Each parameter that trains belongs in one, and a frozen one in none."
+                    )
+        return groups
+
+    def _default_groups(self, network: Network) -> list[dict[str, Any]]:
         """Biases and norms get no weight decay, and newly initialised layers get a higher rate."""
         new = set(map(id, network.new_parameters()))
         groups: dict[str, dict[str, Any]] = {}

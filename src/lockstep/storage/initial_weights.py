@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.model.heads import FamilyHead, Head, KindHead
+from lockstep.model.heads import LEARNT, FamilyHead, Head, KindHead
 from lockstep.model.network import Network
 from lockstep.model.outputs import output_names, output_scale, problem_type
 from lockstep.model.pretrained import Pretrained
@@ -74,7 +74,8 @@ def _borrow(task: Task, head: Head, weights: Mapping[str, Tensor], saved: Mappin
             rows = _shared_labels(outputs, output_names(task, saved[task.name]["labels"]))
             _copy_outputs(task, head, _weights_of_head(weights, task.name), rows, folder)
     output_layer = () if task.head == "masked_lm" else head.output_names()
-    _copy_parts(head, [part for part in head.own if part not in output_layer], weights, donors)
+    below = [part for part in head.own if part not in output_layer and not part.startswith(LEARNT)]
+    _copy_parts(head, below, weights, donors)
 
 
 def _copy_parts(head: Head, parts: Sequence[str], weights: Mapping[str, Tensor], donors: Sequence[str]) -> None:

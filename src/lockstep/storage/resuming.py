@@ -131,7 +131,8 @@ def continue_as_begun(module: MultiTaskModule, begun: Begun | None) -> None:
     if not (same_settings and all(_has_decided(built[name], begun) for name in settings.tasks)):
         started = module.features if hasattr(module, "reducer") else None
         data.read(settings)
-        module.network.tasks |= data.tasks
+        for task in data.tasks.values():
+            module.network.take_task(task)
         if others := {
             name: data.tasks[name] for name in settings.tasks if _needs_other_head(data.tasks[name], built[name])
         }:

@@ -5,7 +5,7 @@ calls it. `docs/reference/task.md` lists them.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict
@@ -44,6 +44,7 @@ class Task(ABC):
         max_length: The most tokens in a window, special tokens included.
         options: The kind's own settings, as its `Options`.
         labels: The names of its classes or tags, in the order of the outputs.
+        parameters: Its `new_parameters`, as the network that holds this task has learnt them. Read them with `learnt`.
         calibration: What was fitted at the end of the run.
     """
 
@@ -71,6 +72,7 @@ class Task(ABC):
         decided.options = self.options.model_dump(mode="json")
         self.labels: Labels = labels_of(name, spec, survey)
         self.calibration = Calibration()
+        self.parameters: Mapping[str, Tensor] = {}
         inputs = self.reader(spec).input_count
         if self.max_length < tokenizer.special_tokens(min(inputs, 2)) + inputs:
             raise self.error("max_length", f"{self.max_length} leaves no room for text beside the special tokens.")
@@ -85,6 +87,18 @@ class Task(ABC):
     def outputs(self) -> int:
         """Logits per text, or per pick."""
         return len(self.labels)
+
+    def new_parameters(self) -> dict[str, Tensor]:
+        """The first values of any parameters that `loss` and `decode` use, by name, such as a CRF's transitions.
+
+        They belong to the task's head, and are trained and saved with it. Torch's generator is seeded for the call.
+        """
+        return {}
+
+    def learnt(self, name: str, logits: Tensor) -> Tensor:
+        """One of `new_parameters`, with the type and device of `logits`. It has a gradient if they have one."""
+        parameter = self.parameters[name]
+        return (parameter if logits.requires_grad else parameter.detach()).to(logits)
 
     @abstractmethod
     def encode(self, docs: Sequence[Doc]) -> list[Example]:

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from lockstep.addons.kernels.flat import Flat
 from lockstep.addons.kernels.launching import OPTIONS, tiles_for
+from lockstep.errors import InputError
 from lockstep.settings import ADAM_DEFAULTS
 
 
@@ -56,6 +57,9 @@ class AdamW(torch.optim.AdamW):
     def __init__(self, params: Any, **arguments: Any) -> None:
         with_defaults: dict[str, Any] = ADAM_DEFAULTS | arguments
         super().__init__(params, **with_defaults)
+        for key in ("amsgrad", "maximize"):
+            if any(group[key] for group in self.param_groups):
+                raise InputError(f"model.kernels: the fused AdamW has no {key}. Set model.kernels=torch.")
         self.flat = Flat(parameter for group in self.param_groups for parameter in group["params"])
         self.max_norm = 0.0
         self._spans = [self.flat.spans(group["params"])[0] for group in self.param_groups]

@@ -38,7 +38,7 @@ class FusedReducer(Reducer):
             torch.cuda.synchronize()
         optimization = copy.copy(self.module.optimization)
         optimization.optimizer = AdamW
-        optimizer = optimization.build(self.module.network)
+        optimizer = optimization.build(self.module.network, self.module.features)
         assert isinstance(optimizer, AdamW)
         self.optimizer, self.flat = optimizer, optimizer.flat
         return optimizer

@@ -23,7 +23,7 @@ def upgrade_checkpoint(checkpoint: dict[str, Any], module: Any) -> None:
 
 def _upgrade_optimizer(checkpoint: dict[str, Any], module: Any, names: Mapping[int, str]) -> None:
     step, moments = checkpoint["global_step"], checkpoint.pop("moments")
-    optimizer = module.optimization.build(module.network)
+    optimizer = module.optimization.build(module.network, module.features)
     scheduler = module.optimization.scheduler(optimizer, module.data.total_steps(module.trainer))
     scheduler.last_epoch = step
     for group, share in zip(optimizer.param_groups, scheduler.lr_lambdas, strict=True):
