@@ -17,7 +17,7 @@ from sklearn.preprocessing import MultiLabelBinarizer
 
 import lockstep as package
 from lockstep.tasks.scores import Correlation, Matthews
-from lockstep.tasks.tagging.schemes import entities
+from lockstep.tasks.tag_schemes import entities
 from tests.support import corpus
 from tests.support.commands import EXACT
 

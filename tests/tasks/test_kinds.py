@@ -17,7 +17,7 @@ from lockstep.tasks.batch import Batch
 from lockstep.tasks.labels import label_counts, labels_of
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Survey
-from lockstep.tasks.tagging.schemes import allowed_moves, best_path
+from lockstep.tasks.tag_schemes import allowed_moves, best_path
 from tests.support import corpus
 
 

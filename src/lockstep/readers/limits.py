@@ -3,7 +3,6 @@
 MAX_ROW_CHARS = 1_000_000  # of a line, a cell, a CoNLL sentence or a file in a class folder
 MAX_JSON_DEPTH = 32  # lists and objects inside one another
 MAX_JSON_CHARS = 200_000_000  # of a JSON array or SQuAD file, which is loaded whole
-MAX_SPANS = 2000  # in one row of a spans task
 MAX_LABELS = 5000  # per task
 MAX_SLICES = 1000  # different values in a column of `slices`
 

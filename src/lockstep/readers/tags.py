@@ -1,36 +1,28 @@
-"""Readers for a tag per word, and for entities that are marked by their characters."""
+"""Sentences that come cut into words, with a tag for each word."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, ClassVar
 
-from lockstep.addons.raw_text.marked_spans import located_spans, marked_span, offset_unit, span_items, tags_over
-from lockstep.addons.raw_text.words import split_at_spaces, split_words
-from lockstep.doc import Doc
+from lockstep import registry
+from lockstep.doc import Doc, Offsets
 from lockstep.errors import InputError
-from lockstep.readers.base import ANNOTATOR, DocReader, Misfit, Record, by_annotator, read_cell
-from lockstep.readers.cells import as_list, as_text, show
-from lockstep.readers.columns import GROUP_NAMES, Column, matching
-from lockstep.readers.limits import MAX_ROW_CHARS, MAX_SPANS, TOO_LONG
-from lockstep.readers.lines import peek
-from lockstep.readers.word_rows import sentences
-
-OVERLAPPING = (
-    "have spans that overlap. The longest is learnt, and the others count as missed. To learn all, set `kind: spans`"
-)
+from lockstep.readers.base import DocReader, Misfit, Record, read_cell
+from lockstep.readers.cells import as_list, as_text, is_scalar, parsed, shared_cell, show
+from lockstep.readers.columns import GROUP_NAMES, Column, has_content, matching
+from lockstep.readers.limits import MAX_ROW_CHARS, TOO_LONG
+from lockstep.readers.lines import fault, peek
 
 
+@registry.extensible
 class TagReader(DocReader):
-    """Fills `Doc.words` and `Doc.tags`. From a file of character spans it also fills `Doc.spans`.
-
-    Raw text that has no label is left uncut, so its `words` are None.
-    """
+    """Fills `Doc.words` and `Doc.tags`. A text with tags is cut at white space, and one without is left uncut."""
 
     annotation = "tags"
     label_names = ("tags", "ner_tags", "labels", "label", "ner_tag", "tag", "entities", "ents", "spans")
     reads_words = True
-    marks = "spans"
     takes: ClassVar[tuple[str, ...]] = ("skip_labels", "group")
 
     def input_columns(self) -> list[Column]:
@@ -42,51 +34,21 @@ class TagReader(DocReader):
     def side_columns(self) -> tuple[list[Column], list[Column]]:
         """A file to predict on need not have the `group` column."""
         group = Column("group", self.spec.group, GROUP_NAMES)
-        if not self.labelled:
-            return [], [group]
-        return ([], [group, ANNOTATOR]) if self.spec.group is None else ([group], [ANNOTATOR])
+        return ([group], []) if self.labelled and self.spec.group is not None else ([], [group])
 
     def prepared(self, records: Iterator[Record], file: str) -> Iterator[Record]:
-        records = by_annotator(records, fits=span_items)
-        is_grouped = self.labelled and self.spec.group is not None
-        head, records = peek(sentences(records, is_grouped, self.kept, file))
-        self.unit = offset_unit((record.inputs[0], record.label) for record in head)
-        # An empty list is a text with no entities in a file of spans, and an unlabelled row in a file of tags.
-        self.has_tags = False
-        with suppress(ValueError):
-            cells = (record.label for record in head if not self.is_skipped(record.label))
-            self.has_tags = any(cell and span_items(cell) is None for cell in cells)
-        return records
+        return _sentences(records, self.labelled and self.spec.group is not None, self.kept, file)
 
     def new_doc(self, record: Record) -> Doc:
         return read_cell("text", _as_sentence, record.inputs[0])
 
     def annotate(self, doc: Doc, cell: Any, record: Record) -> bool:
-        items = read_cell("label", span_items, cell)
-        if items is None or (self.has_tags and not items):
-            return self._add_tags(doc, read_cell("label", lambda cell: _as_tags(cell, self.spec.labels or ()), cell))
-        if self._add_spans(doc, items):
-            spans, words = doc.spans or [], doc.words or []
-            doc.tags = tags_over(words, spans)
-            if any(after.start < before.end for before, after in pairwise(spans)):
-                doc.meta.remarks += (OVERLAPPING,)
-        return doc.spans is not None
-
-    def _add_tags(self, doc: Doc, tags: list[str] | None) -> bool:
+        tags = read_cell("label", lambda cell: as_tags(cell, self.spec.labels or ()), cell)
         if tags is None:
             return False
         doc.words, doc.tags = split_at_spaces(doc.text) if doc.words is None else doc.words, tags
         if len(tags) != len(doc.words):
             raise ValueError(f"{len(doc.words)} words, but {len(tags)} tags.")
-        return True
-
-    def _add_spans(self, doc: Doc, items: Sequence[Any]) -> bool:
-        if doc.words is not None:
-            if items:
-                raise ValueError("character spans need raw text, not a list of words. Set `text` to its column.")
-            return False
-        located, doc.meta.remarks = located_spans(doc.text, items, self.unit)
-        doc.words, doc.spans = split_words(doc.text), sorted(set().union(*located))
         return True
 
     def inputs(self, doc: Doc) -> tuple[Any, ...]:
@@ -108,15 +70,9 @@ class TagReader(DocReader):
         return doc
 
 
-class SpanReader(TagReader):
-    """Fills `Doc.spans` with all entities, even if they overlap. It refuses a tag per word."""
-
-    max_texts = 1
-    takes = ("skip_labels",)
-
-    def annotate(self, doc: Doc, cell: Any, record: Record) -> bool:
-        items = read_cell("label", _only_spans, cell)
-        return items is not None and self._add_spans(doc, items)
+def split_at_spaces(text: str) -> list[Offsets]:
+    """Where the words of `text.split()` are."""
+    return [match.span() for match in re.finditer(r"\S+", text)]
 
 
 def _as_sentence(cell: Any) -> Doc:
@@ -131,8 +87,11 @@ def _as_sentence(cell: Any) -> Doc:
     return Doc.from_words(words)
 
 
-def _as_tags(cell: Any, names: Sequence[str] = ()) -> list[str] | None:
+def as_tags(cell: Any, names: Sequence[str] = ()) -> list[str] | None:
     """A list of tags, in which a number stands for one of the `names`."""
+    cell = parsed(cell)
+    if isinstance(cell, dict) or not (is_scalar(cell) or all(map(is_scalar, cell))):
+        raise ValueError(f"expected a tag for each word, but found {show(cell)}.{registry.note_on_missing()}")
     items = as_list(cell)
     tags = as_text(cell).split() if items is None else [as_text(item).strip() for item in items]
     if any(tags) and not all(tags):
@@ -143,10 +102,66 @@ def _as_tags(cell: Any, names: Sequence[str] = ()) -> list[str] | None:
     return tags if any(tags) else None
 
 
-def _only_spans(cell: Any) -> Sequence[Any] | None:
-    items = span_items(cell)
-    if items is None and _as_tags(cell):
-        raise ValueError(f"expected spans like [start, end, label], not {show(cell)}. For tags, set `kind: tagging`.")
-    if (count := sum(len(marked_span(item).types) for item in items or ())) > MAX_SPANS:
-        raise ValueError(f"there are {count:,} spans, and the limit is {MAX_SPANS:,}. Cut the text into rows.")
-    return items
+# Tables in which adjacent rows, of one word each, make a sentence
+
+
+def _sentences(records: Iterator[Record], is_grouped: bool, kept: Sequence[Column], file: str) -> Iterator[Record]:
+    """A record per sentence.
+
+    Unless the task names a `group`, a table of single words is joined by a column with a usual name for a sentence's
+    id, or else at its empty rows.
+    """
+    if is_grouped:
+        return _joined(_by_id(records, file), kept, file)
+    head, records = peek(records, only=_is_filled)
+    if len(head) < 2 or sum(_is_word(record.inputs[0]) for record in head) < 0.9 * len(head):
+        return records
+    with suppress(InputError):  # there is no such column
+        if any(before == after for before, after in pairwise([key for key, _ in _by_id(head, file)])):
+            return _joined(_by_id(records, file), kept, file)
+    if sum(after.line > before.line + 1 for before, after in pairwise(head)) > len(head) / 100:
+        # Within a run of adjacent lines, the line number less the row number is constant.
+        numbered = enumerate(filter(_is_filled, records))
+        return _joined(((record.line - number, record) for number, record in numbered), kept, file)
+    return records
+
+
+def _is_filled(record: Record) -> bool:
+    """Among the rows of one sentence, a blank one is only a gap."""
+    return has_content([*record.inputs, record.label])
+
+
+def _is_word(cell: Any) -> bool:
+    return is_scalar(cell) and len(str(cell).split()) < 2 and not str(cell).startswith(("['", '["'))
+
+
+def _by_id(records: Iterable[Record], file: str) -> Iterator[tuple[Any, Record]]:
+    """Each record with its sentence's id. Some tables give the id only beside a sentence's first word."""
+    key = None
+    for record in filter(_is_filled, records):
+        if has_content([record.others["group"]]):
+            key = record.others["group"]
+        if key is None:
+            raise fault(file, record.line, "the first row has no value for `group`.")
+        yield key, record
+
+
+def _joined(keyed: Iterable[tuple[Any, Record]], kept: Sequence[Column], file: str) -> Iterator[Record]:
+    for _, members in groupby(keyed, key=lambda pair: pair[0]):
+        words, size = [], 0
+        for _, record in members:
+            words.append(record)
+            size += len(str(record.inputs[0])) + 1
+            if size > MAX_ROW_CHARS:
+                raise fault(file, words[0].line, f"the sentence is {TOO_LONG}. Does `group` name the right column?")
+        try:
+            cells = [shared_cell([w.kept[at] for w in words], each.key, "sentence") for at, each in enumerate(kept)]
+            weight = shared_cell([word.others.get("weight") for word in words], "weight", "sentence")
+        except ValueError as error:
+            raise fault(file, words[0].line, error) from None
+        text, tags = _stripped(word.inputs[0] for word in words), _stripped(word.label for word in words)
+        yield Record(words[0].line, [text], tags, cells, {"weight": weight})
+
+
+def _stripped(cells: Iterable[Any]) -> list[Any]:
+    return [cell.strip(" ") if isinstance(cell, str) else cell for cell in cells]

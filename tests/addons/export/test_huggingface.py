@@ -10,9 +10,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast, RobertaTokenize
 import lockstep as package
 from lockstep import Doc
 from lockstep.addons.export.huggingface import export_task, plain_model
-from lockstep.addons.raw_text.words import split_at_spaces
 from lockstep.model.inference import infer
 from lockstep.model.results import results_of
+from lockstep.readers.tags import split_at_spaces
 from lockstep.tasks.base import examples_of
 from lockstep.tasks.batch import Batch
 from tests.support import corpus, encoders

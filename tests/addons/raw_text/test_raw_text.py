@@ -17,9 +17,9 @@ from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.tasks.base import examples_of
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.marking.windows import overlapping
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Decisions
+from lockstep.tasks.tagging import overlapping
 from lockstep.tasks.tokenizer import Tokenizer
 from tests.support import corpus, encoders
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from lockstep.doc import Doc
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Example
+from lockstep.tasks.tagging import Tagging
 
 MAX_LABELS = 30  # of one side of a mistake
 
@@ -106,7 +107,13 @@ class Explained(Protocol):
 
 
 def explainer_of(task: Task) -> Explainer:
-    return task.explainer() if isinstance(task, Explained) else Explainer(task)
+    if isinstance(task, Explained):
+        return task.explainer()
+    if isinstance(task, Tagging):
+        from lockstep.addons.analysis.tag_explainer import TagExplainer  # it builds on this module
+
+        return TagExplainer(task)
+    return Explainer(task)
 
 
 def _label_pieces(side: Any, other: Any) -> list[Piece]:

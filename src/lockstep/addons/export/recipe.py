@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 from lockstep.addons.confidence.calibration import wanted_accuracy
+from lockstep.addons.export.tagger import adjust_for_tagger
 from lockstep.model.outputs import problem_type
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import TEXT_HEADS
 from lockstep.tasks.long_inputs import ReadsInWindows
+from lockstep.tasks.tagging import Tagging
 
 SPAN_USAGE = """from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
@@ -57,6 +59,8 @@ def recipe_for(task: Task) -> ExportRecipe:
         recipe.notes = f"Give it at most {task.max_length} tokens at a time. Lockstep runs longer texts in windows."
     if isinstance(task, AdjustsExport):
         task.adjust_export(recipe)
+    elif isinstance(task, Tagging):
+        adjust_for_tagger(task, recipe)
     return recipe
 
 

@@ -11,8 +11,8 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import regex
 
-from lockstep.addons.raw_text.word_parts import common_places
 from lockstep.row_mask import RowMask
 from lockstep.seeds import seed_for
 
@@ -139,10 +139,21 @@ def _choices(spec: Mapping[str, Any], survey: Mapping[str, Any], statistics: Map
     rows = min(survey["rows"], 100_000) if spec.get("rows") else survey["rows"]
     choices: dict[str, Any] = {}
     if spec["kind"] in ("tagging", "spans", "relations") or "places" in statistics:
-        choices["cuts"] = common_places(statistics.get("places", {}), rows)
+        choices["cuts"] = _cuts_of_release_3(statistics.get("places", {}), rows)
     if "answer_words" in statistics:
         choices["most_words"] = math.ceil(1.25 * max(map(int, statistics["answer_words"])))
     return choices
+
+
+def _cuts_of_release_3(counts: Mapping[str, int], rows: int) -> list[str]:
+    """The places inside words that are common in so many rows. Many rare Korean endings count as one place."""
+    least = dict.fromkeys(("unspaced", "hangul", "digits"), 0.01 * rows) | {"elsewhere": math.inf}
+    common = {place: count for place, count in counts.items() if count > least.get(place, max(1, 0.002 * rows))}
+    korean = {place: count for place, count in counts.items() if regex.search(r"\p{Hangul}", place)}
+    uncovered = sum(count for place, count in korean.items() if place not in common)
+    if uncovered > max(0.05 * sum(korean.values()), 0.01 * rows):
+        common = {place: count for place, count in common.items() if place not in korean} | {"hangul": uncovered}
+    return sorted(common) if sum(common.values()) > 0.01 * rows else []
 
 
 @lru_cache(maxsize=32)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from lockstep.addons.formats.annotation_tools import taxonomy_labels
+from lockstep import registry
 from lockstep.addons.raw_text.offset_units import OffsetUnit
 from lockstep.doc import Offsets, Span
 from lockstep.readers.cells import as_text, parsed, show
@@ -90,7 +90,10 @@ def marked_span(item: Any) -> _Marked:
         start = first("start", "start_offset", "startOffset", "start_char", "begin")
         end = first("end", "end_offset", "endOffset", "end_char")
         types, quoted = first("label", "labels", "type", "tag", "entity", "entity_group"), first("text")
-        types = taxonomy_labels(item) if types is None else types
+        if types is None and "formats" in registry.addons():
+            from lockstep.addons.formats.annotation_tools import taxonomy_labels
+
+            types = taxonomy_labels(item)
     else:
         start, end, types = item if len(item) == 3 else (None, None, None)
         quoted = None

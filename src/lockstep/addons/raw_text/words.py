@@ -9,7 +9,6 @@ UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}
 LETTER = rf"(?!{UNSPACED})[\p{{L}}\p{{N}}]"  # or digit, of a script with spaces
 WORD = rf"(?:{LETTER}\p{{M}}*)+|\S\p{{M}}*"
 _WORD = regex.compile(WORD)
-_SPACED = regex.compile(r"[^\s\x1c-\x1f]+")  # as `str.split` cuts
 
 
 def split_words(text: str) -> list[Offsets]:
@@ -18,7 +17,3 @@ def split_words(text: str) -> list[Offsets]:
     A word is a run of letters and digits, one punctuation mark or symbol, or one character of a script without spaces.
     """
     return [match.span() for match in _WORD.finditer(text)]
-
-
-def split_at_spaces(text: str) -> list[Offsets]:
-    return [match.span() for match in _SPACED.finditer(text)]

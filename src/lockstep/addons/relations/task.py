@@ -1,9 +1,9 @@
 """Each ordered pair of entities that share a window gets a probability for each type of link."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torchmetrics import Metric
 
-from lockstep.addons.analysis.explainer import Explainer
-from lockstep.addons.relations.explainer import LinkExplainer
+from lockstep.addons.raw_text.cutting import MarkStatistics
+from lockstep.addons.raw_text.pair_task import PairTask, is_at_least
+from lockstep.addons.raw_text.tagging import RawTextTagging
+from lockstep.addons.raw_text.windows import WordWindows
 from lockstep.addons.relations.pairs import new_head, output_names, pair_logits
 from lockstep.addons.relations.reader import LinkReader
 from lockstep.addons.spans.task import Spans
@@ -21,12 +23,13 @@ from lockstep.errors import InputError
 from lockstep.schema import Probability
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.marking.task import MarkStatistics, PairTask, is_at_least
-from lockstep.tasks.marking.windows import WordWindows
 from lockstep.tasks.scores import RowStates, SetF1
 from lockstep.tasks.survey import Doubt
-from lockstep.tasks.tagging import Tagging
-from lockstep.tasks.tagging.schemes import role_and_type
+from lockstep.tasks.tag_schemes import role_and_type
+from lockstep.tasks.tagging import described
+
+if TYPE_CHECKING:
+    from lockstep.addons.analysis.explainer import Explainer
 
 MAX_TYPES = 100  # each adds 204 outputs for every token that is read
 MAX_OUTPUTS = 2**27  # of one row. They take a gigabyte.
@@ -72,7 +75,7 @@ class Relations(PairTask):
     Statistics = LinkStatistics
     label_is = mark_is = "link"
     marks_key = "relations"
-    joined: Spans | Tagging | None = None
+    joined: Spans | RawTextTagging | None = None
 
     class Options(PairTask.Options):
         entities: Any = None  # their column
@@ -84,7 +87,7 @@ class Relations(PairTask):
             raise self.error("label", f"there are {len(self.labels):,} types of links, and the limit is {MAX_TYPES}.")
 
     def build_on(self, joined: Task) -> None:
-        if not (isinstance(joined, Spans) or (isinstance(joined, Tagging) and joined.raw_text)):
+        if not (isinstance(joined, Spans) or (isinstance(joined, RawTextTagging) and joined.raw_text)):
             raise self.error(
                 "joins",
                 f"{joined.name} finds no entities in raw text. Join a task of the kind spans or tagging that does. "
@@ -192,6 +195,11 @@ class Relations(PairTask):
         # The likeliest come first, since a window takes only so many.
         return self._linked(logits, batch, [sorted(doc.spans or (), key=lambda e: -(e.score or 0)) for doc in docs])
 
+    def described(self, doc: Doc, mark: Link, with_score: bool = True) -> dict[str, Any]:
+        head, tail = (described(doc, end, with_score) for end in (mark.head, mark.tail))
+        entry = {"head": head, "tail": tail, "label": mark.label}
+        return entry | {"score": mark.score} if with_score and mark.score is not None else entry
+
     # Scoring
 
     def true_doc(self, doc: Doc) -> Doc:
@@ -208,6 +216,9 @@ class Relations(PairTask):
         """With a joined task, the third are the links between the file's own entities."""
         given = [self._linked(logits, batch, _given_entities(batch))] if self.spec.joins else []
         return *super().metric_inputs(logits, batch), *given
+
+    def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
+        return {"links": listed_links(example.doc.text, self.true_doc(example.doc).links or ()) or "none"}
 
     # Optional protocols
 
@@ -251,7 +262,9 @@ class Relations(PairTask):
             return None
         return f"{self.name}: f1 is end to end, with what {self.joined.name} finds. f1_given has the file's entities."
 
-    def explainer(self) -> Explainer:
+    def explainer(self) -> "Explainer":
+        from lockstep.addons.relations.for_analysis import LinkExplainer
+
         return LinkExplainer(self)
 
     def with_labels_from(self, earlier: Task, logits: Tensor, batch: Batch) -> Batch:
@@ -267,6 +280,13 @@ class Relations(PairTask):
 class GivenEntitiesF1(SetF1):
     def row_states(self, predicted: Any, true: Any, given: Any) -> Iterator[RowStates]:  # type: ignore[override]
         return super().row_states(given, true)
+
+
+def listed_links(text: str, links: Collection[Link]) -> str:
+    return ", ".join(
+        f"{text[link.head.start : link.head.end]} [{link.label}] -> {text[link.tail.start : link.tail.end]}"
+        for link in sorted(links)
+    )
 
 
 def _given_entities(batch: Batch) -> list[list[Span]]:

@@ -5,22 +5,24 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from lockstep.addons.analysis.explainer import Explainer
-from lockstep.addons.raw_text.explainer import MarkExplainer
+from lockstep.addons.raw_text.cutting import MarkStatistics
+from lockstep.addons.raw_text.pair_task import PairTask, is_at_least, outer_first
+from lockstep.addons.raw_text.windows import WordWindows
 from lockstep.addons.spans.overlaps import WAYS, Overlaps, Range, ways_in
 from lockstep.addons.spans.pairs import new_head, output_names, pairs_in
+from lockstep.addons.spans.reader import SpanReader
 from lockstep.doc import Doc, Span
-from lockstep.readers.tags import SpanReader
 from lockstep.schema import Probability
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.marking.task import MarkStatistics, PairTask, outer_first
-from lockstep.tasks.marking.windows import WordWindows
+
+if TYPE_CHECKING:
+    from lockstep.addons.analysis.explainer import Explainer
 
 NO_SPAN = (-1, -1, -1)  # pads a window's target
 
@@ -81,7 +83,7 @@ class Spans(PairTask):
         return examples
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        spans = _spans_in_windows(batch)
+        spans = spans_in_windows(batch)
         losses = logits[:0].sum().repeat(len(batch.lengths))  # zeros, with a gradient even if no window has a word
         for pairs in pairs_in(logits, batch):
             losses = losses.index_add(0, batch.tensor(pairs.windows), pairs.losses(spans, batch))
@@ -109,7 +111,15 @@ class Spans(PairTask):
             predicted.append(Doc(example.doc.texts, spans=sorted(spans, key=outer_first)))
         return predicted
 
+    def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
+        doc = self.true_doc(example.doc)
+        spans = (f"{doc.text[span.start : span.end]!r}/{span.label}" for span in doc.spans or ())
+        return {"spans": ", ".join(spans) or "none"}
+
     # Optional protocols
+
+    def without_low_scores(self, doc: Doc, min_score: float) -> Doc:
+        return replace(doc, spans=[span for span in doc.spans or () if is_at_least(span.score, min_score)])
 
     def note_on_cut_rows(self) -> str:
         return (
@@ -117,14 +127,16 @@ class Spans(PairTask):
             f"tokens. For longer ones, raise tasks.{self.name}.options.overlap, which is at most half of max_length."
         )
 
-    def explainer(self) -> Explainer:
+    def explainer(self) -> "Explainer":
+        from lockstep.addons.spans.for_analysis import SpanExplainer
+
         return SpanExplainer(self)
 
     def with_labels_from(self, earlier: Task, logits: Tensor, batch: Batch) -> Batch:
         """Adds the spans that the earlier model finds, if they are of a type that this data lacks."""
         assert isinstance(earlier, Spans)
         targets: list[list[Any]] = [[] for _ in batch.lengths]
-        for window, *span in _spans_in_windows(batch).tolist():
+        for window, *span in spans_in_windows(batch).tolist():
             targets[window].append(span)
         found = earlier._candidates(logits, Batch(batch.examples))  # on the CPU, as these logits are
         for window, scores in zip(targets, found, strict=True):
@@ -133,14 +145,6 @@ class Spans(PairTask):
                     window.append((first, stop - 1, self.labels.ids[label]))
         examples = [replace(example, target=_padded(own)) for example, own in _by_example(targets, batch)]
         return Batch(examples).to(batch.device)
-
-
-class SpanExplainer(MarkExplainer):
-    def suspicion(self, example: Example, logits: Tensor, predicted: Doc) -> float | None:
-        """That of the span which the model disagrees with most, whether the row has it or lacks it."""
-        batch = Batch([example])
-        of_truth = (each for pairs in pairs_in(logits, batch) for each in pairs.probabilities(_spans_in_windows(batch)))
-        return max(self.probability(self.truth(example.doc), predicted, logits) or 0.0, 1 - min(of_truth, default=1.0))
 
 
 def _holders(windows: Sequence[Sequence[int]], first: int, stop: int) -> range:
@@ -171,7 +175,7 @@ def _padded(targets: list[list[Any]]) -> list[int]:
     return [number for spans in targets for span in spans + [NO_SPAN] * (most - len(spans)) for number in span]
 
 
-def _spans_in_windows(batch: Batch) -> np.ndarray:
+def spans_in_windows(batch: Batch) -> np.ndarray:
     """The batch's targets as rows of a window's number, a first word, a last word and a type."""
     per_window = [len(each.target) // (3 * len(each.lengths)) for each in batch.examples for _ in each.lengths]
     spans = np.column_stack([np.repeat(np.arange(len(per_window)), per_window), batch.target.reshape(-1, 3)])

@@ -9,6 +9,7 @@ import copy
 import logging
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Protocol, runtime_checkable
@@ -21,6 +22,7 @@ from lockstep.addons.analysis.differences import COLUMNS, Comparison, can_compar
 from lockstep.addons.confidence.calibration import has_confidence
 from lockstep.addons.saved_runs.recorded import recorded_settings
 from lockstep.addons.update import earlier_data
+from lockstep.addons.update.kept_tags import with_tags_from
 from lockstep.addons.update.settings import UpdateKeys
 from lockstep.addons.update.synthetic import SyntheticExamples, begin_pass
 from lockstep.datamodule import MultiTaskDataModule
@@ -45,6 +47,7 @@ from lockstep.tasks.kinds import build_on_joined_tasks
 from lockstep.tasks.labels import label_counts
 from lockstep.tasks.spec import SETS, TaskSpec
 from lockstep.tasks.survey import Survey, folded
+from lockstep.tasks.tagging import Tagging
 from lockstep.terminal import figure, show_table, silenced
 
 log = logging.getLogger(__name__)
@@ -192,10 +195,11 @@ class KeptTasks(Feature):
 
     def task_loss(self, task: Task, logits: Tensor, batch: Batch) -> Tensor | None:
         """A file that lacks some old labels may have texts that they apply to. The earlier model says where."""
-        if self.earlier is None or not task.survey.inherited or not isinstance(task, CompletesLabels):
+        if self.earlier is None or not task.survey.inherited or not isinstance(task, CompletesLabels | Tagging):
             return None
         (before,) = run_heads(self.earlier, [(task.name, Batch(batch.examples))], "32-true", self._max_tokens)
-        return task.loss(logits, task.with_labels_from(self.earlier.tasks[task.name], before.logits, batch))
+        complete = task.with_labels_from if isinstance(task, CompletesLabels) else partial(with_tags_from, task)
+        return task.loss(logits, complete(self.earlier.tasks[task.name], before.logits, batch))
 
     def loss(self, forward: ForwardPass) -> Tensor | None:
         """The squared change of the logits, relative to their size. It is a mean within a window, and else a sum."""

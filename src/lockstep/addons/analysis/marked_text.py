@@ -9,8 +9,6 @@ from torch import Tensor
 
 from lockstep.addons.analysis.explainer import Explainer, Item, Piece, Quote
 from lockstep.doc import Doc, Span
-from lockstep.tasks.batch import Example
-from lockstep.tasks.marking.task import MarkingTask, as_mark, outer_first
 
 NO_ENTITY = "(none)"  # in the confusion matrix
 CONTEXT, MAX_CHARS = 80, 380  # characters around the wrong spans, and in one excerpt
@@ -21,7 +19,7 @@ MAX_BARS = 8  # under one stretch of text
 class MarkExplainer(Explainer):
     """Suits answers that are a list of entities."""
 
-    task: MarkingTask
+    task: Any  # with `true_doc` and `marks`
     unit = "entity type"
 
     def truth(self, doc: Doc) -> Doc:
@@ -29,15 +27,10 @@ class MarkExplainer(Explainer):
 
     def marks_in(self, doc: Doc, answer: Any) -> set[Any]:
         """The spans or links of a true or predicted `answer` for `doc`."""
-        return set(map(as_mark, answer))
+        return set(map(as_span, answer))
 
     def listed(self, text: str, marks: Collection[Any]) -> str:
-        return ", ".join(f"{text[span.start : span.end]} [{span.label}]" for span in sorted(marks, key=outer_first))
-
-    def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
-        doc = self.truth(example.doc)
-        spans = (f"{doc.text[span.start : span.end]!r}/{span.label}" for span in doc.spans or ())
-        return {"spans": ", ".join(spans) or "none"}
+        return ", ".join(f"{text[span.start : span.end]} [{span.label}]" for span in sorted(marks, key=_outer_first))
 
     def items(self, doc: Doc) -> set[Item]:
         return {(mark.label, mark) for mark in self.task.marks(doc) or ()}
@@ -48,7 +41,7 @@ class MarkExplainer(Explainer):
 
     def confusions(self, truth: Any, prediction: Any) -> list[tuple[str, str]]:
         """A wrong type is paired with a missed type of the same range, if there is one."""
-        true, predicted = set(map(as_mark, truth)), set(map(as_mark, prediction))
+        true, predicted = set(map(as_span, truth)), set(map(as_span, prediction))
         by_range: defaultdict[tuple[int, int], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
         for side, spans in enumerate((true - predicted, predicted - true)):
             for span in sorted(spans):
@@ -63,6 +56,15 @@ class MarkExplainer(Explainer):
     def quote(self, doc: Doc, truth: Any, prediction: Any) -> Quote:
         true, predicted = self.marks_in(doc, truth), self.marks_in(doc, prediction)
         return Quote("", *(excerpts(doc.text, side, true ^ predicted) for side in (true, predicted)))
+
+
+def as_span(entry: dict[str, Any]) -> Span:
+    """An entity, from its entry in a result."""
+    return Span(entry["start"], entry["end"], entry["label"])
+
+
+def _outer_first(span: Span) -> tuple[int, int, str]:
+    return span.start, -span.end, span.label
 
 
 def excerpts(text: str, spans: Collection[Span], wrong: Collection[Span]) -> list[Piece]:

@@ -1,19 +1,15 @@
 """How the report counts a relations task's mistakes, and draws entities and their links."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from lockstep.addons.analysis.explainer import Piece, Quote
-from lockstep.addons.raw_text.explainer import CONTEXT, MarkExplainer, stretch_around, underlined
+from lockstep.addons.analysis.marked_text import CONTEXT, MarkExplainer, as_span, stretch_around, underlined
+from lockstep.addons.relations.task import Relations, listed_links
 from lockstep.doc import Doc, Link, Span
 from lockstep.tasks.batch import Batch, Example
-
-if TYPE_CHECKING:
-    from lockstep.addons.relations.task import Relations
 
 MAX_LINKS = 12  # of one side of a mistake
 
@@ -22,14 +18,11 @@ class LinkExplainer(MarkExplainer):
     task: Relations
     unit = "link type"
 
-    def listed(self, text: str, marks: Collection[Link]) -> str:
-        return ", ".join(
-            f"{text[link.head.start : link.head.end]} [{link.label}] -> {text[link.tail.start : link.tail.end]}"
-            for link in sorted(marks)
-        )
+    def marks_in(self, doc: Doc, answer: Any) -> set[Link]:
+        return {Link(as_span(entry["head"]), as_span(entry["tail"]), entry["label"]) for entry in answer}
 
-    def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
-        return {"links": self.listed(example.doc.text, self.truth(example.doc).links or ()) or "none"}
+    def listed(self, text: str, marks: Collection[Link]) -> str:
+        return listed_links(text, marks)
 
     def suspicion(self, example: Example, logits: Tensor, predicted: Doc) -> float | None:
         """That of the pair of given entities which the model disagrees with most."""

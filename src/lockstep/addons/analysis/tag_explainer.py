@@ -1,18 +1,14 @@
 """How the report counts a tagger's mistakes."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from lockstep.addons.analysis.explainer import Explainer, Quote
-from lockstep.addons.raw_text.explainer import MarkExplainer, excerpts
+from lockstep.addons.analysis.marked_text import MarkExplainer, excerpts
 from lockstep.doc import Doc, Span
 from lockstep.tasks.batch import Example
-
-if TYPE_CHECKING:
-    from lockstep.tasks.tagging.task import Tagging
+from lockstep.tasks.tagging import Tagging
 
 
 class TagExplainer(MarkExplainer):
@@ -26,12 +22,6 @@ class TagExplainer(MarkExplainer):
 
     def marks_in(self, doc: Doc, answer: Any) -> set[Span]:
         return self.task.marks(Doc(doc.texts, self.task.words_of(doc), answer))
-
-    def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
-        tags = self.truth(example.doc).label_names()
-        if len(tags) != len(example.picks):
-            return {"label": repr(tags)}
-        return {"tags": " ".join(f"{tokens[pick]}/{tag}" for pick, tag in zip(example.picks, tags, strict=True))}
 
     def is_wrong(self, truth: Doc, predicted: Doc) -> bool:
         return self.task.marked_words(truth.label_names()) != self.task.marked_words(predicted.label_names())

@@ -5,9 +5,15 @@ The schemes are IO, IOB1, IOB2, IOE, BIOES, BILOU, BMES, and types with no prefi
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+
+from lockstep.doc import Doc
+from lockstep.tasks.survey import Statistics
+
+NOISE = 0.01  # share of entities that may break a rule by mistake
 
 _ROLES = dict(zip("BIESLUMW", "BIESESIS", strict=True))
 _ROLE_FIRST = re.compile(r"(?P<role>[BIESLUMW])(?:[-_](?P<type>.+))?", re.IGNORECASE)
@@ -54,16 +60,6 @@ def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
     return set(found)
 
 
-def tags_of_parts(tag: str, tags: Sequence[str]) -> list[str]:
-    """The tags of the first, a middle and the last part of a word with `tag`. They are among `tags` if possible."""
-    role, kind = role_and_type(tag)
-    if role == "O":
-        return [tag] * 3
-    known = {role_and_type(each): each for each in (*tags, tag)}
-    roles = ("B" if role in "BS" else "I", "I", "E" if role in "ES" else "I")
-    return [known.get((each, kind), f"{each}-{kind}".removesuffix("-")) for each in roles]
-
-
 def _continues(before: str, tag: str) -> bool:
     (role_before, type_before), (role, kind) = role_and_type(before), role_and_type(tag)
     return role_before in "BI" and role in "IE" and type_before == kind
@@ -86,6 +82,31 @@ def allowed_moves(tags: Sequence[str], rules: Sequence[Callable[[str, str], bool
     """
     tags = [*tags, "O"]
     return np.array([[0 if all(rule(before, tag) for rule in rules) else -np.inf for tag in tags] for before in tags])
+
+
+@dataclass
+class SchemeStatistics(Statistics):
+    """Which rules the training data keeps. They tell its scheme."""
+
+    opens_inside: int = 0  # rows in which an entity begins with I-
+    marks_end: int = 0  # rows in which an entity ends with E- or S-
+    leaves_open: int = 0  # rows in which an entity ends with B- or I-
+
+    def add(self, doc: Doc) -> None:
+        tags = doc.tags or []
+        self.opens_inside += not all(map(may_follow, ["O", *tags], tags))
+        self.marks_end += any(role_and_type(tag)[0] in "ES" for tag in tags)
+        self.leaves_open += not all(map(may_precede, tags, [*tags[1:], "O"]))
+
+    def moves(self, tags: Sequence[str], counts: Mapping[str, int]) -> np.ndarray | None:
+        """`allowed_moves` under the rules that hold in data with these `counts` of tags. None if no rule holds."""
+        rules = list[Callable[[str, str], bool]]()
+        opened = sum(count for tag, count in counts.items() if role_and_type(tag)[0] in "BS")
+        if self.opens_inside <= NOISE * opened:
+            rules.append(may_follow)
+        if self.marks_end and self.leaves_open <= NOISE * self.marks_end:
+            rules.append(may_precede)
+        return allowed_moves(tags, rules) if rules else None
 
 
 def best_path(log_probs: np.ndarray, moves: np.ndarray | None) -> list[int]:

@@ -1,0 +1,62 @@
+"""What `TagReader` gains: entities that are marked by their characters."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from lockstep.addons.raw_text.marked_spans import located_spans, offset_unit, span_items, tags_over
+from lockstep.addons.raw_text.words import split_words
+from lockstep.doc import Doc
+from lockstep.readers.base import ANNOTATOR, DocReader, Record, by_annotator, read_cell
+from lockstep.readers.columns import Column
+from lockstep.readers.lines import peek
+
+if TYPE_CHECKING:
+    from lockstep.readers.tags import TagReader
+else:
+    TagReader = DocReader  # the registry mixes this class into it
+
+OVERLAPPING = (
+    "have spans that overlap. The longest is learnt, and the others count as missed. To learn all, set `kind: spans`"
+)
+
+
+class ReadsSpans(TagReader):
+    """From a file of character spans, it fills `Doc.spans`, and the `words` and `tags` that come nearest to them."""
+
+    marks = "spans"
+
+    def side_columns(self) -> tuple[list[Column], list[Column]]:
+        required, optional = super().side_columns()
+        return required, [*optional, ANNOTATOR] if self.labelled else optional
+
+    def prepared(self, records: Iterator[Record], file: str) -> Iterator[Record]:
+        head, records = peek(super().prepared(by_annotator(records, fits=span_items), file))
+        self.unit = offset_unit((record.inputs[0], record.label) for record in head)
+        # An empty list is a text with no entities in a file of spans, and an unlabelled row in a file of tags.
+        self.has_tags = False
+        with suppress(ValueError):
+            cells = (record.label for record in head if not self.is_skipped(record.label))
+            self.has_tags = any(cell and span_items(cell) is None for cell in cells)
+        return records
+
+    def annotate(self, doc: Doc, cell: Any, record: Record) -> bool:
+        items = read_cell("label", span_items, cell)
+        if items is None or (self.has_tags and not items):
+            return super().annotate(doc, cell, record)
+        if self.add_spans(doc, items):
+            spans, words = doc.spans or [], doc.words or []
+            doc.tags = tags_over(words, spans)
+            if any(after.start < before.end for before, after in pairwise(spans)):
+                doc.meta.remarks += (OVERLAPPING,)
+        return doc.spans is not None
+
+    def add_spans(self, doc: Doc, items: Sequence[Any]) -> bool:
+        if doc.words is not None:
+            if items:
+                raise ValueError("character spans need raw text, not a list of words. Set `text` to its column.")
+            return False
+        located, doc.meta.remarks = located_spans(doc.text, items, self.unit)
+        doc.words, doc.spans = split_words(doc.text), sorted(set().union(*located))
+        return True
