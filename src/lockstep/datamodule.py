@@ -10,11 +10,10 @@ import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
 from lockstep import keywords, registry
-from lockstep.addons.confidence.out_of_scope import check_validation_rows, out_of_scope_feeds
 from lockstep.data.cache import Cache
 from lockstep.data.checks import check_data
 from lockstep.data.deciding import decide
-from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed, TextFeed
+from lockstep.data.feeds import CachedFeed, StreamFeed, TextFeed
 from lockstep.data.in_memory import as_file, with_files
 from lockstep.data.joint import JointFeed, joint_groups
 from lockstep.data.loading import EvaluationLoader, Feeds, Loading
@@ -68,9 +67,7 @@ class MultiTaskDataModule(LightningDataModule):
         splits: For "train", "val" and "test", the feed of each set.
         groups: Each task that has steps of its own, with all that train in them: itself, and those that join it.
         probs: The share of the steps of those tasks that have a fixed one.
-        frozen: The tasks whose heads do not train, and which keep their calibration.
-        out_of_scope: By task, the feed of its texts of no class.
-        calibration_rows: Rows used only to fit `confidence`, by task.
+        frozen: The tasks whose heads do not train.
         training_feeds: For each of `groups`, the feed that its steps draw from.
     """
 
@@ -104,7 +101,6 @@ class MultiTaskDataModule(LightningDataModule):
         self.groups = joint_groups(settings.tasks)
         self.probs = {name: spec.prob for name, spec in settings.tasks.items() if spec.prob is not None}
         self.frozen: set[str] = set()
-        self.calibration_rows: dict[str, TaskFeed] = {}
         self.features = [*addon_features(settings), *self._own_features]
 
         self.pretrained = Pretrained(
@@ -117,9 +113,6 @@ class MultiTaskDataModule(LightningDataModule):
         self.splits = self.preparer.splits(self.tasks)
         for feature in self.features:
             feature.prepare(self)
-        self.out_of_scope = out_of_scope_feeds(self.tasks, data.root)
-        for name, task in self.tasks.items():
-            check_validation_rows(task, self.splits["val"], is_kept=name in self.frozen)
         self.training_feeds = {first: self._training_feed(names) for first, names in self.groups.items()}
         self._to_predict = {name: self._unlabelled(name, source) for name, source in self._unlabelled_sources.items()}
         self.plan()  # refuses probabilities that cannot be met

@@ -12,9 +12,10 @@ from lockstep import registry
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from lockstep.data.loading import Feeds
     from lockstep.datamodule import MultiTaskDataModule
     from lockstep.distributed.reducer import Reducer
-    from lockstep.evaluation.scoring import Scorer
+    from lockstep.evaluation.scoring import Observer, Scorer
     from lockstep.mixing import MicroBatch, Plan
     from lockstep.model.encoder import Encoder
     from lockstep.model.network import Network
@@ -62,11 +63,11 @@ class ForwardPass:
 
 @dataclass(frozen=True)
 class ScoredRun:
-    """A run whose saved model has been calibrated and scored.
+    """A run that has trained, and whose saved model is being scored.
 
     Attributes:
         dir: The run's folder.
-        metrics: What `metrics.json` is about to hold.
+        metrics: What `metrics.json` is about to hold, as far as that is known.
         scorer: Has the saved `network` and the `ranks`, and can score further sets.
         data: The tasks and their sets.
         plan: The planned steps.
@@ -81,6 +82,11 @@ class ScoredRun:
     plan: Plan
     history: list[dict[str, float]]
     audit: dict[str, Any]
+
+    @property
+    def splits(self) -> dict[str, Feeds]:
+        """The sets that are scored."""
+        return {split: self.data.splits[split] for split in ("val", "test")}
 
 
 class Feature:
@@ -157,11 +163,20 @@ class Feature:
 
     # After training, under the `RunFolder` callback
 
+    def before_scoring(self, run: ScoredRun) -> Sequence[Observer]:
+        """Fit something to the saved model's tasks. Returns functions that see the final scoring's whole outputs."""
+        return ()
+
     def observe(self, split: str, task: Task, micro_batch: MicroBatch, logits: Tensor) -> None:
         """See this rank's part of the saved model's final scoring."""
 
-    def finish(self, run: ScoredRun) -> None:
-        """Write or print something about the run, before it is marked as finished."""
+    def after_scoring(self, run: ScoredRun) -> dict[str, Any]:
+        """Further sections of `metrics.json`, the same on all ranks."""
+        return {}
+
+    def finish(self, run: ScoredRun) -> str | None:
+        """Write or print something about the run. It may return a file's name, for the run's closing message."""
+        return None
 
     # At the end of `fit`, `validate`, `test` and `predict`
 

@@ -18,8 +18,7 @@ from lockstep.distributed import lightning_internals
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.reducer import Reducer, reducer_for
 from lockstep.errors import InputError
-from lockstep.evaluation.scoreboard import Scoreboard, flatten
-from lockstep.evaluation.scoring import Scorer
+from lockstep.evaluation.scoring import Scoreboard, Scorer, flatten
 from lockstep.evaluation.selection import Scores, ValScore, val_score
 from lockstep.feature import addon_features
 from lockstep.mixing import Step

@@ -23,7 +23,7 @@ from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.zero import load_deepspeed
 from lockstep.errors import Exit, InputError
-from lockstep.evaluation.display import show_scores
+from lockstep.evaluation.display import ScoreTable
 from lockstep.mixing import Plan
 from lockstep.module import MultiTaskModule
 from lockstep.settings import Settings
@@ -150,7 +150,7 @@ def train(settings: Settings, layout: Layout) -> None:
     try:
         if job.folder.claim(ranks):
             log.info(f"The run in {run_dir} has finished, and is left as it is.")
-            return ranks.on_rank_zero(lambda: show_scores(run_folder.Run(run_dir).metrics, job.data.tasks.values()))
+            return ranks.on_rank_zero(lambda: ScoreTable(run_folder.Run(run_dir).metrics, job.data.tasks).show())
         ckpt_path, step = ranks.on_rank_zero(lambda: _checkpoint(run_dir, settings, job))
         with logging_to(run_dir / "train.log"), _closing_loggers(job.trainer, run_dir):
             device = "CPU rank" if layout.accelerator == "cpu" else "GPU"

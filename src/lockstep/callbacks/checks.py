@@ -6,9 +6,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch import callbacks as stock
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
-from lockstep.addons.confidence.calibration import lacks_threshold
 from lockstep.callbacks.best_model import BestModel
-from lockstep.callbacks.run_folder import RunFolder
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.distributed import lightning_internals
 from lockstep.distributed.reducer import Reducer
@@ -62,9 +60,6 @@ def _option_problems(trainer: Trainer) -> Iterator[str]:
 def _callback_problems(trainer: Trainer, data: MultiTaskDataModule) -> Iterator[str]:
     callbacks = lightning_internals.callbacks_of(trainer, Callback)
     validates = bool(data.splits["val"]) and trainer.limit_val_batches != 0
-    for name, task in data.tasks.items() if not lightning_internals.callbacks_of(trainer, RunFolder) else ():
-        if lacks_threshold(task):
-            yield f"tasks.{name}.options.abstain: the RunFolder callback fits its threshold. Add it to the Trainer."
     for callback in callbacks:
         reasons = [reason for kind, reason in REFUSED_CALLBACKS.items() if isinstance(callback, kind)]
         if isinstance(callback, stock.ModelCheckpoint) and callback.save_on_exception:

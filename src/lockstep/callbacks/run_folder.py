@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,24 +12,25 @@ import yaml
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 
-from lockstep.addons.confidence.fitting import fit_calibrations
-from lockstep.addons.confidence.rejection import rejection
 from lockstep.callbacks.best_model import BestModel
 from lockstep.callbacks.training_log import TrainingLog
 from lockstep.callbacks.watchdog import Watchdog
 from lockstep.distributed.lightning_internals import callbacks_of, required_callback
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
-from lockstep.evaluation.display import show_results
+from lockstep.evaluation.display import ScoreTable
 from lockstep.evaluation.scoring import Scorer
-from lockstep.feature import ScoredRun
+from lockstep.evaluation.selection import task_of
+from lockstep.feature import Feature, ScoredRun
 from lockstep.files import write_json, write_text
+from lockstep.mixing import MicroBatch
+from lockstep.model.heads import HeadOutput
 from lockstep.seeds import digest
 from lockstep.storage import run_folder
 from lockstep.storage.checkpoints import LAST
 from lockstep.storage.identity import DEFAULTS, Identity, differences, identity, with_defaults_listed
 from lockstep.storage.resuming import begun_run, continue_as_begun
-from lockstep.storage.saved_model import load_network, save_calibrations, saved_facts, weights_sha256
+from lockstep.storage.saved_model import load_network, save_task_states, saved_facts, weights_sha256
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ SAMPLED_STEPS = 1000  # at which a policy and a schedule are compared
 
 
 class RunFolder(Callback):
-    """Refuses a folder that is in use or holds another run. After training, it calibrates and scores `model/`.
+    """Refuses a folder that is in use or holds another run. After training, it scores `model/`.
 
     It needs a `BestModel` on the same folder. `metrics.json` is written last, and marks the run as finished.
 
@@ -91,8 +92,8 @@ class RunFolder(Callback):
             listed = {key: value for key, value in (self.identity or {}).items() if key != DEFAULTS}
             write_text(self.dir / "config.yaml", self.config or yaml.safe_dump(listed))
             if saved_facts(self.dir / "model"):
-                # A run that was killed after calibrating left a calibration, which would not fit new weights.
-                save_calibrations(module.network.tasks, self.dir / "model")
+                # A run that was killed near its end left what was fitted to its model, and not to new weights.
+                save_task_states(module.network.tasks, self.dir / "model")
 
         Ranks.of(trainer).on_rank_zero(write)
 
@@ -113,29 +114,28 @@ class RunFolder(Callback):
             network.encoder.pack()
         scorer = Scorer(network, data.loading, ranks, beat=beat)
         record, plan = required_callback(trainer, TrainingLog, by=self), data.plan(data.total_steps(trainer))
-        train, rows_trained = data.splits["train"] | data.calibration_rows, plan.steps * data.loading.batch_size
-        fit_calibrations(scorer, train, data.splits["val"], data.out_of_scope, data.frozen, rows_trained)
-        splits = {split: data.splits[split] for split in ("val", "test")}
-        scores = scorer.results(
-            splits, self.dir / run_folder.PREDICTIONS, [feature.observe for feature in module.features]
-        )
-        metrics = {"step": ranks.on_rank_zero(lambda: (saved_facts(folder) or {})["step"]), **scores}
-        metrics |= rejection(scorer, splits, data.out_of_scope, self.dir / run_folder.PREDICTIONS)
+        metrics = {"step": ranks.on_rank_zero(lambda: (saved_facts(folder) or {})["step"])}
+        run = ScoredRun(self.dir, metrics, scorer, data, plan, record.history, record.audit())
+        _score(run, module.features)
 
         def write_model() -> None:
-            save_calibrations(network.tasks, folder)
-            write_json(self.dir / "audit.json", record.audit())
-            show_results(metrics, network.tasks)
+            save_task_states(network.tasks, folder)
+            write_json(self.dir / "audit.json", run.audit)
+            table = ScoreTable(metrics, network.tasks)
+            table.show()
+            table.show_details()
+
+        ranks.on_rank_zero(write_model)
+        outputs = ["The model", "the scores"]
+        for feature in module.features:
+            beat(f"finishing the run, in {type(feature).__name__}", True)
+            outputs += filter(None, [feature.finish(run)])
 
         def mark_as_finished() -> None:
             write_json(self.dir / "metrics.json", metrics)
-            log.info(f"The model, the scores and report.html are in {self.dir}")
+            log.info(f"{', '.join(outputs[:-1])} and {outputs[-1]} are in {self.dir}")
             log.info(f"SHA-256 of the weights: {weights_sha256(dict(network.named_parameters()))}")
 
-        ranks.on_rank_zero(write_model)
-        for feature in module.features:
-            beat(f"finishing the run, in {type(feature).__name__}", True)
-            feature.finish(ScoredRun(self.dir, metrics, scorer, data, plan, record.history, record.audit()))
         ranks.on_rank_zero(mark_as_finished)
 
     def teardown(self, *_: Any, **__: Any) -> None:
@@ -143,6 +143,19 @@ class RunFolder(Callback):
 
     def on_exception(self, *_: Any) -> None:
         self.release()
+
+
+def _score(run: ScoredRun, features: Sequence[Feature]) -> None:
+    """Add the saved model's scores to `run.metrics`, and then the sections of the `features`."""
+
+    def observe(split: str, micro_batch: MicroBatch, output: HeadOutput) -> None:
+        for feature in features:
+            feature.observe(split, run.scorer.network.tasks[task_of(micro_batch.task)], micro_batch, output.logits)
+
+    observers = [observer for feature in features for observer in feature.before_scoring(run)]
+    run.metrics.update(run.scorer.scores(run.splits, [*observers, observe]))
+    for feature in features:
+        run.metrics.update(feature.after_scoring(run))
 
 
 def _heartbeat(trainer: Trainer) -> Callable[..., None]:

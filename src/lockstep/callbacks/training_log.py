@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import LockstepError
-from lockstep.evaluation.scoreboard import flatten
+from lockstep.evaluation.scoring import flatten
 from lockstep.mixing import MicroBatch, Step
 
 

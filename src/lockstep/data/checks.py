@@ -11,11 +11,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkab
 from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import StreamFeed, TaskFeed
 from lockstep.data.groups import grouped_by, strata_of
-from lockstep.data.screening import as_one_text
 from lockstep.doc import Doc
-from lockstep.errors import InputError
-from lockstep.readers.cells import as_label
-from lockstep.readers.limits import MAX_SLICES
 from lockstep.tasks.base import Task
 from lockstep.tasks.labels import MISSING, label_counts, refuse_unknown_labels
 from lockstep.tasks.long_inputs import ReadsInWindows
@@ -27,7 +23,6 @@ if TYPE_CHECKING:
 OVERLAP_FAULT = 0.2  # share of a validation or test set
 RARE_LABEL = 3
 MAX_NAMED = 5
-EMPTY_SLICE = "(empty)"
 SORTED = 0.15  # on a scale from a shuffled stream's buffers to buffers of one label each
 CERTAIN_SEPARATORS = ("#", "\n", "\t")  # doccano writes the first
 POSSIBLE_SEPARATORS = (" / ", " + ", " & ", " - ", "/", "+", "&", " ", "::", ":", "__", "~", "^")
@@ -230,21 +225,3 @@ def _overlap(name: str, split: str, held: TaskFeed) -> Verdict:
     if seen > OVERLAP_FAULT * len(held):
         return Verdict("FAULT", subject, f"{finding}, so the score flatters the model")
     return Verdict("warning" if seen else "ok", subject, finding)
-
-
-def slice_of(doc: Doc, column: int | str) -> str:
-    """The document's value in one of its task's `slices`."""
-    return as_label(as_one_text(doc.meta.columns[str(column)])) or EMPTY_SLICE
-
-
-def check_slices(docs: DocSet, columns: tuple[int | str, ...]) -> None:
-    """Refuse a set that has too many different values in one of the `columns`."""
-    found: list[set[str]] = [set() for _ in columns]
-    for doc in docs:
-        for column, values in zip(columns, found, strict=True):
-            values.add(slice_of(doc, column))
-            if len(values) > MAX_SLICES:
-                raise InputError(
-                    f"{doc.meta.where}: the column {column!r} of `slices` has more than {MAX_SLICES:,} different "
-                    "values, which is the limit. Slice by a column with a few values, such as a channel."
-                )

@@ -13,9 +13,10 @@ from lockstep.data.cache import TABLES
 from lockstep.errors import InputError
 from lockstep.files import replacing
 from lockstep.readers.hub import class_names
-from lockstep.tasks.spec import LOOKUPS, SETS
+from lockstep.schema import declared
+from lockstep.tasks.spec import TaskSpec
 
-SOURCES = (*SETS, *LOOKUPS, "unlabelled", "out_of_scope")
+SOURCES = [key for key, field in TaskSpec.model_fields.items() if declared(field, "affects") == "content"]
 
 
 def with_files(tasks: Mapping[str, Any], cache_dir: Path) -> dict[str, Any]:
@@ -25,8 +26,6 @@ def with_files(tasks: Mapping[str, Any], cache_dir: Path) -> dict[str, Any]:
         if not isinstance(task, Mapping):
             raise InputError(f"tasks.{name} must be a mapping of keys such as `kind` and `train`.")
         files = {key: as_file(task[key], f"tasks.{name}.{key}", cache_dir) for key in SOURCES if key in task}
-        if isinstance(task.get("teacher"), os.PathLike):
-            files["teacher"] = os.fspath(task["teacher"])
         changed[name] = {**task, **files}
     return changed
 

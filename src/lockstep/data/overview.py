@@ -4,7 +4,6 @@ import logging
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
-from lockstep.addons.analysis.explainer import explainer_of
 from lockstep.data.checks import inspect_data
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.joint import advice_on_joins
@@ -61,7 +60,7 @@ def _example(feed: TaskFeed) -> str:
     if task.head in TEXT_HEADS and len(example.lengths) > 1:  # a long text, or a query and its passages
         windows = enumerate(islice(pairwise(accumulate([0, *example.lengths])), MAX_WINDOWS))
         lines = {f"tokens {index}": " ".join(map(str, tokens[start:stop])) for index, (start, stop) in windows}
-    lines |= explainer_of(task).label_lines(example, tokens)
+    lines |= task.label_lines(example, tokens)
     if task.spec.weight is not None:
         lines["weight"] = f"{doc.meta.weight:g}"
     shown = [f"  {key}: {text if len(text) <= MAX_LINE else text[:MAX_LINE] + '…'}" for key, text in lines.items()]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol, cast, runtime_checkable
 
 from lockstep.data.cache import Cache, code_of
-from lockstep.data.checks import CERTAIN_SEPARATORS, check_set, check_slices, is_sorted, joined_label
+from lockstep.data.checks import CERTAIN_SEPARATORS, check_set, is_sorted, joined_label
 from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed
 from lockstep.data.groups import TaskDocs, shared_rows
@@ -73,7 +73,7 @@ class Preparer:
     split_seed: int = 0  # picks the rows that a `val` share holds out, unless the task has decided on them already
     init_from: Path | None = None  # the model that training starts from, whose training rows are not held out
     choose: Callable[..., tuple[str, list[str]]] | None = None  # in place of `choose_holdout`; its repr keys the cache
-    scored: Container[str] = ("val", "test")  # the splits to be scored, which need the columns of `slices`
+    scored: Container[str] = ("val", "test")  # the splits to be scored, which need the tasks' `scoring_columns`
 
     def task(
         self,
@@ -121,7 +121,7 @@ class Preparer:
         """All documents at `location`. Unless they are streamed, the files are parsed now, or have been before."""
         reader, has_share = kind.reader(spec), split == "train" and isinstance(spec.val, float)
         is_scored = ("val" if has_share else split) in self.scored
-        kept = [Column("slices", name) for name in spec.slice_columns if is_scored]
+        kept = [Column(key, name) for key, names in spec.scoring_columns.items() for name in names if is_scored]
         if has_share and spec.split_by is not None:
             kept.append(Column("split_by", spec.split_by))
         reader = replace(reader, weight=spec.weight if split == "train" else None, kept=tuple(kept))
@@ -232,8 +232,6 @@ class Preparer:
             feed.is_sorted = self._is_sorted(feed)
         else:
             feed.shared = self.shared_with_training(name, task, docs)
-            if columns := task.spec.slice_columns:
-                self.cache.plain(("slices", docs.key), lambda: check_slices(docs, columns))
         return feed
 
     def tokenised(self, task: Task, docs: DocSet, survey: Survey) -> TaskFeed:

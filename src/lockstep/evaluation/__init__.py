@@ -1,1 +1,1 @@
-"""One loop that runs a network over data sets, and the table of rows that it gives, and what is computed from them."""
+"""One loop that runs a network over data sets, the scores that it gives, and their table."""

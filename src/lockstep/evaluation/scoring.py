@@ -1,31 +1,136 @@
-"""The one loop that runs a network over data sets: in validation, calibration, the final scores and `evaluate`."""
+"""The one loop that runs a network over data sets, and the one way to score them: in validation, and at the end.
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+The scores come from torchmetrics. They count every example once, and are equal on all ranks.
+"""
+
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from fractions import Fraction
 from typing import Any
 
+import torch
 from torch import Tensor
+from torchmetrics import Metric
 
-from lockstep.addons.analysis.recorder import Recorder
-from lockstep.addons.analysis.summary import summary
-from lockstep.addons.analysis.table import Table
-from lockstep.addons.confidence.calibration import without_thresholds
 from lockstep.data.budget import forward_passes
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.loading import EvaluationLoader, Feeds, Loading
 from lockstep.distributed.allocator import collecting_only_new_objects
 from lockstep.distributed.ranks import Ranks
-from lockstep.evaluation.scoreboard import Scoreboard
-from lockstep.evaluation.selection import TUNED, UNSEEN, Scores, task_of
+from lockstep.evaluation.selection import UNSEEN, Scores, ValScore, task_of
 from lockstep.mixing import MicroBatch, Step
 from lockstep.model.heads import HeadOutput
-from lockstep.model.inference import AnyNetwork, infer, run_heads
-from lockstep.model.results import Result, empty_result, results_of
+from lockstep.model.inference import AnyNetwork, Result, empty_result, infer, predicted_docs, result_of, run_heads
+from lockstep.step.batch_loss import gather, in_batches
 from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Batch
 from lockstep.tasks.kinds import needed_task
 
-Observer = Callable[[str, Task, MicroBatch, Tensor], None]  # gets the split's name, the task, a micro-batch, its logits
+Observer = Callable[[str, MicroBatch, HeadOutput], None]  # gets the split's name, a micro-batch and its output
+
+
+def new_metrics(task: Task) -> dict[str, Metric]:
+    """The task's metrics, in float64."""
+    return {name: metric.set_dtype(torch.float64) for name, metric in task.metrics().items()}
+
+
+def as_scores(examples: int, values: Mapping[str, float]) -> dict[str, Any]:
+    """A set's part of `metrics.json`, where an undefined score is None."""
+    return {"examples": examples} | {key: value if math.isfinite(value) else None for key, value in values.items()}
+
+
+class Scoreboard:
+    """The loss and the metrics of one set, without the rows `left_out`. All ranks must call each method.
+
+    Each rank counts its own micro-batches, and `compute` joins them. There are two exceptions:
+
+    - Under `exact`, the ranks exchange the metrics' inputs after each batch, and all update the metrics with all of
+      them, in an order that no layout changes.
+    - For a loss over the whole batch, every rank gathers all logits, and scores them in the file's order.
+    """
+
+    def __init__(self, task: Task, ranks: Ranks, loading: Loading, left_out: Container[int] = ()) -> None:
+        self.task, self.ranks, self.left_out = task, ranks, left_out
+        self.exact, self.batch_size = loading.exact, task.spec.batch_size or loading.batch_size
+        # Examples, loss and weight. Fractions add without rounding, so their order does not matter.
+        self.sums: list[Any] = [0, 0, 0]
+        self.metrics = new_metrics(task)
+        self._inputs: dict[int, tuple[Any, ...]] = {}  # of the current batch, by micro-batch
+        self._held: list[tuple[MicroBatch, Tensor]] = []
+        for metric in self.metrics.values():
+            metric.dist_sync_fn = _own_state if self.exact or task.loss_over == "batch" else self._all_gather
+
+    def _all_gather(self, state: Tensor, group: Any = None) -> list[Tensor]:
+        """torchmetrics' own sync aborts on the empty state of a rank that got no examples."""
+        return [part for part in self.ranks.all_gather(state) if part.numel()] or [state]
+
+    def _add_loss(self, logits: Tensor, data: Batch) -> None:
+        examples = sum(not example.first_window for example in data.examples)
+        for index, value in enumerate((examples, float(self.task.loss(logits, data)), data.weight)):
+            self.sums[index] += Fraction(value) if math.isfinite(value) else value
+
+    def _counted(self, batch: MicroBatch, logits: Tensor) -> tuple[MicroBatch, Tensor]:
+        """Without the rows that are left out. If none remain, a dummy batch keeps this rank in step."""
+        kept = [place for place, row in enumerate(batch.ids) if row not in self.left_out]
+        if len(kept) == len(batch.ids):
+            return batch, logits
+        if not kept:
+            return batch._replace(ids=[], scale=0.0), logits
+        by_example = logits.split(batch.data.rows_per_example(self.task.head))
+        ids, data = [batch.ids[place] for place in kept], Batch([batch.data.examples[place] for place in kept])
+        return batch._replace(ids=ids, data=data), torch.cat([by_example[place] for place in kept])
+
+    def update(self, batch: MicroBatch, logits: Tensor) -> None:
+        """Count a micro-batch, with the logits that the `Scorer` gave for it."""
+        batch, logits = self._counted(batch, logits)
+        if self.task.loss_over == "batch":
+            return self._held.append((batch, logits))
+        with torch.autocast("cpu", enabled=False):
+            if batch.ids:
+                self._add_loss(logits, batch.data)
+                if self.metrics and len(logits):
+                    self._inputs[batch.part] = self.task.metric_inputs(logits, batch.data)
+            if self.exact and not batch.last:
+                return
+            by_rank = self.ranks.all_gather(self._inputs) if self.exact else [self._inputs]
+            self._inputs = {}
+            for _, inputs in sorted(item for each in by_rank for item in each.items()):
+                for metric in self.metrics.values():
+                    metric.update(*inputs)
+
+    def _score_whole_set(self) -> None:
+        whole, self._held = gather(self.task, self._held, self.ranks), []
+        for data, logits in in_batches(self.task, whole, self.batch_size):
+            if self.ranks.rank == 0:  # the ranks' sums are added up
+                self._add_loss(logits, data)
+            inputs = self.task.metric_inputs(logits, data) if self.metrics else ()
+            for metric in self.metrics.values():
+                metric.update(*inputs)
+
+    def compute(self) -> dict[str, Any]:
+        """The set's `examples`, `loss` and metrics."""
+        if self.task.loss_over == "batch":
+            self._score_whole_set()
+        examples, loss, weight = map(sum, zip(*self.ranks.all_gather(self.sums), strict=True))
+        if self.left_out and not examples:
+            return {"examples": 0}
+        values = {"loss": float(loss / weight) if weight else math.nan}
+        values |= {key: float(metric.compute()) if weight else math.nan for key, metric in self.metrics.items()}
+        return as_scores(int(examples), values)
+
+
+def _own_state(state: Tensor, group: Any = None) -> list[Tensor]:
+    """In place of a sync, for a metric that every rank has updated with all examples."""
+    return [state]
+
+
+def flatten(scores: Scores, split: str, val_score: ValScore | None) -> dict[str, float]:
+    """The defined scores under the names that loggers and callbacks see, such as `val/intent/accuracy`."""
+    flat = {f"{split}/{name}/{key}": value for name, values in scores.items() for key, value in values.items()}
+    if val_score:
+        flat[f"{split}/score"] = val_score.score
+    return {key: value for key, value in flat.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -73,62 +178,47 @@ class Scorer:
         own = {}
         for micro, output in self.outputs(steps):
             task = self.network.tasks[task_of(micro.task)]
-            results, reader = results_of(task, output, micro.data), task.reader(task.spec).for_prediction()
-            for row, example, result in zip(micro.ids, micro.data.examples, results, strict=False):
-                result = empty_result(task) if reader.is_empty(example.doc) else result
+            docs, reader = predicted_docs(task, output, micro.data), task.reader(task.spec).for_prediction()
+            for row, example, doc in zip(micro.ids, micro.data.examples, docs, strict=False):
+                result = empty_result(task) if reader.is_empty(example.doc) else result_of(task, doc, example)
                 place = {"task": micro.task, "line": example.doc.meta.line}
-                own[micro.step, row, example.first_window] = place | result
+                own[micro.step, row, example.first_window] = place | task.postprocess_result(result)
         everyone = {key: result for part in self.ranks.all_gather(own) for key, result in part.items()}
         return [everyone[key] for key in sorted(everyone)]
 
-    def boards(self, sets: Iterable[str]) -> dict[str, Scoreboard]:
-        """An empty scoreboard for each of these sets. They score as in training, without tuned thresholds."""
-        tasks = {name: without_thresholds(self.network.tasks[task_of(name)]) for name in sets}
+    def versions(self, split: str, feed: TaskFeed) -> dict[str, Task]:
+        """What `scored_as` gives for a set, from the network's own task."""
+        return self.network.tasks[feed.task.name].scored_as(split, feed.docs)
+
+    def boards(self, feeds: Feeds) -> dict[str, Scoreboard]:
+        """An empty scoreboard for each set, which scores it as validation does."""
+        tasks = {name: self.versions("val", feed)["val"] for name, feed in feeds.items()}
         return {name: Scoreboard(task, self.ranks, self.loading) for name, task in tasks.items()}
 
     @collecting_only_new_objects()
-    def results(self, splits: Mapping[str, Feeds], tables: Path, observers: Iterable[Observer] = ()) -> dict[str, Any]:
-        """The `scores`, and the `summary` of their tables. With the model's step, that is `metrics.json`."""
-        scores = self.scores(splits, tables, observers)
-        self.beat("computing intervals", True)
-        return scores | self.ranks.on_rank_zero(lambda: summary(tables, splits, scores))
+    def scores(self, splits: Mapping[str, Feeds], observers: Iterable[Observer] = ()) -> dict[str, Scores]:
+        """The final scores of each split's sets, from one pass, which the `observers` see too.
 
-    def scores(
-        self, splits: Mapping[str, Feeds], tables: Path, observers: Iterable[Observer] = ()
-    ) -> dict[str, Scores]:
-        """The scores of each split's sets, from their tables of rows, which rank 0 writes to the folder `tables`.
-
-        They use the tuned thresholds, except on the rows that those were tuned on. Such a set is scored as in
-        training, and again with the thresholds in a further split, such as "val_tuned". A set that shares rows
-        with training is scored again without them, in a split such as "val_unseen".
+        A set that shares rows with training is also scored without them, in a split such as "val_unseen".
         """
         scores: dict[str, Scores] = {}
         for split, feeds in splits.items():
-            recorders = {name: self._recorders(split, name, feed, tables) for name, feed in feeds.items()}
+            boards = {name: self._final_boards(split, feed) for name, feed in feeds.items()}
             for micro_batch, output in self.read(feeds, f"scoring {split}"):
-                for recorder in recorders[micro_batch.task].values():
-                    recorder.update(micro_batch, output)
+                for board in boards[micro_batch.task].values():
+                    board.update(micro_batch, output.logits)
                 for observe in observers:
-                    observe(split, self.network.tasks[task_of(micro_batch.task)], micro_batch, output.logits)
-            found: dict[str, Scores] = {split: {}, split + TUNED: {}, split + UNSEEN: {}}
-            for name, by_split in recorders.items():
-                self.beat(f"writing the rows of {name}", True)
-                for part, recorder in by_split.items():
-                    found[part][name], unseen = recorder.finish()
-                    if unseen:
-                        found[split + UNSEEN][name] = unseen
-            scores |= {part: sets for part, sets in found.items() if sets or part == split}
+                    observe(split, micro_batch, output)
+            scores[split] = {}
+            for part in sorted({part for own in boards.values() for part in own}):
+                self.beat(f"computing the scores of {part}", True)
+                scores[part] = {name: own[part].compute() for name, own in boards.items() if part in own}
         return scores
 
-    def _recorders(self, split: str, name: str, feed: TaskFeed, tables: Path) -> dict[str, Recorder]:
-        """By the split that it scores. A set that its task's thresholds were tuned on has two."""
-        task = self.network.tasks[task_of(name)]
-        same_content = feed.docs.fingerprint in task.calibration.fingerprints and not feed.docs.is_share
-
-        def recorder(part: str, task: Task, shared: frozenset[int]) -> Recorder:
-            return Recorder(Table(tables, part, name), task, self.ranks, self.loading, len(feed), shared)
-
-        if not (task.calibration.thresholds and (split == "val" or same_content)):
-            return {split: recorder(split, task, feed.shared)}
-        untuned = recorder(split, without_thresholds(task), feed.shared)
-        return {split: untuned, split + TUNED: recorder(split + TUNED, task, frozenset())}
+    def _final_boards(self, split: str, feed: TaskFeed) -> dict[str, Scoreboard]:
+        """For one set, by the split under which each one's scores are listed."""
+        tasks = self.versions(split, feed)
+        boards = {part: Scoreboard(task, self.ranks, self.loading) for part, task in tasks.items()}
+        if feed.shared:
+            boards[split + UNSEEN] = Scoreboard(tasks[split], self.ranks, self.loading, left_out=feed.shared)
+        return boards

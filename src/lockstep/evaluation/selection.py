@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any, NamedTuple
 
-TUNED = "_tuned"  # ends the name of a split whose scores use thresholds that were tuned on its own rows
 UNSEEN = "_unseen"  # ends the name of a split without the rows that it shares with training
 
 Scores = dict[str, dict[str, Any]]  # "task" or "task/set" -> score name -> value

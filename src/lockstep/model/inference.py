@@ -7,18 +7,19 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from lockstep.addons.confidence.calibration import confidences, has_confidence
 from lockstep.data.budget import forward_passes
 from lockstep.distributed.allocator import trim_heap
 from lockstep.doc import Doc
 from lockstep.model.heads import HeadOutput
 from lockstep.tasks.base import Task, examples_of
-from lockstep.tasks.batch import Batch
+from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.kinds import needed_task
 from lockstep.tasks.long_inputs import pooled
 
 AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 LARGE_LOGITS_BYTES = 2**25
+
+Result = dict[str, Any]  # what the user gets for one input
 
 
 class AnyNetwork(Protocol):
@@ -86,7 +87,7 @@ def infer(
 ) -> list[HeadOutput]:
     """As `run_heads`, with all that `predicted_docs` needs.
 
-    A task whose `confidence` needs vectors gets them. For a task that builds on the one that it joins, that task runs
+    A task that `needs_vectors` gets them. For a task that builds on the one that it joins, that task runs
     in the same pass, and each example gets its `joined_prediction`.
     """
     tasks, of_joined = network.tasks, []
@@ -97,7 +98,7 @@ def infer(
                 raise tasks[name].error("joins", f"{joined} has its own way to tokenise, so they cannot share a pass.")
             of_joined.append((batch, joined, own))
     everything = [*batches, *((joined, own) for _, joined, own in of_joined)]
-    needing = {name for name, _ in everything if with_vectors or tasks[name].calibration.class_vectors}
+    needing = {name for name, _ in everything if with_vectors or tasks[name].needs_vectors}
     outputs = run_heads(network, everything, precision, max_tokens, before_pass, needing)
     for (batch, joined, own), output in zip(of_joined, outputs[len(batches) :], strict=True):
         for example, doc in zip(batch.examples, predicted_docs(tasks[joined], output, own), strict=True):
@@ -106,15 +107,22 @@ def infer(
 
 
 def predicted_docs(task: Task, output: HeadOutput, batch: Batch) -> list[Doc]:
-    """What `task.decode` makes of the calibrated logits. A classifier's documents also get their `confidence`."""
-    logits = task.calibration.scaled(output.logits)
+    """What `task.decode` makes of the logits, with the task's postprocessing."""
+    logits = task.postprocess_logits(output.logits)
     docs = task.decode(logits, batch)
     if not all(isinstance(doc, Doc) for doc in docs):
         raise task.error("kind", f"`decode` of {task.spec.kind} must return a list of lockstep.Doc.")
-    if has_confidence(task):
-        for doc, confidence in zip(docs, confidences(task, docs, logits, output.vectors, batch.examples), strict=True):
-            doc.extras["confidence"] = confidence
-    return docs
+    return task.postprocess_docs(docs, logits, output.vectors, batch)
+
+
+def result_of(task: Task, predicted: Doc, example: Example) -> Result:
+    """The result for one example, before `task.postprocess_result`."""
+    return task.result(predicted) | predicted.extras | ({"truncated": True} if example.truncated else {})
+
+
+def empty_result(task: Task) -> Result:
+    """The result for an input that leaves nothing to answer, before `task.postprocess_result`."""
+    return task.result(Doc()) | {"empty": True}
 
 
 def _joined(parts: Sequence[Any]) -> Tensor:

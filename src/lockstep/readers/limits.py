@@ -4,7 +4,6 @@ MAX_ROW_CHARS = 1_000_000  # of a line, a cell, a CoNLL sentence or a file in a 
 MAX_JSON_DEPTH = 32  # lists and objects inside one another
 MAX_JSON_CHARS = 200_000_000  # of a JSON array or SQuAD file, which is loaded whole
 MAX_LABELS = 5000  # per task
-MAX_SLICES = 1000  # different values in a column of `slices`
 
 TOO_LONG = f"longer than the limit of {MAX_ROW_CHARS:,} characters"
 

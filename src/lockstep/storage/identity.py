@@ -28,8 +28,6 @@ def identity(settings: Settings, module: MultiTaskModule, data: MultiTaskDataMod
     found["content of the tokenizer"] = data.pretrained.tokenizer.fingerprint
     for split, feeds in data.splits.items():
         found |= {f"content of tasks.{name}.{split}": feed.docs.fingerprint for name, feed in feeds.items()}
-    for name, feed in data.out_of_scope.items():
-        found[f"content of tasks.{name}.out_of_scope"] = feed.docs.fingerprint
     for feature in module.features:
         found |= feature.fingerprints()
     checksum = 0

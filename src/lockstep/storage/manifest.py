@@ -52,7 +52,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         if found < FORMAT:
             config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
             manifest = registry.migrate("model", manifest, config)
-        if all(task.keys() >= {"decided", "calibration", "confidence"} for task in manifest["tasks"].values()):
+        if all("decided" in task for task in manifest["tasks"].values()):
             return manifest
     except (KeyError, TypeError, AttributeError):
         pass

@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 import lockstep
+from lockstep import registry
 from lockstep.distributed.layout import slurm_job
 from lockstep.errors import InputError
 from lockstep.evaluation.selection import val_score
@@ -21,9 +22,9 @@ from lockstep.storage.manifest import MANIFEST, WEIGHTS, read_manifest, runs_in
 
 FORMAT = 1
 RECORD = RUN_RECORD
-WRITES: tuple[str, ...] = ("config.yaml", "metrics.json", "audit.json", "before.json", "report.html")
-PREDICTIONS, SUSPECTS = "predictions", "suspects.csv"
-WRITES += ("model", "checkpoints", "csv", "tensorboard", PREDICTIONS, SUSPECTS)
+FIRST_FOLD = "fold-0"
+WRITES = ["config.yaml", "metrics.json", "audit.json", "model", "checkpoints", "csv", "tensorboard"]
+WRITES += [name for manifest in registry.addons().values() for name in manifest.get("writes", ())]
 WANDB_ID = "wandb_id.txt"
 MODEL_FILES = {MANIFEST, "README.md", "merges.txt", "*config.json", "*token*.json", "*vocab.*", "*.model", "*.codes"}
 MODEL_FILES |= {"*.safetensors", "*.onnx", "*.bin", "*.npy", "*.jinja"}
@@ -117,13 +118,7 @@ def _recorded_identity(run_dir: Path) -> dict[str, Any]:
 def _remove_partial_files(run_dir: Path) -> None:
     """Delete what a killed job was writing. safetensors has a temporary file of its own."""
     patterns = [f".{name}.partial" for name in (*WRITES, RECORD, WANDB_ID)]
-    for pattern in (
-        *patterns,
-        "checkpoints/**/.*.partial",
-        "model/.*.partial",
-        "model/.tmp??????",
-        f"{PREDICTIONS}/**/.*.partial",
-    ):
+    for pattern in (*patterns, *(f"{name}/**/.*.partial" for name in WRITES), "model/.tmp??????"):
         for file in run_dir.glob(pattern):
             file.unlink()
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,13 +17,22 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lockstep.addons.confidence.calibration import read_calibration, write_class_vectors
+from lockstep import registry
 from lockstep.errors import InputError, LockstepError
 from lockstep.files import replacing, write_json
 from lockstep.model.network import Network
 from lockstep.model.pretrained import Pretrained
 from lockstep.schema import validated
-from lockstep.storage.manifest import FORMAT, MANIFEST, WEIGHTS, description_at, find_model, import_paths, read_manifest
+from lockstep.storage.manifest import (
+    FORMAT,
+    MANIFEST,
+    TASK_KEYS,
+    WEIGHTS,
+    description_at,
+    find_model,
+    import_paths,
+    read_manifest,
+)
 from lockstep.storage.trust import check_imports
 from lockstep.tasks.base import Task
 from lockstep.tasks.kinds import build_on_joined_tasks, kind_of
@@ -31,9 +41,11 @@ from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Decisions, Survey
 from lockstep.tasks.tokenizer import Tokenizer
 
+log = logging.getLogger(__name__)
+
 
 def record_of(task: Task) -> dict[str, Any]:
-    """A task as `tasks.json` holds it."""
+    """A task as `tasks.json` holds it, without its state."""
     statistics = {name: value for name, value in task.survey.statistics.items() if name != "first_seen"}
     return {
         "spec": task.spec.model_dump(mode="json", exclude_defaults=True),
@@ -43,12 +55,11 @@ def record_of(task: Task) -> dict[str, Any]:
         "max_length": task.max_length,
         "survey": vars(task.survey) | {"first_seen": {}, "statistics": statistics},
         "decided": asdict(replace(task.decided, metric=task.metric)),
-        **task.calibration.as_json(),
     }
 
 
 def task_from(name: str, record: Mapping[str, Any], tokenizer: Tokenizer, file: Path | str = MANIFEST) -> Task:
-    """The task that `record_of` described in `file`, without its calibration. This imports its kind."""
+    """The task that `record_of` described in `file`, without its state. This imports its kind."""
     try:
         spec = validated(TaskSpec, record["spec"], f"tasks.{name}.")
         survey, decided = Survey(**record["survey"]), Decisions.of(record["decided"])
@@ -57,20 +68,44 @@ def task_from(name: str, record: Mapping[str, Any], tokenizer: Tokenizer, file: 
     return kind_of(name, spec)(name, spec, survey, decided, tokenizer)
 
 
-def save_calibrations(tasks: Mapping[str, Task], folder: Path) -> None:
-    """Make the saved model in `folder` hold the calibration that each of `tasks` has now."""
+def write_task_states(tasks: Mapping[str, Task], folder: Path) -> dict[str, dict[str, Any]]:
+    """A task's *state* is what add-ons have fitted to it after training. They write any files of it to `folder`.
+
+    Returns each task's further keys for `tasks.json`. A key's value is None where nothing was fitted.
+    """
+    states: dict[str, dict[str, Any]] = {name: {} for name in tasks}
+    for write in registry.all_of("task_state", "write"):
+        for name, keys in write(tasks, folder).items():
+            states[name] |= keys
+    return states
+
+
+def _read_task_states(tasks: Mapping[str, Task], records: Mapping[str, Any], folder: Path) -> None:
+    """Each add-on gives the tasks their state back, and returns the keys that it knows."""
+    known = {*TASK_KEYS, "decided"}.union(
+        *(read(tasks, records, folder) for read in registry.all_of("task_state", "read"))
+    )
+    for name, record in records.items():
+        if unread := [f"`{key}`" for key, value in record.items() if value is not None and key not in known]:
+            log.warning(
+                f"{name} was saved with {' and '.join(unread)}, which only a missing add-on reads. "
+                "Its predictions will differ from those of its run."
+            )
+
+
+def save_task_states(tasks: Mapping[str, Task], folder: Path) -> None:
+    """Make the saved model in `folder` hold the state that each of `tasks` has now."""
     manifest = read_manifest(folder)
-    for name, task in tasks.items():
-        manifest["tasks"][name] |= task.calibration.as_json()
-    write_class_vectors(tasks, folder)
+    for name, state in write_task_states(tasks, folder).items():
+        manifest["tasks"][name] |= state
     write_json(folder / MANIFEST, manifest)
 
 
 def save_description(network: Network, folder: Path, seed: int) -> None:
     """Write the tasks, the encoder's configuration and the tokenizer to `folder`. A run does not change them."""
     pretrained = network.encoder.pretrained
-    tasks = {name: record_of(task) for name, task in network.tasks.items()}
-    write_class_vectors(network.tasks, folder)
+    states = write_task_states(network.tasks, folder)
+    tasks = {name: record_of(task) | states[name] for name, task in network.tasks.items()}
     write_json(folder / MANIFEST, {"format": FORMAT, "encoder": pretrained.name, "seed": seed, "tasks": tasks})
     pretrained.config.save_pretrained(folder)
     pretrained.tokenizer.pretrained.save_pretrained(folder)
@@ -146,8 +181,7 @@ def load_description(folder: Path) -> tuple[Pretrained, dict[str, Task]]:
     pretrained, records = Pretrained(str(folder), weights=False), read_manifest(folder)["tasks"]
     tasks = {name: task_from(name, record, pretrained.tokenizer, folder / MANIFEST) for name, record in records.items()}
     build_on_joined_tasks(tasks)
-    for name, task in tasks.items():
-        task.calibration = read_calibration(name, records[name], folder)
+    _read_task_states(tasks, records, folder)
     return pretrained, tasks
 
 

@@ -6,23 +6,27 @@ calls it. `docs/reference/task.md` lists them.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, Protocol
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 from torchmetrics import Metric
 
-from lockstep.addons.confidence.calibration import Calibration
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.readers.base import DocReader
 from lockstep.readers.labels import LabelReader
+from lockstep.registry import extensible
 from lockstep.schema import validated
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.labels import Labels, labels_of
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Decisions, Survey
 from lockstep.tasks.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from lockstep.data.doc_set import DocSet
 
 # What has a row of logits: each text, or for the last three each pick. A "vector" head pools, and has no layers.
 HeadType = Literal["sequence", "vector", "token", "span", "masked_lm"]
@@ -34,7 +38,30 @@ class ReaderOfSpec(Protocol):
     def __call__(self, spec: TaskSpec, /) -> DocReader: ...
 
 
-class Task(ABC):
+@extensible
+class Postprocessing:
+    """The steps around `Task.decode`. They change nothing, unless an add-on extends them."""
+
+    needs_vectors = False  # whether `postprocess_docs` gets each example's pooled vector
+
+    def postprocess_logits(self, logits: Tensor) -> Tensor:
+        """The logits that `decode` gets."""
+        return logits
+
+    def postprocess_docs(self, docs: list[Doc], logits: Tensor, vectors: Tensor | None, batch: Batch) -> list[Doc]:
+        """The documents that `decode` has made of `logits`."""
+        return docs
+
+    def postprocess_result(self, result: dict[str, Any]) -> dict[str, Any]:
+        """What the user gets for one input. No score depends on it."""
+        return result
+
+    def scored_as(self, split: str, docs: "DocSet") -> dict[str, Self]:
+        """Each version of this task that scores `docs`, by the key of its scores in `metrics.json`. One is `split`."""
+        return {split: self}
+
+
+class Task(Postprocessing, ABC):
     """One task. A kind must write `encode`, `loss` and `decode`.
 
     Attributes:
@@ -45,7 +72,6 @@ class Task(ABC):
         options: The kind's own settings, as its `Options`.
         labels: The names of its classes or tags, in the order of the outputs.
         parameters: Its `new_parameters`, as the network that holds this task has learnt them. Read them with `learnt`.
-        calibration: What was fitted at the end of the run.
     """
 
     reader: ClassVar[ReaderOfSpec] = LabelReader
@@ -71,7 +97,6 @@ class Task(ABC):
         self.options: Any = validated(self.Options, earlier | spec.options, f"tasks.{name}.options.")
         decided.options = self.options.model_dump(mode="json")
         self.labels: Labels = labels_of(name, spec, survey)
-        self.calibration = Calibration()
         self.parameters: Mapping[str, Tensor] = {}
         inputs = self.reader(spec).input_count
         if self.max_length < tokenizer.special_tokens(min(inputs, 2)) + inputs:
@@ -112,6 +137,12 @@ class Task(ABC):
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """The loss **summed** over the batch. Lockstep divides it by the global batch's total weight."""
 
+    def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
+        """What is printed of the first training row's label, by heading."""
+        doc = example.doc
+        label = self.answer(replace(doc, labels=list(map(self.labels.name, doc.labels))) if doc.labels else doc)
+        return {} if label is None else {"label": repr(label)}
+
     # Scoring
 
     @property
@@ -131,7 +162,7 @@ class Task(ABC):
 
     @abstractmethod
     def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
-        """For each example, a document with what is predicted. `logits` are calibrated, float64 and on the CPU."""
+        """For each example, a document with what is predicted. `logits` are float64, on the CPU."""
 
     def answer(self, doc: Doc) -> Any:
         """What a true or predicted document says, as plain values. None if it says nothing."""

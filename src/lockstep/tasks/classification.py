@@ -7,8 +7,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torchmetrics import Metric
 
-from lockstep.addons.confidence.calibration import ConfidenceOptions
-from lockstep.addons.confidence.calibrators import Calibrator, TemperatureScaling
 from lockstep.doc import Doc
 from lockstep.registry import extensible
 from lockstep.tasks.batch import Batch
@@ -19,14 +17,14 @@ from lockstep.tasks.sequence import SequenceTask
 
 
 class Classification(SequenceTask):
-    """A softmax over the labels. A fitted temperature changes its probabilities, and never which label wins."""
+    """A softmax over the labels."""
 
     default_metric = "accuracy"
     problem_type = "single_label_classification"
     loss_keys = ("weight", "label_smoothing")
 
     @extensible
-    class Options(SequenceTask.Options, ConfidenceOptions):
+    class Options(SequenceTask.Options):
         positive: Any = None  # a label, which YAML may read as a number or a truth value
 
     def __init__(self, *args: Any) -> None:
@@ -63,9 +61,6 @@ class Classification(SequenceTask):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)
-
-    def calibrator(self) -> Calibrator | None:
-        return TemperatureScaling()
 
     def note_on_scores(self) -> str | None:
         is_binary = len(self.labels) == 2 and "f1" in self.metrics()

@@ -8,8 +8,6 @@ import numpy as np
 from torch import Tensor
 from torchmetrics import MeanSquaredError, Metric
 
-from lockstep.addons.analysis.explainer import Explainer, Piece, Quote
-from lockstep.addons.analysis.table_files import ByColumn
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.readers.labels import ValueReader
@@ -112,25 +110,17 @@ class Regression(SequenceTask):
             return [name for name, value in zip(self.labels, values, strict=True) if value is not None]
         return [str(round(min(max((values[0] - self.survey.means[0]) / (self.survey.stds[0] or 1.0), -2), 2)))]
 
-    def explainer(self) -> Explainer:
-        return TargetsExplainer(self) if self.outputs > 1 else Explainer(self)
+    def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
+        return {"label": self.named(example.target)} if self.outputs > 1 else super().label_lines(example, tokens)
 
-
-class TargetsExplainer(Explainer):
-    """Shows each number beside the name of its target."""
-
-    def truth(self, doc: Doc) -> Doc:
-        return Doc(values=[math.nan if value is None else value for value in doc.values or ()])
-
-    def _named(self, values: Iterable[float]) -> str:
-        pairs = zip(self.task.labels, values, strict=True)
+    def named(self, values: Iterable[float]) -> str:
+        """Each value that is given, beside the name of its target."""
+        pairs = zip(self.labels, values, strict=True)
         return ", ".join(f"{label} {figure(value)}" for label, value in pairs if not math.isnan(value))
 
-    def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
-        return {"label": self._named(example.target)}
 
-    def quote(self, doc: Doc, truth: Any, prediction: Any) -> Quote:
-        return Quote(self.text_of(doc), [Piece(self._named(truth))], [Piece(self._named(prediction.values()))])
+class ByColumn(dict[str, Any]):
+    """A part of a result that gets a column for each of its keys, where results are written as a table."""
 
 
 class SquaredError(MeanSquaredError):

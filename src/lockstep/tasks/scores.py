@@ -1,7 +1,7 @@
 """Scores in float64, with memory that grows in line with the number of classes.
 
 The stock torchmetrics compute in float32, and build a matrix of classes by classes at each update.
-Each score here also says what every single row adds to its states, which `evaluation/statistics.py` needs.
+Each score here says what every single row adds to its states, so any selection of rows can be scored afterwards.
 """
 
 from collections import Counter

@@ -28,12 +28,10 @@ class TaskSpec(Section):
         None, "validation data, a mapping of named sets, or a share of train to hold out", "content"
     )
     test: Source | None = setting(None, "test data, or a mapping of named sets", "content")
-    out_of_scope: Source | None = setting(None, "texts of no class, which a classifier should not answer", "content")
     text: Columns | None = setting(None, "the input's column or columns, by name or by number from 0")
     label: Columns | None = setting(None, "the label's column, or a list with a column per label or target")
     group: Column | None = setting(None, "the column whose equal values make one example: a sentence, or a query")
     split_by: Column | None = setting(None, "a column whose equal values stay on one side of a holdout")
-    slices: Columns | None = setting(None, "columns by whose values the val and test sets are also scored", "nothing")
     weight: Column | None = setting(None, "the column of each training row's weight")
     queries: Source | None = setting(None, "the text of each id in the column of queries", "content")
     corpus: Source | None = setting(None, "the text of each id in the columns of passages", "content")
@@ -85,10 +83,9 @@ class TaskSpec(Section):
         return tuple(self.label) if len(self.label) > 1 else self.label[0]
 
     @property
-    def slice_columns(self) -> tuple[int | str, ...]:
-        if self.slices is None:
-            return ()
-        return tuple(dict.fromkeys(self.slices)) if isinstance(self.slices, list) else (self.slices,)
+    def scoring_columns(self) -> dict[str, tuple[int | str, ...]]:
+        """Further columns that are read of a set that is scored, by the key that names them. Add-ons have such keys."""
+        return {}
 
     @property
     def text_columns(self) -> list[int | str | None]:

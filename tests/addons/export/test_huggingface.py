@@ -10,8 +10,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast, RobertaTokenize
 import lockstep as package
 from lockstep import Doc
 from lockstep.addons.export.huggingface import export_task, plain_model
+from lockstep.addons.predict.results import results_of
 from lockstep.model.inference import infer
-from lockstep.model.results import results_of
 from lockstep.readers.tags import split_at_spaces
 from lockstep.tasks.base import examples_of
 from lockstep.tasks.batch import Batch

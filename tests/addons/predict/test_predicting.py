@@ -209,7 +209,7 @@ def test_csv_has_kept_columns_and_runs_no_formula(lockstep, trained, model, tmp_
 
 
 def test_parquet_types_hold_every_row_and_not_only_the_first(tmp_path, monkeypatch):
-    monkeypatch.setattr("lockstep.addons.analysis.table_files.ROWS_AT_ONCE", 1)
+    monkeypatch.setattr("lockstep.addons.tables.writing.ROWS_AT_ONCE", 1)
     entity, day = {"start": 0, "end": 2, "text": "=a", "label": "X", "score": 0.5}, datetime.date(2020, 1, 2)
     results = [
         ({"id": 1, "day": None}, {"a": {"prediction": [], "entities": [], "scores": {"x": 0.5}}}),

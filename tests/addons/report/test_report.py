@@ -36,9 +36,7 @@ def randomly_answered(lockstep, name, *options):
     logits = torch.tensor(np.random.default_rng(0).normal(size=shape))
     if feed.task.head == "token":  # or hardly any entity would be right
         logits += 2 * torch.eye(shape[1])[batch.target.astype(int)]
-    recorder = Recorder(
-        Table(lockstep.new_folder(), "val", name), feed.task, Ranks(), Loading(32), len(feed), feed.shared
-    )
+    recorder = Recorder(Table(lockstep.new_folder(), "val", name), feed.task, Ranks(), Loading(32))
     recorder.update(MicroBatch(name, batch, 1.0, list(range(len(batch.examples))), 0, 0, True), HeadOutput(logits))
     recorder.finish()
     return feed.task, recorder.table, logits, list(map(feed.task.result, feed.task.decode(logits, batch)))

@@ -12,10 +12,11 @@ import numpy as np
 
 from lockstep.addons.analysis.explainer import explainer_of
 from lockstep.addons.analysis.intervals import margin, units_for
+from lockstep.addons.analysis.recorder import Recording
 from lockstep.addons.analysis.statistics import Tally
 from lockstep.addons.analysis.table import Table
-from lockstep.addons.analysis.table_files import Record
 from lockstep.addons.analysis.usable_docs import feed_of, usable_docs
+from lockstep.addons.tables.writing import Record
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.prepare import Preparer
 from lockstep.evaluation.scoring import Scorer
@@ -103,7 +104,9 @@ class Comparison:
             return None
 
         def scored(scorer: Scorer, own: TaskFeed, folder: Path) -> _Scored:
-            scores = scorer.scores({split: {name: own}}, folder)
+            recording = Recording(scorer, {split: {name: own}}, folder)
+            scores = scorer.scores(recording.splits, [recording.observe])
+            recording.write()
             return _Scored(own.task, scores[split][name], Table(folder, split, name))
 
         with TemporaryDirectory() as folder:

@@ -1,5 +1,6 @@
-"""How a task's examples and mistakes are counted and shown: before training, in the table of rows and in the report."""
+"""How a task's examples and mistakes are counted and shown: in the table of rows and in the report."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from lockstep.doc import Doc
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Example
+from lockstep.tasks.regression import Regression
 from lockstep.tasks.tagging import Tagging
 
 MAX_LABELS = 30  # of one side of a mistake
@@ -45,11 +47,6 @@ class Explainer:
     def truth(self, doc: Doc) -> Doc:
         """A labelled document in the form of a predicted one."""
         return replace(doc, labels=list(map(self.task.labels.name, doc.labels))) if doc.labels else doc
-
-    def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
-        """What is printed of the first training row's label, by heading."""
-        label = self.task.answer(self.truth(example.doc))
-        return {} if label is None else {"label": repr(label)}
 
     # While a set is scored. `logits` are those of one example, and are calibrated.
 
@@ -100,6 +97,18 @@ class Explainer:
         return Quote(self.text_of(doc), [Piece(truth)], [Piece(prediction)])
 
 
+class TargetsExplainer(Explainer):
+    """For a regression with several targets. It shows each number beside the name of its target."""
+
+    task: Regression
+
+    def truth(self, doc: Doc) -> Doc:
+        return Doc(values=[math.nan if value is None else value for value in doc.values or ()])
+
+    def quote(self, doc: Doc, truth: Any, prediction: Any) -> Quote:
+        return Quote(self.text_of(doc), [Piece(self.task.named(truth))], [Piece(self.task.named(prediction.values()))])
+
+
 @runtime_checkable
 class Explained(Protocol):
     def explainer(self) -> Explainer:
@@ -113,7 +122,7 @@ def explainer_of(task: Task) -> Explainer:
         from lockstep.addons.analysis.tag_explainer import TagExplainer  # it builds on this module
 
         return TagExplainer(task)
-    return Explainer(task)
+    return TargetsExplainer(task) if isinstance(task, Regression) and task.outputs > 1 else Explainer(task)
 
 
 def _label_pieces(side: Any, other: Any) -> list[Piece]:

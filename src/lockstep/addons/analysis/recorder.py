@@ -1,34 +1,34 @@
-"""Fills a set's table of rows while the set is scored, a batch at a time. Its scores then come from the table."""
+"""Fills a set's table of rows while the set is scored, a batch at a time."""
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain, groupby
 from operator import itemgetter
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any, Protocol, runtime_checkable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lockstep.addons.analysis.explainer import explainer_of
+from lockstep.addons.analysis.slices import slice_columns, slice_of
 from lockstep.addons.analysis.statistics import (
     RowStatistics,
     Statistic,
-    Tally,
-    as_scores,
     losses_by_example,
     mean_statistic,
 )
+from lockstep.addons.analysis.summary import summary
 from lockstep.addons.analysis.table import ANSWER, Table, slice_column
-from lockstep.addons.analysis.table_files import Record, SpooledTable, as_json
-from lockstep.data.checks import slice_of
-from lockstep.data.loading import Loading
+from lockstep.addons.tables.writing import Record, SpooledTable, as_json
+from lockstep.data.loading import Feeds, Loading
+from lockstep.distributed.allocator import collecting_only_new_objects
 from lockstep.distributed.ranks import Ranks
 from lockstep.doc import Doc
-from lockstep.evaluation.scoreboard import Scoreboard
+from lockstep.evaluation.scoring import Scorer
+from lockstep.evaluation.selection import Scores
 from lockstep.mixing import MicroBatch
 from lockstep.model.heads import HeadOutput
 from lockstep.model.inference import predicted_docs
@@ -47,30 +47,50 @@ class ScoresTogether(Protocol):
         """Each example's own scores, given the whole set. A set's score must be the mean of its examples'."""
 
 
+class Recording:
+    """Watches `scorer` score `splits`, and writes a table for each set to `folder`. All ranks must call each method."""
+
+    def __init__(self, scorer: Scorer, splits: Mapping[str, Feeds], folder: Path) -> None:
+        self.scorer, self.splits, self.folder = scorer, splits, folder
+        self._recorders: dict[tuple[str, str], list[Recorder]] = {}  # by split and set
+
+    def observe(self, split: str, batch: MicroBatch, output: HeadOutput) -> None:
+        """An `Observer`. It asks for the tasks only now, when all that is to be fitted to them has been."""
+        scorer, name = self.scorer, batch.task
+        if (split, name) not in self._recorders:
+            self._recorders[split, name] = [
+                Recorder(Table(self.folder, part, name), task, scorer.ranks, scorer.loading)
+                for part, task in scorer.versions(split, self.splits[split][name]).items()
+            ]
+        for recorder in self._recorders[split, name]:
+            recorder.update(batch, output)
+
+    @collecting_only_new_objects()
+    def write(self) -> None:
+        """Write the tables, after the scoring."""
+        for recorder in chain(*self._recorders.values()):
+            self.scorer.beat(f"writing the rows of {recorder.table.name}", True)
+            recorder.finish()
+
+    @collecting_only_new_objects()
+    def summary(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
+        """The sections of `metrics.json` that follow from the written tables and their `scores`."""
+        self.scorer.beat("computing intervals", True)
+        return self.scorer.ranks.on_rank_zero(lambda: summary(self.folder, self.splits, scores))
+
+
 class Recorder:
-    """Records a set of `rows` rows, of which training has the `shared`. All ranks must call each method.
+    """Records one set. All ranks must call each method."""
 
-    A table cannot give a loss over the whole batch, or a metric that does not say what each row adds to it. For such a
-    task, a `Scoreboard` counts the set too.
-    """
-
-    def __init__(
-        self, table: Table, task: Task, ranks: Ranks, loading: Loading, rows: int, shared: frozenset[int]
-    ) -> None:
-        self.table, self.task, self.ranks, self.rows, self.shared = table, task, ranks, rows, shared
+    def __init__(self, table: Table, task: Task, ranks: Ranks, loading: Loading) -> None:
+        self.table, self.task, self.ranks = table, task, ranks
         self.batch_size = task.spec.batch_size or loading.batch_size
         self._statistics, self._explainer = RowStatistics(task), explainer_of(task)
         self._spool, self._own, self._steps = SpooledTable(), list[Record](), 0
         self._held: list[tuple[MicroBatch, HeadOutput]] = []
-        self._left_out = [frozenset[int](), *([shared] if 0 < len(shared) < rows else [])]  # for each scoring
-        self._boards = []
-        if task.loss_over == "batch" or not self._statistics.give_the_scores:
-            self._boards = [Scoreboard(task, ranks, loading, left_out) for left_out in self._left_out]
 
     def update(self, batch: MicroBatch, output: HeadOutput) -> None:
         """Add a micro-batch, with the output that the `Scorer` gave for it."""
-        for board in self._boards:
-            board.update(batch, output.logits)
         if self.task.loss_over == "batch":
             return self._held.append((batch, output))
         if batch.ids:
@@ -83,27 +103,13 @@ class Recorder:
             if self._steps % STEPS_AT_ONCE == 0:
                 self._send()
 
-    def finish(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
-        """Write the table. Returns the set's scores and, if it shares rows with training, those without them."""
+    def finish(self) -> None:
+        """Write the table."""
         if self.task.loss_over == "batch":
             self._own = list(self._rows_of_whole_set())
         with self._spool:
             self._send()
             self.ranks.on_rank_zero(lambda: self.table.write(self._spool))
-        whole, *unseen = [board.compute() for board in self._boards] or self.ranks.on_rank_zero(self._scores_of_table)
-        if not self.shared:
-            return whole, None
-        return whole, unseen[0] if unseen else {"examples": 0}
-
-    def _scores_of_table(self) -> list[dict[str, Any]]:
-        is_shared = np.isin(np.arange(self.rows), list(self.shared))
-        tally = Tally(self.task, self.table.chunks("statistics"), is_shared.astype(int))
-        found = []
-        for left_out in self._left_out:
-            units = np.array([True, not left_out])[: len(tally.rows)]
-            values = {name: tally.score(name, units) if tally.weight(units) else math.nan for name in tally.names}
-            found.append(as_scores(self.rows - len(left_out), values))
-        return found
 
     def _send(self) -> None:
         """The ranks have scored the same steps, so their rows together are the next ones of the set."""
@@ -116,7 +122,7 @@ class Recorder:
         task, start = self.task, 0
         whole = gather(task, [(batch, output.logits) for batch, output in self._held], self.ranks)
         vectors = None
-        if task.calibration.class_vectors:
+        if task.needs_vectors:
             vectors = gather(task, [(batch, output.vectors) for batch, output in self._held], self.ranks).logits  # type: ignore[misc]
         if self.ranks.rank:
             return
@@ -142,7 +148,7 @@ class Recorder:
         losses: Sequence[float],
         statistics: Sequence[list[Statistic]],
     ) -> Iterator[Record]:
-        answers, slices = self._answers(batch, output), self.task.spec.slice_columns
+        answers, slices = self._answers(batch, output), slice_columns(self.task)
         for number, example, answer, loss, own in zip(ids, batch.examples, answers, losses, statistics, strict=True):
             meta, wrong, explanation = example.doc.meta, answer.pop("wrong"), answer.pop("explanation")
             row = {"row": number, "file": _file_name(meta.file), "line": meta.line}
@@ -158,7 +164,7 @@ class Recorder:
         # Vectors would swell the table, and a masked example may come in parts.
         if task.head in ("vector", "masked_lm"):
             return [dict(blank) for _ in batch.examples]
-        by_example = task.calibration.scaled(output.logits).split(batch.rows_per_example(task.head))
+        by_example = task.postprocess_logits(output.logits).split(batch.rows_per_example(task.head))
         docs, answers = predicted_docs(task, output, batch), []
         for example, predicted, logits in zip(batch.examples, docs, by_example, strict=True):
             truth, result = self._explainer.truth(example.doc), task.result(predicted) | predicted.extras

@@ -7,7 +7,7 @@ sums, and add up. The others are lists, and are joined. So this works for every 
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -16,6 +16,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 from torchmetrics import Metric
 
+from lockstep.evaluation.scoring import new_metrics
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.scores import RowStates
@@ -33,16 +34,6 @@ class Statistic(NamedTuple):
 
 def mean_statistic(score: str, total: float, weight: float) -> Statistic:
     return Statistic(score, MEAN, [0, 1], [total, weight])
-
-
-def new_metrics(task: Task) -> dict[str, Metric]:
-    """The task's metrics, in float64."""
-    return {name: metric.set_dtype(torch.float64) for name, metric in task.metrics().items()}
-
-
-def as_scores(examples: int, values: Mapping[str, float]) -> dict[str, Any]:
-    """A set's part of `metrics.json`, where an undefined score is None."""
-    return {"examples": examples} | {key: value if math.isfinite(value) else None for key, value in values.items()}
 
 
 class _ItemisedBatch(Batch):
@@ -81,16 +72,11 @@ class HasRowStates(Protocol):
 
 
 class RowStatistics:
-    """Gives the statistics of a task's examples.
-
-    Attributes:
-        give_the_scores: Whether they are known to add up to every score. Those of a running mean do not.
-    """
+    """Gives the statistics of a task's examples."""
 
     def __init__(self, task: Task) -> None:
         self.task, self._metrics = task, new_metrics(task)
         self._by_batch = {name: metric for name, metric in self._metrics.items() if isinstance(metric, HasRowStates)}
-        self.give_the_scores = len(self._by_batch) == len(self._metrics)
 
     def of(self, logits: Tensor, batch: Batch) -> list[list[Statistic]]:
         found: list[list[Statistic]] = [[] for _ in batch.examples]
@@ -169,10 +155,6 @@ class Tally:
 
     def _size(self, score: str, state: str) -> int:
         return 2 if state == MEAN else getattr(self.metrics[score], state).numel()
-
-    def weight(self, kept: np.ndarray) -> float:
-        """What the summed loss of the units that are true in `kept` is divided by."""
-        return float((self._sums["loss", MEAN].T @ kept)[1])
 
     def score(self, name: str, kept: np.ndarray | None = None) -> float:
         """A score of all rows, or of the units that are true in `kept`. NaN if it is undefined."""

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from lockstep.addons.analysis.intervals import interval, units_for, wilson
-from lockstep.addons.analysis.statistics import Tally, as_scores
+from lockstep.addons.analysis.slices import slice_columns
+from lockstep.addons.analysis.statistics import Tally
 from lockstep.addons.analysis.table import Table, slice_column
 from lockstep.data.loading import Feeds
-from lockstep.evaluation.selection import TUNED, UNSEEN, Scores
+from lockstep.evaluation.scoring import as_scores
+from lockstep.evaluation.selection import UNSEEN, Scores
 from lockstep.tasks.base import Task
 
 SHARES = ("accuracy", "exact_match")  # scores that, for most kinds, are the share of the rows that are right
@@ -23,10 +25,9 @@ def summary(folder: Path, splits: Mapping[str, Feeds], scores: Mapping[str, Scor
     found: dict[str, Any] = {"intervals": {}, "slices": {}, "labels": {}}
     for split, feeds in splits.items():
         for name, feed in feeds.items():
-            for part in (split, split + TUNED):
-                if name in scores.get(part, {}):
-                    for section, content in _of_set(Table(folder, part, name), feed.task, scores[part][name]).items():
-                        found[section].setdefault(part, {})[name] = content
+            for part in recorded_splits(scores, split, name):
+                for section, content in _of_set(Table(folder, part, name), feed.task, scores[part][name]).items():
+                    found[section].setdefault(part, {})[name] = content
             if (unseen := scores.get(split + UNSEEN, {}).get(name)) and unseen["examples"]:
                 table, counted = Table(folder, split, name), ~np.isin(np.arange(len(feed)), list(feed.shared))
                 intervals = _intervals(table, feed.task, unseen, counted, label_scores(table, counted))
@@ -34,11 +35,16 @@ def summary(folder: Path, splits: Mapping[str, Feeds], scores: Mapping[str, Scor
     return found
 
 
+def recorded_splits(scores: Mapping[str, Scores], split: str, name: str) -> list[str]:
+    """Those under which a set has a table: `split`, and then one for each further version of its task."""
+    return [part for part in scores if part.startswith(split) and part != split + UNSEEN and name in scores[part]]
+
+
 def _of_set(table: Table, task: Task, scores: dict[str, Any]) -> dict[str, Any]:
     everything = np.ones(len(table), bool)
     labels = label_scores(table, everything)
     intervals = _intervals(table, task, scores, everything, labels)
-    slices = {str(column): _slices(table, task, column, list(intervals)) for column in task.spec.slice_columns}
+    slices = {str(column): _slices(table, task, column, list(intervals)) for column in slice_columns(task)}
     found = {"intervals": intervals, "slices": slices, "labels": labels}
     return {section: content for section, content in found.items() if content}
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from lockstep.addons.analysis.table_files import ROWS_AT_ONCE, Record, SpooledTable, write_parquet
+from lockstep.addons.tables.writing import ROWS_AT_ONCE, Record, SpooledTable, write_parquet
 from lockstep.files import replacing
 
+PREDICTIONS = "predictions"  # the tables' folder in a run's
 ANSWER = ("prediction", "score", "confidence")  # what the table keeps of a decoded result
 OWN_COLUMNS = ("row", "file", "line", "truth", *ANSWER, "loss", "wrong", "statistics", "explanation", "fold")
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from pydantic import BaseModel, Field
@@ -20,11 +20,13 @@ from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.files import replacing
 from lockstep.schema import Probability
-from lockstep.tasks.batch import Example
+from lockstep.tasks.batch import Batch
 
 if TYPE_CHECKING:
+    from lockstep.data.doc_set import DocSet
     from lockstep.tasks.base import Task
 
+TUNED = "_tuned"  # ends the name of a split whose scores use thresholds that were tuned on its own rows
 CLASS_VECTORS = "class_vectors.safetensors"  # `tasks.json` has its checksums
 
 
@@ -57,9 +59,6 @@ class Calibration:
     class_vectors: ClassVectors | None = None  # what the `confidence` compares an input with
     abstain_up_to: Threshold | None = None  # for the option `abstain`
 
-    def scaled(self, logits: Tensor) -> Tensor:
-        return logits if self.temperature == 1 else logits / self.temperature
-
     def summary(self) -> str:
         """One sentence for the terminal and the report."""
         if not self.thresholds:
@@ -79,6 +78,55 @@ class Calibration:
         }
 
 
+class CalibratedTask:
+    """A mixin of `Postprocessing`, and so of every task. It applies the task's `calibration`."""
+
+    calibration = Calibration()
+
+    @property
+    def needs_vectors(self) -> bool:
+        return self.calibration.class_vectors is not None
+
+    def postprocess_logits(self, logits: Tensor) -> Tensor:
+        return logits if self.calibration.temperature == 1 else logits / self.calibration.temperature
+
+    def postprocess_docs(self, docs: list[Doc], logits: Tensor, vectors: Tensor | None, batch: Batch) -> list[Doc]:
+        """A classifier's documents get their `confidence`."""
+        if has_confidence(task := cast("Task", self)):
+            for doc, confidence in zip(docs, _confidences(task, docs, logits, vectors, batch), strict=True):
+                doc.extras["confidence"] = confidence
+        return docs
+
+    def postprocess_result(self, result: dict[str, Any]) -> dict[str, Any]:
+        """Under `abstain`, a result gets `abstained`, and loses its prediction if that is true."""
+        if "empty" in result and has_confidence(cast("Task", self)):
+            result = result | {"confidence": None}
+        if wanted_accuracy(cast("Task", self)) is None:
+            return result
+        threshold = self.calibration.abstain_up_to
+        if result["confidence"] is not None and result["confidence"] > (threshold.value if threshold else -math.inf):
+            return result | {"abstained": False}
+        return result | {"prediction": None, "abstained": True}
+
+    def scored_as(self, split: str, docs: DocSet) -> dict[str, Any]:
+        """The rows that the thresholds were tuned on are scored without them, and with them in a further split."""
+        same_content = docs.fingerprint in self.calibration.fingerprints and not docs.is_share
+        if not (self.calibration.thresholds and (split == "val" or same_content)):
+            return {split: self}
+        untuned = copy.copy(self)
+        untuned.calibration = replace(self.calibration, thresholds={})
+        return {split: untuned, split + TUNED: self}
+
+
+def calibration_of(task: Task) -> Calibration:
+    """`task.calibration`, which a type checker does not see."""
+    return cast(CalibratedTask, task).calibration
+
+
+def set_calibration(task: Task, calibration: Calibration, **changes: Any) -> None:
+    cast(CalibratedTask, task).calibration = replace(calibration, **changes)
+
+
 def has_confidence(task: Task) -> bool:
     return isinstance(task.options, ConfidenceOptions) and task.outputs == len(task.labels)
 
@@ -89,19 +137,10 @@ def wanted_accuracy(task: Task) -> float | None:
 
 
 def lacks_threshold(task: Task) -> bool:
-    return wanted_accuracy(task) is not None and task.calibration.abstain_up_to is None
+    return wanted_accuracy(task) is not None and calibration_of(task).abstain_up_to is None
 
 
-def without_thresholds(task: Task) -> Task:
-    """A copy of the task that chooses labels as it did in training."""
-    task = copy.copy(task)
-    task.calibration = replace(task.calibration, thresholds={})
-    return task
-
-
-def confidences(
-    task: Task, predicted: Sequence[Doc], logits: Tensor, vectors: Tensor | None, examples: Sequence[Example]
-) -> list[float]:
+def _confidences(task: Task, predicted: list[Doc], logits: Tensor, vectors: Tensor | None, batch: Batch) -> list[float]:
     """For each `predicted` document, its label's probability, lowered if the input is unlike that label's rows.
 
     `logits` are calibrated. Where a kind's own `decode` gives no label, the likeliest one counts.
@@ -110,40 +149,39 @@ def confidences(
     pairs = zip(predicted, probabilities.argmax(-1).tolist(), strict=True)
     classes = torch.tensor([task.labels.ids.get(doc.labels[0], best) if doc.labels else best for doc, best in pairs])
     found = probabilities.gather(1, classes[:, None])[:, 0]
-    if task.calibration.class_vectors is not None:
+    if class_vectors := calibration_of(task).class_vectors:
         assert vectors is not None
-        found = found * task.calibration.class_vectors.likeness(vectors, classes, have_words(examples, task.tokenizer))
+        found = found * class_vectors.likeness(vectors, classes, have_words(batch.examples, task.tokenizer))
     return found.tolist()
 
 
-def with_abstention(task: Task, result: dict[str, Any]) -> dict[str, Any]:
-    """Under `abstain`, `result` with `abstained`, and without its prediction if that is true."""
-    if wanted_accuracy(task) is None:
-        return result
-    threshold = task.calibration.abstain_up_to
-    if result["confidence"] is not None and result["confidence"] > (threshold.value if threshold else -math.inf):
-        return result | {"abstained": False}
-    return result | {"prediction": None, "abstained": True}
-
-
-def write_class_vectors(tasks: Mapping[str, Task], folder: Path) -> None:
-    """Write those that `tasks` have. If they have none, `folder` is left without the file."""
+def write_calibrations(tasks: Mapping[str, Task], folder: Path) -> dict[str, dict[str, Any]]:
+    """Write the tasks' class vectors, or remove the file if they have none. Returns their keys for `tasks.json`."""
     tensors = {
         f"{name}.{part}": tensor
         for name, task in tasks.items()
-        if task.calibration.class_vectors
-        for part, tensor in task.calibration.class_vectors._asdict().items()
+        if (class_vectors := calibration_of(task).class_vectors)
+        for part, tensor in class_vectors._asdict().items()
     }
-    if not tensors:
-        return (folder / CLASS_VECTORS).unlink(missing_ok=True)
-    with replacing(folder / CLASS_VECTORS) as partial:
-        partial.write_bytes(save(tensors))
+    if tensors:
+        with replacing(folder / CLASS_VECTORS) as partial:
+            partial.write_bytes(save(tensors))
+    else:
+        (folder / CLASS_VECTORS).unlink(missing_ok=True)
+    return {name: calibration_of(task).as_json() for name, task in tasks.items()}
 
 
-def read_calibration(name: str, record: Mapping[str, Any], folder: Path) -> Calibration:
+def read_calibrations(tasks: Mapping[str, Task], records: Mapping[str, Any], folder: Path) -> tuple[str, ...]:
+    """Give each task the calibration in its record. Returns the keys that hold it."""
+    for name, task in tasks.items():
+        set_calibration(task, _read_calibration(name, records[name], folder))
+    return "calibration", "confidence"
+
+
+def _read_calibration(name: str, record: Mapping[str, Any], folder: Path) -> Calibration:
     """That of the task `name`, whose part of the `tasks.json` in `folder` is `record`."""
-    calibration, path = Calibration(**record["calibration"] or {}), folder / CLASS_VECTORS
-    if not (fitted := record["confidence"]):
+    calibration, path = Calibration(**record.get("calibration") or {}), folder / CLASS_VECTORS
+    if not (fitted := record.get("confidence")):
         return calibration
     try:
         classes = None

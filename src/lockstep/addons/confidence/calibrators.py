@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from lockstep.addons.confidence.calibration import Calibration
+from lockstep.tasks.base import Task
+from lockstep.tasks.classification import Classification
 
 TEMPERATURES = np.geomspace(0.1, 10, 65)
 THRESHOLDS = np.round(1 / (1 + np.exp(-np.arange(-60, 61) / 10)), 4)  # from 0.0025 to 0.9975
@@ -42,6 +44,13 @@ class Calibrated(Protocol):
 
     def calibrator(self) -> Calibrator | None:
         """A new calibrator for this task's validation rows, or None to leave the task as it was trained."""
+
+
+def calibrator_of(task: Task) -> Calibrator | None:
+    """The kind's own choice, or else a temperature for a classifier, which never changes which label wins."""
+    if isinstance(task, Calibrated):
+        return task.calibrator()
+    return TemperatureScaling() if isinstance(task, Classification) else None
 
 
 class TemperatureScaling(Calibrator):

@@ -12,8 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.addons.confidence.calibration import Threshold, has_confidence, lacks_threshold
-from lockstep.addons.confidence.calibrators import Calibrated
+from lockstep.addons.confidence.calibration import (
+    Threshold,
+    calibration_of,
+    has_confidence,
+    lacks_threshold,
+    set_calibration,
+)
+from lockstep.addons.confidence.calibrators import calibrator_of
 from lockstep.addons.confidence.class_vectors import ClassVectors, have_words
 from lockstep.data.cache import chunks
 from lockstep.data.feeds import CachedFeed, InMemory, TaskFeed
@@ -49,16 +55,16 @@ def fit_calibrations(
         if name not in frozen:
             _calibrate_logits(scorer, task, own_val[name])
     for name, task in tasks.items():
-        if has_confidence(task) and not (task.calibration.class_vectors or task.calibration.abstain_up_to):
+        if has_confidence(task) and not (calibration_of(task).class_vectors or calibration_of(task).abstain_up_to):
             rows = min(max(LEAST_ROWS, SHARE_OF_TRAINING * rows_trained / len(tasks)), MOST_ROWS)
             _fit_confidence(scorer, task, train.get(name), own_val[name], out_of_scope.get(name), int(rows))
 
 
 def _calibrate_logits(scorer: Scorer, task: Task, val: Feeds) -> None:
     wanted = getattr(task.options, "calibrate", None)
-    if wanted is False or not isinstance(task, Calibrated) or task.outputs != len(task.labels):
+    if wanted is False or task.outputs != len(task.labels):
         return
-    if (calibrator := task.calibrator()) is None:
+    if (calibrator := calibrator_of(task)) is None:
         return
     if (rows := sum(map(len, val.values()))) < MIN_ROWS:
         if rows or wanted:
@@ -69,8 +75,8 @@ def _calibrate_logits(scorer: Scorer, task: Task, val: Feeds) -> None:
             calibrator.update(output.logits, [_label_ids(task, example) for example in batch.data.examples])
     calibrator.totals = scorer.ranks.all_reduce_sum(calibrator.totals)
     fingerprints = sorted({feed.docs.fingerprint for feed in val.values()})
-    task.calibration = replace(calibrator.fit(), rows=rows, fingerprints=fingerprints)
-    log.info(f"{task.name}: {task.calibration.summary()}")
+    set_calibration(task, calibrator.fit(), rows=rows, fingerprints=fingerprints)
+    log.info(f"{task.name}: {calibration_of(task).summary()}")
 
 
 def _label_ids(task: Task, example: Example) -> list[int]:
@@ -88,12 +94,12 @@ def _fit_confidence(
         rows = MOST_ROWS if lacks_threshold(task) or out_of_scope else rows
         sample = sample_by_class(train, max(LEAST_PER_CLASS, rows // len(task.labels)))
         classes = _class_vectors(scorer, task, sample, out_of_scope and _sample_of_rows(out_of_scope, kept))
-        task.calibration = replace(task.calibration, class_vectors=classes)
+        set_calibration(task, calibration_of(task), class_vectors=classes)
     if not classes:
         reason = "its training rows are not read" if train is None else "no class has two different training rows"
         log.info(f"{task.name}: its `confidence` is only its `score`, since {reason}.")
     if lacks_threshold(task):
-        task.calibration = replace(task.calibration, abstain_up_to=_threshold(scorer, task, val, out_of_scope, kept))
+        set_calibration(task, calibration_of(task), abstain_up_to=_threshold(scorer, task, val, out_of_scope, kept))
 
 
 def sample_by_class(feed: TaskFeed, per_class: int) -> TaskFeed:

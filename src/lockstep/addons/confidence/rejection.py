@@ -1,54 +1,73 @@
 """The section `rejection` of `metrics.json`: what a task answers, and how well it tells texts of no class apart."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy import stats
 
-from lockstep.addons.analysis.intervals import wilson
-from lockstep.addons.analysis.table import Table
-from lockstep.addons.confidence.calibration import Threshold
+from lockstep.addons.confidence.calibration import Threshold, calibration_of
 from lockstep.addons.confidence.fitting import measure_confidence
 from lockstep.data.loading import Feeds
 from lockstep.evaluation.scoring import Scorer
+from lockstep.evaluation.selection import task_of
+from lockstep.mixing import MicroBatch
+from lockstep.model.heads import HeadOutput
+from lockstep.model.inference import predicted_docs
 
 
-def rejection(scorer: Scorer, splits: Mapping[str, Feeds], out_of_scope: Feeds, tables: Path) -> dict[str, Any]:
-    """The section, by split and set. It is left out if no task has a threshold or `out_of_scope` texts.
+class Rejection:
+    """Watches `scorer` score `splits`, for the tasks that have a threshold or `out_of_scope` texts."""
 
-    All ranks must call it, after the sets' tables have been written to the folder `tables`.
-    """
-    of_no_class = {name: measure_confidence(scorer, {name: feed})[0] for name, feed in out_of_scope.items()}
+    def __init__(self, scorer: Scorer, splits: Mapping[str, Feeds], out_of_scope: Feeds) -> None:
+        self.scorer, self.splits, self.out_of_scope = scorer, splits, out_of_scope
+        self._thresholds = {name: calibration_of(task).abstain_up_to for name, task in scorer.network.tasks.items()}
+        # By split and set, for each of this rank's rows: its confidence, and whether its answer is right.
+        self._rows: dict[tuple[str, str], list[tuple[float, bool]]] = defaultdict(list)
 
-    def compute() -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for split, feeds in splits.items():
+    def _applies_to(self, task: str) -> bool:
+        return self._thresholds[task] is not None or task in self.out_of_scope
+
+    def observe(self, split: str, batch: MicroBatch, output: HeadOutput) -> None:
+        """An `Observer`."""
+        task = self.scorer.network.tasks[task_of(batch.task)]
+        if batch.ids and self._applies_to(task.name):
+            for example, doc in zip(batch.data.examples, predicted_docs(task, output, batch.data), strict=True):
+                truth = replace(example.doc, labels=list(map(task.labels.name, example.doc.label_names())))
+                self._rows[split, batch.task].append((doc.extras["confidence"], task.answer(doc) == task.answer(truth)))
+
+    def section(self) -> dict[str, Any]:
+        """By split and set, or nothing if no task is concerned. All ranks must call it, after the scoring."""
+        scorer, found = self.scorer, dict[str, Any]()
+        of_no_class = {name: measure_confidence(scorer, {name: feed})[0] for name, feed in self.out_of_scope.items()}
+        for split, feeds in self.splits.items():
             for name, feed in feeds.items():
-                task = scorer.network.tasks[feed.task.name]
-                threshold = task.calibration.abstain_up_to
-                if threshold is None and task.name not in of_no_class:
+                if not self._applies_to(task := feed.task.name):
                     continue
-                figures = _figures(Table(tables, split, name), threshold, of_no_class.get(task.name))
+                rows = np.concatenate(scorer.ranks.all_gather(np.array(self._rows[split, name]).reshape(-1, 2)))
+                threshold = self._thresholds[task]
+                figures = _figures(rows[:, 0], rows[:, 1], threshold, of_no_class.get(task))
                 if threshold:
-                    used = {"rows": feed, "out_of_scope": out_of_scope.get(task.name)}
+                    used = {"rows": feed, "out_of_scope": self.out_of_scope.get(task)}
                     is_held_out = split == "val" or (split == "test" and not feed.docs.is_share)
                     seen = [key for key, each in used.items() if each and each.docs.fingerprint in threshold.sources]
                     figures["fitted_on"] = [key for key in seen if key != "rows" or is_held_out]
                 found.setdefault(split, {})[name] = figures
         return {"rejection": found} if found else {}
 
-    return scorer.ranks.on_rank_zero(compute)
 
-
-def _figures(table: Table, threshold: Threshold | None, of_no_class: np.ndarray | None) -> dict[str, Any]:
-    confidence, figures = np.fromiter(table.cells("confidence"), float), dict[str, Any]()
+def _figures(
+    confidence: np.ndarray, right: np.ndarray, threshold: Threshold | None, of_no_class: np.ndarray | None
+) -> dict[str, Any]:
+    figures: dict[str, Any] = {}
     if threshold:
-        right = ~np.fromiter(table.cells("wrong"), bool)[confidence > threshold.value]
+        right = right[confidence > threshold.value]
         figures = {"answered": len(right) / len(confidence), "accuracy": None, "interval": None}
         if len(right):
-            figures |= {"accuracy": float(right.mean()), "interval": list(wilson(right.mean(), len(right)))}
+            interval = stats.binomtest(int(right.sum()), len(right)).proportion_ci(method="wilson")
+            figures |= {"accuracy": float(right.mean()), "interval": list(map(float, interval))}
     if of_no_class is not None:
         figures["out_of_scope"] = len(of_no_class)
         if threshold:

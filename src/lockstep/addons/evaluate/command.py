@@ -12,11 +12,12 @@ no class, which it should not answer.
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal
+from typing import Any, Literal
 
+from lockstep import registry
+from lockstep.addons.analysis.recorder import Recording
+from lockstep.addons.analysis.slices import check_slices
 from lockstep.addons.analysis.table import Table
-from lockstep.addons.confidence.out_of_scope import out_of_scope_feeds
-from lockstep.addons.confidence.rejection import rejection
 from lockstep.addons.evaluate.against import Rival
 from lockstep.addons.saved_runs import saved
 from lockstep.addons.saved_runs.network import network_on_all_ranks, running
@@ -28,12 +29,13 @@ from lockstep.distributed.launch import launch
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
-from lockstep.evaluation.display import show_results
+from lockstep.evaluation.display import ScoreTable
 from lockstep.evaluation.scoring import Scorer
 from lockstep.files import write_json
 from lockstep.schema import Place
 from lockstep.storage.manifest import read_manifest
 from lockstep.storage.saved_model import saved_facts
+from lockstep.tasks.base import Task
 
 
 class EvaluateSettings(SavedSettings):
@@ -68,6 +70,7 @@ def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
         splits = preparer.splits(tasks, (settings.split,))
         if not splits[settings.split]:
             raise InputError(f"No task has a {settings.split} set. Give one with tasks.NAME.{settings.split}=FILE.")
+        check_slices(splits, preparer.cache)
         files = [file for feed in splits[settings.split].values() for file in feed.docs.source.files]
         check_output(settings.output, files)
         if settings.predictions:
@@ -76,15 +79,28 @@ def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
         return splits
 
     splits = ranks.rank_zero_first(read)
-    out_of_scope = ranks.on_every_rank(lambda: out_of_scope_feeds(tasks, settings.data.root))
     facts = saved_facts(settings.model_dir) or read_manifest(settings.model_dir)["onnx"]
     with running(settings, layout) as (loading, timer), TemporaryDirectory() as temporary:
         scorer = Scorer(network, loading, ranks, settings.trainer.precision, timer.beat)
         tables = settings.predictions or Path(temporary)
-        metrics = {"step": facts["step"], **scorer.results(splits, tables)}
-        metrics |= rejection(scorer, splits, out_of_scope, tables)
-        show_results(metrics, tasks)
+        metrics = {"step": facts["step"], **_results(scorer, tasks, splits, tables, settings.data.root)}
+        table = ScoreTable(metrics, tasks)
+        table.show()
+        table.show_details()
         if rival:
             metrics |= rival.compare(scorer, splits, metrics, tables, preparer)
     if output := settings.output:
         ranks.on_rank_zero(lambda: write_json(output, metrics))
+
+
+def _results(scorer: Scorer, tasks: dict[str, Task], splits: Splits, tables: Path, root: Path) -> dict[str, Any]:
+    """What a run's `metrics.json` holds, but for the step."""
+    recording, rejection = Recording(scorer, splits, tables), None
+    if "confidence" in registry.addons():
+        from lockstep.addons.confidence.feature import out_of_scope_feeds
+        from lockstep.addons.confidence.rejection import Rejection
+
+        rejection = Rejection(scorer, splits, scorer.ranks.on_every_rank(lambda: out_of_scope_feeds(tasks, root)))
+    scores = scorer.scores(splits, [each.observe for each in (recording, rejection) if each])
+    recording.write()
+    return scores | recording.summary(scores) | (rejection.section() if rejection else {})

@@ -61,7 +61,7 @@ def plain_model(network: Network, name: str) -> Any:
     weights = {prefix + key: value for key, value in network.encoder.model.state_dict().items()}
     weights |= head.model.state_dict()
     # Folded in, so that the logits are calibrated, or in the labels' units.
-    factor, offset = (value / task.calibration.temperature for value in output_scale(task))
+    factor, offset = (value / recipe_for(task).temperature for value in output_scale(task))
     if (factor != 1).any() or offset.any():
         weight, bias = head.output_names()
         weights[weight] = weights[weight] * factor[:, None]

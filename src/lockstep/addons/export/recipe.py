@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
-from lockstep.addons.confidence.calibration import wanted_accuracy
+from lockstep import registry
 from lockstep.addons.export.tagger import adjust_for_tagger
 from lockstep.model.outputs import problem_type
 from lockstep.tasks.base import Task
@@ -33,6 +33,7 @@ class ExportRecipe:
     config: dict[str, Any] = field(default_factory=dict)  # further keys of `config.json`
     files: dict[str, Any] = field(default_factory=dict)  # by name: an array for `.npy`, and otherwise JSON
     prefix_space: bool = False  # whether the tokenizer is to put a space before a text's first word
+    temperature: float = 1.0  # divides the output layer
 
     def use_pipeline(self, *options: str) -> None:
         """Make the card open the export with `transformers.pipeline`."""
@@ -51,12 +52,12 @@ def recipe_for(task: Task) -> ExportRecipe:
     if isinstance(task, ReadsInWindows) and (truncate := task.decided.truncate) in (False, "middle"):
         own = "keeps both ends of a longer input" if truncate else "reads a longer input whole, in windows"
         recipe.limit = f"The export reads at most {task.max_length} tokens from one end. Lockstep {own}."
-    if wanted_accuracy(task):
-        recipe.limit = f"{recipe.limit} The export never abstains. For that, use format=onnx.".strip()
-    if task.calibration.rows:
-        recipe.notes = f"{task.calibration.summary()} It is part of the output layer."
-    elif task.head not in TEXT_HEADS:
+    if task.head not in TEXT_HEADS:
         recipe.notes = f"Give it at most {task.max_length} tokens at a time. Lockstep runs longer texts in windows."
+    if "confidence" in registry.addons():
+        from lockstep.addons.confidence.for_export import add_calibration
+
+        add_calibration(task, recipe)
     if isinstance(task, AdjustsExport):
         task.adjust_export(recipe)
     elif isinstance(task, Tagging):

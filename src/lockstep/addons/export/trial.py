@@ -29,7 +29,7 @@ def try_export(network: Network, name: str, folder: Path) -> None:
     task = network.tasks[name]
     inputs = _inputs(task)
     batch = Batch([Example.of([_window(task, texts)]) for texts in inputs])
-    factor, offset = (value / task.calibration.temperature for value in output_scale(task))
+    factor, offset = (value / recipe_for(task).temperature for value in output_scale(task))
     if task.head in ("masked_lm", "vector"):
         factor, offset = torch.ones(1), torch.zeros(1)
     logits = network(name, batch) * factor + offset

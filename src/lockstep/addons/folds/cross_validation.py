@@ -11,30 +11,31 @@ from typing import Any
 
 import numpy as np
 
-from lockstep import training
+from lockstep import registry, training
 from lockstep.addons.analysis.explainer import explainer_of
-from lockstep.addons.analysis.statistics import Tally, as_scores
+from lockstep.addons.analysis.statistics import Tally
 from lockstep.addons.analysis.summary import summary
-from lockstep.addons.analysis.table import Table
-from lockstep.addons.analysis.table_files import Record, SpooledTable, write_delimited
+from lockstep.addons.analysis.table import PREDICTIONS, Table
 from lockstep.addons.folds.settings import FoldKeys
-from lockstep.addons.report.page import write_report
+from lockstep.addons.tables.writing import Record, SpooledTable, write_delimited
 from lockstep.callbacks import RunFolder
 from lockstep.data.checks import check_data
 from lockstep.data.feeds import StreamFeed, TaskFeed
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
-from lockstep.evaluation.display import show_results, show_scores
+from lockstep.evaluation.display import ScoreTable
+from lockstep.evaluation.scoring import as_scores
 from lockstep.files import replacing, write_json, write_text
 from lockstep.row_mask import RowMask
 from lockstep.settings import Settings
 from lockstep.storage.manifest import read_manifest
-from lockstep.storage.run_folder import PREDICTIONS, SUSPECTS, Run
+from lockstep.storage.run_folder import Run
 from lockstep.terminal import logging_to
 
 log = logging.getLogger(__name__)
 
+SUSPECTS = "suspects.csv"
 MAX_SUSPECTS = 100_000  # of a task
 SUSPECT_COLUMNS = ("task", "file", "line", "text", "label", "suggestion", "score")
 
@@ -57,7 +58,7 @@ def _train_folds(settings: Settings, layout: Layout, run_dir: Path, folds: int) 
     try:
         if folder.claim(ranks):
             log.info(f"The run in {run_dir} has finished, and is left as it is.")
-            return ranks.on_rank_zero(lambda: show_scores(Run(run_dir).metrics, [feed.task for feed in feeds.values()]))
+            return ranks.on_rank_zero(lambda: _show_scores(Run(run_dir).metrics, feeds))
         ranks.on_rank_zero(lambda: write_text(run_dir / "config.yaml", folder.config or ""))
         if replaced := [name for name, spec in settings.tasks.items() if spec.val is not None]:
             log.info(f"The folds of `train` take the place of `val`, for {', '.join(replaced)}.")
@@ -96,11 +97,21 @@ def _finish(run_dir: Path, runs: list[Run], feeds: dict[str, TaskFeed]) -> None:
     metrics = {"step": max(run.metrics["step"] for run in runs), "folds": len(runs), "val": scores, "test": {}}
     metrics |= summary(run_dir / PREDICTIONS, {"val": feeds}, {"val": scores})
     _write_suspects(run_dir / SUSPECTS, suspects)
-    write_report(run_dir, metrics, {"val": feeds}, suspects=suspects)
-    show_results(metrics, {name: feed.task for name, feed in feeds.items()})
+    if has_report := "report" in registry.addons():
+        from lockstep.addons.report.page import write_report
+
+        write_report(run_dir, metrics, {"val": feeds}, suspects=suspects)
+    _show_scores(metrics, feeds, details=True)
     write_json(run_dir / "metrics.json", metrics)
     log.info(f"{SUSPECTS} lists {len(suspects):,} rows whose label may be wrong, the likeliest first.")
-    log.info(f"It, the scores and report.html are in {run_dir}")
+    log.info(f"{'It, the scores and report.html' if has_report else 'It and the scores'} are in {run_dir}")
+
+
+def _show_scores(metrics: dict[str, Any], feeds: dict[str, TaskFeed], details: bool = False) -> None:
+    table = ScoreTable(metrics, {name: feed.task for name, feed in feeds.items()})
+    table.show(f"Scores over {metrics['folds']} folds, each row by the model that did not train on it")
+    if details:
+        table.show_details()
 
 
 def _rows_of_all_folds(runs: list[Run], feed: TaskFeed) -> Iterator[Record]:

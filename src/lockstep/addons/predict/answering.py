@@ -10,11 +10,11 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
+from lockstep.addons.predict.results import DropsLowScores, HasProbabilities, result_for_empty_input, results_of
 from lockstep.data.budget import fitting
 from lockstep.doc import Doc
 from lockstep.errors import InputError
-from lockstep.model.inference import AnyNetwork, infer
-from lockstep.model.results import DropsLowScores, HasProbabilities, Result, empty_result, results_of
+from lockstep.model.inference import AnyNetwork, Result, infer
 from lockstep.schema import checked_count
 from lockstep.settings import MICRO_BATCH_TOKENS
 from lockstep.tasks.base import Task, examples_of
@@ -78,7 +78,7 @@ def answer(
                 own = results_of(network.tasks[name], output, batch, top_k, min_score)
                 results.update(zip(((number, name) for number in numbers), own, strict=True))
     return [
-        {name: results.get((number, name)) or empty_result(network.tasks[name], top_k) for name in encoded}
+        {name: results.get((number, name)) or result_for_empty_input(network.tasks[name], top_k) for name in encoded}
         for number, encoded in enumerate(inputs)
     ]
 

@@ -25,14 +25,15 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
-from lockstep.addons.analysis.table_files import Record
 from lockstep.addons.predict.answering import Encoded, answer, check_options, encode, progress_bar
 from lockstep.addons.predict.file_input import FileInput, Line
 from lockstep.addons.predict.inputs import check_keep, chosen_tasks, queries_of
+from lockstep.addons.predict.results import result_keys
 from lockstep.addons.predict.writers import output_format, write_results
 from lockstep.addons.saved_runs import saved
 from lockstep.addons.saved_runs.network import network_on_all_ranks, running
 from lockstep.addons.saved_runs.saved import SavedSettings, check_output, data_files, saved_settings
+from lockstep.addons.tables.writing import Record
 from lockstep.config.arguments import Arguments
 from lockstep.data.unlabelled import FORMAT_KEYS
 from lockstep.distributed.launch import launch
@@ -41,7 +42,6 @@ from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError, suggest
 from lockstep.mixing.steps import map_in_workers
 from lockstep.model.inference import AnyNetwork
-from lockstep.model.results import result_keys
 from lockstep.schema import Column, Place
 from lockstep.tasks.base import Task
 

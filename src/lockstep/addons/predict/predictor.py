@@ -1,26 +1,20 @@
 """Prediction from Python: what `lockstep.load` returns."""
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
 import torch
 
-from lockstep.addons.confidence.calibration import lacks_threshold
-from lockstep.addons.export.onnx.network import OnnxNetwork
 from lockstep.addons.predict.answering import Query, answer, check_options, encode, progress_bar
 from lockstep.addons.predict.inputs import Input, check_keep, chosen_tasks, kept_cells, listed, queries_of
+from lockstep.addons.predict.results import result_keys
+from lockstep.addons.saved_runs.network import open_network
 from lockstep.errors import InputError
-from lockstep.model.inference import AnyNetwork
+from lockstep.model.inference import AnyNetwork, Result
 from lockstep.model.network import Network
-from lockstep.model.results import Result, result_keys
 from lockstep.schema import checked_count
-from lockstep.storage.manifest import find_model, is_onnx
-from lockstep.storage.saved_model import load_network
 from lockstep.tasks.base import Task
-
-log = logging.getLogger(__name__)
 
 BATCHES_AT_ONCE = 16  # how many batches are tokenised and sorted by length together
 
@@ -34,16 +28,6 @@ def load(path: str | PathLike[str], device: str = "cpu", trust_code: bool = Fals
         trust_code: Let the model import its kinds and heads from modules inside its own folder.
     """
     return Predictor(path, device, trust_code)
-
-
-def open_network(path: str | PathLike[str], trust_code: bool = False) -> AnyNetwork:
-    """The network of a run, a `model/` folder or an ONNX export, on the CPU."""
-    folder = find_model(path, onnx=True)
-    network: AnyNetwork = OnnxNetwork.load(folder, trust_code) if is_onnx(folder) else load_network(path, trust_code)
-    for name, task in network.tasks.items():
-        if lacks_threshold(task):
-            log.warning(f"{name} will not abstain. Its threshold is fitted when a run ends, and {path} is older.")
-    return network
 
 
 class Predictor:

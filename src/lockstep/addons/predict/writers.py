@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TextIO
 
-from lockstep.addons.analysis.table_files import ByColumn, Record, SpooledTable, as_json, write_delimited, write_parquet
+from lockstep.addons.tables.writing import Record, SpooledTable, as_json, write_delimited, write_parquet
 from lockstep.errors import InputError
 from lockstep.files import replacing
 from lockstep.readers.options import COMPRESSIONS, format_by_name
+from lockstep.tasks.regression import ByColumn
 
 
 def output_format(path: Path | None) -> str:

@@ -4,12 +4,12 @@ from lockstep.feature import Feature, ScoredRun
 
 
 class Report(Feature):
-    def finish(self, run: ScoredRun) -> None:
+    def finish(self, run: ScoredRun) -> str:
         def write() -> None:
-            from lockstep.addons.report.page import (
-                write_report,  # matplotlib is slow to import, and only rank 0 needs it
-            )
+            # matplotlib is slow to import, and only rank 0 needs it.
+            from lockstep.addons.report.page import write_report
 
-            write_report(run.dir, run.metrics, {split: run.data.splits[split] for split in ("val", "test")}, run)
+            write_report(run.dir, run.metrics, run.splits, run)
 
         run.scorer.ranks.on_rank_zero(write)
+        return "report.html"

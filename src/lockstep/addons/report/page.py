@@ -11,19 +11,20 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from lockstep.addons.analysis.display import intervals_of, worst_first
 from lockstep.addons.analysis.explainer import explainer_of
-from lockstep.addons.analysis.table import Table
-from lockstep.addons.analysis.table_files import Record
+from lockstep.addons.analysis.summary import recorded_splits
+from lockstep.addons.analysis.table import PREDICTIONS, Table
 from lockstep.addons.report import plots
 from lockstep.addons.report.advice import advice_on
+from lockstep.addons.tables.writing import Record
 from lockstep.data.checks import doubts_about
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.loading import Feeds
-from lockstep.evaluation.display import rejection_table, score_notes, scored_sets, worst_first
-from lockstep.evaluation.selection import TUNED, task_of
+from lockstep.evaluation.display import ScoreTable
+from lockstep.evaluation.selection import task_of
 from lockstep.feature import ScoredRun
 from lockstep.files import write_text
-from lockstep.storage.run_folder import PREDICTIONS
 from lockstep.tasks.base import Task
 from lockstep.tasks.scores import higher_is_better
 from lockstep.terminal import as_range, figure
@@ -63,9 +64,9 @@ def write_report(
         name=run_dir.name,
         metrics=metrics,
         scores=_scores(metrics, tasks),
-        notes=score_notes(metrics, tasks.values()),
+        notes=ScoreTable(metrics, tasks).notes(),
         sets=sets,
-        rejection=rejection_table(metrics),
+        rejection=_rejections(metrics),
         doubts=[f"{task.name}: {doubt.finding}." for task in tasks.values() for doubt in doubts_about(task)],
         suspects=suspects and suspects[:SHOWN_SUSPECTS],
         all_suspects=len(suspects or ()),
@@ -75,11 +76,20 @@ def write_report(
     write_text(run_dir / "report.html", page)
 
 
+def _rejections(metrics: dict[str, Any]) -> tuple[list[str], list[list[str]], list[str]]:
+    """Columns, rows and notes. Only the add-on `confidence` writes their section."""
+    if "rejection" not in metrics:
+        return [], [], []
+    from lockstep.addons.confidence.display import rejection_table
+
+    return rejection_table(metrics)
+
+
 def _scores(metrics: dict[str, Any], tasks: Mapping[str, Task]) -> list[dict[str, Any]]:
     """A row for each set: its main score, and the others."""
     rows = []
-    for name, split, values, intervals in scored_sets(metrics):
-        task = tasks[task_of(name)]
+    for name, split, values in ScoreTable(metrics, tasks).sets():
+        task, intervals = tasks[task_of(name)], intervals_of(metrics, split, name)
         scores = {key: (value, intervals.get(key)) for key, value in values.items() if key != "examples"}
         value, interval = scores.pop(task.metric, (None, None))
         is_share = higher_is_better(task) and interval and 0 <= interval[0] <= interval[1] <= 1
@@ -91,11 +101,11 @@ def _scores(metrics: dict[str, Any], tasks: Mapping[str, Task]) -> list[dict[str
 def _details(run_dir: Path, metrics: dict[str, Any], split: str, name: str, feed: TaskFeed, task: Task) -> Record:
     """What the page shows of one set. Its errors are those that the saved thresholds make."""
     title = f"{name} ({split})"
-    interval = metrics["intervals"].get(split, {}).get(name, {}).get(task.metric)
+    interval = intervals_of(metrics, split, name).get(task.metric)
     answers = metrics.get("rejection", {}).get(split, {}).get(name, {})
     chosen = (answers["answered"], answers["accuracy"]) if answers.get("answered") else None
-    is_tuned = name in metrics.get(split + TUNED, {})
-    split += TUNED if is_tuned else ""
+    recorded = recorded_splits(metrics, split, name)
+    split, is_tuned = recorded[-1], len(recorded) > 1
     table, explainer = Table(run_dir / PREDICTIONS, split, name), explainer_of(task)
     confusions, curve = _confusions(table, task), _accuracy_by_share(table)
     labels, slices = (metrics[section].get(split, {}).get(name, {}) for section in ("labels", "slices"))
@@ -108,7 +118,7 @@ def _details(run_dir: Path, metrics: dict[str, Any], split: str, name: str, feed
         "label_scores": sorted(labels.items(), key=lambda item: item[1]["f1"]),
         "thresholds": explainer.thresholds(),
         "is_tuned": is_tuned,
-        "calibration": task.calibration,
+        "calibration": getattr(task, "calibration", None),
         "errors": _quoted_errors(worst_errors(table), feed, task),
         "advice": list(advice_on(title, feed, interval, labels, confusions)),
         **_matrix(confusions),

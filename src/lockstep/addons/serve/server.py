@@ -16,12 +16,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from lockstep.addons.analysis.table_files import as_json
 from lockstep.addons.predict.answering import Query, answer, check_options, encode
 from lockstep.addons.predict.inputs import chosen_tasks, queries_of
 from lockstep.addons.serve.batcher import Batcher, Work
 from lockstep.addons.serve.connections import ClientTimer
 from lockstep.addons.serve.monitoring import Monitor
+from lockstep.addons.tables.writing import as_json
 from lockstep.errors import InputError
 from lockstep.model.inference import AnyNetwork
 from lockstep.schema import validated

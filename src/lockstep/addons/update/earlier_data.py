@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.addons.analysis.usable_docs import feed_of, text_key, usable_docs
-from lockstep.addons.confidence.out_of_scope import out_of_scope_feeds
 from lockstep.addons.saved_runs.recorded import SOURCES, each_text
 from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import CachedFeed, TaskFeed
@@ -49,15 +48,6 @@ def found_sets(task: Task, preparer: Preparer, split: str) -> dict[str, TaskFeed
         log.info(f"{task.name} is kept without its {split} set ({reason}).")
         return None
     return feeds
-
-
-def forget_lost_out_of_scope(task: Task, root: Path) -> None:
-    """Take the key `out_of_scope` from a saved task whose texts cannot be read any more."""
-    try:
-        out_of_scope_feeds({task.name: task}, root)
-    except InputError as error:
-        log.warning(f"{task.name} is kept without its out_of_scope texts. {error}")
-        task.spec = task.spec.model_copy(update={"out_of_scope": None})
 
 
 def previous_tasks(task: Task) -> Iterator[Task]:

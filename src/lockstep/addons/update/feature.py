@@ -18,13 +18,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep import registry
 from lockstep.addons.analysis.differences import COLUMNS, Comparison, can_compare
-from lockstep.addons.confidence.calibration import has_confidence
+from lockstep.addons.analysis.table import PREDICTIONS
 from lockstep.addons.saved_runs.recorded import recorded_settings
 from lockstep.addons.update import earlier_data
 from lockstep.addons.update.kept_tags import with_tags_from
 from lockstep.addons.update.settings import UpdateKeys
 from lockstep.addons.update.synthetic import SyntheticExamples, begin_pass
+from lockstep.data.loading import Feeds
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.errors import InputError
 from lockstep.evaluation.selection import task_of
@@ -38,7 +40,6 @@ from lockstep.seeds import digest
 from lockstep.settings import merged
 from lockstep.storage.initial_weights import new_network
 from lockstep.storage.manifest import import_paths, read_manifest
-from lockstep.storage.run_folder import PREDICTIONS
 from lockstep.storage.saved_model import load_description, load_network, record_of
 from lockstep.storage.trust import check_imports
 from lockstep.tasks.base import Task
@@ -135,11 +136,13 @@ class KeptTasks(Feature):
             data.splits[split] |= feeds or {}
             if feeds is None and split != "train":
                 task.spec = task.spec.model_copy(update={split: None})
-        earlier_data.forget_lost_out_of_scope(task, self.preparer.root)
-        if has_confidence(task) and data.settings.model.freeze is not True:  # its vectors move with the encoder
-            task.calibration = replace(task.calibration, class_vectors=None, abstain_up_to=None)
-            if not rehearse:
-                data.calibration_rows |= earlier_data.found_sets(task, self.preparer, "train") or {}
+        if "confidence" in registry.addons():
+            from lockstep.addons.confidence.for_update import keep_confidence
+
+            def unused_rows() -> Feeds:
+                return {} if rehearse else earlier_data.found_sets(task, self.preparer, "train") or {}
+
+            keep_confidence(task, data, self.preparer.root, unused_rows)
 
     def _add_previous_data(self, task: Task, data: MultiTaskDataModule) -> None:
         """Score `task` on the sets from which it had its older labels, and train it on their rows too."""

@@ -6,14 +6,13 @@ from pathlib import Path
 
 import torch
 
-from lockstep.addons.confidence.calibration import CLASS_VECTORS, write_class_vectors
 from lockstep.addons.export.onnx.graph import quantize, refusal, write_graph
 from lockstep.addons.export.onnx.network import GRAPH_DATA, OnnxNetwork, checksums
 from lockstep.addons.export.staging import staged
 from lockstep.files import write_json
 from lockstep.model.network import Network
 from lockstep.storage.manifest import GRAPH, MANIFEST, read_manifest
-from lockstep.storage.saved_model import saved_facts
+from lockstep.storage.saved_model import saved_facts, write_task_states
 from lockstep.tasks.batch import Batch, Example
 
 TRIAL_TOKENS = 2048  # at most, since a graph's attention needs memory by the square of the length
@@ -27,7 +26,7 @@ def export_onnx(network: Network, names: Sequence[str], source: Path, folder: Pa
     `network` came from the folder `source`, is in evaluation mode and is not packed. It is converted to float32.
     """
     manifest, pretrained = read_manifest(source), network.float().encoder.pretrained
-    with staged(folder, outdated=[GRAPH_DATA, CLASS_VECTORS]) as ready:
+    with staged(folder, outdated=[GRAPH_DATA, "class_vectors.safetensors"]) as ready:
         with tempfile.TemporaryDirectory(dir=ready) as scratch:
             graph = Path(scratch if quantized else ready, GRAPH)
             write_graph(network, names, graph)
@@ -37,7 +36,7 @@ def export_onnx(network: Network, names: Sequence[str], source: Path, folder: Pa
                 _try_graph(network, names, ready / GRAPH, INT8_TOLERANCE)
         pretrained.config.save_pretrained(ready)
         pretrained.tokenizer.pretrained.save_pretrained(ready)
-        write_class_vectors({name: network.tasks[name] for name in names}, ready)
+        write_task_states({name: network.tasks[name] for name in names}, ready)
         facts = {"quantized": quantized, "step": (saved_facts(source) or {}).get("step"), **checksums(ready)}
         tasks = {name: manifest["tasks"][name] for name in names}
         write_json(ready / MANIFEST, manifest | {"tasks": tasks, "onnx": facts})
@@ -55,7 +54,7 @@ def _try_graph(network: Network, names: Sequence[str], graph: Path, tolerance: f
     for lengths in ([room], [2, 9, 1, 5]):
         windows = [tokenizer.window(ids[:length], picks=range(min(length, room, 9))) for length in lengths]
         trials.append([(name, Batch([Example.of([window]) for window in windows])) for name in names])
-    with_vectors = [name for name in names if network.tasks[name].calibration.class_vectors]
+    with_vectors = [name for name in names if network.tasks[name].needs_vectors]
     try:
         exported = OnnxNetwork(graph, network.tasks)
         found = [exported.forward_each(batches, with_vectors) for batches in trials]

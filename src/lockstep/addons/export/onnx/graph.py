@@ -32,7 +32,7 @@ class Graph(nn.Module):
     def __init__(self, network: Network, names: Sequence[str]) -> None:
         super().__init__()
         self.encoder, self.heads = network.encoder, nn.ModuleList(network.head(name) for name in names)
-        self.needs_vectors = [bool(network.tasks[name].calibration.class_vectors) for name in names]
+        self.needs_vectors = [network.tasks[name].needs_vectors for name in names]
 
     def forward(
         self,

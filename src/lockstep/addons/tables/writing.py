@@ -25,10 +25,6 @@ HARMLESS = re.compile(r"[+-]?\d+(\.\d+)?|[+-]+|\+/-")
 PROBABILITIES = pa.map_(pa.string(), pa.float64())
 
 
-class ByColumn(dict[str, Any]):
-    """A part of a result that has a column for each of its keys, where `predict` writes a table."""
-
-
 class SpooledTable(Spool[Record]):
     """A table's columns and their types are known only at the end, so its rows wait in a temporary file."""
 

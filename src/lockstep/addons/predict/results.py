@@ -1,17 +1,14 @@
-"""From a head's output to the user's result, for `Trainer.predict`, `lockstep.load`, `predict` and `serve` alike."""
+"""From a head's output to the user's results, with the options `top_k` and `min_score`."""
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
-from lockstep.addons.confidence.calibration import has_confidence, wanted_accuracy, with_abstention
 from lockstep.doc import Doc
 from lockstep.model.heads import HeadOutput
-from lockstep.model.inference import predicted_docs
+from lockstep.model.inference import Result, empty_result, predicted_docs, result_of
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
-
-Result = dict[str, Any]
 
 
 @runtime_checkable
@@ -37,26 +34,19 @@ def results_of(
     docs = predicted_docs(task, output, batch)
     if min_score is not None and isinstance(task, DropsLowScores):
         docs = [task.without_low_scores(doc, min_score) for doc in docs]
-    results = [
-        task.result(doc) | doc.extras | ({"truncated": True} if example.truncated else {})
-        for doc, example in zip(docs, batch.examples, strict=True)
-    ]
+    results = [result_of(task, doc, example) for doc, example in zip(docs, batch.examples, strict=True)]
     if top_k and isinstance(task, HasProbabilities):
-        ranked = task.probabilities(task.calibration.scaled(output.logits)).sort(descending=True, stable=True)
+        ranked = task.probabilities(task.postprocess_logits(output.logits)).sort(descending=True, stable=True)
         for result, scores, labels in zip(results, *(part[:, :top_k].tolist() for part in ranked), strict=True):
             result["scores"] = {task.labels[label]: score for label, score in zip(labels, scores, strict=True)}
-    return results if wanted_accuracy(task) is None else [with_abstention(task, result) for result in results]
+    return list(map(task.postprocess_result, results))
 
 
-def empty_result(task: Task, top_k: int | None = None) -> Result:
-    """The result for an input that leaves nothing to answer."""
-    result = task.result(Doc()) | {"empty": True}
-    if has_confidence(task):
-        result = with_abstention(task, result | {"confidence": None})
+def result_for_empty_input(task: Task, top_k: int | None = None) -> Result:
+    result = task.postprocess_result(empty_result(task))
     return result | {"scores": {}} if top_k and isinstance(task, HasProbabilities) else result
 
 
 def result_keys(task: Task) -> set[str]:
     """What a result of `task` may hold. A kind lists in `result_keys` those that its empty result lacks."""
-    of_classifier = ("confidence", "abstained") if has_confidence(task) else ()
-    return {*empty_result(task), *getattr(task, "result_keys", ()), *of_classifier, "score", "scores", "truncated"}
+    return {*result_for_empty_input(task), *getattr(task, "result_keys", ()), "score", "scores", "truncated"}
