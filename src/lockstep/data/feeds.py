@@ -108,6 +108,19 @@ class Examples(Protocol):
     def __getitem__(self, index: int) -> Example: ...
 
 
+class InMemory:
+    """A few examples that no file holds."""
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        self.examples = examples
+        self.tokens = np.array([len(example.ids) for example in examples])
+        self.weights = np.array([example.weight for example in examples])
+        self.truncated = sum(example.truncated for example in examples)
+
+    def __getitem__(self, index: int) -> Example:
+        return self.examples[index]
+
+
 class Concatenated:
     """Several files of examples, one after the other."""
 

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lockstep.addons.few_examples.head import PrototypeHead, has_export
-from lockstep.data.feeds import CachedFeed, TaskFeed
+from lockstep.data.feeds import CachedFeed, InMemory, TaskFeed
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.doc import Doc, Meta
 from lockstep.errors import suggest
@@ -22,7 +21,7 @@ from lockstep.model.sentence_modules import gives_sentence_vectors
 from lockstep.module import MultiTaskModule
 from lockstep.storage.manifest import read_manifest
 from lockstep.tasks.base import Task, examples_of
-from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.batch import Batch
 from lockstep.tasks.labels import label_counts
 from lockstep.tasks.survey import surveyed_rows
 
@@ -88,19 +87,6 @@ def _label_rows(task: Task) -> list[list[Doc]]:
     return [[Doc((text,), labels=[label], meta=meta) for text in texts] for label, texts in by_label]
 
 
-class _InMemory:
-    """A few examples that no file holds."""
-
-    def __init__(self, examples: Sequence[Example]) -> None:
-        self.examples = examples
-        self.tokens = np.array([len(example.ids) for example in examples])
-        self.weights = np.array([example.weight for example in examples])
-        self.truncated = sum(example.truncated for example in examples)
-
-    def __getitem__(self, index: int) -> Example:
-        return self.examples[index]
-
-
 def _with_label_rows(feed: CachedFeed) -> CachedFeed:
     """Names and descriptions train too. Not so for a label with no other rows, which would shrink to its name."""
     task = feed.task
@@ -108,7 +94,7 @@ def _with_label_rows(feed: CachedFeed) -> CachedFeed:
     if not rows:
         return feed
     log.info(f"{task.name} also trains on {len(rows):,} rows that are its labels' names and descriptions.")
-    return feed.with_examples([feed.file, _InMemory(examples_of(task, rows))])
+    return feed.with_examples([feed.file, InMemory(examples_of(task, rows))])
 
 
 def _is_taught(task: Task, data: MultiTaskDataModule) -> bool:
