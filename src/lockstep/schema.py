@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, cast, get_args, get_origin
 
@@ -40,6 +41,14 @@ Columns = Column | Annotated[list[Column], Field(min_length=1)]
 Source = str | list[Any] | dict[str, Any]
 Probability = Annotated[float, Field(gt=0, lt=1)]
 SAVED = {"saved": True}  # the context for validating values that a checkpoint holds
+
+
+@dataclass(frozen=True)
+class ForSomeReaders:
+    """In `Annotated`, it marks a task key that only those readers take which list it in their `takes`."""
+
+    refusal: str  # it follows "the kind tagging"
+    inherited: bool = False  # by a task that joins another
 
 
 def setting(default: Any, help: str, affects: Affects = "result", needs: str | None = None, **options: Any) -> Any:

@@ -51,8 +51,8 @@ def test_a_file_with_a_val_share_is_parsed_once_and_then_comes_from_the_cache(
     tasks = corpus.write_tasks(
         tmp_path / "t.yaml", {name: corpus.TASKS[name] | keys | {"train": str(file), "val": 0.3}}
     )
-    parser = Mock(wraps=formats.READERS["jsonl"])
-    monkeypatch.setitem(formats.READERS, "jsonl", parser)
+    parser = Mock(wraps=formats.PARSERS["jsonl"])
+    monkeypatch.setitem(formats.PARSERS, "jsonl", parser)
 
     def parses():
         parser.reset_mock()
@@ -71,7 +71,7 @@ def test_search_data_is_not_parsed_again_for_the_checks_of_its_columns(prepare, 
     keys = task(records, kind="embedding", text=["q", "p"])
     prepare(t=keys)
     caplog.clear()
-    monkeypatch.delitem(formats.READERS, "jsonl")
+    monkeypatch.delitem(formats.PARSERS, "jsonl")
     prepare(t=keys)
     assert "does not read the column 'score'" in caplog.text
 

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from lockstep.errors import InputError
 from lockstep.readers import delimited, json_records
-from lockstep.readers.limits import MAX_JSON_DEPTH, MAX_ROW_CHARS
+from lockstep.readers.cells import MAX_ROW_CHARS
+from lockstep.readers.json_records import MAX_JSON_DEPTH
 from lockstep.readers.sources import ReadOptions, locate
 from tests.readers.reading import CLASSES, MULTI, QA, SCORES, TAGGING, TEXTS, WORDS, read_values, reader_of, values_of
 

@@ -17,8 +17,7 @@ import pyarrow as pa
 from filelock import FileLock
 
 from lockstep import registry
-from lockstep.data.doc_set import DocSet, DocTable, write_table
-from lockstep.data.screening import screened
+from lockstep.data.doc_set import DocSet, DocTable, screened, write_table
 from lockstep.data.surveying import take_survey
 from lockstep.distributed.allocator import collecting_only_new_objects
 from lockstep.doc import Doc
@@ -176,17 +175,22 @@ def _is_whole(path: Path) -> bool:
 
 def code_of(kind: type) -> str:
     """A hash of the code that reads and encodes for a kind or a reader, so that editing it rebuilds the cache."""
-    bases = (base for base in kind.__mro__ if issubclass(base, Task | DocReader))
+    bases = (
+        base for base in kind.__mro__ if issubclass(base, Task | DocReader) or base.__module__.startswith("lockstep.")
+    )
     return _hash_of_code(frozenset(Path(inspect.getfile(base)) for base in bases))
 
 
 @cache
 def _hash_of_code(own_files: frozenset[Path]) -> str:
-    package = Path(__file__).parents[1]
-    files = {file for folder in ("readers", "tasks", "data") for file in (package / folder).rglob("*.py")}
-    for file in own_files:  # an add-on's class may use any file of its folder
-        if file.is_relative_to(registry.FOLDER):
-            files.update((registry.FOLDER / file.relative_to(registry.FOLDER).parts[0]).rglob("*.py"))
+    """An add-on counts whole, with those that it needs, if it has one of `own_files` or helps to parse files."""
+    package, addons = Path(__file__).parents[1], registry.addons()
+    used = {file.relative_to(registry.FOLDER).parts[0] for file in own_files if file.is_relative_to(registry.FOLDER)}
+    for name, manifest in reversed(addons.items()):  # each comes before those that it needs
+        if name in used or manifest.keys() & {"formats", "reading"}:
+            used |= {name, *manifest.get("needs", ())}
+    folders = [package / "readers", package / "tasks", package / "data", *(registry.FOLDER / name for name in used)]
+    files = {file for folder in folders for file in folder.rglob("*.py")}
     contents = (file.read_bytes() for file in {*files, *own_files, package / "doc.py"})
     return hashlib.sha256(b"".join(sorted(contents))).hexdigest()
 

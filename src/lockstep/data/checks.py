@@ -4,7 +4,7 @@
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -12,6 +12,7 @@ from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import StreamFeed, TaskFeed
 from lockstep.data.groups import grouped_by, strata_of
 from lockstep.doc import Doc
+from lockstep.readers.labels import LabelReader
 from lockstep.tasks.base import Task
 from lockstep.tasks.labels import MISSING, label_counts, refuse_unknown_labels
 from lockstep.tasks.long_inputs import ReadsInWindows
@@ -24,8 +25,6 @@ OVERLAP_FAULT = 0.2  # share of a validation or test set
 RARE_LABEL = 3
 MAX_NAMED = 5
 SORTED = 0.15  # on a scale from a shuffled stream's buffers to buffers of one label each
-CERTAIN_SEPARATORS = ("#", "\n", "\t")  # doccano writes the first
-POSSIBLE_SEPARATORS = (" / ", " + ", " & ", " - ", "/", "+", "&", " ", "::", ":", "__", "~", "^")
 LABELS_PER_ROW = 0.8
 
 
@@ -45,6 +44,12 @@ class ChecksSets(Protocol):
 class HasDoubts(Protocol):
     def doubts(self) -> list[Doubt]:
         """What else looks wrong in the survey of the training data."""
+
+
+@runtime_checkable
+class DoubtsItsReading(Protocol):
+    def doubts_about(self, task: Task) -> Iterable[Doubt]:
+        """A reader's own doubts, whichever kind uses it."""
 
 
 @runtime_checkable
@@ -107,11 +112,13 @@ def _doubts(feed: TaskFeed) -> list[Doubt]:
 
 def doubts_about(task: Task) -> list[Doubt]:
     """Signs that the training data was read as something that its owner cannot have meant."""
-    annotation = task.reader(task.spec).annotation
+    reader = task.reader(task.spec)
     doubts = task.doubts() if isinstance(task, HasDoubts) else []
-    if annotation in ("label", "labels"):
-        doubts += _about_labels(task, several=annotation == "labels")
-    if annotation != "values":
+    if isinstance(reader, LabelReader):
+        doubts += _about_labels(task)
+    if isinstance(reader, DoubtsItsReading):
+        doubts += reader.doubts_about(task)
+    if reader.annotation != "values":
         doubts += _about_spellings(task)
     return doubts
 
@@ -126,7 +133,7 @@ def _about_spellings(task: Task) -> Iterator[Doubt]:
             return
 
 
-def _about_labels(task: Task, several: bool) -> Iterator[Doubt]:
+def _about_labels(task: Task) -> Iterator[Doubt]:
     key, rows, counts = f"tasks.{task.name}", surveyed_rows(task.spec, task.survey), task.survey.counts
     unlisted = [label for label in counts if label not in (task.spec.labels or ())]
     if missing := [label for label in unlisted if MISSING.fullmatch(label)]:
@@ -138,25 +145,6 @@ def _about_labels(task: Task, several: bool) -> Iterator[Doubt]:
     if rows >= ENOUGH_ROWS and len(unlisted) > LABELS_PER_ROW * rows and sum(counts.values()) < 1.5 * len(counts):
         finding = f"{len(counts):,} labels in {rows:,} rows, so nearly every row has its own"
         yield Doubt("labels", f"{finding}. Check {key}.label, or for numbers set `kind: regression`.", grave=True)
-    if not several:
-        return
-    if rows >= ENOUGH_ROWS and (everywhere := [label for label, count in counts.items() if count == rows]):
-        finding = f"every row has the label {everywhere[0][:80]!r}, so its F1 is 1 with nothing learnt"
-        yield Doubt("labels", f"{finding}. Check {key}.label and `separator`.", grave=True)
-    if joined := joined_label(unlisted, counts, CERTAIN_SEPARATORS + POSSIBLE_SEPARATORS):
-        finding = f"the label {joined[0][:80]!r} looks like several labels joined"
-        yield Doubt("labels", f"{finding}. To split it, set {key}.separator: {joined[1]!r}. To keep it, set `labels`.")
-
-
-def joined_label(
-    labels: Collection[str], known: Collection[str], separators: Collection[str]
-) -> tuple[str, str] | None:
-    """One of `labels` that consists of `known` labels and one of the `separators`, with that separator."""
-    for separator in separators:
-        for label in labels:
-            if separator in label and all(part.strip() in known for part in label.split(separator)):
-                return label, separator
-    return None
 
 
 def is_sorted(task: Task, docs: Iterable[Doc]) -> bool:

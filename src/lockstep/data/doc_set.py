@@ -1,24 +1,33 @@
-"""The documents of one set: some rows of a table in the cache, or of a stream."""
+"""The documents of one set: some rows of a table in the cache, or of a stream.
+
+Some rows can be read, but must not be learnt as they stand: empty texts, totals, and labels in two spellings.
+"""
 
 import json
+import re
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import compress
+from itertools import chain, compress, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lockstep.addons.search.lookups import with_corpus
-from lockstep.data.screening import Spellings, screened
 from lockstep.doc import Candidate, Doc, Link, Meta, Span
 from lockstep.files import replacing
 from lockstep.readers.base import DocReader
 from lockstep.readers.sources import Source
 from lockstep.row_mask import RowMask
+from lockstep.tasks.survey import folded
 
+Additions = Callable[[Iterable[Doc]], Iterator[Doc]]  # gives a set's documents, with more in them
+
+EMPTY_TEXT = "an empty text"
+TOTALS = "a table's totals in place of a text and its label"
+_TOTAL = re.compile(r"(?:grand|sub-?)?(?:totals?|totale|totaal|sum|summe|gesamt|итого|合计|合計)[\W\d]*(?:rows)?\W*")
+_FIGURE = re.compile(r"[\W\d]*")
 _as_json = json.JSONEncoder(separators=(",", ":"), default=str).encode  # a kept cell may be a date
 
 
@@ -33,12 +42,12 @@ class DocSet:
     selected: RowMask | None = None  # the rows of the source that are in the set; None is all
     is_share: bool = False  # whether it is one side of a holdout
     weighted: bool = True  # whether the documents keep their weights; those of validation all count as 1
-    spellings: Spellings | None = None  # how to read a label in another spelling
-    with_corpus: bool = False  # whether to add the passages of the source's corpus that no document has
+    spellings: "Spellings | None" = None  # how to read a label in another spelling
+    additions: Additions | None = None  # the kind's, to a set that is scored
 
     def __iter__(self) -> Iterator[Doc]:
         docs = self._docs(only_labelled=self.reader.labelled)
-        return with_corpus(docs, self.source.corpus) if self.with_corpus and self.source.corpus else docs
+        return self.additions(docs) if self.additions else docs
 
     def with_unlabelled(self) -> Iterator[Doc]:
         """All selected documents, also those that are skipped."""
@@ -77,7 +86,8 @@ class DocSet:
     @property
     def key(self) -> str:
         """Everything that decides which documents come out, besides the code."""
-        return repr((self.fingerprint, self.reader.key, self.selected, self.weighted, self.spellings, self.with_corpus))
+        changes = (self.weighted, self.spellings, self.additions is not None)
+        return repr((self.fingerprint, self.reader.key, self.selected, *changes))
 
 
 class DocTable:
@@ -154,3 +164,90 @@ def _plain_span(span: Span) -> tuple[int, int, str]:
 
 def _plain_link(link: Link) -> tuple[Any, ...]:
     return _plain_span(link.head), _plain_span(link.tail), link.label
+
+
+# Rows that must not be learnt as they stand
+
+
+def screened(reader: DocReader, source: Source) -> Iterator[Doc]:
+    """The documents of `source`. Two sorts lose their label, and get the reason as their remark.
+
+    They are those with empty inputs, and a file's last row if it holds totals. A prediction's input stays whole.
+    """
+    if not reader.labelled:
+        yield from reader.read(source)
+        return
+    for doc, following in pairwise(chain(reader.read(source), [None])):
+        assert doc is not None
+        if reader.is_empty(doc):
+            yield _skipped(doc, EMPTY_TEXT)
+        elif (following is None or following.meta.file != doc.meta.file) and _holds_totals(doc, reader):
+            yield _skipped(doc, TOTALS)
+        else:
+            yield doc
+
+
+def as_one_text(value: Any) -> str:
+    """A cell as text. The items of a list, such as a sentence's words, are joined."""
+    if isinstance(value, list | tuple):
+        return " ".join(map(str, value))
+    return "" if value is None else str(value)
+
+
+def _skipped(doc: Doc, reason: str) -> Doc:
+    doc.meta.labelled, doc.meta.remarks = False, (reason,)
+    return doc
+
+
+def _holds_totals(doc: Doc, reader: DocReader) -> bool:
+    """Whether the row has a word such as "Total", and beside it only numbers."""
+    if doc.words is not None and doc.spans is not None:  # no table sums up character spans
+        return False
+    cells = [*doc.texts, *(candidate.text for candidate in doc.candidates or ())]
+    cells += [span.label or doc.text[span.start : span.end] for span in doc.spans or ()]
+    if reader.label_columns() or doc.candidates == []:
+        cells.append(as_one_text(doc.label_names()))
+    words = [cell for cell in map(folded, cells) if not _FIGURE.fullmatch(cell)]
+    return 0 < len(words) < len(cells) and all(_TOTAL.fullmatch(word) for word in words)
+
+
+def commonest_spellings(counts: Mapping[str, int]) -> list[str]:
+    """The labels, with only the commonest of those that differ in nothing but case or spacing."""
+    spellings: dict[str, str] = {}
+    for label in sorted(counts, key=lambda label: (-counts[label], label)):
+        spellings.setdefault(folded(label), label)
+    return list(spellings.values())
+
+
+@dataclass(frozen=True)
+class Spellings:
+    """A label that differs from one of `labels` only in case or spacing is read as that one."""
+
+    labels: tuple[str, ...]
+    numbered: bool = False  # whether a label that is a position in `labels` is replaced by its name
+
+    @cached_property
+    def _known(self) -> set[str]:
+        return {*self.labels, "True", "False"}  # a task takes these two for YAML's `true` and `false`
+
+    @cached_property
+    def _by_folded(self) -> dict[str, str]:
+        return {folded(label): label for label in self.labels}
+
+    @cached_property
+    def _by_number(self) -> dict[str, str]:
+        return {str(number): label for number, label in enumerate(self.labels) if self.numbered}
+
+    def apply(self, doc: Doc) -> None:
+        if self._known.issuperset(doc.labels or ()):
+            return
+        names = []
+        for name in doc.labels or ():
+            if name not in self._known and doc.meta.unmarked is None and (new := self._by_folded.get(folded(name))):
+                doc.meta.remarks += (
+                    f"have the label {name!r}, which is read as {new!r}, since they differ only in case or spacing. "
+                    "To keep them apart, list both in `labels`",
+                )
+                name = new
+            names.append(self._by_number.get(name, name))
+        doc.labels = list(dict.fromkeys(names))

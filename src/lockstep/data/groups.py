@@ -10,8 +10,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from lockstep.data.doc_set import DocSet
-from lockstep.data.screening import as_one_text
+from lockstep.data.doc_set import DocSet, as_one_text
 from lockstep.doc import Doc
 from lockstep.readers.cells import as_label
 from lockstep.seeds import seed_for

@@ -10,16 +10,15 @@ from pathlib import Path
 from typing import Any, Protocol, cast, runtime_checkable
 
 from lockstep.data.cache import Cache, code_of
-from lockstep.data.checks import CERTAIN_SEPARATORS, check_set, is_sorted, joined_label
-from lockstep.data.doc_set import DocSet
+from lockstep.data.checks import check_set, is_sorted
+from lockstep.data.doc_set import Additions, DocSet, Spellings, commonest_spellings
 from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed
 from lockstep.data.groups import TaskDocs, shared_rows
 from lockstep.data.holdout import choose_holdout, earlier_holdouts
-from lockstep.data.screening import Spellings, commonest_spellings
 from lockstep.errors import InputError, suggest
+from lockstep.readers.base import DocReader
 from lockstep.readers.columns import Column
-from lockstep.readers.labels import LabelListReader
-from lockstep.readers.sources import ReadOptions, Source, locate
+from lockstep.readers.sources import ReadOptions, Source
 from lockstep.row_mask import RowMask
 from lockstep.tasks.base import Task
 from lockstep.tasks.kinds import kind_of
@@ -33,10 +32,9 @@ Splits = dict[str, dict[str, TaskFeed]]  # split -> "task" or "task/set" -> exam
 
 
 @runtime_checkable
-class SearchesCorpus(Protocol):
-    @property
-    def searches_corpus(self) -> bool:
-        """Whether a set to score also gets the rest of the task's `corpus`, as candidates of grade 0."""
+class AddsToScoredSets(Protocol):
+    def additions_to(self, source: Source) -> Additions | None:
+        """What the kind adds to the documents of a validation or test set, after they have been checked."""
 
 
 @contextmanager
@@ -46,17 +44,6 @@ def about(key: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise error if str(error).startswith("tasks.") else InputError(f"{key}: {error}") from None
-
-
-def source_for(spec: TaskSpec, location: Any, root: Path) -> Source:
-    """The files or data set at `location`, below `root`, to be read with the reader keys in `spec`."""
-    options = ReadOptions(spec.format, spec.delimiter, spec.quoting, spec.encoding, spec.header, spec.group)
-    # Files of texts are seldom in the format of the judgements that name them.
-    queries, corpus = (
-        locate(each, root, ReadOptions(encoding=spec.encoding)) if each else None
-        for each in (spec.queries, spec.corpus)
-    )
-    return replace(locate(location, root, options, spec.streaming), queries=queries, corpus=corpus)
 
 
 def _kind_key(task: Task) -> tuple[Any, ...]:
@@ -88,17 +75,14 @@ class Preparer:
         if spec.split_by is not None and not isinstance(spec.val, float):
             raise InputError(f"tasks.{name}.split_by: it needs a `val` that is a share, such as 0.1.")
         with about(f"tasks.{name}.train"):
-            docs, separator = self._read(kind, spec, spec.train, "train", spec.labels or ()), ""
+            docs = self._read(kind.reader(spec), spec.train, "train", spec.labels or ())
             survey = self._survey(docs, kind, spec.rows)
-            if isinstance(docs.reader, LabelListReader) and not spec.separator:
-                found = survey.counts.keys() - set(spec.labels or ())
-                if joined := joined_label(found, set(spec.labels or found), CERTAIN_SEPARATORS):
-                    _, separator = joined
-                    docs = self._read(kind, spec, spec.train, "train", spec.labels or (), separator)
-                    survey = self._survey(docs, kind, spec.rows)
+            if learnt := docs.reader.learn_from(survey):
+                docs = self._read(docs.reader.given(replace(survey, **learnt)), spec.train, "train", spec.labels or ())
+                survey = self._survey(docs, kind, spec.rows)
             if not spec.labels and len(labels := commonest_spellings(survey.counts)) < len(survey.counts):
                 survey = self._survey(replace(docs, spellings=Spellings(tuple(labels))), kind, spec.rows)
-        task = kind(name, spec, amend(replace(survey, separator=separator)), decided, tokenizer)
+        task = kind(name, spec, amend(replace(survey, **learnt)), decided, tokenizer)
         if task.metric not in (known := ["loss", *task.metrics()]):
             raise task.error("metric", f"{task.metric!r} is unknown. {suggest(task.metric, known)}")
         return task
@@ -115,24 +99,20 @@ class Preparer:
                         feeds[split][name] = self._feed(name, task, docs, split)
         return feeds
 
-    def _read(
-        self, kind: type[Task], spec: TaskSpec, location: Any, split: str, labels: Sequence[str], separator: str = ""
-    ) -> DocSet:
+    def _read(self, reader: DocReader, location: Any, split: str, labels: Sequence[str]) -> DocSet:
         """All documents at `location`. Unless they are streamed, the files are parsed now, or have been before."""
-        reader, has_share = kind.reader(spec), split == "train" and isinstance(spec.val, float)
+        spec, has_share = reader.spec, split == "train" and isinstance(reader.spec.val, float)
         is_scored = ("val" if has_share else split) in self.scored
         kept = [Column(key, name) for key, names in spec.scoring_columns.items() for name in names if is_scored]
         if has_share and spec.split_by is not None:
             kept.append(Column("split_by", spec.split_by))
         reader = replace(reader, weight=spec.weight if split == "train" else None, kept=tuple(kept))
-        if isinstance(reader, LabelListReader):
-            reader = replace(reader, found_separator=separator)
-        source, spellings = source_for(spec, location, self.root), Spellings(tuple(labels)) if labels else None
+        source, spellings = reader.locate(location, self.root), Spellings(tuple(labels)) if labels else None
         docs = DocSet(source, reader, source.fingerprint(sampled=spec.streaming), spellings=spellings)
         return docs if spec.streaming else self.cache.with_table(docs)
 
     def _docs_at(self, task: Task, location: Any, split: str) -> DocSet:
-        return self._read(type(task), task.spec, location, split, task.labels, task.survey.separator)
+        return self._read(task.reader(task.spec).given(task.survey), location, split, task.labels)
 
     def _hold_out(self, tasks: Iterable[Task]) -> None:
         """Choose the rows of each `val` share that has none yet. Tasks on one file get the same."""
@@ -198,7 +178,7 @@ class Preparer:
         A saved model's training data may be gone. Of a stream that states its length, only the start is read.
         """
         try:
-            trained, docs = self._sets(task, "train")[task.name], replace(docs, with_corpus=False)
+            trained, docs = self._sets(task, "train")[task.name], replace(docs, additions=None)
             if not trained.has_content(task.survey.fingerprint):
                 raise InputError(f"{trained.source} has changed")
             key = ("shared", docs.key, trained.key, _kind_key(task), task.spec.rows)
@@ -225,8 +205,8 @@ class Preparer:
             log.warning(warning)
         for warning in check_set(task, docs, survey, is_training):
             log.warning(warning)
-        if not is_training and isinstance(task, SearchesCorpus) and task.searches_corpus:
-            docs = replace(docs, with_corpus=True)
+        if not is_training and isinstance(task, AddsToScoredSets):
+            docs = replace(docs, additions=task.additions_to(source))
         feed = self.tokenised(task, docs, survey)
         if is_training:
             feed.is_sorted = self._is_sorted(feed)

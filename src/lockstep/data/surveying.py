@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Protocol, runtime_checkable
 
-from lockstep.data.doc_set import DocSet
-from lockstep.data.screening import EMPTY_TEXT, TOTALS, as_one_text
+from lockstep.data.doc_set import EMPTY_TEXT, TOTALS, DocSet, as_one_text
 from lockstep.doc import Doc
 from lockstep.errors import InputError
-from lockstep.readers.limits import MAX_LABELS
 from lockstep.tasks.base import Task
 from lockstep.tasks.survey import Statistics, Survey
+
+MAX_LABELS = 5000  # per task
 
 
 @runtime_checkable

@@ -8,11 +8,9 @@ from typing import Any
 
 from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import StreamFeed
-from lockstep.data.prepare import source_for
 from lockstep.data.surveying import take_survey
 from lockstep.readers.columns import Column
 from lockstep.tasks.base import Task
-from lockstep.tasks.spec import LOOKUPS
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +36,7 @@ def unlabelled_docs(
             f"reading the input as {spec.encoding}, as in training. To change that, set tasks.{task.name}.encoding."
         )
     reader = replace(task.reader(spec).for_prediction(), kept=tuple(Column("keep", column) for column in keep))
-    source = source_for(spec.model_copy(update=dict.fromkeys(LOOKUPS)), location, root)  # it holds texts, and not ids
+    source = reader.locate(location, root)
     source = replace(source, options=replace(source.options, keep_blank_rows=keep_blank_rows))
     return DocSet(source, reader, source.fingerprint())
 

@@ -1,4 +1,7 @@
-"""`DocReader`: from the cells of a file's rows to documents. A subclass knows one sort of annotation."""
+"""`DocReader`: from the cells of a file's rows to documents. A subclass knows one sort of annotation.
+
+The parsers are imported only when a file is read, since a model that is only loaded needs none.
+"""
 
 from __future__ import annotations
 
@@ -14,17 +17,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.readers.cells import UNLABELLED, as_label, as_number, as_text, is_empty_text, is_scalar
-from lockstep.readers.columns import Annotation, Column, Request, Row, is_blank, pick_from_row
-from lockstep.readers.formats import read_files
-from lockstep.readers.lines import fault, peek
-from lockstep.readers.sources import Source
-from lockstep.readers.unannotated import EMPTY, with_empty_stretches_remarked
+from lockstep.readers.columns import Column, Request, Row, fault, is_blank, pick_from_row
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    from lockstep.readers.sources import Source
     from lockstep.tasks.spec import TaskSpec
+    from lockstep.tasks.survey import Survey
 
 T = TypeVar("T")
-ANNOTATOR = Column("annotator")
+EMPTY = "[]"  # in `skip_labels`, it stands for an empty cell or list
 
 
 class Misfit(InputError):
@@ -51,11 +54,11 @@ class DocReader:
     weight: str | int | None = None  # the column of `Meta.weight`
     kept: tuple[Column, ...] = ()  # the columns of `Meta.columns`
 
-    annotation: ClassVar[Annotation | None] = None
+    annotation: ClassVar[str | None] = None  # what the label's column holds, such as a "label", "values" or "tags"
     label_names: ClassVar[tuple[str, ...]] = ("label",)  # the usual names of the label's column
     max_texts: ClassVar[int | None] = 2  # the most columns that `text` may name
     reads_words: ClassVar[bool] = False  # whether the text may come cut into words
-    takes: ClassVar[tuple[str, ...]] = ("skip_labels",)  # and `group`, `separator`, `corpus` or "label_columns"
+    takes: ClassVar[tuple[str, ...]] = ("skip_labels",)  # of the keys marked `ForSomeReaders`, and "label_columns"
     marks: ClassVar[str | None] = None  # the part of a `Doc` that annotation tools leave empty in a row not yet done
     skipped_when: ClassVar[str] = "no label"  # what the rows have that are not learnt from, for messages
 
@@ -70,7 +73,7 @@ class DocReader:
         return [Column("text", name, is_input=True) for name in self.spec.text_columns]
 
     def label_columns(self) -> list[Column]:
-        label, is_number = self.spec.label_column, self.annotation in ("values", "grades")
+        label, is_number = self.spec.label_column, self.annotation == "values"
         names = label if isinstance(label, tuple) else [label]
         return [Column("label", name, self.label_names, is_number=is_number) for name in names]
 
@@ -86,10 +89,29 @@ class DocReader:
         """A document with the row's inputs."""
         return Doc(tuple([read_cell("text", as_text, cell) for cell in record.inputs]))
 
+    def locate(self, location: Any, root: Path) -> Source:
+        """The files or data set at `location`, below `root`, to be parsed as the task's keys say."""
+        from lockstep.readers.sources import ReadOptions, locate
+
+        spec = self.spec
+        options = ReadOptions(spec.format, spec.delimiter, spec.quoting, spec.encoding, spec.header, spec.group)
+        return locate(location, root, options, spec.streaming)
+
     def read_source(self, source: Source) -> Iterator[Doc]:
+        from lockstep.readers.formats import read_files
+        from lockstep.readers.unannotated import with_empty_stretches_remarked
+
         for file, rows in read_files(source, self.request):
             docs = copy.copy(self)._docs(map(self._record, rows), file)
             yield from with_empty_stretches_remarked(docs, self.marks) if self.marks else docs
+
+    def learn_from(self, survey: Survey) -> dict[str, Any]:
+        """Fields of the training data's `survey` that change how it is read. If there are any, it is read again."""
+        return {}
+
+    def given(self, survey: Survey) -> DocReader:
+        """The reader for all of a task's sets, with what `learn_from` has put into its `survey`."""
+        return self
 
     def for_prediction(self) -> DocReader:
         """The reader of a prediction's input."""
@@ -153,7 +175,7 @@ class DocReader:
     @property
     def key(self) -> str:
         """All that decides which documents a source gives, besides the code."""
-        keys = {"skip_labels", "separator", "group", "streaming", "options"} if self.labelled else set()
+        keys = {"skip_labels", "group", "streaming", "options"} if self.labelled else set()
         return repr((type(self).__qualname__, self.request, self.spec.model_dump(include=keys)))
 
     def is_skipped(self, cell: Any) -> bool:
@@ -225,21 +247,6 @@ def read_cell(key: str, convert: Callable[[Any], T], cell: Any) -> T:
         return convert(cell)
     except ValueError as error:
         raise ValueError(f"in `{key}`, {error}") from error
-
-
-def by_annotator(records: Iterator[Record], fits: Callable[[Any], Any] = lambda cell: True) -> Iterator[Record]:
-    """Label Studio's JSON-MIN and CSV have no label where nothing was marked, and where nobody has looked.
-
-    The annotator's name tells the two apart, in a file whose first rows have one beside a label that `fits`.
-    """
-    head, records = peek(records)
-    is_export = False
-    with suppress(ValueError):  # the row's own error comes later, with its line
-        is_export = any(fits(record.label) for record in head if not is_blank([record.others.get(ANNOTATOR.key)]))
-    for record in records:
-        if is_export and is_blank([record.label]):
-            record.label = UNLABELLED if is_blank([record.others[ANNOTATOR.key]]) else []
-        yield record
 
 
 def _with_checked_weight(doc: Doc) -> Doc:

@@ -11,9 +11,10 @@ from typing import Any
 
 import regex
 
-from lockstep.readers.limits import MAX_ROW_CHARS, TOO_LONG
+# Larger input is refused, and never cut short.
+MAX_ROW_CHARS = 1_000_000  # of a line, a cell or a sentence
+TOO_LONG = f"longer than the limit of {MAX_ROW_CHARS:,} characters"
 
-TEXT_KEYS = ("text", "contents", "content", "passage", "passage_text", "body", "document", "query", "question")
 UNLABELLED = object()  # takes the place of the label of a row that an annotator skipped or rejected
 
 _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d*+)?+(?:e[+-]\d++)?+""")
@@ -21,7 +22,6 @@ _PRINTED_LIST = re.compile(rf"[\[({{]\s*+(?:(?:{_ITEM.pattern})[,\s]*+)*+[\])}}]
 _PRINTED_ARRAY = re.compile(r"(?:array|tensor)\((\[.*\])[^\[\]]*\)", re.DOTALL)
 _NESTED = re.compile(r"""\s*(?:\[\s*)?\{\s*(?:"[^"]*"|'[^']*'|\w+)\s*:|\s*\[\s*[\[(]\s*[\d"']""")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-_JUDGEMENTS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _VISIBLE = regex.compile(r"[^\s\p{Cc}\p{Cf}]")
 show = reprlib.repr
 
@@ -107,48 +107,6 @@ def parsed(cell: Any) -> Any:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(cell.strip())
     raise ValueError(f"{show(cell)} looks like a mapping or a nested list, but is neither JSON nor Python.")
-
-
-def as_texts(cell: Any) -> list[str]:
-    """The text in a cell, or the texts in its list."""
-    items = as_list(cell)
-    # A text such as "[1]" is printed like a list, but not like a list of texts.
-    if items is not None and (items is cell or all(isinstance(item, str) for item in items)):
-        return [as_text(item) for item in items]
-    return [as_text(cell)]
-
-
-def as_grades(cell: Any) -> list[float] | None:
-    """The number in a cell, or the numbers in its list. None if it has none."""
-    listed = as_list(cell)
-    items = [cell] if listed is None else listed
-    numbers = [as_number(_JUDGEMENTS.get(str(item).strip().lower(), item)) for item in items]
-    given = [number for number in numbers if number is not None]
-    if given and len(given) < len(numbers):
-        raise ValueError("some of this query's candidates have a relevance, and some have none.")
-    return given or None
-
-
-def as_plain(cell: Any) -> Any:
-    """`cell`, with each mapping that holds a passage as its title, a space and its text."""
-    with suppress(ValueError):  # a text may look like a mapping
-        found = parsed(cell)
-        if isinstance(found, dict) and (key := _text_key(found)):
-            if isinstance(found[key], list):  # `datasets` gives a list of mappings as a mapping of lists
-                titles = found.get("title") or [None] * len(found[key])
-                return [titled(title, text) for title, text in zip(titles, found[key], strict=True)]
-            return titled(found.get("title"), found[key])
-        if isinstance(found, list | tuple) and any(isinstance(item, dict) and _text_key(item) for item in found):
-            return [as_plain(item) for item in found]
-    return cell
-
-
-def titled(title: Any, text: Any) -> str:
-    return " ".join(part for part in map(as_text, (title, text)) if part.strip())
-
-
-def _text_key(mapping: dict[Any, Any]) -> str | None:
-    return next((key for key in TEXT_KEYS if key in mapping), None)
 
 
 def shared_cell(cells: Sequence[Any], key: str, unit: str) -> Any:

@@ -1,22 +1,18 @@
-"""What is asked of a file, which column of a table holds each part of that, and which row is the header."""
+"""What a reader asks of a file, which column holds each part of that, and the rows that a parser gives back."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import compress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, compress
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from lockstep.errors import InputError, suggest
-from lockstep.readers.limits import HEAD_ROWS
-from lockstep.readers.lines import fault, peek
-from lockstep.readers.options import ReadOptions
 
-Cells = tuple[int, Sequence[Any]]  # a line number, and all that a table holds there
-# What a file's label column says of a row.
-Annotation = Literal["label", "labels", "values", "tags", "answers", "links", "grades"]
+T = TypeVar("T")
+HEAD_ROWS = 50  # how far to look for a header or a delimiter
+SAMPLE_ROWS = 200  # the rows of each file from which its layout is worked out
 
-_ID_NAME = re.compile(r"(.* )?(ids?|[qpd]ids?|(query|doc|passage)ids?|docno)")
 _ID_ENDINGS = (" id", "id", " #", "#", " idx", " no", " num", "")
 GROUP_NAMES = tuple(noun + ending for noun in ("sentence", "sent") for ending in _ID_ENDINGS)
 GROUP_NAMES += ("sentence number", "sentence index", "sid", "group", "doc id", "document id", "id")
@@ -44,7 +40,7 @@ class Request:
 
     columns: tuple[Column, ...]  # those that the file must have, starting with the texts
     optional: tuple[Column, ...] = ()
-    annotation: Annotation | None = None  # decides where an annotation tool keeps the label; None if none is read
+    annotation: str | None = None  # `DocReader.annotation`, or None if no label is read
     words: bool = False  # whether the text may come cut into words
     labels: tuple[str, ...] = ()  # the task key `labels`
 
@@ -78,8 +74,22 @@ class Row(NamedTuple):
     names: Sequence[Any] = ()  # of all columns in the file
 
 
-def names_an_id(column: Any) -> bool:
-    return bool(_ID_NAME.fullmatch(_loosely(column)))
+def fault(file: Path | str, line: int, problem: object) -> InputError:
+    return InputError(f"{file}, line {line}: {problem}")
+
+
+def peek(
+    rows: Iterator[T], count: int = SAMPLE_ROWS, only: Callable[[T], bool] = lambda row: True
+) -> tuple[list[T], Iterator[T]]:
+    """The first `count` rows that pass `only`, from which a file's layout is worked out, and then all rows."""
+    taken, head = [], []
+    for row in rows:
+        taken.append(row)
+        if only(row):
+            head.append(row)
+        if len(head) == count:
+            break
+    return head, chain(taken, rows)
 
 
 def is_blank(cells: Iterable[Any]) -> bool:
@@ -94,7 +104,7 @@ def has_content(cells: Iterable[Any]) -> bool:
 def matching(column: Column, names: Sequence[Any]) -> list[int]:
     """The places of those `names` that fit `column`. Case and spacing count only when there is an exact match."""
     for wanted in (column.usual_names or (column.key,)) if column.name is None else (str(column.name),):
-        for spell in (str, _loosely):
+        for spell in (str, loosely):
             if found := [i for i, name in enumerate(names) if name is not None and spell(name) == spell(wanted)]:
                 return found
     return []
@@ -139,32 +149,6 @@ def names_found(columns: Sequence[Column], cells: Sequence[Any]) -> int:
     return sum(1 for column in columns if not column.is_numbered and matching(column, cells))
 
 
-def pick(rows: Iterator[Cells], request: Request, options: ReadOptions, path: Path) -> Iterator[Row]:
-    """The requested cells from each row of a table."""
-    head, rows = peek(rows, HEAD_ROWS, only=lambda row: has_content(row[1]))
-    if not head:
-        return
-    header = _has_header(head, request, path) if options.header is None else options.header
-    first_line, names = head[_header_row(head, request.columns) if header else 0]
-    places = _positions(request, names, header, path, first_line)
-    width, sources = len(names), list(zip(places, request.all_columns, strict=True))
-    for line, cells in rows:
-        if header and line <= first_line:
-            continue
-        if not has_content(cells):
-            # In a table of several columns even a blank row has delimiters, so an empty line is no row there.
-            if not (options.keep_blank_rows and (width == 1 or len(cells) > 1)):
-                continue
-            cells = [""] * width
-        if len(cells) != width:
-            expected = "1 column" if width == 1 else f"{width} columns"
-            remedy = "Mend the row, or check `delimiter` and `quoting`."
-            raise fault(path, line, f"expected {expected} as on line {first_line}, found {len(cells)}. {remedy}")
-        repeats_header = header and width > 1 and cells == names  # as in files joined with `cat`
-        if not repeats_header:
-            yield Row(line, [column.default if at is None else cells[at] for at, column in sources], names)
-
-
 def pick_from_row(cells: Sequence[Any], request: Request, names: Sequence[Any], where: str) -> list[Any]:
     """The requested cells from a row that has `names` of its own."""
     places = zip(positions(request, names, where), request.all_columns, strict=True)
@@ -185,45 +169,6 @@ def pick_by_column(
             yield Row(line, row, names)
 
 
-def _has_header(head: list[Cells], request: Request, path: Path) -> bool:
-    """Columns that are chosen by name need a header, and those chosen by number usually have none."""
-    (line, cells), columns = head[0], request.columns
-    if not request.is_numbered or any(_is_named_in_first_row(column, head, request) for column in request.optional):
-        return True
-    if len(columns) == 1:
-        return request.is_lone_input and list(cells) == [columns[0].key]
-    if all(column.name in matching(replace(column, name=None), cells) for column in columns):
-        raise fault(path, line, "this looks like a header. Set `header` to true, or to false.")
-    return False
-
-
-def _is_named_in_first_row(optional: Column, head: list[Cells], request: Request) -> bool:
-    """Whether the first row names an `optional` column, beside the numbered ones. The ids of a `group` must repeat."""
-    at = None if optional.is_numbered else optional_position(optional, head[0][1])
-    if at is None or any(column.name == at for column in request.columns):
-        return False
-    below = [cells[at] for _, cells in head[1:] if at < len(cells)]
-    return optional.key != "group" or len(set(below)) < len(below)
-
-
-def _positions(request: Request, names: Sequence[Any], header: bool, path: Path, line: int) -> list[int | None]:
-    if len(names) == 1 and request.is_lone_input and (request.is_numbered or not header):
-        return [0, *(None for _ in request.optional)]
-    if not header and not request.is_numbered:
-        raise InputError(f"{path}: with `header: false`, give each column by its number from 0.")
-    return positions(request, names if header else [None] * len(names), f"{path}, line {line}")
-
-
-def _header_row(head: list[Cells], columns: Sequence[Column]) -> int:
-    """The first row that has the most of the names. Failing that, the first that is wider than a title."""
-    found = [names_found(columns, cells) for _, cells in head]
-    if max(found):
-        return found.index(max(found))
-    for index, (_, cells) in enumerate(head):
-        if sum(cell not in (None, "") for cell in cells) > 1:
-            return index
-    return 0
-
-
-def _loosely(name: Any) -> str:
+def loosely(name: Any) -> str:
+    """What is left of a column's name if case and spacing do not count."""
     return re.sub(r"[\s_\-\ufeff]+", " ", str(name)).strip().casefold()

@@ -1,4 +1,4 @@
-"""CoNLL and CoNLL-U: a word per line, and a blank line after each sentence.
+"""CoNLL: a word per line, and a blank line after each sentence.
 
 CoNLL has no standard, so `_Lines` and `_Columns` work out a file's comments and columns from its first sentences.
 """
@@ -6,17 +6,15 @@ CoNLL has no standard, so `_Lines` and `_Columns` work out a file's comments and
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
 from lockstep.errors import InputError
-from lockstep.readers.columns import Column, Request, Row, names_found, position
-from lockstep.readers.limits import HEAD_ROWS, MAX_ROW_CHARS, TOO_LONG
-from lockstep.readers.lines import fault, read_lines
-from lockstep.readers.options import ReadOptions
+from lockstep.readers.cells import MAX_ROW_CHARS, TOO_LONG
+from lockstep.readers.columns import HEAD_ROWS, Column, Request, Row, fault, names_found, position
+from lockstep.readers.lines import read_lines
+from lockstep.readers.sources import ReadOptions
 
-CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 # These are comments in any file. `_Lines` decides on other lines that start with `#`, as a hashtag is a word.
 _COMMENT = re.compile(r"# [\w. ]+ = |# new(doc|par)$|# id \S+\s+domain=|#(begin|end) document\b")
 _SPACED_TAG = re.compile(r"^(\S+\t(?:.*\t)?[BIESLU]-\S+) [^\t]+$")  # such as `Lena<tab>B-Full name`
@@ -26,8 +24,8 @@ Sentence = list[tuple[int, list[str]]]  # each line's number and cells
 
 
 def read_conll(path: Path, request: Request, options: ReadOptions) -> Iterator[Row]:
-    _check_request(path, request)
-    sentences = _sentences(path, options, universal=False)
+    check_request(path, request)
+    sentences = read_sentences(path, options)
     with_comments = list(islice(sentences, HEAD_ROWS))
     if not with_comments:
         return
@@ -45,22 +43,7 @@ def read_conll(path: Path, request: Request, options: ReadOptions) -> Iterator[R
     positions = _positions(request, first, header, _Columns(head, width, f"{path}, line {line}"))
     for sentence in chain(head, map(lines.words, sentences)):
         if sentence:
-            yield _row(sentence, width, positions, request, path)
-
-
-def read_conllu(path: Path, request: Request, options: ReadOptions) -> Iterator[Row]:
-    _check_request(path, request)
-    positions = []
-    for column in request.columns:
-        if column.name is None:
-            column = replace(column, name="form" if column.is_input else "upos")
-        positions.append(position(column, CONLLU_COLUMNS, str(path)))
-    for sentence in _sentences(path, options, universal=True):
-        row = _row(sentence, len(CONLLU_COLUMNS), positions, request, path)
-        for at, column in enumerate(request.columns):
-            if column.key == "label" and set(row.cells[at]) == {"_"}:  # a sentence with no annotation
-                row.cells[at] = None
-        yield row
+            yield row_of(sentence, width, positions, request, path)
 
 
 def is_word_per_line(head: list[str]) -> bool:
@@ -85,7 +68,7 @@ def _word_rows(lines: list[str]) -> list[list[str]]:
     return [re.split("[ \t]+", _SPACED_TAG.sub(r"\1", line)) for line in uncommented]
 
 
-def _check_request(path: Path, request: Request) -> None:
+def check_request(path: Path, request: Request) -> None:
     for column in request.columns:
         if column.key in ("weight", "group", "split_by", "keep"):
             raise InputError(f"{path} reads as CoNLL, which takes no `{column.key}`. For a table, set `format: csv`.")
@@ -120,7 +103,7 @@ def _positions(request: Request, first: list[str], header: bool, usual: "_Column
     return positions
 
 
-def _sentences(path: Path, options: ReadOptions, universal: bool) -> Iterator[Sentence]:
+def read_sentences(path: Path, options: ReadOptions) -> Iterator[Sentence]:
     sentence: Sentence = []
     size = 0
     for number, line in enumerate(read_lines(path, options.encoding), 1):
@@ -131,14 +114,12 @@ def _sentences(path: Path, options: ReadOptions, universal: bool) -> Iterator[Se
                 yield sentence
             sentence, size = [], 0
             continue
-        if line[0] == "#" and (universal or (not sentence and _COMMENT.match(line))):
+        if not sentence and _COMMENT.match(line):
             continue
         size += len(line)
         if size > MAX_ROW_CHARS and sentence:
             raise fault(path, sentence[0][0], f"the sentence is {TOO_LONG}. Put a blank line after each one.")
-        cells = _split(line, options.delimiter)
-        if not (universal and re.fullmatch(r"\d+[-.]\d+", cells[0])):  # ranges and empty nodes are not words
-            sentence.append((number, cells))
+        sentence.append((number, _split(line, options.delimiter)))
     if sentence:
         yield sentence
 
@@ -159,7 +140,7 @@ def _check_width(sentence: Sentence, width: int, path: Path) -> None:
             raise fault(path, line, f"expected {width} columns, but found {len(cells)}.")
 
 
-def _row(sentence: Sentence, width: int, positions: list[int], request: Request, path: Path) -> Row:
+def row_of(sentence: Sentence, width: int, positions: list[int], request: Request, path: Path) -> Row:
     _check_width(sentence, width, path)
     columns = [[cells[i] for _, cells in sentence] for i in positions]
     return Row(sentence[0][0], [column if request.words else " ".join(column) for column in columns] + request.defaults)

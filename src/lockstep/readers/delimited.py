@@ -1,18 +1,35 @@
-"""CSV, TSV and their relatives."""
+"""CSV, TSV and their relatives: first the delimiter and the quoting, and then which row is the header."""
 
 import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
-from lockstep.readers.columns import Cells, Column, Request, Row, names_found, pick
-from lockstep.readers.limits import HEAD_ROWS, MAX_ROW_CHARS, TOO_LONG
-from lockstep.readers.lines import fault, read_lines
-from lockstep.readers.options import ReadOptions, format_by_name
+from lockstep.errors import InputError
+from lockstep.readers.cells import MAX_ROW_CHARS, TOO_LONG
+from lockstep.readers.columns import (
+    HEAD_ROWS,
+    Column,
+    Request,
+    Row,
+    fault,
+    has_content,
+    matching,
+    names_found,
+    optional_position,
+    peek,
+    positions,
+)
+from lockstep.readers.lines import read_lines
+from lockstep.readers.sources import ReadOptions, format_by_name
+
+Cells = tuple[int, Sequence[Any]]  # a line number, and all that a table holds there
 
 DELIMITERS = "\t;|,"  # a tie goes to the one that is rarest in prose and numbers
 _CELL = r'(?:"(?:[^"]|"")*+"|[^"\t\n]*+)'
@@ -121,3 +138,72 @@ def _decimal_commas(rows: Iterator[Row], request: Request) -> Iterator[Row]:
         for at in numbers:
             row.cells[at] = re.sub(r"^([-+\s\d]+),(\d+\s*)$", r"\1.\2", row.cells[at])
         yield row
+
+
+# The header of a table, and the rows below it
+
+
+def pick(rows: Iterator[Cells], request: Request, options: ReadOptions, path: Path) -> Iterator[Row]:
+    """The requested cells from each row of a table."""
+    head, rows = peek(rows, HEAD_ROWS, only=lambda row: has_content(row[1]))
+    if not head:
+        return
+    header = _has_header(head, request, path) if options.header is None else options.header
+    first_line, names = head[_header_row(head, request.columns) if header else 0]
+    places = _positions(request, names, header, path, first_line)
+    width, sources = len(names), list(zip(places, request.all_columns, strict=True))
+    for line, cells in rows:
+        if header and line <= first_line:
+            continue
+        if not has_content(cells):
+            # In a table of several columns even a blank row has delimiters, so an empty line is no row there.
+            if not (options.keep_blank_rows and (width == 1 or len(cells) > 1)):
+                continue
+            cells = [""] * width
+        if len(cells) != width:
+            expected = "1 column" if width == 1 else f"{width} columns"
+            remedy = "Mend the row, or check `delimiter` and `quoting`."
+            raise fault(path, line, f"expected {expected} as on line {first_line}, found {len(cells)}. {remedy}")
+        repeats_header = header and width > 1 and cells == names  # as in files joined with `cat`
+        if not repeats_header:
+            yield Row(line, [column.default if at is None else cells[at] for at, column in sources], names)
+
+
+def _has_header(head: list[Cells], request: Request, path: Path) -> bool:
+    """Columns that are chosen by name need a header, and those chosen by number usually have none."""
+    (line, cells), columns = head[0], request.columns
+    if not request.is_numbered or any(_is_named_in_first_row(column, head, request) for column in request.optional):
+        return True
+    if len(columns) == 1:
+        return request.is_lone_input and list(cells) == [columns[0].key]
+    if all(column.name in matching(replace(column, name=None), cells) for column in columns):
+        raise fault(path, line, "this looks like a header. Set `header` to true, or to false.")
+    return False
+
+
+def _is_named_in_first_row(optional: Column, head: list[Cells], request: Request) -> bool:
+    """Whether the first row names an `optional` column, beside the numbered ones. The ids of a `group` must repeat."""
+    at = None if optional.is_numbered else optional_position(optional, head[0][1])
+    if at is None or any(column.name == at for column in request.columns):
+        return False
+    below = [cells[at] for _, cells in head[1:] if at < len(cells)]
+    return optional.key != "group" or len(set(below)) < len(below)
+
+
+def _positions(request: Request, names: Sequence[Any], header: bool, path: Path, line: int) -> list[int | None]:
+    if len(names) == 1 and request.is_lone_input and (request.is_numbered or not header):
+        return [0, *(None for _ in request.optional)]
+    if not header and not request.is_numbered:
+        raise InputError(f"{path}: with `header: false`, give each column by its number from 0.")
+    return positions(request, names if header else [None] * len(names), f"{path}, line {line}")
+
+
+def _header_row(head: list[Cells], columns: Sequence[Column]) -> int:
+    """The first row that has the most of the names. Failing that, the first that is wider than a title."""
+    found = [names_found(columns, cells) for _, cells in head]
+    if max(found):
+        return found.index(max(found))
+    for index, (_, cells) in enumerate(head):
+        if sum(cell not in (None, "") for cell in cells) > 1:
+            return index
+    return 0

@@ -1,35 +1,21 @@
-"""Which parser a file gets: by the `format` key, by its name, or by its first lines."""
+"""Which parser a file gets: by the `format` key, by its name, or by its first lines. Also the one for plain text."""
 
+import pkgutil
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
-from lockstep.addons.formats.binary_tables import read_excel, read_parquet
+from lockstep import registry
 from lockstep.errors import InputError
-from lockstep.readers.columns import GROUP_NAMES, Column, Request, Row, names_found
-from lockstep.readers.conll import is_word_per_line, read_conll, read_conllu
+from lockstep.readers.columns import GROUP_NAMES, HEAD_ROWS, SAMPLE_ROWS, Column, Request, Row, names_found
+from lockstep.readers.conll import is_word_per_line, read_conll
 from lockstep.readers.delimited import DELIMITERS, read_delimited, split_head
 from lockstep.readers.hub import read_hub
 from lockstep.readers.json_records import is_json, read_json, read_jsonl
-from lockstep.readers.limits import HEAD_ROWS, SAMPLE_ROWS
-from lockstep.readers.lines import read_start
-from lockstep.readers.options import ReadOptions, format_by_name
-from lockstep.readers.plain import FASTTEXT_LABEL, read_document, read_fasttext, read_text
-from lockstep.readers.sources import Source
+from lockstep.readers.lines import read_lines, read_start
+from lockstep.readers.sources import ReadOptions, Source, format_by_name
 
-READERS: dict[str, Callable[[Path, Request, ReadOptions], Iterator[Row]]] = {
-    "csv": read_delimited,
-    "tsv": read_delimited,
-    "jsonl": read_jsonl,
-    "json": read_json,
-    "parquet": read_parquet,
-    "excel": read_excel,
-    "conll": read_conll,
-    "conllu": read_conllu,
-    "text": read_text,
-    "fasttext": read_fasttext,
-}
+FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 _FIRST_JSON_KEY = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
 _FIRST_CONLLU_WORD = re.compile(r"1(\t[^\t]+){9}$")
 
@@ -43,18 +29,44 @@ def read_files(source: Source, request: Request) -> Iterator[tuple[str, Iterator
         return
     for path, label in zip(source.files, source.classes, strict=True):
         if label is None:
-            yield str(path), READERS[options.format or _format(path, request, options)](path, request, options)
+            yield str(path), _parser(options.format or _format(path, request, options), path)(path, request, options)
         else:
-            yield str(path), read_document(path, label, request, options)
+            yield str(path), _parser("folder", path)(path, request, options, label)
 
 
-def column_names(source: Source) -> list[str]:
-    """The names in a table's header or first record."""
-    with suppress(InputError):  # it has no names, or a fault that a real reading reports
-        for _, rows in read_files(source, Request((), optional=(Column("text", 0),))):
-            for row in rows:
-                return [str(name) for name in row.names if name not in (None, "")]
-    return []
+def read_text(path: Path, request: Request, options: ReadOptions) -> Iterator[Row]:
+    if not request.is_lone_input:
+        raise InputError(
+            f"{path} reads as plain text, one column, but the task needs {len(request.columns)}. "
+            "Set `delimiter` for a table, or `format: folder` if each file's folder is its label."
+        )
+    lines, defaults = enumerate(read_lines(path, options.encoding), 1), request.defaults
+    if options.header:
+        next((line for _, line in lines if line.strip()), None)
+    for number, line in lines:
+        if line.strip() or options.keep_blank_rows:
+            yield Row(number, [line.removesuffix("\n"), *defaults])
+
+
+PARSERS: dict[str, Callable[..., Iterator[Row]]] = {
+    "csv": read_delimited,
+    "tsv": read_delimited,
+    "jsonl": read_jsonl,
+    "json": read_json,
+    "conll": read_conll,
+    "text": read_text,
+}
+
+
+def _parser(name: str, path: Path) -> Callable[..., Iterator[Row]]:
+    """Add-ons list further parsers in their table `formats`."""
+    if name in PARSERS:
+        return PARSERS[name]
+    if target := registry.entries("formats").get(name):
+        return pkgutil.resolve_name(target)
+    raise InputError(
+        f"{path} has the format {name}, whose add-on is missing. Put that back, or save the data as CSV or JSON lines."
+    )
 
 
 def _format(path: Path, request: Request, options: ReadOptions) -> str:

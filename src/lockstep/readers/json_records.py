@@ -1,18 +1,24 @@
-"""JSON lines, JSON arrays and SQuAD."""
+"""JSON lines and JSON arrays.
+
+Add-ons bring other layouts in their table `reading`: `json_document` makes a list of records of a whole file's value,
+and `json_records` flattens each record.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lockstep.addons.formats.annotation_tools import AnnotationTools
+from lockstep import registry
 from lockstep.errors import InputError
-from lockstep.readers.cells import UNLABELLED
+from lockstep.readers.cells import MAX_ROW_CHARS, UNLABELLED
 from lockstep.readers.columns import (
     Column,
     Request,
     Row,
+    fault,
     is_blank,
     matching,
     no_column,
@@ -20,10 +26,11 @@ from lockstep.readers.columns import (
     pick_from_row,
     position,
 )
-from lockstep.readers.limits import MAX_JSON_CHARS, MAX_JSON_DEPTH, MAX_ROW_CHARS
-from lockstep.readers.lines import fault, read_lines, read_start
-from lockstep.readers.options import ReadOptions
+from lockstep.readers.lines import read_lines, read_start
+from lockstep.readers.sources import ReadOptions
 
+MAX_JSON_DEPTH = 32  # lists and objects inside one another
+MAX_JSON_CHARS = 200_000_000  # of a JSON array, which is loaded whole
 _TOO_DEEP = f"the JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels."
 
 
@@ -43,7 +50,11 @@ def read_json(path: Path, request: Request, options: ReadOptions) -> Iterator[Ro
     if len(text) > MAX_JSON_CHARS:
         raise InputError(f"{path} is over the limit of {MAX_JSON_CHARS:,} characters. Save it as JSON lines.")
     document = _parse(text, path, 1)
-    return _pick(lambda: enumerate(_records(document, path), 1), request, path, options)
+    if isinstance(document, dict) and isinstance(document.get("data"), list):
+        document = document["data"]
+    for unpack in registry.all_of("reading", "json_document"):
+        document = unpack(document, path)
+    return _pick(lambda: enumerate(document if isinstance(document, list) else [document], 1), request, path, options)
 
 
 def is_json(text: str) -> bool:
@@ -76,38 +87,16 @@ def _nests_deeper(value: Any, levels: int) -> bool:
     return levels == 0 or any(_nests_deeper(child, levels - 1) for child in children if isinstance(child, list | dict))
 
 
-def _records(document: Any, path: Path) -> Iterator[Any]:
-    if isinstance(document, dict) and isinstance(document.get("data"), list):
-        document = document["data"]
-    elif isinstance(document, dict) and document.keys() == {"classes", "annotations"}:  # a list of spaCy's tuples
-        document = document["annotations"]
-    for number, record in enumerate(document if isinstance(document, list) else [document], 1):
-        if not (isinstance(record, dict) and isinstance(record.get("paragraphs"), list)):
-            yield record
-            continue
-        try:
-            yield from _squad_questions(record)
-        except (KeyError, TypeError, AttributeError):
-            raise InputError(
-                f"{path}, article {number}: each SQuAD paragraph needs a `context` and a list `qas`."
-            ) from None
-
-
-def _squad_questions(article: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    for paragraph in article["paragraphs"]:
-        for question in paragraph["qas"]:
-            answers = [] if question.get("is_impossible") else question.get("answers")
-            yield {"title": article.get("title"), **question, "context": paragraph["context"], "answers": answers}
-
-
 def _pick(
     records: Callable[[], Iterable[tuple[int, Any]]], request: Request, path: Path, options: ReadOptions
 ) -> Iterator[Row]:
     """The requested values. A record may leave out a label, but some record in the file must have it."""
-    objects, tools, is_numbered = _ObjectCells(request, path), AnnotationTools(records, request), request.is_numbered
+    objects, is_numbered = _ObjectCells(request, path), request.is_numbered
+    tools = registry.all_of("reading", "json_records")
+    flattened = tools[0](records, request).flattened if tools else partial(_as_it_is, request.column("label"))
     for line, found in records():
         try:
-            record, labelled = (found, True) if is_numbered else tools.flattened(found)
+            record, labelled = (found, True) if is_numbered else flattened(found)
         except ValueError as error:
             raise fault(path, line, error) from None
         if record in (None, "", []) or (isinstance(record, dict) and is_blank(record.values())):
@@ -118,6 +107,14 @@ def _pick(
         else:
             yield Row(line, _unnamed_cells(record, request, f"{path}, line {line}"))
     objects.check_all_found()
+
+
+def _as_it_is(label: Column | None, record: Any) -> tuple[Any, bool]:
+    """The record, and that it is labelled. In Prodigy's records a label counts only if the `answer` accepts it."""
+    match record:
+        case {"_input_hash": _} | {"text": str(), "answer": "reject" | "ignore"} if label and label.name != "answer":
+            raise ValueError("this is a record of Prodigy's, and the add-on for annotation tools is missing.")
+    return record, True
 
 
 def _unnamed_cells(record: Any, request: Request, where: str) -> list[Any]:

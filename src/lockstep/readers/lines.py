@@ -1,38 +1,18 @@
 """Text out of a file, compressed or not, never more of it at once than the limits allow."""
 
 import io
-import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
 
 from fsspec.compression import compr
 
+from lockstep import registry
 from lockstep.errors import InputError
-from lockstep.readers.limits import MAX_ROW_CHARS, SAMPLE_ROWS, TOO_LONG
-from lockstep.readers.options import COMPRESSIONS, format_by_name
-
-T = TypeVar("T")
-
-
-def fault(file: Path | str, line: int, problem: object) -> InputError:
-    return InputError(f"{file}, line {line}: {problem}")
-
-
-def peek(
-    rows: Iterator[T], count: int = SAMPLE_ROWS, only: Callable[[T], bool] = lambda row: True
-) -> tuple[list[T], Iterator[T]]:
-    """The first `count` rows that pass `only`, from which a file's layout is worked out, and then all rows."""
-    taken, head = [], []
-    for row in rows:
-        taken.append(row)
-        if only(row):
-            head.append(row)
-        if len(head) == count:
-            break
-    return head, chain(taken, rows)
+from lockstep.readers.cells import MAX_ROW_CHARS, TOO_LONG
+from lockstep.readers.columns import fault
+from lockstep.readers.sources import COMPRESSIONS
 
 
 def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
@@ -68,10 +48,7 @@ def _opened(path: Path, encoding: str | None) -> Iterator[IO[str]]:
         with path.open("rb") as raw:
             if raw.peek(2).startswith(b"\x1f\x8b"):
                 compression = "gzip"
-            if compression not in compr or ".tar" in path.suffixes or path.suffix == ".tgz":
-                raise InputError(f"{path} cannot be read while it is packed this way. Unpack it.")
-            member = {"filename": _only_member(path)} if compression == "zip" else {}
-            with io.TextIOWrapper(compr[compression](raw, mode="rb", **member), encoding or "utf-8") as file:
+            with io.TextIOWrapper(_unpacked(raw, path, compression), encoding or "utf-8") as file:
                 yield file
     except InputError:
         raise
@@ -86,13 +63,14 @@ def _opened(path: Path, encoding: str | None) -> Iterator[IO[str]]:
         raise InputError(f"{path} is not a whole {compression} file: {str(error)[:150]}.") from None
 
 
-def _only_member(path: Path) -> str:
-    """The one data file in a zip archive. Reading several could mix test rows into training."""
-    with zipfile.ZipFile(path) as archive:
-        names = [name for name in archive.namelist() if not name.endswith("/") and not Path(name).name.startswith(".")]
-    if len(names) != 1 or format_by_name(Path(names[0])) in ("parquet", "excel"):
-        raise InputError(f"{path} holds {', '.join(names)[:100] or 'nothing'}, and not one text file. Unpack it.")
-    return names[0]
+def _unpacked(raw: IO[bytes], path: Path, compression: str | None) -> IO[bytes]:
+    """An archive may hold several files, so it takes an add-on to open one."""
+    if ".tar" not in path.suffixes and path.suffix != ".tgz":
+        for open_archive in registry.all_of("reading", str(compression)):
+            return open_archive(raw, path)
+        if compression in compr and compression != "zip":
+            return compr[compression](raw, mode="rb")
+    raise InputError(f"{path} cannot be read while it is packed this way. Unpack it.")
 
 
 def _not_text(encoding: str | None, error: UnicodeError | None = None) -> str:

@@ -1,4 +1,4 @@
-"""Where a task's rows come from, and how to tell that they have changed."""
+"""Where a task's rows come from, how they are to be parsed, and how to tell that they have changed."""
 
 import glob
 import hashlib
@@ -9,13 +9,75 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
+from lockstep import registry
 from lockstep.errors import InputError, suggest
 from lockstep.readers import hub
-from lockstep.readers.options import ReadOptions, format_by_name
 
 SAMPLE_BYTES = 16 * 2**20
-_DETECT = ReadOptions()
 _NOT_DATA = ("readme", "license", "licence", "thumbs", "desktop")
+# The format for each ending of a file's name. The `format` key takes these too.
+# Some need an add-on's parser. They are known here so that such a file is never misread as text.
+_SUFFIXES = {name: name for name in ("csv", "tsv", "jsonl", "json", "parquet", "conll", "conllu")}
+_SUFFIXES |= {"tab": "tsv", "ndjson": "jsonl", "pq": "parquet", "iob": "conll", "iob2": "conll", "bio": "conll"}
+_SUFFIXES |= {"xlsx": "excel", "xlsm": "excel", "xls": "excel", "ods": "excel"}
+_FORMATS = _SUFFIXES | {name: name for name in ("excel", "text", "fasttext", "folder")}
+_FORMATS |= {"squad": "json", "txt": "text"} | {name: name for name in registry.entries("formats")}
+COMPRESSIONS = {
+    ".gz": "gzip",
+    ".bz2": "bz2",
+    ".xz": "xz",
+    ".lzma": "lzma",
+    ".zip": "zip",
+    ".zst": "zstd",
+    ".lz4": "lz4",
+}
+_QUOTING = {
+    **dict.fromkeys(("csv", "true", "minimal", "all", "nonnumeric", "0", "1", "2"), "csv"),
+    **dict.fromkeys(("none", "false", "3"), "none"),
+}
+_DELIMITERS = {"\\t": "\t", "tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The task keys that steer a parser. None means "work it out from the file". Each value has one spelling."""
+
+    format: str | None = None
+    delimiter: str | None = None
+    quoting: str | bool | int | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    group: str | int | None = None
+    # For prediction, whose output must line up with its input. No task key sets it.
+    keep_blank_rows: bool = False
+
+    def __post_init__(self) -> None:
+        for key, spellings in (("format", _FORMATS), ("quoting", _QUOTING)):
+            if (given := getattr(self, key)) is not None:
+                name = str(given).lower().removeprefix("csv.").removeprefix("quote_").lstrip(".")
+                if name not in spellings:
+                    known = sorted(set(spellings.values()))
+                    raise InputError(f"`{key}` cannot be {given!r}. {suggest(name, known)}")
+                object.__setattr__(self, key, spellings[name])
+        if self.delimiter is not None:
+            if not self.delimiter or set(self.delimiter) & set('"\r\n'):
+                raise InputError(f"`delimiter` cannot be {self.delimiter!r}.")
+            object.__setattr__(self, "delimiter", _DELIMITERS.get(self.delimiter, self.delimiter))
+            if len(self.delimiter) > 1 and self.quoting == "csv":
+                raise InputError("`quoting: csv` needs a `delimiter` of one character.")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError:
+            raise InputError(f"`encoding` cannot be {self.encoding!r}. Try cp1252 or utf-16.") from None
+
+
+def format_by_name(path: Path) -> str | None:
+    """None where the name does not tell, as with `.txt`, which people use for everything."""
+    name = path.stem if path.suffix.lower() in COMPRESSIONS else path.name
+    return _SUFFIXES.get(Path(name).suffix[1:].lower())
+
+
+_DETECT = ReadOptions()
 
 
 @dataclass(frozen=True)
@@ -27,8 +89,7 @@ class Source:
     files: tuple[Path, ...] = ()
     classes: tuple[str | None, ...] = ()  # per file: its class folder, or None if it is a file of rows
     dataset: hub.HubSet | None = None
-    queries: "Source | None" = None  # the texts of the ids in the first column
-    corpus: "Source | None" = None  # the texts of the ids in the columns of passages
+    lookups: "tuple[Source | None, ...]" = ()  # further sources, in which a reader looks up what the rows refer to
 
     def __str__(self) -> str:
         return self.name
@@ -47,8 +108,7 @@ class Source:
         options = astuple(self.options)[:-1]  # without `keep_blank_rows`
         if self.options.group is None:
             options = options[:-1]
-        if self.queries or self.corpus:
-            options += tuple(each and each.fingerprint(sampled) for each in (self.queries, self.corpus))
+        options += tuple(each and each.fingerprint(sampled) for each in self.lookups)
         dataset = (version, self.dataset.name, self.dataset.split) if self.dataset else None
         return hashlib.sha256(repr((options, contents, self.classes, dataset)).encode()).hexdigest()
 

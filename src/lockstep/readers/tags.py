@@ -10,10 +10,8 @@ from lockstep import registry
 from lockstep.doc import Doc, Offsets
 from lockstep.errors import InputError
 from lockstep.readers.base import DocReader, Misfit, Record, read_cell
-from lockstep.readers.cells import as_list, as_text, is_scalar, parsed, shared_cell, show
-from lockstep.readers.columns import GROUP_NAMES, Column, has_content, matching
-from lockstep.readers.limits import MAX_ROW_CHARS, TOO_LONG
-from lockstep.readers.lines import fault, peek
+from lockstep.readers.cells import MAX_ROW_CHARS, TOO_LONG, as_list, as_text, is_scalar, parsed, shared_cell, show
+from lockstep.readers.columns import GROUP_NAMES, Column, fault, has_content, matching, peek
 
 
 @registry.extensible

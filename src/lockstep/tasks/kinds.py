@@ -9,7 +9,7 @@ from lockstep.imports import resolve
 from lockstep.tasks import KINDS
 from lockstep.tasks.base import Task
 from lockstep.tasks.long_inputs import ReadsInWindows
-from lockstep.tasks.spec import TaskSpec
+from lockstep.tasks.spec import READER_KEYS, TaskSpec
 
 # Nothing calls these hooks any more, so a kind that has one would silently lose it.
 RETIRED_HOOKS = {"label_shape", "default_options", "unused_keys", "pools_only", "can_truncate", "builds_on_host"}
@@ -50,14 +50,11 @@ def _refuse_unusable_keys(name: str, spec: TaskSpec, kind: type[Task]) -> None:
     nearest = next(vars(base) for base in kind.__mro__ if vars(base).keys() & {"loss", "loss_keys"})
     loss_keys = nearest.get("loss_keys", ())
     not_in_loss = "does not apply it. Remove the key. A kind of your own that applies it must list it in `loss_keys`"
+    untaken = {key: mark.refusal for key, mark in READER_KEYS.items() if key not in reader.takes}
     for key, is_refused, problem in (
         ("text", len(spec.text_columns) > (reader.max_texts or math.inf), too_many),
-        ("group", spec.group is not None and "group" not in reader.takes, "does not join rows"),
-        ("corpus", spec.corpus and "corpus" not in reader.takes, "does not look up ids"),
-        ("queries", spec.queries and "corpus" not in reader.takes, "does not look up ids"),
+        *((key, getattr(spec, key) not in (None, []), refusal) for key, refusal in untaken.items()),
         ("label", isinstance(spec.label_column, tuple) and "label_columns" not in reader.takes, "reads one column"),
-        ("separator", spec.separator and "separator" not in reader.takes, "has no lists of labels"),
-        ("skip_labels", spec.skip_labels and "skip_labels" not in reader.takes, "has no labels"),
         ("truncate", spec.truncate and not can_truncate, "cannot cut its inputs so. Remove the key"),
         ("weight", spec.weight is not None and "weight" not in loss_keys, not_in_loss),
         ("label_smoothing", spec.label_smoothing and "label_smoothing" not in loss_keys, not_in_loss),

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, StrictStr, model_valid
 
 from lockstep.errors import InputError, suggest
 from lockstep.registry import extensible
-from lockstep.schema import Column, Columns, Section, Source, setting
+from lockstep.schema import Column, Columns, ForSomeReaders, Section, Source, setting
 
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Name = Annotated[str, BeforeValidator(str)]
@@ -15,9 +15,8 @@ Truncation = Literal["right", "left", "middle", False]
 HeldOutShare = Annotated[float, Field(gt=0, lt=1, strict=True)]
 
 SETS = ("train", "val", "test")
-LOOKUPS = ("queries", "corpus")
 READING = ("format", "delimiter", "quoting", "encoding", "header", "streaming", "shuffle_buffer", "rows")
-INHERITED = (*SETS, *LOOKUPS, *READING, "text", "split_by", "max_length")  # by a task that joins another
+INHERITED = (*SETS, *READING, "text", "split_by", "max_length")  # by a task that joins another
 
 
 @extensible
@@ -30,11 +29,11 @@ class TaskSpec(Section):
     test: Source | None = setting(None, "test data, or a mapping of named sets", "content")
     text: Columns | None = setting(None, "the input's column or columns, by name or by number from 0")
     label: Columns | None = setting(None, "the label's column, or a list with a column per label or target")
-    group: Column | None = setting(None, "the column whose equal values make one example: a sentence, or a query")
+    group: Annotated[Column | None, ForSomeReaders("does not join rows")] = setting(
+        None, "the column whose equal values make one example: a sentence, or a query"
+    )
     split_by: Column | None = setting(None, "a column whose equal values stay on one side of a holdout")
     weight: Column | None = setting(None, "the column of each training row's weight")
-    queries: Source | None = setting(None, "the text of each id in the column of queries", "content")
-    corpus: Source | None = setting(None, "the text of each id in the columns of passages", "content")
 
     joins: str | None = setting(None, "another task, in whose steps and on whose rows this one trains")
     prob: Weight | None = setting(None, "its share of the steps; null leaves that to the mixing policy")
@@ -46,8 +45,9 @@ class TaskSpec(Section):
     )
     metric: str | None = setting(None, "the score that chooses the best model; null is the kind's own")
     labels: list[Name] | None = setting(None, "the labels' names in order; null is those in train, sorted")
-    skip_labels: list[Name] | None = setting(None, "cells that mark a row as unlabelled")
-    separator: Annotated[str, Field(min_length=1)] | None = setting(None, "what stands between the labels in a cell")
+    skip_labels: Annotated[list[Name] | None, ForSomeReaders("has no labels")] = setting(
+        None, "cells that mark a row as unlabelled"
+    )
     class_weights: Literal["balanced"] | list[Weight] | dict[Name, Weight] | None = setting(
         None, "balanced, a list, or a mapping from label to weight"
     )
@@ -71,8 +71,6 @@ class TaskSpec(Section):
     def _rows_fit_a_stream(self) -> "TaskSpec":
         if self.rows and (not self.streaming or isinstance(self.val, float)):
             raise ValueError("`rows` needs `streaming: true`, and a `val` that is not a share")
-        if self.streaming and (self.queries or self.corpus):
-            raise ValueError("a stream cannot look up ids in `queries` or `corpus`. Set `streaming: false`")
         return self
 
     @property
@@ -92,9 +90,17 @@ class TaskSpec(Section):
         return list(self.text) if isinstance(self.text, list) else [self.text]
 
 
+READER_KEYS = {
+    key: mark
+    for key, field in TaskSpec.model_fields.items()
+    for mark in field.metadata
+    if isinstance(mark, ForSomeReaders)
+}
+
+
 def with_inherited_keys(tasks: Mapping[str, Any]) -> dict[str, Any]:
     """`tasks` as plain keys, where a task that joins another has that one's data keys unless it gives its own."""
-    filled = dict(tasks)
+    filled, inherited = dict(tasks), [*INHERITED, *(key for key, mark in READER_KEYS.items() if mark.inherited)]
     for name, task in tasks.items():
         if not isinstance(task, Mapping) or not isinstance(joined := task.get("joins"), str):
             continue
@@ -108,5 +114,5 @@ def with_inherited_keys(tasks: Mapping[str, Any]) -> dict[str, Any]:
             )
         # `val: null` and `test: null` turn a set off. For the other keys, null is the same as no value.
         own = {key: value for key, value in task.items() if value is not None or key in SETS}
-        filled[name] = {key: tasks[joined][key] for key in INHERITED if key in tasks[joined]} | own
+        filled[name] = {key: tasks[joined][key] for key in inherited if key in tasks[joined]} | own
     return filled

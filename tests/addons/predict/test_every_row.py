@@ -14,8 +14,7 @@ from lockstep.addons.predict.writers import write_results
 from lockstep.addons.search.ranking import Ranking
 from lockstep.data.unlabelled import unlabelled_docs
 from lockstep.readers.base import DocReader
-from lockstep.readers.options import ReadOptions
-from lockstep.readers.sources import locate
+from lockstep.readers.sources import ReadOptions, locate
 from lockstep.tasks.spec import TaskSpec
 from tests.support.commands import ROOT
 from tests.support.results import approximately

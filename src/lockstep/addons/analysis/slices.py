@@ -5,10 +5,9 @@ from functools import partial
 
 from lockstep.addons.analysis.settings import SliceKeys
 from lockstep.data.cache import Cache
-from lockstep.data.doc_set import DocSet
+from lockstep.data.doc_set import DocSet, as_one_text
 from lockstep.data.loading import Feeds
 from lockstep.data.prepare import about
-from lockstep.data.screening import as_one_text
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.readers.cells import as_label

@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from lockstep.data.cache import Cache
-from lockstep.data.doc_set import DocSet
+from lockstep.data.doc_set import DocSet, Spellings
 from lockstep.data.feeds import CachedFeed, TaskFeed
-from lockstep.data.screening import Spellings
 from lockstep.doc import Doc
 from lockstep.row_mask import RowMask
 from lockstep.seeds import seed_for
@@ -32,7 +31,7 @@ def usable_docs(
     docs, labels = cache.with_table(feed.docs), feed.task.labels
     assert docs.table is not None
     usable = np.zeros(len(docs.table), bool)
-    for number, doc in enumerate(replace(docs, with_corpus=False)):
+    for number, doc in enumerate(replace(docs, additions=None)):
         is_known = all(labels.name(name) in other.labels.ids for name in doc.label_names())
         usable[docs.rows[number]] = is_known and number not in left_out and text_key(docs, doc) not in known_texts
     # The other task would count the labels' numbers in another way.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from lockstep.readers.columns import Request
@@ -95,6 +96,12 @@ class AnnotationTools:
         if len(others) > 1:
             raise ValueError(f"the annotation has the controls {', '.join(others)}. Set `label` to one of them.")
         return data | {"label": next(iter(others.values()), None)}, True
+
+
+def spacy_tuples(document: Any, path: Path) -> Any:
+    """The training tuples in a file of the NER Annotator for spaCy. Any other `document` is returned as it is."""
+    is_export = isinstance(document, dict) and document.keys() == {"classes", "annotations"}
+    return document["annotations"] if is_export else document
 
 
 def _is_binary_answer(record: Any) -> bool:

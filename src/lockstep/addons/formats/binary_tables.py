@@ -11,19 +11,18 @@ import pyarrow.parquet as pq
 
 from lockstep.errors import InputError
 from lockstep.readers.columns import (
-    Cells,
+    HEAD_ROWS,
     Request,
     Row,
     has_content,
     is_blank,
     names_found,
-    pick,
+    peek,
     pick_by_column,
     positions,
 )
-from lockstep.readers.limits import HEAD_ROWS
-from lockstep.readers.lines import peek
-from lockstep.readers.options import ReadOptions
+from lockstep.readers.delimited import Cells, pick
+from lockstep.readers.sources import ReadOptions
 
 
 def read_parquet(path: Path, request: Request, options: ReadOptions) -> Iterator[Row]:

@@ -16,9 +16,9 @@ from torchmetrics.classification import MultilabelExactMatch, MultilabelF1Score
 from lockstep.addons.analysis.explainer import Explainer
 from lockstep.addons.confidence.calibration import CalibrationOptions
 from lockstep.addons.confidence.calibrators import DEFAULT_THRESHOLD, Calibrator, ThresholdTuning
+from lockstep.addons.multilabel.reader import LabelListReader
 from lockstep.doc import Doc
 from lockstep.errors import suggest
-from lockstep.readers.labels import LabelListReader
 from lockstep.schema import Probability
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example

@@ -8,7 +8,7 @@ from typing import TextIO
 from lockstep.addons.tables.writing import Record, SpooledTable, as_json, write_delimited, write_parquet
 from lockstep.errors import InputError
 from lockstep.files import replacing
-from lockstep.readers.options import COMPRESSIONS, format_by_name
+from lockstep.readers.sources import COMPRESSIONS, format_by_name
 from lockstep.tasks.regression import ByColumn
 
 

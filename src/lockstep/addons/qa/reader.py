@@ -10,10 +10,10 @@ import regex
 from lockstep.addons.raw_text.marked_spans import find_nearby
 from lockstep.doc import Doc, Span
 from lockstep.errors import InputError
-from lockstep.readers.base import ANNOTATOR, DocReader, Record, by_annotator, read_cell
+from lockstep.readers.base import DocReader, Record, read_cell
 from lockstep.readers.cells import UNLABELLED, as_label, as_list, as_text, is_empty_text, parsed, show
-from lockstep.readers.columns import Column, is_blank
-from lockstep.readers.lines import peek
+from lockstep.readers.columns import Column, is_blank, peek
+from lockstep.readers.unannotated import ANNOTATOR, by_annotator
 
 MOVED_ANSWER = "have an answer whose `answer_start` was a few characters off. It was found nearby"
 _START_NAMES = ("answer_start", "answer_starts", "answers.answer_start", "answers_start", "start_char", "char_start")

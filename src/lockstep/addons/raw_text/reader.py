@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from lockstep.addons.raw_text.marked_spans import located_spans, offset_unit, span_items, tags_over
 from lockstep.addons.raw_text.words import split_words
 from lockstep.doc import Doc
-from lockstep.readers.base import ANNOTATOR, DocReader, Record, by_annotator, read_cell
-from lockstep.readers.columns import Column
-from lockstep.readers.lines import peek
+from lockstep.readers.base import DocReader, Record, read_cell
+from lockstep.readers.columns import Column, peek
+from lockstep.readers.unannotated import ANNOTATOR, by_annotator
 
 if TYPE_CHECKING:
     from lockstep.readers.tags import TagReader

@@ -10,8 +10,7 @@ from lockstep.addons.raw_text.offset_units import OffsetUnit
 from lockstep.doc import Doc, Link, Offsets, Span
 from lockstep.readers.base import DocReader, Misfit, Record, read_cell
 from lockstep.readers.cells import as_label, as_text, is_empty_text, parsed, show
-from lockstep.readers.columns import Column
-from lockstep.readers.lines import peek
+from lockstep.readers.columns import Column, peek
 
 MAX_ENTITIES, MAX_LINKS = 1000, 10_000  # in one row
 UNTYPED = "related"

@@ -13,11 +13,11 @@ from lockstep.errors import InputError
 from lockstep.files import RUN_RECORD
 from lockstep.readers.sources import files_at
 from lockstep.storage.manifest import read_manifest
-from lockstep.tasks.spec import LOOKUPS, SETS
+from lockstep.tasks.spec import SETS
 
 log = logging.getLogger(__name__)
 
-SOURCES = (*SETS, *LOOKUPS, "out_of_scope")  # the task keys whose files are read again after training
+SOURCES = (*SETS, "queries", "corpus", "out_of_scope")  # the task keys whose files are read again after training
 
 
 def recorded_settings(model_dir: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -16,10 +17,13 @@ from torch.nn.functional import cross_entropy, normalize
 from torchmetrics import Metric
 
 from lockstep.addons.analysis.explainer import Explainer
+from lockstep.addons.search.lookups import with_corpus
 from lockstep.addons.search.query import QueryTask
 from lockstep.addons.search.readers import GradeReader, TripletReader
+from lockstep.addons.search.settings import LookupKeys
 from lockstep.doc import Doc
 from lockstep.readers.base import DocReader
+from lockstep.readers.sources import Source
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import refuse_keys
 from lockstep.tasks.batch import Batch, Example, Window
@@ -29,6 +33,7 @@ from lockstep.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
     from lockstep.addons.export.recipe import ExportRecipe
+    from lockstep.data.doc_set import Additions
 
 QUERY, POSITIVE, NEGATIVE = range(3)  # the roles of an embedding task's texts
 TARGET_SIZE = 4  # numbers for each text
@@ -71,7 +76,9 @@ class Embedding(QueryTask):
     def reader(spec: TaskSpec, /) -> DocReader:
         """Judgements by id have a column of grades, or else list only what is relevant."""
         named = not any(isinstance(column, int) for column in spec.text_columns)
-        is_judged = spec.label is not None or (bool(spec.corpus) and len(spec.text_columns) == 2 and named)
+        is_judged = spec.label is not None or (
+            bool(LookupKeys.of(spec).corpus) and len(spec.text_columns) == 2 and named
+        )
         return (GradeReader if is_judged and len(spec.text_columns) > 1 else TripletReader)(spec, embeds=True)
 
     def __init__(self, *args: Any) -> None:
@@ -79,7 +86,9 @@ class Embedding(QueryTask):
         refuse_keys(self, "labels", "skip_labels", "class_weights", "head")
         self._prefix, found = self.options.query_prefix, self.statistics
         self.is_judged = isinstance(self.reader(self.spec), GradeReader)
-        is_rated = len(set(found.grades)) > 1 and bool(found.fractional or (found.graded and not self.spec.corpus))
+        is_rated = len(set(found.grades)) > 1 and bool(
+            found.fractional or (found.graded and not LookupKeys.of(self.spec).corpus)
+        )
         self.has_similarities = self.decided.of_kind.setdefault("has_similarities", is_rated)
         if self.has_similarities:
             self.default_metric = "spearman"
@@ -178,9 +187,10 @@ class Embedding(QueryTask):
 
     # Optional protocols
 
-    @property
-    def searches_corpus(self) -> bool:
-        return bool(self.spec.corpus) and not self.has_similarities
+    def additions_to(self, source: Source) -> Additions | None:
+        """A set to score also gets the rest of the task's `corpus`, as candidates of grade 0."""
+        _, corpus = source.lookups or (None, None)
+        return partial(with_corpus, corpus=corpus) if corpus and not self.has_similarities else None
 
     def group_keys(self, doc: Doc) -> list[Sequence[str]]:
         """A query's rows belong together, and so do a pair and its reverse."""

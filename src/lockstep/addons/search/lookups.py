@@ -1,16 +1,17 @@
 """Judgements that name their queries and passages by id, as in BEIR, TREC and MS MARCO."""
 
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
+from lockstep.addons.search.cells import TEXT_KEYS, names_an_id, titled
 from lockstep.doc import Candidate, Doc
 from lockstep.errors import InputError
 from lockstep.files import Spool
 from lockstep.readers.base import read_cell
-from lockstep.readers.cells import TEXT_KEYS, as_label, as_text, titled
-from lockstep.readers.columns import Column, Request, matching, names_an_id
-from lockstep.readers.formats import column_names, read_files
-from lockstep.readers.lines import fault
+from lockstep.readers.cells import as_label, as_text
+from lockstep.readers.columns import Column, Request, fault, matching
+from lockstep.readers.formats import read_files
 from lockstep.readers.sources import Source
 
 TITLE = Column("title", default="")
@@ -24,7 +25,8 @@ def with_texts(docs: Iterable[Doc], source: Source) -> Iterator[Doc]:
         for doc in spool.recording(docs):
             query_ids.add(doc.texts[0].strip())
             passage_ids.update(candidate.text.strip() for candidate in doc.candidates or ())
-        query, passage = _Texts(source.queries, query_ids), _Texts(source.corpus, passage_ids)
+        queries, corpus = source.lookups
+        query, passage = _Texts(queries, query_ids), _Texts(corpus, passage_ids)
         for doc in spool:
             doc.texts = (query.of(doc.texts[0], doc),)
             doc.candidates = [Candidate(passage.of(key, doc), grade) for key, grade in doc.candidates or ()]
@@ -85,3 +87,12 @@ def _request(source: Source) -> Request:
         found = ", ".join(f"{name!r:.30}" for name in names)
         raise InputError(f"{source} needs a column `id` and a column `text`, or only two unnamed ones. It has {found}.")
     return Request((Column("id", 0), Column("text", 1, is_input=True)))
+
+
+def column_names(source: Source) -> list[str]:
+    """The names in a table's header or first record."""
+    with suppress(InputError):  # it has no names, or a fault that a real reading reports
+        for _, rows in read_files(source, Request((), optional=(Column("text", 0),))):
+            for row in rows:
+                return [str(name) for name in row.names if name not in (None, "")]
+    return []

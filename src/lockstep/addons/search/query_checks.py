@@ -8,10 +8,12 @@ from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from lockstep.addons.search.cells import as_grades, as_plain, as_texts, names_an_id
+from lockstep.addons.search.lookups import column_names
+from lockstep.addons.search.settings import LookupKeys
 from lockstep.errors import InputError
-from lockstep.readers.cells import as_grades, as_plain, as_texts
-from lockstep.readers.columns import Column, Request, matching, names_an_id
-from lockstep.readers.formats import column_names, read_files
+from lockstep.readers.columns import Column, Request, matching
+from lockstep.readers.formats import read_files
 from lockstep.readers.labels import LabelReader
 from lockstep.readers.sources import Source
 
@@ -72,7 +74,7 @@ def _refuse_ids(spec: TaskSpec, texts: dict[Name, list[str]]) -> None:
     """Refuse columns of ids that nothing looks up. A column of codes beside one of texts may be meant."""
     all_are_codes = all(_CODE.fullmatch(text) for cells in texts.values() for text in cells)
     for number, (name, cells) in enumerate(texts.items()):
-        is_looked_up = spec.corpus if number else spec.queries
+        is_looked_up = LookupKeys.of(spec).corpus if number else LookupKeys.of(spec).queries
         is_named_so = names_an_id(name) and all(len(cell.split()) == 1 for cell in cells)
         if cells and not is_looked_up and (is_named_so or all_are_codes):
             raise InputError(
@@ -84,7 +86,7 @@ def _refuse_ids(spec: TaskSpec, texts: dict[Name, list[str]]) -> None:
 def _refuse_numbers(spec: TaskSpec, texts: dict[Name, list[str]]) -> None:
     """Refuse a column of passages that holds only numbers, or only true and false."""
     for name, cells in list(texts.items())[1:]:
-        is_looked_up = spec.corpus and not any("." in cell for cell in cells)
+        is_looked_up = LookupKeys.of(spec).corpus and not any("." in cell for cell in cells)
         if cells and not is_looked_up and _grades(cells):
             raise InputError(
                 f"the column {name!r} in `text` holds numbers, such as {cells[0]:.20}. "

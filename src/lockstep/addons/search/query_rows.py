@@ -9,9 +9,8 @@ from typing import Any
 
 from lockstep.doc import Doc
 from lockstep.files import Spool
-from lockstep.readers.cells import is_empty_text, shared_cell
-from lockstep.readers.limits import MAX_ROW_CHARS, TOO_LONG
-from lockstep.readers.lines import fault
+from lockstep.readers.cells import MAX_ROW_CHARS, TOO_LONG, is_empty_text, shared_cell
+from lockstep.readers.columns import fault
 
 Run = tuple[Hashable, list[Doc]]  # adjacent rows of one query, with what tells that query from all others
 QUERY_ID = "query_id"  # in a row's `extras`, if the task has a `group`

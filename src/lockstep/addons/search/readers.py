@@ -5,18 +5,21 @@ A passage is a text, or a mapping such as {title, text}.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from lockstep.addons.search import query_checks
+from lockstep.addons.search.cells import as_grades, as_plain, as_texts, names_an_id, titled
 from lockstep.addons.search.lookups import TITLE, with_texts
 from lockstep.addons.search.query_rows import QUERY_ID, joined_queries
+from lockstep.addons.search.settings import LookupKeys
 from lockstep.doc import Candidate, Doc
 from lockstep.errors import InputError
 from lockstep.readers.base import DocReader, Misfit, Record, read_cell
-from lockstep.readers.cells import as_grades, as_label, as_plain, as_text, as_texts, is_empty_text, titled
-from lockstep.readers.columns import Column, names_an_id
+from lockstep.readers.cells import as_label, as_text, is_empty_text
+from lockstep.readers.columns import Column
 from lockstep.readers.labels import LabelReader
-from lockstep.readers.sources import Source
+from lockstep.readers.sources import ReadOptions, Source, locate
 
 
 def _passages(cell: Any) -> list[str]:
@@ -29,7 +32,8 @@ def _passage(cell: Any) -> str:
 
 def _holds_ids(reader: DocReader, name: str | int | None) -> bool:
     """Whether training looks up the texts of a column. Prediction then takes texts, from a column of another name."""
-    return bool(reader.spec.queries or reader.spec.corpus) and (isinstance(name, int) or names_an_id(name))
+    keys = LookupKeys.of(reader.spec)
+    return bool(keys.queries or keys.corpus) and (isinstance(name, int) or names_an_id(name))
 
 
 class PassageReader(DocReader):
@@ -63,9 +67,18 @@ class QueryReader(DocReader):
     def skipped_when(self) -> str:  # type: ignore[override]
         return "no positive, or no label" if self.embeds else "no label, or no relevant candidate"
 
+    def locate(self, location: Any, root: Path) -> Source:
+        """A prediction's input holds texts, and not ids."""
+        keys = LookupKeys.of(self.spec)
+        if not (self.labelled and (keys.queries or keys.corpus)):
+            return super().locate(location, root)
+        options = ReadOptions(encoding=self.spec.encoding)  # files of texts are seldom in the format of the judgements
+        lookups = tuple(locate(each, root, options) if each else None for each in (keys.queries, keys.corpus))
+        return replace(super().locate(location, root), lookups=lookups)
+
     def read_source(self, source: Source) -> Iterator[Doc]:
         docs = self.joined(super().read_source(source))
-        return with_texts(docs, source) if source.queries or source.corpus else docs
+        return with_texts(docs, source) if source.lookups else docs
 
     def joined(self, docs: Iterator[Doc]) -> Iterator[Doc]:
         """A document per query, from one per row."""
@@ -85,7 +98,7 @@ class QueryReader(DocReader):
 class TripletReader(QueryReader):
     """`text` is [query, positives, negatives, …]. A positive gets the grade 1, and a negative 0."""
 
-    takes = ("skip_labels", "corpus")
+    takes = ("skip_labels", "queries", "corpus")
 
     def input_columns(self) -> list[Column]:
         query, *others = self.spec.text_columns
@@ -121,7 +134,7 @@ class GradeReader(QueryReader):
     """
 
     annotation = "grades"
-    takes = ("skip_labels", "corpus", "group")
+    takes = ("skip_labels", "queries", "corpus", "group")
 
     def input_columns(self) -> list[Column]:
         query, *others = self.spec.text_columns

@@ -1,16 +1,53 @@
 """Label cells: names, lists of names, 0/1 vectors and mappings from names to 0 or 1."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
-from lockstep.addons.formats.annotation_tools import taxonomy_labels
-from lockstep.readers.cells import as_label, as_list, is_scalar, parsed, show
+from lockstep import registry
+from lockstep.readers.base import DocReader, Record
+from lockstep.readers.cells import UNLABELLED, as_label, as_list, is_scalar, parsed, show
+from lockstep.readers.columns import peek
 
+SEPARATORS = (",", ";", "|")
 _BITS = {"1": True, "1.": True, "1.0": True, "true": True, "0": False, "0.": False, "0.0": False, "false": False}
 _MARKS = _BITS | {"yes": True, "y": True, "x": True, "no": False, "n": False, "": False}
 _EMPTY: tuple[Any, ...] = (None, "", [], "[]")
+
+
+class ReadsLabelCells(DocReader):
+    """Extends `LabelReader`, so that a single class may be written in these ways too, or have a column of its own."""
+
+    label_names: ClassVar[tuple[str, ...]] = ("label", "cats", "accept")
+    takes: ClassVar[tuple[str, ...]] = ("skip_labels", "label_columns")
+
+    @property
+    def separators(self) -> tuple[str, ...]:
+        return SEPARATORS
+
+    def prepared(self, records: Iterator[Record], file: str) -> Iterator[Record]:
+        if not self.labelled:
+            return records
+        if isinstance(self.spec.label_column, tuple):
+            records = self._with_marks(records, list(map(str, self.spec.label_column)))
+        head, records = peek(records)
+        cells = [record.label for record in head if not self.is_skipped(record.label)]
+        self.cells = LabelCells(cells, self.spec.labels or (), self.separators, several=self.annotation == "labels")
+        return records
+
+    def _with_marks(self, records: Iterator[Record], columns: list[str]) -> Iterator[Record]:
+        """With a column per label, a row's cells become one, which maps each label to its mark."""
+        names = self.spec.labels or ()
+        if len(names) != len(columns) or set(names) == set(columns):
+            names = columns
+        for record in records:
+            is_skipped = any(map(self.is_skipped, record.label))
+            record.label = UNLABELLED if is_skipped else dict(zip(names, record.label, strict=True))
+            yield record
+
+    def label_in(self, cell: Any) -> str | None:
+        return self.cells.one(cell)
 
 
 class Marks(list[str]):
@@ -55,7 +92,10 @@ class LabelCells:
     def several(self, cell: Any) -> list[str]:
         """A cell's labels."""
         cell = parsed(cell)
-        cell = taxonomy_labels(cell) or cell
+        if not is_scalar(cell) and "formats" in registry.addons():
+            from lockstep.addons.formats.annotation_tools import taxonomy_labels
+
+            cell = taxonomy_labels(cell) or cell
         if isinstance(cell, dict):
             return self.several(cell["choices"]) if isinstance(cell.get("choices"), list) else _marked(cell)
         if self.width and cell not in _EMPTY:
