@@ -12,6 +12,7 @@ from hypothesis import settings as hypothesis_settings
 from lockstep import registry
 from tests.support import corpus, encoders, needs
 from tests.support.commands import Commands
+from tests.support.feeds import case, feed_of, prepare  # noqa: F401
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis_settings.load_profile("seeded")

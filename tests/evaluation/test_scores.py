@@ -11,13 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from seqeval import metrics as seqeval
-from seqeval.metrics.sequence_labeling import get_entities
 from sklearn import metrics as sklearn
 from sklearn.preprocessing import MultiLabelBinarizer
 
 import lockstep as package
 from lockstep.tasks.scores import Correlation, Matthews
-from lockstep.tasks.tag_schemes import entities
 from tests.support import corpus
 from tests.support.commands import EXACT
 
@@ -121,14 +119,6 @@ def test_every_metric_survives_two_examples_on_three_ranks(lockstep, tmp_path):
         assert three["val"][name] == pytest.approx(scores, abs=1e-6)
         assert scores["examples"] == 2 and None not in scores.values()
     assert three["test"]["amount"]["pearson"] is None
-
-
-sentences = st.lists(st.sampled_from(["O", "B-x", "I-x", "E-x", "S-x", "B-y-z", "I-y-z"]), min_size=1, max_size=9)
-
-
-@given(sentences)
-def test_entities_are_seqevals(sentence):
-    assert entities(sentence) == set(get_entities(sentence))
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,8 @@
 """The reader of each kind, and its documents as plain values."""
 
+import json
+
+from lockstep.readers.sources import locate
 from lockstep.tasks.kinds import kind_of
 from lockstep.tasks.spec import TaskSpec
 
@@ -10,7 +13,7 @@ def reader_of(kind, **keys):
 
 
 CLASSES, SCORES, MULTI = map(reader_of, ("classification", "regression", "multilabel"))
-TAGGING, QA = reader_of("tagging"), reader_of("qa")
+TAGGING = reader_of("tagging")
 TEXTS, WORDS = CLASSES.for_prediction(), TAGGING.for_prediction()
 
 
@@ -34,3 +37,12 @@ def values_of(docs, reader):
 
 def read_values(source, reader):
     return values_of(reader.read(source), reader)
+
+
+def docs_in(file, content, reader):
+    file.write_text(content)
+    return list(reader.read(locate(file.name, file.parent)))
+
+
+def jsonl(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)

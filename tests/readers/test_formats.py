@@ -18,7 +18,18 @@ from lockstep.readers import delimited, json_records
 from lockstep.readers.cells import MAX_ROW_CHARS
 from lockstep.readers.json_records import MAX_JSON_DEPTH
 from lockstep.readers.sources import ReadOptions, locate
-from tests.readers.reading import CLASSES, MULTI, QA, SCORES, TAGGING, TEXTS, WORDS, read_values, reader_of, values_of
+from tests.readers.reading import (
+    CLASSES,
+    MULTI,
+    SCORES,
+    TAGGING,
+    TEXTS,
+    WORDS,
+    jsonl,
+    read_values,
+    reader_of,
+    values_of,
+)
 
 NUMBERED = reader_of("classification", text=0, label=1)
 
@@ -35,10 +46,6 @@ def rows(tmp_path):
 @pytest.fixture
 def values(rows):
     return lambda name, content, reader=CLASSES, **options: values_of(rows(name, content, reader, **options), reader)
-
-
-def jsonl(*records):
-    return "".join(json.dumps(record) + "\n" for record in records)
 
 
 def parquet(**columns):
@@ -222,30 +229,6 @@ def test_inputs_without_labels(values, name, content, reader, expected):
     assert values(name, content, reader.for_prediction()) == [(value,) for value in expected]
 
 
-def test_squad(rows):
-    questions = [
-        {"question": "Where?", "answers": [{"text": "Rome", "answer_start": 9}]},
-        {"question": "Who?", "answers": [], "is_impossible": True},
-        {"question": "When?"},
-    ]
-    document = {"data": [{"paragraphs": [{"context": "Rome, oh Rome", "qas": questions}]}]}
-    found = rows("a.json", json.dumps(document), QA)
-    assert values_of(found[:1], QA) == [("Where?", "Rome, oh Rome", [("Rome", 9)])]
-    assert [(doc.meta.line, doc.meta.labelled, doc.spans) for doc in found[1:]] == [(2, True, []), (3, False, None)]
-
-
-def answered(answers):
-    return jsonl({"question": "Where?", "context": "In Rome", "answers": answers})
-
-
-HUB_ANSWERS = {"text": ["Rome"], "answer_start": [3]}
-
-
-@pytest.mark.parametrize("cell", [HUB_ANSWERS, json.dumps(HUB_ANSWERS), repr(HUB_ANSWERS), "Rome", ["Rome"]])
-def test_ways_to_give_answers(values, cell):
-    assert values("a.jsonl", answered(cell), QA) == [("Where?", "In Rome", [("Rome", 3)])]
-
-
 LONG = "x" * (MAX_ROW_CHARS + 1)
 DEEP = '{"text": "a", "label": "x", "extra": %s}'
 FAULTS = {
@@ -279,14 +262,6 @@ FAULTS = {
     "tags.jsonl": (jsonl({"tokens": ["a", "b"], "tags": ["O"]}), TAGGING, "line 1: 2 words, but 1 tags"),
     "no-tag.conll": ("a\tO\nb\n", TAGGING, "line 2: expected 2 columns"),
     "prose.txt": ("just words\n", CLASSES, "plain text"),
-    "offset.jsonl": (
-        jsonl(
-            {"question": "?", "context": "In Rome" + " or not" * 9, "answers": [{"text": "Rome", "answer_start": 40}]}
-        ),
-        QA,
-        "line 1: `answer_start` is 40",
-    ),
-    "absent.jsonl": (answered("Paris"), QA, "line 1: the answer 'Paris' is not in the context"),
     "long.txt": ("a\n" + LONG, TEXTS, "line 2: the line is longer than the limit"),
     "long.csv": ('text,label\n"' + ("x" * 999 + "\n") * 1001, CLASSES, "line 2: a cell is longer"),
     "long.parquet": (parquet(text=["a", LONG]), TEXTS, "line 2: .*longer than the limit"),

@@ -8,16 +8,12 @@ import lzma
 import zipfile
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from lockstep.addons.raw_text.words import split_words
-from lockstep.doc import Span
 from lockstep.errors import InputError
 from lockstep.readers import hub
 from lockstep.readers.sources import ReadOptions, Source, locate
-from tests.readers.reading import CLASSES, MULTI, QA, SCORES, TAGGING, WORDS, read_values, reader_of, values_of
-from tests.readers.test_formats import CLEAN, CSV, jsonl, parquet, xlsx
+from tests.readers.reading import CLASSES, MULTI, SCORES, TAGGING, WORDS, jsonl, read_values, reader_of, values_of
+from tests.readers.test_formats import CLEAN, CSV, parquet, xlsx
 
 
 @pytest.fixture
@@ -154,8 +150,6 @@ def test_a_side_column_shows_the_header_above_numbered_columns(values):
     numbered = reader_of("tagging", text=1, label=2)
     assert values("a.csv", lines("{s},{w},{t}", "sentence_id,form,bio\n", ""), numbered) == SENTENCES
     assert values("a.csv", "id,a b,O O\nid2,c,O\n", numbered) == [(["a", "b"], ["O", "O"]), (["c"], ["O"])]
-    content, numbered = "q,c,a,answer_start\n?,art or art,art,7\n", reader_of("qa", text=[0, 1], label=2)
-    assert values("a.csv", content, numbered) == [("?", "art or art", [("art", 7)])]
 
 
 @pytest.mark.parametrize("kind", ["ranking", "embedding"])
@@ -181,40 +175,6 @@ def studio(text, *values, **more):
     return {"id": 1, "data": {"text": text}, "annotations": [{"result": results, **more}]}
 
 
-TEXT = "See New York."
-MARKED = {"start": 4, "end": 12, "text": "New York", "labels": ["LOC"]}
-SPAN = {"start": 4, "end": 12, "label": "LOC"}
-TOKENS = [{"text": "See", "start": 0, "end": 3, "id": 0}]
-EXPORTS = {
-    "doccano.jsonl": jsonl({"text": TEXT, "label": [[4, 12, "LOC"]]}, {"text": "No", "label": []}),
-    "doccano-old.jsonl": jsonl({"data": TEXT, "label": [[3, 12, "LOC"]]}, {"data": "No", "label": []}),
-    "doccano-relations.jsonl": jsonl(
-        {"text": TEXT, "entities": [{"label": "LOC", "start_offset": 4, "end_offset": 12}], "relations": []},
-        {"text": "No", "entities": [], "relations": []},
-    ),
-    "studio.json": json.dumps([studio(TEXT, {"choices": ["x"]}, MARKED), studio("No")]),
-    "studio-min.json": json.dumps(
-        [{"text": TEXT, "label": [MARKED | {"start": 6, "end": 14}]}, {"text": "No", "label": []}]
-    ),
-    "studio.tsv": f"text\tlabel\n{TEXT}\t{json.dumps([MARKED])}\nNo\t[]\n",
-    "prodigy.jsonl": jsonl(
-        {"text": TEXT, "tokens": TOKENS, "spans": [SPAN], "answer": "accept"},
-        {"text": "No", "tokens": TOKENS, "_input_hash": 1, "answer": "accept"},
-    ),
-    "spacy.json": json.dumps([[TEXT, {"entities": [[4, 12, "LOC"]]}], ["No", {"entities": []}]]),
-    "spacy-doc.jsonl": jsonl({"text": TEXT, "tokens": TOKENS, "ents": [SPAN]}, {"text": "No", "ents": []}),
-    "pandas.csv": f"text,entities\n{TEXT},\"[(4, 12, 'LOC')]\"\nNo,[]\n",
-}
-
-
-@pytest.mark.parametrize("name", EXPORTS)
-def test_character_spans_as_each_tool_exports_them(docs, name):
-    found = docs(name, EXPORTS[name], TAGGING)
-    assert values_of(found, TAGGING) == [(["See", "New", "York", "."], ["O", "B-LOC", "I-LOC", "O"]), (["No"], ["O"])]
-    assert found[0].spans == [Span(4, 12, "LOC")]
-    assert [doc.text for doc in docs(name, EXPORTS[name], WORDS)] == [TEXT, "No"]
-
-
 def test_rows_that_an_annotator_skipped_or_rejected_have_no_label(values):
     tasks = [studio("a", {"choices": ["x", "y"]}), studio("b", was_cancelled=True), studio("c") | {"annotations": []}]
     assert values("a.json", json.dumps(tasks), MULTI) == [("a", ["x", "y"]), ("b", None), ("c", None)]
@@ -224,45 +184,6 @@ def test_rows_that_an_annotator_skipped_or_rejected_have_no_label(values):
     assert values("a.json", two, reader_of("regression", label="c1")) == [("a", 4)]
     with pytest.raises(InputError, match=r"the controls c0, c1\. Set `label`"):
         values("a.json", two, CLASSES)
-
-
-@pytest.mark.parametrize(
-    ("record", "message"),
-    [
-        ({"text": TEXT, "label": [[4, 99, "LOC"]]}, "from 4 to 99 ends outside its text"),
-        ({"text": TEXT, "label": [[4, 12]]}, "expected a span"),
-        ({"text": TEXT, "label": [MARKED | {"text": "Paris"}]}, "covers 'New York', and not 'Paris'"),
-        ({"tokens": ["a"], "label": [[0, 1, "LOC"]]}, "need raw text"),
-    ],
-)
-def test_a_bad_span_is_named(values, record, message):
-    with pytest.raises(InputError, match=f"line 1: .*{message}"):
-        values("a.jsonl", jsonl(record), TAGGING)
-
-
-def test_two_spans_in_one_word_do_not_count_as_overlapping(docs):
-    (doc,) = docs("a.jsonl", jsonl({"text": "at 7pm", "label": [[3, 4, "hour"], [4, 6, "half"]]}), TAGGING)
-    assert (doc.tags, doc.meta.remarks) == (["O", "B-half"], ())
-
-
-@given(st.text("aé1\u0301 .'\n北のก😀"))
-def test_words_cover_the_text(text):
-    assert "".join(text[start:end] for start, end in split_words(text)) == "".join(text.split())
-
-
-BEFORE = "😀" * 12 + " é\n" * 8
-
-
-@pytest.mark.parametrize(
-    "start", [len(BEFORE.encode("utf-16-le")) // 2, len(BEFORE.encode()), len(BEFORE) + 8, len(BEFORE) - 2]
-)
-def test_offsets_in_other_units(values, start):
-    record = {
-        "question": "?",
-        "context": f"{BEFORE}Rome{' ' * 99}Rome",
-        "answers": [{"text": "Rome", "answer_start": start}],
-    }
-    assert values("a.jsonl", jsonl(record), QA)[0][2] == [("Rome", len(BEFORE))]
 
 
 def zipped(content, names=("data/", "__MACOSX/._a.csv", "data/a.csv")):

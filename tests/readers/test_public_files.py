@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lockstep.readers.sources import locate
-from tests.readers.reading import CLASSES, QA, TAGGING, TEXTS, WORDS, read_values, reader_of
+from tests.readers.reading import CLASSES, TAGGING, TEXTS, WORDS, read_values, reader_of
 
 pytestmark = pytest.mark.public_data
 DATA = Path(__file__).parents[3] / "shared" / "data"
@@ -74,8 +74,9 @@ def test_universal_dependencies(split, count, length):
     assert len({tag for _, tags in rows for tag in tags}) == 17
 
 
+@pytest.mark.addon("qa")
 def test_xquad():
-    rows = values("xquad_en/xquad.en.json", QA)
+    rows = values("xquad_en/xquad.en.json", reader_of("qa"))
     assert (len(rows), len({context for _, context, _ in rows})) == (1190, 240)
     assert all(context[start : start + len(text)] == text for _, context, [(text, start)] in rows)
 

@@ -9,7 +9,7 @@ import torch
 
 from lockstep.addons.predict import answering
 from lockstep.data.loading import Loading
-from lockstep.doc import Doc, Meta, Span
+from lockstep.doc import Doc, Meta
 from lockstep.evaluation.scoring import Scorer
 from lockstep.mixing import Draw
 from lockstep.tasks.base import examples_of
@@ -17,7 +17,6 @@ from lockstep.tasks.batch import Batch
 from lockstep.tasks.labels import label_counts, labels_of
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Survey
-from lockstep.tasks.tag_schemes import allowed_moves, best_path
 from tests.support import corpus
 
 
@@ -65,27 +64,6 @@ def test_an_unseen_tag_warns_and_is_scored_as_missed(lockstep, tmp_path, caplog)
     assert "val.jsonl, line 1: the tag 'B-PET'" in caplog.text
     found = scores(job, "places")
     assert found["f1"] == 0 and found["accuracy"] <= 0.5 and found["loss"] > 0
-
-
-def test_no_entity_starts_in_the_middle_unless_training_did_so(lockstep, tmp_path):
-    chances = np.log([[0.4, 0.1, 0.5], [0.05, 0.9, 0.05]])
-    assert best_path(chances, None) == [2, 1]
-    assert best_path(chances, allowed_moves(["B-x", "I-x", "O"])) == [0, 1]
-    older = corpus.write_rows(tmp_path / "iob1.jsonl", [{"text": ["a", "oslo"], "label": ["O", "I-LOC"]}])
-    job = lockstep.job(lockstep.tasks("places"), f"tasks.places.train={older}", "tasks.places.val=null")
-    assert job.network.tasks["places"].moves is None
-
-
-def test_an_answer_is_found_in_whichever_window_holds_it(job):
-    task = job.network.tasks["where"]
-    for before in (0, 9, 40):
-        context = "cats " * before + "New  Oslo" + " dog" * 9
-        batch = Batch([encode(task, Doc(("where?", context)), spans=[Span(5 * before, 5 * before + 9)])])
-        logits = torch.zeros(len(batch.picks), 2, dtype=torch.float64)
-        for window, (start, end) in zip(logits.split(batch.picks_per_window), batch.target.reshape(-1, 2), strict=True):
-            window[int(start), 0] = window[int(end), 1] = 30
-        assert task.answer(task.decode(logits, batch)[0]) == "New  Oslo"
-        assert task.loss(logits, batch) < 1e-9 and batch.weight == len(batch.lengths)
 
 
 def test_masks_differ_by_row_and_pass_and_never_in_validation(lockstep, tmp_path):

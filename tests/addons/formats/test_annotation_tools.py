@@ -10,7 +10,7 @@ from lockstep.doc import Span
 from lockstep.errors import InputError
 from lockstep.readers.sources import locate
 from lockstep.readers.unannotated import EMPTY_STRETCH
-from tests.readers.reading import CLASSES, MULTI, QA, TAGGING, label_of, reader_of
+from tests.readers.reading import CLASSES, MULTI, TAGGING, label_of, reader_of
 from tests.readers.test_formats import jsonl
 from tests.readers.test_layouts import MARKED, TEXT, studio
 
@@ -44,6 +44,7 @@ def marked(docs):
     return [doc.text[span.start : span.end] for doc in docs for span in doc.spans]
 
 
+@pytest.mark.addon("raw_text")
 def test_a_files_offsets_are_seen_to_count_utf16_units():
     found = docs_of(CASES / "doccano_utf16" / "train.jsonl", TAGGING)
     assert all(name.istitle() and name.isalpha() for name in marked(found))
@@ -54,6 +55,7 @@ def test_a_files_offsets_are_seen_to_count_utf16_units():
 @pytest.mark.parametrize(
     ("before", "length"), [("😀", 1), ("😀", 2), ("😀😀😀😀 ", 5), ("😀😀😀😀 ", 9), ("a\nb\n", 4), ("a\nb\n", 6)]
 )
+@pytest.mark.addon("raw_text")
 def test_offsets_that_quote_no_text_in_each_unit(docs, form, before, length):
     texts = [f"{before}Ivo and Una", f"{before}去北京了", f"{before}Oslo"]
     places = [(0, 3), (1, 3), (0, 4)]
@@ -61,11 +63,13 @@ def test_offsets_that_quote_no_text_in_each_unit(docs, form, before, length):
     assert marked(docs(records, TAGGING, form)) == ["Ivo", "北京", "Oslo"]
 
 
+@pytest.mark.addon("raw_text")
 def test_the_first_emoji_may_come_late(docs):
     records = [{"text": "Ivo sat", "label": [[0, 3, "X"]]}] * 300 + [{"text": "😀 Una sat", "label": [[3, 6, "X"]]}]
     assert marked(docs(records, TAGGING))[-1] == "Una"
 
 
+@pytest.mark.addon("raw_text")
 def test_a_stretch_of_empty_rows_is_remarked_on_and_can_be_skipped(docs, labels):
     path = CASES / "unannotated_rows" / "train.jsonl"
     assert [doc.meta.line for doc in docs_of(path, TAGGING) if EMPTY_STRETCH in doc.meta.remarks] == list(range(19, 73))
@@ -80,6 +84,7 @@ def test_a_stretch_of_empty_rows_is_remarked_on_and_can_be_skipped(docs, labels)
 
 
 @pytest.mark.parametrize("form", ["json", "csv"])
+@pytest.mark.addon("qa")
 def test_label_studios_annotator_tells_nothing_from_not_annotated(labels, form):
     def export(label):
         record = {"text": TEXT, "question": "?", "context": TEXT}
@@ -90,6 +95,7 @@ def test_label_studios_annotator_tells_nothing_from_not_annotated(labels, form):
     assert labels(export([MARKED]), reader_of("qa", label="label"), form) == [[("New York", 4)], [], None]
 
 
+@pytest.mark.addon("raw_text")
 def test_each_path_of_a_taxonomy_is_a_label(docs, labels):
     value = {"taxonomy": [["Animal", "Cat"], ["Plant"]]}
     assert labels([studio("a", value)], MULTI, "json") == [["Animal / Cat", "Plant"]]
@@ -100,19 +106,21 @@ def test_each_path_of_a_taxonomy_is_a_label(docs, labels):
     assert docs([studio(TEXT, region)], TAGGING, "json")[0].spans == [Span(4, 12, "Place / City")]
 
 
+@pytest.mark.addon("qa")
 def test_label_studios_answers_have_a_start(labels):
     span = {"start": 8, "end": 11, "text": "art", "labels": ["Answer"]}
     data = {"question": "?", "context": "art for art"}
     tasks = [studio("", span) | {"data": data}, studio("") | {"data": data}, {"data": data, "annotations": []}]
-    assert labels(tasks, QA, "json") == [[("art", 8)], [], None]
-    assert labels([data | {"answers": [span]}], QA, "csv") == [[("art", 8)]]
+    assert labels(tasks, reader_of("qa"), "json") == [[("art", 8)], [], None]
+    assert labels([data | {"answers": [span]}], reader_of("qa"), "csv") == [[("art", 8)]]
 
 
 @pytest.mark.parametrize("form", ["jsonl", "csv"])
+@pytest.mark.addon("qa")
 def test_an_answers_offset_may_have_a_column_of_its_own(labels, form):
     def found(*cells, column="answer_start"):
         records = [{"question": "?", "context": "party art, or art", "answers": a, column: s} for a, s in cells]
-        return labels(records, QA, form)
+        return labels(records, reader_of("qa"), form)
 
     assert found(("art", 14), ("art", None), ("", -1), ("", None)) == [[("art", 14)], [("art", 6)], [], None]
     assert found((["art", "or"], [14, 11])) == [[("art", 14), ("or", 11)]]

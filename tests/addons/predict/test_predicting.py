@@ -14,13 +14,10 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import lockstep as package
 from lockstep.addons.predict import writers
 from lockstep.addons.predict.file_input import FileInput
-from lockstep.addons.raw_text.punctuation import split_off_punctuation, without_outer_marks
 from lockstep.errors import InputError
 from tests.support import corpus
 from tests.support.results import approximately
@@ -96,40 +93,6 @@ def test_entities_leave_out_punctuation_and_prediction_keeps_a_tag_per_word(mode
         assert all(text[each["start"] : each["end"]] == each["text"] for each in result["entities"])
     (entity,) = model.predict("places", [["see", "new", "oslo"]])[0]["entities"]
     assert entity == approximately({"start": 4, "end": 12, "text": "new oslo", "label": "LOC", "score": 1.0})
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("(Chicago).", "( Chicago ) ."),
-        ("AT&T's U.S. arm, O'Brien said...", "AT&T 's U.S. arm , O'Brien said ..."),
-        ("@ada #ml 3,000.5 Paris/Oslo,Lima", "@ada #ml 3,000.5 Paris / Oslo , Lima"),
-        ("«https://a.org/b?c=1». 去北京", "« https://a.org/b?c=1 » . 去 北 京"),
-    ],
-)
-def test_raw_text_is_cut_as_corpora_are(text, words):
-    assert package.Doc((text,)).text_at(split_off_punctuation(text)) == words.split()
-
-
-@given(st.text() | st.text("ab'.s,(@ \n\u0301"))
-def test_cutting_loses_only_white_space(text):
-    words = package.Doc((text,)).text_at(split_off_punctuation(text))
-    assert "".join("".join(words).split()) == "".join(text.split()) and all(word.strip() for word in words)
-
-
-@pytest.mark.parametrize(
-    ("text", "entity"),
-    [
-        ("(Chicago).", "Chicago"),
-        ('"Police (band)",', "Police (band)"),
-        ("Yahoo !", "Yahoo !"),
-        ("(500) Days", "(500) Days"),
-    ],
-)
-def test_marks_that_a_model_tags_too_are_trimmed(text, entity):
-    words = split_off_punctuation(text)
-    first, last = without_outer_marks(text, words, 0, len(words) - 1)
-    assert text[words[first][0] : words[last][1]] == entity
 
 
 def test_tables_are_read_by_their_columns(model):

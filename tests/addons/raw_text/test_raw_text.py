@@ -1,43 +1,19 @@
-"""Entities and answers wherever they lie: beside marks, inside words, in any script, and at a window's edge."""
-
-import re
-from pathlib import Path
+"""Entities wherever they lie: beside marks, inside words, in any script, and at a window's edge."""
 
 import numpy as np
 import pytest
 import torch
 import yaml
-from hypothesis import given
-from hypothesis import strategies as st
 
 import lockstep as package
-from lockstep.data.cache import Cache
-from lockstep.data.prepare import Preparer
 from lockstep.doc import Doc
 from lockstep.errors import InputError
+from lockstep.storage.saved_model import record_of, task_from
 from lockstep.tasks.base import examples_of
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.survey import Decisions
-from lockstep.tasks.tagging import overlapping
-from lockstep.tasks.tokenizer import Tokenizer
-from tests.support import corpus, encoders
-
-CASES = Path(__file__).parents[2] / "cases"
-
-
-@pytest.fixture
-def feed_of(tmp_path):
-    """The training rows of a task called `t`, with no model."""
-
-    def feed(records, kind="tagging", length=48, of_kind=(), **keys):
-        corpus.write_rows(tmp_path / "a.jsonl", records)
-        preparer = Preparer(tmp_path, Cache(tmp_path / "cache"), 0)
-        spec = TaskSpec(kind=kind, train="a.jsonl", **keys)
-        task = preparer.task("t", spec, Tokenizer(encoders.tokenizer("bert")), Decisions(length, of_kind=dict(of_kind)))
-        return preparer.splits({"t": task})["train"]["t"]
-
-    return feed
+from tests.support import corpus
+from tests.support.feeds import CASES, guess, sentence
+from tests.support.word_tagger import WORD_TAGGER
 
 
 def perfect_logits(task, example):
@@ -55,11 +31,6 @@ def entities_in(text, feed):
     logits[for_entities] = perfect_logits(task, feed.file[0])
     result = task.result(*task.decode(logits, batch))
     return [(each["text"], each["label"]) for each in result["entities"]]
-
-
-def sentence(tagged):
-    words, _, tags = zip(*(word.partition("/") for word in tagged.split()), strict=True)
-    return {"tokens": words, "tags": [tag or "O" for tag in tags]}
 
 
 @pytest.mark.parametrize(
@@ -84,7 +55,7 @@ def sentence(tagged):
 )
 def test_raw_text_is_cut_as_the_corpus_was(feed_of, tagged, text, entity):
     record = sentence(tagged)
-    feed = feed_of([record] * 2)
+    feed = feed_of("tagging", [record] * 2)
     assert entities_in(text, feed) == [(entity, "X")]
     (decoded,) = feed.task.decode(perfect_logits(feed.task, feed.file[0]), Batch([feed.file[0]]))
     assert decoded.tags == feed.task.true_doc(feed.file[0].doc).tags == record["tags"]
@@ -103,86 +74,59 @@ def test_raw_text_is_cut_as_the_corpus_was(feed_of, tagged, text, entity):
 def test_a_span_inside_a_word_is_learnt_and_found(feed_of, caplog, text, entity):
     start = text.index(entity)
     records = [{"text": text, "label": [[start, start + len(entity), "X"]]}] * 2
-    feed = feed_of(records)
+    feed = feed_of("tagging", records)
     assert entities_in(text, feed) == [(entity, "X")] and "inside a word" not in caplog.text
     task, example = feed.task, feed.file[0]
     assert task.metrics()["f1"](*task.metric_inputs(perfect_logits(task, example), Batch([example]))) == 1
-    assert entities_in(text, feed_of(records, of_kind={"cuts": []})) != [(entity, "X")]
+    assert entities_in(text, feed_of("tagging", records, of_kind={"cuts": []})) != [(entity, "X")]
 
 
 def test_korean_words_fall_into_syllables_only_if_their_endings_are_many(feed_of, caplog):
     def parts(*endings):
         records = [{"text": f"가람포{ending} 간다", "label": [[0, 3, "X"]]} for ending in endings]
         doc = Doc(("가람포에서 간다",))
-        return doc.text_at(feed_of(records).task.words_of(doc))
+        return doc.text_at(feed_of("tagging", records).task.words_of(doc))
 
     assert parts("에서", "에서", "의", "의") == ["가람포", "에서", "간다"]
     assert parts("에서", "까지", "의", "로") == list("가람포에서간다") and "inside a word" not in caplog.text
 
 
 def test_parts_have_tags_that_no_whole_word_has(feed_of):
-    feed = feed_of([{"text": "7pm 5kg", "label": [[0, 1, "HOUR"], [1, 3, "HALF"], [4, 5, "MASS"]]}] * 2)
+    feed = feed_of("tagging", [{"text": "7pm 5kg", "label": [[0, 1, "HOUR"], [1, 3, "HALF"], [4, 5, "MASS"]]}] * 2)
     assert entities_in("7pm 5kg", feed) == [("7", "HOUR"), ("pm", "HALF"), ("5", "MASS")]
 
 
 def test_a_teacher_gives_a_row_of_logits_for_each_of_the_students_parts(feed_of):
-    parts, whole = (feed_of([sentence("森川/B-X さん は")], of_kind=decided) for decided in ({}, {"cuts": []}))
+    parts, whole = (
+        feed_of("tagging", [sentence("森川/B-X さん は")], of_kind=decided) for decided in ({}, {"cuts": []})
+    )
     for student, teacher, picks in ((parts, whole, 5), (whole, parts, 3)):
         (example,) = teacher.task.encode([student.task.teacher_input(next(iter(student.docs)))])
         assert len(example.picks) == len(student.file[0].picks) == picks
 
 
-@given(st.lists(st.integers(1, 8), max_size=60), st.integers(8, 20), st.integers(0, 10))
-def test_each_word_is_tagged_once_in_a_window_that_fits(sizes, room, overlap):
-    windows = list(overlapping(sizes, room, min(overlap, room // 2)))
-    assert [word for _, tagged in windows for word in tagged] == list(range(len(sizes)))
-    assert all(set(tagged) <= set(held) and sum(sizes[at] for at in held) <= room for held, tagged in windows)
+@pytest.mark.parametrize("name", ["bilou", "germeval", "int_tags"])
+def test_tokenised_data_is_encoded_and_scored_as_by_the_template_alone(case, name):
+    for alone, extended in zip(case(name, kind=WORD_TAGGER), case(name), strict=True):
+        docs = list(extended.docs)
+        assert docs == list(alone.docs) and extended.task.encode(docs) == alone.task.encode(docs)
+        assert guess(extended) == guess(alone)
 
 
-@given(st.integers(1, 80), st.integers(2, 20))
-def test_a_word_is_tagged_where_it_has_the_most_context(words, room):
-    windows = list(overlapping([1] * words, room, room // 2))
-    for own, tagged in windows:
-        for word in tagged:
-            context = {held: min(word - held[0], held[-1] - word) for held, _ in windows if word in held}
-            assert context[own] == max(context.values())
+def opened_as(kind, task):
+    record = record_of(task)
+    return task_from("t", record | {"spec": record["spec"] | {"kind": kind}}, task.tokenizer)
 
 
-def test_windows_overlap_unless_that_is_turned_off(feed_of):
-    records = [sentence("cat " * 17 + "oslo/B-X")]
-    for keys, lengths in (({}, [16, 13]), ({"options": {"overlap": 0}}, [16, 6])):
-        example = feed_of(records, length=16, **keys).file[0]
-        assert (example.lengths, len(example.picks), example.weight) == (lengths, 18, 18)
-    with pytest.raises(InputError, match=r"options\.overlap is -1; it should be greater than or equal to 0"):
-        feed_of(records, options={"overlap": -1})
+def test_a_tagger_that_the_template_trained_alone_reads_raw_text(feed_of):
+    feed = feed_of(WORD_TAGGER, [sentence("an ( Oslo/B-X - based ) firm .")])
+    feed.task = opened_as("tagging", feed.task)
+    assert entities_in("an (Oslo-based) firm.", feed) == [("Oslo", "X")]
 
 
-def long_answers(feed_of, before=0, **keys):
-    answer = "red " * 39 + "dog"
-    record = {"question": "?", "context": f"{'cat ' * before}{answer}{' cat' * 70}", "answers": [answer]}
-    feed = feed_of([record], "qa", **{"length": 70} | keys)
-    batch = Batch([feed.file[0]])
-    logits = torch.zeros(len(batch.picks), 2, dtype=torch.float64)
-    for window, (start, end) in zip(logits.split(batch.picks_per_window), batch.target.reshape(-1, 2), strict=True):
-        window[int(start), 0] = window[int(end), 1] = 30
-    return feed, feed.task.answer(*feed.task.decode(logits, batch)) == answer
-
-
-def test_an_answer_may_be_as_long_as_those_in_training(feed_of):
-    for before in (0, 28, 45):
-        feed, found = long_answers(feed_of, before)
-        assert found and not feed.task.doubts() and not feed.truncated
-    assert not long_answers(feed_of, of_kind={"most_words": 0})[1]
-    for keys, key in (({"options": {"max_answer_length": 30}}, "max_answer_length"), ({"length": 32}, "max_length")):
-        feed, found = long_answers(feed_of, **keys)
-        assert not found and re.match(f"1 training answers have over .*{key}", feed.task.doubts()[0].finding)
-    assert feed.truncated
-
-
-def test_mostly_empty_rows_are_doubted(feed_of):
-    records = [{"text": "oslo", "label": [[0, 4, "X"]]}, *[{"text": "a red cat", "label": []}] * 3] * 5
-    (doubt,) = feed_of(records).task.doubts()
-    assert "15 of 20 rows have no entity" in doubt.finding and "skip_labels" in doubt.finding
+def test_the_template_alone_refuses_a_tagger_that_learnt_from_spans(feed_of):
+    with pytest.raises(InputError, match="trained to cut text"):
+        opened_as(WORD_TAGGER, feed_of("tagging", [{"text": "oslo", "label": [[0, 4, "X"]]}]).task)
 
 
 ENTITIES = {
@@ -195,6 +139,7 @@ ENTITIES = {
 
 
 @pytest.mark.download
+@pytest.mark.addon("qa", "formats", "predict")
 def test_a_pretrained_encoder_learns_each_case(lockstep, tmp_path):
     tasks = {}
     for name in (*ENTITIES, "unannotated_rows", "qa_long_answer", "qa_start_column"):
