@@ -1,5 +1,7 @@
 """Tiny random encoders of every supported family, built offline."""
 
+import json
+
 import torch
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModel, AutoModelForPreTraining, PreTrainedTokenizerFast
@@ -62,4 +64,23 @@ def build(family, folder, auto_class=None, **changes):
     auto_class = auto_class or (AutoModelForPreTraining if family == "bert" else AutoModel)
     auto_class.from_config(config).save_pretrained(folder)
     tokenizer(family).save_pretrained(folder)
+    return folder
+
+
+def with_sentence_modules(folder, pooling, normalize, size, length):
+    """Make the encoder in `folder` a model of sentence-transformers, with this `max_seq_length`."""
+    paths = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if normalize else {})
+    modes = {"first": "cls_token", "mean": "mean_tokens", "max": "max_tokens", "last": "lasttoken"}
+    pooler = {f"pooling_mode_{name}": mode == pooling for mode, name in modes.items()}
+    files = {
+        "modules.json": [
+            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for index, (kind, path) in enumerate(paths.items())
+        ],
+        "1_Pooling/config.json": {"word_embedding_dimension": size, **pooler},
+        "sentence_bert_config.json": {"max_seq_length": length},
+    }
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
     return folder

@@ -24,7 +24,6 @@ from lockstep.errors import InputError
 from lockstep.model.inference import infer
 from lockstep.model.outputs import output_scale
 from lockstep.model.pretrained import Pretrained
-from lockstep.model.sentence_modules import module_files
 from lockstep.readers.labels import ValueReader
 from lockstep.step.loss import StepLoss
 from lockstep.tasks.batch import Batch
@@ -66,10 +65,7 @@ def encoded(task, *texts):
 
 def sentence_folder(folder, size, length):
     """Make the encoder in `folder` a sentence-transformers model with this `max_seq_length`."""
-    for name, content in module_files("mean", False, size, length).items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(json.dumps(content))
-    return folder
+    return encoders.with_sentence_modules(folder, "mean", False, size, length)
 
 
 # Windows and cuts

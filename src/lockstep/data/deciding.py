@@ -3,19 +3,22 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from lockstep.errors import InputError
 from lockstep.model.pretrained import Pretrained
-from lockstep.model.sentence_modules import own_options
 from lockstep.settings import Settings
-from lockstep.storage.manifest import read_manifest
 from lockstep.tasks.kinds import kind_of
 from lockstep.tasks.long_inputs import ReadsInWindows
 from lockstep.tasks.spec import TaskSpec, Truncation
 from lockstep.tasks.survey import Decisions
 
-VECTOR_OPTIONS = ("pooling", "normalize", "query_prefix", "passage_prefix", "similarity", "scale")
+
+@runtime_checkable
+class HasFirstOptions(Protocol):
+    @classmethod
+    def first_options(cls, name: str, spec: TaskSpec, pretrained: Pretrained, init_from: Path | None) -> dict[str, Any]:
+        """The options that follow from the encoder or from an earlier model. The task's own replace them."""
 
 
 def decide(
@@ -35,8 +38,8 @@ def decide(
     decided = Decisions(wanted or pretrained.default_length(for_vectors=kind.head == "vector"))
     if issubclass(kind, ReadsInWindows):
         decided.truncate = _truncation(spec, settings, pretrained)
-    if kind.head == "vector":
-        decided.options = _vector_options(name, spec, pretrained, init_from)
+    if issubclass(kind, HasFirstOptions):
+        decided.options = kind.first_options(name, spec, pretrained, init_from)
     return decided
 
 
@@ -46,18 +49,3 @@ def _truncation(spec: TaskSpec, settings: Settings, pretrained: Pretrained) -> T
         if given is not None:
             return given
     return pretrained.tokenizer.pretrained.truncation_side if spec.max_length or settings.data.max_length else False
-
-
-def _vector_options(name: str, spec: TaskSpec, pretrained: Pretrained, init_from: Path | None) -> dict[str, Any]:
-    """A task that gives vectors starts as the model in `init_from` gave them, or else as the encoder does.
-
-    The earlier model counts by its task of this name. If it has none, its other such tasks count where they agree.
-    """
-    saved = read_manifest(init_from)["tasks"] if init_from else {}
-    alike = {other: task["decided"]["options"] for other, task in saved.items() if task["spec"]["kind"] == spec.kind}
-    earlier = [alike[name]] if name in alike else list(alike.values())
-    options = own_options(pretrained.config)
-    for key in VECTOR_OPTIONS:
-        if earlier and all(key in each and each[key] == earlier[0][key] for each in earlier):
-            options[key] = earlier[0][key]
-    return options

@@ -15,7 +15,6 @@ from lockstep.model.dropout import KeyedDropout
 from lockstep.model.encoder import Encoder
 from lockstep.model.masks import Masks, token_seeds
 from lockstep.model.outputs import trains_bias
-from lockstep.model.sentence_modules import own_settings_of
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import TEXT_HEADS, Batch
@@ -137,34 +136,6 @@ class Head(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """Map [rows, hidden size] to [rows, outputs]. A row is a window for sequence heads, else a pick."""
         return self.model(hidden)
-
-
-class PoolingHead(Head):
-    """It has no weights. It pools and normalises as the task's options say, or else as the encoder's own files do."""
-
-    def __init__(self, task: Task, encoder: Encoder) -> None:
-        super().__init__(task, encoder)
-        config = encoder.pretrained.config
-        own, pooling = getattr(config, "sentence_pooling", None) or {}, getattr(task.options, "pooling", None)
-        if own.get("unsupported") and not pooling:
-            problem = f"the encoder has {own['unsupported'][0]}, which Lockstep cannot follow"
-            raise task.error("options.pooling", f"{problem}. To train without it, set this key.")
-        two_way = not self.causal or getattr(config, "is_causal", None) is False
-        self.pooling = pooling or own.get("pooling") or ("mean" if two_way else "last")
-        self.size = own_settings_of(config).get("truncate_dim")
-        self.normalize = getattr(task.options, "normalize", None)
-        if self.normalize is None:
-            self.normalize = own.get("normalize", True)
-        self.model, self.own, self.new = nn.Identity(), [], set()
-
-    @property
-    def auto_class(self) -> Any:
-        return transformers.AutoModel
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        hidden = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
-        vectors = nn.functional.normalize(hidden) if self.normalize else hidden
-        return vectors[:, : self.size]
 
 
 class KindHead(Head):

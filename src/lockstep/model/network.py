@@ -13,7 +13,7 @@ from lockstep import registry
 from lockstep.imports import resolve
 from lockstep.model.custom_head import CustomHead
 from lockstep.model.encoder import Encoder
-from lockstep.model.heads import FamilyHead, Head, HeadOutput, KindHead, PoolingHead
+from lockstep.model.heads import AUTO_CLASSES, FamilyHead, Head, HeadOutput, KindHead
 from lockstep.model.outputs import HasLayers
 from lockstep.model.pretrained import Pretrained
 from lockstep.seeds import seed_for
@@ -157,8 +157,8 @@ class Network(nn.Module):
 
 
 def _new_head(task: Task, encoder: Encoder, seed: int) -> Head:
-    if task.head == "vector":
-        return PoolingHead(task, encoder)
+    if task.head not in AUTO_CLASSES:
+        return resolve(task.head, registry.entries("heads"), f"tasks.{task.name}.kind: its head")(task, encoder)
     if task.spec.head is not None:
         return CustomHead(task, encoder, seed)
     with torch.random.fork_rng(devices=[]):

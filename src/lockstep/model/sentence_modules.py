@@ -1,4 +1,4 @@
-"""Read and write the files in which sentence-transformers says how hidden states become one vector."""
+"""Read the files in which sentence-transformers says how hidden states become one vector."""
 
 import logging
 from typing import Any
@@ -82,46 +82,3 @@ def own_settings(name: str) -> dict[str, Any]:
 def own_settings_of(config: Any) -> dict[str, Any]:
     """What `own_settings` found. An encoder's configuration holds it, so that a saved model keeps it."""
     return getattr(config, "sentence_settings", None) or {}
-
-
-def own_options(config: Any) -> dict[str, Any]:
-    """The encoder's prompts and similarity, as options of a task that gives vectors."""
-    own = own_settings_of(config)
-    prompts = own.get("prompts") or {}
-    query = prompts.get("query")
-    passage = prompts.get("document") or prompts.get("passage") or prompts.get("corpus")
-    if not (query or passage):
-        query = passage = prompts.get(own.get("default_prompt_name"))
-    options = {"query_prefix": query, "passage_prefix": passage}
-    if own.get("similarity_fn_name", "cosine") != "cosine":
-        options["similarity"] = own["similarity_fn_name"]
-        if not config.sentence_pooling.get("normalize"):
-            options["scale"] = 1.0  # the default suits values from -1 to 1
-    return {key: value for key, value in options.items() if value}
-
-
-def module_files(pooling: str, normalize: bool, hidden_size: int, max_length: int) -> dict[str, Any]:
-    """The JSON files, by name, that `SentenceTransformer` needs beside an encoder and its tokenizer."""
-    paths = {"Transformer": "", "Pooling": "1_Pooling"}
-    if normalize:
-        paths["Normalize"] = "2_Normalize"
-    modes = {f"pooling_mode_{older}": mode == pooling for mode, (_, older) in MODES.items()}
-    return {
-        "modules.json": [
-            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
-            for index, (kind, path) in enumerate(paths.items())
-        ],
-        "1_Pooling/config.json": {"word_embedding_dimension": hidden_size, **modes},
-        ENCODER_SETTINGS: {"max_seq_length": max_length},
-    }
-
-
-def with_own_settings(files: dict[str, Any], config: Any) -> dict[str, Any]:
-    """An export's `files`, with the settings of the encoder that its task has not replaced."""
-    own, written = own_settings_of(config), files.get(MODEL_SETTINGS, {})
-    settings = {key: own[key] for key in KEPT_SETTINGS if key in own} | written
-    if any((own.get("prompts") or {}).values()):
-        settings["prompts"] = own["prompts"] | written.get("prompts", {})
-        settings["default_prompt_name"] = own.get("default_prompt_name")
-    encoder = files[ENCODER_SETTINGS] | {"do_lower_case": bool(own.get("do_lower_case"))}
-    return files | {MODEL_SETTINGS: settings, ENCODER_SETTINGS: encoder}

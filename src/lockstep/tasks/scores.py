@@ -182,33 +182,3 @@ def correlation(predicted: Tensor, true: Tensor, ranked: bool) -> float:
         return np.nan
     sides = [side.numpy(force=True) for side in (predicted, true)]
     return float(np.corrcoef(*(map(stats.rankdata, sides) if ranked else sides))[0, 1])
-
-
-def ranks_of(relevant: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The ranks, from 1 and in order, of the items with the scores `relevant` among those with the scores `others`.
-
-    A tie counts against the relevant item.
-    """
-    return np.arange(1, len(relevant) + 1) + np.array([(~(others < score)).sum() for score in -np.sort(-relevant)])
-
-
-def score_of(name: str, scores: np.ndarray, grades: np.ndarray, depth: float = np.inf) -> float:
-    """One query's score as `trec_eval` defines it. Items with a grade above 0 are relevant, and nDCG gains that grade.
-
-    A tie counts against the higher grade. Items ranked below `depth` are missed.
-    """
-    relevant = grades > 0
-    if not relevant.any():
-        return 0.0
-    ranks = ranks_of(scores[relevant], scores[~relevant])
-    gains = grades[relevant][np.lexsort((grades[relevant], -scores[relevant]))]
-    found, best = ranks[ranks <= depth], np.arange(1, min(len(ranks), depth) + 1)
-    ideal = (np.sort(gains)[::-1][: len(best)] / np.log2(best + 1)).sum()
-    by_name = {
-        "ndcg": (gains[ranks <= depth] / np.log2(found + 1)).sum() / ideal,
-        "mrr": (1 / found[:1]).sum(),
-        "map": (np.arange(1, len(found) + 1) / found).sum() / len(ranks),
-        "recall": len(found) / len(ranks),
-        "accuracy": ranks[0] == 1,
-    }
-    return float(by_name[name])

@@ -13,7 +13,6 @@ import lockstep as package
 from lockstep.addons.export.huggingface import export_task
 from lockstep.addons.few_examples.feature import label_texts
 from lockstep.errors import InputError
-from lockstep.model.sentence_modules import module_files
 from lockstep.storage.identity import DEFAULTS, differences
 from lockstep.storage.resuming import Begun, with_begun_defaults
 from lockstep.storage.saved_model import describe
@@ -30,10 +29,7 @@ TEXTS = [row["text"] for row in corpus.rows("colour", "val")]
 
 def sentence_encoder(family, folder, pooling="mean"):
     encoders.build(family, folder)
-    for name, content in module_files(pooling, True, 16, 48).items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(json.dumps(content))
-    return folder
+    return encoders.with_sentence_modules(folder, pooling, True, 16, 48)
 
 
 @pytest.fixture(scope="module")

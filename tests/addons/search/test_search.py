@@ -11,11 +11,11 @@ import torch
 from ir_measures import AP, RR, R, nDCG
 
 from lockstep import MultiTaskDataModule, MultiTaskModule, load
+from lockstep.addons.search.query import ranks_of
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
 from lockstep.step.loss import StepLoss
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.scores import ranks_of
 from tests.support import search
 
 TEXTS = ["the red cat", "where is the very old dog walking", "lima"]

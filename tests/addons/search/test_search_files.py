@@ -20,13 +20,13 @@ from tokenizers import models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from lockstep.addons.predict.inputs import queries_of
+from lockstep.addons.search.query import score_of
 from lockstep.addons.update.earlier_data import restore_keys
 from lockstep.data.cache import Cache
 from lockstep.data.prepare import Preparer
 from lockstep.data.unlabelled import unlabelled_docs
 from lockstep.errors import InputError
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.scores import score_of
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer

@@ -12,14 +12,14 @@ from tokenizers.pre_tokenizers import ByteLevel, Sequence
 
 from lockstep.addons.export.model_card import render_card, write_card
 from lockstep.addons.export.recipe import recipe_for
+from lockstep.addons.export.sentence_modules import module_files, with_own_settings
 from lockstep.addons.export.staging import staged
 from lockstep.addons.export.trial import try_export
 from lockstep.errors import InputError
 from lockstep.files import write_json
-from lockstep.model.heads import PoolingHead, reads_last_token
+from lockstep.model.heads import reads_last_token
 from lockstep.model.network import Network
 from lockstep.model.outputs import output_scale, problem_type
-from lockstep.model.sentence_modules import module_files, with_own_settings
 from lockstep.tasks.base import Task
 from lockstep.tasks.long_inputs import ReadsInWindows
 
@@ -147,7 +147,7 @@ def _write_task(network: Network, name: str, folder: Path) -> None:
     task, head = network.tasks[name], network.head(name)
     model, tokenizer, files = plain_model(network, name), plain_tokenizer(task), recipe_for(task).files
     _match_padding(model, tokenizer)
-    if isinstance(head, PoolingHead):
+    if task.head == "vector":
         files = module_files(head.pooling, bool(head.normalize), model.config.hidden_size, task.max_length) | files
         files = with_own_settings(files, model.config)
     model.save_pretrained(folder)

@@ -13,8 +13,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torchmetrics import Metric
 from torchmetrics.classification import MultilabelExactMatch, MultilabelF1Score
 
-from lockstep.addons.analysis.explainer import Explainer
-from lockstep.addons.confidence.calibration import CalibrationOptions
+from lockstep.addons.confidence.calibration import CalibrationOptions, calibration_of
 from lockstep.addons.confidence.calibrators import DEFAULT_THRESHOLD, Calibrator, ThresholdTuning
 from lockstep.addons.multilabel.reader import LabelListReader
 from lockstep.doc import Doc
@@ -28,6 +27,7 @@ from lockstep.tasks.scores import RowStates
 from lockstep.tasks.sequence import SequenceTask
 
 if TYPE_CHECKING:
+    from lockstep.addons.analysis.explainer import Explainer
     from lockstep.addons.export.recipe import ExportRecipe
 
 CARD_NOTES = '''A label applies when its score is above its threshold in `config.json`:
@@ -66,7 +66,7 @@ class Multilabel(SequenceTask):
     @property
     def thresholds(self) -> dict[str, float]:
         """The probability above which each label is predicted: the user's, or else the tuned one, or else 0.5."""
-        return dict.fromkeys(self.labels, DEFAULT_THRESHOLD) | self.calibration.thresholds | self._fixed_thresholds
+        return dict.fromkeys(self.labels, DEFAULT_THRESHOLD) | calibration_of(self).thresholds | self._fixed_thresholds
 
     def chosen(self, logits: Tensor) -> Tensor:
         """[examples, labels]: which labels are above their thresholds."""
@@ -90,6 +90,9 @@ class Multilabel(SequenceTask):
         marks = marks + self.spec.label_smoothing * (0.5 - marks)  # each label is a choice between two classes
         losses = binary_cross_entropy_with_logits(logits, marks, pos_weight=weights, reduction="none")
         return batch.weighted_sum(losses.sum(1))
+
+    def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
+        return {"label": repr([self.labels[int(label)] for label in example.target])}
 
     def metrics(self) -> dict[str, Metric]:
         labels = len(self.labels)
@@ -137,13 +140,15 @@ class Multilabel(SequenceTask):
         return Batch(examples).to(batch.device)
 
     def explainer(self) -> Explainer:
+        from lockstep.addons.multilabel.for_analysis import MultilabelExplainer
+
         return MultilabelExplainer(self)
 
     def adjust_export(self, recipe: ExportRecipe) -> None:
         recipe.config["thresholds"] = self.thresholds
         recipe.notes = CARD_NOTES
-        if self.calibration.rows:
-            recipe.notes += f"\n\n{self.calibration.summary()} Scores on those rows, below, are without them."
+        if calibration_of(self).rows:
+            recipe.notes += f"\n\n{calibration_of(self).summary()} Scores on those rows, below, are without them."
 
 
 class LabelF1(MultilabelF1Score):
@@ -156,23 +161,3 @@ class LabelF1(MultilabelF1Score):
 class ExactMatch(MultilabelExactMatch):
     def row_states(self, predicted: Tensor, true: Tensor) -> Iterator[RowStates]:
         return ({"correct": {0: right}, "total": {0: 1}} for right in (predicted == true).all(1).long().tolist())
-
-
-class MultilabelExplainer(Explainer):
-    task: Multilabel
-
-    def thresholds(self) -> dict[str, float]:
-        return self.task.thresholds
-
-    def truth(self, doc: Doc) -> Doc:
-        return replace(doc, labels=[self.task.labels[int(label)] for label in self.task.target(doc)[0]])
-
-    def suspicion(self, example: Example, logits: Tensor, predicted: Doc) -> float:
-        """That of the label that the model disagrees with most, be it given or left out."""
-        return float(abs(self.task.probabilities(logits).numpy() - self.task.marks([example])).max())
-
-    def probability(self, truth: Doc, predicted: Doc, logits: Tensor) -> float | None:
-        scores = dict(zip(self.task.labels, self.task.probabilities(logits)[0].tolist(), strict=False))
-        found = set(predicted.label_names())
-        wrong = (set(truth.label_names()) ^ found) & scores.keys()
-        return max((scores[label] if label in found else 1 - scores[label] for label in wrong), default=None)

@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -16,19 +17,20 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 from torchmetrics import Metric
 
-from lockstep.addons.analysis.explainer import Explainer
 from lockstep.addons.search.lookups import with_corpus
-from lockstep.addons.search.query import QueryTask
+from lockstep.addons.search.query import QueryTask, score_of
 from lockstep.addons.search.readers import GradeReader, TripletReader
 from lockstep.addons.search.settings import LookupKeys
+from lockstep.addons.search.vectors import vector_options
 from lockstep.doc import Doc
+from lockstep.model.pretrained import Pretrained
 from lockstep.readers.base import DocReader
 from lockstep.readers.sources import Source
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import refuse_keys
 from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.long_inputs import behind_prefix
-from lockstep.tasks.scores import Correlation, score_of
+from lockstep.tasks.scores import Correlation
 from lockstep.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
@@ -80,6 +82,10 @@ class Embedding(QueryTask):
             bool(LookupKeys.of(spec).corpus) and len(spec.text_columns) == 2 and named
         )
         return (GradeReader if is_judged and len(spec.text_columns) > 1 else TripletReader)(spec, embeds=True)
+
+    @classmethod
+    def first_options(cls, name: str, spec: TaskSpec, pretrained: Pretrained, init_from: Path | None) -> dict[str, Any]:
+        return vector_options(name, spec, pretrained, init_from)
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -174,6 +180,9 @@ class Embedding(QueryTask):
     def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
         return [Doc(values=vectors[0].tolist()) for vectors in logits.split(batch.rows_per_example(self.head))]
 
+    def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
+        return {"label": repr([grade for _, grade in example.doc.candidates or ()])} if self.is_judged else {}
+
     def metrics(self) -> dict[str, Metric]:
         if self.has_similarities:
             return {"spearman": Correlation(ranked=True), "pearson": Correlation()}
@@ -226,9 +235,6 @@ class Embedding(QueryTask):
                     scores[name] = by_query.pop(query)
         return found
 
-    def explainer(self) -> Explainer:
-        return EmbeddingExplainer(self)
-
     def adjust_export(self, recipe: ExportRecipe) -> None:
         prompts = {"query": self.options.query_prefix, "document": self.options.passage_prefix}
         recipe.files["config_sentence_transformers.json"] = {
@@ -255,13 +261,6 @@ def _target(text: Text, windows: Sequence[Window]) -> tuple[float, ...]:
     ids = [token for window in windows for token in window.ids]
     wording = " ".join(text.words.casefold().split())
     return text.role, text.grade, seed_for(*ids) % 2**52, seed_for(wording) % 2**52
-
-
-class EmbeddingExplainer(Explainer):
-    task: Embedding
-
-    def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
-        return {"label": repr([grade for _, grade in example.doc.candidates or ()])} if self.task.is_judged else {}
 
 
 class Retrieval(Metric):

@@ -16,8 +16,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torchmetrics import Metric
 
-from lockstep.addons.analysis.explainer import Explainer, Piece, Quote
-from lockstep.addons.search.query import QueryTask
+from lockstep.addons.search.query import QueryTask, score_of
 from lockstep.addons.search.readers import ChoiceReader, GradeReader, TripletReader
 from lockstep.doc import Candidate, Doc
 from lockstep.readers.base import DocReader
@@ -25,11 +24,12 @@ from lockstep.tasks.base import refuse_keys
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.labels import Labels
 from lockstep.tasks.long_inputs import log_mean_exp
-from lockstep.tasks.scores import Mean, score_of
+from lockstep.tasks.scores import Mean
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import ENOUGH_ROWS, Doubt, surveyed_rows
 
 if TYPE_CHECKING:
+    from lockstep.addons.analysis.explainer import Explainer
     from lockstep.addons.export.recipe import ExportRecipe
 
 CARD_USAGE = """from sentence_transformers import CrossEncoder
@@ -148,6 +148,11 @@ class Ranking(QueryTask):
         losses = -self._log_shares(logits, batch) * batch.tensor(shares, logits.dtype)
         return batch.weighted_sum(losses, batch.rows_per_example(self.head))
 
+    def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
+        if self.labels:
+            return super().label_lines(example, tokens)
+        return {"relevance": " ".join(f"{grade:g}" for grade in example.target)}
+
     def metrics(self) -> dict[str, Metric]:
         if self.labels:
             names = ["accuracy", "mrr"]
@@ -201,33 +206,14 @@ class Ranking(QueryTask):
         return wanted.exp() * (wanted - self._log_shares(logits, batch))
 
     def explainer(self) -> Explainer:
+        from lockstep.addons.search.for_analysis import RankingExplainer
+
         return RankingExplainer(self)
 
     def adjust_export(self, recipe: ExportRecipe) -> None:
         recipe.pipeline, recipe.library, recipe.usage = "text-ranking", "sentence-transformers", CARD_USAGE
         # Without this, `CrossEncoder` would put its logits through a sigmoid.
         recipe.config["sentence_transformers"] = {"activation_fn": "torch.nn.modules.linear.Identity"}
-
-
-class RankingExplainer(Explainer):
-    task: Ranking
-
-    def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
-        if self.task.labels:
-            return super().label_lines(example, tokens)
-        return {"relevance": " ".join(f"{grade:g}" for grade in example.target)}
-
-    def items(self, doc: Doc) -> set[tuple[str, Any]]:
-        return {(self.task.answer(doc), None)}
-
-    def is_wrong(self, truth: Doc, predicted: Doc) -> bool:
-        grades = self.task.grades(truth)
-        return grades[np.argmax(self.task.grades(predicted))] < max(grades)
-
-    def quote(self, doc: Doc, truth: Any, prediction: Any) -> Quote:
-        """The query, with its best candidate and the one that was chosen."""
-        best, chosen = ((doc.candidates or [])[self.task.labels.ids.get(side, side)] for side in (truth, prediction))
-        return Quote(doc.texts[0], [Piece(best.text)], [Piece(chosen.text)])
 
 
 class Judged(NamedTuple):
