@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from importlib.util import find_spec
 
 import pytest
@@ -20,7 +19,7 @@ from lockstep.errors import InputError
 from lockstep.settings import Settings
 from lockstep.storage.run_folder import default_run_dir
 from tests.support import corpus
-from tests.support.commands import ROOT, gap
+from tests.support.commands import gap
 
 OWN = {"own": {"kind": "mlm", "train": "x.txt"}}
 
@@ -186,15 +185,3 @@ def test_help_and_version(lockstep):
     for command in ("train", "evaluate", "predict", "export", "doctor", "compare"):
         assert command in lockstep.run("--help").output
         assert f"lockstep {command} " in lockstep.run(command, "--help").output
-
-
-def test_the_manuals_kind_and_policy_work_as_printed(lockstep, tmp_path):
-    kind, _, policy, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/how-to/extend.md").read_text(), re.DOTALL)
-    (tmp_path / "my_kinds.py").write_text(kind)
-    (tmp_path / "my_policies.py").write_text(policy)
-    options = (*lockstep.defaults, lockstep.tasks("amount", "pair"), "tasks.amount.kind=my_kinds.Median")
-    options += ("mixing=my_policies.warm_start", "mixing.until=0.3")
-    run = lockstep.run("train", *options, run_dir=tmp_path / "run", cwd=tmp_path)
-    assert run.metrics["val"]["amount"]["mae"] == pytest.approx(run.metrics["val"]["amount"]["loss"])
-    lockstep.run("export", "output=exported", run_dir=run.dir, cwd=tmp_path)
-    assert "No faults" in lockstep.run("doctor", *options, cwd=tmp_path).output

@@ -1,110 +1,121 @@
 """The manual's code runs as it is printed."""
 
 import csv
-import json
 import re
 import shlex
 
 import pandas as pd
 import pytest
 
-import lockstep as package
-from tests.addons.serve.test_server import ask, serving
+from lockstep import registry
 from tests.support import corpus
 from tests.support.commands import ROOT, gap
 
 
-def code_in(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+def blocks_in(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def write_examples_of_extending(folder):
-    for name, code in zip(
-        ("kinds", "kinds", "policies", "schedules", "heads"), code_in("how-to/extend.md"), strict=True
-    ):
-        with (folder / f"my_{name}.py").open("a") as file:
+@pytest.fixture
+def folder(tmp_path):
+    """It holds the files of the page on extending. Each block starts with a comment that names its file."""
+    for code in blocks_in("docs/extending.md"):
+        with (tmp_path / re.match(r"# (\w+\.py)\n", code)[1]).open("a") as file:
             file.write(code)
+    return tmp_path
 
 
-def test_a_users_loss_over_the_whole_batch_is_the_same_on_any_layout(lockstep, tmp_path):
-    write_examples_of_extending(tmp_path)
-    options = (lockstep.tasks("amount"), "tasks.amount.kind=my_kinds.Pairwise", "trainer.precision=64-true")
-    alone = lockstep.train(*options, cwd=tmp_path)
-    split = lockstep.train(*options, "trainer.devices=2", "data.micro_batch_size=2", cwd=tmp_path)
-    assert gap(alone.weights, split.weights) < 1e-9
-    assert split.metrics["val"]["amount"] == pytest.approx(alone.metrics["val"]["amount"], abs=1e-9)
+@pytest.fixture
+def in_this_process(tmp_path, monkeypatch, restored_messages):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / "cache"))
 
 
-def test_the_kind_the_policy_the_schedule_and_the_head_of_the_page_on_extending(lockstep, tmp_path):
-    write_examples_of_extending(tmp_path)
+def test_the_kind_the_policy_the_schedule_and_the_head(lockstep, folder):
     options = [lockstep.tasks("amount", "pair"), "tasks.amount.kind=my_kinds.Median", "mixing=my_policies.warm_start"]
     options += ["tasks.pair.head._target_=my_heads.Mlp", "tasks.pair.head.width=64", "optim.warmup=0"]
-    options += ["optim.schedule=my_schedules.halving", "trainer.max_steps=8", "trainer.log_every_n_steps=2"]
-    run = lockstep.train(*options, "mixing.until=0.3", "trainer.devices=2", cwd=tmp_path)
+    options += ["optim.schedule=my_policies.halving", "trainer.max_steps=8", "trainer.log_every_n_steps=2"]
+    run = lockstep.train(*options, "mixing.until=0.3", "trainer.devices=2", cwd=folder)
     assert run.metrics["val"]["amount"]["mae"] == pytest.approx(run.metrics["val"]["amount"]["loss"])
     assert run.weights["heads.for_pair.model.3.weight"].shape == (2, 64)
     with (run.dir / "csv" / "metrics.csv").open() as file:
         assert [float(row["lr"]) for row in csv.DictReader(file) if row["lr"]] == [1e-3, 5e-4, 2.5e-4, 1.25e-4]
-    assert (
-        "prediction" in lockstep.run("predict", "name=pair", "text=a", "pair=b", run_dir=run.dir, cwd=tmp_path).output
-    )
 
 
-def test_the_features_change_the_weights_in_the_same_way_on_any_layout(lockstep, tmp_path):
-    (tmp_path / "my_features.py").write_text("\n".join(code_in("how-to/feature.md")))
-    options = (lockstep.tasks("colour"), "trainer.precision=64-true", "trainer.max_steps=4")
-    logits, weights = "features.a._target_=my_features.SmallLogits", "features.b._target_=my_features.SmallWeights"
-    plain = lockstep.train(*options, cwd=tmp_path)
-    one = lockstep.train(*options, logits, cwd=tmp_path)
-    both = lockstep.train(*options, logits, weights, cwd=tmp_path)
-    split = lockstep.train(*options, logits, weights, "trainer.devices=2", "data.micro_batch_size=2", cwd=tmp_path)
-    assert gap(plain.weights, one.weights) > 1e-6 and gap(one.weights, both.weights) > 1e-6
-    assert gap(both.weights, split.weights) < 1e-9
+@pytest.mark.addon("doctor", "export", "predict")
+def test_the_addons_take_the_kind_and_the_head(lockstep, folder):
+    options = [lockstep.tasks("amount", "pair"), "tasks.amount.kind=my_kinds.Median"]
+    options += ["tasks.pair.head._target_=my_heads.Mlp"]
+    run = lockstep.train(*options, cwd=folder)
+    assert "prediction" in lockstep.run("predict", "name=pair", "text=a", "pair=b", run_dir=run.dir, cwd=folder).output
+    lockstep.run("export", "name=amount", "output=exported", run_dir=run.dir, cwd=folder)
+    assert "No faults" in lockstep.run("doctor", *lockstep.defaults, *options, cwd=folder).output
 
 
-def test_the_reference_of_task_reads_cells_of_its_own(lockstep, tmp_path):
-    (tmp_path / "my_kinds.py").write_text(code_in("reference/task.md")[0])
-    (tmp_path / "times.yaml").write_text("tasks: {time: {kind: my_kinds.Duration, train: t.csv, val: t.csv}}")
+def test_the_whole_batch_loss_and_the_features_change_the_weights_alike_on_any_layout(lockstep, folder):
+    options = [lockstep.tasks("amount"), "tasks.amount.kind=my_kinds.Pairwise"]
+    options += ["trainer.precision=64-true", "trainer.max_steps=4"]
+    alone = lockstep.train(*options, cwd=folder)
+    for change in (
+        "tasks.amount.options.margin=1",
+        "features.a._target_=my_features.SmallLogits",
+        "features.b._target_=my_features.SmallWeights",
+    ):
+        options.append(change)
+        before, alone = alone, lockstep.train(*options, cwd=folder)
+        assert gap(before.weights, alone.weights) > 1e-6, change
+    split = lockstep.train(*options, "trainer.devices=2", "data.micro_batch_size=2", cwd=folder)
+    assert gap(alone.weights, split.weights) < 1e-9
+    assert split.metrics["val"]["amount"] == pytest.approx(alone.metrics["val"]["amount"], abs=1e-9)
+
+
+def test_the_reader(lockstep, folder):
+    (folder / "times.yaml").write_text("tasks: {time: {kind: my_kinds.Duration, train: t.csv, val: t.csv}}")
     table = "text;Duration\nred cat;1:30\nold dog;\nnew cat;0:10\nblue dog;2:20\n"
-    (tmp_path / "t.csv").write_text(table)
-    run = lockstep.train(f"task={tmp_path / 'times.yaml'}", "trainer.max_steps=1", cwd=tmp_path)
-    assert list(pd.read_parquet(run.dir / "predictions/val/time.parquet").truth) == pytest.approx([90, 10, 140])
-    (tmp_path / "t.csv").write_text(table + "red dog;soon\n")
-    refused = lockstep.train(f"task={tmp_path / 'times.yaml'}", cwd=tmp_path, ok=False)
+    (folder / "t.csv").write_text(table)
+    run = lockstep.train(f"task={folder / 'times.yaml'}", "trainer.max_steps=1", cwd=folder)
+    assert "label: 90.0" in run.output and run.metrics["val"]["time"]["examples"] == 3
+    (folder / "t.csv").write_text(table + "red dog;soon\n")
+    refused = lockstep.train(f"task={folder / 'times.yaml'}", cwd=folder, ok=False)
     assert "t.csv, line 6: in `label`, expected a time such as 1:30, but found 'soon'." in refused.output
 
 
-def test_the_reference_of_task_adds_an_option_to_a_parents():
-    names = {}
-    exec(code_in("reference/task.md")[1], names)
-    assert names["Focal"].Options.model_fields.keys() == {"gamma", *names["Focal"].__base__.Options.model_fields}
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("in_this_process")
+def test_the_tutorial_predicts_with_its_task_files_model(lockstep, tmp_path, capsys):
+    rows = pd.DataFrame(corpus.rows("colour", "val")).rename(columns={"text": "body", "label": "topic"})
+    rows.to_csv("tickets.csv", index=False)
+    (tmp_path / "my_tasks.yaml").write_text(*blocks_in("docs/tutorial.md", "yaml"))
+    lockstep.run("train", *lockstep.defaults, "task=my_tasks.yaml", run_dir=tmp_path / "outputs/tickets", cwd=tmp_path)
+    exec(*blocks_in("docs/tutorial.md"), {})
+    assert re.search(r"'prediction': '(\w+)'", capsys.readouterr().out)[1] in corpus.COLOURS
 
 
 @pytest.mark.download
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.usefixtures("restored_messages")
-def test_the_python_page(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / "cache"))
+@pytest.mark.usefixtures("in_this_process")
+def test_training_from_python(tmp_path):
     pd.DataFrame(corpus.rows("colour", "val")).to_csv("tickets.csv", index=False)
-    exec("\n".join(code_in("how-to/python.md")), {})
-    for folder in ("out", "own", "full"):
-        assert package.load(folder).predict("intent", ["red"])[0]["prediction"] in corpus.COLOURS
-    assert (tmp_path / "full" / "report.html").exists()
+    exec("\n".join(blocks_in("docs/reference/training.md")), {})
+    assert all((tmp_path / name / "model/model.safetensors").exists() for name in ("out", "own", "full"))
+    assert (tmp_path / "full/metrics.json").exists()
 
 
 @pytest.mark.download
 @pytest.mark.serve
-def test_the_page_on_relations(lockstep, tmp_path, monkeypatch, capsys):
-    page = (ROOT / "docs/how-to/relations.md").read_text()
-    assert re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1] in (ROOT / "conf/task/repairs.yaml").read_text()
-    run = lockstep.run(*shlex.split(re.search(r"\$ lockstep (train .*)", page)[1]), cwd=tmp_path)
+@pytest.mark.addon("relations", "formats", "serve")
+@pytest.mark.usefixtures("in_this_process")
+def test_the_page_on_relations(lockstep, tmp_path, capsys):
+    from tests.addons.serve.test_server import ask, serving
+
+    page = registry.FOLDER / "relations/README.md"
+    assert blocks_in(page, "yaml")[0] in next(ROOT.glob("[cs]*/**/task/repairs.yaml")).read_text()
+    run = lockstep.run(*shlex.split(blocks_in(page, "bash")[0])[1:], cwd=tmp_path)
     run.dir = tmp_path / "outputs/repairs"
     assert run.metrics["val"]["links"]["f1"] > 0.75
 
     with serving(lockstep, run) as port:
-        _, (served,) = ask(port, json.loads(re.search(r"\$ curl .* -d '(.*)'", page)[1]))
+        _, (served,) = ask(port, {"inputs": ["The plumber replaced the hose of the pump."]})
     assert served["status"]["prediction"] == "fixed" and len(served["entities"]["entities"]) == 3
-    monkeypatch.chdir(tmp_path)
-    exec(*code_in("how-to/relations.md"), {})
-    assert capsys.readouterr().out == re.search(r"```text\n(.*?)```", page, re.DOTALL)[1]
+    exec(*blocks_in(page), {})
+    assert [capsys.readouterr().out] == blocks_in(page, "text")

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from lockstep import registry
 from lockstep.addons.compare.command import CompareSettings
 from lockstep.addons.evaluate.command import EvaluateSettings
 from lockstep.addons.export.command import ExportSettings
@@ -18,7 +19,8 @@ from lockstep.config.checking import settings_from
 from lockstep.settings import Settings
 from tests.support.commands import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+ADDON_PAGES = {name: registry.FOLDER / name / "README.md" for name in registry.addons()}
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md")), *ADDON_PAGES.values()]
 SCHEMAS = {
     "train": Settings,
     "doctor": Settings,
@@ -73,8 +75,6 @@ def test_a_command_has_valid_settings(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     task_file = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)[1]
     (tmp_path / "my_tasks.yaml").write_text(task_file)
-    few = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/how-to/few-examples.md").read_text(), re.DOTALL)[1]
-    (tmp_path / "few.yaml").write_text(few)
     command, *words = shlex.split(line, comments=True)
     words = [word for word in words if not word.startswith("init_from=")]  # checking it opens a run
     arguments = replace(parse(words, command, ""), show=None)  # `--cfg` would print the settings and exit

@@ -27,7 +27,7 @@ def new_data():
 
 
 def with_run_folder(folder, interrupt=False):
-    """As in docs/api.md."""
+    """As in release 2's docs."""
     data, checkpointer = new_data(), Checkpointer(folder)
     callbacks = [Watchdog(), BestModel(folder), SafeStop(), checkpointer, RunFolder(folder)]
     if interrupt:

@@ -1,7 +1,7 @@
 """`Task`: what training and prediction ask of a kind.
 
 Whatever else a kind can do, such as being distilled or drawn in the report, is an optional protocol in the package that
-calls it. `docs/reference/task.md` lists them.
+calls it. `docs/reference/hooks.md` lists them.
 """
 
 from abc import ABC, abstractmethod

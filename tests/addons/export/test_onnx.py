@@ -77,7 +77,7 @@ def test_predict_opens_the_export_on_two_ranks(lockstep, exported, tmp_path):
 
 
 def test_the_manuals_example_needs_only_onnxruntime_and_tokenizers(exported, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/how-to/export.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "src/lockstep/addons/export/README.md").read_text(), re.DOTALL)
     (code,) = (block.replace("intent", "colour") for block in blocks if "onnxruntime" in block)
     absent = "import sys; sys.modules.update(dict.fromkeys(['torch', 'transformers', 'lockstep', 'onnx']))\n"
     (tmp_path / "small").symlink_to(exported)
