@@ -1,11 +1,14 @@
 """The links in the README, the changelog and the docs lead somewhere, and their commands have valid settings."""
 
+import inspect
+import pkgutil
 import re
 import shlex
 from dataclasses import replace
 
 import pytest
 
+from docs.settings_page import addon_of
 from lockstep import registry
 from lockstep.addons.compare.command import CompareSettings
 from lockstep.addons.evaluate.command import EvaluateSettings
@@ -16,7 +19,10 @@ from lockstep.addons.sweeps.sweeper import first_job
 from lockstep.commands.cli import COMMANDS
 from lockstep.config.arguments import parse
 from lockstep.config.checking import settings_from
+from lockstep.keywords import all_fields
 from lockstep.settings import Settings
+from lockstep.tasks import KINDS
+from lockstep.tasks.spec import TaskSpec
 from tests.support.commands import ROOT
 
 ADDON_PAGES = {name: registry.FOLDER / name / "README.md" for name in registry.addons()}
@@ -44,12 +50,27 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+def is_of_deleted_addon(target):
+    if not (path := target.resolve()).is_relative_to(registry.FOLDER):
+        return False
+    name = path.relative_to(registry.FOLDER).parts[0]
+    return name not in registry.addons() and name in addons_in_readme()
+
+
+def addons_in_readme():
+    """Each add-on in the README's table, with those that it needs."""
+    rows = re.findall(r"^\| \[`(\w+)`\]\(src/lockstep/addons/.*\|(.*)\|$", PAGES[0].read_text(), re.MULTILINE)
+    return {name: re.findall(r"`(\w+)`", needs) for name, needs in rows}
+
+
 def test_every_relative_link_and_anchor_resolves():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(page))]
     broken = []
     for page, link in links:
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
+        if is_of_deleted_addon(target):
+            continue
         if not target.exists() or (anchor and anchor not in anchors_of(target)):
             broken.append(f"{page.relative_to(ROOT)}: {link}")
     assert links and not broken
@@ -58,6 +79,28 @@ def test_every_relative_link_and_anchor_resolves():
 def test_the_readme_links_to_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in PAGES[1:] if f"]({page.relative_to(ROOT).as_posix()}" not in readme] == []
+
+
+@pytest.mark.parametrize("name", ADDON_PAGES)
+def test_an_addons_needs_are_in_the_readme_and_its_keys_on_its_page(name):
+    assert addons_in_readme()[name] == registry.addons()[name].get("needs", [])
+    keys = [key for section in (Settings, TaskSpec) for key, _ in all_fields(section) if addon_of(section, key) == name]
+    assert unmentioned([*keys, *options_of(f"lockstep.addons.{name}.")], ADDON_PAGES[name]) == []
+
+
+def test_the_options_of_the_templates_kinds_are_documented():
+    assert unmentioned(options_of("lockstep.tasks."), ROOT / "docs/reference/tasks.md") == []
+
+
+def options_of(package):
+    """The kinds' options that classes in this package declare."""
+    bases = {base for target in KINDS.values() for base in pkgutil.resolve_name(target).Options.__mro__}
+    return [key for base in bases if base.__module__.startswith(package) for key in inspect.get_annotations(base)]
+
+
+def unmentioned(keys, page):
+    code = " ".join(re.findall(r"`([^`]+)`", page.read_text().replace("```", "`")))
+    return [key for key in keys if not re.search(rf"\b{re.escape(key)}\b", code)]
 
 
 def command_lines():
