@@ -2,7 +2,7 @@
 
 import json
 
-from lockstep.readers.sources import locate
+from lockstep.readers.sources import ReadOptions, locate
 from lockstep.tasks.kinds import kind_of
 from lockstep.tasks.spec import TaskSpec
 
@@ -12,9 +12,10 @@ def reader_of(kind, **keys):
     return kind_of("t", spec).reader(spec)
 
 
-CLASSES, SCORES, MULTI = map(reader_of, ("classification", "regression", "multilabel"))
-TAGGING = reader_of("tagging")
+CLASSES, SCORES, TAGGING = map(reader_of, ("classification", "regression", "tagging"))
 TEXTS, WORDS = CLASSES.for_prediction(), TAGGING.for_prediction()
+CSV = 'text,label\n"Café, good",1\nNA,0\nnull,\n'
+CLEAN = [("Café, good", "1"), ("NA", "0"), ("null", None)]  # its rows
 
 
 def label_of(doc, reader):
@@ -39,9 +40,13 @@ def read_values(source, reader):
     return values_of(reader.read(source), reader)
 
 
-def docs_in(file, content, reader):
-    file.write_text(content)
-    return list(reader.read(locate(file.name, file.parent)))
+def docs_in(file, content, reader, **options):
+    file.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(reader.read(locate(file.name, file.parent, ReadOptions(**options))))
+
+
+def values_in(file, content, reader, **options):
+    return values_of(docs_in(file, content, reader, **options), reader)
 
 
 def jsonl(*records):

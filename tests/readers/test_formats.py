@@ -2,13 +2,9 @@
 
 import csv
 import gzip
-import io
 import json
 import tracemalloc
 
-import openpyxl
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -17,54 +13,30 @@ from lockstep.errors import InputError
 from lockstep.readers import delimited, json_records
 from lockstep.readers.cells import MAX_ROW_CHARS
 from lockstep.readers.json_records import MAX_JSON_DEPTH
-from lockstep.readers.sources import ReadOptions, locate
+from lockstep.readers.sources import locate
 from tests.readers.reading import (
     CLASSES,
-    MULTI,
+    CLEAN,
+    CSV,
     SCORES,
     TAGGING,
     TEXTS,
     WORDS,
+    docs_in,
     jsonl,
     read_values,
     reader_of,
-    values_of,
+    values_in,
 )
 
 NUMBERED = reader_of("classification", text=0, label=1)
 
 
 @pytest.fixture
-def rows(tmp_path):
-    def write_and_read(name, content, reader=CLASSES, **options):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return list(reader.read(locate(name, tmp_path, ReadOptions(**options))))
-
-    return write_and_read
+def values(tmp_path):
+    return lambda name, content, reader=CLASSES, **options: values_in(tmp_path / name, content, reader, **options)
 
 
-@pytest.fixture
-def values(rows):
-    return lambda name, content, reader=CLASSES, **options: values_of(rows(name, content, reader, **options), reader)
-
-
-def parquet(**columns):
-    pq.write_table(pa.table(columns), buffer := io.BytesIO())
-    return buffer.getvalue()
-
-
-def xlsx(*sheets):
-    workbook = openpyxl.Workbook()
-    for table in sheets:
-        sheet = workbook.create_sheet()
-        for row in table:
-            sheet.append(row)
-    workbook.save(buffer := io.BytesIO())
-    return buffer.getvalue()
-
-
-CLEAN = [("Café, good", "1"), ("NA", "0"), ("null", None)]
-CSV = 'text,label\n"Café, good",1\nNA,0\nnull,\n'
 RECORDS = [{"text": "Café, good", "label": 1}, {"label": 0.0, "text": "NA"}, {"text": "null"}]
 SAVED = {
     "plain.csv": CSV,
@@ -88,8 +60,6 @@ SAVED = {
     "array.json": "\ufeff" + json.dumps(RECORDS, indent=1),
     "array.jsonl": json.dumps(RECORDS),
     "wrapped.json.gz": gzip.compress(json.dumps({"data": RECORDS}).encode(), mtime=0),
-    "table.parquet": parquet(label=[1.0, 0.0, None, None], text=["Café, good", "NA", None, "null"]),
-    "book.xlsx": xlsx([["Notes"]], [["Title"], [], ["Text", "label"], ["Café, good", 1], ["NA", 0.0], [], ["null"]]),
 }
 
 
@@ -114,8 +84,8 @@ def test_what_the_csv_module_writes_comes_back(tmp_path_factory, table, delimite
     assert read_values(locate(path, path.parent), CLASSES) == table
 
 
-def test_a_row_knows_the_line_where_it_starts(rows):
-    found = rows("a.csv", 'sep=,\ntext,label\n"one\ntwo",x\n\nthree,y\n')
+def test_a_row_knows_the_line_where_it_starts(tmp_path):
+    found = docs_in(tmp_path / "a.csv", 'sep=,\ntext,label\n"one\ntwo",x\n\nthree,y\n', CLASSES)
     assert [(doc.text, doc.meta.line) for doc in found] == [("one\ntwo", 3), ("three", 6)]
     assert found[1].meta.where.endswith("a.csv, line 6")
 
@@ -165,36 +135,15 @@ def test_decimal_commas(values):
     assert values("a.csv", "a;3,5\nb;1,5\n", numbered) == [("a", 3.5), ("b", 1.5)]
 
 
-@pytest.mark.parametrize(
-    "cell", [["a", 1], [" a", 1.0, "a"], "a,1", "a; 1", "a|1|", '["a", 1]', "['a', '1']", "['a' '1']", "[a, 1]"]
-)
-def test_ways_to_list_labels(values, cell):
-    content = jsonl({"text": "t", "labels": cell}, {"text": "u", "labels": "[]"}, {"text": "v"})
-    assert values("a.jsonl", content, MULTI) == [("t", ["a", "1"]), ("u", []), ("v", [])]
-
-
 SENTENCES = [(["#go", "Rome"], ["O", "B-LOC"]), (["#", '"'], ["O", "O"])]
-CONLLU = "".join(
-    "# text = x\n1-2\tboth"
-    + "\t_" * 8
-    + f"\n1\t{a}\t_\t{x}\tA"
-    + "\t_" * 5
-    + f"\n2\t{b}\t_\t{y}\tB"
-    + "\t_" * 5
-    + "\n\n"
-    for (a, b), (x, y) in SENTENCES
-)
 TAGGED = {
     "a.conll": '#go\tO\nRome\tB-LOC\n\t\n#\tO\n"\tO',
     "a.test.annotated": '#go\tO\r\nRome\tB-LOC\r\n\r\n\r\n#\tO\r\n"\tO\r\n',
     "2003.txt": '-DOCSTART- -X- O\n\n# id = 1\n#go NN O\nRome NNP B-LOC\n\n# SYM O\n" SYM O\n',
     "header.tsv": 'word\ttag\n#go\tO\nRome\tB-LOC\n\n#\tO\n"\tO\n',
-    "a.conllu": CONLLU,
-    "universal.conll": CONLLU,
     "a.jsonl": jsonl(*({"text": "x", "tokens": words, "ner_tags": tags} for words, tags in SENTENCES)),
     "a.tsv": 'words\ttags\n#go Rome\tO B-LOC\n# "\tO O\n',
     "lists.csv": "tokens;tags\n['#go' 'Rome'];['O', 'B-LOC']\n['#', '\"'];['O' 'O']\n",
-    "a.parquet": parquet(tokens=[words for words, _ in SENTENCES], tags=[tags for _, tags in SENTENCES]),
 }
 
 
@@ -205,7 +154,6 @@ def test_every_way_to_save_tags_gives_the_same_sentences(values, name):
 
 
 def test_conll_columns_can_be_chosen(values):
-    assert values("a.conllu", CONLLU, reader_of("tagging", label="XPOS"))[0][1] == ["A", "B"]
     assert values("a.txt", TAGGED["2003.txt"], reader_of("tagging", label=1))[0][1] == ["NN", "NNP"]
 
 
@@ -250,9 +198,6 @@ FAULTS = {
     "latin.csv": (b"text,label\n" + b"a,x\n" * 5000 + b"\xe9,x\n", CLASSES, "line 5002: .*`encoding`"),
     "wide.csv": (CSV.replace("é", "e").encode("utf-16-le"), CLASSES, "line 1: .*`encoding`"),
     "cut.csv.gz": (gzip.compress(CSV.encode(), mtime=0)[:-12], CLASSES, "not a whole gzip"),
-    "cut.parquet": (SAVED["table.parquet"][:-9], CLASSES, "cannot be read as Parquet"),
-    "cut.xlsx": (SAVED["book.xlsx"][:-40], CLASSES, "cannot be read as an .xlsx"),
-    "sheets.xlsx": (xlsx(*[[["text", "label"], ["a", "x"]]] * 2), CLASSES, "any of the sheets"),
     "cut.jsonl": (jsonl(RECORDS[0]) + '{"text": "b', CLASSES, "line 2: not valid JSON"),
     "cut.json": ('[\n{"text": "a"},\n{"text"}]', CLASSES, "line 3: not valid JSON"),
     "no-text.jsonl": (jsonl(RECORDS[0], {"label": 1}), CLASSES, "line 2: .*`text`"),
@@ -264,7 +209,6 @@ FAULTS = {
     "prose.txt": ("just words\n", CLASSES, "plain text"),
     "long.txt": ("a\n" + LONG, TEXTS, "line 2: the line is longer than the limit"),
     "long.csv": ('text,label\n"' + ("x" * 999 + "\n") * 1001, CLASSES, "line 2: a cell is longer"),
-    "long.parquet": (parquet(text=["a", LONG]), TEXTS, "line 2: .*longer than the limit"),
     "long.conll": (("x" * 999 + "\tO\n") * 1001, TAGGING, "line 1: the sentence is longer"),
     "deep.jsonl": (DEEP % ("[" * MAX_JSON_DEPTH + "]" * MAX_JSON_DEPTH), CLASSES, "line 1: .*nested deeper"),
     "deeper.json": ("[" * 100_000, CLASSES, "nested deeper"),
@@ -272,10 +216,10 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_bad_file_gets_one_short_message(rows, tmp_path, name):
+def test_a_bad_file_gets_one_short_message(values, tmp_path, name):
     content, reader, message = FAULTS[name]
     with pytest.raises(InputError, match=message) as caught:
-        rows(name, content, reader)
+        values(name, content, reader)
     text = str(caught.value).replace(str(tmp_path), "")
     assert name in text and "\n" not in text and len(text) < 250
 

@@ -38,6 +38,7 @@ def test_glue_keeps_its_quotes(task, texts, label, counts):
 
 
 @pytest.mark.parametrize(("split", "count", "several"), [("train", 43410, 7102), ("dev", 5426, 878)])
+@pytest.mark.addon("multilabel")
 def test_goemotions_loses_its_quoting(split, count, several):
     rows = values(f"goemotions/{split}.tsv", reader_of("multilabel", text=0, label=1))
     with (DATA / "goemotions" / f"{split}.tsv").open(encoding="utf-8", newline="") as file:
@@ -68,6 +69,7 @@ def test_wnut17(name, count):
 
 
 @pytest.mark.parametrize(("split", "count", "length"), [("dev", 2001, 25147), ("test", 2077, 25094)])
+@pytest.mark.addon("formats")
 def test_universal_dependencies(split, count, length):
     rows = values(f"ud_english_ewt/en_ewt-ud-{split}.conllu", TAGGING)
     assert (len(rows), sum(len(words) for words, _ in rows)) == (count, length)
@@ -87,6 +89,7 @@ def test_wikitext(split, count, unknown):
     assert (len(rows), sum(text.count("<unk>") for (text,) in rows)) == (count, unknown)
 
 
+@pytest.mark.addon("formats")
 def test_review_polarity():
     rows = values("review_polarity", CLASSES)
     assert Counter(label for _, label in rows) == {"pos": 400, "neg": 400}

@@ -55,13 +55,6 @@ def test_files_folders_globs_and_lists(tmp_path, monkeypatch, spec, texts):
     assert values(locate(spec, root)) == [(text,) for text in texts]
 
 
-def test_a_folder_per_class(tmp_path):
-    write(tmp_path / "d", {"pos/1.txt": "a\nb", "neg/deep/2.txt": "c", "stray.txt": "d", "README": "About"})
-    assert values(locate("d", tmp_path), CLASSES) == [("c", "neg"), ("a\nb", "pos"), ("d", None)]
-    assert values(locate("d/*/1.txt", tmp_path, ReadOptions("folder")), CLASSES) == [("a\nb", "pos")]
-    assert values(locate("d", tmp_path, ReadOptions("text"))) == [("c",), ("a",), ("b",), ("d",)]
-
-
 @pytest.mark.parametrize(
     ("spec", "message"),
     [

@@ -1,5 +1,6 @@
 """A task with its rows and no model, from records or from a folder of tests/cases."""
 
+import csv
 from pathlib import Path
 
 import pytest
@@ -100,3 +101,8 @@ def assert_has_the_sentences_of_bilou(feeds):
         assert values(feed) == expected and len(feed) == count and not findings(feed)
     decoded, f1 = guess(feed)
     assert f1 == pytest.approx(seqeval.f1_score([tags for _, tags in expected], [d["prediction"] for d in decoded]))
+
+
+def table(name, file):
+    with (CASES / name / file).open() as lines:
+        return list(csv.DictReader(lines))

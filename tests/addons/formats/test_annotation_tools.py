@@ -10,11 +10,16 @@ from lockstep.doc import Span
 from lockstep.errors import InputError
 from lockstep.readers.sources import locate
 from lockstep.readers.unannotated import EMPTY_STRETCH
-from tests.readers.reading import CLASSES, MULTI, TAGGING, label_of, reader_of
-from tests.readers.test_formats import jsonl
-from tests.readers.test_layouts import MARKED, TEXT, studio
+from tests.readers.reading import CLASSES, TAGGING, jsonl, label_of, reader_of
 
 CASES = Path(__file__).parents[2] / "cases"
+TEXT = "See New York."
+MARKED = {"start": 4, "end": 12, "text": "New York", "labels": ["LOC"]}
+
+
+def studio(text, *values, **more):
+    results = [{"from_name": f"c{i}", "value": value} for i, value in enumerate(values)]
+    return {"id": 1, "data": {"text": text}, "annotations": [{"result": results, **more}]}
 
 
 def docs_of(path, reader):
@@ -69,7 +74,7 @@ def test_the_first_emoji_may_come_late(docs):
     assert marked(docs(records, TAGGING))[-1] == "Una"
 
 
-@pytest.mark.addon("raw_text")
+@pytest.mark.addon("raw_text", "multilabel")
 def test_a_stretch_of_empty_rows_is_remarked_on_and_can_be_skipped(docs, labels):
     path = CASES / "unannotated_rows" / "train.jsonl"
     assert [doc.meta.line for doc in docs_of(path, TAGGING) if EMPTY_STRETCH in doc.meta.remarks] == list(range(19, 73))
@@ -77,30 +82,34 @@ def test_a_stretch_of_empty_rows_is_remarked_on_and_can_be_skipped(docs, labels)
         doc.meta.line for doc in docs_of(path, reader_of("tagging", skip_labels=["[]"])) if doc.meta.labelled
     ] == list(range(1, 19))
     records = [{"text": "a", "label": label} for label in [["x"], [], []] * 30 + [[]] * 12 + [["x"]] + [[]] * 60]
-    assert [doc.meta.line for doc in docs(records, MULTI) if doc.meta.remarks] == list(range(104, 164))
+    assert [doc.meta.line for doc in docs(records, reader_of("multilabel")) if doc.meta.remarks] == list(
+        range(104, 164)
+    )
     records = [{"text": "a", "label": label} for label in ([["x"]] * 50 + [[]] * 12) * 2]
-    assert [doc.meta.line for doc in docs(records, MULTI) if doc.meta.remarks] == list(range(113, 125))
+    assert [doc.meta.line for doc in docs(records, reader_of("multilabel")) if doc.meta.remarks] == list(
+        range(113, 125)
+    )
     assert labels([{"text": "a", "label": ""}], reader_of("multilabel", skip_labels=["[]"]), "csv") == [None]
 
 
 @pytest.mark.parametrize("form", ["json", "csv"])
-@pytest.mark.addon("qa")
+@pytest.mark.addon("qa", "multilabel")
 def test_label_studios_annotator_tells_nothing_from_not_annotated(labels, form):
     def export(label):
         record = {"text": TEXT, "question": "?", "context": TEXT}
         return [record | {"annotator": 1, "label": label}, record | {"annotator": 1}, record]
 
     assert labels(export([MARKED]), TAGGING, form)[1:] == [["O"] * 4, None]
-    assert labels(export({"choices": ["x", "y"]}), MULTI, form) == [["x", "y"], [], None]
+    assert labels(export({"choices": ["x", "y"]}), reader_of("multilabel"), form) == [["x", "y"], [], None]
     assert labels(export([MARKED]), reader_of("qa", label="label"), form) == [[("New York", 4)], [], None]
 
 
-@pytest.mark.addon("raw_text")
+@pytest.mark.addon("raw_text", "multilabel")
 def test_each_path_of_a_taxonomy_is_a_label(docs, labels):
     value = {"taxonomy": [["Animal", "Cat"], ["Plant"]]}
-    assert labels([studio("a", value)], MULTI, "json") == [["Animal / Cat", "Plant"]]
+    assert labels([studio("a", value)], reader_of("multilabel"), "json") == [["Animal / Cat", "Plant"]]
     for form in ("json", "csv"):
-        assert labels([{"text": "a", "label": [value]}], MULTI, form) == [["Animal / Cat", "Plant"]]
+        assert labels([{"text": "a", "label": [value]}], reader_of("multilabel"), form) == [["Animal / Cat", "Plant"]]
         assert labels([{"text": "a", "label": [{"taxonomy": [["A", "B"]]}]}], CLASSES, form) == ["A / B"]
     region = {"start": 4, "end": 12, "taxonomy": [["Place", "City"]]}
     assert docs([studio(TEXT, region)], TAGGING, "json")[0].spans == [Span(4, 12, "Place / City")]
@@ -130,15 +139,35 @@ def test_an_answers_offset_may_have_a_column_of_its_own(labels, form):
         found(("art", -7))
 
 
-def test_prodigys_binary_answers_give_the_label(labels):
-    def asked(*replies):
-        return [{"text": text, "label": label, "answer": answer, "_input_hash": 1} for text, label, answer in replies]
+def asked(*replies):
+    return [{"text": text, "label": label, "answer": answer, "_input_hash": 1} for text, label, answer in replies]
 
-    one = asked(("a", "SPAM", "accept"), ("b", "SPAM", "reject"), ("c", "SPAM", "ignore"))
-    assert labels(one, CLASSES) == ["SPAM", "not SPAM", None]
-    assert labels(one, reader_of("classification", labels=["HAM", "SPAM"]), "json") == ["SPAM", "HAM", None]
-    assert labels(one, MULTI) == [["SPAM"], [], None]
-    assert labels(one, reader_of("classification", label="answer")) == ["accept", "reject", None]
-    several = one + asked(("a", "AD", "accept"), ("b", "AD", "reject"))
-    assert labels(several, CLASSES) == ["SPAM", None, None, "AD", None]
-    assert labels(several, MULTI) == [["SPAM", "AD"], [], None, ["SPAM", "AD"], []]
+
+ONE_QUESTION = asked(("a", "SPAM", "accept"), ("b", "SPAM", "reject"), ("c", "SPAM", "ignore"))
+TWO_QUESTIONS = ONE_QUESTION + asked(("a", "AD", "accept"), ("b", "AD", "reject"))
+SKIPPED = [studio("b", was_cancelled=True), studio("c") | {"annotations": []}]
+
+
+def test_prodigys_binary_answers_give_the_label(labels):
+    assert labels(ONE_QUESTION, CLASSES) == ["SPAM", "not SPAM", None]
+    assert labels(ONE_QUESTION, reader_of("classification", labels=["HAM", "SPAM"]), "json") == ["SPAM", "HAM", None]
+    assert labels(ONE_QUESTION, reader_of("classification", label="answer")) == ["accept", "reject", None]
+    assert labels(TWO_QUESTIONS, CLASSES) == ["SPAM", None, None, "AD", None]
+
+
+def test_label_studios_controls_give_a_class_or_a_number(labels):
+    assert labels([studio("a", {"choices": ["x"]}), *SKIPPED], CLASSES, "json") == ["x", None, None]
+    two = [studio("a", {"choices": ["x"]}, {"rating": 4})]
+    assert labels(two, reader_of("regression", label="c1"), "json") == [4]
+    with pytest.raises(InputError, match=r"the controls c0, c1\. Set `label`"):
+        labels(two, CLASSES, "json")
+
+
+@pytest.mark.addon("multilabel")
+def test_several_choices_and_answers_give_a_list_of_labels(labels):
+    multi = reader_of("multilabel")
+    assert labels([studio("a", {"choices": ["x", "y"]}), *SKIPPED], multi, "json") == [["x", "y"], None, None]
+    assert labels(ONE_QUESTION, multi) == [["SPAM"], [], None]
+    assert labels(TWO_QUESTIONS, multi) == [["SPAM", "AD"], [], None, ["SPAM", "AD"], []]
+    answers = [{"text": "a", "accept": ["x"], "answer": answer} for answer in ("accept", "reject", "ignore")]
+    assert labels(answers, CLASSES) == ["x", None, None]

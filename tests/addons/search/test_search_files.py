@@ -30,6 +30,7 @@ from lockstep.tasks.batch import Batch
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
+from tests.readers.reading import docs_in, jsonl, reader_of
 from tests.support import corpus
 
 CASES = Path(__file__).parents[2] / "cases"
@@ -315,3 +316,15 @@ def test_graded_scores_are_those_of_ir_measures(case, options, least):
 def test_a_constant_model_gets_the_worst_ndcg():
     grades = np.array([3.0, 5, 1, 4, 2])
     assert score_of("ndcg", np.zeros(5), grades) == score_of("ndcg", -grades, grades)
+
+
+@pytest.mark.parametrize("kind", ["ranking", "embedding"])
+def test_a_record_without_its_grade_has_no_label(tmp_path, kind):
+    content = jsonl({"q": "a", "p": "b", "grade": 1}, {"q": "c", "p": "d"})
+    found = docs_in(tmp_path / "a.jsonl", content, reader_of(kind, text=["q", "p"], label="grade"))
+    assert [doc.meta.labelled for doc in found] == [True, False]
+
+
+def test_tagged_words_are_not_read_as_pairs(tmp_path):
+    with pytest.raises(InputError, match="is CoNLL, which has a tag per word"):
+        docs_in(tmp_path / "a.conll", "see O\nRome B-LOC\n", reader_of("embedding", text=[0, 1]))
