@@ -12,13 +12,7 @@ from lockstep.files import RUN_RECORD, read_json
 FORMAT = 3
 MANIFEST = "tasks.json"
 WEIGHTS = "model.safetensors"
-GRAPH = "model.onnx"
 TASK_KEYS = {"spec", "labels", "metric", "higher_is_better", "survey", "max_length"}
-
-
-def is_onnx(folder: Path) -> bool:
-    """Whether `export format=onnx` wrote `folder`."""
-    return (folder / MANIFEST).is_file() and (folder / GRAPH).is_file() and not (folder / WEIGHTS).exists()
 
 
 def runs_in(folder: Path) -> list[Path]:
@@ -26,17 +20,15 @@ def runs_in(folder: Path) -> list[Path]:
     return sorted(record.parent for record in folder.glob(f"*/{RUN_RECORD}"))
 
 
-def find_model(path: str | PathLike[str], onnx: bool = False) -> Path:
-    """`path` is a run folder or a `model/` folder. With `onnx`, it may also be an ONNX export."""
-    if is_onnx(folder := Path(path).expanduser()):
-        if not onnx:
-            raise InputError(f"{path} is an ONNX export, which can only predict. Give the run that it came from.")
-        return folder
+def find_model(path: str | PathLike[str]) -> Path:
+    """`path` is a run folder or a `model/` folder."""
     for folder in (Path(path).expanduser() / "model", Path(path).expanduser()):
         if (folder / MANIFEST).is_file() and (folder / WEIGHTS).is_file():
             return folder
     if (runs := runs_in(folder)) and not (folder / "model").exists():
         raise InputError(f"{path} holds several runs, each with its model. Give one, as in {Path(path, runs[0].name)}.")
+    if (folder / MANIFEST).is_file() and any(folder.glob("*.onnx")):
+        raise InputError(f"{path} is an ONNX export, which can only predict. Give the run that it came from.")
     raise InputError(f"{path} holds no saved model. Give a run's folder, or its model/ folder.")
 
 

@@ -18,7 +18,7 @@ from lockstep.errors import InputError
 from lockstep.evaluation.selection import val_score
 from lockstep.files import RUN_RECORD, read_json, write_json
 from lockstep.storage.identity import differences
-from lockstep.storage.manifest import MANIFEST, WEIGHTS, read_manifest, runs_in
+from lockstep.storage.manifest import WEIGHTS, read_manifest, runs_in
 
 FORMAT = 1
 RECORD = RUN_RECORD
@@ -26,8 +26,6 @@ FIRST_FOLD = "fold-0"
 WRITES = ["config.yaml", "metrics.json", "audit.json", "model", "checkpoints", "csv", "tensorboard"]
 WRITES += [name for manifest in registry.addons().values() for name in manifest.get("writes", ())]
 WANDB_ID = "wandb_id.txt"
-MODEL_FILES = {MANIFEST, "README.md", "merges.txt", "*config.json", "*token*.json", "*vocab.*", "*.model", "*.codes"}
-MODEL_FILES |= {"*.safetensors", "*.onnx", "*.bin", "*.npy", "*.jinja"}
 LOCK_WAIT_S = 5  # for the ranks of a job that was just killed to go
 LIBRARIES = ("torch", "lightning", "torchmetrics", "transformers", "tokenizers", "hydra-core", "numpy")
 
@@ -121,19 +119,6 @@ def _remove_partial_files(run_dir: Path) -> None:
     for pattern in (*patterns, *(f"{name}/**/.*.partial" for name in WRITES), "model/.tmp??????"):
         for file in run_dir.glob(pattern):
             file.unlink()
-
-
-def owner_of(path: Path) -> Path | None:
-    """The run or saved model that `path` is a part of, or that it would replace a part of. Other names are free."""
-    if (path / MANIFEST).is_file() and (path / WEIGHTS).is_file():
-        return path
-    in_model = any((path.parent / name).is_file() for name in (WEIGHTS, "model.onnx", "pytorch_model.bin"))
-    if in_model and any(path.match(pattern) for pattern in MODEL_FILES):
-        return path.parent
-    for part in (path, *path.parents):
-        if part.name in (*WRITES, RECORD, WANDB_ID, "train.log", ".lock") and (part.parent / RECORD).is_file():
-            return part.parent
-    return None
 
 
 def _lock(run_dir: Path) -> AbstractContextManager[Any]:

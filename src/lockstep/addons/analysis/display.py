@@ -1,30 +1,30 @@
 """The intervals and the slices in the terminal."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lockstep.evaluation.selection import task_of
 from lockstep.tasks.base import Task
 from lockstep.tasks.scores import higher_is_better
 from lockstep.terminal import as_range, figure, show_table
 
+if TYPE_CHECKING:
+    from lockstep.evaluation.display import ScoreTable
+else:
+    ScoreTable = object  # the registry mixes `IntervalsAndSlices` into it
+
 WORST_SLICES = 5  # of each column
 
 
-class IntervalsAndSlices:
-    """A mixin of `ScoreTable`."""
-
-    metrics: Mapping[str, Any]
-    tasks: Mapping[str, Task]
-
+class IntervalsAndSlices(ScoreTable):
     def further_cells(self, name: str, split: str) -> dict[str, str]:
         """The interval of the task's main score."""
         task, intervals = self.tasks.get(task_of(name)), intervals_of(self.metrics, split, name)
         cell = f"{task.metric} {as_range(intervals[task.metric])}" if task and task.metric in intervals else ""
-        return super().further_cells(name, split) | {"95% interval": cell}  # type: ignore[misc]
+        return super().further_cells(name, split) | {"95% interval": cell}
 
     def show_details(self) -> None:
-        super().show_details()  # type: ignore[misc]
+        super().show_details()
         _show_slices(self.metrics, self.tasks)
 
 

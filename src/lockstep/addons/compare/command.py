@@ -14,6 +14,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from lockstep.addons.saved_runs.folders import owner_of
 from lockstep.addons.sweeps.job import TRAIN
 from lockstep.config.arguments import Arguments
 from lockstep.config.checking import settings_from
@@ -22,7 +23,6 @@ from lockstep.errors import Exit, InputError
 from lockstep.files import read_json
 from lockstep.settings import Settings
 from lockstep.storage.manifest import read_manifest
-from lockstep.storage.run_folder import owner_of
 from lockstep.tasks.kinds import BuildsOnJoinedTask, kind_of
 
 log = logging.getLogger(__name__)

@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from lockstep.data.doc_set import DocSet
     from lockstep.tasks.base import Task
 
+    Mixin = Task
+else:
+    Mixin = object  # the registry mixes `CalibratedTask` in
+
 TUNED = "_tuned"  # ends the name of a split whose scores use thresholds that were tuned on its own rows
 CLASS_VECTORS = "class_vectors.safetensors"  # `tasks.json` has its checksums
 
@@ -78,30 +82,33 @@ class Calibration:
         }
 
 
-class CalibratedTask:
+class CalibratedTask(Mixin):
     """A mixin of `Postprocessing`, and so of every task. It applies the task's `calibration`."""
 
     calibration = Calibration()
 
     @property
-    def needs_vectors(self) -> bool:
-        return self.calibration.class_vectors is not None
+    def needs_vectors(self) -> bool:  # type: ignore[override]
+        return self.calibration.class_vectors is not None or super().needs_vectors
 
     def postprocess_logits(self, logits: Tensor) -> Tensor:
+        logits = super().postprocess_logits(logits)
         return logits if self.calibration.temperature == 1 else logits / self.calibration.temperature
 
     def postprocess_docs(self, docs: list[Doc], logits: Tensor, vectors: Tensor | None, batch: Batch) -> list[Doc]:
         """A classifier's documents get their `confidence`."""
-        if has_confidence(task := cast("Task", self)):
-            for doc, confidence in zip(docs, _confidences(task, docs, logits, vectors, batch), strict=True):
+        docs = super().postprocess_docs(docs, logits, vectors, batch)
+        if has_confidence(self):
+            for doc, confidence in zip(docs, _confidences(self, docs, logits, vectors, batch), strict=True):
                 doc.extras["confidence"] = confidence
         return docs
 
     def postprocess_result(self, result: dict[str, Any]) -> dict[str, Any]:
         """Under `abstain`, a result gets `abstained`, and loses its prediction if that is true."""
-        if "empty" in result and has_confidence(cast("Task", self)):
+        result = super().postprocess_result(result)
+        if "empty" in result and has_confidence(self):
             result = result | {"confidence": None}
-        if wanted_accuracy(cast("Task", self)) is None:
+        if wanted_accuracy(self) is None:
             return result
         threshold = self.calibration.abstain_up_to
         if result["confidence"] is not None and result["confidence"] > (threshold.value if threshold else -math.inf):
@@ -112,7 +119,7 @@ class CalibratedTask:
         """The rows that the thresholds were tuned on are scored without them, and with them in a further split."""
         same_content = docs.fingerprint in self.calibration.fingerprints and not docs.is_share
         if not (self.calibration.thresholds and (split == "val" or same_content)):
-            return {split: self}
+            return super().scored_as(split, docs)
         untuned = copy.copy(self)
         untuned.calibration = replace(self.calibration, thresholds={})
         return {split: untuned, split + TUNED: self}

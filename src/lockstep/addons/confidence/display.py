@@ -2,10 +2,15 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lockstep.addons.confidence.calibration import TUNED
 from lockstep.terminal import as_range, figure, show_table
+
+if TYPE_CHECKING:
+    from lockstep.evaluation.display import ScoreTable
+else:
+    ScoreTable = object  # the registry mixes `Rejections` into it
 
 log = logging.getLogger(__name__)
 
@@ -19,11 +24,7 @@ REJECTION_TITLES = {
 }
 
 
-class Rejections:
-    """A mixin of `ScoreTable`."""
-
-    metrics: Mapping[str, Any]
-
+class Rejections(ScoreTable):
     def notes(self) -> list[str]:
         own = [
             f"{split} uses the saved thresholds, which were tuned on these same rows, so it is optimistic. "
@@ -31,10 +32,10 @@ class Rejections:
             for split in self.metrics
             if split.endswith(TUNED)
         ]
-        return own + super().notes()  # type: ignore[misc]
+        return own + super().notes()
 
     def show_details(self) -> None:
-        super().show_details()  # type: ignore[misc]
+        super().show_details()
         columns, rows, notes = rejection_table(self.metrics)
         if rows:
             show_table("Answers and rejections", columns, rows, text_columns=2)

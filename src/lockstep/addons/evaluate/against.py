@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.addons.analysis.differences import COLUMNS, Comparison, Difference, can_compare
+from lockstep.addons.saved_runs.folders import find_model_or_export
 from lockstep.addons.saved_runs.network import network_on_all_ranks
 from lockstep.addons.saved_runs.recorded import recorded_settings
 from lockstep.addons.saved_runs.saved import SavedSettings
@@ -16,7 +17,7 @@ from lockstep.distributed.layout import Layout
 from lockstep.errors import InputError
 from lockstep.evaluation.scoring import Scorer
 from lockstep.model.inference import AnyNetwork
-from lockstep.storage.manifest import find_model, import_paths, read_manifest
+from lockstep.storage.manifest import import_paths, read_manifest
 from lockstep.storage.trust import check_imports
 from lockstep.terminal import show_table
 
@@ -31,7 +32,7 @@ class Rival:
 
     def __init__(self, settings: SavedSettings, against: Path, network: AnyNetwork, layout: Layout) -> None:
         try:
-            folder = find_model(against, onnx=True)
+            folder = find_model_or_export(against)
         except InputError as error:
             raise InputError(f"against: {error}") from None
         check_imports(import_paths(read_manifest(folder)), against, settings.trust_code)

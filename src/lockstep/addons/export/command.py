@@ -18,6 +18,7 @@ from typing import Literal
 from lockstep.addons.export.huggingface import export_tasks
 from lockstep.addons.export.model_card import has_our_card
 from lockstep.addons.export.recipe import recipe_for
+from lockstep.addons.saved_runs.folders import is_onnx
 from lockstep.addons.saved_runs.network import adopt_specs
 from lockstep.addons.saved_runs.saved import DATA_SET_KEYS, SavedSettings, check_output, data_files, saved_settings
 from lockstep.config.arguments import Arguments
@@ -25,7 +26,7 @@ from lockstep.errors import InputError, suggest
 from lockstep.files import read_json
 from lockstep.imports import require_extra
 from lockstep.schema import Place
-from lockstep.storage.manifest import is_onnx, read_manifest
+from lockstep.storage.manifest import read_manifest
 from lockstep.storage.saved_model import load_network
 from lockstep.tasks.kinds import needed_task
 from lockstep.terminal import quiet_libraries

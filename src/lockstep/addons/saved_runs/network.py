@@ -8,6 +8,7 @@ from os import PathLike
 import torch
 
 from lockstep import registry
+from lockstep.addons.saved_runs.folders import find_model_or_export, is_onnx
 from lockstep.addons.saved_runs.saved import SavedSettings
 from lockstep.data.loading import Loading
 from lockstep.data.unlabelled import FORMAT_KEYS
@@ -18,7 +19,6 @@ from lockstep.distributed.stall_timer import StallTimer
 from lockstep.errors import InputError
 from lockstep.model.inference import AnyNetwork
 from lockstep.model.network import Network
-from lockstep.storage.manifest import find_model, is_onnx
 from lockstep.storage.saved_model import load_network
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ LOCATING = ("train", "val", "test", "queries", "corpus", "text", "label", "group
 def open_network(path: str | PathLike[str], trust_code: bool = False) -> AnyNetwork:
     """The network of a run, a `model/` folder or an ONNX export, on the CPU."""
     network: AnyNetwork
-    if not is_onnx(folder := find_model(path, onnx=True)):
+    if not is_onnx(folder := find_model_or_export(path)):
         network = load_network(path, trust_code)
     elif "export" in registry.addons():
         from lockstep.addons.export.onnx.network import OnnxNetwork

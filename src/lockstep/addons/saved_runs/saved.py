@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from lockstep.addons.saved_runs.folders import GRAPH, find_model_or_export, owner_of
 from lockstep.addons.saved_runs.recorded import places, recorded_settings
 from lockstep.config.arguments import Arguments
 from lockstep.config.checking import settings_from
 from lockstep.errors import InputError
 from lockstep.readers.sources import files_at
 from lockstep.settings import Settings
-from lockstep.storage.manifest import GRAPH, find_model, import_paths, read_manifest
-from lockstep.storage.run_folder import owner_of
+from lockstep.storage.manifest import import_paths, read_manifest
 from lockstep.storage.trust import check_imports
 
 # Keys of training that a command on a saved model may use too. A `*` stands for any task's name, or any of its keys.
@@ -27,7 +27,7 @@ class SavedSettings(Settings):
     @property
     def model_dir(self) -> Path:
         assert self.run_dir
-        return find_model(self.run_dir, onnx=True)
+        return find_model_or_export(self.run_dir)
 
     def used_keys(self) -> set[str]:
         """The keys and groups of training that have an effect on this command."""
@@ -41,7 +41,7 @@ def saved_settings(arguments: Arguments, schema: type[S]) -> S:
     """The model's tasks and seed and the run's data settings, under whatever was typed. The layout is new."""
     if not (run_dir := arguments.value("run_dir")):
         raise InputError("run_dir is missing: give a run's folder, or its model/ folder.")
-    folder = find_model(run_dir, onnx=True)
+    folder = find_model_or_export(run_dir)
     settings = settings_from(arguments, schema, recorded_settings(folder))
     _refuse_unused_keys(arguments, settings)
     check_imports(import_paths(read_manifest(folder)), Path(run_dir), settings.trust_code)

@@ -9,9 +9,10 @@ import torch
 from lockstep.addons.export.onnx.graph import quantize, refusal, write_graph
 from lockstep.addons.export.onnx.network import GRAPH_DATA, OnnxNetwork, checksums
 from lockstep.addons.export.staging import staged
+from lockstep.addons.saved_runs.folders import GRAPH
 from lockstep.files import write_json
 from lockstep.model.network import Network
-from lockstep.storage.manifest import GRAPH, MANIFEST, read_manifest
+from lockstep.storage.manifest import MANIFEST, read_manifest
 from lockstep.storage.saved_model import saved_facts, write_task_states
 from lockstep.tasks.batch import Batch, Example
 
