@@ -48,13 +48,6 @@ class CustomHead(Head):
         self.own = [name for name, _ in self.model.named_parameters()]
         self.new = set(self.own)
 
-    @property
-    def auto_class(self) -> Any:
-        raise self._error(
-            "is your own head, which no `transformers` class can hold, so this task cannot be exported. "
-            "Use `lockstep.load` or `predict`, or export another task with name=TASK."
-        )
-
     def _error(self, message: str) -> InputError:
         return InputError(f"tasks.{self.task_name}.head: {self.target} {message}")
 

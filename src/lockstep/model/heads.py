@@ -10,7 +10,6 @@ import transformers
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
-from lockstep.errors import InputError
 from lockstep.model.dropout import KeyedDropout
 from lockstep.model.encoder import Encoder
 from lockstep.model.masks import Masks, token_seeds
@@ -83,11 +82,6 @@ class Head(nn.Module):
         self.causal = encoder.causal
         self.pooling = "last" if self.causal else own_pooling  # in a decoder, only the last token has seen all others
 
-    @property
-    def auto_class(self) -> Any:
-        """The `transformers` class that the task is exported as."""
-        return getattr(transformers, AUTO_CLASSES[self.kind][0])
-
     def add_learnt(self, values: Mapping[str, Tensor]) -> None:
         """Hold the `new_parameters` of the task's kind."""
         for name, value in values.items():
@@ -143,18 +137,11 @@ class KindHead(Head):
 
     def __init__(self, task: Task, encoder: Encoder, layers: nn.Module) -> None:
         super().__init__(task, encoder)
-        self.model, self.task_kind = layers, task.spec.kind
+        self.model = layers
         self.own = [name for name, _ in layers.named_parameters()]
         self.new = set(self.own)
         config = encoder.pretrained.config  # `model.dropout` sets the first key by default, and a number the second
         _set_dropout(layers, getattr(config, "head_dropout", getattr(config, "classifier_dropout", None)))
-
-    @property
-    def auto_class(self) -> Any:
-        raise InputError(
-            f"{self.task_name}: no `transformers` class can hold the head of the kind {self.task_kind}. "
-            "Use format=onnx, or export another task with name=TASK."
-        )
 
 
 def _set_dropout(model: nn.Module, p: float | None) -> None:
@@ -175,6 +162,7 @@ class FamilyHead(Head):
         if type(config) not in getattr(transformers, AUTO_CLASSES[task.head][1]):
             raise task.error("kind", f"the {config.model_type} family has no {task.head.replace('_', ' ')} head.")
         outputs = {} if task.head == "masked_lm" else {"num_labels": task.outputs, "problem_type": None}
+        self.auto_class = getattr(transformers, AUTO_CLASSES[task.head][0])
         # Its encoder is thrown away, so one layer of it is enough.
         self.model, missing = encoder.pretrained.build(self.auto_class, num_hidden_layers=1, **outputs)
         setattr(self.model, self.model.base_model_prefix, _PassThrough(self.model.base_model, task.head == "sequence"))

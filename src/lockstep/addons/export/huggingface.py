@@ -17,7 +17,7 @@ from lockstep.addons.export.staging import staged
 from lockstep.addons.export.trial import try_export
 from lockstep.errors import InputError
 from lockstep.files import write_json
-from lockstep.model.heads import reads_last_token
+from lockstep.model.heads import LEARNT, reads_last_token
 from lockstep.model.network import Network
 from lockstep.model.outputs import output_scale, problem_type
 from lockstep.tasks.base import Task
@@ -41,11 +41,24 @@ class AddsLayer(Protocol):
         """The state of `model`, from the `weights` of the encoder and of this head."""
 
 
+def auto_class_of(network: Network, name: str) -> Any:
+    """The `transformers` class that the task `name` is exported as. A head that fits one names it as `auto_class`."""
+    spec = network.tasks[name].spec
+    if auto_class := getattr(network.head(name), "auto_class", None):
+        return auto_class
+    if spec.head:
+        problem = f"tasks.{name}.head: {spec.head['_target_']} is your own head, which no `transformers` class can hold"
+    else:
+        problem = f"{name}: no `transformers` class can hold the head of the kind {spec.kind}"
+    raise InputError(f"{problem}. Use format=onnx, or export another task with name=TASK.")
+
+
 @torch.no_grad()
 def plain_model(network: Network, name: str) -> Any:
     """The task `name` as a model of plain `transformers`, with the same logits, divided by its temperature."""
     task, head = network.tasks[name], network.head(name)
-    if output_scale(task)[1].any() and not task.spec.head and head.output_names()[1] not in head.own:
+    auto_class = auto_class_of(network, name)
+    if output_scale(task)[1].any() and head.output_names()[1] not in head.own:
         raise InputError(
             f"{name}: the {network.encoder.family} family's head has no bias, so its export could not give your units. "
             "Use format=onnx, or name another task."
@@ -56,10 +69,10 @@ def plain_model(network: Network, name: str) -> Any:
         config.classifier_pooling = "bos"
     if isinstance(head, AddsLayer):
         config.num_hidden_layers += 1
-    model = head.auto_class.from_config(config, dtype=torch.float32)
+    model = auto_class.from_config(config, dtype=torch.float32)
     prefix = "" if task.head == "vector" else f"{model.base_model_prefix}."
     weights = {prefix + key: value for key, value in network.encoder.model.state_dict().items()}
-    weights |= head.model.state_dict()
+    weights |= {key: value for key, value in head.model.state_dict().items() if not key.startswith(LEARNT)}
     # Folded in, so that the logits are calibrated, or in the labels' units.
     factor, offset = (value / recipe_for(task).temperature for value in output_scale(task))
     if (factor != 1).any() or offset.any():
@@ -133,7 +146,7 @@ def export_tasks(network: Network, folders: Mapping[str, Path], encoder: str, me
         for name, folder in folders.items():
             ready[name] = stack.enter_context(staged(folder, OPTIONAL_FILES))
             _write_task(network, name, ready[name])
-            try_export(network, name, ready[name])
+            try_export(network, name, ready[name], auto_class_of(network, name))
         for name, folder in folders.items():
             write_card(ready[name], folder, render_card(network, name, encoder, metrics))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 
 from lockstep.addons.saved_runs.folders import GRAPH
 from lockstep.errors import InputError
@@ -19,7 +20,8 @@ from lockstep.tasks.base import Task
 from lockstep.tasks.batch import TEXT_HEADS, Batch
 
 GRAPH_DATA = f"{GRAPH}.data"  # the weights of a graph of over 2 GB
-CHECKSUM_KEYS = {GRAPH: "sha256", GRAPH_DATA: "data_sha256"}  # in the manifest
+PARAMETERS = "parameters.safetensors"  # those of the kinds, which `decode` reads, as "task/name"
+CHECKSUM_KEYS = {GRAPH: "sha256", GRAPH_DATA: "data_sha256", PARAMETERS: "parameters_sha256"}  # in the manifest
 PICKS = "picks"  # the input of masked LM: places in the flattened [windows, tokens]
 
 
@@ -29,6 +31,13 @@ def output_name(task: str) -> str:
 
 def vectors_name(task: str) -> str:
     return f"{task}_vectors"
+
+
+def write_parameters(tasks: Mapping[str, Task], folder: Path) -> None:
+    """Write the kinds' own parameters, if they have any."""
+    learnt = {f"{name}/{key}": each for name, task in tasks.items() for key, each in task.parameters.items()}
+    if learnt:
+        save_file({key: each.detach().contiguous() for key, each in learnt.items()}, folder / PARAMETERS)
 
 
 def checksums(folder: Path) -> dict[str, str]:
@@ -70,7 +79,11 @@ class OnnxNetwork:
         for name, key in CHECKSUM_KEYS.items():
             if (name == GRAPH or key in facts) and facts.get(key) != found.get(key):
                 raise InputError(f"{folder / name} is damaged, or has changed since its export. Export it again.")
-        return cls(folder / GRAPH, load_description(folder)[1], facts["quantized"])
+        _, tasks = load_description(folder)
+        saved = load_file(folder / PARAMETERS) if CHECKSUM_KEYS[PARAMETERS] in facts else {}
+        for name, task in tasks.items():
+            task.parameters = {key.partition("/")[2]: saved[key] for key in saved if key.startswith(f"{name}/")}
+        return cls(folder / GRAPH, tasks, facts["quantized"])
 
     def forward_each(self, batches: Sequence[tuple[str, Batch]], with_vectors: Container[str] = ()) -> list[HeadOutput]:
         """The outputs that `Network.forward_each` gives."""
