@@ -62,7 +62,7 @@ def test_every_kind_trains_saves_and_predicts_with_its_own_head(job, tmp_path):
         feed.task.loss(logits, batch).backward()
         assert head[0].weight.grad.any()
     assert Predictor(tmp_path).predict("pair", [("red cats", "a dog")])[0]["prediction"] in network.tasks["pair"].labels
-    with pytest.raises(InputError, match=r"tasks\.pair\.head: .* cannot be exported"):
+    with pytest.raises(InputError, match=r"tasks\.pair\.head: .* is your own head.* format=onnx"):
         plain_model(loaded, "pair")
 
 
