@@ -8,13 +8,10 @@ import pytest
 import lockstep as package
 from lockstep.addons.analysis.explainer import Explainer, Piece, Quote
 from lockstep.addons.export.huggingface import export_task
-from lockstep.addons.multilabel.task import Multilabel
-from lockstep.addons.qa.task import QuestionAnswering
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.tasks.classification import Classification
 from lockstep.tasks.survey import Decisions, Doubt
-from lockstep.tasks.tagging import Tagging
 from tests.support import corpus
 
 
@@ -33,19 +30,12 @@ class Both(Focal, Uncalibrated):
         pass
 
 
-class OwnLabels(Multilabel):
-    class Options(Multilabel.Options):
-        gamma: float = 2.0
+def with_gamma(task):
+    class Own(type(task)):
+        class Options(task.Options):
+            gamma: float = 2.0
 
-
-class OwnTags(Tagging):
-    class Options(Tagging.Options):
-        gamma: float = 2.0
-
-
-class OwnAnswers(QuestionAnswering):
-    class Options(QuestionAnswering.Options):
-        gamma: float = 2.0
+    return Own
 
 
 def rebuilt(kind, task, **options):
@@ -55,23 +45,27 @@ def rebuilt(kind, task, **options):
 
 @pytest.fixture(scope="module")
 def feeds(lockstep):
-    return lockstep.job(lockstep.tasks("colour", "colours", "places", "where")).splits["train"]
+    return lockstep.job().splits["train"]
 
 
-@pytest.mark.parametrize(
-    ("name", "kind"), [("colour", Focal), ("colours", OwnLabels), ("places", OwnTags), ("where", OwnAnswers)]
-)
-def test_a_subclasses_options_add_to_its_parents_and_change_no_example(feeds, name, kind):
+@pytest.mark.parametrize("name", [name for name in ("colour", "colours", "places", "where") if name in corpus.TASKS])
+def test_a_subclasses_options_add_to_its_parents_and_change_no_example(feeds, name):
     parent, docs = feeds[name].task, list(feeds[name].docs)
-    task = rebuilt(kind, parent, **parent.spec.options)
+
+    task = rebuilt(with_gamma(parent), parent, **parent.spec.options)
     assert dict(task.options) == dict(parent.options) | {"gamma": 2.0}
     assert task.encode(docs) == parent.encode(docs)
+
+
+@pytest.mark.addon("multilabel")
+def test_a_subclass_applies_its_parents_options(feeds):
+    parent = feeds["colours"].task
+    assert rebuilt(with_gamma(parent), parent, threshold=0.25).thresholds["red"] == 0.25
 
 
 def test_a_subclass_takes_its_parents_options_and_the_parent_refuses_the_subclasses(feeds):
     parent = feeds["colour"].task
     assert dict(rebuilt(Both, parent).options) == dict(Classification.Options()) | {"calibrate": False, "gamma": 2.0}
-    assert rebuilt(OwnLabels, feeds["colours"].task, threshold=0.25).thresholds["red"] == 0.25
     with pytest.raises(InputError, match=r"options\.gamma is not a setting"):
         rebuilt(Classification, parent, gamma=1.0)
 

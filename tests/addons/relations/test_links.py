@@ -93,6 +93,7 @@ def feed_of(tmp_path):
 
 
 @pytest.mark.parametrize("export", [DOCCANO, LABEL_STUDIO, PRODIGY], ids=["doccano", "Label Studio", "Prodigy"])
+@pytest.mark.addon("formats")
 def test_each_tools_export_gives_the_same_links(feed_of, export):
     (doc,) = feed_of([export]).docs
     assert (doc.texts, doc.spans, doc.links) == ((TEXT,), [RED, CAT, OSLO], LINKS)

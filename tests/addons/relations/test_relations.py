@@ -22,7 +22,6 @@ from lockstep.tasks.kinds import build_on_joined_tasks
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
-from tests.addons.serve.test_server import ask, serving
 from tests.support import corpus, encoders
 from tests.support.commands import gap
 from tests.support.logits import learnt_logits, random_logits, task_and_batch
@@ -233,6 +232,7 @@ def run(lockstep, files):
     return lockstep.train(f"task={files / 'all.yaml'}", "trainer.max_steps=210", *LEARNING)
 
 
+@pytest.mark.addon("predict", "analysis")
 def test_each_score_is_an_independent_count_over_what_predict_gives(lockstep, run, files, val, tmp_path):
     lockstep.run("predict", f"input={files / 'val.jsonl'}", f"output={tmp_path / 'found.parquet'}", run_dir=run.dir)
     found, scores = pq.read_table(tmp_path / "found.parquet").to_pydict(), run.metrics["val"]
@@ -250,6 +250,7 @@ def test_each_score_is_an_independent_count_over_what_predict_gives(lockstep, ru
     assert scores["links"]["f1_given"] == pytest.approx(f1, abs=1e-12) and f1 != scores["links"]["f1"]
 
 
+@pytest.mark.addon("predict")
 def test_one_pass_of_the_encoder_answers_all_tasks(run):
     model, passes = package.load(run.dir), []
     model.network.encoder.register_forward_hook(lambda *_: passes.append(1))
@@ -258,6 +259,7 @@ def test_one_pass_of_the_encoder_answers_all_tasks(run):
     assert [link["label"] for link in result["links"]["relations"]] == ["of", "near"]
 
 
+@pytest.mark.addon("predict")
 def test_the_forms_of_an_input_and_min_score(run):
     model, text = package.load(run.dir), "red cat near new oslo"
     (both,) = model.predict_all([text], tasks=["marks", "links"])
@@ -281,6 +283,7 @@ def test_the_forms_of_an_input_and_min_score(run):
     )
 
 
+@pytest.mark.addon("report")
 def test_the_report_draws_links_and_text_stays_text(run):
     page = (run.dir / "report.html").read_text()
     links = [re.sub("<.*?>|&nbsp;", " ", each).split() for each in re.findall('<span class="link">(.*?)</span>', page)]
@@ -291,7 +294,10 @@ def test_the_report_draws_links_and_text_stays_text(run):
 
 @pytest.mark.onnx
 @pytest.mark.serve
+@pytest.mark.addon("export", "serve")
 def test_a_served_onnx_export_brings_the_host_and_gives_the_same_links(lockstep, run, val, tmp_path):
+    from tests.addons.serve.test_server import ask, serving
+
     export = lockstep.run("export", f"output={tmp_path / 'onnx'}", "format=onnx", "name=links", run_dir=run.dir)
     export.dir, texts = tmp_path / "onnx", [row["text"] for row in val]
     with serving(lockstep, export) as port:
@@ -302,6 +308,7 @@ def test_a_served_onnx_export_brings_the_host_and_gives_the_same_links(lockstep,
         assert one["score"] == pytest.approx(other["links"]["score"], abs=1e-4)
 
 
+@pytest.mark.addon("update", "predict")
 def test_an_update_adds_a_type_of_link_and_keeps_the_old_ones(lockstep, run, val, tmp_path):
     rng = random.Random(2)
     rows = [record(rng, n) | {"relations": [{"from_id": 0, "to_id": 2, "type": "in"}]} for n in range(21)]
@@ -315,6 +322,7 @@ def test_an_update_adds_a_type_of_link_and_keeps_the_old_ones(lockstep, run, val
     assert f1_of([each["tag_links"]["relations"] for each in found], val[:12]) > 0.9
 
 
+@pytest.mark.addon("folds")
 def test_folds_put_a_link_that_points_the_wrong_way_first(lockstep, files, tmp_path):
     rows = [json.loads(line) for line in (files / "train.jsonl").read_text().splitlines()]
     rows[4]["relations"][0] |= {"from_id": 1, "to_id": 0}

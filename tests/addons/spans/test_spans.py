@@ -27,7 +27,6 @@ from lockstep.tasks.batch import Batch
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
-from tests.addons.serve.test_server import ask, serving
 from tests.support import corpus, encoders
 from tests.support.commands import gap
 from tests.support.logits import learnt_logits, random_logits, task_and_batch
@@ -238,6 +237,7 @@ def test_only_tagging_warns_of_overlaps_and_it_points_here(splits_of, caplog):
     assert "To learn all, set `kind: spans`" in caplog.text
 
 
+@pytest.mark.addon("formats")
 def test_each_annotation_tools_export_gives_the_same_spans(splits_of):
     text, spans = "see new oslo", [(4, 12, "A"), (8, 12, "A"), (8, 12, "B")]
     results = [
@@ -282,6 +282,7 @@ def val(files):
     return [json.loads(line) for line in (files / "val.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.addon("predict", "analysis")
 def test_the_score_is_an_independent_count_over_what_predict_gives(lockstep, run, files, val, tmp_path):
     output = tmp_path / "found.parquet"
     lockstep.run("predict", f"input={files / 'val.jsonl'}", f"output={output}", run_dir=run.dir)
@@ -298,12 +299,14 @@ def test_the_score_is_an_independent_count_over_what_predict_gives(lockstep, run
     assert len(surest["entities"]) == len(surest["prediction"]) == 1 < len(result["entities"]) and not empty["entities"]
 
 
+@pytest.mark.addon("report")
 def test_the_report_draws_overlapping_spans_and_text_stays_text(run):
     page = (run.dir / "report.html").read_text()
     assert "<script" not in page and '<b class="wrong">&lt;script&gt;alert(1)' in page
     assert re.search(r'<span class="stack">new(<b class="wrong">(NAME)?</b>){2}</span>', page)
 
 
+@pytest.mark.addon("analysis")
 def test_a_quote_is_cut_between_words_around_the_mistake(splits_of):
     task, _ = task_and_batch(splits_of([marked("a cat", ("cat", "A"))]))
     text = "walking " * 30 + "oslo" + " walking" * 30
@@ -313,6 +316,7 @@ def test_a_quote_is_cut_between_words_around_the_mistake(splits_of):
     assert [(piece.text, piece.bars[0].label) for piece in quote.true if piece.bars] == [("oslo", "A")]
 
 
+@pytest.mark.addon("analysis")
 def test_suspects_name_the_spans_that_differ(splits_of):
     right = marked("see new oslo", ("new oslo", "A"), ("oslo", "B"))
     splits = splits_of([right, marked(right["text"], ("new oslo", "A")), marked(right["text"], ("see", "B"))])
@@ -327,6 +331,7 @@ def test_suspects_name_the_spans_that_differ(splits_of):
 
 
 @pytest.mark.onnx
+@pytest.mark.addon("export", "predict")
 def test_an_onnx_export_gives_the_same_entities(lockstep, run, val, tmp_path):
     lockstep.run("export", f"output={tmp_path / 'onnx'}", "format=onnx", run_dir=run.dir)
     texts = [row["text"] for row in val]
@@ -336,7 +341,10 @@ def test_an_onnx_export_gives_the_same_entities(lockstep, run, val, tmp_path):
 
 
 @pytest.mark.serve
+@pytest.mark.addon("serve")
 def test_serve_gives_the_same_entities(lockstep, run, val):
+    from tests.addons.serve.test_server import ask, serving
+
     body = {"inputs": [val[0]["text"], val[-1]["text"], ""], "min_score": 0.5}
     with serving(lockstep, run) as port:
         status, answer = ask(port, body)
@@ -344,6 +352,7 @@ def test_serve_gives_the_same_entities(lockstep, run, val):
     assert answer == approximately(package.load(run.dir).predict_all(**body))
 
 
+@pytest.mark.addon("update", "predict")
 def test_an_update_adds_a_type_and_keeps_the_old_ones(lockstep, run, val, tmp_path):
     rows = [marked(row["text"], (row["colour"], "COLOUR")) for row in val[:12]]
     task = {"kind": "spans", "max_length": 16, "train": str(corpus.write_rows(tmp_path / "new.jsonl", rows))}
