@@ -59,6 +59,7 @@ class Run:
         self.code = None
 
     def finish(self, ok=True):
+        """Wait for the end. `ok` says whether it must succeed or fail, and None allows both."""
         try:
             wait_for(lambda: self.poll() is not None, "the command to end")
         except AssertionError:
@@ -66,7 +67,7 @@ class Run:
                 process.kill()
             raise AssertionError(f"the command hung:\n{self.output}") from None
         self.code = self.poll()
-        assert (self.code == 0) == ok, f"exit code {self.code}:\n{self.output}"
+        assert ok in (None, self.code == 0), f"exit code {self.code}:\n{self.output}"
         return self
 
     def processes(self):
