@@ -24,19 +24,6 @@ def one_process(lockstep):
     return lockstep.train(*RUN)
 
 
-@pytest.mark.parametrize("stage", range(4))
-def test_each_stage_matches_one_process_and_resumes_on_more_ranks(lockstep, one_process, stage):
-    options = (*ZERO, f"strategy.stage={stage}")
-    first = lockstep.train(*options, "trainer.devices=2", ok=False, PROBE="SIGTERM 15 1")
-    assert first.code == 143, first.output
-    last = lockstep.train(*options, f"trainer.devices={2 + stage % 2}", run_dir=first.dir)
-    assert gap(last.weights, one_process.weights) < ROUNDING
-    for name, scores in one_process.metrics["val"].items():
-        assert last.metrics["val"][name]["loss"] == pytest.approx(scores["loss"], abs=ROUNDING)
-    assert "Warning" not in first.output + last.output
-    assert package.load(last.dir).predict("colour", ["red"])[0]["prediction"]
-
-
 def test_a_checkpoint_moves_between_strategies(lockstep, one_process):
     first = lockstep.train(*RUN, ok=False, PROBE="SIGTERM 4 0")
     lockstep.train(*ZERO, "trainer.devices=2", run_dir=first.dir, ok=False, PROBE="SIGTERM 18 0")

@@ -13,9 +13,6 @@ from lockstep.storage.saved_model import load_network, save_description, save_we
 from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tagging import Tagging
 from tests.support import heads
-from tests.support.commands import EXACT, gap
-from tests.support.plugins import PROBE
-from tests.support.reference import plain_loop
 
 KINDS = ("pair", "colours", "amount", "places", "where", "cloze")
 MLP = {"_target_": "tests.support.heads.Mlp", "width": 6}
@@ -64,16 +61,6 @@ def test_every_kind_trains_saves_and_predicts_with_its_own_head(job, tmp_path):
     assert Predictor(tmp_path).predict("pair", [("red cats", "a dog")])[0]["prediction"] in network.tasks["pair"].labels
     with pytest.raises(InputError, match=r"tasks\.pair\.head: .* is your own head.* format=onnx"):
         plain_model(loaded, "pair")
-
-
-def test_a_users_head_matches_a_plain_loop_and_resumes_exactly(lockstep):
-    options = [lockstep.tasks("pair", "places"), *EXACT, "trainer.max_steps=9", "optim.head_lr_factor=3", PROBE]
-    options += [f"tasks.{name}.head.{key}={value}" for name in ("pair", "places") for key, value in MLP.items()]
-    layout = ("trainer.devices=2", "data.micro_batch_size=2")
-    first = lockstep.train(*options, *layout, ok=False, PROBE="SIGTERM 4 1")
-    resumed = lockstep.train(*options, *layout, run_dir=first.dir)
-    assert gap(resumed.weights, lockstep.train(*options, *layout).weights) == 0
-    assert gap(resumed.weights, plain_loop(lockstep.job(*options), lockstep.settings(*options))) < 1e-9
 
 
 @pytest.mark.parametrize("head", [MLP, {"_target_": "tests.support.heads.lazy"}])

@@ -12,7 +12,7 @@ import torch
 from lockstep.errors import InputError
 from lockstep.storage.checkpoints import LAST, load_checkpoint
 from tests.support import corpus
-from tests.support.commands import EXACT, gap, wait_for
+from tests.support.commands import gap, wait_for
 from tests.support.plugins import PROBE
 
 RUN = ("trainer.max_steps=24", "trainer.val_check_interval=8", "checkpoint.every_n_steps=4", PROBE)
@@ -63,15 +63,6 @@ def test_killed_twice_on_three_ranks_with_dropout_ends_bit_identical(lockstep):
     assert (last.dir / "train.log").read_text().count("Resuming") == 2
     kept = sorted(file.name for file in (last.dir / "checkpoints").iterdir())
     assert kept == ["last.ckpt", "step-000000020.ckpt", "step-000000024.ckpt"]
-
-
-def test_resumed_on_other_layouts_it_ends_within_1e9(lockstep):
-    first = lockstep.train(*THREE, *EXACT, ok=False, PROBE="kill-all 6 0")
-    lockstep.train(*RUN, *EXACT, "data.micro_batch_size=3", run_dir=first.dir, ok=False, PROBE="SIGTERM 13 0")
-    last, whole = (lockstep.train(*RUN, *EXACT, "trainer.devices=2", run_dir=first.dir), lockstep.train(*RUN, *EXACT))
-    assert gap(last.weights, whole.weights) < 1e-9
-    assert last.audit["steps"] == whole.audit["steps"]
-    assert sum(rank["tokens"] for rank in last.audit["ranks"]) == whole.audit["ranks"][0]["tokens"]
 
 
 def test_each_signal_to_any_rank_saves_and_leaves(lockstep, unbroken):

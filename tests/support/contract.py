@@ -10,6 +10,7 @@ import pickle
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -94,7 +95,7 @@ class Case:
         overrides: A function of the `lockstep` fixture and an empty folder. It writes the case's files, and returns its
             command line.
         steps: Tasks take turns. In batches of 7, three turns reach the last 3 of 17 rows, and four begin a new pass.
-        step_loss: The loss of a step in plain PyTorch, for `reference.plain_loop`.
+        step_loss: A step's loss in plain PyTorch, such as `reference.one_task`. The run must match a plain loop.
         thorough: Also try the layouts that mostly test Lockstep, and not the case.
         only: Try only the layouts whose names start with this.
     """
@@ -179,7 +180,8 @@ class Contract:
             self._launch([each for each in self.cases if each.runs_on(layout)], layout)
         folder, output = self.settings(case, layout).run_dir, self.launches[case, layout].output
         assert finished(folder), f"{case.name} failed on the layout {layout!r}:\n{output}"
-        assert "Warning" not in output, output
+        about_data = tuple(f"Warning: {name}" for settings in self.composed.values() for name in settings.tasks)
+        assert [line for line in output.splitlines() if "Warning" in line and not line.startswith(about_data)] == []
         return folder
 
     def _launch(self, cases, layout):
@@ -209,7 +211,7 @@ class Contract:
             settings = self.settings(case, name)
             job = training.build(settings)
             first = {name: weight.detach().clone() for name, weight in job.network.named_parameters()}
-            expected = plain_loop(job, settings, step_loss=case.step_loss)
+            expected = plain_loop(job, settings, step_loss=partial(case.step_loss, job))
             assert gap(first, expected) > 1e-3
             assert gap(last_weights(folder / LAST), expected) < layout.within
             return
@@ -271,7 +273,7 @@ def parameters(cases):
 
 
 def check_promise(lockstep, *overrides, **options):
-    """Train with this command line on each layout, DeepSpeed's too if it is installed. `options` are those of `Case`."""
+    """Train with this command line on each layout, and DeepSpeed's if it is installed. `options` are a `Case`'s."""
 
     def yours(*_):
         return overrides

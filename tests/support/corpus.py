@@ -10,6 +10,7 @@ PLACES = ["paris", "oslo", "lima"]
 FILLER = ["the", "a", "cat", "dog", "walk", "see", "near", "old", "new", "very", "where", "is"]
 WORDS = [*COLOURS, *PLACES, *FILLER]
 TRAIN_ROWS, VAL_ROWS = 17, 23
+WINDOWS = {"max_length": 7, "truncate": False}  # most rows then fill several
 
 
 def words(rng, low, high):
@@ -75,12 +76,23 @@ TASKS = {
     "flow": {"kind": "classification", "streaming": True, "shuffle_buffer": 5},
 }
 ADDON_OF = {"colours": "multilabel", "where": "qa"}
+TEMPLATE_TASKS = [name for name in TASKS if name not in ADDON_OF]
 TASKS = {name: task for name, task in TASKS.items() if name not in ADDON_OF or ADDON_OF[name] in registry.addons()}
 
 
 def rows(name, split):
     rng = random.Random(f"{name} {split}")
     return [ROWS[name](rng, i) for i in range(TRAIN_ROWS if split == "train" else VAL_ROWS)]
+
+
+def rows_from(make_row):
+    """Like `rows`, for a function of a random generator and the row's number."""
+
+    def made(name, split):
+        rng = random.Random(f"{name} {split}")
+        return [make_row(rng, i) for i in range(TRAIN_ROWS if split == "train" else 11)]
+
+    return made
 
 
 def write_rows(path, records):
@@ -93,12 +105,18 @@ def write_tasks(path, tasks):
     return path
 
 
+def write_task(folder, name, task, rows=rows):
+    """Writes the sets that `rows(name, split)` gives, and returns `task` with their paths."""
+    return task | {s: str(write_rows(folder / f"{name}.{s}.jsonl", rows(name, s))) for s in ("train", "val")}
+
+
+def task_override(folder, tasks):
+    return f"task={write_tasks(folder / 'tasks.yaml', tasks)}"
+
+
 def write(folder):
     tasks = {}
     for name, task in TASKS.items():
-        files = {
-            split: str(write_rows(folder / f"{name}.{split}.jsonl", rows(name, split))) for split in ("train", "val")
-        }
-        tasks[name] = task | files
+        tasks[name] = write_task(folder, name, task)
         write_tasks(folder / f"{name}.yaml", {name: tasks[name]})
     write_tasks(folder / "all.yaml", tasks)

@@ -11,7 +11,10 @@ import torch
 from lightning.pytorch import Callback
 from torchmetrics.classification import BinaryAUROC, BinaryAveragePrecision
 
+from lockstep.doc import Doc
+from lockstep.readers.labels import ValueReader
 from lockstep.tasks.classification import Classification
+from lockstep.tasks.sequence import SequenceTask
 
 PROBE = "callbacks.probe._target_=tests.support.plugins.Probe"
 
@@ -63,6 +66,23 @@ class Troubled(Classification):
 
     def loss(self, logits, batch):
         return super().loss(logits, batch) * (torch.nan if any(e.doc.extras for e in batch.examples) else 1)
+
+
+class Median(SequenceTask):
+    """A kind that knows nothing of windows."""
+
+    reader = ValueReader
+    outputs = 1
+
+    def target(self, doc):
+        return doc.values, 1.0
+
+    def loss(self, logits, batch):
+        assert len(logits) == len(batch.examples)
+        return (logits[:, 0] - batch.tensor(batch.target, logits.dtype)).abs().sum()
+
+    def decode(self, logits, batch):
+        return [Doc(values=values) for values in logits.tolist()]
 
 
 def first_then_rest(sizes, step, steps, until=0.5):

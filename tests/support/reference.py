@@ -54,7 +54,8 @@ def stock_models(network):
     return models, shared
 
 
-def mean_loss(model, task, examples):
+def forward(model, examples):
+    """The model's output, the places that the head reads in each window, and the targets."""
     ids, types, picks = [], [], []
     for example in examples:
         start = 0
@@ -66,19 +67,13 @@ def mean_loss(model, task, examples):
     mask = pad_sequence([torch.ones_like(row) for row in ids], batch_first=True)
     output = model(pad_sequence(ids, batch_first=True), mask, pad_sequence(types, batch_first=True))
     target = torch.tensor(np.concatenate([example.target for example in examples]), dtype=torch.float64)
-    kind = task.spec.kind
-    if kind == "qa":
-        sides = [
-            functional.cross_entropy(logits[window, picks[window]], answer.long())
-            for window, answers in enumerate(target.view(-1, 2))
-            for logits, answer in zip((output.start_logits, output.end_logits), answers, strict=True)
-        ]
-        return torch.stack(sides).mean()
+    return output, picks, target
+
+
+def mean_loss(model, task, examples):
+    (output, picks, target), kind = forward(model, examples), task.spec.kind
     if kind == "regression":
         return functional.mse_loss(output.logits[:, 0], (target - task.survey.means[0]) / task.survey.stds[0])
-    if kind == "multilabel":
-        marks = torch.tensor([[label in e.target for label in range(task.outputs)] for e in examples])
-        return functional.binary_cross_entropy_with_logits(output.logits, marks.double()) * task.outputs
     logits = output.logits
     if task.head != "sequence":
         logits = torch.cat([window[positions] for window, positions in zip(logits, picks, strict=True)])
@@ -86,17 +81,17 @@ def mean_loss(model, task, examples):
     return functional.cross_entropy(logits, target.long(), weights)
 
 
+def one_task(job, models, draw, loss=mean_loss):
+    task, batch = job.network.tasks[draw.task], job.splits["train"][draw.task].load(draw)
+    examples, weight = batch.collate(range(len(batch.ids))).examples, task.spec.loss_weight
+    return loss(models[draw.task], task, examples) * weight, weight
+
+
 def plain_loop(job, settings, make_optimizer=None, decay=lambda done: 1 - done, after_step=None, step_loss=None):
     """The final weights. `after_step` is given the weights after each step.
 
     `step_loss(models, draw)` gives a step's loss, and the factor on the clipping limit.
     """
-
-    def one_task(models, draw):
-        task, batch = job.network.tasks[draw.task], job.splits["train"][draw.task].load(draw)
-        examples, weight = batch.collate(range(len(batch.ids))).examples, task.spec.loss_weight
-        return mean_loss(models[draw.task], task, examples) * weight, weight
-
     optim = settings.optim
     models, parameters = stock_models(job.network)
     new = ("classifier", "qa_outputs", *(f"for_{name}." for name, task in job.network.tasks.items() if task.spec.head))
@@ -116,7 +111,7 @@ def plain_loop(job, settings, make_optimizer=None, decay=lambda done: 1 - done, 
     for draw in job.plan:
         for parameter in parameters.values():
             parameter.grad = torch.zeros_like(parameter)
-        loss, weight = (step_loss or one_task)(models, draw)
+        loss, weight = (step_loss or partial(one_task, job))(models, draw)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters.values(), settings.trainer.gradient_clip_val * weight)
         optimizer.step()

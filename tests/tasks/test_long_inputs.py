@@ -24,34 +24,14 @@ from lockstep.errors import InputError
 from lockstep.model.inference import infer
 from lockstep.model.outputs import output_scale
 from lockstep.model.pretrained import Pretrained
-from lockstep.readers.labels import ValueReader
 from lockstep.step.loss import StepLoss
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.long_inputs import fitted
-from lockstep.tasks.sequence import SequenceTask
 from tests.support import corpus, encoders, search
-from tests.support.commands import gap
 
 CASES = Path(__file__).parents[1] / "cases"
 THIRDS = ["red cat near old oslo " * 8, "the blue dog see lima " * 8, "where is very new paris " * 8]  # 40 tokens each
 LONG = "".join(THIRDS)
-
-
-class Median(SequenceTask):
-    """A kind that knows nothing of windows."""
-
-    reader = ValueReader
-    outputs = 1
-
-    def target(self, doc):
-        return doc.values, 1.0
-
-    def loss(self, logits, batch):
-        assert len(logits) == len(batch.examples)
-        return (logits[:, 0] - batch.tensor(batch.target, logits.dtype)).abs().sum()
-
-    def decode(self, logits, batch):
-        return [Doc(values=values) for values in logits.tolist()]
 
 
 @pytest.fixture(scope="module")
@@ -195,7 +175,7 @@ def windowed(home, tmp_path_factory):
     rows = [row | {"size": i if i % 3 else None} for i, row in enumerate(corpus.rows("colour", "train"))]
     file = str(corpus.write_rows(folder / "colour.jsonl", rows))
     tasks = {"colour": {"kind": "classification", "train": file, "val": file} | WINDOWS}
-    tasks["size"] = {"kind": "tests.tasks.test_long_inputs.Median", "joins": "colour", "label": "size"}
+    tasks["size"] = {"kind": "tests.support.plugins.Median", "joins": "colour", "label": "size"}
     for place, name in ((home, "pair"), (home, "flow"), (folder, "search"), (folder, "rerank")):
         sets = {split: str(place / f"{name}.{split}.jsonl") for split in ("train", "val")}
         tasks[name] = (corpus.TASKS | search.TASKS)[name] | sets | WINDOWS
@@ -221,25 +201,6 @@ def test_no_pass_is_over_the_budget_and_joined_tasks_share_them(lockstep, window
         assert len([row for micro in step for row in micro.ids]) == step.size
 
 
-def test_three_ranks_with_a_small_budget_give_the_same_weights_and_scores(lockstep, windowed, alone):
-    run = lockstep.train(windowed, *RUN, FLOAT64, BUDGET, "trainer.devices=3")
-    assert gap(run.weights, alone.weights) < 1e-9
-    for name, scores in alone.metrics["val"].items():
-        assert run.metrics["val"][name] == pytest.approx(scores, abs=1e-9)
-
-
-def test_exact_gives_the_same_bits_on_one_rank_and_on_three(lockstep, windowed):
-    options = (windowed, *RUN, "data.micro_batch_tokens=28", "exact=3")
-    one, three = (lockstep.train(*options, f"trainer.devices={devices}") for devices in (1, 3))
-    assert gap(one.weights, three.weights) == 0 and one.metrics == three.metrics
-
-
-@pytest.mark.deepspeed
-def test_zero_3_matches_though_ranks_need_unequal_passes(lockstep, windowed, alone):
-    zero = ("strategy=deepspeed", "strategy.stage=3", "trainer.devices=2", "data.micro_batch_tokens=22")
-    assert gap(lockstep.train(windowed, *RUN, *zero).weights, alone.weights) < 1e-4
-
-
 def test_a_teacher_reads_windows_for_a_student_that_cuts(lockstep, windowed, alone):
     job = lockstep.job(windowed, f"tasks.rerank.teacher={alone.dir}", "tasks.rerank.truncate=right")
     feed, teacher = job.splits["train"]["rerank"], package.load(alone.dir).network
@@ -247,20 +208,6 @@ def test_a_teacher_reads_windows_for_a_student_that_cuts(lockstep, windowed, alo
     taught = np.concatenate([feed.file[row].soft_targets for row in range(len(feed))])
     assert len(batch.lengths) > len(taught) == sum(len(feed.file[row].lengths) for row in range(len(feed)))
     assert np.allclose(taught, teacher("rerank", batch).detach(), atol=1e-5)
-
-
-def test_an_update_that_keeps_tasks_and_labels_does_not_depend_on_the_budget(lockstep, home, tmp_path):
-    def rows(name, *labels):
-        made = [row | {"label": list(labels[: i % 3])} for i, row in enumerate(corpus.rows("colour", "train"))]
-        return {"kind": "multilabel", "train": corpus.write_rows(tmp_path / f"{name}.jsonl", made)} | WINDOWS
-
-    earlier = {"tags": rows("old", "red", "green"), "kept": rows("kept", "cat", "dog")}
-    data = package.MultiTaskDataModule(earlier, home / "bert", cache_dir=home / "cache")
-    package.MultiTaskModule(data).save(tmp_path / "model")
-    update = {"tags": rows("new", "blue", "grey") | {"train": str(tmp_path / "new.jsonl")}}
-    options = [f"task={corpus.write_tasks(tmp_path / 'new.yaml', update)}", *RUN, FLOAT64]
-    options += [f"init_from={tmp_path / 'model'}", "keep_tasks=true", "protection.rehearse=false"]
-    assert gap(lockstep.train(*options).weights, lockstep.train(*options, BUDGET).weights) < 1e-9
 
 
 # With a pretrained encoder

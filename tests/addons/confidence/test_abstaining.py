@@ -147,12 +147,6 @@ def test_evaluate_scores_the_rejection_of_new_texts(lockstep, run, tmp_path):
     assert found["auroc"] > roc_auc_score(results.index < 120, results["score"])
 
 
-def test_three_ranks_write_the_same_files(lockstep, options, run):
-    three = lockstep.train(*options, "trainer.devices=3")
-    for file in ("metrics.json", "model/tasks.json", f"model/{CLASS_VECTORS}", "predictions/test/colour.parquet"):
-        assert (three.dir / file).read_bytes() == (run.dir / file).read_bytes(), file
-
-
 @pytest.mark.parametrize("key", ["protection.rehearse=false", "model.freeze=true"])
 def test_a_kept_task_is_fitted_again_unless_the_encoder_is_frozen(lockstep, run, key):
     keys = (lockstep.tasks("pair"), "trainer.max_steps=10", "optim.lr=1e-2", f"init_from={run.dir}", "keep_tasks=true")

@@ -1,7 +1,6 @@
 """Few examples: who starts from prototypes, what they are, and that the head goes wherever another one does."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -17,6 +16,7 @@ from lockstep.storage.identity import DEFAULTS, differences
 from lockstep.storage.resuming import Begun, with_begun_defaults
 from lockstep.storage.saved_model import describe
 from lockstep.training import build
+from tests.addons.few_examples.contract import prototypes, sentence_encoder
 from tests.support import corpus, encoders
 from tests.support.commands import gap
 from tests.support.own_trainer import trainer_of
@@ -25,11 +25,6 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 ROWS = corpus.rows("colour", "train")
 TEXTS = [row["text"] for row in corpus.rows("colour", "val")]
-
-
-def sentence_encoder(family, folder, pooling="mean"):
-    encoders.build(family, folder)
-    return encoders.with_sentence_modules(folder, pooling, True, 16, 48)
 
 
 @pytest.fixture(scope="module")
@@ -195,32 +190,10 @@ def test_a_run_of_release_3_continues_with_its_head_and_its_length(lockstep, hom
     assert gap(first, dict(module.network.head("colour").model.named_parameters())) == 0
 
 
-@pytest.fixture(scope="module")
-def keys(lockstep, encoder):
-    labels = "tasks.colour.labels=[red,green,blue,new_cat]"
-    return lockstep.tasks("colour", "places"), f"model.encoder={encoder}", labels, "trainer.max_steps=8"
-
-
-@pytest.fixture(scope="module")
-def exact(lockstep, keys):
-    return lockstep.train(*keys, "exact=3", "checkpoint.every_n_steps=4", "checkpoint.keep=2")
-
-
-def test_three_ranks_and_a_resumed_run_give_the_same_bits(lockstep, keys, exact, tmp_path):
-    assert "heads.for_colour.model.output.weight" in exact.weights
-    assert gap(lockstep.train(*keys, "exact=3", "trainer.devices=3").weights, exact.weights) == 0
-    halfway = shutil.copy(min(exact.dir.glob("checkpoints/step-*.ckpt")), tmp_path)
-    assert gap(lockstep.train(*keys, "exact=3", f"ckpt_path={halfway}").weights, exact.weights) == 0
-
-
-@pytest.mark.deepspeed
-def test_zero_gives_the_same_weights(lockstep, keys, exact):
-    zero = lockstep.train(*keys, "trainer.devices=2", "strategy=deepspeed", "strategy.stage=3")
-    assert gap(zero.weights, exact.weights) < 1e-4
-
-
 @pytest.mark.onnx
-def test_the_onnx_export_gives_the_same_answers(lockstep, exact, tmp_path):
-    lockstep.run("export", "format=onnx", "name=colour", f"output={tmp_path / 'graph'}", run_dir=exact.dir)
-    ours, graph = (package.load(each).predict("colour", TEXTS) for each in (exact.dir, tmp_path / "graph"))
+def test_the_onnx_export_gives_the_same_answers(lockstep, tmp_path):
+    run = lockstep.train(*prototypes.overrides(lockstep, tmp_path), "trainer.max_steps=8")
+    assert "heads.for_colour.model.output.weight" in run.weights
+    lockstep.run("export", "format=onnx", "name=colour", f"output={tmp_path / 'graph'}", run_dir=run.dir)
+    ours, graph = (package.load(each).predict("colour", TEXTS) for each in (run.dir, tmp_path / "graph"))
     assert [each["score"] for each in graph] == pytest.approx([each["score"] for each in ours], abs=1e-4)

@@ -102,15 +102,6 @@ def test_it_resumes_at_the_unfinished_fold_and_refuses_other_settings(lockstep, 
         package.load(folder)
 
 
-def test_every_file_is_the_same_on_one_and_three_ranks(lockstep, tmp_path):
-    tasks = task_file(tmp_path, [*FLIPPED, "amount"], slices="customer")
-    options = tasks, "folds=2", "exact=3", "trainer.max_steps=4"
-    one, three = (lockstep.train(*options, f"trainer.devices={ranks}").dir for ranks in (1, 3))
-    files = [file for name in ("metrics.json", "suspects.csv", "*.parquet") for file in one.rglob(name)]
-    assert len(files) >= 16
-    assert [file for file in files if file.read_bytes() != (three / file.relative_to(one)).read_bytes()] == []
-
-
 @pytest.mark.parametrize(
     ("option", "message"),
     [

@@ -22,35 +22,12 @@ from lockstep.tasks.kinds import build_on_joined_tasks
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
+from tests.addons.relations.rows import linked, record
 from tests.support import corpus, encoders
-from tests.support.commands import gap
 from tests.support.logits import learnt_logits, random_logits, task_and_batch
-from tests.support.plugins import PROBE
 from tests.support.results import approximately
 
 HOSTILE = "<script>alert(1)</script>"
-
-
-def linked(text, entities, *links):
-    """A row of doccano's. An entity is its first word, last word and type, and a link numbers two of `entities`."""
-    words = [match.span() for match in re.finditer(r"\S+", text)]
-    return {
-        "text": text,
-        "entities": [
-            {"id": number, "start_offset": words[first][0], "end_offset": words[last][1], "label": name}
-            for number, (first, last, name) in enumerate(entities)
-        ],
-        "relations": [{"from_id": head, "to_id": tail, "type": label} for head, tail, label in links],
-    }
-
-
-def record(rng, number):
-    """The verb decides a link's type and direction. Some texts fill several windows."""
-    colour, verb, at = corpus.COLOURS[number % 3], rng.choice(["near", "see", "is"]), rng.randint(0, 14)
-    words = [*rng.choices(["the", "a", "olds"], k=at), colour, rng.choice(["cat", "dogs"]), verb, "new"]
-    entities = [(at, at, "COLOUR"), (at + 1, at + 1, "ANIMAL"), (at + 3, at + 4, "PLACE")]
-    links = {"near": [(1, 2, "near")], "see": [(2, 1, "sees")], "is": []}[verb]
-    return linked(" ".join([*words, rng.choice(corpus.PLACES)]), entities, (0, 1, "of"), *links) | {"colour": colour}
 
 
 def true_links(row):
@@ -332,25 +309,6 @@ def test_folds_put_a_link_that_points_the_wrong_way_first(lockstep, files, tmp_p
         first = next(row for row in csv.DictReader(file) if row["task"] == "links")
     assert first["line"] == "5" and first["label"].endswith("[of] -> green") and "green [of]" in first["suggestion"]
     assert folds.metrics["val"]["links"]["examples"] == 42
-
-
-SHORT_RUN = ("trainer.max_steps=6", "checkpoint.select=last", "data.micro_batch_tokens=32", PROBE)
-
-
-def test_exact_gives_the_same_bits_when_resumed_on_three_ranks(lockstep, files):
-    options = (f"task={files / 'all.yaml'}", *SHORT_RUN, "exact=3", "trainer.precision=bf16-mixed")
-    first = lockstep.train(*options, ok=False, PROBE="SIGTERM 2 0")
-    resumed, whole = lockstep.train(*options, "trainer.devices=3", run_dir=first.dir), lockstep.train(*options)
-    assert gap(resumed.weights, whole.weights) == 0 and resumed.metrics["val"] == whole.metrics["val"]
-
-
-@pytest.mark.deepspeed
-def test_zero_with_small_micro_batches_matches_one_process(lockstep, files):
-    options = (f"task={files / 'joined.yaml'}", *SHORT_RUN, "optim.head_lr_factor=2")
-    zero = lockstep.train(*options, "strategy=deepspeed", "strategy.stage=3", "trainer.devices=2")
-    alone = lockstep.train(*options, "data.micro_batch_tokens=null")
-    assert gap(zero.weights, alone.weights) < 1e-4
-    assert zero.metrics["val"]["links"] == pytest.approx(alone.metrics["val"]["links"], abs=1e-4)
 
 
 def test_a_labels_name_is_found_by_its_number_and_by_pythons_spelling(splits_of):

@@ -16,6 +16,7 @@ from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
 from lockstep.step.loss import StepLoss
 from lockstep.tasks.batch import Batch
+from tests.addons.search.contract import every_format
 from tests.support import search
 
 TEXTS = ["the red cat", "where is the very old dog walking", "lima"]
@@ -236,3 +237,10 @@ def test_the_report_quotes_the_candidate_that_was_wrongly_chosen(run, model):
     chosen = [own[result["prediction"]] for own, result in zip(lists, results, strict=True)]
     assert any(row["q"] in page and row["c"] in page for row in chosen if not row["label"])
     assert "ndcg" in page
+
+
+@pytest.mark.addon("doctor")
+def test_doctor_finds_no_fault(lockstep, tmp_path):
+    output = lockstep.run("doctor", *lockstep.defaults, every_format(tmp_path)).output
+    assert "No faults." in output
+    assert "tokens 1: [CLS] the red cat [SEP]" in output

@@ -27,28 +27,12 @@ from lockstep.tasks.batch import Batch
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
+from tests.addons.spans.rows import marked, record
 from tests.support import corpus, encoders
-from tests.support.commands import gap
 from tests.support.logits import learnt_logits, random_logits, task_and_batch
-from tests.support.plugins import PROBE
 from tests.support.results import approximately
 
 HOSTILE = "<script>alert(1)</script>"
-
-
-def marked(text, *spans):
-    """A row. Each span is the text that it covers, and its type."""
-    return {"text": text, "label": [[text.index(part), text.index(part) + len(part), name] for part, name in spans]}
-
-
-def record(rng, number):
-    """Nested spans, crossing ones, and one with two types. Some texts fill several windows."""
-    colour, place = corpus.COLOURS[number % 3], rng.choice(corpus.PLACES)
-    before, after = (
-        " ".join(rng.choices(["the", "a", "cats", "dog", "walking"], k=rng.randint(1, n))) for n in (14, 4)
-    )
-    spans = [(f"new {place}", "CITY"), (place, "NAME"), (f"{colour} new", "SHADE"), (place, "STOP")]
-    return marked(f"{before} {colour} new {place} {after}", *spans) | {"colour": colour}
 
 
 def as_set(entities):
@@ -267,7 +251,6 @@ def files(tmp_path_factory):
     keys["train"] = str(corpus.write_rows(folder / "train.jsonl", [record(rng, number) for number in range(42)]))
     joined = {"kind": "classification", "joins": "marks", "label": "colour", "truncate": False}
     corpus.write_tasks(folder / "joined.yaml", {"marks": keys, "colour": joined})
-    corpus.write_tasks(folder / "alone.yaml", {"marks": keys})
     return folder
 
 
@@ -365,22 +348,3 @@ def test_an_update_adds_a_type_and_keeps_the_old_ones(lockstep, run, val, tmp_pa
         true = [set(map(tuple, row["label"])) for row in labelled]
         right = sum(len(as_set(result["entities"]) & spans) for result, spans in zip(found, true, strict=True))
         assert right > 0.8 * sum(map(len, true))
-
-
-SHORT_RUN = ("trainer.max_steps=6", "checkpoint.select=last", "data.micro_batch_tokens=32", PROBE)
-
-
-def test_exact_gives_the_same_bits_when_resumed_on_three_ranks(lockstep, files):
-    options = (f"task={files / 'joined.yaml'}", *SHORT_RUN, "exact=3", "trainer.precision=bf16-mixed")
-    first = lockstep.train(*options, ok=False, PROBE="SIGTERM 2 0")
-    resumed, whole = lockstep.train(*options, "trainer.devices=3", run_dir=first.dir), lockstep.train(*options)
-    assert gap(resumed.weights, whole.weights) == 0 and resumed.metrics["val"] == whole.metrics["val"]
-
-
-@pytest.mark.deepspeed
-def test_zero_with_parted_windows_matches_one_process(lockstep, files):
-    options = (f"task={files / 'alone.yaml'}", *SHORT_RUN, "optim.head_lr_factor=2")
-    zero = lockstep.train(*options, "strategy=deepspeed", "strategy.stage=3", "trainer.devices=2")
-    alone = lockstep.train(*options, "data.micro_batch_tokens=null")
-    assert gap(zero.weights, alone.weights) < 1e-4
-    assert zero.metrics["val"]["marks"] == pytest.approx(alone.metrics["val"]["marks"], abs=1e-4)

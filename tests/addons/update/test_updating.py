@@ -17,7 +17,6 @@ from lockstep.storage.saved_model import load_network
 from lockstep.tasks.batch import Batch
 from tests.support import corpus, encoders
 from tests.support.commands import gap
-from tests.support.plugins import PROBE
 
 SHORT = ("checkpoint.select=last", "trainer.max_steps=8", "model.dropout=0.1", "mixing=round_robin")
 FLOAT64 = "trainer.precision=64-true"
@@ -117,19 +116,10 @@ def test_a_kept_task_is_held_on_its_own_steps_if_it_has_any(home, tmp_path, rehe
     assert held == held_on
 
 
-@pytest.mark.deepspeed
-def test_rehearsal_gives_the_same_weights_under_deepspeed(lockstep, trained, new_task):
-    options = (new_task, *SHORT, "trainer.max_steps=12", f"init_from={trained.dir}", "keep_tasks=true")
-    sharded = lockstep.train(*options, "strategy=deepspeed", "strategy.stage=3", "trainer.devices=2")
-    assert gap(lockstep.train(*options).weights, sharded.weights) < 1e-4
-
-
-def test_kept_tasks_rehearse_on_data_that_is_found_and_keep_the_promise(lockstep, trained, new_task):
+def test_kept_tasks_rehearse_on_data_that_is_found(lockstep, trained, new_task):
     options = (new_task, *SHORT, FLOAT64, "trainer.max_steps=9", f"init_from={trained.dir}", "keep_tasks=true")
     alone = lockstep.train(*options)
-    split = lockstep.train(*options, "trainer.devices=2", "data.micro_batch_tokens=16")
     assert alone.audit["steps"] == dict.fromkeys(["new", *corpus.TASKS], 1)
-    assert gap(alone.weights, split.weights) < 1e-9
     heads = {name: weight for name, weight in trained.weights.items() if name.startswith("heads.")}
     assert gap(heads, {name: alone.weights[name] for name in heads}) == 0
     assert json.loads((alone.dir / "before.json").read_text())["pair"] == pytest.approx(trained.metrics["val"]["pair"])
@@ -196,20 +186,6 @@ def test_only_the_chosen_weights_change_and_the_model_is_plain(home, partly):
     assert torch.allclose(
         logits(module.network, "colour", rows), logits(load_network(run.dir), "colour", rows), atol=1e-9
     )
-
-
-def test_it_resumes_on_another_layout(lockstep, partly):
-    _, options, whole = partly
-    first = lockstep.train(*options, FLOAT64, PROBE, "trainer.devices=2", ok=False, PROBE="SIGTERM 3 0")
-    assert gap(lockstep.train(*options, FLOAT64, PROBE, run_dir=first.dir).weights, whole.weights) < 1e-9
-
-
-@pytest.mark.deepspeed
-def test_it_resumes_under_deepspeed(lockstep, partly):
-    _, options, whole = partly
-    zero = (*options, PROBE, "strategy=deepspeed", "trainer.devices=2")
-    first = lockstep.train(*zero, "strategy.stage=2", ok=False, PROBE="SIGTERM 3 0")
-    assert gap(lockstep.train(*zero, "strategy.stage=3", run_dir=first.dir).weights, whole.weights) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["distilbert", "modernbert", "gpt2", "xlm"])

@@ -1,0 +1,11 @@
+from tests.support import corpus
+from tests.support.contract import case
+
+TAUGHT = [name for name in ("colour", "colours", "amount", "places") if name in corpus.TASKS]
+
+
+@case(steps=3 * len(TAUGHT))
+def distillation(lockstep, folder):
+    teacher = lockstep.train(lockstep.tasks(*TAUGHT), "trainer.max_steps=8")
+    unlabelled = [f"tasks.{name}.unlabelled={lockstep.home / f'{name}.val.jsonl'}" for name in TAUGHT]
+    return [lockstep.tasks(*TAUGHT), f"teacher={teacher.dir}", *unlabelled]

@@ -1,0 +1,18 @@
+import json
+
+from lockstep.model.sentence_modules import module_files
+from tests.support import encoders
+from tests.support.contract import case
+
+
+
+
+def sentence_encoder(family, folder, pooling="mean"):
+    encoders.build(family, folder)
+    return encoders.with_sentence_modules(folder, pooling, True, 16, 48)
+
+
+@case()
+def prototypes(lockstep, folder):
+    encoder, labels = sentence_encoder("bert", folder / "encoder"), "tasks.colour.labels=[red,green,blue,new_cat]"
+    return [lockstep.tasks("colour", "places"), f"model.encoder={encoder}", labels]

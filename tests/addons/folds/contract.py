@@ -1,0 +1,14 @@
+from tests.support import corpus
+from tests.support.contract import case
+
+
+@case(steps=6)
+def folds(lockstep, folder):
+    tasks = {}
+    for name in sorted({"colour", "colours", "places", "amount"} & corpus.TASKS.keys()):
+        rows = [
+            row | {"customer": i // 8} for i, row in enumerate(corpus.rows(name, "train") + corpus.rows(name, "val"))
+        ]
+        train = corpus.write_rows(folder / f"{name}.jsonl", rows)
+        tasks[name] = corpus.TASKS[name] | {"train": str(train), "slices": "customer"}
+    return [corpus.task_override(folder, tasks), "folds=2"]
