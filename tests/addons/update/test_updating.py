@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from safetensors.torch import load_file
 
-from lockstep import Doc, MultiTaskDataModule, MultiTaskModule, load
+from lockstep import Doc, Feature, MultiTaskDataModule, MultiTaskModule, load
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
 from lockstep.step.loss import StepLoss
@@ -238,3 +238,27 @@ def test_by_default_only_the_hidden_states_have_dropout(home, tmp_path, family):
     hidden, own = active(), active(dropout=None)
     turned_off = {name for name in own if re.search(r"^heads|(self|attention)\.dropout|attn_dropout", name)}
     assert hidden == own - turned_off and hidden and len(turned_off) == 3
+
+
+class NoDrift(Feature):
+    """Before the first update, the earlier model must give the network's own logits."""
+
+    def start(self, module):
+        self.module = module
+        (self.kept,) = (feature for feature in module.features if type(feature).__name__ == "KeptTasks")
+
+    def probes(self, task, inputs):
+        return self.kept.probes(task, inputs)
+
+    def loss(self, forward):
+        assert next(forward.network.parameters()).dtype == torch.bfloat16
+        if self.module.global_step == 0:
+            print(f"The drift is {float(self.kept.loss(forward).detach())}.")
+
+
+@pytest.mark.deepspeed
+def test_in_16_bits_kept_tasks_are_compared_in_16_bits(lockstep, trained):
+    options = (lockstep.tasks("colour"), f"init_from={trained.dir}", "keep_tasks=true", "trainer.max_steps=2")
+    options += ("protection.rehearse=false", f"features.check._target_={__name__}.NoDrift", "model.dropout=0")
+    run = lockstep.train(*options, "strategy=deepspeed", "trainer.precision=bf16-mixed")
+    assert "The drift is 0.0." in run.output
