@@ -1,7 +1,10 @@
 """The template names no add-on, and an add-on imports only those that it says it needs."""
 
 import ast
+import importlib
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -47,3 +50,43 @@ def test_an_addon_imports_only_those_that_it_needs(addon):
             if module.startswith("lockstep.addons.") and module.split(".")[2] not in allowed:
                 unlisted.add(f"{file.relative_to(registry.FOLDER)}: {module}")
     assert not unlisted, "\n".join(sorted(unlisted))
+
+
+def test_importing_the_module_loads_only_what_addons_mix_into_the_template():
+    code = "import sys, lockstep.module; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    loaded = {name for name in modules if name.startswith("lockstep.addons.") and name.count(".") > 2}
+    mixins = {
+        registry.import_path_in(name, target).partition(":")[0]
+        for name, manifest in registry.addons().items()
+        for target in manifest.get("extends", {}).values()
+    }
+    assert loaded <= mixins
+
+
+def import_all_without_each(folder):
+    """In a forked process, which has the libraries already. It forgets Lockstep, and imports each copy in turn."""
+    for addon in registry.addons():
+        package = folder / addon / "lockstep"
+        (package / "addons").mkdir(parents=True)
+        for path in [*PACKAGE.iterdir(), *registry.FOLDER.iterdir()]:
+            if path not in (registry.FOLDER, registry.FOLDER / addon):
+                (package / path.relative_to(PACKAGE)).symlink_to(path)
+        for name in [name for name in sys.modules if name.partition(".")[0] == "lockstep"]:
+            del sys.modules[name]
+        sys.path.insert(0, str(package.parent))
+        left = importlib.import_module("lockstep.registry").addons()
+        assert addon not in left
+        for file in PACKAGE.rglob("*.py"):
+            parts = file.relative_to(PACKAGE).with_suffix("").parts
+            owners = {parts[1], *re.findall("^for_(.*)", file.stem)} if parts[0] == "addons" else set()
+            if file.stem.startswith("__") or not owners <= left.keys():
+                continue
+            try:
+                importlib.import_module(".".join(["lockstep", *parts]))
+            except ModuleNotFoundError as error:  # another library's is an extra that is not installed
+                assert not error.name.startswith("lockstep"), f"without {addon}, {file} cannot be imported"
+
+
+def test_with_any_one_addon_deleted_the_rest_can_be_imported(lockstep, tmp_path):
+    lockstep.call(import_all_without_each, tmp_path).finish()

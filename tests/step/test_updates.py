@@ -49,6 +49,5 @@ def test_bf16_trains(lockstep):
     options = (lockstep.tasks("colour", "pair", "amount", "places"), "trainer.precision=bf16-mixed", "model.dropout=0")
     before = lockstep.train(*options, "trainer.max_steps=1", "optim.lr=1e-9").metrics["val"]
     after = lockstep.train(*options, "trainer.max_steps=200", "optim.lr=5e-3", "optim.head_lr_factor=3").metrics["val"]
-    print(before, after)
     for name, scores in before.items():
         assert after[name]["loss"] < 0.7 * scores["loss"], name

@@ -213,7 +213,8 @@ class Contract:
             first = {name: weight.detach().clone() for name, weight in job.network.named_parameters()}
             expected = plain_loop(job, settings, step_loss=partial(case.step_loss, job))
             assert gap(first, expected) > 1e-3
-            assert gap(last_weights(folder / LAST), expected) < layout.within
+            found = last_weights(folder / LAST)  # it has a shared weight under each of its names
+            assert gap({name: found[name] for name in first}, expected) < layout.within
             return
         if layout.resumes:
             step = self.settings(case, name).checkpoint.every_n_steps

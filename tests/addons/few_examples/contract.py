@@ -1,10 +1,5 @@
-import json
-
-from lockstep.model.sentence_modules import module_files
 from tests.support import encoders
 from tests.support.contract import case
-
-
 
 
 def sentence_encoder(family, folder, pooling="mean"):
