@@ -24,7 +24,7 @@ from lockstep.feature import Feature, addon_features
 from lockstep.imports import as_target, import_path
 from lockstep.mixing import MixedLoader, Plan, Policy
 from lockstep.mixing.policies import find_policy
-from lockstep.model.outputs import problem_type
+from lockstep.model.heads import problem_type
 from lockstep.model.pretrained import Pretrained
 from lockstep.model.sentence_modules import gives_sentence_vectors
 from lockstep.schema import check_task_names

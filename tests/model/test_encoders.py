@@ -16,7 +16,7 @@ from lockstep.errors import InputError
 from lockstep.mixing import Draw
 from lockstep.model import packing
 from lockstep.model.dropout import dropout
-from lockstep.model.outputs import output_scale
+from lockstep.model.heads import output_scale
 from lockstep.storage.saved_model import load_network, save_description, save_weights
 from lockstep.tasks.batch import Batch, Example
 from tests.support import encoders

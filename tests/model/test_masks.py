@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from lockstep.model.masks import Masks, token_seeds
+from lockstep.model.dropout import Masks, token_seeds
 from lockstep.tasks.batch import Batch, Example, Window
 
 EXAMPLES, TOKENS, WIDTH, HEADS, P = 64, 48, 128, 4, 0.1

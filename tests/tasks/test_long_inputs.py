@@ -21,8 +21,8 @@ from lockstep.data.overview import show_overview
 from lockstep.distributed.ranks import Ranks
 from lockstep.doc import Doc
 from lockstep.errors import InputError
+from lockstep.model.heads import output_scale
 from lockstep.model.inference import infer
-from lockstep.model.outputs import output_scale
 from lockstep.model.pretrained import Pretrained
 from lockstep.step.loss import StepLoss
 from lockstep.tasks.batch import Batch

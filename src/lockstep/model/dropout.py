@@ -1,17 +1,149 @@
-"""Makes a model's dropout calls use the keyed masks of `masks.py`. Any other dropout uses torch's global generator."""
+"""Dropout masks that depend on the example, and not on the batch that it is in.
+
+One long mask is drawn once. Each token has a small random generator of its own, seeded by its example's key, its
+window's index and its place in the window. Each dropout call advances all these generators by one step, and gives a
+token the slice of the long mask that starts at its number. That costs one copy of the mask, on any device, and
+nothing waits for the device.
+
+`KeyedDropout` makes a model's dropout calls use these masks. Any other dropout uses torch's global generator.
+"""
 
 import copy
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from lockstep.model.masks import LEVELS, Masks
+from lockstep.seeds import generator_for, seed_for
+from lockstep.tasks.batch import Batch
+
+LEVELS = 2**16  # `p` is rounded to a multiple of 1 / LEVELS
+OFFSET_BITS = 22
+OFFSETS = 2**OFFSET_BITS  # the places in the long mask where a slice can start
+WIDEST = 2**18  # the longest slice
+MULTIPLIER = 0xF1357AEA2E62A9C5 - 2**64  # for a 64-bit multiplicative generator (Steele and Vigna, 2022), as an int64
+
+
+def token_seeds(batch: Batch, scope: str) -> np.ndarray:
+    """An odd int64 for each token in `batch.ids`.
+
+    Args:
+        batch: An example with no key, such as one built by hand, draws a key from torch's global generator.
+        scope: Names the encoder or a head, so that each has other seeds.
+    """
+    keys = np.array([example.key or int(torch.randint(2**62, ())) for example in batch.examples], np.uint64)
+    counts = np.array([len(example.lengths) for example in batch.examples])
+    windows = _places(counts) + np.repeat([example.first_window for example in batch.examples], counts)
+    window_seeds = _hash(np.repeat(keys ^ np.uint64(seed_for("dropout", scope)), counts), windows)
+    return _hash(np.repeat(window_seeds, batch.lengths), _places(batch.lengths)).view(np.int64) | 1
+
+
+def _places(lengths: np.ndarray) -> np.ndarray:
+    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+def _hash(seeds: np.ndarray, counters: np.ndarray) -> np.ndarray:
+    """The `counters`-th numbers of the SplitMix64 generators with these seeds."""
+    bits = seeds + (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def offsets_of(states: Tensor) -> Tensor:
+    """Where in the long mask the slices of generators in these states start."""
+    return (states >> (64 - OFFSET_BITS)) & (OFFSETS - 1)
+
+
+class Masks:
+    """The generators of one forward pass.
+
+    Args:
+        states: A seed per row of the values that dropout will see: [windows, places] in the padded encoder,
+            [1, tokens] in the packed one, and [rows] in a head.
+    """
+
+    def __init__(self, states: Tensor) -> None:
+        self.states = states  # replaced and never changed in place, so a shallow copy can replay the masks
+
+    def next_offsets(self) -> Tensor:
+        """Advance the generators, and return where each row's slice starts."""
+        self.states = self.states * MULTIPLIER
+        return offsets_of(self.states)
+
+    def drop(self, values: Tensor, p: float) -> Tensor | None:
+        """Apply dropout to hidden states or attention weights. Returns None if they have no row per generator."""
+        rows = self.states.shape
+        if len(rows) == 2 and values.dim() == 4:
+            fits = (values.shape[0], *values.shape[2:]) == (*rows, rows[1])
+            return drop_attention(values, self.next_offsets(), p) if fits else None
+        if values.shape[: len(rows)] != rows or values.shape[len(rows) :].numel() > WIDEST:
+            return None
+        return drop_rows(values, self.next_offsets(), p)
+
+
+class XLNetMasks(Masks):
+    """XLNet's hidden states are [places, windows, size], and it also drops its embeddings of relative positions."""
+
+    def drop(self, values: Tensor, p: float) -> Tensor | None:
+        if values.dim() == 4:
+            return super().drop(values, p)
+        offsets = self.next_offsets().T
+        if len(values) == 2 * len(offsets):
+            # The rows are for the distances n, n - 1, …, 1 - n. The first is never read. ±d uses token d's generator.
+            offsets = torch.cat([offsets[:1], offsets.flip(0), self.next_offsets().T[1:]])
+        return drop_rows(values, offsets, p)
+
+
+def drop_attention(weights: Tensor, offsets: Tensor, p: float) -> Tensor:
+    """Dropout for `weights` [windows, heads, queries, keys], given `offsets` [windows, queries].
+
+    The heads' slices are spread evenly over the long mask, so they do not overlap.
+    """
+    heads = weights.shape[1]
+    spacing = OFFSETS // heads
+    shifts = torch.arange(0, heads * spacing, spacing, device=offsets.device)
+    return drop_rows(weights, (offsets[:, None] + shifts[:, None]) & (OFFSETS - 1), p)
+
+
+def drop_rows(values: Tensor, offsets: Tensor, p: float) -> Tensor:
+    """Dropout with a slice of the long mask per row. `offsets` has the shape of the first dimensions of `values`."""
+    scale = boost(p)
+    slices = long_mask(p, values.device).unfold(0, values.shape[offsets.dim() :].numel(), 1)
+    kept = slices.index_select(0, offsets.flatten()).view(values.shape)
+    if values.is_cpu and values.dtype.itemsize >= 4:
+        return values * kept.to(values.dtype).mul_(scale)  # the CPU is slow to multiply mixed types
+    # A 16-bit mask would round the scale by up to 0.4%, while a Python number is applied in float32.
+    return values * kept * scale
+
+
+def boost(p: float) -> float:
+    """What dropout multiplies the values that it keeps by."""
+    return LEVELS / max(LEVELS - round(p * LEVELS), 1)
+
+
+def long_mask(p: float, device: torch.device) -> Tensor:
+    return _constant_long_mask(round(p * LEVELS), device)
+
+
+@torch.compiler.assume_constant_result  # or the compiler would trace the drawing, as it ignores `lru_cache`
+def _constant_long_mask(dropped: int, device: torch.device) -> Tensor:
+    return _long_mask(dropped, device)
+
+
+@lru_cache(maxsize=32)
+def _long_mask(dropped: int, device: torch.device) -> Tensor:
+    """4 MB of bytes, 1 where a value is kept. It is the same in every run, as the examples' keys hold the seed."""
+    kept = generator_for("dropout mask").integers(LEVELS, size=OFFSETS + WIDEST, dtype=np.uint16) >= dropped
+    return torch.from_numpy(kept.view(np.uint8)).to(device, non_blocking=True)
 
 
 class _Current(threading.local):

@@ -20,8 +20,15 @@ from transformers import AutoModel
 
 from lockstep.errors import InputError
 from lockstep.model import onednn, packing
-from lockstep.model.dropout import KeyedDropout, checkpoint_contexts, current, replace_dropout
-from lockstep.model.masks import Masks, XLNetMasks, token_seeds
+from lockstep.model.dropout import (
+    KeyedDropout,
+    Masks,
+    XLNetMasks,
+    checkpoint_contexts,
+    current,
+    replace_dropout,
+    token_seeds,
+)
 from lockstep.model.pretrained import Pretrained
 from lockstep.model.transformers_internals import attention_of, set_attention
 from lockstep.tasks.batch import Batch, Example

@@ -11,10 +11,8 @@ from torch import Tensor, nn
 
 from lockstep import registry
 from lockstep.imports import resolve
-from lockstep.model.custom_head import CustomHead
 from lockstep.model.encoder import Encoder
-from lockstep.model.heads import AUTO_CLASSES, FamilyHead, Head, HeadOutput, KindHead
-from lockstep.model.outputs import HasLayers
+from lockstep.model.heads import AUTO_CLASSES, CustomHead, FamilyHead, HasLayers, Head, HeadOutput, KindHead
 from lockstep.model.pretrained import Pretrained
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from lockstep.model.dropout import attention_weights, current
-from lockstep.model.masks import drop_attention
+from lockstep.model.dropout import attention_weights, current, drop_attention
 from lockstep.tasks.batch import Batch
 from lockstep.torch_internals import flash_attention
 

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.model.heads import LEARNT, FamilyHead, Head, KindHead
+from lockstep.model.heads import LEARNT, FamilyHead, Head, KindHead, output_names, output_scale, problem_type
 from lockstep.model.network import Network
-from lockstep.model.outputs import output_names, output_scale, problem_type
 from lockstep.model.pretrained import Pretrained
 from lockstep.storage.manifest import WEIGHTS, read_manifest
 from lockstep.storage.saved_model import check_custom_head, read_weights

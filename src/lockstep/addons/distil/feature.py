@@ -28,9 +28,9 @@ from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.feature import Feature
 from lockstep.files import replacing
+from lockstep.model.heads import output_scale
 from lockstep.model.inference import run_heads
 from lockstep.model.network import Network
-from lockstep.model.outputs import output_scale
 from lockstep.settings import MICRO_BATCH_TOKENS
 from lockstep.storage.manifest import find_model, read_manifest
 from lockstep.storage.saved_model import load_network, read_weights, weights_sha256

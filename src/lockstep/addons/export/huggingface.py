@@ -17,9 +17,8 @@ from lockstep.addons.export.staging import staged
 from lockstep.addons.export.trial import try_export
 from lockstep.errors import InputError
 from lockstep.files import write_json
-from lockstep.model.heads import LEARNT, reads_last_token
+from lockstep.model.heads import LEARNT, output_scale, problem_type, reads_last_token
 from lockstep.model.network import Network
-from lockstep.model.outputs import output_scale, problem_type
 from lockstep.tasks.base import Task
 from lockstep.tasks.long_inputs import ReadsInWindows
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from lockstep import registry
 from lockstep.addons.export.tagger import adjust_for_tagger
-from lockstep.model.outputs import problem_type
+from lockstep.model.heads import problem_type
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import TEXT_HEADS
 from lockstep.tasks.long_inputs import ReadsInWindows

@@ -15,9 +15,9 @@ from transformers import AutoTokenizer
 from lockstep.addons.export.decoding import TEXTS, decoded, trial_batch
 from lockstep.addons.export.recipe import recipe_for
 from lockstep.errors import InputError
+from lockstep.model.heads import output_scale
 from lockstep.model.inference import infer
 from lockstep.model.network import Network
-from lockstep.model.outputs import output_scale
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.long_inputs import pooled

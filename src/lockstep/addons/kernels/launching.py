@@ -37,7 +37,7 @@ def tiles_for(device: torch.device, dtype: torch.dtype = torch.float32) -> Tiles
 
 
 class Drop(NamedTuple):
-    """One dropout, with the masks of `lockstep.model.masks`. `Drop()` is no dropout.
+    """One dropout, with the masks of `lockstep.model.dropout`. `Drop()` is no dropout.
 
     Attributes:
         mask: The long mask.

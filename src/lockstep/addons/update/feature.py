@@ -32,9 +32,9 @@ from lockstep.errors import InputError
 from lockstep.evaluation.selection import task_of
 from lockstep.feature import Feature, ForwardPass, ScoredRun
 from lockstep.files import write_json
+from lockstep.model.heads import output_names, problem_type
 from lockstep.model.inference import run_heads
 from lockstep.model.network import Network
-from lockstep.model.outputs import output_names, problem_type
 from lockstep.module import MultiTaskModule
 from lockstep.seeds import digest
 from lockstep.settings import merged
