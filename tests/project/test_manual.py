@@ -10,6 +10,7 @@ import pytest
 from lockstep import registry
 from tests.support import corpus
 from tests.support.commands import ROOT, gap
+from tests.support.serving import ask, serving
 
 
 def blocks_in(page, language="python"):
@@ -106,8 +107,6 @@ def test_training_from_python(tmp_path):
 @pytest.mark.addon("relations", "formats", "serve")
 @pytest.mark.usefixtures("in_this_process")
 def test_the_page_on_relations(lockstep, tmp_path, capsys):
-    from tests.addons.serve.test_server import ask, serving
-
     page = registry.FOLDER / "relations/README.md"
     assert blocks_in(page, "yaml")[0] in next(ROOT.glob("[cs]*/**/task/repairs.yaml")).read_text()
     run = lockstep.run(*shlex.split(blocks_in(page, "bash")[0])[1:], cwd=tmp_path)

@@ -6,11 +6,11 @@ import pytest
 
 import lockstep as package
 from lockstep.tasks.kinds import KINDS
-from tests.addons.serve.test_server import ask, serving
 from tests.support import corpus
 from tests.support.commands import ROOT
 from tests.support.own_trainer import trainer_of
 from tests.support.results import approximately
+from tests.support.serving import ask, serving
 
 PROJECT = ROOT / "tests" / "stored" / "project"
 FILES = ",".join(str(PROJECT / "tasks" / f"{name}.yaml") for name in ("all", "search", "joined", "marks"))

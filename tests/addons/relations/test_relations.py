@@ -26,6 +26,7 @@ from tests.addons.relations.rows import linked, record
 from tests.support import corpus, encoders
 from tests.support.logits import learnt_logits, random_logits, task_and_batch
 from tests.support.results import approximately
+from tests.support.serving import ask, serving
 
 HOSTILE = "<script>alert(1)</script>"
 
@@ -273,8 +274,6 @@ def test_the_report_draws_links_and_text_stays_text(run):
 @pytest.mark.serve
 @pytest.mark.addon("export", "serve")
 def test_a_served_onnx_export_brings_the_host_and_gives_the_same_links(lockstep, run, val, tmp_path):
-    from tests.addons.serve.test_server import ask, serving
-
     export = lockstep.run("export", f"output={tmp_path / 'onnx'}", "format=onnx", "name=links", run_dir=run.dir)
     export.dir, texts = tmp_path / "onnx", [row["text"] for row in val]
     with serving(lockstep, export) as port:

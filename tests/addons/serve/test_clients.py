@@ -17,9 +17,9 @@ import pytest
 
 import lockstep as package
 from lockstep.addons.serve.batcher import Batcher
-from tests.addons.serve.test_server import ask
 from tests.support.commands import LIMIT_S, wait_for
 from tests.support.results import approximately
+from tests.support.serving import ask
 
 pytestmark = pytest.mark.serve
 

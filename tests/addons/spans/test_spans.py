@@ -31,6 +31,7 @@ from tests.addons.spans.rows import marked, record
 from tests.support import corpus, encoders
 from tests.support.logits import learnt_logits, random_logits, task_and_batch
 from tests.support.results import approximately
+from tests.support.serving import ask, serving
 
 HOSTILE = "<script>alert(1)</script>"
 
@@ -326,8 +327,6 @@ def test_an_onnx_export_gives_the_same_entities(lockstep, run, val, tmp_path):
 @pytest.mark.serve
 @pytest.mark.addon("serve")
 def test_serve_gives_the_same_entities(lockstep, run, val):
-    from tests.addons.serve.test_server import ask, serving
-
     body = {"inputs": [val[0]["text"], val[-1]["text"], ""], "min_score": 0.5}
     with serving(lockstep, run) as port:
         status, answer = ask(port, body)
