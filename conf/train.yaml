@@ -2,6 +2,7 @@
 # The keys are declared in src/lockstep/settings.py, and a test keeps this file in line with it.
 defaults:
   - _self_
+  - hydra: default
   - model: minilm
   - task: mixed
   - mixing: temperature

@@ -7,3 +7,5 @@ import sys
 sys.path.insert(0, __path__[0])
 importlib.import_module("lockstep")
 sys.path.append(sys.path.pop(0))
+
+importlib.import_module("lockstep.distributed.signals").listen()  # before the slow imports

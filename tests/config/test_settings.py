@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import lockstep as package
 from lockstep.addons.predict.command import PredictSettings
-from lockstep.config.arguments import parse
-from lockstep.config.checking import settings_from, settings_of
+from lockstep.config.arguments import GROUPS, parse
+from lockstep.config.checking import SWEEP_GROUPS, settings_from, settings_of
 from lockstep.config.composing import as_yaml
-from lockstep.config.folders import CONF
+from lockstep.config.resolvers import CONF
 from lockstep.distributed.placement import find_layout
 from lockstep.errors import InputError
 from lockstep.settings import Settings
@@ -29,7 +29,12 @@ def settings(*words, schema=Settings):
 
 
 @pytest.mark.parametrize(
-    "file", sorted(set(CONF.glob("*/*.yaml")) - {CONF / "mixing/custom.yaml"}), ids=lambda file: file.stem
+    "file",
+    sorted(
+        {file for group in GROUPS if group not in SWEEP_GROUPS for file in CONF.glob(f"{group}/*.yaml")}
+        - {CONF / "mixing/custom.yaml"}
+    ),
+    ids=lambda file: file.stem,
 )
 def test_every_shipped_option_composes(file):
     assert settings(f"{file.parent.name}={file.stem}").tasks

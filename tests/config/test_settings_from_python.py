@@ -9,7 +9,6 @@ import pytest
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import OmegaConf
 
 from lockstep.config.checking import settings_of
 from lockstep.errors import InputError
@@ -30,6 +29,7 @@ def test_keywords_give_what_the_command_line_gives(tmp_path):
 
 
 def test_values_stay_literal():
+    assert settings_of({"t": OWN["own"] | {"labels": [False, 1]}}).tasks["t"].labels == ["False", "1"]
     labels = ["yes", "010", "null", "${oc.env:HOME}", "\\${x", "???", ""]
     found = settings_of({"t": OWN["own"] | {"labels": labels}}, run_dir=Path("/a/${b}, c"))
     assert (found.tasks["t"].labels, found.run_dir) == (labels, Path("/a/${b}, c"))
@@ -52,23 +52,21 @@ def test_errors_name_the_key(keys, message):
 
 def test_it_works_inside_a_hydra_app_and_leaves_it_as_it_was(tmp_path, monkeypatch):
     monkeypatch.setattr(ConfigStore.instance(), "repo", dict(ConfigStore.instance().repo))
-    ConfigStore.instance().store(name="train", node={"mine": "${example:}"})
-    OmegaConf.register_new_resolver("example", lambda: "my own", replace=True)
+    ConfigStore.instance().store(name="train", node={"mine": "my own"})
     monkeypatch.setattr(sys, "argv", ["app", f"hydra.run.dir={tmp_path}", "hydra/job_logging=none"])
     monkeypatch.setattr(sys, "argv", [*sys.argv, "hydra/hydra_logging=none"])
-    seen = []
+    seen, file = [], corpus.write_tasks(tmp_path / "own.yaml", OWN)
 
-    @hydra.main(config_name="train", version_base="1.2")
+    @hydra.main(config_name="train", version_base="1.3")
     def app(config):
         def state():
             return GlobalHydra.instance().hydra, hydra.version.getbase(), HydraConfig.get().job.name, config.mine
 
         before = state()
-        assert settings_of("intent").tasks["intent"].train.endswith("train.csv")
+        assert list(settings_of(["intent", file]).tasks) == ["intent", "own"]
         with pytest.raises(InputError):
             settings_of("no_such_task")
-        seen.append((state() == before, hydra.compose("train").mine))
+        seen.append((state() == before, hydra.compose("train", ["+task=a"]).task))
 
     app()
-    OmegaConf.clear_resolver("example")
-    assert seen == [(True, "my own")]
+    assert seen == [(True, "a")]

@@ -15,10 +15,10 @@ from lockstep.addons.evaluate.command import EvaluateSettings
 from lockstep.addons.export.command import ExportSettings
 from lockstep.addons.predict.command import PredictSettings
 from lockstep.addons.serve.command import ServeSettings
-from lockstep.addons.sweeps.sweeper import first_job
 from lockstep.commands.cli import COMMANDS
-from lockstep.config.arguments import parse
-from lockstep.config.checking import settings_from
+from lockstep.config.arguments import parse, parsed
+from lockstep.config.checking import checked
+from lockstep.config.composing import composed
 from lockstep.keywords import all_fields
 from lockstep.settings import Settings
 from lockstep.tasks import KINDS
@@ -120,5 +120,7 @@ def test_a_command_has_valid_settings(line, tmp_path, monkeypatch):
     (tmp_path / "my_tasks.yaml").write_text(task_file)
     command, *words = shlex.split(line, comments=True)
     words = [word for word in words if not word.startswith("init_from=")]  # checking it opens a run
-    arguments = replace(parse(words, command, ""), show=None)  # `--cfg` would print the settings and exit
-    assert settings_from(first_job(arguments), SCHEMAS[command]).tasks
+    arguments = parse(words, command)
+    fixed = tuple(word for word in arguments.words if not parsed(word).is_sweep_override())
+    with composed(replace(arguments, words=fixed)) as config:
+        assert checked(config, config.hydra, SCHEMAS[command]).tasks

@@ -1,8 +1,10 @@
 """The `lockstep` command. Nothing heavy is imported until the signal handlers are set."""
 
 import importlib
+import os
+import re
 import sys
-from pathlib import Path
+from collections.abc import Callable
 from typing import NoReturn
 
 import lockstep
@@ -14,7 +16,6 @@ from lockstep.storage.trust import search_current_folder
 COMMANDS = {"train": "lockstep.commands.train", **registry.entries("commands")}
 SUMMARIES = {"train": "train a mix of tasks, score it and save a model"}
 SUMMARIES |= {name: addon["summary"] for addon in registry.addons().values() for name in addon.get("commands", ())}
-TRAINING = ("train", "doctor", "compare")  # the other commands open the model in `run_dir`
 USAGE = "\n".join(
     [
         "usage: lockstep COMMAND [key=value ...]\n",
@@ -25,6 +26,11 @@ USAGE = "\n".join(
 
 
 def main(argv: list[str] | None = None) -> NoReturn:
+    run_and_exit(_run, argv)
+
+
+def run_and_exit(command: Callable[[list[str]], int | None], argv: list[str] | None = None) -> NoReturn:
+    """Call `command` with the command line's words. A known failure ends in one line, with no traceback."""
     signals.listen()
     from lockstep.distributed.layout import launched_rank
     from lockstep.distributed.processes import exit_code, flush_output, leave
@@ -32,7 +38,7 @@ def main(argv: list[str] | None = None) -> NoReturn:
 
     set_up_messages(launched_rank())
     try:
-        code = exit_code(lambda: _run(sys.argv[1:] if argv is None else argv), launched_rank())
+        code = exit_code(lambda: command(sys.argv[1:] if argv is None else argv), launched_rank())
     finally:
         flush_output()
     if code:
@@ -41,23 +47,25 @@ def main(argv: list[str] | None = None) -> NoReturn:
 
 
 def _run(argv: list[str]) -> int:
-    # `deepspeed` and `torch.distributed.launch` add this flag; the environment says the same.
+    # `deepspeed` and `torch.distributed.launch` put this flag before the command's name.
     name, *rest = [word for word in argv if not word.startswith(("--local_rank=", "--local-rank="))] or ["--help"]
+    if name == "-sc":  # the shell asks for completions, and Hydra must not take the command's name for an override
+        os.environ["COMP_LINE"] = re.sub(r"^(\S+) +\w+ ", r"\1 ", os.environ.get("COMP_LINE", ""))
+        name, rest = "train", argv
     if name in ("-h", "--help"):
         print(USAGE)
     elif "--version" in (name, *rest):
         print(f"lockstep {lockstep.__version__}")
     elif name not in COMMANDS:
         raise InputError(f"There is no command {name!r}. {suggest(name, COMMANDS)}{registry.note_on_missing()}")
+    elif name == "train":
+        importlib.import_module(COMMANDS[name]).run_script(rest)
     else:
         from lockstep.config.arguments import parse
 
         command = importlib.import_module(COMMANDS[name])
         arguments = parse(rest, name, command.__doc__ or "")
-        keys = ["init_from", "ckpt_path", "teacher"]
-        if name not in TRAINING:
-            keys.append("run_dir")
-        opened = [Path(str(path)) for path in map(arguments.value, keys) if path]
-        search_current_folder([] if arguments.value("trust_code") is True else opened)
+        # A command that sets `TRAINS` writes to its `run_dir`. The others open the model there.
+        search_current_folder(arguments.untrusted(opens_run_dir=not getattr(command, "TRAINS", False)))
         return command.run(arguments)
     return 0

@@ -1,14 +1,18 @@
-"""Turn the tree of settings into typed `Settings`, or into one message that names the key."""
+"""Turn Hydra's config into typed `Settings`, or into one message that names the key."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lockstep.config.arguments import Arguments
-from lockstep.config.composing import as_yaml, compose
-from lockstep.config.folders import GROUPS
-from lockstep.config.verbatim import escaped
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from lockstep.config.arguments import GROUPS, Arguments, quoted
+from lockstep.config.composing import as_yaml, composed
+from lockstep.config.resolvers import escaped
+from lockstep.config.task_files import check_task_files
 from lockstep.errors import Exit, InputError
 from lockstep.schema import check_task_names, validated
 from lockstep.settings import Settings
@@ -19,6 +23,7 @@ log = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=Settings)
 
+SWEEP_GROUPS = ("cluster", "hparams_search")
 REFUSED = {
     "trainer.accumulate_grad_batches": "set data.micro_batch_size instead; accumulation follows from it.",
     "trainer.use_distributed_sampler": "Lockstep splits each batch itself, and a sampler would split it again.",
@@ -29,37 +34,60 @@ REFUSED = {
 
 
 def settings_from(arguments: Arguments, schema: type[S], base: dict[str, Any] | None = None) -> S:
-    """The checked settings of a command. With `--cfg`, this prints them and ends the command.
+    """The checked settings of a command other than `train`. With `--cfg`, this prints them and ends the command.
 
     Args:
         arguments: the command line.
         schema: `Settings`, or the command's subclass of it.
         base: settings that replace the chosen tasks, and lie between the files and the typed values.
     """
-    return checked(compose(arguments, base), arguments, schema)
+    unused = [key for key, _ in arguments.changes() if key.startswith("hydra") and key != "hydra.searchpath"]
+    unused += [key for key in SWEEP_GROUPS if arguments.value(key)]
+    if unused := unused + [flag for flag in arguments.flags if flag not in ("--cfg", "job")]:
+        raise InputError(f"{unused[0]}: only the command `train` takes this.")
+    with composed(arguments, base) as config:
+        if config.hydra.mode == RunMode.MULTIRUN:
+            log.warning("hydra.mode has no effect: only the command `train` runs sweeps and submits jobs.")
+        settings = checked(config, config.hydra, schema)
+    if arguments.flags:
+        print(as_yaml(settings.model_dump(mode="json")))
+        raise Exit(0)
+    return settings
 
 
-def checked(tree: dict[str, Any], arguments: Arguments, schema: type[S]) -> S:
-    """As `settings_from`, for a tree that is composed already."""
+def checked(config: DictConfig, hydra: DictConfig, schema: type[S]) -> S:
+    """The settings in a config that Hydra has composed. `hydra` is its section of that name."""
+    check_task_files(config, hydra)
+    words: Any = OmegaConf.to_container(hydra.overrides.task)
+    return _validated(config, dict(Arguments(tuple(words)).changes()), schema)
+
+
+def _validated(config: DictConfig, typed: Mapping[str, Any], schema: type[S]) -> S:
+    """`typed` has the values that the user gave, by dotted key."""
+    try:
+        own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+        tree: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     if isinstance(tree["tasks"], dict):
         tree["tasks"] = with_inherited_keys(tree["tasks"])
     if isinstance(tree["trainer"], dict):
-        _adopt_lightning_spelling(tree, arguments.value("strategy.stage"))
+        _adopt_lightning_spelling(tree, typed.get("strategy.stage"))
     settings = validated(schema, tree, refused=REFUSED, groups=GROUPS)
     if not settings.tasks:
         raise InputError("There are no tasks. Choose some with task=.")
     check_task_names(settings.tasks)
+    has_policy = typed.get("mixing") or settings.mixing.policy != "temperature"
+    if has_policy and all(task.prob is not None for task in settings.tasks.values()):
+        log.warning("every task gives its prob, so the choice of mixing has no effect.")
     if settings.init_from:
         try:
             encoder = _encoder_of(settings.init_from)
         except InputError as error:
             raise InputError(f"init_from: {error}") from None
-        if (arguments.value("model") or arguments.value("model.encoder")) and settings.model.encoder != encoder:
+        if (typed.get("model") or typed.get("model.encoder")) and settings.model.encoder != encoder:
             log.warning(f"init_from brings its own encoder, {encoder}, so {settings.model.encoder} is not used.")
         settings = settings.changed(model={"encoder": encoder})
-    if arguments.show:
-        print(as_yaml(settings.model_dump(mode="json")))
-        raise Exit(0)
     return settings
 
 
@@ -83,18 +111,34 @@ def settings_of(tasks: Mapping[str, Any] | str | Path | Sequence[str | Path] | N
     """
     if tasks is not None and "task" in keys:
         raise InputError("Both tasks and task are given. Give one.")
-    defined = isinstance(tasks, Mapping)
     if tasks is not None:
-        keys["task"] = [] if defined else tasks
-    values: dict[str, Any] = {}
+        keys["task"] = [] if isinstance(tasks, Mapping) else tasks
+    words, values = [], {}
     for key, value in keys.items():
-        if isinstance(value, Mapping) and key != "task":
-            values |= {f"{key}.{name}": escaped(each) for name, each in value.items()}
+        if key.startswith("hydra") or (key in SWEEP_GROUPS and value):
+            raise InputError(f"{key}: only the command `train` takes this.")
+        if isinstance(value, Mapping):
+            values |= {f"{key}.{name}": each for name, each in value.items()}
         elif key in GROUPS:
-            values[key] = list(value) if isinstance(value, tuple) else value
+            words.append(f"{key}={_as_options(value)}")
         else:
-            values[key] = escaped(value)
-    return settings_from(Arguments(values=values), Settings, {"tasks": tasks} if defined else None)
+            values[key] = value
+    if "mixing.policy" in values and not isinstance(keys.get("mixing"), str):
+        words.append("mixing=custom")
+    with composed(Arguments(tuple(words))) as config:
+        check_task_files(config, config.hydra)
+        if isinstance(tasks, Mapping):
+            OmegaConf.update(config, "tasks", escaped(tasks), merge=False, force_add=True)
+        for key, value in values.items():
+            OmegaConf.update(config, key, escaped(value), force_add=True)
+        return _validated(config, keys | values, Settings)
+
+
+def _as_options(choice: Any) -> str:
+    """A group's option, or a list of them, as the value of an override."""
+    if isinstance(choice, list | tuple):
+        return f"[{','.join(map(quoted, choice))}]"
+    return "null" if choice is None else quoted(choice)
 
 
 def _adopt_lightning_spelling(tree: dict[str, Any], typed_stage: Any) -> None:

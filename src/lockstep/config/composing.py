@@ -1,101 +1,98 @@
-"""From the command line and `conf/` to one plain tree of settings."""
+"""Set Hydra up for Lockstep's config files. `@hydra.main` composes them for `train`, and `composed` for all else."""
 
-import logging
-import warnings
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from hydra.errors import HydraException, MissingConfigException
+import hydra
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobRuntime
+from hydra.errors import MissingConfigException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from hydra.version import VersionBase, getbase
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
 
-from lockstep.config import hydra_keys
-from lockstep.config.arguments import REMOVE, Arguments
-from lockstep.config.folders import GROUPS, ConfigFiles, refuse_missing_plugin, register_resolvers
-from lockstep.config.hydra_internals import own_hydra
-from lockstep.config.verbatim import escaped, split_key
-from lockstep.errors import InputError, suggest
+from lockstep import registry
+from lockstep.config.arguments import Arguments, stored
+from lockstep.config.resolvers import CONF, escaped, register_resolvers
+from lockstep.errors import InputError, LockstepError, suggest
 
-log = logging.getLogger(__name__)
+FULL_ERRORS = os.environ.get("HYDRA_FULL_ERROR") == "1"  # as the user set it
+PLUGINS = {
+    "hydra/launcher/submitit_slurm": "hydra-submitit-launcher",
+    "hydra/launcher/submitit_local": "hydra-submitit-launcher",
+    "hydra/sweeper/optuna": "hydra-optuna-sweeper",
+}
 
 
-def compose(arguments: Arguments, base: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """`base`, if given, replaces the chosen tasks and lies between the files and the typed values."""
-    with composed(arguments, base) as config:
-        return tree_of(config, arguments)
+class SearchPath(SearchPathPlugin):
+    """The folder of `--config-dir`, whose files win over the shipped ones, and the add-ons' folders."""
+
+    arguments: Arguments | None = None  # while Lockstep composes
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if self.arguments and self.arguments.config_dir:
+            search_path.prepend("command-line", f"file://{self.arguments.config_dir.absolute()}")
+        for folder in registry.subfolders("conf") if self.arguments else ():
+            search_path.append("add-on", f"file://{folder}")
+
+
+@contextmanager
+def hydra_for(arguments: Arguments) -> Iterator[None]:
+    """Hydra finds our folders and resolvers in this context, and its errors and its plugins' become short ones."""
+    Plugins.instance().register(SearchPath)
+    register_resolvers(arguments.words)
+    SearchPath.arguments = arguments
+    try:
+        yield
+    except (LockstepError, BrokenPipeError):
+        raise
+    except Exception as error:
+        if FULL_ERRORS:
+            raise
+        raise InputError(_shortened(error)) from None
+    finally:
+        SearchPath.arguments = None
+
+
+def _shortened(error: Exception) -> str:
+    if isinstance(error, MissingConfigException):
+        if package := PLUGINS.get(str(error.missing_cfg_file)):
+            return f"{error.missing_cfg_file} needs a plugin. Run: pip install {package}"
+        group, _, option = str(error.missing_cfg_file).rpartition("/")
+        if group and (options := error.options or sorted(file.stem for file in CONF.glob(f"{group}/*.yaml"))):
+            hint = " For a hub name or a folder, use model.encoder=." if group == "model" else ""
+            return f"{group}={option} is unknown. {suggest(option, options)}{hint}"
+    parts = [str(each).split("\n\n")[0] for each in (error, error.__cause__) if each]
+    return " ".join(" ".join(dict.fromkeys(parts)).split())[:600]
 
 
 @contextmanager
 def composed(arguments: Arguments, base: Mapping[str, Any] | None = None) -> Iterator[DictConfig]:
-    """The files and the typed values as one config, with its `hydra` section. `${…}` resolves only in this context."""
-    choices: dict[str, Any] = {}  # a group's option, as in `model=tiny`
-    values = []  # as in `model.packed=false`
-    for key, value in arguments.changes():
-        if (key in GROUPS or key.startswith("hydra/")) and not isinstance(value, dict):
-            choices[key] = None if value is REMOVE else value
-        else:
-            values.append((key, value))
-    if "." in str(choices.get("mixing")):  # an import path
-        values.append(("mixing.policy", choices.pop("mixing")))
-    if "mixing.policy" in dict(values):
-        choices.setdefault("mixing", "custom")
-    files = ConfigFiles(arguments)
-    try:
-        with own_hydra(files.folders):
-            register_resolvers()
-            with warnings.catch_warnings(action="ignore"):
-                config = files.compose(choices)
-            OmegaConf.set_struct(config, False)
+    """The config, with its `hydra` section. `base` replaces the task files, and lies under the typed values.
+
+    The caller may be a Hydra app itself. Its Hydra and its stored configs are put aside meanwhile.
+    """
+    with hydra_for(arguments):
+        store, outer, version = ConfigStore.instance(), GlobalHydra.instance().hydra, getbase()
+        configs = store.repo
+        store.repo = {name: node for name, node in configs.items() if name.startswith(("hydra", "_"))}
+        GlobalHydra.instance().clear()
+        try:
+            overrides = arguments.overrides()
             if base is not None:
-                config.tasks = {}
-                config.merge_with(escaped(base))
-            _apply(config, values)
-            hydra_keys.check(config, arguments)
-            yield config
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        if isinstance(error, MissingConfigException):
-            refuse_missing_plugin(str(error.missing_cfg_file))
-        reason = " ".join((str(error) or str(error.__cause__)).split("\n\n")[0].split())
-        raise InputError(f"The settings cannot be read: {reason[:400]}") from None
-
-
-def tree_of(config: DictConfig, arguments: Arguments) -> dict[str, Any]:
-    """The settings in plain containers, resolved and without the `hydra` section."""
-    settings = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    tree: Any = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
-    tasks = tree["tasks"].values() if isinstance(tree["tasks"], dict) else []
-    chosen = arguments.value("mixing") or tree["mixing"]["policy"] != "temperature"
-    if chosen and tasks and all(isinstance(task, dict) and task.get("prob") is not None for task in tasks):
-        log.warning("every task gives its prob, so the choice of mixing has no effect.")
-    return tree
+                overrides = [stored(escaped(base)), *overrides, "task=[]"]
+            with hydra.initialize_config_dir(str(CONF), JobRuntime().get("name"), version_base="1.3"):
+                yield hydra.compose(arguments.config_name, overrides, return_hydra_config=True)
+        finally:
+            store.repo, GlobalHydra.instance().hydra = configs, outer
+            VersionBase.instance().setbase(version)
 
 
 def as_yaml(tree: Mapping[str, Any]) -> str:
     """The text of a config file that gives `tree` again."""
     return OmegaConf.to_yaml(escaped(tree))
-
-
-def _apply(config: DictConfig, values: list[tuple[str, Any]]) -> None:
-    """No key needs a `+`. Wrong ones are caught afterwards, when the tree is checked."""
-    known = list(config.tasks) if isinstance(config.tasks, DictConfig) else []
-    defined = dict(values)
-    for key, value in values:
-        match split_key(key):
-            case ("tasks", name, _, *_) if name not in known and f"tasks.{name}.kind" not in defined:
-                raise InputError(f"{key}: there is no task {name!r}. {suggest(name, known)}")
-            case ("hydra", *_):
-                hydra_keys.apply(config, key, value)
-            case _ if value is REMOVE:
-                parent, _, leaf = key.rpartition(".")
-                node = OmegaConf.select(config, parent, default={})
-                if leaf not in node:
-                    raise InputError(f"~{key}: there is no such key to remove.")
-                del node[leaf]
-            case ("tasks", name, "class_weights", label):
-                OmegaConf.update(config, f"tasks.{name}.class_weights", {label: value})
-            case ("tasks", _, _, *_):
-                OmegaConf.update(config, key, value, merge=False)
-            case _:
-                OmegaConf.update(config, key, value, merge=True)

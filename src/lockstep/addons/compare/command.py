@@ -15,7 +15,6 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from lockstep.addons.saved_runs.folders import owner_of
-from lockstep.addons.sweeps.job import TRAIN
 from lockstep.config.arguments import Arguments
 from lockstep.config.checking import settings_from
 from lockstep.distributed.launch import launch_apart
@@ -27,6 +26,7 @@ from lockstep.tasks.kinds import BuildsOnJoinedTask, kind_of
 
 log = logging.getLogger(__name__)
 
+TRAINS = True
 OWN_KEYS = {"seeds", "then_alone"}
 
 
@@ -92,7 +92,7 @@ def _train(settings: Settings) -> Path:
     assert settings.run_dir
     finished = (settings.run_dir / "metrics.json").exists()
     log.info(f"{'Reusing' if finished else 'Training'} {settings.run_dir}")
-    if code := launch_apart(TRAIN, settings, quiet=True):
+    if code := launch_apart("lockstep.training:train", settings, quiet=True):
         raise Exit(code)
     return settings.run_dir
 

@@ -60,8 +60,8 @@ def _refuse_unused_keys(arguments: Arguments, settings: SavedSettings) -> None:
                 has_effect = True
             case ["tasks", _, task_key, *_]:
                 has_effect = "tasks.*.*" in used or f"tasks.*.{task_key}" in used
-            case _:  # `hydra_keys` has checked Hydra's own
-                has_effect = key in used or key.startswith(("hydra.", "hydra/"))
+            case _:
+                has_effect = key in used or key == "hydra.searchpath"
         if not has_effect:
             raise InputError(f"{key} has no effect on this `{arguments.command}` command. Leave it out.")
 
