@@ -49,7 +49,7 @@ def test_hydras_errors_are_one_line_and_nothing_is_written(lockstep, tmp_path, l
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("word", ["cluster=slurm", "hydra.mode=MULTIRUN", "-m"])
+@pytest.mark.parametrize("word", ["hydra.mode=MULTIRUN", "-m"])
 def test_only_train_runs_sweeps(word):
     with pytest.raises(InputError, match="only the command `train`"):
         settings(word)
@@ -69,3 +69,10 @@ def test_an_interrupted_sweep_continues_with_one_folder_per_job(lockstep, tmp_pa
     output = lockstep.run(*sweep, cwd=tmp_path).output
     assert output.count("has finished") == output.count("Resuming after step 3") == 1
     assert [json.loads((folder / job / "metrics.json").read_text())["step"] for job in "012"] == [2, 5, 6]
+
+
+def test_a_sweep_gives_each_job_spawned_ranks_and_goes_on_after_a_failure(lockstep, tmp_path):
+    options = (lockstep.tasks("pair"), "data.max_length=3,40", "--multirun", "trainer.devices=2", "strategy=ddp_spawn")
+    run = lockstep.run("train", *lockstep.defaults, *options, f"hydra.sweep.dir={tmp_path}", launcher=["-m"], ok=False)
+    assert "leaves no room" in run.output and "Error: Job 0 failed" in run.output and "Traceback" not in run.output
+    assert len(json.loads((tmp_path / "1/audit.json").read_text())["ranks"]) == 2

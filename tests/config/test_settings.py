@@ -13,7 +13,7 @@ from lockstep.addons.predict.command import PredictSettings
 from lockstep.config.arguments import GROUPS, parse
 from lockstep.config.checking import SWEEP_GROUPS, settings_from, settings_of
 from lockstep.config.composing import as_yaml
-from lockstep.config.resolvers import CONF
+from lockstep.config.resolvers import CONF, FOLDERS
 from lockstep.distributed.placement import find_layout
 from lockstep.errors import InputError
 from lockstep.settings import Settings
@@ -31,7 +31,13 @@ def settings(*words, schema=Settings):
 @pytest.mark.parametrize(
     "file",
     sorted(
-        {file for group in GROUPS if group not in SWEEP_GROUPS for file in CONF.glob(f"{group}/*.yaml")}
+        {
+            file
+            for group in GROUPS
+            if group not in SWEEP_GROUPS
+            for folder in FOLDERS
+            for file in folder.glob(f"{group}/*.yaml")
+        }
         - {CONF / "mixing/custom.yaml"}
     ),
     ids=lambda file: file.stem,

@@ -13,13 +13,14 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
-from lockstep.config.resolvers import CONF, escaped
+from lockstep import registry
+from lockstep.config.resolvers import CONF, FOLDERS, escaped
 from lockstep.errors import InputError
 from lockstep.files import RUN_RECORD
 from lockstep.seeds import digest
 from lockstep.settings import flattened
 
-GROUPS = sorted(folder.name for folder in CONF.iterdir() if folder.is_dir() and folder.name != "hydra")
+GROUPS = sorted({group.name for folder in FOLDERS for group in folder.iterdir() if group.is_dir()} - {"hydra"})
 # Their values are text, even if it looks like a number, a list or a sweep. A name may also be `null` or a `${…}`.
 TEXT_KEYS = {"text", "pair"}
 NAME_KEYS = {"run_dir", "init_from", "ckpt_path", "data.root", "data.cache_dir", "input", "output", "name"}
@@ -54,7 +55,8 @@ class Arguments:
 
     def untrusted(self, opens_run_dir: bool = False) -> list[Path]:
         """The saved runs and models that the command opens, unless the user trusts their code."""
-        keys = ["init_from", "ckpt_path", "teacher", *(["run_dir"] if opens_run_dir else [])]
+        keys = ["init_from", "ckpt_path", *(["run_dir"] if opens_run_dir else [])]
+        keys += [key for addon in registry.addons().values() for key in addon.get("opens", ())]
         paths = [Path(str(path)) for path in map(self.value, keys) if path]
         return [] if self.value("trust_code") is True else paths
 

@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from lockstep import registry
 from lockstep.config.arguments import Arguments, stored
-from lockstep.config.resolvers import CONF, escaped, register_resolvers
+from lockstep.config.resolvers import CONF, FOLDERS, escaped, register_resolvers
 from lockstep.errors import InputError, LockstepError, suggest
 
 FULL_ERRORS = os.environ.get("HYDRA_FULL_ERROR") == "1"  # as the user set it
@@ -64,9 +64,10 @@ def _shortened(error: Exception) -> str:
         if package := PLUGINS.get(str(error.missing_cfg_file)):
             return f"{error.missing_cfg_file} needs a plugin. Run: pip install {package}"
         group, _, option = str(error.missing_cfg_file).rpartition("/")
-        if group and (options := error.options or sorted(file.stem for file in CONF.glob(f"{group}/*.yaml"))):
+        shipped = sorted(file.stem for folder in FOLDERS for file in folder.glob(f"{group}/*.yaml"))
+        if group and (options := error.options or shipped):
             hint = " For a hub name or a folder, use model.encoder=." if group == "model" else ""
-            return f"{group}={option} is unknown. {suggest(option, options)}{hint}"
+            return f"{group}={option} is unknown. {suggest(option, options)}{hint}{registry.note_on_missing()}"
     parts = [str(each).split("\n\n")[0] for each in (error, error.__cause__) if each]
     return " ".join(" ".join(dict.fromkeys(parts)).split())[:600]
 

@@ -15,7 +15,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from lockstep.addons.sweeps import submitit_launcher
-from lockstep.config.arguments import key_of, parsed
+from lockstep.config.arguments import Arguments, key_of, parsed
 from lockstep.config.checking import checked
 from lockstep.distributed.layout import launched_rank
 from lockstep.distributed.processes import exit_code
@@ -64,9 +64,10 @@ def _uses_submitit(config: DictConfig) -> bool:
 
 def _prepare(config: DictConfig) -> None:
     sweeper, typed = config.hydra.sweeper, _plain(config.hydra.overrides.task)
-    taken = set(map(key_of, typed))  # the command line wins, with or without a `+`
-    sweeper.params = {key: value for key, value in (sweeper.get("params") or {}).items() if key_of(key) not in taken}
-    words = [f"{key}={value}" for key, value in sweeper.params.items()] + typed
+    taken = set(map(key_of, typed))  # the command line wins, and here too no key needs a `+`
+    params = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items() if key_of(key) not in taken]
+    params = Arguments(tuple(params)).overrides()
+    sweeper.params, words = dict(word.split("=", 1) for word in params), params + typed
     samples = _samples(config, words)
     if "optuna" in sweeper._target_:
         if not (any(parsed(word).is_sweep_override() for word in words) or sweeper.custom_search_space):

@@ -1,0 +1,4 @@
+# @package _global_
+# Part of speed=gpu.
+model:
+  kernels: auto
