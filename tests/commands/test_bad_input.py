@@ -52,7 +52,7 @@ SETTINGS = {
     "trainer.val_check_interval=00:00:10:00": r"trainer.val_check_interval",
     "strategy=ddp trainer.strategy=ddp_spawn": r"differ",
     "strategy.stage=1 trainer.strategy=deepspeed_stage_3": r"differ",
-    "seed=1,2": r"add -m",
+    "seed=1,2": r"add --multirun",
     "seed": r"Write key=value",
     "init_from=/no/run": r"init_from: /no/run holds no saved model",
 }

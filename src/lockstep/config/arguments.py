@@ -155,11 +155,9 @@ def _with_quotes(word: str, multirun: bool) -> str:
         return setting(key, value)
     if not is_sweep:
         return setting(key, value) if is_text and not value.startswith(("'", '"')) and "=" in word else word
-    if multirun and key != "run_dir" and not key.startswith("hydra."):
-        return word
-    if is_text or "/" in value or key.startswith("hydra."):  # one text with a comma in it
-        return setting(key, value)
-    raise InputError(f"{word} has several values. For a list write '{key}=[{value}]'; for a sweep add -m.")
+    if key == "run_dir" or key.startswith("hydra.") or (not multirun and (is_text or "/" in value)):
+        return setting(key, value)  # one text with a comma in it
+    return word
 
 
 def _task_options(value: str) -> str:

@@ -63,7 +63,9 @@ def _uses_submitit(config: DictConfig) -> bool:
 
 
 def _prepare(config: DictConfig) -> None:
-    sweeper, typed = config.hydra.sweeper, _plain(config.hydra.overrides.task)
+    # Of two values for a key the later counts, as in a single run. Optuna's sweeper would prefer a plain one.
+    typed = list({word.partition("=")[0]: word for word in _plain(config.hydra.overrides.task)}.values())
+    sweeper, config.hydra.overrides.task = config.hydra.sweeper, typed
     taken = set(map(key_of, typed))  # the command line wins, and here too no key needs a `+`
     params = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items() if key_of(key) not in taken]
     params = Arguments(tuple(params)).overrides()
