@@ -59,8 +59,9 @@ def own_heads(lockstep, folder):
 
 
 @case()
-def frozen_layer(lockstep, folder):
-    return [lockstep.tasks("colour", "cloze"), "model.freeze=1"]
+def frozen_layer_and_holdouts(lockstep, folder):
+    shares = [f"tasks.{name}.val=0.3" for name in ("flow", "cloze")]
+    return [lockstep.tasks("flow", "cloze"), *shares, "model.freeze=1"]
 
 
 def cases_of(addon):
@@ -70,7 +71,7 @@ def cases_of(addon):
     return [replace(each, marks=[pytest.mark.addon(addon), *each.marks]) for each in found if isinstance(each, Case)]
 
 
-CASES = [kinds, joined_tasks, joined_stream, windows, own_heads, frozen_layer]
+CASES = [kinds, joined_tasks, joined_stream, windows, own_heads, frozen_layer_and_holdouts]
 CASES += [each for addon in registry.addons() for each in cases_of(addon)]
 
 

@@ -15,8 +15,10 @@ from lightning.pytorch.loggers import CSVLogger
 from safetensors.torch import load_file
 
 import lockstep as package
+from lockstep import registry
 from lockstep.callbacks import BestModel, Checkpointer, RunFolder, SafeStop, Watchdog
 from lockstep.errors import InputError
+from lockstep.storage.saved_model import load_network
 from tests.support import corpus
 from tests.support.commands import ROOT, gap
 from tests.support.own_trainer import STEPS, data_of, trainer_of
@@ -54,19 +56,32 @@ def command_line(lockstep):
     return lockstep.train(default, "trainer.precision=64-true", "checkpoint.select=last", f"trainer.max_steps={STEPS}")
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_stock_ddp_with_micro_batches_ends_where_the_command_line_does(home, command_line, tmp_path, devices):
-    command = [sys.executable, "-m", "tests.support.own_trainer", home, tmp_path, str(devices)]
+@pytest.fixture(scope="module", params=[1, 2])
+def script(request, home, tmp_path_factory):
+    """The number of devices, and the folder that the script filled."""
+    devices, folder = request.param, tmp_path_factory.mktemp("script")
+    command = [sys.executable, "-m", "tests.support.own_trainer", home, folder, str(devices)]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr[-3000:]
-    assert gap(load_file(tmp_path / "model" / "model.safetensors"), command_line.weights) < 1e-9
-    (scores, predictions), *others = (json.loads(file.read_text()) for file in tmp_path.glob("rank*.json"))
+    return devices, folder
+
+
+def test_stock_ddp_with_micro_batches_ends_where_the_command_line_does(command_line, script):
+    devices, folder = script
+    assert gap(load_file(folder / "model" / "model.safetensors"), command_line.weights) < 1e-9
+    (scores, predictions), *others = (json.loads(file.read_text()) for file in folder.glob("rank*.json"))
     assert others == [[scores, predictions]] * (devices - 1)
     for name, expected in command_line.metrics["val"].items():
         assert {key: scores[f"val/{name}/{key}"] for key in expected} == pytest.approx(expected, abs=1e-6)
     assert scores["val/score"] == pytest.approx(package.Run(command_line.dir).score, abs=1e-6)
+
+
+@pytest.mark.addon("predict")
+def test_stock_ddp_predicts_what_the_saved_model_does(script):
+    _, folder = script
+    _, predictions = json.loads((folder / "rank0.json").read_text())
     texts = [row["text"] for row in corpus.rows("places", "val")]
-    loaded = [each["prediction"] for each in package.load(tmp_path / "model").predict("places", texts)]
+    loaded = [each["prediction"] for each in package.load(folder / "model").predict("places", texts)]
     assert [each["prediction"] for each in predictions if each["task"] == "places"] == loaded
 
 
@@ -118,7 +133,7 @@ def test_a_checkpoint_loads_with_no_data_or_encoder_and_then_tests_and_predicts(
     right = sum(label == row["label"] for label, row in zip(predicted, rows, strict=True))
     assert scores["test/colour/accuracy"] == scores["test/score"] == pytest.approx(right / len(rows))
     loaded.save(tmp_path / "model")
-    assert package.load(tmp_path / "model").predict("colour", [rows[0]["text"]])[0]["prediction"] == predicted[0]
+    assert gap(load_network(tmp_path / "model").state_dict(), model.network.state_dict()) == 0
 
 
 def test_scores_and_losses_reach_a_logger_at_their_steps(home, tmp_path):
@@ -143,7 +158,8 @@ def test_lockstep_callbacks_give_a_run_folder_that_resumes_after_a_signal(home, 
         fit(tmp_path / "cut")
     with pytest.raises(InputError, match="pass ckpt_path="):
         fit(tmp_path / "cut", resume=False)
-    assert fit(tmp_path / "cut") == whole and (tmp_path / "cut" / "report.html").is_file()
+    assert fit(tmp_path / "cut") == whole
+    assert (tmp_path / "cut" / "report.html").is_file() == ("report" in registry.addons())
 
 
 @pytest.mark.parametrize(

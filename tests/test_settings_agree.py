@@ -12,6 +12,7 @@ from lockstep.errors import InputError
 from lockstep.keywords import DATA_KEYWORDS, MODULE_KEYWORDS, all_fields
 from lockstep.settings import Settings, flattened
 from tests.support.commands import ROOT
+from tests.support.needs import with_addon
 from tests.support.own_trainer import data_of
 
 YAML = ROOT / "conf" / "train.yaml"
@@ -54,8 +55,8 @@ def test_help_lists_each_keyword_with_its_default():
         ({"attention": "flsh"}, "model.attention is 'flsh'"),
         ({"lr": -1}, "optim.lr is -1"),
         ({"wamrup": 0.1}, "wamrup is not an argument of this class. Did you mean 'warmup'"),
-        ({"lora_alpha": 16}, "`alpha` needs `rank`"),
-        ({"protection_weight": 3}, "`protection` needs `keep_tasks`"),
+        with_addon("lora", {"lora_alpha": 16}, "`alpha` needs `rank`"),
+        with_addon("update", {"protection_weight": 3}, "`protection` needs `keep_tasks`"),
         ({"compile": True, "packed": False}, "`compile` needs `packed`"),
     ],
 )

@@ -27,6 +27,7 @@ def odd_names(lockstep, tmp_path_factory):
     return lockstep.train(*options, RENDER_CHARTS=1), options
 
 
+@pytest.mark.addon("predict")
 def test_a_moved_model_predicts_with_no_network_encoder_or_data(lockstep, tmp_path):
     source = tmp_path / "source"
     shutil.copytree(lockstep.home / "bert", source)
@@ -40,6 +41,7 @@ def test_a_moved_model_predicts_with_no_network_encoder_or_data(lockstep, tmp_pa
     assert json.loads(output) == pytest.approx(expected)
 
 
+@pytest.mark.addon("predict")
 def test_four_threads_get_the_answers_that_one_gets(trained):
     model = package.load(trained.dir)
     requests = [(name, [row["text"]]) for name in ("colour", "places") for row in corpus.rows(name, "val")] * 8
@@ -48,6 +50,7 @@ def test_four_threads_get_the_answers_that_one_gets(trained):
         assert list(pool.map(lambda request: model.predict(*request), requests)) == expected
 
 
+@pytest.mark.addon("predict")
 def test_seven_rows_on_two_ranks_are_seven_lines_in_order(lockstep, trained, tmp_path):
     texts = ["red", "a very old blue cat", "green", "NA", "blue", "the red dog", "green cats"]
     (tmp_path / "in.csv").write_text("ID;Text\n" + "".join(f"{i};{text}\n" for i, text in enumerate(texts)))
@@ -58,6 +61,7 @@ def test_seven_rows_on_two_ranks_are_seven_lines_in_order(lockstep, trained, tmp
     assert [json.loads(line)["score"] for line in output.splitlines()] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.addon("predict")
 def test_predict_refuses_what_it_cannot_do_and_keeps_the_input(lockstep, trained, tmp_path):
     (tmp_path / "in.txt").write_text("red\n")
     for words, message in [
@@ -70,6 +74,7 @@ def test_predict_refuses_what_it_cannot_do_and_keeps_the_input(lockstep, trained
     assert (tmp_path / "in.txt").read_text() == "red\n"
 
 
+@pytest.mark.addon("evaluate")
 def test_evaluate_scores_a_new_file(lockstep, trained, tmp_path):
     file = corpus.write_rows(tmp_path / "new.jsonl", corpus.rows("pair", "val")[:5])
     lockstep.run(
@@ -78,6 +83,7 @@ def test_evaluate_scores_a_new_file(lockstep, trained, tmp_path):
     assert json.loads((tmp_path / "out.json").read_text())["test"]["pair"]["examples"] == 5
 
 
+@pytest.mark.addon("evaluate")
 def test_a_held_out_share_is_scored_again_until_its_file_changes(lockstep, tmp_path):
     rows = corpus.rows("pair", "train")
     file = corpus.write_rows(tmp_path / "rows.jsonl", rows)
@@ -89,6 +95,7 @@ def test_a_held_out_share_is_scored_again_until_its_file_changes(lockstep, tmp_p
     assert "has changed since training" in lockstep.run("evaluate", run_dir=run.dir, ok=False).output
 
 
+@pytest.mark.addon("predict")
 def test_a_model_of_a_newer_format_is_refused(trained, tmp_path):
     copy = shutil.copytree(trained.dir / "model", tmp_path / "model")
     (copy / "tasks.json").write_text((copy / "tasks.json").read_text().replace('"format": 3', '"format": 4'))
@@ -96,6 +103,7 @@ def test_a_model_of_a_newer_format_is_refused(trained, tmp_path):
         package.load(copy)
 
 
+@pytest.mark.addon("export", "multilabel", "predict")
 def test_pipelines_serve_the_exported_folders(lockstep, trained, tmp_path):
     output = lockstep.run("export", f"output={tmp_path}", run_dir=trained.dir).output
     limit = "  The export reads at most 48 tokens from one end. Lockstep reads a longer input whole, in windows."
@@ -123,6 +131,7 @@ def test_pipelines_serve_the_exported_folders(lockstep, trained, tmp_path):
     assert "no earlier export" in lockstep.run("export", f"output={tmp_path}", run_dir=trained.dir, ok=False).output
 
 
+@pytest.mark.addon("report")
 @pytest.mark.browser
 def test_the_report_opens_in_chromium_and_users_text_stays_text(odd_names, tmp_path):
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
@@ -137,6 +146,7 @@ def test_the_report_opens_in_chromium_and_users_text_stays_text(odd_names, tmp_p
         assert heading in dom
 
 
+@pytest.mark.addon("doctor", "export")
 def test_users_text_stays_text_in_the_terminal_and_the_model_card(lockstep, odd_names, tmp_path):
     run, options = odd_names
     assert repr(LABELS[2]) in lockstep.run("doctor", *lockstep.defaults, *options, ok=False).output

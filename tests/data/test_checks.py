@@ -14,6 +14,7 @@ from lockstep.tasks.batch import Batch
 from lockstep.tasks.labels import label_counts
 from tests.data.test_holdout import case, numbered
 from tests.support import corpus
+from tests.support.needs import with_addon
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -35,9 +36,9 @@ def test_totals_are_no_class(prepare, task, text, label, rows):
 @pytest.mark.parametrize(
     ("keys", "last", "rows"),
     [
-        ({"kind": "qa", "text": ["a", "b"], "label": "b"}, {"a": "Total", "b": "9"}, 1),
-        ({"kind": "embedding", "text": ["a", "b"]}, {"a": "Total", "b": ""}, 1),
-        ({"kind": "spans", "text": "a"}, {"a": "Total", "label": []}, 2),
+        with_addon("qa", {"kind": "qa", "text": ["a", "b"], "label": "b"}, {"a": "Total", "b": "9"}, 1),
+        with_addon("search", {"kind": "embedding", "text": ["a", "b"]}, {"a": "Total", "b": ""}, 1),
+        with_addon("spans", {"kind": "spans", "text": "a"}, {"a": "Total", "label": []}, 2),
     ],
 )
 def test_totals_below_other_annotations(prepare, task, keys, last, rows):
@@ -47,13 +48,13 @@ def test_totals_below_other_annotations(prepare, task, keys, last, rows):
     assert (len(feed), sum(feed.survey.skipped_for.values())) == (rows, 2 - rows)
 
 
-def test_labels_that_differ_in_case_or_spacing_are_one_unless_both_are_listed(prepare, task, tmp_path, caplog):
+@pytest.mark.parametrize("kind", ["classification", with_addon("multilabel", "multilabel")])
+def test_labels_that_differ_in_case_or_spacing_are_one_unless_both_are_listed(prepare, task, tmp_path, caplog, kind):
     records = [{"text": "a", "label": label} for label in ("late fee", "Late  Fee", "late fee", "other")]
     val = str(corpus.write_rows(tmp_path / "val.jsonl", [{"text": "b", "label": "OTHER"}]))
-    for kind in ("classification", "multilabel"):
-        splits = prepare(t=task(records, kind=kind, val=val))
-        assert splits["train"]["t"].task.survey.counts == {"late fee": 3, "other": 1}
-        assert [splits["train"]["t"].file[1].target, splits["val"]["t"].file[0].target] == [[0], [1]]
+    splits = prepare(t=task(records, kind=kind, val=val))
+    assert splits["train"]["t"].task.survey.counts == {"late fee": 3, "other": 1}
+    assert [splits["train"]["t"].file[1].target, splits["val"]["t"].file[0].target] == [[0], [1]]
     assert re.search(r"1 of 4 rows have the label 'Late  Fee', which is read as 'late fee'.*line 2", caplog.text)
     splits = prepare(t=task(records, val=None, labels=["late fee", "Late  Fee", "other"]))
     check_data(splits)

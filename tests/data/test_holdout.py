@@ -10,7 +10,6 @@ import pytest
 import yaml
 
 from lockstep import MultiTaskDataModule, MultiTaskModule
-from lockstep.addons.compare.command import _alone
 from lockstep.data import holdout
 from lockstep.data.cache import Cache
 from lockstep.data.checks import inspect_data
@@ -20,7 +19,7 @@ from lockstep.storage.saved_model import load_description
 from tests.readers.reading import values_of
 from tests.support import corpus, search
 from tests.support.commands import EXACT, gap
-from tests.support.needs import PUBLIC_DATA
+from tests.support.needs import PUBLIC_DATA, with_addon
 
 CASES = Path(__file__).parents[1] / "cases"
 
@@ -43,7 +42,9 @@ def numbered(count, start=0):
     return [{"text": f"red {i}", "label": "abc"[i % 3]} for i in range(start, count)]
 
 
-@pytest.mark.parametrize(("name", "texts", "rows"), [("duplicate_holdout", 4, 20), ("emb_triplet_holdout", 2, 10)])
+@pytest.mark.parametrize(
+    ("name", "texts", "rows"), [("duplicate_holdout", 4, 20), with_addon("search", "emb_triplet_holdout", 2, 10)]
+)
 def test_copies_and_a_querys_rows_stay_on_one_side(prepare, name, texts, rows):
     for seed in range(3):
         train, val = sides(prepare(split_seed=seed, **case(name)))
@@ -58,6 +59,7 @@ def test_copies_are_known_in_any_case_and_spacing_and_a_pair_in_either_order(pre
     assert list(Counter(line % 20 for line in held).values()) == [3] * 4
 
 
+@pytest.mark.addon("qa", "search")
 def test_a_pair_and_its_reverse_a_contexts_questions_and_a_querys_lists_stay_together(prepare, task):
     pairs = [{"q": f"{a} {i}", "p": f"{b} {i}"} for a, b in (("red", "blue"), ("blue", "red")) for i in range(20)]
     questions = [{"question": f"where {i}", "context": f"oslo {i % 20}", "answers": "oslo"} for i in range(40)]
@@ -71,6 +73,7 @@ def test_a_pair_and_its_reverse_a_contexts_questions_and_a_querys_lists_stay_tog
         assert list(Counter(line % 20 for line in held).values()) == [2] * 4
 
 
+@pytest.mark.addon("qa")
 @pytest.mark.public_data
 @pytest.mark.parametrize(("keys", "group"), [({}, 5), ({"split_by": "title"}, 25)])
 def test_xquads_held_out_questions_have_new_contexts(prepare, keys, group):
@@ -88,6 +91,7 @@ def test_each_class_keeps_a_training_row_and_one_of_five_rows_is_validated(prepa
         assert "no held-out row has the label 'legal'" in " ".join(each.finding for each in inspect_data(splits))
 
 
+@pytest.mark.addon("multilabel")
 def test_rare_labels_among_others_and_a_class_of_one_row_stay_in_training(prepare, task):
     records = [{"text": f"red {i}", "label": ["ab"[i % 2], *[f"rare{i // 2}"] * (i < 7)]} for i in range(30)]
     for seed in range(5):
@@ -113,7 +117,10 @@ def test_tasks_on_one_file_share_one_holdout_that_suits_them_all(prepare, task, 
     assert list(Counter((line - 1) % 60 // 4 for line in held).values()) == [8] * 3
 
 
+@pytest.mark.addon("compare")
 def test_compare_gives_a_task_alone_the_rows_that_it_held_out_in_the_mix(lockstep, task, tmp_path):
+    from lockstep.addons.compare.command import _alone
+
     records = [row | {"title": f"blue {i % 30}"} for i, row in enumerate(numbered(60))]
     tasks = {"t": task(records), "u": task(records, text="title")}
     mix = lockstep.settings(f"task={corpus.write_tasks(tmp_path / 'tasks.yaml', tasks)}")
@@ -129,12 +136,13 @@ def test_split_by_alone_decides_if_a_common_text_links_its_values(prepare, task,
     assert len(splits["val"]["t"].shared) == 4 and "only those values are kept together" in caplog.text
 
 
+@pytest.mark.addon("analysis")
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
-        ("a.parquet", {"kind": "classification"}),
-        ("a.csv", {"kind": "tagging"}),
-        ("a.csv", {"kind": "ranking", "text": ["query", "text"], "group": "query"}),
+        with_addon("formats", "a.parquet", {"kind": "classification"}),
+        with_addon("formats", "a.csv", {"kind": "tagging"}),
+        with_addon("search", "a.csv", {"kind": "ranking", "text": ["query", "text"], "group": "query"}),
     ],
 )
 def test_slices_do_not_change_which_rows_a_file_has(prepare, tmp_path, name, keys):
@@ -147,6 +155,7 @@ def test_slices_do_not_change_which_rows_a_file_has(prepare, tmp_path, name, key
     assert plain["train"]["t"].task.survey.all_rows == sliced["train"]["t"].task.survey.all_rows
 
 
+@pytest.mark.addon("analysis")
 def test_a_test_set_may_have_slices_that_the_training_file_lacks(prepare, task, tmp_path):
     trained = prepare(t=task(numbered(20)))["train"]["t"]
     file = corpus.write_rows(tmp_path / "test.jsonl", [row | {"channel": "web"} for row in numbered(20)])
@@ -203,6 +212,7 @@ def test_a_saved_task_finds_its_rows_without_its_peers_and_an_update_keeps_them(
         data({"t": task(records)}, **update)
 
 
+@pytest.mark.addon("qa", "report", "search")
 def test_holdouts_and_scores_without_shared_rows_are_the_same_on_1_and_3_ranks(lockstep, tmp_path):
     """Each `test` set has three training rows, and each `val` is a share of a file with every row twice."""
     tasks, new_only = {}, []

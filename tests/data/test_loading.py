@@ -5,7 +5,6 @@ import os
 import pytest
 import torch
 
-from lockstep.addons.predict import answering
 from lockstep.data.loading import Loading
 from lockstep.doc import Doc
 from lockstep.errors import InputError
@@ -37,17 +36,26 @@ def test_training_micro_batches_fit_the_budget_and_hold_every_token_and_target_o
             found = [value for data in batches for value in getattr(data, values)]
             assert sorted(found) == sorted(getattr(expected.data, values))
         parted |= {whole.task for data in batches for example in data.examples if example.first_window}
-    assert parted == {"places", "where", "cloze"}
+    assert parted == {*corpus.present("places", "where", "cloze")}
 
 
-def test_scoring_and_prediction_fit_the_budget_and_give_the_same_logits(job):
+def test_scoring_fits_the_budget_and_gives_the_same_logits(job):
     network, sizes = job.network.double().eval(), []
     hook = network.encoder.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0].ids)))
-    feeds = {name: job.splits["val"][name] for name in ("places", "where")}
+    feeds = {name: job.splits["val"][name] for name in corpus.present("places", "where")}
     for batch, output in Scorer(network, Loading(7, micro_batch_tokens=BUDGET)).read(feeds):
         assert max(sizes) <= BUDGET
         assert torch.allclose(output.logits, network(batch.task, batch.data), rtol=0, atol=1e-12)
         sizes.clear()
+    hook.remove()
+
+
+@pytest.mark.addon("predict")
+def test_prediction_fits_the_budget(job):
+    from lockstep.addons.predict import answering
+
+    network, sizes = job.network.eval(), []
+    hook = network.encoder.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0].ids)))
     inputs = answering.encode(network.tasks, [{"places": Doc.from_words(["cat"] * 5000)}])
     assert len(answering.answer(network, inputs)[0]["places"]["prediction"]) == 5000
     assert max(sizes) <= 4096 < sum(sizes)

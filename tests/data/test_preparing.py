@@ -14,6 +14,7 @@ from lockstep.mixing import MixedLoader
 from lockstep.readers import formats
 from tests.support import corpus, encoders
 from tests.support.commands import wait_for
+from tests.support.needs import with_addon
 
 TROUBLED = "tasks.colour.kind=tests.support.plugins.Troubled"
 
@@ -39,9 +40,9 @@ def test_the_cache_is_reused_until_the_file_or_the_tokenizer_changes(lockstep, t
 
 
 @pytest.mark.parametrize(
-    "keys", [{}, {"weight": "weight", "split_by": "user", "slices": "channel"}], ids=["plain", "further columns"]
+    "keys", [{}, {"weight": "weight", "split_by": "user"}, with_addon("analysis", {"slices": "channel"})], ids=str
 )
-@pytest.mark.parametrize("name", ["colour", "colours", "amount", "places", "where", "cloze"])
+@pytest.mark.parametrize("name", corpus.present("colour", "colours", "amount", "places", "where", "cloze"))
 def test_a_file_with_a_val_share_is_parsed_once_and_then_comes_from_the_cache(
     lockstep, tmp_path, monkeypatch, name, keys
 ):
@@ -66,6 +67,7 @@ def test_a_file_with_a_val_share_is_parsed_once_and_then_comes_from_the_cache(
     assert (parses(), parses()) == (1, 0)
 
 
+@pytest.mark.addon("search")
 def test_search_data_is_not_parsed_again_for_the_checks_of_its_columns(prepare, task, monkeypatch, caplog):
     records = [{"q": f"red {i}", "p": f"blue {i}", "score": i % 2} for i in range(20)]
     keys = task(records, kind="embedding", text=["q", "p"])
@@ -76,6 +78,7 @@ def test_search_data_is_not_parsed_again_for_the_checks_of_its_columns(prepare, 
     assert "does not read the column 'score'" in caplog.text
 
 
+@pytest.mark.addon("search")
 @pytest.mark.parametrize("earlier", [{"options": {"triplets": True}}, {"kind": "embedding"}], ids=["options", "embeds"])
 def test_the_cache_tells_apart_readers_that_ask_for_the_same_columns(prepare, task, earlier):
     records = [{"q": f"red {i}", "positive": f"blue {i}", "negative": f"green {i}", "label": 1} for i in range(20)]

@@ -7,20 +7,23 @@ from types import SimpleNamespace
 import pytest
 from safetensors.torch import load_file
 
+from lockstep import registry
 from lockstep.distributed.ports import reserved_port
 from tests.support import corpus, encoders, search
 from tests.support.commands import gap
 from tests.support.plugins import PROBE
 from tests.support.simulated_cuda.launching import build_guard, finish, start
 
-pytestmark = [pytest.mark.simulated_gpu, pytest.mark.lora]
+pytestmark = pytest.mark.simulated_gpu
 
 RUN = ("mixing=round_robin", "trainer.max_steps=8", "checkpoint.select=last", "data.num_workers=0")
 RUN += ("trainer.log_every_n_steps=100", "optim.head_lr_factor=2")
 GPU, NO_WAITS = "trainer.accelerator=gpu", "callbacks.waits._target_=tests.support.simulated_cuda.device.NoWaits"
 FLOAT64 = "trainer.precision=64-true"
-FLASH = ("speed=gpu", "model.kernels=torch")  # tests/kernels has the fused ones
+FLASH = ("speed=gpu", *["model.kernels=torch"] * ("kernels" in registry.addons()))  # its own tests try fused ones
 UPDATE = ("keep_tasks=true", "protection.rehearse=false", "model.lora.rank=2")
+ADDONS_OF = {"spans": {"relations"}, "search": {"search"}, "update": {"distil", "lora", "update"}}
+ADDONS_OF |= {"predict": {"predict"}, "doctor": {"doctor"}}
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +66,7 @@ def runs(lockstep, guard, tmp_path_factory):
     asked = [f"run_dir={places['float64']}", f"input={lockstep.home / 'colour.val.jsonl'}"]
     commands["predict"] = ["predict", *asked, *one, "data.num_workers=0", f"output={folder / 'predicted.jsonl'}"]
     commands["doctor"] = ["doctor", *lockstep.defaults, *RUN, *one, pair, *FLASH, "$SIMULATE_OLD_GPU=1"]
+    commands = {name: words for name, words in commands.items() if ADDONS_OF.get(name, set()) <= set(registry.addons())}
     results = finish(start(guard, list(commands.values()), **lockstep.environment))
     found = {
         name: SimpleNamespace(**result, dir=places.get(name)) for name, result in zip(commands, results, strict=True)
@@ -86,6 +90,7 @@ def on_cpu(lockstep):
     return lockstep.train(*RUN, FLOAT64)
 
 
+@pytest.mark.addon("relations")
 def test_spans_and_relations_train_without_a_wait_or_an_operator_that_exact_refuses(runs):
     assert val_losses(runs.spans)["marks"] > 0 and val_losses(runs.spans)["links"] > 0 and runs.spans.operators
     assert not [name for name in runs.spans.operators if "cumsum" in name]
@@ -101,6 +106,8 @@ def test_each_precision_gives_the_cpus_losses(runs, on_cpu, name, rounding):
     assert val_losses(getattr(runs, name)) == pytest.approx(val_losses(on_cpu), abs=rounding)
 
 
+@pytest.mark.lora
+@pytest.mark.addon("distil", "lora", "search", "update")
 def test_search_tasks_and_an_update_give_the_cpus_losses(lockstep, runs):
     earlier = (lockstep.tasks("pair", "places"), f"init_from={runs.float32.dir}", f"teacher={runs.float32.dir}")
     for run, options in ((runs.search, [search.write(lockstep.home)]), (runs.update, [*earlier, *UPDATE])):
@@ -121,10 +128,15 @@ def test_flash_attention_runs_and_falls_back_to_the_grouped_kernel(runs):
     for run in (runs.fast, runs.modern):
         assert run.code == 0 and "_flash_attention_backward" in run.operators and "failed" not in run.output
     assert runs.old.code == 0 and "The encoder runs packed, with grouped attention" in runs.old.output
+
+
+@pytest.mark.addon("doctor")
+def test_doctor_names_the_fallback(runs):
     assert re.search(r"warning +fallback .*Ampere", runs.doctor.output), runs.doctor.output
     assert re.search(r"ok +settings +bf16-mixed, packed, with grouped", runs.doctor.output)
 
 
+@pytest.mark.addon("predict")
 def test_prediction_gives_the_cpus_answers(lockstep, runs):
     lockstep.run("predict", *runs.asked, f"output={runs.folder / 'cpu.jsonl'}")
     files = [(runs.folder / name).read_text().splitlines() for name in ("predicted.jsonl", "cpu.jsonl")]

@@ -118,6 +118,7 @@ def sweep(cluster, lockstep, tmp_path):
         process.kill()
 
 
+@pytest.mark.addon("sweeps")
 def test_a_submitit_sweep_gives_each_job_its_ranks_and_one_folder(sweep, tmp_path):
     options = ("hydra.launcher.tasks_per_node=2", "hydra.launcher.array_parallelism=1", "run_dir=sweep")
     run = sweep("-m", "trainer.max_steps=2,3", *options, PROBE, PROBE="mark -1 0").finish()
@@ -127,6 +128,7 @@ def test_a_submitit_sweep_gives_each_job_its_ranks_and_one_folder(sweep, tmp_pat
     assert (run.dir / "0/began-0").read_text() == "4" and run.output.count("is done, with val/score") == 2
 
 
+@pytest.mark.addon("sweeps")
 def test_a_submitit_job_saves_at_a_time_out_and_a_requeue_and_ends_as_if_unbroken(
     cluster, sweep, lockstep, slow_scontrol
 ):
@@ -148,6 +150,7 @@ def test_a_submitit_job_saves_at_a_time_out_and_a_requeue_and_ends_as_if_unbroke
     assert gap(job.weights, unbroken.weights) == 0
 
 
+@pytest.mark.addon("sweeps")
 @pytest.mark.parametrize(
     ("options", "message"), [(["--signal=USR2"], "reached hydra.launcher.timeout_min"), ([], "was stopped by a signal")]
 )
@@ -160,6 +163,7 @@ def test_a_submitit_job_that_is_not_requeued_saves_and_stops_the_sweep(cluster, 
     assert load_checkpoint(run.dir / "0" / LAST)["global_step"] > 0
 
 
+@pytest.mark.addon("sweeps")
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

@@ -63,6 +63,7 @@ def answers(true, predicted):
 SCORERS = {"classification": classes, "multilabel": label_sets, "regression": numbers, "tagging": tags, "qa": answers}
 
 
+@pytest.mark.addon("predict")
 @pytest.mark.parametrize("name", [name for name, task in corpus.TASKS.items() if task["kind"] in SCORERS])
 def test_scores_recomputed_from_predictions_on_three_ranks_equal_the_runs(lockstep, trained, tmp_path, name):
     rows = corpus.rows(name, "val")
@@ -79,6 +80,7 @@ def test_scores_recomputed_from_predictions_on_three_ranks_equal_the_runs(lockst
     assert {key: trained.metrics["val"][name][key] for key in expected} == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.addon("evaluate")
 def test_evaluate_on_three_ranks_repeats_the_runs_metrics(lockstep, trained, tmp_path):
     output = tmp_path / "scores.json"
     lockstep.run("evaluate", "trainer.devices=3", "data.num_workers=1", f"output={output}", run_dir=trained.dir)
@@ -92,15 +94,8 @@ def test_evaluate_on_three_ranks_repeats_the_runs_metrics(lockstep, trained, tmp
 def test_the_saved_model_is_the_best_by_the_mean_of_main_scores(trained):
     with (trained.dir / "csv" / "metrics.csv").open() as file:
         rows = [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file) if row["val/pair/loss"]]
-    main = [
-        "colour/accuracy",
-        "pair/accuracy",
-        "flow/accuracy",
-        "colours/f1",
-        "amount/pearson",
-        "places/f1",
-        "where/f1",
-    ]
+    main = [f"{name}/accuracy" for name in ("colour", "pair", "flow")] + ["amount/pearson"]
+    main += [f"{name}/f1" for name in corpus.present("colours", "places", "where")]
     best = max(rows, key=lambda row: sum(row[f"val/{key}"] for key in main) + 1 / (1 + row["val/cloze/loss"]))
     assert [row["step"] for row in rows] == [100, 200, 300]
     assert trained.metrics["step"] == best["step"]

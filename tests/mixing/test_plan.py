@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lockstep.addons.migrations.manifests import _holdout_of_release_2
 from lockstep.errors import InputError
 from lockstep.mixing import Annealed, MixedLoader, Plan, Proportional, RoundRobin, Temperature, Uniform
 from lockstep.mixing.steps import Split
@@ -132,7 +131,10 @@ def test_the_split_is_by_tokens_and_not_by_rows():
     assert [Split(rank, 2).own_pieces([30, 10, 10, 10]) for rank in (0, 1)] == [{0: [0]}, {1: [1, 2, 3]}]
 
 
+@pytest.mark.addon("migrations")
 @given(st.integers(2, 300), st.integers(1, 299), seeds)
 def test_the_holdout_of_a_migrated_run_has_exactly_its_size(rows, held, seed):
+    from lockstep.addons.migrations.manifests import _holdout_of_release_2
+
     held = min(held, rows - 1)
     assert RowMask(_holdout_of_release_2(rows, held / rows, seed)).mask().sum() == held

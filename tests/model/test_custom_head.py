@@ -3,8 +3,6 @@
 import pytest
 import torch
 
-from lockstep.addons.export.huggingface import plain_model
-from lockstep.addons.predict.predictor import Predictor
 from lockstep.errors import InputError
 from lockstep.mixing import Draw
 from lockstep.model.network import Network
@@ -12,9 +10,9 @@ from lockstep.storage.initial_weights import start_from
 from lockstep.storage.saved_model import load_network, save_description, save_weights
 from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tagging import Tagging
-from tests.support import heads
+from tests.support import corpus, heads
 
-KINDS = ("pair", "colours", "amount", "places", "where", "cloze")
+KINDS = corpus.present("colour", "pair", "colours", "amount", "places", "where", "cloze")
 MLP = {"_target_": "tests.support.heads.Mlp", "width": 6}
 
 
@@ -47,7 +45,7 @@ def weights(network, task):
     return torch.cat([weight.flatten() for weight in network.head(task).parameters()])
 
 
-def test_every_kind_trains_saves_and_predicts_with_its_own_head(job, tmp_path):
+def test_every_kind_trains_and_is_saved_with_its_own_head(job, tmp_path):
     network, loaded = job.network.eval(), load_network(save(job.network, tmp_path))
     assert set(network.new_parameters()) == set(network.heads.parameters())
     for name, feed in job.splits["train"].items():
@@ -58,6 +56,14 @@ def test_every_kind_trains_saves_and_predicts_with_its_own_head(job, tmp_path):
         assert torch.equal(logits, head(network.encoder(batch, places))) and torch.equal(logits, loaded(name, batch))
         feed.task.loss(logits, batch).backward()
         assert head[0].weight.grad.any()
+
+
+@pytest.mark.addon("export", "predict")
+def test_a_users_head_predicts_and_is_not_exported_to_transformers(job, tmp_path):
+    from lockstep.addons.export.huggingface import plain_model
+    from lockstep.addons.predict.predictor import Predictor
+
+    network, loaded = job.network, load_network(save(job.network, tmp_path))
     assert Predictor(tmp_path).predict("pair", [("red cats", "a dog")])[0]["prediction"] in network.tasks["pair"].labels
     with pytest.raises(InputError, match=r"tasks\.pair\.head: .* is your own head.* format=onnx"):
         plain_model(loaded, "pair")
@@ -79,9 +85,9 @@ def test_first_weights_depend_on_the_seed_and_the_task_alone(network_with, head)
 
 def test_init_from_takes_a_head_only_if_it_is_defined_alike(network_with, tmp_path):
     sound = {"_target_": "tests.support.heads.Faulty", "fault": "none"}  # its names are also the default head's
-    earlier = network_with(seed=1, pair=MLP, amount=MLP, colours=sound, places=None)
-    later = network_with(pair=MLP, amount=MLP | {"width": 3}, colours=None, places=sound)
-    before = {name: weights(later, name) for name in ("amount", "colours", "places")}
+    earlier = network_with(seed=1, pair=MLP, amount=MLP, colour=sound, places=None)
+    later = network_with(pair=MLP, amount=MLP | {"width": 3}, colour=None, places=sound)
+    before = {name: weights(later, name) for name in ("amount", "colour", "places")}
     assert start_from(later, save(earlier, tmp_path)) == ["pair"]
     assert torch.equal(weights(later, "pair"), weights(earlier, "pair")) and not later.head("pair").new
     assert all(torch.equal(weights(later, name), before[name]) and later.head(name).new for name in before)
@@ -92,7 +98,7 @@ class WithLayers(Tagging):
         return torch.nn.Sequential(torch.nn.Linear(hidden_size, 6), torch.nn.Tanh(), torch.nn.Linear(6, self.outputs))
 
 
-def test_a_kinds_own_layers_are_seeded_carried_over_by_label_and_not_exported_to_transformers(job, tmp_path):
+def test_a_kinds_own_layers_are_seeded_and_carried_over_by_label(job, tmp_path):
     task = job.network.tasks["places"]
 
     def network(seed, labels):
@@ -106,8 +112,15 @@ def test_a_kinds_own_layers_are_seeded_carried_over_by_label_and_not_exported_to
     assert set(earlier.new_parameters()) == set(old.parameters()) and not torch.equal(old[0].weight, new[0].weight)
     start_from(later, save(earlier, tmp_path))
     assert torch.equal(old[0].weight, new[0].weight) and torch.equal(old[2].weight, new[2].weight[1:])
+
+
+@pytest.mark.addon("export")
+def test_a_kinds_own_layers_are_not_exported_to_transformers(lockstep):
+    from lockstep.addons.export.huggingface import plain_model
+
+    job = lockstep.job(lockstep.tasks("places"), f"tasks.places.kind={__name__}.WithLayers")
     with pytest.raises(InputError, match="places: no `transformers` class can hold the head of the kind"):
-        plain_model(earlier, "places")
+        plain_model(job.network, "places")
 
 
 def test_a_head_whose_code_has_changed_is_refused(network_with, tmp_path, monkeypatch):

@@ -10,7 +10,6 @@ import torch
 from transformers import pipeline
 
 import lockstep as package
-from lockstep.addons.export.huggingface import export_task
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.mixing import Draw
@@ -19,9 +18,9 @@ from lockstep.model.dropout import dropout
 from lockstep.model.heads import output_scale
 from lockstep.storage.saved_model import load_network, save_description, save_weights
 from lockstep.tasks.batch import Batch, Example
-from tests.support import encoders
+from tests.support import corpus, encoders
 
-KINDS = ("pair", "colours", "amount", "places", "where", "cloze")
+KINDS = corpus.present("pair", "colours", "amount", "places", "where", "cloze")
 NO_CHECKPOINTING = {"albert", "mpnet", "xlm", "xlnet"}
 STOCK_LOGITS = """
 import json, sys, torch, transformers
@@ -78,7 +77,10 @@ def test_gradients_do_not_depend_on_the_split_packing_or_checkpointing(job_of, f
     assert (gradients(job, [[0], [1, 2, 3, 4, 5]]) - padded).abs().max() < tolerance < 0.1 < padded.abs().max()
 
 
+@pytest.mark.addon("export")
 def test_saved_and_exported_models_give_the_same_logits_without_lockstep(job_of, tmp_path):
+    from lockstep.addons.export.huggingface import export_task
+
     texts = {"pair": ["red cats", "a dog"], "amount": ["very old", "a"], "where": ["where?", "near oslo"]}
     texts |= {"colours": ["blue"], "places": ["new cats walking"], "cloze": ["the [MASK] dog"]}
     cases = []
@@ -160,8 +162,11 @@ def test_a_family_that_cannot_be_packed_computes_little_padding_and_names_what_i
     assert shapes == [(8, 42), (8, 5)]
 
 
+@pytest.mark.addon("export", "predict")
 @pytest.mark.parametrize("family", encoders.DECODERS)
 def test_a_decoder_trains_reads_the_last_token_and_exports_with_a_padding_token(lockstep, tmp_path, family):
+    from lockstep.addons.export.huggingface import export_task
+
     options = (lockstep.tasks("colour", "pair", "places"), f"model.encoder={encoders.build(family, tmp_path / 'e')}")
     run = lockstep.train(*options, "trainer.max_steps=3", "trainer.devices=2")
     assert "depend on the layout" not in run.output and "Warning" not in run.output

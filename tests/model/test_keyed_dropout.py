@@ -14,9 +14,9 @@ from lockstep.model import packing
 from lockstep.model.encoder import PASS_COST
 from lockstep.model.network import Network
 from lockstep.tasks.batch import Batch, Example
-from tests.support import encoders
+from tests.support import corpus, encoders
 
-KINDS = ("pair", "colours", "amount", "places", "where", "cloze")
+KINDS = corpus.present("pair", "colours", "amount", "places", "where", "cloze")
 WHOLE, SPLIT = [range(6)], [[4], [5, 0, 2], [3, 1]]
 # Whatever the type and the dropout, XLM's softmax, rotary embeddings and Qwen3's norms are computed in float32.
 IN_FLOAT32 = {"xlm": 1e-6, "modernbert": 1e-4, "qwen3": 1e-4}

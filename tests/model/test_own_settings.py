@@ -14,7 +14,6 @@ from sentence_transformers.sentence_transformer.modules import Pooling, Transfor
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer, BertTokenizer
 
 from lockstep import MultiTaskDataModule, MultiTaskModule, load
-from lockstep.addons.export.huggingface import export_task
 from lockstep.doc import Candidate, Doc
 from lockstep.errors import InputError
 from lockstep.model.pretrained import Pretrained
@@ -80,7 +79,10 @@ def assert_same_vectors(theirs, ours, name="t"):
         assert np.abs(encode(TEXTS) - vectors).max() < 1e-5
 
 
+@pytest.mark.addon("export", "predict", "search")
 def test_prompts_case_size_and_similarity_are_followed_saved_and_exported(module_for, sentence_folder, tmp_path):
+    from lockstep.addons.export.huggingface import export_task
+
     module_for(SEARCH, sentence_folder).save(tmp_path / "model")
     ours, theirs = load(tmp_path / "model"), SentenceTransformer(str(sentence_folder))
     assert_same_vectors(theirs, ours)
@@ -91,12 +93,16 @@ def test_prompts_case_size_and_similarity_are_followed_saved_and_exported(module
     assert exported[0].do_lower_case
 
 
+@pytest.mark.addon("export")
 def test_a_classifier_of_a_lower_casing_encoder_exports_its_case(module_for, sentence_folder, tmp_path):
+    from lockstep.addons.export.huggingface import export_task
+
     export_task(module_for(CLASSES, sentence_folder).network, "t", tmp_path, "tiny", {})
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     assert tokenizer.tokenize("Red") == ["red"]
 
 
+@pytest.mark.addon("search")
 @pytest.mark.parametrize("similarity", ["cosine", "dot", "euclidean", "manhattan"])
 def test_the_loss_and_the_scores_use_the_encoders_similarity(module_for, sentence_folder, tmp_path, similarity):
     folder = shutil.copytree(sentence_folder, tmp_path / "encoder")
@@ -115,6 +121,7 @@ def test_the_loss_and_the_scores_use_the_encoders_similarity(module_for, sentenc
     assert float(metric.compute()) == pytest.approx(float(((ranks <= 10) / ranks).mean()))
 
 
+@pytest.mark.addon("search")
 def test_the_tasks_options_win_over_the_encoder(module_for, sentence_folder):
     options = module_for(SEARCH | {"options": {"query_prefix": ""}}, sentence_folder).network.tasks["t"].options
     assert (options.query_prefix, options.passage_prefix) == ("", "the ")
@@ -125,6 +132,7 @@ def test_a_resumed_run_keeps_the_encoders_settings_that_it_began_with(sentence_f
     assert resumed.pieces(["Red"]) == [[resumed.unknown]] != new.pieces(["Red"])
 
 
+@pytest.mark.addon("predict", "search")
 @pytest.mark.parametrize("name", ["t", "renamed"])
 def test_init_from_keeps_the_pooling_and_the_prefixes(module_for, home, tmp_path, name):
     options = {"pooling": "max", "normalize": False, "query_prefix": "where "}
@@ -135,6 +143,7 @@ def test_init_from_keeps_the_pooling_and_the_prefixes(module_for, home, tmp_path
     assert result["prediction"] == pytest.approx(logits(first, "red cat")[0].tolist(), abs=1e-5)
 
 
+@pytest.mark.addon("search")
 def test_offline_the_cached_pooling_is_used_and_an_unknown_one_is_not_guessed(
     module_for, sentence_folder, tmp_path, monkeypatch, caplog
 ):
@@ -156,6 +165,7 @@ def test_offline_the_cached_pooling_is_used_and_an_unknown_one_is_not_guessed(
     assert module_for(SEARCH, "some/encoder").network.head("t").pooling == "mean"
 
 
+@pytest.mark.addon("search")
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "mpnet"])
 def test_a_padding_token_inside_a_text_gives_the_stock_models_states(module_for, tmp_path, family):
     encoder = module_for(SEARCH, encoders.build(family, tmp_path)).network.encoder
@@ -168,6 +178,7 @@ def test_a_padding_token_inside_a_text_gives_the_stock_models_states(module_for,
     assert torch.allclose(hidden_states(encoder, *texts)[0], wanted, atol=1e-5)
 
 
+@pytest.mark.addon("search")
 @pytest.mark.parametrize(
     ("family", "config", "signs"),
     [
@@ -187,6 +198,7 @@ def test_a_rerankers_head_is_kept_at_the_pretrained_rate(module_for, tmp_path, f
     assert not module.network.new_parameters()
 
 
+@pytest.mark.addon("search")
 def test_a_head_that_cannot_be_kept_is_named(module_for, tmp_path, caplog):
     folder = encoders.build("bert", tmp_path, AutoModelForSequenceClassification, num_labels=3)
     assert module_for(RERANK, folder).network.new_parameters()
@@ -208,6 +220,7 @@ def test_an_encoder_with_code_of_its_own_is_refused(module_for, tmp_path, file, 
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.addon("search")
 def test_a_decoder_that_is_not_causal_gives_the_mean_of_two_way_states(module_for, tmp_path):
     folder = encoders.build("qwen3", tmp_path / "qwen3", is_causal=False)
     ids = AutoTokenizer.from_pretrained(folder)("old red cat", return_tensors="pt")
@@ -219,6 +232,7 @@ def test_a_decoder_that_is_not_causal_gives_the_mean_of_two_way_states(module_fo
         module_for(SEARCH, encoders.build("openai-gpt", tmp_path / "gpt", is_causal=False))
 
 
+@pytest.mark.addon("lora", "predict")
 @pytest.mark.lora
 def test_an_adapter_is_merged_into_its_base_model(module_for, home, tmp_path):
     from peft import LoraConfig, get_peft_model
@@ -236,6 +250,7 @@ def test_an_adapter_is_merged_into_its_base_model(module_for, home, tmp_path):
         module_for(CLASSES, tmp_path / "adapter")
 
 
+@pytest.mark.addon("lora", "search")
 @pytest.mark.lora
 def test_an_adapter_brings_its_head(module_for, home, tmp_path):
     from peft import LoraConfig, get_peft_model
@@ -260,8 +275,11 @@ def case(module_for, tmp_path):
     return build
 
 
+@pytest.mark.addon("export", "predict")
 @pytest.mark.download
 def test_the_case_emb_prompts(case, tmp_path):
+    from lockstep.addons.export.huggingface import export_task
+
     folder, module = case("emb_prompts")
     module.save(tmp_path / "model")
     assert_same_vectors(SentenceTransformer(str(folder)), load(tmp_path / "model"))
@@ -279,6 +297,7 @@ def test_the_case_rank_two_label_head(case):
     assert torch.allclose(logits(module, query, passages), wanted, atol=1e-5) and wanted[0] > 1 and wanted[1] < -1
 
 
+@pytest.mark.addon("lora")
 @pytest.mark.download
 @pytest.mark.lora
 def test_the_case_peft_adapter(case):

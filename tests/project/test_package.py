@@ -46,6 +46,7 @@ def borrow_declared_libraries(site):
                 (site / name).symlink_to(library.locate_file(name))
 
 
+@pytest.mark.addon("predict")
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_lockstep_trains_and_predicts(home, tmp_path, source):
     empty, programs = tmp_path / "empty", tmp_path / "env" / "bin"

@@ -30,6 +30,7 @@ TASKS = {  # the task, and its rows for training and for validation
 GLUE = {"cola": (8551, 1043), "sst2": (67349, 872), "mrpc": (3668, 408), "rte": (2490, 277), "stsb": (5749, 1500)}
 
 
+@pytest.mark.addon("multilabel", "qa")
 @pytest.mark.public_data
 def test_every_set_trains_with_its_published_counts(lockstep, tmp_path):
     tasks = {name: task | {"train": train, "val": val} for name, (task, train, val, *_) in TASKS.items()}
@@ -64,6 +65,7 @@ def test_the_reviews_recipe_reads_long_texts(lockstep, tmp_path):
     assert run.audit["ranks"][0]["tokens"] > 18 * 512
 
 
+@pytest.mark.addon("evaluate")
 @pytest.mark.public_data
 @pytest.mark.deepspeed
 def test_streamed_masked_lm_under_deepspeed(lockstep, tmp_path):

@@ -13,11 +13,11 @@ from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
 import lockstep as package
-from lockstep.addons.saved_runs.recorded import recorded_settings
 from lockstep.data.cache import Cache
 from lockstep.data.in_memory import as_file
 from lockstep.errors import InputError
 from lockstep.storage.checkpoints import LAST, load_checkpoint
+from lockstep.storage.saved_model import load_network
 from tests.support import commands
 from tests.support.commands import gap
 from tests.support.own_trainer import data_of, trainer_of
@@ -87,9 +87,9 @@ def test_a_trainer_of_ones_own_notices_a_damaged_checkpoint(home, tmp_path, dama
         package.MultiTaskModule.load_from_checkpoint(file)
 
 
-def test_damaged_weights_neither_predict_nor_train_on(lockstep, options, run):
+def test_damaged_weights_neither_load_nor_train_on(lockstep, options, run):
     flip(run / "model" / "model.safetensors", -100)
-    for use in (package.load, lambda run: lockstep.job(*options, f"init_from={run}")):
+    for use in (load_network, lambda run: lockstep.job(*options, f"init_from={run}")):
         with pytest.raises(InputError, match=r"model\.safetensors is damaged: its weights do not match"):
             use(run)
     (run / "metrics.json").unlink()
@@ -99,7 +99,7 @@ def test_damaged_weights_neither_predict_nor_train_on(lockstep, options, run):
 def test_weights_without_a_checksum_open(original, run):
     file = run / "model" / "model.safetensors"
     save_file(load_file(original.dir / "model" / file.name), file, {"format": "pt", "lockstep": '{"step": 2}'})
-    assert package.load(run).predict("colour", ["red"]) == package.load(original.dir).predict("colour", ["red"])
+    assert gap(load_network(run).state_dict(), load_network(original.dir).state_dict()) == 0
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_weights_without_a_checksum_open(original, run):
 def test_a_damaged_file_of_a_model_is_named(run, name, damage):
     damage(run / "model" / name)
     with pytest.raises(InputError, match=f"{name} is damaged"):
-        package.load(run)
+        load_network(run)
 
 
 @pytest.mark.parametrize(
@@ -129,13 +129,19 @@ def test_a_manifest_that_does_not_fit_is_named(run, change):
     change(manifest)
     file.write_text(json.dumps(manifest))
     with pytest.raises(InputError, match=r"tasks\.json"):
-        package.load(run)
+        load_network(run)
 
 
 def test_damaged_records_of_a_run_are_named(run):
     cut(run / "metrics.json")
     with pytest.raises(InputError, match=r"metrics\.json is damaged"):
         _ = package.Run(run).metrics
+
+
+@pytest.mark.addon("saved_runs")
+def test_a_damaged_configuration_is_named(run):
+    from lockstep.addons.saved_runs.recorded import recorded_settings
+
     (run / "config.yaml").write_text("data: {root: 'a")
     with pytest.raises(InputError, match=r"config\.yaml is damaged"):
         recorded_settings(run / "model")
@@ -180,6 +186,7 @@ def test_help_into_a_closed_pipe_is_quiet(words):
     assert done.stderr == b"" and done.returncode in (0, 141)
 
 
+@pytest.mark.addon("predict")
 @pytest.mark.parametrize("devices", [1, 2])
 def test_predictions_into_a_closed_pipe_are_quiet(original, tmp_path, devices):
     (tmp_path / "in.txt").write_text("red\n" * 2000)

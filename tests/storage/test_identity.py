@@ -143,6 +143,7 @@ def runs(home, folder):
     return base, changes
 
 
+@pytest.mark.addon("distil", "kernels", "lora", "multilabel", "search", "update")
 def test_every_setting_that_decides_the_result_is_refused(home, tmp_path, monkeypatch):
     base, changes = runs(home, tmp_path)
     deciding = {key for key, field in all_fields() if declared(field, "affects") != "nothing"}

@@ -1,20 +1,18 @@
 """No command writes over a user's data, a run or a model, and a moved project is followed."""
 
+import importlib
 import json
 import shutil
 from contextlib import ExitStack
 
 import pytest
 
-from lockstep.addons.compare import command as compare
-from lockstep.addons.evaluate import command as evaluate
-from lockstep.addons.export import command as export
-from lockstep.addons.predict import command as predict
-from lockstep.addons.saved_runs.recorded import recorded_settings
+from lockstep import registry
 from lockstep.config.arguments import parse, setting
 from lockstep.errors import InputError
 from lockstep.storage import run_folder
 from tests.support import corpus
+from tests.support.needs import with_addon
 
 SETS = {"train": "data/part-*.jsonl", "val": "data/dev.jsonl"}
 
@@ -37,10 +35,11 @@ def project(lockstep, tmp_path_factory):
 
 
 def run(command, *words):
-    return command.run(parse([str(word) for word in words], command.__name__, ""))
+    module = importlib.import_module(registry.entries("commands")[command])
+    return module.run(parse([str(word) for word in words], command, ""))
 
 
-@pytest.mark.parametrize("command", [predict, evaluate])
+@pytest.mark.parametrize("command", [with_addon(name, name) for name in ("predict", "evaluate")])
 @pytest.mark.parametrize(
     "output",
     [
@@ -51,18 +50,20 @@ def run(command, *words):
 )
 def test_an_output_may_not_be_data_or_part_of_a_run(project, command, output):
     before = (project / output).read_bytes()
-    typed = "text=red" if command is predict else "tasks.colour.val=null"
+    typed = "text=red" if command == "predict" else "tasks.colour.val=null"
     with pytest.raises(InputError, match=r"^output: .* (a task's data|part of the run or model)"):
         run(command, f"run_dir={project / 'run'}", f"output={project / output}", typed)
     assert (project / output).read_bytes() == before
 
 
+@pytest.mark.addon("export")
 @pytest.mark.parametrize("output", ["run/model", "run/checkpoints", "bare", "data/dev.jsonl"])
 def test_export_may_not_write_into_a_model(project, output):
     with pytest.raises(InputError, match=r"^output: "):
-        run(export, f"run_dir={project / 'run'}", f"output={project / output}")
+        run("export", f"run_dir={project / 'run'}", f"output={project / output}")
 
 
+@pytest.mark.addon("evaluate")
 def test_a_new_name_in_the_runs_folder_may_be_written_again(lockstep, project):
     output = project / "run" / "scores.json"
     output.write_text("earlier")
@@ -79,7 +80,7 @@ def test_a_new_name_in_the_runs_folder_may_be_written_again(lockstep, project):
     ],
 )
 def test_a_folder_with_a_foreign_or_damaged_record_is_left_alone(tmp_path, record):
-    files = {"provenance.json": record, "config.yaml": b"mine: 1", "report.html": b"mine"}
+    files = {"provenance.json": record, "config.yaml": b"mine: 1", "train.log": b"mine"}
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     with ExitStack() as held, pytest.raises(InputError, match=r"^run_dir: .*provenance\.json .*another folder"):
@@ -87,13 +88,15 @@ def test_a_folder_with_a_foreign_or_damaged_record_is_left_alone(tmp_path, recor
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == files
 
 
+@pytest.mark.addon("compare")
 def test_compare_keeps_a_foreign_comparison_and_stays_out_of_a_model(lockstep, project, tmp_path):
     (tmp_path / "comparison.json").write_text('{"mine": 1}')
     for folder, message in ((tmp_path, "is no comparison"), (project / "run" / "model", "part of the run or model")):
         with pytest.raises(InputError, match=message):
-            run(compare, *lockstep.defaults, f"run_dir={folder}")
+            run("compare", *lockstep.defaults, f"run_dir={folder}")
 
 
+@pytest.mark.addon("evaluate")
 @pytest.mark.parametrize("absolute", [False, True])
 def test_a_moved_project_still_evaluates(lockstep, project, tmp_path, absolute):
     old, new = tmp_path / "old ${x}", tmp_path / "deeper" / "new"
@@ -105,10 +108,13 @@ def test_a_moved_project_still_evaluates(lockstep, project, tmp_path, absolute):
     lockstep.run("evaluate", "output=scores.json", run_dir=trained.dir, cwd=tmp_path)
     assert json.loads((tmp_path / "scores.json").read_text())["val"] == trained.metrics["val"]
     with pytest.raises(InputError, match="a task's data"):
-        run(evaluate, f"run_dir={trained.dir}", f"output={new / 'data' / 'part-1.jsonl'}")
+        run("evaluate", f"run_dir={trained.dir}", f"output={new / 'data' / 'part-1.jsonl'}")
 
 
+@pytest.mark.addon("saved_runs")
 def test_a_run_that_moved_alone_reads_its_own_data_and_not_its_new_neighbours(project, tmp_path):
+    from lockstep.addons.saved_runs.recorded import recorded_settings
+
     for name in ("run", "data"):
         shutil.copytree(project / name, tmp_path / name)
     assert recorded_settings(tmp_path / "run" / "model")["data"]["root"] == str(project)

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import lockstep as package
-from lockstep.addons.saved_runs.recorded import recorded_settings
 from lockstep.errors import InputError
 from lockstep.storage.checkpoints import LAST, load_checkpoint
+from lockstep.storage.saved_model import load_network
 from tests.support import corpus
+from tests.support.commands import gap
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -53,7 +54,8 @@ class Project:
         content = load_checkpoint(self.run / LAST) | dict(extra)
         content["hyper_parameters"] |= arguments
         for name in ("tasks.json", "class_vectors.safetensors"):
-            content["hyper_parameters"]["data"][name] = (self.run / "model" / name).read_bytes()
+            if (file := self.run / "model" / name).exists():
+                content["hyper_parameters"]["data"][name] = file.read_bytes()
         torch.save(content, file := self.run / "checkpoints" / "edited.ckpt")
         return file
 
@@ -67,6 +69,7 @@ def project(original, tmp_path, monkeypatch):
         del sys.modules[name]
 
 
+@pytest.mark.addon("predict")
 @pytest.mark.parametrize(
     ("file", "kind"),
     [
@@ -90,6 +93,7 @@ def test_a_kind_that_came_with_the_model_needs_trust_code(original, project, fil
     assert trusted.predict("colour", ["red"]) == package.load(original.dir).predict("colour", ["red"])
 
 
+@pytest.mark.addon("predict")
 def test_a_kind_in_the_users_project_needs_no_flag(lockstep, project):
     project.add_module("extra.py")
     project.set_task(kind="extra.Kind")
@@ -111,7 +115,7 @@ def test_a_kind_in_the_users_project_needs_no_flag(lockstep, project):
 def test_a_model_cannot_run_what_is_no_kind_or_head(project, keys, message):
     project.add_module("theirs/extra.py")
     project.set_task(**keys)
-    for open_it in (lambda: package.load(project.run), lambda: load_from_checkpoint(project.checkpoint())):
+    for open_it in (lambda: load_network(project.run), lambda: load_from_checkpoint(project.checkpoint())):
         with pytest.raises(InputError, match=message):
             open_it()
     assert not project.marker.exists()
@@ -140,18 +144,22 @@ def test_transformers_runs_no_code_that_the_configuration_names(original, projec
     classes = dict.fromkeys(("AutoConfig", "AutoModel", "AutoModelForSequenceClassification"), "extra.Kind")
     project.edit("config.json", lambda config: config.update(auto_map=classes, attn_implementation="some/kernel"))
     project.edit("tokenizer_config.json", lambda config: config.update(auto_map={"AutoTokenizer": ["extra.Kind"] * 2}))
-    assert package.load(project.run).predict("colour", ["red"]) == package.load(original.dir).predict("colour", ["red"])
+    assert gap(load_network(project.run).state_dict(), load_network(original.dir).state_dict()) == 0
     project.edit("config.json", lambda config: config.update(model_type="theirs"))
     with pytest.raises(InputError, match="custom code"):
-        package.load(project.run)
+        load_network(project.run)
     assert not project.marker.exists()
 
 
+@pytest.mark.addon("saved_runs")
 def test_interpolations_in_a_runs_configuration_stay_text(project):
+    from lockstep.addons.saved_runs.recorded import recorded_settings
+
     (project.run / "config.yaml").write_text("data: {root: '/${oc.env:HOME}'}")
     assert recorded_settings(project.run / "model")["data"] == {"root": "/${oc.env:HOME}"}
 
 
+@pytest.mark.addon("evaluate", "export", "predict")
 def test_commands_import_nothing_from_the_current_folder_if_it_is_the_models(lockstep, project):
     inside = project.run / "model"
     project.add_module("theirs/model/hydra_plugins/extra.py")  # Hydra imports all that it finds under this name

@@ -17,7 +17,13 @@ from tests.stored.runs import FLOAT64, FOLDS, INPUTS, RUNS
 from tests.support.commands import Run, gap
 from tests.support.results import approximately
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+# The stored runs use most add-ons, and open through `migrations`.
+pytestmark = [
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.addon(
+        "distil", "evaluate", "lora", "migrations", "multilabel", "predict", "qa", "relations", "search", "update"
+    ),
+]
 
 STORED = Path(__file__).with_name("project")
 WHOLE_RUNS = ["release_1/all_kinds", "release_2/all_kinds", pytest.param("release_2/update", marks=pytest.mark.lora)]
@@ -114,6 +120,7 @@ def assert_last_weights_of_release_1(run):
     assert gap({name: found[f"network.{name}"] for name in stored}, stored) < 1e-9
 
 
+@pytest.mark.addon("folds")
 def test_a_cross_validation_continues_with_its_second_fold(lockstep, project):
     folds = project / "release_3/folds"
     resumed = lockstep.run("train", *FOLDS, run_dir=folds / "interrupted", cwd=project)
@@ -212,6 +219,7 @@ def test_a_stock_checkpoint_that_names_a_function_of_release_2_continues(project
     assert package.MultiTaskModule.load_from_checkpoint(checkpoint).network.tasks.keys() == own_trainer.TASKS.keys()
 
 
+@pytest.mark.addon("export")
 @pytest.mark.onnx
 @pytest.mark.parametrize("release", ["release_2", "release_3"])
 def test_an_onnx_export_predicts_as_it_did(lockstep, project, release):

@@ -80,6 +80,11 @@ TEMPLATE_TASKS = [name for name in TASKS if name not in ADDON_OF]
 TASKS = {name: task for name, task in TASKS.items() if name not in ADDON_OF or ADDON_OF[name] in registry.addons()}
 
 
+def present(*names):
+    """These tasks, but for those whose kind is of a deleted add-on."""
+    return [name for name in names if name in TASKS]
+
+
 def rows(name, split):
     rng = random.Random(f"{name} {split}")
     return [ROWS[name](rng, i) for i in range(TRAIN_ROWS if split == "train" else VAL_ROWS)]

@@ -6,6 +6,8 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
+
 PUBLIC_DATA = Path(__file__).parents[3] / "shared" / "data"
 
 EXTRAS = {
@@ -32,6 +34,11 @@ MARKERS = {
     **ONLY_WHEN_ASKED,
     "public_data": "needs the public data sets in ../shared/data",
 }
+
+
+def with_addon(name, *values):
+    """A parameter of a test that is left out without this add-on."""
+    return pytest.param(*values, marks=pytest.mark.addon(name))
 
 
 @cache

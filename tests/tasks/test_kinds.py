@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 
-from lockstep.addons.predict import answering
 from lockstep.data.loading import Loading
 from lockstep.doc import Doc, Meta
 from lockstep.evaluation.scoring import Scorer
@@ -30,6 +29,8 @@ def encode(task, doc, **annotation):
 
 
 def prediction(job, name, doc):
+    from lockstep.addons.predict import answering
+
     inputs = answering.encode(job.network.tasks, [{name: doc}])
     return answering.answer(job.network, inputs)[0][name]["prediction"]
 
@@ -48,7 +49,6 @@ def test_forty_words_at_length_16_get_forty_tags(job):
     example = encode(task, words, tags=["O"] * 38 + ["B-LOC", "I-LOC"])
     assert max(example.lengths) <= 16 and len(example.picks) == len(example.target) == 40
     assert task.tokenizer.pretrained.decode([example.ids[example.picks[-1]]]) == "oslo"
-    assert len(prediction(job, "places", words)) == 40
 
 
 def test_a_word_with_no_pieces_gets_a_tag_and_shifts_nothing(job):
@@ -92,6 +92,11 @@ def test_masked_lm_computes_logits_at_masks_only_and_stays_tied(job):
     assert len(job.network("cloze", batch)) == batch.weight < len(batch.ids) / 4
     decoder = job.network.head("cloze").model.get_output_embeddings()
     assert decoder.weight is job.network.encoder.model.get_input_embeddings().weight
+
+
+@pytest.mark.addon("predict")
+def test_each_word_and_each_mask_gets_a_prediction(job):
+    assert len(prediction(job, "places", Doc.from_words(["cats"] * 38 + ["new", "oslo"]))) == 40
     assert len(prediction(job, "cloze", Doc(("the [MASK] is [MASK]",)))) == 2
 
 
@@ -103,9 +108,13 @@ def test_class_weights_weigh_the_loss_and_its_count(job):
     assert np.ptp(places.weights * label_counts(places)) < 1e-9
 
 
-def test_labels_are_sorted_and_may_be_given_by_number(lockstep, tmp_path):
+def test_labels_are_sorted():
     survey = Survey(counts=dict.fromkeys(["10", "2", "-1"], 1))
-    assert labels_of("t", TaskSpec(kind="multilabel", train="a.csv"), survey) == ["-1", "2", "10"]
+    assert labels_of("t", TaskSpec(kind="classification", train="a.csv"), survey) == ["-1", "2", "10"]
+
+
+@pytest.mark.addon("analysis", "multilabel")
+def test_labels_may_be_given_by_number(lockstep, tmp_path):
     file = tmp_path / "numbers.jsonl"
     file.write_text("".join(json.dumps({"text": "a", "label": label}) + "\n" for label in ([0, 2], [])))
     options = (f"tasks.colours.train={file}", "tasks.colours.val=null", "tasks.colours.labels=[x,y,z]")

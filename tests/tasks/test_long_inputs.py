@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from transformers import AutoConfig
 
 import lockstep as package
-from lockstep.addons.export.huggingface import export_task, plain_model
 from lockstep.data.deciding import decide
 from lockstep.data.overview import show_overview
 from lockstep.distributed.ranks import Ranks
@@ -36,7 +35,7 @@ LONG = "".join(THIRDS)
 
 @pytest.fixture(scope="module")
 def job(lockstep):
-    return lockstep.job(lockstep.tasks("colour", "pair", "colours", "amount"))
+    return lockstep.job(lockstep.tasks(*corpus.present("colour", "pair", "colours", "amount")))
 
 
 def encoded(task, *texts):
@@ -79,8 +78,11 @@ def test_middle_keeps_both_ends():
     assert fitted([[20], list(range(10))], 5, "middle") == [[[20], [0, 1, 8, 9]]]
 
 
-@pytest.mark.parametrize("name", ["colour", "colours", "pair", "amount"])
+@pytest.mark.addon("export")
+@pytest.mark.parametrize("name", corpus.present("colour", "colours", "pair", "amount"))
 def test_the_logits_are_those_of_a_stock_model_on_each_window_pooled(job, name):
+    from lockstep.addons.export.huggingface import plain_model
+
     network, task = job.network.eval(), job.network.tasks[name]
     short = ["a cat"] if name in ("pair", "amount") else []
     inputs = task.tokenizer.pretrained(THIRDS, short * 3 or None, return_tensors="pt")
@@ -93,6 +95,7 @@ def test_the_logits_are_those_of_a_stock_model_on_each_window_pooled(job, name):
     assert torch.allclose(infer(network, [(name, batch)], "32-true", 50)[0].logits[1].float(), wanted, atol=1e-5)
 
 
+@pytest.mark.addon("search")
 def test_each_window_of_a_passage_has_its_prefix_and_the_vector_has_unit_length(lockstep, home):
     network = lockstep.job(search.write(home)).network.eval()
     task = network.tasks["search"]
@@ -105,6 +108,7 @@ def test_each_window_of_a_passage_has_its_prefix_and_the_vector_has_unit_length(
 # The defaults
 
 
+@pytest.mark.addon("predict")
 @pytest.mark.parametrize(
     ("keys", "length", "side"),
     [
@@ -126,6 +130,7 @@ def test_only_a_length_that_is_set_cuts_and_on_the_tokenizers_side(lockstep, tmp
     assert model.predict("colour", [LONG])[0].get("truncated", False) == bool(side)
 
 
+@pytest.mark.addon("search")
 def test_the_default_length_is_the_encoders_within_the_token_budget(lockstep, home, tmp_path):
     AutoConfig.for_model("bert", max_position_embeddings=8192).save_pretrained(tmp_path)
     encoders.tokenizer("bert").save_pretrained(tmp_path)
@@ -144,7 +149,7 @@ def test_the_default_length_is_the_encoders_within_the_token_budget(lockstep, ho
 
 def test_cut_rows_are_counted(lockstep, caplog):
     caplog.set_level(logging.INFO, "lockstep")
-    job = lockstep.job(lockstep.tasks("colour", "colours"), "data.max_length=3", "tasks.colours.truncate=false")
+    job = lockstep.job(lockstep.tasks("colour", "amount"), "data.max_length=3", "tasks.amount.truncate=false")
     show_overview(job.splits, job.plan, job.data.training_feeds)
     remedy = "are cut to fit 3 tokens. To read them whole, set tasks.colour.truncate=false."
     assert [line for line in caplog.messages if "are cut" in line] == [
@@ -161,7 +166,6 @@ def test_a_cut_that_cannot_work_is_refused(lockstep, key):
 
 # Training
 
-WINDOWS = {"max_length": 7, "truncate": False}
 RUN = ("checkpoint.select=last", "mixing=round_robin", "trainer.max_steps=5", "data.batch_size=8", "model.dropout=0.1")
 FLOAT64 = "trainer.precision=64-true"
 BUDGET = "data.micro_batch_tokens=14"
@@ -174,11 +178,11 @@ def windowed(home, tmp_path_factory):
     search.write(folder)
     rows = [row | {"size": i if i % 3 else None} for i, row in enumerate(corpus.rows("colour", "train"))]
     file = str(corpus.write_rows(folder / "colour.jsonl", rows))
-    tasks = {"colour": {"kind": "classification", "train": file, "val": file} | WINDOWS}
+    tasks = {"colour": {"kind": "classification", "train": file, "val": file} | corpus.WINDOWS}
     tasks["size"] = {"kind": "tests.support.plugins.Median", "joins": "colour", "label": "size"}
     for place, name in ((home, "pair"), (home, "flow"), (folder, "search"), (folder, "rerank")):
         sets = {split: str(place / f"{name}.{split}.jsonl") for split in ("train", "val")}
-        tasks[name] = (corpus.TASKS | search.TASKS)[name] | sets | WINDOWS
+        tasks[name] = (corpus.TASKS | search.TASKS)[name] | sets | corpus.WINDOWS
     tasks["rerank"]["max_length"] = tasks["pair"]["max_length"] = 11
     return f"task={corpus.write_tasks(folder / 'windows.yaml', tasks)}"
 
@@ -188,6 +192,7 @@ def alone(lockstep, windowed):
     return lockstep.train(windowed, *RUN, FLOAT64)
 
 
+@pytest.mark.addon("search")
 def test_no_pass_is_over_the_budget_and_joined_tasks_share_them(lockstep, windowed):
     job, sizes = lockstep.job(windowed, *RUN, BUDGET), []
     job.network.encoder.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0].ids)))
@@ -201,6 +206,7 @@ def test_no_pass_is_over_the_budget_and_joined_tasks_share_them(lockstep, window
         assert len([row for micro in step for row in micro.ids]) == step.size
 
 
+@pytest.mark.addon("distil", "predict", "search")
 def test_a_teacher_reads_windows_for_a_student_that_cuts(lockstep, windowed, alone):
     job = lockstep.job(windowed, f"tasks.rerank.teacher={alone.dir}", "tasks.rerank.truncate=right")
     feed, teacher = job.splits["train"]["rerank"], package.load(alone.dir).network
@@ -227,10 +233,13 @@ def test_a_verdict_at_the_end_is_learnt(lockstep, tmp_path):
     assert {name: scores["accuracy"] for name, scores in run.metrics["val"].items()} == dict.fromkeys(tasks, 1.0)
 
 
+@pytest.mark.addon("export", "search")
 @pytest.mark.download
 def test_vectors_within_max_seq_length_are_those_of_sentence_transformers(tmp_path):
     from sentence_transformers import SentenceTransformer
     from transformers import AutoModel, AutoTokenizer
+
+    from lockstep.addons.export.huggingface import export_task
 
     for part in (AutoModel, AutoTokenizer):
         part.from_pretrained(TINY).save_pretrained(tmp_path / "encoder")

@@ -1,17 +1,12 @@
 """A user's kind answers for itself, and inherits what it leaves unsaid."""
 
-import json
-from dataclasses import replace
-
 import pytest
 
 import lockstep as package
-from lockstep.addons.analysis.explainer import Explainer, Piece, Quote
-from lockstep.addons.export.huggingface import export_task
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.tasks.classification import Classification
-from lockstep.tasks.survey import Decisions, Doubt
+from lockstep.tasks.survey import Decisions
 from tests.support import corpus
 
 
@@ -48,7 +43,7 @@ def feeds(lockstep):
     return lockstep.job().splits["train"]
 
 
-@pytest.mark.parametrize("name", [name for name in ("colour", "colours", "places", "where") if name in corpus.TASKS])
+@pytest.mark.parametrize("name", corpus.present("colour", "colours", "places", "where"))
 def test_a_subclasses_options_add_to_its_parents_and_change_no_example(feeds, name):
     parent, docs = feeds[name].task, list(feeds[name].docs)
 
@@ -81,6 +76,7 @@ class WithMargin(Classification):
         ]
 
 
+@pytest.mark.addon("confidence", "predict")
 def test_a_subclass_with_its_own_decode_is_calibrated_and_has_a_confidence(lockstep, tmp_path):
     rows = corpus.rows("colour", "val")
     val = corpus.write_rows(tmp_path / "val.jsonl", rows * 3)  # calibration takes 50 rows
@@ -158,55 +154,3 @@ def test_a_loss_from_a_mixin_does_not_inherit_the_keys_of_the_loss_that_it_repla
     kind = f"tasks.colour.kind={__name__}.WithMixedInLoss"
     with pytest.raises(InputError, match=r"tasks\.colour\.label_smoothing: .* does not apply it"):
         lockstep.job(lockstep.tasks("colour"), kind, "tasks.colour.label_smoothing=0.1")
-
-
-class LoudExplainer(Explainer):
-    unit = "shout"
-
-    def label_lines(self, example, tokens):
-        return {"shout": example.doc.labels[0].upper()}
-
-    def quote(self, doc, truth, prediction):
-        return Quote("<b>so loud</b>", [Piece(truth)], [Piece(prediction)])
-
-
-class Loud(Classification):
-    """Uses each hook that lies outside training."""
-
-    result_keys = ("backwards",)
-
-    def doubts(self):
-        return [Doubt("labels", "they are too quiet.")]
-
-    def explainer(self):
-        return LoudExplainer(self)
-
-    def decode(self, logits, batch):
-        pairs = zip(super().decode(logits, batch), batch.examples, strict=True)
-        return [replace(doc, texts=example.doc.texts) for doc, example in pairs]
-
-    def result(self, doc):
-        return super().result(doc) | ({"backwards": " ".join(reversed(doc.text.split()))} if doc.texts else {})
-
-    def adjust_export(self, recipe):
-        recipe.notes, recipe.config, recipe.files = "Mind your ears.", {"volume": 11}, {"loud.json": [11]}
-
-
-def test_a_kind_says_how_it_is_checked_explained_predicted_and_exported(lockstep, tmp_path):
-    run = lockstep.train(
-        lockstep.tasks("colour"), f"tasks.colour.kind={__name__}.Loud", "trainer.max_steps=1", run_dir=tmp_path / "run"
-    )
-    assert "colour: labels: they are too quiet." in run.output and "  shout: " in run.output
-    page = (tmp_path / "run/report.html").read_text()
-    assert "per shout" in page and "&lt;b&gt;so loud&lt;/b&gt;" in page
-
-    model = package.load(tmp_path / "run")
-    first, second = model.predict("colour", ["red cat", "cat red"], batch_size=1)
-    assert (first["backwards"], second["backwards"]) == ("cat red", "red cat") and first["score"] != second["score"]
-    with pytest.raises(InputError, match="'backwards' of its own"):
-        model.predict("colour", [{"text": "a", "backwards": 1}], keep=["backwards"])
-
-    export_task(model.network, "colour", tmp_path / "out", "tiny", {})
-    assert "Mind your ears." in (tmp_path / "out/README.md").read_text()
-    assert json.loads((tmp_path / "out/config.json").read_text())["volume"] == 11
-    assert json.loads((tmp_path / "out/loud.json").read_text()) == [11]

@@ -11,7 +11,6 @@ from scipy.stats import pearsonr
 from transformers import AutoTokenizer
 
 from lockstep import MultiTaskDataModule, MultiTaskModule, load
-from lockstep.addons.export.huggingface import plain_model
 from lockstep.errors import InputError
 from lockstep.tasks.batch import Batch
 from tests.support import corpus
@@ -47,6 +46,7 @@ def answers(run):
     return predicted(load(run.dir))
 
 
+@pytest.mark.addon("predict", "report")
 def test_each_target_is_scored_and_reported_in_its_own_units(run, answers):
     scores = run.metrics["val"]["t"]
     for name, own in zip(TARGETS, answers.T, strict=True):
@@ -59,6 +59,7 @@ def test_each_target_is_scored_and_reported_in_its_own_units(run, answers):
     assert "000, price " in (run.dir / "report.html").read_text()
 
 
+@pytest.mark.addon("predict")
 def test_predict_writes_a_column_per_target(lockstep, home, run, answers, tmp_path):
     lockstep.run("predict", f"input={home / 'targets.jsonl'}", f"output={tmp_path / 'out.csv'}", run_dir=run.dir)
     table = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
@@ -66,7 +67,10 @@ def test_predict_writes_a_column_per_target(lockstep, home, run, answers, tmp_pa
     assert np.allclose(found, answers, atol=1e-3)
 
 
+@pytest.mark.addon("export", "predict")
 def test_the_export_gives_the_users_units_and_can_be_trained_on(home, run, answers, tmp_path):
+    from lockstep.addons.export.huggingface import plain_model
+
     plain, tokenizer = plain_model(load(run.dir).network, "t"), AutoTokenizer.from_pretrained(home / "bert")
     assert list(plain.config.id2label.values()) == TARGETS
     assert np.allclose(plain(**tokenizer(TEXTS, padding=True, return_tensors="pt")).logits.detach(), answers, atol=1e-3)
@@ -78,6 +82,7 @@ def test_the_export_gives_the_users_units_and_can_be_trained_on(home, run, answe
     assert np.allclose(predicted(load(tmp_path / "again")), answers, atol=1e-3)
 
 
+@pytest.mark.addon("export", "predict")
 @pytest.mark.onnx
 def test_onnx_gives_the_same_values(lockstep, run, answers, tmp_path):
     lockstep.run("export", "format=onnx", f"output={tmp_path / 'graph'}", run_dir=run.dir)
@@ -86,6 +91,7 @@ def test_onnx_gives_the_same_values(lockstep, run, answers, tmp_path):
     assert survey["means"] == pytest.approx([0.15, 1100])
 
 
+@pytest.mark.addon("distil", "predict")
 def test_a_teachers_targets_are_matched_by_name_and_put_in_the_students_units(home, run, answers):
     feed = data_for(home, ROWS[:7], label=TARGETS[::-1], teacher=str(run.dir)).splits["train"]["t"]
     logits = torch.tensor(np.concatenate([feed.file[row].soft_targets for row in range(7)]))

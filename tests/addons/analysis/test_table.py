@@ -49,6 +49,7 @@ def test_every_kind_has_a_row_per_example_and_an_interval(trained):
     assert amounts["truth"].corr(amounts["prediction"]) == pytest.approx(trained.metrics["val"]["amount"]["pearson"])
 
 
+@pytest.mark.addon("predict")
 def test_the_table_holds_what_predict_gives(pair_of_runs):
     _, run, rows = pair_of_runs
     table, labelled = table_of(run), [row for row in rows if row["label"]]
@@ -62,6 +63,7 @@ def test_the_table_holds_what_predict_gives(pair_of_runs):
     assert table["loss"].mean() == pytest.approx(run.metrics["test"]["t"]["loss"])
 
 
+@pytest.mark.addon("report")
 def test_slices_and_the_interval_of_accuracy_are_those_of_the_references(pair_of_runs):
     run = pair_of_runs[0]
     table, slices = table_of(run), run.metrics["slices"]["test"]["t"]["channel"]
@@ -77,6 +79,7 @@ def test_slices_and_the_interval_of_accuracy_are_those_of_the_references(pair_of
     assert "By channel" in page and page.count("test.jsonl:") == 10
 
 
+@pytest.mark.addon("confidence", "evaluate")
 def test_against_gives_the_paired_difference_and_the_changed_rows(lockstep, pair_of_runs, tmp_path):
     old, new, rows = pair_of_runs
     options = "split=test", f"against={old.dir}", f"output={tmp_path / 'out.json'}", f"predictions={tmp_path}"
@@ -93,6 +96,7 @@ def test_against_gives_the_paired_difference_and_the_changed_rows(lockstep, pair
     assert pd.read_parquet(tmp_path / "test" / "t.parquet")["prediction"].equals(table_of(new)["prediction"])
 
 
+@pytest.mark.addon("evaluate")
 def test_against_compares_every_kind(lockstep, trained, tmp_path):
     run = lockstep.run("evaluate", f"against={trained.dir}", f"output={tmp_path / 'out.json'}", run_dir=trained.dir)
     differences = json.loads((tmp_path / "out.json").read_text())["differences"]["val"]
@@ -100,6 +104,7 @@ def test_against_compares_every_kind(lockstep, trained, tmp_path):
     assert all(each == {"value": 0, "interval": [0, 0]} for own in differences.values() for each in own.values())
 
 
+@pytest.mark.addon("evaluate", "multilabel")
 def test_against_says_which_entities_changed(lockstep, trained, tmp_path):
     untrained = lockstep.train(lockstep.tasks("places"), "trainer.max_steps=1", "optim.lr=0")
     lockstep.run("evaluate", f"against={untrained.dir}", f"output={tmp_path / 'out.json'}", run_dir=trained.dir)
@@ -109,6 +114,7 @@ def test_against_says_which_entities_changed(lockstep, trained, tmp_path):
     assert {each["truth"] for each in colours} <= {f"{colour} [COL]" for colour in corpus.COLOURS}
 
 
+@pytest.mark.addon("evaluate")
 def test_against_leaves_out_the_rows_that_only_the_other_model_trained_on(lockstep, pair_of_runs, tmp_path):
     old, _, rows = pair_of_runs
     file = corpus.write_rows(tmp_path / "leaky.jsonl", rows[:100])

@@ -111,6 +111,7 @@ def saved(folder):
     return json.loads((folder / "model" / "tasks.json").read_text())["tasks"]["colour"]["confidence"]
 
 
+@pytest.mark.addon("predict", "report")
 def test_results_abstain_under_the_threshold_and_the_table_keeps_their_labels(run):
     *results, empty = package.load(run.dir).predict("colour", TEXTS, top_k=1)
     threshold = saved(run.dir)["threshold"]["value"]
@@ -129,6 +130,7 @@ def test_results_abstain_under_the_threshold_and_the_table_keeps_their_labels(ru
         assert "accuracy of the answers" in text and "fitted on these val rows and these out-of-scope texts" in text
 
 
+@pytest.mark.addon("evaluate", "predict")
 def test_evaluate_scores_the_rejection_of_new_texts(lockstep, run, tmp_path):
     file = corpus.write_rows(tmp_path / "other.jsonl", [{"text": text} for text in ["", *out_of_scope("test")]])
     keys = ("split=test", f"tasks.colour.out_of_scope={file}", f"output={tmp_path / 'scores.json'}")
@@ -147,6 +149,7 @@ def test_evaluate_scores_the_rejection_of_new_texts(lockstep, run, tmp_path):
     assert found["auroc"] > roc_auc_score(results.index < 120, results["score"])
 
 
+@pytest.mark.addon("update")
 @pytest.mark.parametrize("key", ["protection.rehearse=false", "model.freeze=true"])
 def test_a_kept_task_is_fitted_again_unless_the_encoder_is_frozen(lockstep, run, key):
     keys = (lockstep.tasks("pair"), "trainer.max_steps=10", "optim.lr=1e-2", f"init_from={run.dir}", "keep_tasks=true")
@@ -156,6 +159,7 @@ def test_a_kept_task_is_fitted_again_unless_the_encoder_is_frozen(lockstep, run,
         assert after[part] and (after[part] == before[part]) == (key == "model.freeze=true")
 
 
+@pytest.mark.addon("update")
 def test_a_kept_task_loses_its_fit_at_once_and_is_refused_without_its_validation_rows(lockstep, run, tmp_path):
     keys = (lockstep.tasks("pair"), "keep_tasks=true")
     kept = lockstep.job(*keys, f"init_from={run.dir}").network.tasks["colour"]
@@ -166,6 +170,7 @@ def test_a_kept_task_loses_its_fit_at_once_and_is_refused_without_its_validation
         lockstep.job(*keys, f"init_from={manifest.parent}")
 
 
+@pytest.mark.addon("predict")
 def test_an_accuracy_that_cannot_be_reached_gets_no_answers(lockstep, options):
     run = lockstep.train(*options, "trainer.max_steps=1", f"{ABSTAIN}=0.99")
     assert "Warning: colour abstains on EVERY input: no threshold shows an accuracy of 0.99" in run.output
@@ -173,6 +178,7 @@ def test_an_accuracy_that_cannot_be_reached_gets_no_answers(lockstep, options):
     assert run.metrics["rejection"]["val"]["colour"].items() >= {("answered", 0), ("accuracy", None), ("rejected", 1)}
 
 
+@pytest.mark.addon("multilabel")
 @pytest.mark.parametrize(
     ("key", "message"),
     [
@@ -188,6 +194,7 @@ def test_keys_that_cannot_work_are_refused_before_training(lockstep, key, messag
         lockstep.job(lockstep.tasks("colour", "colours"), key)
 
 
+@pytest.mark.addon("predict")
 def test_damaged_vectors_are_refused_and_an_unfinished_model_says_that_it_will_not_abstain(run, tmp_path, caplog):
     folder = shutil.copytree(run.dir / "model", tmp_path / "model")
     content = bytearray((folder / CLASS_VECTORS).read_bytes())

@@ -16,7 +16,6 @@ import lockstep as package
 from lockstep.addons.confidence.calibration import Calibration
 from lockstep.addons.confidence.calibrators import THRESHOLDS, TemperatureScaling, ThresholdTuning
 from lockstep.addons.confidence.fitting import fit_calibrations
-from lockstep.addons.export.huggingface import export_task
 from lockstep.errors import InputError
 from lockstep.evaluation.scoring import Scorer
 from lockstep.storage.saved_model import load_network
@@ -73,6 +72,7 @@ def noisy_labels(rates, rows=600):
     return special.expit(rng.normal(size=marks.shape) + 2.5 * marks + rng.uniform(-4, -1, len(rates))), marks
 
 
+@pytest.mark.addon("multilabel")
 def test_no_candidate_has_a_higher_f1_in_scikit_learn():
     probabilities, marks = noisy_labels([0.05, 0.2, 0.5])
     scores = np.array([sklearn.f1_score(marks, probabilities > each, average=None) for each in THRESHOLDS])
@@ -83,6 +83,7 @@ def test_no_candidate_has_a_higher_f1_in_scikit_learn():
     assert micro[shared] == max(micro.values())
 
 
+@pytest.mark.addon("multilabel")
 def test_rare_absent_and_unlearnt_labels_share_a_threshold():
     probabilities, marks = noisy_labels([0.3, 0.3, 0, 0, 0.1])
     marks[:4, 3], probabilities[:4, 3] = True, 0.999
@@ -91,6 +92,7 @@ def test_rare_absent_and_unlearnt_labels_share_a_threshold():
     assert found[2:] == shared[2:] and found[0] != found[1] and shared[0] > 0.01
 
 
+@pytest.mark.addon("multilabel")
 def test_separated_labels_keep_a_half_or_get_the_middle_of_the_gap():
     marks = np.tile([[True], [False]], (30, 2))
     assert thresholds(np.where(marks, [0.99, 0.27], [0.3, 0.018]), marks) == [0.5, pytest.approx(0.076, abs=0.005)]
@@ -149,6 +151,7 @@ def scores_of(model, split):
     return label_sets([row["label"] for row in rows("colours", split)], [each["prediction"] for each in found])
 
 
+@pytest.mark.addon("multilabel", "predict", "report")
 def test_validation_scores_stay_untuned_and_the_tuned_ones_say_so(run, tmp_path):
     tuned, plain = package.load(run.dir), without_calibration(run, tmp_path / "model")
     for key, model, split in (("val", plain, "val"), ("val_tuned", tuned, "val"), ("test", tuned, "test")):
@@ -164,6 +167,7 @@ def test_validation_scores_stay_untuned_and_the_tuned_ones_say_so(run, tmp_path)
     assert tuned.network.tasks["colours"].thresholds == saved(run)["colours"]["thresholds"] | {"blue": 0.4}
 
 
+@pytest.mark.addon("multilabel", "predict")
 def test_predictions_have_the_temperature_that_scipy_finds(run, tmp_path):
     tuned, plain = package.load(run.dir), without_calibration(run, tmp_path / "model")
     network, val = load_network(run.dir), rows("colour", "val")
@@ -178,6 +182,7 @@ def test_predictions_have_the_temperature_that_scipy_finds(run, tmp_path):
         assert scores == pytest.approx(special.softmax(logits / divisor, axis=1).max(1), abs=1e-5)
 
 
+@pytest.mark.addon("evaluate", "multilabel")
 def test_evaluate_repeats_the_scores_and_knows_the_validation_rows_under_another_name(lockstep, run, tmp_path):
     output, again = tmp_path / "scores.json", corpus.write_rows(tmp_path / "again.jsonl", rows("colours", "val"))
     for split, changes in (("val", []), ("test", [f"tasks.colours.test={again}"])):
@@ -187,6 +192,7 @@ def test_evaluate_repeats_the_scores_and_knows_the_validation_rows_under_another
             assert found == pytest.approx(run.metrics[f"val{suffix}"]["colours"], abs=1e-6)
 
 
+@pytest.mark.addon("multilabel", "report")
 def test_two_ranks_fit_and_report_the_same(lockstep, options, run):
     two = lockstep.train(*options, "trainer.devices=2")
     assert saved(two) == saved(run) and two.metrics == run.metrics
@@ -195,6 +201,7 @@ def test_two_ranks_fit_and_report_the_same(lockstep, options, run):
     assert one == other and len(one) == 3
 
 
+@pytest.mark.addon("multilabel")
 def test_a_run_that_was_killed_before_its_scores_calibrates_again(lockstep, options, run, tmp_path):
     folder = shutil.copytree(run.dir, tmp_path / "run")
     shutil.rmtree(folder / "checkpoints")
@@ -207,7 +214,10 @@ def test_a_run_that_was_killed_before_its_scores_calibrates_again(lockstep, opti
     assert saved(resumed) == saved(run) and resumed.metrics == run.metrics
 
 
+@pytest.mark.addon("export", "multilabel", "predict")
 def test_the_code_in_the_exported_cards_gives_the_calibrated_answers(run, tmp_path):
+    from lockstep.addons.export.huggingface import export_task
+
     network, model, names = load_network(run.dir), package.load(run.dir), {}
     for name in network.tasks:
         export_task(network, name, tmp_path / name, "tiny", run.metrics)
@@ -221,11 +231,13 @@ def test_the_code_in_the_exported_cards_gives_the_calibrated_answers(run, tmp_pa
         assert names["colours"]["labels"](text) == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.addon("multilabel")
 def test_a_small_validation_set_is_not_fitted(trained):
     assert set(saved(trained).values()) == {None} and "val_tuned" not in trained.metrics
     assert "colours is not calibrated: that takes 50 validation rows, and it has 23" in trained.output
 
 
+@pytest.mark.addon("multilabel")
 @pytest.mark.parametrize(("calibrate", "wanted"), [("false", False), ("null", True)])
 def test_fitting_can_be_off_and_covers_a_users_subclass(lockstep, options, tmp_path, calibrate, wanted):
     tasks, val = ("colour", "colours", "pair"), corpus.write_rows(tmp_path / "val.jsonl", rows("pair", "val"))
@@ -236,6 +248,7 @@ def test_fitting_can_be_off_and_covers_a_users_subclass(lockstep, options, tmp_p
     assert [bool(job.network.tasks[name].calibration.rows) for name in tasks] == [wanted] * 3
 
 
+@pytest.mark.addon("multilabel")
 def test_a_users_threshold_wins(lockstep):
     def task(name, *changes):
         return lockstep.job(lockstep.tasks(name), *(f"tasks.{name}.{each}" for each in changes)).network.tasks[name]
@@ -257,6 +270,7 @@ def test_a_users_threshold_wins(lockstep):
             task("colours", f"options.{change}")
 
 
+@pytest.mark.addon("multilabel", "predict", "report")
 def test_the_reports_table_uses_the_saved_thresholds(run):
     val = rows("colours", "val")
     found = [each["prediction"] for each in package.load(run.dir).predict("colours", [row["text"] for row in val])]

@@ -1,7 +1,7 @@
 from tests.support import corpus
 from tests.support.contract import case
 
-TAUGHT = [name for name in ("colour", "colours", "amount", "places") if name in corpus.TASKS]
+TAUGHT = corpus.present("colour", "colours", "amount", "places")
 
 
 @case(steps=3 * len(TAUGHT))

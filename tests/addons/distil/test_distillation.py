@@ -13,7 +13,7 @@ from lockstep.tasks.batch import Batch
 from tests.support import corpus, encoders
 
 RUN = ("checkpoint.select=last", "mixing=round_robin", "model.dropout=0.1", "trainer.precision=64-true")
-TAUGHT = ("colour", "colours", "amount", "places")
+TAUGHT = corpus.present("colour", "colours", "amount", "places")
 
 
 def unlabelled(home, *names):
@@ -36,7 +36,8 @@ def test_the_loss_mixes_the_labels_with_the_teachers_softened_logits(lockstep, h
     assert torch.isclose(Distillation().task_loss(feed.task, logits, batch), 0.75 * soft + 0.25 * hard, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["colour", "colours", "places"])
+@pytest.mark.addon("multilabel")
+@pytest.mark.parametrize("name", corpus.present("colour", "colours", "places"))
 def test_the_temperature_softens_both_models(lockstep, trained, name):
     job = lockstep.job(lockstep.tasks(name), f"teacher={trained.dir}", f"tasks.{name}.teacher_temperature=3")
     logits, teacher = torch.randn(2, 5, 3, generator=torch.Generator().manual_seed(0))
@@ -53,10 +54,14 @@ def test_the_teacher_runs_once(lockstep, home, trained, tmp_path):
     options += (*unlabelled(home, *TAUGHT), f"data.cache_dir={tmp_path}")
     alone = lockstep.train(*options)
     split = lockstep.train(*options, "trainer.devices=2", "data.micro_batch_tokens=16", "data.num_workers=1")
-    assert (alone.output.count("Running the teacher"), split.output.count("Running the teacher")) == (8, 0)
+    assert (alone.output.count("Running the teacher"), split.output.count("Running the teacher")) == (
+        2 * len(TAUGHT),
+        0,
+    )
     assert "cloze has no teacher: the kind mlm cannot be distilled" in alone.output
 
 
+@pytest.mark.addon("predict")
 def test_a_student_with_another_tokenizer_learns_what_only_the_teacher_knows(lockstep, home, trained, tmp_path):
     wrong = [row | {"label": corpus.COLOURS[(i + 1) % 3]} for i, row in enumerate(corpus.rows("colour", "train"))]
     own = [f"tasks.colour.{key}" for key in (f"teacher={trained.dir}", "teacher_weight=1")]

@@ -10,7 +10,6 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast, RobertaTokenize
 import lockstep as package
 from lockstep import Doc
 from lockstep.addons.export.huggingface import export_task, plain_model
-from lockstep.addons.predict.results import results_of
 from lockstep.model.inference import infer
 from lockstep.readers.tags import split_at_spaces
 from lockstep.tasks.base import examples_of
@@ -21,6 +20,8 @@ LONG = "cats walking near new oslo, red dogs see \u200b old lima. " * 9
 
 
 def answer(network, name, text):
+    from lockstep.addons.predict.results import results_of
+
     task = network.tasks[name]
     batch = Batch(examples_of(task, [Doc((text,))]))
     (output,) = infer(network, [(name, batch)], "32-true", None)
@@ -51,6 +52,7 @@ def byte_level(folder, stock_class):
     return folder
 
 
+@pytest.mark.addon("predict")
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_the_cards_pipeline_cuts_a_long_text_as_training_did(lockstep, tmp_path, side):
     job = lockstep.job(lockstep.tasks("colour"), f"tasks.colour.truncate={side}")
@@ -58,6 +60,7 @@ def test_the_cards_pipeline_cuts_a_long_text_as_training_did(lockstep, tmp_path,
     assert (served["label"], served["score"]) == (own["prediction"], pytest.approx(own["score"], abs=1e-5))
 
 
+@pytest.mark.addon("predict")
 @pytest.mark.parametrize("variant", ["bio", "unconstrained", "spans", "endings", "roberta", "byte level"])
 def test_the_cards_function_tags_a_long_text_as_lockstep_does(lockstep, tmp_path, variant):
     options = ["tasks.places.options.constrained=false"] * (variant == "unconstrained")
@@ -76,6 +79,7 @@ def test_the_cards_function_tags_a_long_text_as_lockstep_does(lockstep, tmp_path
     assert AutoTokenizer.from_pretrained(tmp_path / "out")("red cat")["input_ids"] == seen
 
 
+@pytest.mark.addon("predict")
 def test_the_cards_pipeline_finds_entities_in_every_window(lockstep, tmp_path):
     job = lockstep.job(lockstep.tasks("places"), "tasks.places.options={constrained: false, overlap: 0}")
     text = "the red cat near new oslo " * 9
@@ -85,6 +89,7 @@ def test_the_cards_pipeline_finds_entities_in_every_window(lockstep, tmp_path):
     assert found == [tag[2:] for tag in tags] and any(found[-14:])
 
 
+@pytest.mark.addon("predict", "raw_text")
 @pytest.mark.parametrize("layout", ["characters", "words", "spans"])
 def test_the_cards_call_finds_a_chinese_taggers_entities(lockstep, tmp_path, layout):
     """The tokenizer is like XLM-RoBERTa's, with which the pipeline takes a whole sentence for one word."""

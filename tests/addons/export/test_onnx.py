@@ -59,6 +59,7 @@ def largest_gap(network, graph, feeds):
     return max(float((first.logits - second.logits).abs().max()) for (_, first), (_, second) in pairs)
 
 
+@pytest.mark.addon("multilabel", "predict", "qa")
 def test_the_graph_gives_every_kinds_logits_and_calibrated_answers(lockstep, calibrated, exported):
     ours, graph = package.load(calibrated), package.load(exported)
     assert largest_gap(ours.network, graph.network, lockstep.job().splits["val"]) < 1e-4
@@ -68,6 +69,7 @@ def test_the_graph_gives_every_kinds_logits_and_calibrated_answers(lockstep, cal
     assert str(ROOT).encode() not in (exported / "model.onnx").read_bytes()
 
 
+@pytest.mark.addon("multilabel", "predict")
 def test_predict_opens_the_export_on_two_ranks(lockstep, exported, tmp_path):
     file = corpus.write_rows(tmp_path / "in.jsonl", [{"text": text} for text in TEXTS[1:]])
     words = ["name=places", f"input={file}", "trainer.devices=2", "data.batch_size=5"]
@@ -76,6 +78,7 @@ def test_predict_opens_the_export_on_two_ranks(lockstep, exported, tmp_path):
     assert list(lines) == approximately([each | {"line": line} for line, each in enumerate(expected, 1)])
 
 
+@pytest.mark.addon("multilabel", "predict")
 def test_the_manuals_example_needs_only_onnxruntime_and_tokenizers(exported, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "src/lockstep/addons/export/README.md").read_text(), re.DOTALL)
     (code,) = (block.replace("intent", "colour") for block in blocks if "onnxruntime" in block)
@@ -86,6 +89,7 @@ def test_the_manuals_example_needs_only_onnxruntime_and_tokenizers(exported, tmp
     assert [label, float(score)] == approximately([expected["prediction"], expected["score"]])
 
 
+@pytest.mark.addon("evaluate", "multilabel", "predict", "qa")
 def test_int8_prints_its_cost_and_no_answer_depends_on_the_batch(lockstep, calibrated, exported, tmp_path):
     folder = shutil.copytree(exported, tmp_path / "int8")
     (folder / "notes.txt").write_text("mine")
@@ -104,6 +108,7 @@ def test_int8_prints_its_cost_and_no_answer_depends_on_the_batch(lockstep, calib
     assert model.predict_all(INPUTS) == approximately([model.predict_all([each])[0] for each in INPUTS], 1e-12)
 
 
+@pytest.mark.addon("evaluate", "multilabel", "predict")
 def test_what_an_export_cannot_do_is_refused(lockstep, calibrated, exported, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     for words, model, message in [
@@ -128,6 +133,7 @@ def export_job(job, folder, quantized=False):
     return OnnxNetwork.load(folder / "onnx")
 
 
+@pytest.mark.addon("qa")
 @pytest.mark.parametrize("family", ["roberta", "distilbert", "deberta-v2", "modernbert"])
 def test_other_families_and_a_users_head_give_the_same_logits(lockstep, tmp_path, family):
     head = "tasks.colour.head._target_=tests.support.heads.Mlp"

@@ -76,6 +76,7 @@ def test_an_export_with_other_logits_is_refused_and_writes_nothing(lockstep, tmp
     assert contents(tmp_path) == before
 
 
+@pytest.mark.addon("search")
 def test_vectors_are_also_tried_in_sentence_transformers(lockstep, tmp_path, monkeypatch):
     keys = ["tasks.pair.kind=embedding", "tasks.pair.label=null"]
     network, files = lockstep.job(lockstep.tasks("pair"), *keys).network, huggingface.module_files
@@ -85,6 +86,7 @@ def test_vectors_are_also_tried_in_sentence_transformers(lockstep, tmp_path, mon
     assert not contents(tmp_path)
 
 
+@pytest.mark.addon("search")
 @pytest.mark.parametrize("family", ["bert", "qwen3"])
 def test_a_reranker_with_a_chat_template_is_exported_without_it(home, tmp_path, family):
     tokenizer = encoders.tokenizer(family)

@@ -9,7 +9,6 @@ from torch.nn.functional import normalize
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 import lockstep as package
-from lockstep.addons.export.huggingface import export_task
 from lockstep.addons.few_examples.feature import label_texts
 from lockstep.errors import InputError
 from lockstep.storage.identity import DEFAULTS, differences
@@ -50,6 +49,7 @@ def fitted(data, folder, steps=2, ckpt_path=None):
     return module, first.layer, trainer
 
 
+@pytest.mark.addon("predict")
 def test_the_head_starts_from_the_mean_of_rows_name_and_description(home, encoder, tmp_path):
     keys = {"labels": [*corpus.COLOURS, "new_cat", "7"], "options": {"descriptions": {"red": "very old dog"}}}
     ignored = {"text": "oslo", "label": "red", "w": 0}
@@ -137,8 +137,11 @@ def test_a_small_set_trains_longer_and_is_validated_as_often(lockstep, home, enc
     assert length("trainer.max_epochs=5") == (15, 3)
 
 
+@pytest.mark.addon("export", "predict")
 @pytest.mark.parametrize(("family", "pooling"), [("bert", "mean"), ("bert", "first"), ("xlm-roberta", "mean")])
 def test_the_export_is_the_familys_own_classifier(home, tmp_path, family, pooling):
+    from lockstep.addons.export.huggingface import export_task
+
     module, _, _ = fitted(data_of(home, sentence_encoder(family, tmp_path / "encoder", pooling)), tmp_path)
     module.save(tmp_path / "model")
     ours = package.load(tmp_path / "model")
@@ -149,12 +152,16 @@ def test_the_export_is_the_familys_own_classifier(home, tmp_path, family, poolin
     assert scores.tolist() == pytest.approx([each["score"] for each in ours.predict("colour", TEXTS)], abs=1e-4)
 
 
+@pytest.mark.addon("export")
 def test_another_family_is_told_to_export_to_onnx(home, tmp_path):
+    from lockstep.addons.export.huggingface import export_task
+
     data = data_of(home, sentence_encoder("mpnet", tmp_path / "encoder"), options={"prototypes": True})
     with pytest.raises(InputError, match=r"cannot hold a head that started from prototypes\. Use format=onnx"):
         export_task(package.MultiTaskModule(data).network, "colour", tmp_path / "out", "tiny", {})
 
 
+@pytest.mark.addon("update")
 def test_an_update_keeps_the_head_and_gives_a_new_label_its_prototype(home, encoder, tmp_path):
     earlier, _, _ = fitted(data_of(home, encoder), tmp_path)
     earlier.save(tmp_path / "model")
@@ -190,6 +197,7 @@ def test_a_run_of_release_3_continues_with_its_head_and_its_length(lockstep, hom
     assert gap(first, dict(module.network.head("colour").model.named_parameters())) == 0
 
 
+@pytest.mark.addon("export", "predict")
 @pytest.mark.onnx
 def test_the_onnx_export_gives_the_same_answers(lockstep, tmp_path):
     run = lockstep.train(*prototypes.overrides(lockstep, tmp_path), "trainer.max_steps=8")

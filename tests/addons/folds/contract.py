@@ -5,7 +5,7 @@ from tests.support.contract import case
 @case(steps=6)
 def folds(lockstep, folder):
     tasks = {}
-    for name in sorted({"colour", "colours", "places", "amount"} & corpus.TASKS.keys()):
+    for name in corpus.present("colour", "colours", "places", "amount"):
         rows = [
             row | {"customer": i // 8} for i, row in enumerate(corpus.rows(name, "train") + corpus.rows(name, "val"))
         ]

@@ -59,6 +59,7 @@ def table_of(folder, name):
     return pd.read_parquet(folder / "predictions" / "val" / f"{name}.parquet")
 
 
+@pytest.mark.addon("multilabel")
 def test_each_row_is_scored_once_by_the_fold_that_held_it_out(run):
     table = table_of(run.dir, "colour")
     assert table["line"].tolist() == [line for line in range(1, ROWS + 1) if line != 3]
@@ -73,6 +74,7 @@ def test_each_row_is_scored_once_by_the_fold_that_held_it_out(run):
     assert run.metrics["intervals"]["val"].keys() == scores.keys() and 0 < package.Run(run.dir).score < 1
 
 
+@pytest.mark.addon("multilabel")
 def test_a_fold_neither_trains_on_its_rows_nor_chooses_its_weights_on_them(lockstep, options, run):
     assert [package.Run(run.dir / f"fold-{fold}").metrics["step"] for fold in range(3)] == [300] * 3
     table = table_of(run.dir, "colour")
@@ -80,6 +82,7 @@ def test_a_fold_neither_trains_on_its_rows_nor_chooses_its_weights_on_them(locks
     assert trained == table["line"][table["fold"] != 1].tolist()
 
 
+@pytest.mark.addon("multilabel", "report")
 def test_the_flipped_labels_are_the_first_suspects(run):
     with (run.dir / "suspects.csv").open(newline="") as file:
         suspects = list(csv.DictReader(file))
@@ -91,6 +94,7 @@ def test_the_flipped_labels_are_the_first_suspects(run):
     assert "green [COL]" in (run.dir / "report.html").read_text()
 
 
+@pytest.mark.addon("multilabel", "predict")
 def test_it_resumes_at_the_unfinished_fold_and_refuses_other_settings(lockstep, options, run, tmp_path):
     folder = shutil.copytree(run.dir, tmp_path / "run")
     (folder / "metrics.json").unlink()
@@ -102,6 +106,7 @@ def test_it_resumes_at_the_unfinished_fold_and_refuses_other_settings(lockstep, 
         package.load(folder)
 
 
+@pytest.mark.addon("multilabel")
 @pytest.mark.parametrize(
     ("option", "message"),
     [

@@ -56,6 +56,7 @@ def losses(path):
     return {name: each["loss"] for name, each in json.loads(path.read_text())["val"].items()}
 
 
+@pytest.mark.addon("evaluate", "search")
 def test_speed_gpu_trains_and_evaluates_in_bfloat16_with_no_wait_in_a_step(lockstep, options, runs):
     on_cpu = lockstep.train(*options.pair, "data.batch_size=10")
     assert losses(runs.fast.dir / "metrics.json") == pytest.approx(losses(on_cpu.dir / "metrics.json"), abs=5e-3)
@@ -64,12 +65,14 @@ def test_speed_gpu_trains_and_evaluates_in_bfloat16_with_no_wait_in_a_step(locks
     assert not re.search("Warning|depend on the layout", runs.fast.output)
 
 
+@pytest.mark.addon("evaluate", "search")
 def test_passes_that_overwrite_each_others_activations_give_the_cpus_weights(lockstep, options, runs):
     assert runs.lists.operators["graph replays"] > 4 * runs.lists.operators["graph captures"]
     weights = load_file(runs.lists.dir / "model" / "model.safetensors")
     assert gap(weights, lockstep.train(*options.lists).weights) < 2e-5
 
 
+@pytest.mark.addon("evaluate", "search")
 def test_exact_with_one_pack_that_is_too_large_for_a_graph_and_one_that_is_not(lockstep, options, runs):
     assert json.loads((runs.large.dir / "audit.json").read_text())["ranks"][0]["tokens"] > 2 * 128
     weights = load_file(runs.large.dir / "model" / "model.safetensors")

@@ -54,6 +54,7 @@ def test_every_kind_on_two_ranks(lockstep):
     assert_same(lockstep.train(*options, *FUSED, TWO_RANKS), lockstep.train(*options))
 
 
+@pytest.mark.addon("search")
 def test_a_loss_over_the_whole_batch_and_lists_that_are_over_the_budget(lockstep):
     options = (search.write(lockstep.home), *RUN, "trainer.max_steps=3", "data.batch_size=2")
     options += ("trainer.limit_val_batches=0",)
@@ -78,6 +79,7 @@ def test_a_run_resumes_on_the_other_kind_of_kernel_and_back(lockstep, pair, on_t
     torch.testing.assert_close(found["state"], wanted["state"], atol=1e-6, rtol=0)
 
 
+@pytest.mark.addon("distil", "update")
 def test_kept_tasks_a_teacher_frozen_layers_micro_batches_and_weight_averaging(lockstep, on_torch):
     options = (lockstep.tasks("pair"), *RUN, "trainer.max_steps=3", "trainer.val_check_interval=2", "model.freeze=0")
     options += (f"init_from={on_torch.dir}", f"teacher={on_torch.dir}", "keep_tasks=true", "protection.rehearse=false")
@@ -110,6 +112,7 @@ def test_a_users_trainer_that_clips_by_value_and_a_feature_whose_loss_reads_the_
     assert gap(weights, torchs_weights) < LIMIT and scores == approximately(torchs_scores)
 
 
+@pytest.mark.addon("evaluate", "predict")
 def test_evaluate_and_predict(lockstep, on_torch, tmp_path):
     rows = tmp_path / "rows.jsonl"
     rows.write_text("".join((lockstep.home / "pair.val.jsonl").read_text().splitlines(keepends=True)[:5]))
@@ -125,6 +128,7 @@ def test_evaluate_and_predict(lockstep, on_torch, tmp_path):
     assert json.loads(scores.read_text())["val"] == approximately(on_torch.metrics["val"], 1e-4)
 
 
+@pytest.mark.addon("doctor")
 def test_doctor_shows_which_kernels_will_run(lockstep):
     options = (*lockstep.defaults, lockstep.tasks("colour"), "model.kernels=auto", "data.batch_size=3")
     output = lockstep.run("doctor", *options).output

@@ -11,7 +11,6 @@ import lockstep as package
 from lockstep.addons.predict.answering import answer, encode
 from lockstep.addons.predict.file_input import FileInput
 from lockstep.addons.predict.writers import write_results
-from lockstep.addons.search.ranking import Ranking
 from lockstep.data.unlabelled import unlabelled_docs
 from lockstep.readers.base import DocReader
 from lockstep.readers.sources import ReadOptions, locate
@@ -57,6 +56,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.addon("confidence")
 @pytest.mark.parametrize("name", WRITERS)
 def test_each_format_gives_a_result_for_each_row(model, tmp_path, name):
     WRITERS[name](pd.DataFrame({"note": [None] * len(TEXTS), "text": TEXTS}, dtype=object), tmp_path / name)
@@ -90,7 +90,10 @@ def test_an_empty_file_in_a_class_folder_and_a_blank_fasttext_line_are_rows(tmp_
         assert [doc.texts for doc in reader.read(source)] == [("",), ("red",)]
 
 
+@pytest.mark.addon("search")
 def test_blank_rows_still_part_sentences_and_never_join_queries(model, tmp_path):
+    from lockstep.addons.search.ranking import Ranking
+
     (tmp_path / "gaps.csv").write_text("word,note\nsee,\noslo,\n,\nred,\ncat,\n")
     (tmp_path / "ids.csv").write_text("word,sentence\nsee,1\noslo,1\n,\nred,2\ncat,2\n")
     for name in ("gaps.csv", "ids.csv"):
@@ -105,6 +108,7 @@ def test_blank_rows_still_part_sentences_and_never_join_queries(model, tmp_path)
         assert empty == {2: False, 4: True, 5: True, 6: False}
 
 
+@pytest.mark.addon("confidence")
 def test_a_blank_first_record_does_not_hide_that_a_task_lacks_its_columns(model, tmp_path):
     (tmp_path / "in.jsonl").write_text('{}\n{"id": 2, "text": "red"}\n{"id": 3, "text": null}\n')
     lines, results = predicted(model, tmp_path / "in.jsonl", ["colour", "pair"], keep=["id"])
@@ -112,6 +116,7 @@ def test_a_blank_first_record_does_not_hide_that_a_task_lacks_its_columns(model,
     assert [each == {"colour": NO_CLASS} for each in results] == [True, False, True]
 
 
+@pytest.mark.addon("confidence", "qa")
 def test_from_python_no_kind_labels_an_empty_or_missing_text(model):
     blanks = ["", " \n\t", "\u00a0\u200b\ufeff", None, float("nan")]
     for inputs in (blanks, pd.Series([None, ""], dtype="string"), pd.DataFrame({"text": blanks})):
@@ -124,6 +129,7 @@ def test_from_python_no_kind_labels_an_empty_or_missing_text(model):
     assert [["empty" in own for own in each.values()] for each in halves] == [[True, True], *[[False, True]] * 2]
 
 
+@pytest.mark.addon("raw_text")
 @pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
 def test_a_table_has_the_same_columns_if_its_first_row_is_empty(model, tmp_path, name):
     for texts in (["", "new oslo"], ["new oslo"]):

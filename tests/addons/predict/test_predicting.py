@@ -34,6 +34,7 @@ def model(trained):
     return package.load(trained.dir)
 
 
+@pytest.mark.addon("multilabel", "qa")
 def test_predict_all_equals_predict_task_by_task_from_many_threads(model):
     pairs = [(row["question"], row["context"]) for row in corpus.rows("where", "val")]
     words = [row["text"] for row in corpus.rows("places", "val") if len(row["text"]) > 2]
@@ -47,6 +48,7 @@ def test_predict_all_equals_predict_task_by_task_from_many_threads(model):
             assert results == approximately(expected)
 
 
+@pytest.mark.addon("multilabel")
 def test_tasks_that_read_the_same_tokens_share_one_pass(model):
     seen = []
     with model.network.encoder.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0].ids))):
@@ -59,6 +61,7 @@ def test_tasks_that_read_the_same_tokens_share_one_pass(model):
         assert len(seen) == 2 and min(seen) > 48  # the two that pool their windows, and the one that tags words
 
 
+@pytest.mark.addon("multilabel")
 def test_top_k_lists_the_likeliest_labels_and_a_long_input_is_not_cut(model):
     short, long = model.predict("colour", ["a red cat", LONG], top_k=9)
     assert list(short["scores"].values()) == sorted(short["scores"].values(), reverse=True)
@@ -72,6 +75,7 @@ def test_top_k_lists_the_likeliest_labels_and_a_long_input_is_not_cut(model):
     assert not any("truncated" in result for result in every.values())
 
 
+@pytest.mark.addon("raw_text")
 def test_entities_leave_out_punctuation_and_prediction_keeps_a_tag_per_word(model, monkeypatch):
     task, tokenizer = model.network.tasks["places"], model.network.encoder.pretrained.tokenizer.pretrained
     tag_of = dict(
@@ -95,6 +99,7 @@ def test_entities_leave_out_punctuation_and_prediction_keeps_a_tag_per_word(mode
     assert entity == approximately({"start": 4, "end": 12, "text": "new oslo", "label": "LOC", "score": 1.0})
 
 
+@pytest.mark.addon("multilabel", "qa")
 def test_tables_are_read_by_their_columns(model):
     rows = [{"id": 7, "Text": "a red cat", "b": "blue", "a": "dog"}, {"id": 8, "Text": None, "b": "red", "a": "cat"}]
     colours, pairs = (
@@ -153,6 +158,7 @@ def test_with_no_name_three_ranks_answer_with_every_task_that_fits(lockstep, tra
     assert typed == approximately({"tasks": model.predict_all(["a red cat"])[0]})
 
 
+@pytest.mark.addon("confidence")
 def test_csv_has_kept_columns_and_runs_no_formula(lockstep, trained, model, tmp_path):
     texts = ["=1+1", '@red, "blue"\ncat', "-5", LONG]
     pd.DataFrame({"id": ["007", "+x", "", "9"], "text": texts}).to_csv(tmp_path / "in.csv", index=False)
@@ -171,6 +177,7 @@ def test_csv_has_kept_columns_and_runs_no_formula(lockstep, trained, model, tmp_
     )
 
 
+@pytest.mark.addon("formats", "raw_text")
 def test_parquet_types_hold_every_row_and_not_only_the_first(tmp_path, monkeypatch):
     monkeypatch.setattr("lockstep.addons.tables.writing.ROWS_AT_ONCE", 1)
     entity, day = {"start": 0, "end": 2, "text": "=a", "label": "X", "score": 0.5}, datetime.date(2020, 1, 2)
@@ -197,6 +204,7 @@ def test_parquet_types_hold_every_row_and_not_only_the_first(tmp_path, monkeypat
             writers.output_format(tmp_path / name)
 
 
+@pytest.mark.addon("multilabel")
 def test_group_joins_a_word_per_row_and_keep_reads_each_kind_of_file(lockstep, trained, model, tmp_path):
     (tmp_path / "words.csv").write_text("page,word\n4,see\n4,new\n4,oslo\n9,red\n")
     words = ["name=places", "input=words.csv", "tasks.places.group=page", "keep=page"]
@@ -224,6 +232,7 @@ def test_loading_and_predicting_import_no_lightning(trained):
     assert done.stdout.splitlines()[-1] == "[]"
 
 
+@pytest.mark.addon("multilabel", "raw_text")
 def test_min_score_leaves_out_entities_and_labels_and_nothing_else(lockstep, trained, model):
     texts = [*TEXTS, *(row["text"] for row in corpus.rows("colours", "val"))]
     whole = model.predict_all(texts)

@@ -96,6 +96,7 @@ def test_parts_have_tags_that_no_whole_word_has(feed_of):
     assert entities_in("7pm 5kg", feed) == [("7", "HOUR"), ("pm", "HALF"), ("5", "MASS")]
 
 
+@pytest.mark.addon("distil")
 def test_a_teacher_gives_a_row_of_logits_for_each_of_the_students_parts(feed_of):
     parts, whole = (
         feed_of("tagging", [sentence("森川/B-X さん は")], of_kind=decided) for decided in ({}, {"cuts": []})

@@ -46,6 +46,7 @@ def scores_in(table):
     return {label: tuple(row.values()) for label, row in label_scores(table, np.ones(len(table), bool)).items()}
 
 
+@pytest.mark.addon("multilabel")
 @pytest.mark.parametrize("name", ["colour", "colours", "places"])
 def test_scores_per_label_are_those_of_the_references(lockstep, name):
     task, table, _, answers = randomly_answered(lockstep, name)
@@ -69,6 +70,7 @@ def test_entity_types_count_characters_where_the_data_has_spans(lockstep, tmp_pa
     assert scores["A"][1] > 0.3 and scores["B"] == (0, 0, 0, 40)
 
 
+@pytest.mark.addon("multilabel")
 @pytest.mark.parametrize("name", ["colour", "colours", "places"])
 def test_an_errors_confidence_is_that_of_its_surest_wrong_answer(lockstep, name):
     task, table, logits, answers = randomly_answered(lockstep, name)

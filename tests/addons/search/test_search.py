@@ -80,6 +80,7 @@ def measured(measures, grades, scores):
     return {name: pytest.approx(found[measure], abs=1e-9) for name, measure in measures.items()}
 
 
+@pytest.mark.addon("predict")
 def test_retrieval_scores_rank_all_distinct_passages_as_ir_measures_does(run, model):
     rows = search.rows("search", "val")
     queries, passages = list({row["q"] for row in rows}), list({text for row in rows for text in (row["p"], *row["n"])})
@@ -94,6 +95,7 @@ def test_retrieval_scores_rank_all_distinct_passages_as_ir_measures_does(run, mo
     assert 0 < run.metrics["val"]["search"]["recall"] < 1
 
 
+@pytest.mark.addon("predict")
 def test_reranking_scores_are_those_of_ir_measures(run, model):
     grades, scores = {}, {}
     for number, row in enumerate(rows := search.rows("rerank", "val")):
@@ -105,6 +107,7 @@ def test_reranking_scores_are_those_of_ir_measures(run, model):
     assert {name: run.metrics["val"]["rerank"][name] for name in wanted} == wanted
 
 
+@pytest.mark.addon("predict")
 def test_multiple_choice_is_scored_by_accuracy_and_learns(run, model):
     rows = search.rows("choose", "val")
     right = [
@@ -184,6 +187,7 @@ def answers(model):
     return [*vectors, model.predict("rerank", [(TEXTS[0], *CANDIDATES)])[0]["relevance"]]
 
 
+@pytest.mark.addon("export", "predict")
 def test_exports_give_the_same_vectors_and_scores_without_lockstep(lockstep, run, model, tmp_path):
     lockstep.run("export", f"output={tmp_path}", run_dir=run.dir)
     command = [sys.executable, "-c", LOADER, tmp_path, json.dumps([TEXTS, CANDIDATES])]
@@ -193,6 +197,7 @@ def test_exports_give_the_same_vectors_and_scores_without_lockstep(lockstep, run
     assert found[0] != found[1]
 
 
+@pytest.mark.addon("predict")
 @pytest.mark.parametrize(("pooling", "normalized"), [("cls", False), ("max", True)])
 def test_an_encoders_own_pooling_is_followed_and_saved(home, tmp_path, pooling, normalized):
     from sentence_transformers import SentenceTransformer
@@ -210,6 +215,7 @@ def test_an_encoders_own_pooling_is_followed_and_saved(home, tmp_path, pooling, 
         MultiTaskModule(data_for(home, [PAIR], tmp_path / "dense"))
 
 
+@pytest.mark.addon("export", "predict")
 @pytest.mark.onnx
 def test_onnx_gives_the_same_vectors_and_scores(lockstep, run, model, tmp_path):
     lockstep.run("export", "format=onnx", f"output={tmp_path / 'graph'}", run_dir=run.dir)
@@ -217,6 +223,7 @@ def test_onnx_gives_the_same_vectors_and_scores(lockstep, run, model, tmp_path):
         assert np.abs(np.subtract(theirs, ours)).max() < 1e-4
 
 
+@pytest.mark.addon("predict")
 def test_a_file_is_predicted_by_query_and_by_role(lockstep, run, model, tmp_path):
     lines = [f"{TEXTS[0]},{text},{text},{number}" for number, text in enumerate(CANDIDATES)]
     (tmp_path / "in.csv").write_text("\n".join(["q,c,p,doc", *lines]))
@@ -230,6 +237,7 @@ def test_a_file_is_predicted_by_query_and_by_role(lockstep, run, model, tmp_path
         assert line["tasks"]["search"]["prediction"] == pytest.approx(wanted["prediction"], abs=1e-5)
 
 
+@pytest.mark.addon("predict", "report")
 def test_the_report_quotes_the_candidate_that_was_wrongly_chosen(run, model):
     rows, page = search.rows("rerank", "val"), (run.dir / "report.html").read_text()
     lists = [[row for row in rows if row["id"] == query] for query in {row["id"] for row in rows}]

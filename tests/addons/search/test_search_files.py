@@ -19,9 +19,7 @@ from tokenizers import Tokenizer as Core
 from tokenizers import models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from lockstep.addons.predict.inputs import queries_of
 from lockstep.addons.search.query import score_of
-from lockstep.addons.update.earlier_data import restore_keys
 from lockstep.data.cache import Cache
 from lockstep.data.prepare import Preparer
 from lockstep.data.unlabelled import unlabelled_docs
@@ -222,13 +220,19 @@ def test_a_changed_corpus_changes_the_data(case, tmp_path):
     assert not whole(before).same_tokens(whole(case("emb_qrels", root=root, **LOOKUPS)[0]))
 
 
+@pytest.mark.addon("update")
 def test_a_kept_task_finds_its_texts_from_any_folder(case, tmp_path):
+    from lockstep.addons.update.earlier_data import restore_keys
+
     task = case("emb_qrels", **LOOKUPS)[0].task
     restore_keys(task, {"seed": 0, "tasks": {"t": task.spec.model_dump(exclude_defaults=True)}}, CASES / "emb_qrels")
     assert len(Preparer(tmp_path, Cache(tmp_path / "cache"), 0).splits({"t": task})["val"]["t"]) == 6
 
 
+@pytest.mark.addon("predict")
 def test_a_model_that_was_trained_by_ids_predicts_on_texts(case, tmp_path):
+    from lockstep.addons.predict.inputs import queries_of
+
     task = case("emb_qrels", **LOOKUPS)[0].task.in_role("passage")
     assert [doc.text for doc in unlabelled_docs(task, "corpus.jsonl", CASES / "emb_qrels")][3] == KETTLE
     assert queries_of({"t": task}, records("emb_qrels", "corpus.jsonl"), True)[3]["t"].text == KETTLE
@@ -239,7 +243,10 @@ def test_a_model_that_was_trained_by_ids_predicts_on_texts(case, tmp_path):
 # Ranking
 
 
+@pytest.mark.addon("distil", "predict")
 def test_triplets_are_lists_of_candidates(case):
+    from lockstep.addons.predict.inputs import queries_of
+
     train, val = case("rank_triplets")
     assert [each.target for each in whole(train).examples] == [[1, 0, 0]] * 16
     assert (len(val), val.task.metric) == (8, "map")

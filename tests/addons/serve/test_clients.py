@@ -191,6 +191,7 @@ def test_it_outlasts_a_lack_of_file_descriptors_and_sigterm_ends_it_despite_a_st
     assert server.output.count("path=/predict status=200") == server.output.count("path=/predict status=499") == 1
 
 
+@pytest.mark.addon("multilabel")
 def test_the_log_and_the_metrics_count_each_request_and_hold_no_text_of_a_client(model, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "lockstep")
     forged = "secret\ntime=1 status=200"

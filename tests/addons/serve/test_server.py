@@ -88,6 +88,7 @@ def test_waiting_requests_join_one_batch_and_a_fault_stays_with_its_request():
     assert good == [(12, None)] and isinstance(bad, ZeroDivisionError)
 
 
+@pytest.mark.addon("search")
 @pytest.mark.serve
 def test_it_embeds_in_either_role_and_ranks(lockstep):
     run = lockstep.train(search.write(lockstep.home), "trainer.max_steps=3")

@@ -73,6 +73,7 @@ def test_an_old_label_in_another_case_is_that_label(home, first):
     assert data.tasks["colour"].labels == ["oslo", "red", "blue", "green"] and training_labels(data)[12] == "red"
 
 
+@pytest.mark.addon("multilabel", "predict")
 @pytest.mark.parametrize(("name", "kind"), [("colours", "multilabel"), ("places", "tagging")])
 def test_a_row_that_does_not_mention_an_old_label_does_not_deny_it(home, trained, tmp_path, name, kind):
     texts = [row["text"] for row in corpus.rows(name, "train")]
@@ -93,6 +94,7 @@ def test_a_row_that_does_not_mention_an_old_label_does_not_deny_it(home, trained
     assert set(load(tmp_path / "updated").predict(name, [inputs])[0]["prediction"]) >= {*old, new}
 
 
+@pytest.mark.addon("predict")
 def test_the_table_compares_test_sets_on_the_old_labels(lockstep, trained, tmp_path):
     """The update trains on two texts of the earlier validation set, so neither model is scored on those."""
     val = corpus.rows("colour", "val")

@@ -1,4 +1,4 @@
-"""Updating a model: kept tasks, new labels, frozen layers and adapters."""
+"""Updating a model: kept tasks and new labels."""
 
 import json
 import re
@@ -7,15 +7,14 @@ import shutil
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
-from safetensors.torch import load_file
 
-from lockstep import Doc, Feature, MultiTaskDataModule, MultiTaskModule, load
+from lockstep import Feature, MultiTaskDataModule, MultiTaskModule, load
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
 from lockstep.step.loss import StepLoss
 from lockstep.storage.saved_model import load_network
 from lockstep.tasks.batch import Batch
-from tests.support import corpus, encoders
+from tests.support import corpus
 from tests.support.commands import gap
 
 SHORT = ("checkpoint.select=last", "trainer.max_steps=8", "model.dropout=0.1", "mixing=round_robin")
@@ -44,11 +43,12 @@ def scores(folder):
     )
 
 
+@pytest.mark.addon("predict")
 def test_with_a_frozen_encoder_kept_tasks_predict_exactly_as_before(lockstep, trained, new_task):
     run = lockstep.train(new_task, *SHORT, f"init_from={trained.dir}", "keep_tasks=true", "model.freeze=true")
     before, after = load(trained.dir), load(run.dir)
     assert after.tasks.keys() == {"new", *corpus.TASKS}
-    for name in ("colour", "colours", "places"):
+    for name in corpus.present("colour", "colours", "places"):
         assert after.predict(name, TEXTS) == before.predict(name, TEXTS)
     assert run.audit["steps"] == {"new": 8}
     assert re.search(r"\ncolour +accuracy +(\S+) +\1 +\+0.0000", run.output)
@@ -57,6 +57,7 @@ def test_with_a_frozen_encoder_kept_tasks_predict_exactly_as_before(lockstep, tr
     assert len(state) == 2  # the new head's weight and bias
 
 
+@pytest.mark.addon("evaluate", "predict")
 def test_without_their_data_kept_tasks_are_protected(lockstep, bare, new_task):
     options = (new_task, *SHORT, "trainer.max_steps=40", "optim.lr=3e-3", f"init_from={bare}", "keep_tasks=true")
     protected, exposed = lockstep.train(*options), lockstep.train(*options, "protection.weight=0")
@@ -142,17 +143,18 @@ def logits(network, name, rows):
     return network.eval()(name, Batch(network.tasks[name].encode(rows))).detach()
 
 
-@pytest.mark.parametrize("name", ["colour", "colours"])
+@pytest.mark.parametrize("name", corpus.present("colour", "colours"))
 def test_a_new_label_leaves_the_old_labels_logits_unchanged(lockstep, trained, name):
     job = lockstep.job(lockstep.tasks(name), f"init_from={trained.dir}", f"tasks.{name}.labels=[amber,red,green,blue]")
     rows, earlier = list(job.splits["val"][name].docs), load_network(trained.dir)
     assert torch.allclose(logits(job.network, name, rows)[:, [3, 2, 1]], logits(earlier, name, rows), rtol=0, atol=1e-6)
 
 
+@pytest.mark.addon("export")
 def test_a_fine_tuned_checkpoint_keeps_its_head_where_the_labels_match(lockstep, trained, tmp_path):
     lockstep.run("export", f"output={tmp_path}", run_dir=trained.dir)
     earlier = load_network(trained.dir)
-    for name in ("colour", "amount", "places", "where"):
+    for name in corpus.present("colour", "amount", "places", "where"):
         job = lockstep.job(lockstep.tasks(name), f"model.encoder={tmp_path / name}")
         rows = list(job.splits["val"][name].docs)
         assert torch.allclose(logits(job.network, name, rows), logits(earlier, name, rows), atol=1e-4), name
@@ -160,84 +162,16 @@ def test_a_fine_tuned_checkpoint_keeps_its_head_where_the_labels_match(lockstep,
     assert other.head("pair").model.classifier.weight.std() < 0.03
 
 
-PARTS = {"frozen": ["model.freeze=1"], "lora": ["model.lora.rank=2"]}
-
-
-@pytest.fixture(scope="module", params=["frozen", pytest.param("lora", marks=pytest.mark.lora)])
-def partly(request, lockstep):
-    options = (lockstep.tasks("colour", "cloze"), *SHORT, *PARTS[request.param])
-    return request.param, options, lockstep.train(*options, FLOAT64)
-
-
-def test_only_the_chosen_weights_change_and_the_model_is_plain(home, partly):
-    part, _, run = partly
-    start = {
-        name.removeprefix("bert."): weight for name, weight in load_file(home / "bert" / "model.safetensors").items()
-    }
-    ours = {name.removeprefix("encoder.model."): w for name, w in run.weights.items() if name.startswith("encoder.")}
-    changed = {name for name, weight in ours.items() if not torch.equal(weight.float(), start[name])}
-    if part == "frozen":
-        assert changed == {name for name in ours if ".layer.1." in name}
-    else:
-        assert changed == {name for name in ours if ".layer." in name and ours[name].dim() == 2}
-        assert {int(torch.linalg.matrix_rank(ours[name] - start[name], atol=1e-10)) for name in changed} == {2}
-    module = MultiTaskModule.load_from_checkpoint(run.dir / "checkpoints" / "last.ckpt")
-    rows = [Doc((text,)) for text in TEXTS]
-    assert torch.allclose(
-        logits(module.network, "colour", rows), logits(load_network(run.dir), "colour", rows), atol=1e-9
-    )
-
-
-@pytest.mark.parametrize("family", ["distilbert", "modernbert", "gpt2", "xlm"])
-@pytest.mark.lora
-def test_other_families_freeze_their_lower_layers_and_merge_their_adapters(home, tmp_path, family):
-    task = {"kind": "classification", "train": home / "colour.train.jsonl"}
-    data = MultiTaskDataModule({"t": task}, encoders.build(family, tmp_path / family), cache_dir=home / "cache")
-    module = MultiTaskModule(data, freeze=1, lora_rank=2)
-    trained = {name: each for name, each in module.network.encoder.named_parameters() if each.requires_grad}
-    assert trained and all(".lora_" in name and ".1." in name for name in trained)
-    for parameter in trained.values():
-        torch.nn.init.normal_(parameter, std=0.1)
-    module.save(tmp_path / "model")
-    rows = [Doc((text,)) for text in TEXTS]
-    assert torch.allclose(
-        logits(module.network, "t", rows), logits(load_network(tmp_path / "model"), "t", rows), atol=1e-5
-    )
-
-
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
         (["keep_tasks=true"], "keep_tasks needs init_from"),
         (["protection.weight=3"], "`protection` needs `keep_tasks`"),
-        (["model.freeze=9"], "the encoder has 2 layers"),
-        (["model.freeze=true", "model.lora.rank=2"], "leaves no layer to adapt"),
-        (["model.lora.alpha=3"], "model.lora: `alpha` needs `rank`"),
     ],
 )
 def test_what_cannot_work_is_refused(lockstep, overrides, message):
     with pytest.raises(InputError, match=message):
         lockstep.job(lockstep.tasks("colour"), *overrides)
-
-
-def test_a_finished_run_that_is_asked_for_more_steps_says_how_to_train_on(lockstep, partly):
-    _, options, run = partly
-    again = lockstep.train(*options, FLOAT64, "trainer.max_steps=20", run_dir=run.dir, ok=False)
-    assert f"give init_from={run.dir} and another run_dir" in again.output
-
-
-@pytest.mark.parametrize("family", ["bert", "distilbert", "gpt2"])
-def test_by_default_only_the_hidden_states_have_dropout(home, tmp_path, family):
-    task = {"kind": "tagging", "train": home / "places.train.jsonl"}
-    data = MultiTaskDataModule({"t": task}, encoders.build(family, tmp_path / family), cache_dir=home / "cache")
-
-    def active(**keys):
-        modules = MultiTaskModule(data, **keys).network.named_modules()
-        return {name for name, module in modules if isinstance(module, torch.nn.Dropout) and module.p}
-
-    hidden, own = active(), active(dropout=None)
-    turned_off = {name for name in own if re.search(r"^heads|(self|attention)\.dropout|attn_dropout", name)}
-    assert hidden == own - turned_off and hidden and len(turned_off) == 3
 
 
 class NoDrift(Feature):

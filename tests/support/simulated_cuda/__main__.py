@@ -10,12 +10,13 @@ from importlib.util import find_spec
 def main(guard, commands):
     ctypes.CDLL(guard)  # before torch loads
     import tests.support.preload  # noqa: F401
+    from lockstep import registry
     from lockstep.commands.cli import _run
     from lockstep.distributed.processes import exit_code
     from tests.support.simulated_cuda import device
 
     device.install()
-    if find_spec("triton"):
+    if find_spec("triton") and "kernels" in registry.addons():
         from tests.support.simulated_cuda import triton_kernels
 
         triton_kernels.install()

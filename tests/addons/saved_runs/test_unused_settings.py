@@ -1,18 +1,16 @@
 """A command on a saved model refuses the settings that would have no effect on it."""
 
+import pkgutil
 import re
 
 import pytest
 
-from lockstep.addons.evaluate.command import EvaluateSettings
-from lockstep.addons.export.command import ExportSettings
-from lockstep.addons.predict.command import PredictSettings
+from lockstep import registry
 from lockstep.addons.saved_runs.saved import saved_settings
-from lockstep.addons.serve.command import ServeSettings
 from lockstep.config.arguments import parse
 from lockstep.errors import InputError
+from tests.support.needs import with_addon
 
-SCHEMAS = {"evaluate": EvaluateSettings, "predict": PredictSettings, "export": ExportSettings, "serve": ServeSettings}
 RUNNING = "trainer.devices=2 trainer.accelerator=cpu trainer.precision=64 model.packed=false"
 LAUNCHING = "strategy=ddp_spawn trainer.num_nodes=1"
 BATCHING = "speed=gpu model.attention=grouped data.batch_size=3 data.micro_batch_size=2 data.micro_batch_tokens=99"
@@ -39,12 +37,13 @@ def settings(lockstep):
 
     def compose(line):
         command, *words = line.split()
-        return saved_settings(parse([f"run_dir={run.dir}", *words], command, ""), SCHEMAS[command])
+        schema = pkgutil.resolve_name(f"{registry.entries('commands')[command]}:{command.title()}Settings")
+        return saved_settings(parse([f"run_dir={run.dir}", *words], command, ""), schema)
 
     return compose
 
 
-@pytest.mark.parametrize("line", USED)
+@pytest.mark.parametrize("line", [with_addon(line.split()[0], line) for line in USED])
 def test_a_command_takes_only_the_settings_that_it_uses(settings, line):
     assert list(settings(f"{line} {USED[line]} trust_code=true ~tasks.colour").tasks) == ["pair"]
     for word in ["optim.lr=1", *(word for word in WORDS if word not in USED[line].split())]:
@@ -52,12 +51,14 @@ def test_a_command_takes_only_the_settings_that_it_uses(settings, line):
             settings(f"{line} {word}")
 
 
+@pytest.mark.addon("evaluate")
 @pytest.mark.parametrize("word", NEVER.split())
 def test_a_setting_of_training_is_refused_by_name(settings, word):
     with pytest.raises(InputError, match=rf"^{word.partition('=')[0]}\S* has no effect on this `evaluate` command"):
         settings(f"evaluate {word}")
 
 
+@pytest.mark.addon("evaluate")
 def test_a_misspelt_setting_still_gets_a_suggestion(settings):
     with pytest.raises(InputError, match="Did you mean 'devices'"):
         settings("evaluate trainer.device=2")
