@@ -10,13 +10,13 @@ import pytest
 from lockstep import registry
 from lockstep.tasks.base import examples_of
 from tests.support import corpus, joint
-from tests.support.contract import Case, Contract, case, check_promise, parameters
+from tests.support.contract import LAYOUTS, Case, Contract, case, check_promise, parameters
 from tests.support.reference import mean_loss, one_task
 
 
-@case(steps=4 * len(corpus.TEMPLATE_TASKS), step_loss=one_task, thorough=True)
+@case(steps=4 * len(corpus.TEMPLATE_TASKS), step_loss=one_task, layouts=tuple(LAYOUTS))
 def kinds(lockstep, folder):
-    return [lockstep.tasks(*corpus.TEMPLATE_TASKS)]
+    return [lockstep.tasks(*corpus.TEMPLATE_TASKS), "trainer.limit_val_batches=null"]
 
 
 def added_losses(job, models, draw):

@@ -41,7 +41,6 @@ class Layout:
     like: str | None = None  # the layout whose result it must give
     within: float = BITS
     resumes: str | None = None  # the layout whose killed run it continues
-    every_case: bool = True  # or only those that are `thorough`
 
     @property
     def is_deepspeed(self):
@@ -52,9 +51,9 @@ def on(ranks, base, **sections):
     return merged(merged(base, sections), {"trainer": {"devices": ranks}})
 
 
-def zero(stage, ranks, **options):
+def zero(stage, ranks, like, resumes=None):
     settings = {"strategy": {"name": "deepspeed", "stage": stage}, "data": {"micro_batch_tokens": 48}}
-    return Layout(on(ranks, settings), "one process", FLOAT32, **options)
+    return Layout(on(ranks, settings), like, FLOAT32, resumes)
 
 
 DOUBLE = {"trainer": {"precision": "64-true"}, "model": {"dropout": None}}  # with dropout in attention and heads too
@@ -62,28 +61,32 @@ EXACT = {"exact": 3, "data": {"micro_batch_tokens": 32}}
 BF16 = EXACT | {"trainer": {"precision": "bf16-mixed"}}
 CHECKPOINTING = {"gradient_checkpointing": True}
 
-LAYOUTS = {
-    "one process": Layout({}),  # the defaults that users get
+FOR_EVERY_CASE = {
     "no dropout": Layout(on(1, DOUBLE, model={"dropout": 0}), PLAIN_LOOP, FLOAT64),
     "float64": Layout(DOUBLE),
     "3 ranks": Layout(on(3, DOUBLE, data={"micro_batch_size": 2}, model=CHECKPOINTING), "float64", FLOAT64),
     "resumed on 1 rank, padded": Layout(
         on(1, DOUBLE, data={"micro_batch_tokens": 16}, model={"packed": False}), "float64", FLOAT64, resumes="3 ranks"
     ),
-    "2 ranks, workers": Layout(
-        on(2, DOUBLE, data={"micro_batch_tokens": 16, "num_workers": 2}), "float64", FLOAT64, every_case=False
-    ),
-    "2 ranks, float32": Layout(on(2, {}), "one process", FLOAT32, every_case=False),
-    "exact, float64": Layout(DOUBLE | EXACT, "float64", FLOAT64),
     "exact": Layout(EXACT),
-    "exact, 3 ranks": Layout(on(3, EXACT, data={"micro_batch_size": 3}, model=CHECKPOINTING), "exact"),
-    "exact, resumed on 2 ranks": Layout(on(2, EXACT), "exact", resumes="exact, 3 ranks"),
+    "exact, 2 ranks": Layout(on(2, EXACT, model=CHECKPOINTING), "exact"),
+    "exact, resumed on 1 rank": Layout(EXACT, "exact", resumes="exact, 2 ranks"),
+    "ZeRO 3": zero(3, ranks=2, like="exact"),
+    "ZeRO 2, resumed from ZeRO 3": zero(2, ranks=2, like="exact", resumes="ZeRO 3"),
+}
+WITH_BF16 = FOR_EVERY_CASE | {
     "exact, bf16": Layout(BF16),
     "exact, bf16, resumed on 3 ranks": Layout(on(3, BF16), "exact, bf16", resumes="exact, bf16"),
-    "ZeRO 3": zero(3, ranks=2),
-    "ZeRO 2, resumed on 3 ranks": zero(2, ranks=3, resumes="ZeRO 3"),
-    "ZeRO 1, resumed from one process": zero(1, ranks=2, resumes="one process", every_case=False),
-    "ZeRO 0, resumed from ZeRO 3": zero(0, ranks=2, resumes="ZeRO 3", every_case=False),
+}
+# These test Lockstep more than they test a case.
+LAYOUTS = WITH_BF16 | {
+    "defaults": Layout({}, "exact", FLOAT32),
+    "defaults, 2 ranks": Layout(on(2, {}), "defaults", FLOAT32),
+    "2 ranks, workers": Layout(on(2, DOUBLE, data={"micro_batch_tokens": 16, "num_workers": 2}), "float64", FLOAT64),
+    "exact, float64": Layout(DOUBLE | EXACT, "float64", FLOAT64),
+    "exact, 3 ranks": Layout(on(3, EXACT, data={"micro_batch_size": 3}), "exact"),
+    "ZeRO 1, resumed from one process": zero(1, ranks=3, like="defaults", resumes="defaults"),
+    "ZeRO 0, resumed from ZeRO 3": zero(0, ranks=2, like="defaults", resumes="ZeRO 3"),
 }
 
 
@@ -96,15 +99,13 @@ class Case:
             command line.
         steps: Tasks take turns. In batches of 7, three turns reach the last 3 of 17 rows, and four begin a new pass.
         step_loss: A step's loss in plain PyTorch, such as `reference.one_task`. The run must match a plain loop.
-        thorough: Also try the layouts that mostly test Lockstep, and not the case.
-        only: Try only the layouts whose names start with this.
+        layouts: Names in `LAYOUTS`.
     """
 
     overrides: Callable
     steps: int = 8
     step_loss: Callable | None = None
-    thorough: bool = False
-    only: str = ""
+    layouts: tuple[str, ...] = tuple(FOR_EVERY_CASE)
     marks: list = field(default_factory=list, compare=False)
 
     @property
@@ -112,10 +113,7 @@ class Case:
         return self.overrides.__name__
 
     def runs_on(self, name):
-        layout = LAYOUTS[name]
-        if layout.like == PLAIN_LOOP and not self.step_loss:
-            return False
-        return name.startswith(self.only) and (layout.every_case or self.thorough)
+        return name in self.layouts and (self.step_loss is not None or LAYOUTS[name].like != PLAIN_LOOP)
 
     @property
     def comparisons(self):
@@ -167,7 +165,7 @@ class Contract:
             self.composed[case] = self.lockstep.settings(
                 *("model.dropout=hidden", "mixing=round_robin", "optim.head_lr_factor=3"),
                 *(f"trainer.max_steps={case.steps}", f"trainer.val_check_interval={half}"),
-                f"checkpoint.every_n_steps={half + 1}",
+                *(f"checkpoint.every_n_steps={half + 1}", "trainer.limit_val_batches=1"),
                 *(PROBE, f"callbacks.copy._target_={__name__}.CopyAsIfKilled"),
                 *case.overrides(self.lockstep, files),
             )

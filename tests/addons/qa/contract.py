@@ -3,7 +3,7 @@ from functools import partial
 import torch
 from torch.nn.functional import cross_entropy
 
-from tests.support.contract import case
+from tests.support.contract import WITH_BF16, case
 from tests.support.reference import forward, one_task
 
 
@@ -17,6 +17,6 @@ def mean_loss(model, task, examples):
     return torch.stack(sides).mean()
 
 
-@case(step_loss=partial(one_task, loss=mean_loss))
+@case(step_loss=partial(one_task, loss=mean_loss), layouts=tuple(WITH_BF16))
 def qa(lockstep, folder):
     return [lockstep.tasks("where")]

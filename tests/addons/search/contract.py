@@ -1,5 +1,5 @@
 from tests.support import corpus, search
-from tests.support.contract import case
+from tests.support.contract import WITH_BF16, case
 
 ONE_ROW_LEFT = "data.batch_size=8"  # for the last batch of a pass, so that two of three ranks get none
 
@@ -26,7 +26,7 @@ def every_format(folder):
     return f"task=[{search.write(folder).removeprefix('task=')},{corpus.write_tasks(folder / 'more.yaml', more)}]"
 
 
-@case(steps=21)
+@case(steps=21, layouts=(*WITH_BF16, "exact, float64"))
 def search_kinds(lockstep, folder):
     return [every_format(folder), ONE_ROW_LEFT]
 
