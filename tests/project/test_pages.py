@@ -1,5 +1,6 @@
 """The links in the README, the changelog and the docs lead somewhere, and their commands have valid settings."""
 
+import importlib
 import inspect
 import pkgutil
 import re
@@ -10,11 +11,6 @@ import pytest
 
 from docs.settings_page import addon_of
 from lockstep import registry
-from lockstep.addons.compare.command import CompareSettings
-from lockstep.addons.evaluate.command import EvaluateSettings
-from lockstep.addons.export.command import ExportSettings
-from lockstep.addons.predict.command import PredictSettings
-from lockstep.addons.serve.command import ServeSettings
 from lockstep.commands.cli import COMMANDS
 from lockstep.config.arguments import parse, parsed
 from lockstep.config.checking import checked
@@ -27,15 +23,6 @@ from tests.support.commands import ROOT
 
 ADDON_PAGES = {name: registry.FOLDER / name / "README.md" for name in registry.addons()}
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md")), *ADDON_PAGES.values()]
-SCHEMAS = {
-    "train": Settings,
-    "doctor": Settings,
-    "compare": CompareSettings,
-    "evaluate": EvaluateSettings,
-    "predict": PredictSettings,
-    "export": ExportSettings,
-    "serve": ServeSettings,
-}
 COMMAND = re.compile(rf"(?:^|^\$ |`)lockstep ((?:{'|'.join(COMMANDS)}) [^`\n]+)", re.MULTILINE)
 EXTRA_OF_WORD = {"cluster=": "submitit", "optuna": "optuna"}
 
@@ -85,6 +72,8 @@ def test_the_readme_links_to_every_page():
 def test_an_addons_needs_are_in_the_readme_and_its_keys_on_its_page(name):
     assert addons_in_readme()[name] == registry.addons()[name].get("needs", [])
     keys = [key for section in (Settings, TaskSpec) for key, _ in all_fields(section) if addon_of(section, key) == name]
+    for command in registry.addons()[name].get("commands", ()):
+        keys += schema_of(command).model_fields.keys() - Settings.model_fields.keys()
     assert unmentioned([*keys, *options_of(f"lockstep.addons.{name}.")], ADDON_PAGES[name]) == []
 
 
@@ -103,9 +92,17 @@ def unmentioned(keys, page):
     return [key for key in keys if not re.search(rf"\b{re.escape(key)}\b", code)]
 
 
+def schema_of(command):
+    """The subclass of `Settings` in the command's module, if it has one."""
+    module = importlib.import_module(COMMANDS[command])
+    own = (each for _, each in inspect.getmembers(module, inspect.isclass) if each.__module__ == module.__name__)
+    return next((each for each in own if issubclass(each, Settings)), Settings)
+
+
 def command_lines():
     """Each whole command, except one that takes its settings from a run's folder."""
-    lines = dict.fromkeys(line for page in PAGES for line in COMMAND.findall(page.read_text()))
+    texts = (page.read_text().replace("\\\n", "") for page in PAGES)
+    lines = dict.fromkeys(line for text in texts for line in COMMAND.findall(text))
     for line in lines:
         if "…" not in line and "--config-name" not in line:
             marks = [getattr(pytest.mark, extra) for word, extra in EXTRA_OF_WORD.items() if word in line]
@@ -123,4 +120,4 @@ def test_a_command_has_valid_settings(line, tmp_path, monkeypatch):
     arguments = parse(words, command)
     fixed = tuple(word for word in arguments.words if not parsed(word).is_sweep_override())
     with composed(replace(arguments, words=fixed)) as config:
-        assert checked(config, config.hydra, SCHEMAS[command]).tasks
+        assert checked(config, config.hydra, schema_of(command)).tasks
