@@ -124,8 +124,8 @@ def test_a_submitit_sweep_gives_each_job_its_ranks_and_one_folder(sweep, tmp_pat
     run = sweep("-m", "trainer.max_steps=2,3", *options, PROBE, PROBE="mark -1 0").finish()
     jobs = [Run(None, None, None, run.dir / name) for name in "01"]
     assert [(job.metrics["step"], len(job.audit["ranks"])) for job in jobs] == [(2, 2), (3, 2)]
-    assert sorted(file.name for file in run.dir.iterdir()) == [".submitit", "0", "1"]
-    assert (run.dir / "0/began-0").read_text() == "4" and run.output.count("is done, with val/score") == 2
+    assert sorted(file.name for file in run.dir.iterdir()) == [".jobs", ".submitit", "0", "1", "multirun.yaml"]
+    assert (run.dir / "0/began-0").read_text() == "4" and "(best)" in run.output
 
 
 @pytest.mark.addon("sweeps")
