@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from functools import partial, wraps
 from pathlib import Path
+from typing import cast
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
@@ -83,11 +84,13 @@ def short_errors(main: Main) -> Main:
 
 def job_settings(config: DictConfig) -> Settings:
     """The checked settings. The `run_dir` of a sweep's job is the folder that Hydra gives it."""
-    hydra = HydraConfig.get()
+    hydra = cast(DictConfig, HydraConfig.get())
     settings = checked(config, hydra, Settings)
     if hydra.job.chdir or hydra.verbose:
         raise InputError("hydra.job.chdir and hydra.verbose can only be off: a run keeps its own paths and log.")
     if _is_sweep():
+        if settings.run_dir not in (None, Path(hydra.sweep.dir).absolute()):
+            raise InputError(f"run_dir is {settings.run_dir}, but hydra.sweep.dir is {hydra.sweep.dir}. Give one.")
         return settings.changed(run_dir=hydra.runtime.output_dir)
     if (hydra.runtime.choices["hydra/launcher"], hydra.runtime.choices["hydra/sweeper"]) != ("basic", "basic"):
         raise InputError("hydra/launcher and hydra/sweeper take effect only in a sweep. Add -m.")

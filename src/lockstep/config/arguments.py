@@ -11,7 +11,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from lockstep import registry
 from lockstep.config.resolvers import CONF, FOLDERS, escaped
@@ -173,7 +173,7 @@ def _task_option(found: re.Match[str]) -> str:
         config = OmegaConf.load(path)
     except UnicodeDecodeError:
         raise InputError(f"{path}: the text is not UTF-8. Save the file as UTF-8.") from None
-    if not (OmegaConf.is_dict(config) and (config.get("tasks") or "defaults" in config)):  # type: ignore[arg-type, union-attr]
+    if not (isinstance(config, DictConfig) and (config.get("tasks") or "defaults" in config)):
         raise InputError(f"{path}: the file needs a `tasks:` mapping of names to tasks, each with its `kind`.")
     name = f"{re.sub(r'[^A-Za-z0-9]', '_', path.stem)}_x{digest(path)}"
     ConfigStore.instance().store(name, config, "task", "_global_", provider=str(path))

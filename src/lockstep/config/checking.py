@@ -113,7 +113,8 @@ def settings_of(tasks: Mapping[str, Any] | str | Path | Sequence[str | Path] | N
         raise InputError("Both tasks and task are given. Give one.")
     if tasks is not None:
         keys["task"] = [] if isinstance(tasks, Mapping) else tasks
-    words, values = [], {}
+    words: list[str] = []
+    values: dict[str, Any] = {}
     for key, value in keys.items():
         if key.startswith("hydra") or (key in SWEEP_GROUPS and value):
             raise InputError(f"{key}: only the command `train` takes this.")

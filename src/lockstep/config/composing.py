@@ -91,7 +91,7 @@ def composed(arguments: Arguments, base: Mapping[str, Any] | None = None) -> Ite
                 yield hydra.compose(arguments.config_name, overrides, return_hydra_config=True)
         finally:
             store.repo, GlobalHydra.instance().hydra = configs, outer
-            VersionBase.instance().setbase(version)
+            VersionBase.instance().version_base = version
 
 
 def as_yaml(tree: Mapping[str, Any]) -> str:

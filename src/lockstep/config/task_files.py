@@ -54,7 +54,7 @@ def _files(hydra: DictConfig, overrides: list[str]) -> Iterator[tuple[str, Path]
     folders = [Path(source.path) for source in hydra.runtime.config_sources if source.schema == "file"]
     for name in (str(default.config_path).removesuffix(".yaml") for default in found.defaults):
         files = [folder / f"{name}.yaml" for folder in folders]
-        if store.get_type(f"{name}.yaml") == ObjectType.CONFIG:  # a task file that was given by its path
+        if name.startswith("task/") and store.get_type(f"{name}.yaml") == ObjectType.CONFIG:  # given by its path
             files.append(Path(str(store.load(f"{name}.yaml").provider)))
         files = [file for file in files if file.is_file()]
         if len({file.read_bytes() for file in files}) > 1:

@@ -39,7 +39,7 @@ class CompareSettings(Settings):
 
 def run(arguments: Arguments) -> int:
     asked = settings_from(arguments, CompareSettings)
-    if asked.folds:
+    if getattr(asked, "folds", None):  # a key of the add-on folds
         raise InputError("folds: `compare` repeats its runs over `seeds`, and not over folds. Leave it out.")
     base = Settings.model_validate(asked.model_dump(exclude=OWN_KEYS))
     names = [
