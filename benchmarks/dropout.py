@@ -20,19 +20,18 @@ from torch import Tensor
 from transformers import BertConfig, BertTokenizer
 
 from lockstep.distributed.allocator import reuse_freed_memory
-from lockstep.model import masks
-from lockstep.model.dropout import dropout
+from lockstep.model import dropout
 from lockstep.model.encoder import Encoder
 from lockstep.model.pretrained import Pretrained
 from lockstep.tasks.batch import Batch, Example, Window
 
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghij"]
-# Each takes the place of `masks.drop_rows`, so all else in the step is the same.
+# Each takes the place of `dropout.drop_rows`, so all else in the step is the same.
 VARIANTS: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
     "none": lambda values, _, p: values,
-    "keyed": masks.drop_rows,
-    "unkeyed, four values per draw": lambda values, _, p: dropout(values, p),
+    "keyed": dropout.drop_rows,
+    "unkeyed, four values per draw": lambda values, _, p: dropout.dropout(values, p),
     "torch": lambda values, _, p: torch.dropout(values, p, True),
 }
 
@@ -56,7 +55,7 @@ def step_seconds(encoder: Encoder, batch: Batch, variant: str) -> tuple[float, f
         in_dropout.append(time.process_time() - start)
         return output
 
-    with patch.object(masks, "drop_rows", timed):
+    with patch.object(dropout, "drop_rows", timed):
         encoder.zero_grad()
         start = time.process_time()
         encoder(batch, batch.starts).sum().backward()

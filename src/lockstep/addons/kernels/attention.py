@@ -13,10 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.addons.kernels.launching import OPTIONS, Drop, Tiles
-from lockstep.model import masks
+from lockstep.model.dropout import OFFSETS
 
 LOG2E = tl.constexpr(1.4426950408889634)
-MASK_OFFSETS = tl.constexpr(masks.OFFSETS)
+MASK_OFFSETS = tl.constexpr(OFFSETS)
 
 
 @triton.jit

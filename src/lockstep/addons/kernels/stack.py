@@ -18,7 +18,7 @@ from lockstep.addons.kernels.attention import Attention
 from lockstep.addons.kernels.flat import Flat
 from lockstep.addons.kernels.launching import TOKEN_MULTIPLE, Drop, Tiles, tiles_for
 from lockstep.addons.kernels.norms import Normed, States, add_and_norm, add_and_norm_backward, bias_backward
-from lockstep.model import masks
+from lockstep.model.dropout import MULTIPLIER, boost, drop_rows, long_mask, offsets_of, token_seeds
 from lockstep.model.encoder import Encoder
 from lockstep.tasks.batch import Batch
 
@@ -50,7 +50,7 @@ def pack(batch: Batch, encoder: Encoder, training: bool) -> Tensor:
         inputs[1, :tokens] = batch.types
     inputs[2, :tokens] = encoder.pretrained.position_ids(batch.ids, np.arange(tokens) - starts)
     if training:
-        inputs[3, :tokens] = masks.token_seeds(batch, "encoder")
+        inputs[3, :tokens] = token_seeds(batch, "encoder")
     inputs[4, :tokens] = starts
     inputs[5, :tokens] = starts + np.repeat(batch.lengths, batch.lengths)
     return batch.tensor(inputs)
@@ -66,16 +66,16 @@ class Dropouts:
 
     def __init__(self, rates: Sequence[float], device: torch.device) -> None:
         self.rates = rates
-        self.masks = {rate: masks.long_mask(rate, device) for rate in rates if rate}
+        self.masks = {rate: long_mask(rate, device) for rate in rates if rate}
         # Each dropout that is on advances the tokens' generators, which multiplies their seeds once more.
         advances = np.cumsum([rate > 0 for rate in rates]).tolist()
-        factors = np.array([pow(masks.MULTIPLIER, count, 2**64) for count in advances], np.uint64)
+        factors = np.array([pow(MULTIPLIER, count, 2**64) for count in advances], np.uint64)
         self.factors = torch.from_numpy(factors.view(np.int64)).to(device, non_blocking=True)
 
     def draw(self, seeds: Tensor) -> list[Drop]:
-        offsets = masks.offsets_of(self.factors[:, None] * seeds).int()
+        offsets = offsets_of(self.factors[:, None] * seeds).int()
         return [
-            Drop(self.masks[rate], own, masks.boost(rate)) if rate else Drop()
+            Drop(self.masks[rate], own, boost(rate)) if rate else Drop()
             for rate, own in zip(self.rates, offsets, strict=True)
         ]
 
@@ -126,7 +126,7 @@ class Embeddings:
 
     def _dropout(self, values: Tensor, drop: Drop) -> Tensor:
         """It is its own gradient."""
-        return values if drop.offsets is None else masks.drop_rows(values, drop.offsets, self.modules.dropout)
+        return values if drop.offsets is None else drop_rows(values, drop.offsets, self.modules.dropout)
 
     def forward(self, this: Pass) -> tuple[States, tuple[Tensor, ...]]:
         norm = self.modules.norm
