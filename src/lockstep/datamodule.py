@@ -17,8 +17,7 @@ from lockstep.data.feeds import CachedFeed, StreamFeed, TextFeed
 from lockstep.data.in_memory import as_file, with_files
 from lockstep.data.joint import JointFeed, joint_groups
 from lockstep.data.loading import EvaluationLoader, Feeds, Loading
-from lockstep.data.prepare import Preparer
-from lockstep.data.unlabelled import stream_of, unlabelled_docs
+from lockstep.data.prepare import Preparer, stream_of, unlabelled_docs
 from lockstep.errors import InputError, suggest
 from lockstep.feature import Feature, addon_features
 from lockstep.imports import as_target, import_path

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -15,6 +15,7 @@ from lockstep.data.doc_set import Additions, DocSet, Spellings, commonest_spelli
 from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed
 from lockstep.data.groups import TaskDocs, shared_rows
 from lockstep.data.holdout import choose_holdout, earlier_holdouts
+from lockstep.data.surveying import take_survey
 from lockstep.errors import InputError, suggest
 from lockstep.readers.base import DocReader
 from lockstep.readers.columns import Column
@@ -29,6 +30,7 @@ from lockstep.tasks.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 Splits = dict[str, dict[str, TaskFeed]]  # split -> "task" or "task/set" -> examples
+FORMAT_KEYS = ("format", "delimiter", "quoting", "header", "encoding")  # they describe one type of file
 
 
 @runtime_checkable
@@ -103,10 +105,11 @@ class Preparer:
         """All documents at `location`. Unless they are streamed, the files are parsed now, or have been before."""
         spec, has_share = reader.spec, split == "train" and isinstance(reader.spec.val, float)
         is_scored = ("val" if has_share else split) in self.scored
-        kept = [Column(key, name) for key, names in spec.scoring_columns.items() for name in names if is_scored]
+        named = [(key, name) for key, names in spec.scoring_columns.items() for name in names if is_scored]
         if has_share and spec.split_by is not None:
-            kept.append(Column("split_by", spec.split_by))
-        reader = replace(reader, weight=spec.weight if split == "train" else None, kept=tuple(kept))
+            named.append(("split_by", spec.split_by))
+        kept = tuple(Column(key, name, is_incidental=True) for key, name in named)
+        reader = replace(reader, weight=spec.weight if split == "train" else None, kept=kept)
         source, spellings = reader.locate(location, self.root), Spellings(tuple(labels)) if labels else None
         docs = DocSet(source, reader, source.fingerprint(sampled=spec.streaming), spellings=spellings)
         return docs if spec.streaming else self.cache.with_table(docs)
@@ -219,3 +222,35 @@ class Preparer:
         if docs.table is None:
             return StreamFeed(task, docs, survey)
         return CachedFeed(task, docs, survey, self.cache.tokens(docs, task))
+
+
+# The input of a prediction. It is read as a stream, so it may be of any size and leaves nothing in the cache.
+
+
+def unlabelled_docs(
+    task: Task,
+    location: Any,
+    root: Path,
+    typed: Collection[str] = (),
+    keep: Sequence[str | int] = (),
+    keep_blank_rows: bool = False,
+) -> DocSet:
+    """The task's inputs at `location`, with the further columns `keep`. `keep_blank_rows` gives each row a result.
+
+    The task's `FORMAT_KEYS` apply only to a file of its training file's type, unless they were `typed` for this input.
+    """
+    alike = isinstance(task.spec.train, str) and Path(task.spec.train).suffix == Path(str(location)).suffix
+    spec = task.spec.model_copy(update={key: None for key in FORMAT_KEYS if not alike and key not in typed})
+    if spec.encoding and "encoding" not in typed:
+        log.warning(
+            f"reading the input as {spec.encoding}, as in training. To change that, set tasks.{task.name}.encoding."
+        )
+    reader = replace(task.reader(spec).for_prediction(), kept=tuple(Column("keep", column) for column in keep))
+    source = reader.locate(location, root)
+    source = replace(source, options=replace(source.options, keep_blank_rows=keep_blank_rows))
+    return DocSet(source, reader, source.fingerprint())
+
+
+def stream_of(task: Task, docs: DocSet) -> StreamFeed:
+    """`docs` for a loader, after they have been checked."""
+    return StreamFeed(task, docs, take_survey(docs, type(task)))

@@ -27,6 +27,7 @@ class Column:
     usual_names: tuple[str, ...] = ()  # to look for if `name` is None, in order of preference; the default is `key`
     is_input: bool = False  # whether every row must have it, as it must have its text
     is_number: bool = False  # whether a comma in it may be a decimal mark
+    is_incidental: bool = False  # whether it is read only at times, so that a row's number must not depend on it
     default: Any = None  # the cell of an optional column, where a file lacks the column
 
     @property
@@ -160,8 +161,7 @@ def pick_by_column(
 ) -> Iterator[Row]:
     """The rows of a table that is stored by column. `cells` has each requested column, or None if it is absent."""
     absent = [(at, column.default) for at, column in enumerate(request.all_columns) if cells[at] is None]
-    # A row's number must not depend on whether `slices` or `split_by` is read.
-    needed = [column.key not in ("slices", "split_by") for column in request.columns or request.optional]
+    needed = [not column.is_incidental for column in request.columns or request.optional]
     for line, *row in zip(lines, *(column or [None] * len(lines) for column in cells), strict=True):
         if keep_blank_rows or not is_blank(compress(row, needed)):
             for at, default in absent:

@@ -130,3 +130,10 @@ def test_a_bad_file_gets_one_short_message(values, tmp_path, name):
         values(name, content, reader)
     text = str(caught.value).replace(str(tmp_path), "")
     assert name in text and "\n" not in text and len(text) < 250
+
+
+def test_a_row_that_has_only_its_split_by_is_no_row(prepare, tmp_path):
+    """Other tasks on the file do not read that column, and they must number the rows alike."""
+    (tmp_path / "a.parquet").write_bytes(parquet(text=[None, *"abcd"], label=[None, *"xyxy"], user=[*"vwxyz"]))
+    task = prepare(kind="classification", train="a.parquet", val=0.5, split_by="user")["train"]["t"].task
+    assert (task.survey.rows, task.survey.skipped) == (4, 0)

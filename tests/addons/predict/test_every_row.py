@@ -11,7 +11,7 @@ import lockstep as package
 from lockstep.addons.predict.answering import answer, encode
 from lockstep.addons.predict.file_input import FileInput
 from lockstep.addons.predict.writers import write_results
-from lockstep.data.unlabelled import unlabelled_docs
+from lockstep.data.prepare import unlabelled_docs
 from lockstep.readers.base import DocReader
 from lockstep.readers.sources import ReadOptions, locate
 from lockstep.tasks.spec import TaskSpec

@@ -21,8 +21,7 @@ from transformers import PreTrainedTokenizerFast
 
 from lockstep.addons.search.query import score_of
 from lockstep.data.cache import Cache
-from lockstep.data.prepare import Preparer
-from lockstep.data.unlabelled import unlabelled_docs
+from lockstep.data.prepare import Preparer, unlabelled_docs
 from lockstep.errors import InputError
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.spec import TaskSpec

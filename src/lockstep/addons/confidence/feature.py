@@ -10,8 +10,7 @@ from lockstep.addons.confidence.rejection import Rejection
 from lockstep.addons.confidence.settings import OutOfScopeKeys
 from lockstep.callbacks import RunFolder
 from lockstep.data.feeds import TaskFeed
-from lockstep.data.prepare import about
-from lockstep.data.unlabelled import stream_of, unlabelled_docs
+from lockstep.data.prepare import about, stream_of, unlabelled_docs
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.distributed.lightning_internals import callbacks_of
 from lockstep.errors import InputError

@@ -20,8 +20,7 @@ from lockstep.data.budget import fitting
 from lockstep.data.cache import Cache, TokenFile, chunks, code_of
 from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import CachedFeed, TaskFeed
-from lockstep.data.prepare import Preparer, about
-from lockstep.data.unlabelled import unlabelled_docs
+from lockstep.data.prepare import Preparer, about, unlabelled_docs
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.distributed.exact import reproducible_kernels
 from lockstep.doc import Doc

@@ -35,7 +35,7 @@ from lockstep.addons.saved_runs.network import network_on_all_ranks, running
 from lockstep.addons.saved_runs.saved import SavedSettings, check_output, data_files, saved_settings
 from lockstep.addons.tables.writing import Record
 from lockstep.config.arguments import Arguments
-from lockstep.data.unlabelled import FORMAT_KEYS
+from lockstep.data.prepare import FORMAT_KEYS
 from lockstep.distributed.launch import launch
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from lockstep.addons.predict.answering import Query
 from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import StreamFeed
-from lockstep.data.unlabelled import stream_of, unlabelled_docs
+from lockstep.data.prepare import stream_of, unlabelled_docs
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.mixing import Draw

@@ -11,7 +11,7 @@ from lockstep import registry
 from lockstep.addons.saved_runs.folders import find_model_or_export, is_onnx
 from lockstep.addons.saved_runs.saved import SavedSettings
 from lockstep.data.loading import Loading
-from lockstep.data.unlabelled import FORMAT_KEYS
+from lockstep.data.prepare import FORMAT_KEYS
 from lockstep.distributed.exact import reproducible_kernels
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks

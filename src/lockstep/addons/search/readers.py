@@ -1,7 +1,4 @@
-"""Readers for a query with candidates. Each fills `Doc.texts` with the query, and `Doc.candidates` with the rest.
-
-A passage is a text, or a mapping such as {title, text}.
-"""
+"""Readers for a query with candidates. Each fills `Doc.texts` with the query, and `Doc.candidates` with the rest."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
