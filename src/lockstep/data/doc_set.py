@@ -3,6 +3,8 @@
 Some rows can be read, but must not be learnt as they stand: empty texts, totals, and labels in two spellings.
 """
 
+from __future__ import annotations
+
 import json
 import re
 from array import array
@@ -11,16 +13,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, compress, pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lockstep.doc import Candidate, Doc, Link, Meta, Span
 from lockstep.files import replacing
 from lockstep.readers.base import DocReader
-from lockstep.readers.sources import Source
 from lockstep.row_mask import RowMask
 from lockstep.tasks.survey import folded
+
+if TYPE_CHECKING:
+    from lockstep.readers.sources import Source
 
 Additions = Callable[[Iterable[Doc]], Iterator[Doc]]  # gives a set's documents, with more in them
 
@@ -38,11 +42,11 @@ class DocSet:
     source: Source
     reader: DocReader
     fingerprint: str  # a hash of the files' content
-    table: "DocTable | None" = None  # without one, the set is a stream, which parses the files at each pass
+    table: DocTable | None = None  # without one, the set is a stream, which parses the files at each pass
     selected: RowMask | None = None  # the rows of the source that are in the set; None is all
     is_share: bool = False  # whether it is one side of a holdout
     weighted: bool = True  # whether the documents keep their weights; those of validation all count as 1
-    spellings: "Spellings | None" = None  # how to read a label in another spelling
+    spellings: Spellings | None = None  # how to read a label in another spelling
     additions: Additions | None = None  # the kind's, to a set that is scored
 
     def __iter__(self) -> Iterator[Doc]:
