@@ -55,6 +55,14 @@ def test_deepspeed_trains_them_too_and_refuses_the_crf_at_stage_3(lockstep, one_
     assert "Set strategy.stage=2" in lockstep.train(*options, "strategy.stage=3", ok=False).output
 
 
+@pytest.mark.kernels
+@pytest.mark.addon("kernels")
+def test_the_fused_kernels_and_their_adamw_train_them_too(lockstep):
+    small = ("trainer.max_steps=3", "data.batch_size=3", "data.micro_batch_tokens=60", "trainer.limit_val_batches=0")
+    options = (*all_three(lockstep), *small, "optim.eps=1e-4")
+    assert gap(lockstep.train(*options, "model.kernels=fused").weights, lockstep.train(*options).weights) < 2e-5
+
+
 # The CRF, and a kind's own parameters
 
 
