@@ -9,6 +9,7 @@ from torch import nn
 pytest.importorskip("triton")
 
 from lockstep.addons.kernels import adamw
+from lockstep.errors import InputError
 
 pytestmark = pytest.mark.kernels
 
@@ -74,3 +75,8 @@ def test_clipping_spreads_a_nan_as_torchs_does():
     parameters[0].grad[0, 0], optimizer.max_norm = torch.nan, 1.0
     optimizer.step()
     assert all(each.isnan().all() for each in parameters)
+
+
+def test_a_group_that_asks_for_what_the_kernel_lacks_is_refused():
+    with pytest.raises(InputError, match="the fused AdamW has no amsgrad"):
+        adamw.AdamW([{"params": [nn.Parameter(torch.ones(2))], "amsgrad": True}])
