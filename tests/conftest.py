@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from pathlib import Path
@@ -5,6 +6,9 @@ from pathlib import Path
 # Triton reads this when it is imported, which torch does. It lets the fused kernels run on the CPU.
 os.environ["TRITON_INTERPRET"] = "1"
 
+import tests.support.startup.sitecustomize  # noqa: F401 (as in each interpreter that a test starts)
+
+# isort: split
 import pytest
 import torch
 from hypothesis import settings as hypothesis_settings
@@ -21,9 +25,9 @@ torch.set_num_threads(1)  # as in the commands; threads that compete with other 
 ADDONS = Path(__file__).with_name("addons")
 
 # The longest files start first, so that the workers end together.
-LONGEST = ["test_slurm.py", "test_simulated_gpu.py", "test_public_data.py", "test_deepspeed.py", "test_resume.py"]
-LONGEST += ["test_runs.py", "test_faults.py", "test_exact.py", "test_updates.py", "test_updating.py", "test_sweeps.py"]
-LONGEST += ["test_package.py", "test_onnx.py", "test_own_trainer.py", "test_api.py", "test_hydra_plugins.py"]
+LONGEST = ["test_contract.py", "test_slurm.py", "test_public_data.py", "test_template_alone.py", "test_manual.py"]
+LONGEST += ["test_simulated_gpu.py", "test_faults.py", "test_resume.py", "test_launchers.py", "test_runs.py"]
+LONGEST += ["test_graphs.py", "test_package.py", "test_onnx.py", "test_doctor.py", "test_encoders.py", "test_sweeps.py"]
 
 
 def pytest_addoption(parser):
@@ -57,6 +61,10 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason=f"{needs.MARKERS[need]}: give --everything"))
             elif reason := needs.missing(need):
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection searches all that was imported
 
 
 def fail_if_skipped(report, config):

@@ -21,7 +21,7 @@ from lockstep.errors import InputError
 from lockstep.storage.saved_model import load_network
 from tests.support import corpus
 from tests.support.commands import ROOT, gap
-from tests.support.own_trainer import STEPS, data_of, trainer_of
+from tests.support.own_trainer import STEPS, data_of, main, trainer_of
 from tests.support.plugins import Probe
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -57,9 +57,13 @@ def command_line(lockstep):
 
 
 @pytest.fixture(scope="module", params=[1, 2])
-def script(request, home, tmp_path_factory):
+def script(request, lockstep, home, tmp_path_factory):
     """The number of devices, and the folder that the script filled."""
     devices, folder = request.param, tmp_path_factory.mktemp("script")
+    if devices == 1:
+        lockstep.call(main, home, folder, devices).finish()
+        return devices, folder
+    # Lightning starts further ranks by running the script again.
     command = [sys.executable, "-m", "tests.support.own_trainer", home, folder, str(devices)]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr[-3000:]

@@ -48,11 +48,6 @@ def test_spawned_ranks_with_loader_workers(lockstep, options, alone, overrides, 
     assert "Warning" not in run.output
 
 
-def test_torchs_old_launcher_adds_a_local_rank_flag(lockstep, options, alone):
-    launcher = ["-m", "torch.distributed.launch", "--nproc_per_node=2", f"--master_port={free_port()}", "-m"]
-    assert_like(lockstep.train(*options, launcher=launcher), alone, 1e-9)
-
-
 @pytest.mark.deepspeed
 def test_deepspeeds_launcher_adds_a_local_rank_flag(lockstep, options, alone):
     launcher = [
@@ -63,3 +58,7 @@ def test_deepspeeds_launcher_adds_a_local_rank_flag(lockstep, options, alone):
     ]
     zero = ("strategy=deepspeed", "trainer.precision=32-true")
     assert_like(lockstep.train(*options, *zero, launcher=launcher, DS_ACCELERATOR="cpu"), alone, 1e-4)
+
+
+def test_the_flag_that_torchs_older_launcher_adds_is_accepted(lockstep, options, alone):
+    assert gap(lockstep.train("--local-rank=0", *options).weights, alone.weights) == 0

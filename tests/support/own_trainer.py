@@ -26,8 +26,7 @@ def trainer_of(folder, **options):
     return Trainer(**quiet | stock | options)
 
 
-if __name__ == "__main__":
-    home, output, devices = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
+def main(home, output, devices):
     data = data_of(home, micro_batch_size=2)
     model = lockstep.MultiTaskModule(data, lr=1e-3)
     trainer = trainer_of(output, strategy="ddp", devices=devices, max_steps=STEPS)
@@ -36,3 +35,7 @@ if __name__ == "__main__":
     (scores,) = trainer.validate(model, datamodule=data, verbose=False)
     predictions = [result for batch in trainer.predict(model, datamodule=data) for result in batch]
     (output / f"rank{trainer.global_rank}.json").write_text(json.dumps([scores, predictions]))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))

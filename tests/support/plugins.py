@@ -61,7 +61,7 @@ class Troubled(Classification):
 
     def encode(self, docs):
         if os.environ.get("TROUBLE") == "slow start":
-            time.sleep(4)
+            time.sleep(2)
         return super().encode(docs)
 
     def loss(self, logits, batch):
