@@ -76,7 +76,7 @@ def as_json(results):
     return json.loads(json.dumps(results, default=lambda array: array.tolist()))
 
 
-@pytest.mark.addon("export", "multilabel", "qa", "serve")
+@pytest.mark.addon("export", "multilabel", "qa", "relations", "search", "serve")
 @pytest.mark.onnx
 @pytest.mark.serve
 @pytest.mark.filterwarnings("ignore")
