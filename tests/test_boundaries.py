@@ -57,7 +57,7 @@ def test_importing_the_module_loads_only_what_addons_mix_into_the_template():
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     loaded = {name for name in modules if name.startswith("lockstep.addons.") and name.count(".") > 2}
     mixins = {
-        registry.import_path_in(name, target).partition(":")[0]
+        f"lockstep.addons.{name}.{target}".partition(":")[0]
         for name, manifest in registry.addons().items()
         for target in manifest.get("extends", {}).values()
     }
