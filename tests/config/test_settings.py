@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lockstep as package
-from lockstep.addons.predict.command import PredictSettings
+from lockstep import registry
 from lockstep.config.arguments import GROUPS, parse
 from lockstep.config.checking import SWEEP_GROUPS, settings_from, settings_of
 from lockstep.config.composing import as_yaml
@@ -114,8 +114,11 @@ def test_any_path_is_a_value(path):
     assert (str(found.data.root), found.tasks["intent"].train) == (path, f"{path}/t.csv")
 
 
+@pytest.mark.addon("predict")
 @given(st.lists(st.sampled_from([*"a1 ,'[]\\é", "${oc.env:HOME}", "null"]), max_size=5).map("".join))
 def test_typed_text_stays_text(text):
+    from lockstep.addons.predict.command import PredictSettings
+
     found = settings(f"text=.{text}", f"pair=.{text}", schema=PredictSettings)
     assert found.text == found.pair == f".{text}"
 
@@ -185,7 +188,15 @@ def test_ranks_share_one_default_folder_whose_config_repeats_the_run(lockstep, t
     first = lockstep.run("train", *words, cwd=tmp_path)
     (first.dir,) = (tmp_path / "outputs").iterdir()
     written = {file.name for file in first.dir.iterdir()}
-    assert written >= {"config.yaml", "provenance.json", "audit.json", "report.html", "train.log", "csv", "tensorboard"}
+    assert written >= {
+        "config.yaml",
+        "provenance.json",
+        "audit.json",
+        "metrics.json",
+        "train.log",
+        "csv",
+        "tensorboard",
+    }
     assert "torch" in json.loads((first.dir / "provenance.json").read_text())["versions"]
     again = lockstep.run("train", "--config-dir", first.dir, "--config-name", "config", run_dir=tmp_path / "again")
     assert gap(first.weights, again.weights) == 0
@@ -193,6 +204,6 @@ def test_ranks_share_one_default_folder_whose_config_repeats_the_run(lockstep, t
 
 def test_help_and_version(lockstep):
     assert package.__version__ in lockstep.run("--version").output
-    for command in ("train", "evaluate", "predict", "export", "doctor", "compare"):
+    for command in ("train", *registry.entries("commands")):
         assert command in lockstep.run("--help").output
         assert f"lockstep {command} " in lockstep.run(command, "--help").output

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from lockstep.addons.saved_runs.saved import SavedSettings, saved_settings
 from lockstep.config.arguments import parse
 from lockstep.config.composing import as_yaml
 from lockstep.errors import InputError
@@ -116,7 +115,10 @@ def test_a_key_may_have_any_letters(tmp_path):
     assert (task.class_weights, task.label, task.text) == ({"été": 3}, 0, "no")
 
 
+@pytest.mark.addon("evaluate")
 def test_the_saved_model_keeps_the_names(lockstep, tmp_path):
+    from lockstep.addons.saved_runs.saved import SavedSettings, saved_settings
+
     labels = ["no", "yes", "010", "1.10", "null"]
     (tmp_path / "x.csv").write_text("on,off\n" + "".join(f"red {i},{labels[i % 5]}\n" for i in range(20)))
     task = {"kind": "classification", "train": "x.csv", "text": "on", "label": "off", "labels": labels}

@@ -24,7 +24,12 @@ pytestmark = pytest.mark.kernels
 @pytest.mark.parametrize(
     ("arguments", "precision", "message"),
     [
-        pytest.param({"lora_rank": 2}, "32-true", "the adapters of model.lora", marks=pytest.mark.lora),
+        pytest.param(
+            {"lora_rank": 2},
+            "32-true",
+            "the adapters of model.lora",
+            marks=[pytest.mark.lora, pytest.mark.addon("lora")],
+        ),
         ({"optimizer": torch.optim.SGD}, "32-true", "optim._target_=torch.optim.sgd.SGD"),
         ({"optimizer_args": {"amsgrad": True}}, "32-true", "optim.amsgrad"),
         ({"fused": False}, "32-true", "optim.fused=false"),
