@@ -22,6 +22,8 @@ hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis_settings.load_profile("seeded")
 torch.set_num_threads(1)  # as in the commands; threads that compete with other tests for a core mostly spin
 
+pytest.register_assert_rewrite("tests.support.contract")
+
 ADDONS = Path(__file__).with_name("addons")
 
 # The longest files start first, so that the workers end together.

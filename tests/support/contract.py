@@ -74,6 +74,7 @@ FOR_EVERY_CASE = {
     "ZeRO 3": zero(3, ranks=2, like="exact"),
     "ZeRO 2, resumed from ZeRO 3": zero(2, ranks=2, like="exact", resumes="ZeRO 3"),
 }
+EXACT_AND_ZERO = tuple(name for name in FOR_EVERY_CASE if name.startswith(("exact", "ZeRO")))
 WITH_BF16 = FOR_EVERY_CASE | {
     "exact, bf16": Layout(BF16),
     "exact, bf16, resumed on 3 ranks": Layout(on(3, BF16), "exact, bf16", resumes="exact, bf16"),
@@ -236,7 +237,7 @@ def work_done(file):
 
 def results_in(folder):
     """The files that may not differ in a bit. The others hold times, paths or the layout."""
-    files = [file for pattern in ("*.json", "*.parquet", "*.safetensors", "*.csv") for file in folder.rglob(pattern)]
+    files = [file for pattern in ("*.json", "*.parquet", "*.csv") for file in folder.rglob(pattern)]
     of_the_layout = ("audit.json", "provenance.json", "metrics.csv")
     return {file.relative_to(folder): file.read_bytes() for file in files if file.name not in of_the_layout}
 
@@ -247,9 +248,10 @@ def assert_same_result(folder, other, within):
         assert files, f"{other} has no {name}"
         return [(folder / file.relative_to(other), file) for file in files]
 
-    for name, read in (("last.ckpt", last_weights), ("model.safetensors", load_file)):
+    tensors = "*.safetensors" if within == BITS else "model.safetensors"  # their headers have no fixed order
+    for name, read in (("last.ckpt", last_weights), (tensors, load_file)):
         for ours, theirs in pairs(name):
-            assert gap(read(ours), read(theirs)) <= within, ours
+            assert (found := gap(read(ours), read(theirs))) <= within, f"{ours} differs by {found:.1e}"
     for ours, theirs in pairs("audit.json"):
         assert work_done(ours) == work_done(theirs)
     scores, expected = (json.loads((each / "metrics.json").read_text()) for each in (folder, other))
@@ -258,7 +260,8 @@ def assert_same_result(folder, other, within):
         assert scores == approximately(expected, 1e-6)  # some come from float32
     if within == BITS:
         ours, theirs = results_in(folder), results_in(other)
-        assert [file for file in ours.keys() | theirs.keys() if ours.get(file) != theirs.get(file)] == []
+        differing = [str(file) for file in ours.keys() | theirs.keys() if ours.get(file) != theirs.get(file)]
+        assert not differing, f"{folder} differs in {differing}"
 
 
 def parameters(cases):

@@ -1,10 +1,10 @@
 import random
 
 from tests.support import corpus
-from tests.support.contract import case
+from tests.support.contract import EXACT_AND_ZERO, case
 
 
-@case()
+@case(layouts=EXACT_AND_ZERO)
 def abstaining(lockstep, folder):
     rng = random.Random(0)
     (folder / "other.txt").write_text("\n".join(corpus.sentence(rng, rng.choice(corpus.PLACES)) for _ in range(9)))

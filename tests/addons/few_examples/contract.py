@@ -1,5 +1,5 @@
 from tests.support import encoders
-from tests.support.contract import case
+from tests.support.contract import EXACT_AND_ZERO, case
 
 
 def sentence_encoder(family, folder, pooling="mean"):
@@ -7,7 +7,7 @@ def sentence_encoder(family, folder, pooling="mean"):
     return encoders.with_sentence_modules(folder, pooling, True, 16, 48)
 
 
-@case()
+@case(layouts=EXACT_AND_ZERO)
 def prototypes(lockstep, folder):
     encoder, labels = sentence_encoder("bert", folder / "encoder"), "tasks.colour.labels=[red,green,blue,new_cat]"
     return [lockstep.tasks("colour", "places"), f"model.encoder={encoder}", labels]

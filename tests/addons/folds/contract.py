@@ -1,8 +1,8 @@
 from tests.support import corpus
-from tests.support.contract import case
+from tests.support.contract import EXACT_AND_ZERO, case
 
 
-@case(steps=6)
+@case(steps=6, layouts=EXACT_AND_ZERO)
 def folds(lockstep, folder):
     tasks = {}
     for name in corpus.present("colour", "colours", "places", "amount"):

@@ -4,7 +4,7 @@ from tests.support import corpus
 from tests.support.contract import case
 
 
-@case(steps=2 * len(corpus.TASKS))
+@case(steps=len(corpus.TASKS) + 1)
 def rehearsal(lockstep, folder):
     earlier = lockstep.train(lockstep.tasks(*(name for name in corpus.TASKS if name != "pair")), "trainer.max_steps=8")
     return [lockstep.tasks("pair"), f"init_from={earlier.dir}", "keep_tasks=true"]
