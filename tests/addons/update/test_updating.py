@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from lockstep import Feature, MultiTaskDataModule, MultiTaskModule, load
+from lockstep.addons.update.feature import KeptTasks
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
 from lockstep.step.loss import StepLoss
@@ -80,7 +81,7 @@ def test_the_drift_is_zero_until_the_encoder_moves_even_with_dropout(lockstep, b
     step, *_ = next(iter(job.data.train_dataloader()))
 
     def loss(weight):
-        kept = job.data.features[0]
+        kept = next(each for each in job.data.features if isinstance(each, KeptTasks))
         kept.earlier, kept.weight = earlier, weight
         return StepLoss(job.network, step, Ranks(), 0, features=[kept])(next(iter(step)))
 
