@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 def prepare(hydra: DictConfig, samples: list[Settings]) -> None:
     """Give each job one rank per task, and its environment. A layout that contradicts the launcher is refused."""
+    from submitit.core.logger import get_logger
+
     launcher = hydra.launcher
     is_local, tasks = launcher._target_.endswith("LocalLauncher"), launcher.tasks_per_node
     if not is_local or tasks > 1:
@@ -48,7 +50,7 @@ def prepare(hydra: DictConfig, samples: list[Settings]) -> None:
         if launcher.cpus_per_task:  # srun does not inherit this from sbatch in every release of SLURM
             os.environ["SRUN_CPUS_PER_TASK"] = str(launcher.cpus_per_task)
         log.info(f"Submitting the jobs. Their logs are in {logs}\nIf you stop this command, they go on until scancel.")
-    logging.getLogger("submitit").setLevel(logging.ERROR)
+    get_logger().setLevel(logging.ERROR)
 
 
 def _prepare_local(launcher: DictConfig) -> None:
@@ -141,7 +143,7 @@ class Requeue:
         else:
             file = self.job.paths.stderr if self.job.paths.stderr.exists() else self.job.paths.stdout
             errors = re.findall(r"(?m)^(?:Error(?! executing)|Rank \d+ ).*", file.read_text(errors="replace"))
-            failure.args = (f"{failure} {errors[-1] if errors else ''}\nIts log is {file}",)
+            failure.args = (f"{failure} {errors[-1].removeprefix('Error: ') if errors else ''}\nIts log is {file}",)
 
 
 def _was_requeued() -> bool:
