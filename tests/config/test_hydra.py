@@ -19,6 +19,7 @@ REFUSED = {
     "-m optim.lr=interval(0,1)": "does not support sweep type",
     "-m hydra/launcher=basci": "Did you mean 'basic'",
     "seed=${nothing}": "seed: Interpolation key 'nothing' not found",
+    "--config-name trian": "Cannot find primary config 'trian'",
     "--info defaults task=mixd": "Did you mean 'mixed'",
 }
 

@@ -91,6 +91,8 @@ def job_settings(config: DictConfig) -> Settings:
     if _is_sweep():
         if settings.run_dir not in (None, Path(hydra.sweep.dir).absolute()):
             raise InputError(f"run_dir is {settings.run_dir}, but hydra.sweep.dir is {hydra.sweep.dir}. Give one.")
+        if "minimize" in str(hydra.sweeper.get("direction")):  # the default of Optuna's sweeper
+            raise InputError("A higher val/score is better, so set hydra.sweeper.direction=maximize.")
         return settings.changed(run_dir=hydra.runtime.output_dir)
     if (hydra.runtime.choices["hydra/launcher"], hydra.runtime.choices["hydra/sweeper"]) != ("basic", "basic"):
         raise InputError("hydra/launcher and hydra/sweeper take effect only in a sweep. Add -m.")

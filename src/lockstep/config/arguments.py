@@ -16,7 +16,6 @@ from omegaconf import DictConfig, OmegaConf
 from lockstep import registry
 from lockstep.config.resolvers import CONF, FOLDERS, escaped
 from lockstep.errors import InputError
-from lockstep.files import RUN_RECORD
 from lockstep.seeds import digest
 from lockstep.settings import flattened
 
@@ -65,7 +64,8 @@ class Arguments:
         overrides = [each for word in self.words for each in self._in_hydras_terms(word)]
         if self.value("mixing.policy") and not self.value("mixing"):
             overrides.append("mixing=custom")
-        if self.config_dir and (self.config_dir / RUN_RECORD).is_file():  # a run's config.yaml has no defaults list
+        own = self.config_dir and self.config_dir / f"{self.config_name.removesuffix('.yaml')}.yaml"
+        if own and own.is_file() and "defaults" not in OmegaConf.load(own):  # such as a run's config.yaml
             overrides.append("+hydra=default")
         return overrides
 

@@ -60,12 +60,12 @@ def hydra_for(arguments: Arguments) -> Iterator[None]:
 
 
 def _shortened(error: Exception) -> str:
-    if isinstance(error, MissingConfigException):
+    if isinstance(error, MissingConfigException) and "/" in str(error.missing_cfg_file):
         if package := PLUGINS.get(str(error.missing_cfg_file)):
             return f"{error.missing_cfg_file} needs a plugin. Run: pip install {package}"
         group, _, option = str(error.missing_cfg_file).rpartition("/")
-        shipped = sorted(file.stem for folder in FOLDERS for file in folder.glob(f"{group}/*.yaml"))
-        if group and (options := error.options or shipped):
+        shipped = sorted(file.stem for folder in FOLDERS for file in (folder / group).glob("*.yaml"))
+        if options := error.options or shipped:
             hint = " For a hub name or a folder, use model.encoder=." if group == "model" else ""
             return f"{group}={option} is unknown. {suggest(option, options)}{hint}{registry.note_on_missing()}"
     parts = [str(each).split("\n\n")[0] for each in (error, error.__cause__) if each]

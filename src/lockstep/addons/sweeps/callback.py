@@ -75,6 +75,7 @@ def _prepare(config: DictConfig) -> None:
         if not (any(parsed(word).is_sweep_override() for word in words) or sweeper.custom_search_space):
             raise InputError("There is nothing to search. Add, say, 'optim.lr=interval(1e-5,1e-3)'.")
         _set_up_optuna(sweeper, samples)
+        config.hydra.overrides.hydra.append("hydra.sweeper.direction=maximize")  # for the jobs, which check it
     if _uses_submitit(config):
         submitit_launcher.prepare(config.hydra, samples)
     shutil.rmtree(Path(config.hydra.sweep.dir, JOBS), ignore_errors=True)
