@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from lockstep.keywords import DATA_KEYWORDS, MODULE_KEYWORDS, all_fields
 from lockstep.schema import Section, declared
-from lockstep.settings import Settings
+from lockstep.settings import DATA_KEYWORDS, MODULE_KEYWORDS, Settings, all_fields
 from lockstep.tasks.spec import TaskSpec
 
 INTRODUCTION = """# Settings

@@ -9,8 +9,7 @@ import lockstep as package
 from docs import settings_page
 from lockstep import registry
 from lockstep.errors import InputError
-from lockstep.keywords import DATA_KEYWORDS, MODULE_KEYWORDS, all_fields
-from lockstep.settings import Settings, flattened
+from lockstep.settings import DATA_KEYWORDS, MODULE_KEYWORDS, Settings, all_fields, flattened
 from tests.support.commands import ROOT
 from tests.support.needs import with_addon
 from tests.support.own_trainer import data_of

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
-from lockstep import keywords, registry
+from lockstep import registry
 from lockstep.data.cache import Cache
 from lockstep.data.checks import check_data
 from lockstep.data.deciding import decide
@@ -20,29 +20,27 @@ from lockstep.data.loading import EvaluationLoader, Feeds, Loading
 from lockstep.data.prepare import Preparer, stream_of, unlabelled_docs
 from lockstep.errors import InputError, suggest
 from lockstep.feature import Feature, addon_features
-from lockstep.imports import as_target, import_path
 from lockstep.mixing import MixedLoader, Plan, Policy
 from lockstep.mixing.policies import find_policy
 from lockstep.model.heads import problem_type
+from lockstep.model.model_files import gives_sentence_vectors
 from lockstep.model.pretrained import Pretrained
-from lockstep.model.sentence_modules import gives_sentence_vectors
+from lockstep.registry import as_target, import_path
 from lockstep.schema import check_task_names
-from lockstep.settings import Settings
-from lockstep.storage.checkpoints import model_of_checkpoint
-from lockstep.storage.manifest import find_model
-from lockstep.storage.resuming import Begun
-from lockstep.storage.trust import allow_imports
+from lockstep.settings import DATA_KEYWORDS, Settings, as_tree, with_changes, with_keywords_listed
+from lockstep.storage.checkpoints import Begun, model_of_checkpoint
+from lockstep.storage.manifest import allow_imports, find_model
 from lockstep.tasks.base import Task
 from lockstep.tasks.kinds import build_on_joined_tasks
+from lockstep.tasks.labels import Survey
 from lockstep.tasks.spec import TaskSpec, with_inherited_keys
-from lockstep.tasks.survey import Survey
 
 LEAST_STEPS, STEPS_PER_LABEL, MOST_STEPS_FOR_LABELS = 40, 4, 500
 
 Tasks = Mapping[str, Mapping[str, Any] | TaskSpec]
 
 
-@keywords.listing(keywords.DATA_KEYWORDS)
+@with_keywords_listed(DATA_KEYWORDS)
 class MultiTaskDataModule(LightningDataModule):
     """The data of a mix of tasks. The constructor reads and checks all of it, so bad input fails at once.
 
@@ -256,15 +254,15 @@ def _checked(
     tasks: Tasks | Settings, encoder: Any, mixing: Any, features: Sequence[Feature], arguments: Mapping[str, Any]
 ) -> Settings:
     """The constructor's arguments as settings. Objects stand there by name, and tables in memory become files."""
-    changes = keywords.as_tree(keywords.DATA_KEYWORDS, arguments)
+    changes = as_tree(DATA_KEYWORDS, arguments)
     if encoder is not None:
         changes["model"] = {"encoder": os.fspath(encoder)}
     if mixing is not None:
         changes["mixing"] = {"policy": import_path(mixing)}
     if isinstance(tasks, Settings):
-        return keywords.with_changes(tasks, changes)
+        return with_changes(tasks, changes)
     changes["features"] = {str(number): as_target(feature) for number, feature in enumerate(features)}
-    settings = keywords.with_changes(Settings(), changes)
+    settings = with_changes(Settings(), changes)
     check_task_names(tasks)
     keys = {name: dict(task) if isinstance(task, TaskSpec) else task for name, task in tasks.items()}
-    return keywords.with_changes(settings, {"tasks": with_inherited_keys(with_files(keys, settings.data.cache_dir))})
+    return with_changes(settings, {"tasks": with_inherited_keys(with_files(keys, settings.data.cache_dir))})

@@ -15,16 +15,16 @@ if TYPE_CHECKING:
     from lockstep.data.loading import Feeds
     from lockstep.datamodule import MultiTaskDataModule
     from lockstep.distributed.reducer import Reducer
-    from lockstep.evaluation.scoring import Observer, Scorer
     from lockstep.mixing import MicroBatch, Plan
     from lockstep.model.encoder import Encoder
     from lockstep.model.network import Network
     from lockstep.module import MultiTaskModule
+    from lockstep.scoring import Observer, Scorer
     from lockstep.settings import Settings
     from lockstep.tasks.base import Task
     from lockstep.tasks.batch import Batch
+    from lockstep.tasks.labels import Survey
     from lockstep.tasks.spec import TaskSpec
-    from lockstep.tasks.survey import Survey
 
 
 def addon_features(settings: Settings, besides: Sequence[Feature] = ()) -> list[Feature]:

@@ -1,40 +1,40 @@
 """The `LightningModule`: one update per global batch, whatever the layout."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lockstep import keywords
-from lockstep.callbacks import TrainingLog
-from lockstep.callbacks.checks import check_trainer
-from lockstep.datamodule import MultiTaskDataModule
 from lockstep.distributed import lightning_internals
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.reducer import Reducer, reducer_for
 from lockstep.errors import InputError
-from lockstep.evaluation.scoring import Scoreboard, Scorer, flatten
-from lockstep.evaluation.selection import Scores, ValScore, val_score
 from lockstep.feature import addon_features
-from lockstep.mixing import Step
 from lockstep.model.encoder import Encoder
-from lockstep.settings import Settings
+from lockstep.scoring import Scoreboard, Scorer, Scores, ValScore, flatten, val_score
+from lockstep.settings import MODULE_KEYWORDS, Settings, module_arguments, module_settings, with_keywords_listed
 from lockstep.step.loss import StepLoss
 from lockstep.step.optimizer import Optimization
 from lockstep.storage import checkpoints
+from lockstep.storage.checkpoints import begun_by, check_same_rows, continue_as_begun
 from lockstep.storage.initial_weights import new_network
-from lockstep.storage.resuming import begun_by, check_same_rows, continue_as_begun
 from lockstep.storage.saved_model import describe, network_from, save_model
+from lockstep.tasks.base import higher_is_better
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.scores import higher_is_better
+
+if TYPE_CHECKING:
+    from lockstep.datamodule import MultiTaskDataModule
+    from lockstep.mixing import Step
 
 
-@keywords.listing(keywords.MODULE_KEYWORDS)
+@with_keywords_listed(MODULE_KEYWORDS)
 class MultiTaskModule(LightningModule):
     """One encoder with a head per task. Train it with `trainer.fit(model, datamodule=data)`.
 
@@ -65,14 +65,14 @@ class MultiTaskModule(LightningModule):
         if lr is not None:
             settings["lr"] = lr
         arguments = settings | {"optimizer_args": optimizer_args}
-        if isinstance(data, MultiTaskDataModule):
-            self.settings = keywords.module_settings(data.settings, arguments)
+        if not isinstance(data, Mapping):
+            self.settings = module_settings(data.settings, arguments)
             self.network = new_network(
                 data.pretrained, data.tasks, data.seed, self.settings.model.dropout, data.init_from
             )
             self.seed, self.features = data.seed, data.features
         else:
-            self.settings = keywords.module_settings(Settings(), arguments, saved=True)
+            self.settings = module_settings(Settings(), arguments, saved=True)
             self.network, self.seed = network_from(data)
             self.features = []
         config = self.network.encoder.pretrained.config
@@ -80,8 +80,8 @@ class MultiTaskModule(LightningModule):
         self.optimization = Optimization(self.settings.optim, config, **objects)
         self.save_hyperparameters(ignore="data")
         # All of them, as a checkpoint's plain values.
-        self.hparams.update(keywords.module_arguments(self.settings), lr=self.optimization.lr)
-        if isinstance(data, MultiTaskDataModule):  # a saved lambda cannot be found again, and only training needs it
+        self.hparams.update(module_arguments(self.settings), lr=self.optimization.lr)
+        if not isinstance(data, Mapping):  # a saved lambda cannot be found again, and only training needs it
             self.optimization.check()
 
         self.features = [*self.features, *addon_features(self.settings, besides=self.features)]
@@ -175,7 +175,7 @@ class MultiTaskModule(LightningModule):
     @property
     def data(self) -> MultiTaskDataModule:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if not isinstance(data, MultiTaskDataModule):
+        if not hasattr(data, "training_feeds"):
             raise InputError("Give the Trainer a MultiTaskDataModule, as in trainer.fit(model, datamodule=data).")
         return data
 
@@ -185,7 +185,9 @@ class MultiTaskModule(LightningModule):
 
     def check(self, trainer: Trainer, data: MultiTaskDataModule) -> None:
         """Take the settings and features of `data`. Refuse what would break a guarantee, or do nothing."""
-        self.settings = keywords.module_settings(data.settings, self.hparams, saved=True)
+        from lockstep.callbacks.checks import check_trainer  # the callbacks are built on this class's parts
+
+        self.settings = module_settings(data.settings, self.hparams, saved=True)
         brought = {type(feature) for feature in data.features}
         self.features = [*data.features, *(feature for feature in self.features if type(feature) not in brought)]
         for name in data.frozen & self.network.tasks.keys():
@@ -194,6 +196,8 @@ class MultiTaskModule(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         """This is Lightning's first hook, so it runs before a callback copies the model or a checkpoint is loaded."""
+        from lockstep.callbacks import TrainingLog
+
         self.check(self.trainer, self.data)
         if self.trainer.precision == "64-true":
             self.double()

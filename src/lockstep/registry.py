@@ -1,4 +1,6 @@
-"""Finds the add-ons. Nothing else in the template names one, so any of them, or all of `addons/`, can be deleted.
+"""Finds code by name: the add-ons, and a user's own classes and functions.
+
+Nothing else in the template names an add-on, so any of them, or all of `addons/`, can be deleted.
 
 An add-on is a folder in `addons/` with an `addon.toml`, which says what it brings without importing it:
 
@@ -13,19 +15,27 @@ An add-on is a folder in `addons/` with an `addon.toml`, which says what it brin
 """
 
 import fnmatch
+import importlib
+import inspect
+import json
+import os
 import pkgutil
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cache
 from graphlib import TopologicalSorter
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lockstep.errors import InputError
+from lockstep.errors import InputError, suggest
 
 C = TypeVar("C", bound=type)
 
 FOLDER = Path(__file__).with_name("addons")
+
+
+# Add-ons
 
 
 @cache
@@ -54,7 +64,7 @@ def note_on_missing() -> str:
     return "".join(f" The add-on {name} is off without {min(needs)}." for name, needs in lacking.items() if needs)
 
 
-def _import_path(addon: str, target: str) -> str:
+def _path_in(addon: str, target: str) -> str:
     """The whole import path of a manifest's `module:attribute`."""
     return f"{__package__}.addons.{addon}.{target}"
 
@@ -62,7 +72,7 @@ def _import_path(addon: str, target: str) -> str:
 def entries(table: str) -> dict[str, str]:
     """The import path of each name in all manifests' `table`, such as "kinds"."""
     return {
-        key: _import_path(name, target)
+        key: _path_in(name, target)
         for name, manifest in addons().items()
         for key, target in manifest.get(table, {}).items()
     }
@@ -77,7 +87,7 @@ def all_of(table: str, key: str, changed: Collection[str] = ()) -> list[Any]:
     for name, manifest in addons().items():
         own = manifest.get(table, {})
         if key in own and ("when" not in own or any(fnmatch.filter(changed, each) for each in own["when"])):
-            found.append(pkgutil.resolve_name(_import_path(name, own[key])))
+            found.append(pkgutil.resolve_name(_path_in(name, own[key])))
     return found
 
 
@@ -99,3 +109,47 @@ def extensible(cls: C) -> C:
         return cls
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
     return type(cls)(cls.__name__, (*reversed(mixins), cls), names)
+
+
+# Import paths
+
+
+def resolve(name: str, built_in: Mapping[str, str], key: str) -> Any:
+    """Import `name`, which is one of `built_in` or a dotted path. `key` is the setting that gave it."""
+    if name not in built_in and "." not in name and ":" not in name:
+        raise InputError(f"{key}: {name!r} is unknown. {suggest(name, built_in)}{note_on_missing()}")
+    path = built_in.get(name, name)
+    try:
+        try:
+            return pkgutil.resolve_name(path)
+        except AttributeError:  # `resolve_name` takes a submodule whose own imports fail for a missing attribute
+            if ":" not in path and find_spec(module := path.rpartition(".")[0]):
+                importlib.import_module(module)
+            raise
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"{key}: cannot import {name!r}: {error}") from None
+
+
+def import_path(thing: Any) -> str:
+    """The name that `resolve` takes for a class or a function. A name stays as it is."""
+    named = thing if hasattr(thing, "__qualname__") else type(thing)
+    return thing if isinstance(thing, str) else f"{named.__module__}.{named.__qualname__}"
+
+
+def as_target(instance: Any) -> dict[str, Any]:
+    """An object as `conf/` would give it: its class as `_target_`, and the arguments that it keeps as attributes."""
+    names = inspect.signature(type(instance)).parameters
+    arguments = {name: getattr(instance, name) for name in names if hasattr(instance, name)}
+    return {"_target_": import_path(instance)} | json.loads(json.dumps(arguments, default=_plain))
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return str(value) if isinstance(value, os.PathLike) else import_path(value)
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """Say how to install the optional part `extra`, if any of its `modules` is missing."""
+    if missing := [module for module in modules if not find_spec(module)]:
+        raise InputError(f"This needs {', '.join(missing)}. In Lockstep's folder, run: pip install '.[{extra}]'")

@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 
 from lockstep import registry
 from lockstep.callbacks import BestModel, Checkpointer, ProgressReport, RunFolder, SafeStop, TrainingLog, Watchdog
+from lockstep.callbacks.run_folder import begun_run
 from lockstep.config import trainer_parts
 from lockstep.config.composing import as_yaml
 from lockstep.data.checks import check_data
@@ -23,15 +24,21 @@ from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.zero import load_deepspeed
 from lockstep.errors import Exit, InputError
-from lockstep.evaluation.display import ScoreTable
 from lockstep.mixing import Plan
 from lockstep.module import MultiTaskModule
+from lockstep.score_table import ScoreTable
 from lockstep.settings import Settings
 from lockstep.storage import run_folder
-from lockstep.storage.checkpoints import LAST, CheckpointFiles, load_checkpoint
+from lockstep.storage.checkpoints import (
+    LAST,
+    Begun,
+    CheckpointFiles,
+    check_same_rows,
+    load_checkpoint,
+    with_begun_defaults,
+)
 from lockstep.storage.identity import differences, identity, with_defaults_listed
-from lockstep.storage.resuming import Begun, begun_run, check_same_rows, with_begun_defaults
-from lockstep.storage.trust import allow_imports
+from lockstep.storage.manifest import allow_imports
 from lockstep.terminal import logging_to
 
 log = logging.getLogger(__name__)

@@ -2,8 +2,8 @@ import pytest
 
 from lockstep.data.cache import Cache
 from lockstep.data.prepare import Preparer
+from lockstep.tasks.labels import Decisions
 from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
 from tests.support import corpus, encoders
 

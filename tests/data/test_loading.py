@@ -8,7 +8,7 @@ import torch
 from lockstep.data.loading import Loading
 from lockstep.doc import Doc
 from lockstep.errors import InputError
-from lockstep.evaluation.scoring import Scorer
+from lockstep.scoring import Scorer
 from tests.support import corpus
 
 BUDGET = 24

@@ -8,7 +8,7 @@ from lockstep.mixing import Draw
 from lockstep.model.network import Network
 from lockstep.storage.initial_weights import start_from
 from lockstep.storage.saved_model import load_network, save_description, save_weights
-from lockstep.tasks.survey import Decisions
+from lockstep.tasks.labels import Decisions
 from lockstep.tasks.tagging import Tagging
 from tests.support import corpus, heads
 

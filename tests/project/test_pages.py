@@ -15,8 +15,7 @@ from lockstep.commands.cli import COMMANDS
 from lockstep.config.arguments import parse, parsed
 from lockstep.config.checking import checked
 from lockstep.config.composing import composed
-from lockstep.keywords import all_fields
-from lockstep.settings import Settings
+from lockstep.settings import Settings, all_fields
 from lockstep.tasks import KINDS
 from lockstep.tasks.spec import TaskSpec
 from tests.support.commands import ROOT

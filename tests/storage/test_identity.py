@@ -10,10 +10,9 @@ from lightning.pytorch.callbacks import EarlyStopping
 import lockstep as package
 from lockstep.callbacks import BestModel, Checkpointer, RunFolder
 from lockstep.errors import InputError
-from lockstep.keywords import all_fields
 from lockstep.mixing import Temperature
 from lockstep.schema import declared
-from lockstep.settings import merged
+from lockstep.settings import all_fields, merged
 from lockstep.storage import identity
 from lockstep.tasks.spec import TaskSpec
 from tests.support import corpus, encoders

@@ -12,8 +12,8 @@ from lockstep.data.cache import Cache
 from lockstep.data.checks import doubts_about
 from lockstep.data.prepare import Preparer
 from lockstep.tasks.batch import Batch
+from lockstep.tasks.labels import Decisions
 from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
 from tests.readers.reading import values_of
 from tests.support import corpus, encoders

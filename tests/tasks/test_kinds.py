@@ -9,13 +9,12 @@ import torch
 
 from lockstep.data.loading import Loading
 from lockstep.doc import Doc, Meta
-from lockstep.evaluation.scoring import Scorer
 from lockstep.mixing import Draw
+from lockstep.scoring import Scorer
 from lockstep.tasks.base import examples_of
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.labels import label_counts, labels_of
+from lockstep.tasks.labels import Survey, label_counts, labels_of
 from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.survey import Survey
 from tests.support import corpus
 
 

@@ -6,7 +6,7 @@ import lockstep as package
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.tasks.classification import Classification
-from lockstep.tasks.survey import Decisions
+from lockstep.tasks.labels import Decisions
 from tests.support import corpus
 
 

@@ -11,8 +11,8 @@ from lockstep.datamodule import MultiTaskDataModule
 from lockstep.distributed import lightning_internals
 from lockstep.distributed.reducer import Reducer
 from lockstep.errors import InputError, suggest
-from lockstep.evaluation.selection import task_of
 from lockstep.model.network import Network
+from lockstep.scoring import task_of
 
 PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed")
 REFUSED_CALLBACKS: dict[type[Callback], str] = {

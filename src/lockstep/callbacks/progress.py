@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from lockstep.callbacks.training_log import TrainingLog
 from lockstep.distributed.lightning_internals import callbacks_of, required_callback
-from lockstep.evaluation.selection import task_of
+from lockstep.scoring import task_of
 from lockstep.terminal import figure
 
 log = logging.getLogger(__name__)

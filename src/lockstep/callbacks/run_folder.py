@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +18,17 @@ from lockstep.callbacks.watchdog import Watchdog
 from lockstep.distributed.lightning_internals import callbacks_of, required_callback
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
-from lockstep.evaluation.display import ScoreTable
-from lockstep.evaluation.scoring import Scorer
-from lockstep.evaluation.selection import task_of
 from lockstep.feature import Feature, ScoredRun
 from lockstep.files import write_json, write_text
 from lockstep.mixing import MicroBatch
 from lockstep.model.heads import HeadOutput
+from lockstep.score_table import ScoreTable
+from lockstep.scoring import Scorer, task_of
 from lockstep.seeds import digest
 from lockstep.storage import run_folder
-from lockstep.storage.checkpoints import LAST
+from lockstep.storage.checkpoints import LAST, Begun, begun_by, continue_as_begun, description_in, load_checkpoint
 from lockstep.storage.identity import DEFAULTS, Identity, differences, identity, with_defaults_listed
-from lockstep.storage.resuming import begun_run, continue_as_begun
+from lockstep.storage.manifest import description_at
 from lockstep.storage.saved_model import load_network, save_task_states, saved_facts, weights_sha256
 
 log = logging.getLogger(__name__)
@@ -156,6 +155,17 @@ def _score(run: ScoredRun, features: Sequence[Feature]) -> None:
     run.metrics.update(run.scorer.scores(run.splits, [*observers, observe]))
     for feature in features:
         run.metrics.update(feature.after_scoring(run))
+
+
+def begun_run(run_dir: Path, ckpt_path: Path | None = None) -> Begun | None:
+    """The run in `run_dir` if that has saved any work, or else the run of `ckpt_path`, if there is one."""
+    if identity := run_folder.begun_identity(run_dir):
+        last = run_dir / LAST
+        with suppress(InputError, ValueError, KeyError):  # the checkpoint has a copy
+            if description := description_at(run_dir / "model"):
+                return Begun.of(identity, description, last)
+        return Begun.of(identity, description_in(load_checkpoint(last), last) if last.exists() else {}, last)
+    return begun_by(load_checkpoint(ckpt_path), ckpt_path) if ckpt_path else None
 
 
 def _heartbeat(trainer: Trainer) -> Callable[..., None]:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import LockstepError
-from lockstep.evaluation.scoring import flatten
 from lockstep.mixing import MicroBatch, Step
+from lockstep.scoring import flatten
 
 
 class _Entry(NamedTuple):

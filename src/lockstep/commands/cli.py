@@ -11,7 +11,7 @@ import lockstep
 from lockstep import registry
 from lockstep.distributed import signals
 from lockstep.errors import InputError, suggest
-from lockstep.storage.trust import search_current_folder
+from lockstep.storage.manifest import search_current_folder
 
 COMMANDS = {"train": "lockstep.commands.train", **registry.entries("commands")}
 SUMMARIES = {"train": "train a mix of tasks, score it and save a model"}

@@ -25,8 +25,8 @@ from lockstep.distributed.layout import launched_rank, launched_size
 from lockstep.distributed.processes import exit_code, say, supervise
 from lockstep.errors import Exit, InputError, LockstepError
 from lockstep.settings import Settings
+from lockstep.storage.manifest import search_current_folder
 from lockstep.storage.run_folder import Run
-from lockstep.storage.trust import search_current_folder
 from lockstep.terminal import set_up_messages
 
 Main = Callable[[DictConfig], float | None]

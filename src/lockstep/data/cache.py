@@ -26,8 +26,7 @@ from lockstep.files import read_json, replacing, write_json, write_text
 from lockstep.readers.base import DocReader
 from lockstep.tasks.base import Task, examples_of
 from lockstep.tasks.batch import Example
-from lockstep.tasks.labels import label_counts
-from lockstep.tasks.survey import Survey
+from lockstep.tasks.labels import Survey, label_counts
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,17 @@ from lockstep.data.groups import grouped_by, strata_of
 from lockstep.doc import Doc
 from lockstep.readers.labels import LabelReader
 from lockstep.tasks.base import Task
-from lockstep.tasks.labels import MISSING, label_counts, refuse_unknown_labels
+from lockstep.tasks.labels import (
+    ENOUGH_ROWS,
+    MISSING,
+    Doubt,
+    Survey,
+    folded,
+    label_counts,
+    refuse_unknown_labels,
+    surveyed_rows,
+)
 from lockstep.tasks.long_inputs import ReadsInWindows
-from lockstep.tasks.survey import ENOUGH_ROWS, Doubt, Survey, folded, surveyed_rows
 
 if TYPE_CHECKING:
     from lockstep.data.prepare import Splits

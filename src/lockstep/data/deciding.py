@@ -9,9 +9,9 @@ from lockstep.errors import InputError
 from lockstep.model.pretrained import Pretrained
 from lockstep.settings import Settings
 from lockstep.tasks.kinds import kind_of
+from lockstep.tasks.labels import Decisions
 from lockstep.tasks.long_inputs import ReadsInWindows
 from lockstep.tasks.spec import TaskSpec, Truncation
-from lockstep.tasks.survey import Decisions
 
 
 @runtime_checkable

@@ -21,7 +21,7 @@ from lockstep.doc import Candidate, Doc, Link, Meta, Span
 from lockstep.files import replacing
 from lockstep.readers.base import DocReader
 from lockstep.row_mask import RowMask
-from lockstep.tasks.survey import folded
+from lockstep.tasks.labels import folded
 
 if TYPE_CHECKING:
     from lockstep.readers.sources import Source

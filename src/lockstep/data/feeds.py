@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from lockstep.data.budget import fitting, part_windows
 from lockstep.data.doc_set import DocSet
 from lockstep.doc import Doc
 from lockstep.errors import InputError
@@ -17,8 +16,8 @@ from lockstep.mixing.feeds import Feed, GlobalBatch
 from lockstep.mixing.plan import Draw
 from lockstep.seeds import generator_for, seed_for
 from lockstep.tasks.base import Task, examples_of
-from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.survey import Survey
+from lockstep.tasks.batch import Batch, Example, fitting, part_windows
+from lockstep.tasks.labels import Survey
 
 
 class Drawn(NamedTuple):

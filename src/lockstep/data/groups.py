@@ -15,7 +15,7 @@ from lockstep.doc import Doc
 from lockstep.readers.cells import as_label
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
-from lockstep.tasks.survey import folded
+from lockstep.tasks.labels import folded
 
 TaskDocs = tuple[Task, DocSet]  # a task, and all the documents of its `train`
 SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # an odd factor, which undoes the bias of taking a minimum

@@ -15,7 +15,7 @@ from lockstep.row_mask import RowMask
 from lockstep.seeds import seed_for
 from lockstep.storage.manifest import read_manifest
 from lockstep.tasks.base import Task
-from lockstep.tasks.survey import Survey
+from lockstep.tasks.labels import Survey
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from lockstep.data.budget import part_windows
 from lockstep.data.cache import Cache
 from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import CachedFeed, Drawn, StreamFeed, TaskFeed, TextFeed
@@ -22,7 +21,7 @@ from lockstep.errors import InputError
 from lockstep.mixing import Draw
 from lockstep.readers.sources import Source
 from lockstep.tasks.base import examples_of
-from lockstep.tasks.batch import Example
+from lockstep.tasks.batch import Example, part_windows
 from lockstep.tasks.kinds import kind_of
 from lockstep.tasks.spec import TaskSpec
 

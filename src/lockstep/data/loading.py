@@ -30,6 +30,10 @@ class Loading:
         split = Split(self.rank, self.world_size, self.micro_batch_size, self.micro_batch_tokens, self.exact)
         return load_steps(feeds, draws, split, num_workers=self.num_workers)
 
+    def batches(self, feeds: Feeds) -> "EvaluationLoader":
+        """This rank's share of one pass over each set."""
+        return EvaluationLoader(feeds, self)
+
 
 class EvaluationLoader:
     """Item *i* is a list with the *i*-th batch of each set, so Lightning's `limit_val_batches` counts per set.

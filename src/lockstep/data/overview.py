@@ -9,8 +9,8 @@ from lockstep.data.feeds import TaskFeed
 from lockstep.data.joint import advice_on_joins
 from lockstep.data.loading import TrainingFeeds
 from lockstep.data.prepare import Splits
-from lockstep.evaluation.selection import task_of
 from lockstep.mixing import Plan
+from lockstep.scoring import task_of
 from lockstep.tasks.base import examples_of
 from lockstep.tasks.batch import TEXT_HEADS
 from lockstep.terminal import show_table

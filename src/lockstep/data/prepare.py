@@ -23,8 +23,8 @@ from lockstep.readers.sources import ReadOptions, Source
 from lockstep.row_mask import RowMask
 from lockstep.tasks.base import Task
 from lockstep.tasks.kinds import kind_of
+from lockstep.tasks.labels import STREAM_SAMPLE, Decisions, Survey, surveyed_rows
 from lockstep.tasks.spec import SETS, TaskSpec
-from lockstep.tasks.survey import STREAM_SAMPLE, Decisions, Survey, surveyed_rows
 from lockstep.tasks.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

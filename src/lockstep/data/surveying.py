@@ -10,7 +10,7 @@ from lockstep.data.doc_set import EMPTY_TEXT, TOTALS, DocSet, as_one_text
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.tasks.base import Task
-from lockstep.tasks.survey import Statistics, Survey
+from lockstep.tasks.labels import Statistics, Survey
 
 MAX_LABELS = 5000  # per task
 

@@ -115,7 +115,7 @@ def joined(settings: Settings, layout: Layout) -> Iterator[Layout]:
 def _start_process_group(layout: Layout, timeout: timedelta) -> None:
     import torch.distributed as dist
 
-    from lockstep.torch_internals import set_default_nccl_timeout
+    from lockstep.internals import set_default_nccl_timeout
 
     os.environ.update(layout.environment())
     set_default_nccl_timeout(timeout)

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from lockstep.errors import InputError
-from lockstep.imports import resolve
+from lockstep.registry import resolve
 
 Policy = Callable[[Mapping[str, float], int, int], Mapping[str, float]]
 

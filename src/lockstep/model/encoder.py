@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 from lockstep.errors import InputError
+from lockstep.internals import allow_compiled_shapes, attention_of, set_attention
 from lockstep.model import onednn, packing
 from lockstep.model.dropout import (
     KeyedDropout,
@@ -30,9 +31,7 @@ from lockstep.model.dropout import (
     token_seeds,
 )
 from lockstep.model.pretrained import Pretrained
-from lockstep.model.transformers_internals import attention_of, set_attention
 from lockstep.tasks.batch import Batch, Example
-from lockstep.torch_internals import allow_compiled_shapes
 
 log = logging.getLogger(__name__)
 

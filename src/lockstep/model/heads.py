@@ -19,13 +19,13 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
 from lockstep.errors import InputError
-from lockstep.imports import resolve
+from lockstep.internals import is_batch_norm
 from lockstep.model.dropout import KeyedDropout, Masks, token_seeds
 from lockstep.model.encoder import Encoder
+from lockstep.registry import resolve
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import TEXT_HEADS, Batch
-from lockstep.torch_internals import is_batch_norm
 
 AUTO_CLASSES = {
     "sequence": ("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"),

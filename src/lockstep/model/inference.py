@@ -7,12 +7,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from lockstep.data.budget import forward_passes
 from lockstep.distributed.allocator import trim_heap
 from lockstep.doc import Doc
 from lockstep.model.heads import HeadOutput
 from lockstep.tasks.base import Task, examples_of
-from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.batch import Batch, Example, forward_passes
 from lockstep.tasks.kinds import needed_task
 from lockstep.tasks.long_inputs import pooled
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from lockstep import registry
-from lockstep.imports import resolve
 from lockstep.model.encoder import Encoder
 from lockstep.model.heads import AUTO_CLASSES, CustomHead, FamilyHead, HasLayers, Head, HeadOutput, KindHead
 from lockstep.model.pretrained import Pretrained
+from lockstep.registry import resolve
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import TEXT_HEADS, Batch, Example

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from lockstep.torch_internals import onednn_linear, processor_name
+from lockstep.internals import onednn_linear, processor_name
 
 ROWS = 32
 LEAST_ROWS, LEAST_WIDTH = 128, 384  # smaller products stay with MKL

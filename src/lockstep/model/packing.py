@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from lockstep.internals import flash_attention
 from lockstep.model.dropout import attention_weights, current, drop_attention
 from lockstep.tasks.batch import Batch
-from lockstep.torch_internals import flash_attention
 
 ATTENTION = "lockstep_packed"
 UNCOMPILED_ATTENTION = "lockstep_packed_outside_graph"  # for compiled layers: its shapes vary too much to compile

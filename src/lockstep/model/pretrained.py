@@ -18,9 +18,8 @@ from transformers.utils import logging as transformers_logging
 from lockstep import registry
 from lockstep.errors import InputError
 from lockstep.files import read_json
-from lockstep.model.model_files import load_model, optional_json
-from lockstep.model.sentence_modules import own_length, own_pooling, own_settings, own_settings_of
-from lockstep.model.transformers_internals import forget_hub_kernels
+from lockstep.internals import forget_hub_kernels
+from lockstep.model.model_files import load_model, optional_json, own_length, own_pooling, own_settings, own_settings_of
 from lockstep.settings import HIDDEN, MICRO_BATCH_TOKENS
 from lockstep.tasks.tokenizer import Tokenizer
 

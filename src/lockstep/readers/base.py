@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from lockstep.readers.sources import Source
+    from lockstep.tasks.labels import Survey
     from lockstep.tasks.spec import TaskSpec
-    from lockstep.tasks.survey import Survey
 
 T = TypeVar("T")
 EMPTY = "[]"  # in `skip_labels`, it stands for an empty cell or list

@@ -13,8 +13,8 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from lockstep.errors import InputError, suggest
 from lockstep.feature import Feature
-from lockstep.imports import import_path, resolve
 from lockstep.model.network import Network
+from lockstep.registry import import_path, resolve
 from lockstep.settings import ADAM_DEFAULTS, Optim
 
 Schedule = Callable[[int, int], float]  # (step, steps), both counted after the warm-up -> share of the peak rate

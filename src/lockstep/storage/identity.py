@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from lockstep import registry
-from lockstep.keywords import default_of
-from lockstep.settings import Settings
+from lockstep.settings import Settings, default_of
 
 if TYPE_CHECKING:
     from lockstep.datamodule import MultiTaskDataModule

@@ -15,14 +15,12 @@ import lockstep
 from lockstep import registry
 from lockstep.distributed.layout import slurm_job
 from lockstep.errors import InputError
-from lockstep.evaluation.selection import val_score
 from lockstep.files import RUN_RECORD, read_json, write_json
 from lockstep.storage.identity import differences
 from lockstep.storage.manifest import WEIGHTS, read_manifest, runs_in
 
 FORMAT = 1
 RECORD = RUN_RECORD
-FIRST_FOLD = "fold-0"
 WRITES = ["config.yaml", "metrics.json", "audit.json", "model", "checkpoints", "csv", "tensorboard"]
 WRITES += [name for manifest in registry.addons().values() for name in manifest.get("writes", ())]
 WANDB_ID = "wandb_id.txt"
@@ -48,6 +46,8 @@ class Run:
     @property
     def score(self) -> float | None:
         """The saved model's `val/score`, or None if no task that was trained has a validation set."""
+        from lockstep.scoring import val_score  # which imports torch
+
         folder = with_a_model(self.dir)
         tasks, trained = read_manifest(folder / "model")["tasks"], read_json(folder / "audit.json")["steps"]
         main_metrics = {name: (tasks[name]["metric"], tasks[name]["higher_is_better"]) for name in trained}

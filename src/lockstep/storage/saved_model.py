@@ -28,17 +28,16 @@ from lockstep.storage.manifest import (
     MANIFEST,
     TASK_KEYS,
     WEIGHTS,
+    check_imports,
     description_at,
     find_model,
     import_paths,
     read_manifest,
 )
-from lockstep.storage.trust import check_imports
-from lockstep.tasks.base import Task
+from lockstep.tasks.base import Task, higher_is_better
 from lockstep.tasks.kinds import build_on_joined_tasks, kind_of
-from lockstep.tasks.scores import higher_is_better
+from lockstep.tasks.labels import Decisions, Survey
 from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.survey import Decisions, Survey
 from lockstep.tasks.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -176,7 +175,7 @@ def check_custom_head(network: Network, name: str, weights: Mapping[str, Tensor]
 def load_description(folder: Path) -> tuple[Pretrained, dict[str, Task]]:
     """The encoder without its weights, and the tasks, as `save_description` wrote them to `folder`.
 
-    It imports the tasks' kinds, so the caller first passes them to `trust.check_imports`.
+    It imports the tasks' kinds, so the caller first passes them to `check_imports`.
     """
     pretrained, records = Pretrained(str(folder), weights=False), read_manifest(folder)["tasks"]
     tasks = {name: task_from(name, record, pretrained.tokenizer, folder / MANIFEST) for name, record in records.items()}

@@ -20,9 +20,8 @@ from lockstep.readers.labels import LabelReader
 from lockstep.registry import extensible
 from lockstep.schema import validated
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.labels import Labels, labels_of
+from lockstep.tasks.labels import Decisions, Labels, Survey, labels_of
 from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.survey import Decisions, Survey
 from lockstep.tasks.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -180,6 +179,11 @@ class Task(Postprocessing, ABC):
         elif result["prediction"] is None:
             result["score"] = None
         return result | doc.extras
+
+
+def higher_is_better(task: Task) -> bool:
+    """Of the task's main metric."""
+    return task.metric != "loss" and task.metrics()[task.metric].higher_is_better is not False
 
 
 def examples_of(task: Task, docs: Sequence[Doc]) -> list[Example]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Protocol, runtime_checkable
 
 from lockstep.errors import InputError
-from lockstep.imports import resolve
+from lockstep.registry import resolve
 from lockstep.tasks import KINDS
 from lockstep.tasks.base import Task
 from lockstep.tasks.long_inputs import ReadsInWindows

@@ -12,10 +12,9 @@ from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.readers.labels import ValueReader
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.labels import Labels
+from lockstep.tasks.labels import Labels, Survey
 from lockstep.tasks.scores import Correlation, RowStates, correlation
 from lockstep.tasks.sequence import SequenceTask
-from lockstep.tasks.survey import Survey
 from lockstep.terminal import figure
 
 

@@ -6,7 +6,7 @@ Each score here says what every single row adds to its states, so any selection 
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,16 +17,8 @@ from torchmetrics.utilities import dim_zero_cat
 
 from lockstep.doc import Doc
 
-if TYPE_CHECKING:
-    from lockstep.tasks.base import Task
-
 # By a state's name: what a row adds at some places of the flattened state, or the items that it appends to a list.
 RowStates = dict[str, Any]
-
-
-def higher_is_better(task: "Task") -> bool:
-    """Of the task's main metric."""
-    return task.metric != "loss" and task.metrics()[task.metric].higher_is_better is not False
 
 
 class Score(Metric):

@@ -11,7 +11,7 @@ from functools import lru_cache
 import numpy as np
 
 from lockstep.doc import Doc
-from lockstep.tasks.survey import Statistics
+from lockstep.tasks.labels import Statistics
 
 NOISE = 0.01  # share of entities that may break a rule by mistake
 

@@ -21,9 +21,16 @@ from lockstep.readers.tags import TagReader
 from lockstep.tasks import tag_schemes
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example, Window
-from lockstep.tasks.labels import class_weights, note_on_positive_class, positive_class
+from lockstep.tasks.labels import (
+    ENOUGH_ROWS,
+    Doubt,
+    Survey,
+    class_weights,
+    note_on_positive_class,
+    positive_class,
+    surveyed_rows,
+)
 from lockstep.tasks.scores import Mean, SetF1
-from lockstep.tasks.survey import ENOUGH_ROWS, Doubt, Survey, surveyed_rows
 from lockstep.tasks.tokenizer import Tokenizer
 
 UNSEEN = -100  # a tag that training never had: no loss, and scored as missed

@@ -9,7 +9,7 @@ import lockstep as package
 from lockstep.addons.analysis.explainer import Explainer, Piece, Quote
 from lockstep.errors import InputError
 from lockstep.tasks.classification import Classification
-from lockstep.tasks.survey import Doubt
+from lockstep.tasks.labels import Doubt
 
 
 class LoudExplainer(Explainer):

@@ -17,7 +17,7 @@ from lockstep.addons.confidence.calibration import Calibration
 from lockstep.addons.confidence.calibrators import THRESHOLDS, TemperatureScaling, ThresholdTuning
 from lockstep.addons.confidence.fitting import fit_calibrations
 from lockstep.errors import InputError
-from lockstep.evaluation.scoring import Scorer
+from lockstep.scoring import Scorer
 from lockstep.storage.saved_model import load_network
 from lockstep.tasks.batch import Batch
 from tests.evaluation.test_scores import label_sets

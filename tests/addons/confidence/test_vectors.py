@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModel
 
 from lockstep.data.loading import Loading
-from lockstep.evaluation.scoring import Scorer
+from lockstep.scoring import Scorer
 from tests.support import encoders
 
 

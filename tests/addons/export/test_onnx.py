@@ -13,7 +13,7 @@ import lockstep as package
 from lockstep.addons.export.onnx.network import OnnxNetwork
 from lockstep.data.loading import Loading
 from lockstep.errors import InputError
-from lockstep.evaluation.scoring import Scorer
+from lockstep.scoring import Scorer
 from lockstep.storage.saved_model import save_description
 from tests.support import corpus, encoders
 from tests.support.commands import ROOT

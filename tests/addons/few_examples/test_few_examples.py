@@ -11,8 +11,8 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 import lockstep as package
 from lockstep.addons.few_examples.feature import label_texts
 from lockstep.errors import InputError
+from lockstep.storage.checkpoints import Begun, with_begun_defaults
 from lockstep.storage.identity import DEFAULTS, differences
-from lockstep.storage.resuming import Begun, with_begun_defaults
 from lockstep.storage.saved_model import describe
 from lockstep.training import build
 from tests.addons.few_examples.contract import prototypes, sentence_encoder

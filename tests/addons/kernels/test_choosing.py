@@ -14,7 +14,7 @@ from lockstep.addons.kernels.choosing import choose_kernels
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
 from lockstep.settings import Model, Settings
-from lockstep.storage.resuming import Begun, with_begun_defaults
+from lockstep.storage.checkpoints import Begun, with_begun_defaults
 from tests.addons.kernels.inputs import bert, packed, random_batch
 from tests.support.own_trainer import data_of, trainer_of
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from lockstep.settings import Settings
-from lockstep.storage.resuming import Begun, with_begun_defaults
+from lockstep.storage.checkpoints import Begun, with_begun_defaults
 from tests.support.commands import gap
 from tests.support.plugins import PROBE
 

@@ -10,8 +10,8 @@ from lockstep.data.cache import Cache
 from lockstep.data.prepare import Preparer
 from lockstep.doc import Link, Span
 from lockstep.errors import InputError
+from lockstep.tasks.labels import Decisions
 from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
 from tests.support import corpus, encoders
 

@@ -19,8 +19,8 @@ from lockstep.data.prepare import Preparer
 from lockstep.errors import InputError
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.kinds import build_on_joined_tasks
+from lockstep.tasks.labels import Decisions
 from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
 from tests.addons.relations.rows import linked, record
 from tests.support import corpus, encoders

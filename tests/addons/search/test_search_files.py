@@ -24,8 +24,8 @@ from lockstep.data.cache import Cache
 from lockstep.data.prepare import Preparer, unlabelled_docs
 from lockstep.errors import InputError
 from lockstep.tasks.batch import Batch
+from lockstep.tasks.labels import Decisions
 from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
 from tests.readers.reading import docs_in, jsonl, reader_of
 from tests.support import corpus

@@ -15,7 +15,6 @@ from torch.nn.functional import logsigmoid
 import lockstep as package
 from lockstep.addons.spans.overlaps import CROSSING, NESTED, SEVERAL_TYPES, Overlaps, ways_in
 from lockstep.addons.spans.task import Spans
-from lockstep.data.budget import part_windows
 from lockstep.data.cache import Cache
 from lockstep.data.checks import inspect_data
 from lockstep.data.prepare import Preparer
@@ -23,9 +22,9 @@ from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.storage.saved_model import record_of
 from lockstep.tasks.base import examples_of
-from lockstep.tasks.batch import Batch
+from lockstep.tasks.batch import Batch, part_windows
+from lockstep.tasks.labels import Decisions
 from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.survey import Decisions
 from lockstep.tasks.tokenizer import Tokenizer
 from tests.addons.spans.rows import marked, record
 from tests.support import corpus, encoders

@@ -19,10 +19,8 @@ from lockstep.addons.analysis.usable_docs import feed_of, usable_docs
 from lockstep.addons.tables.writing import Record
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.prepare import Preparer
-from lockstep.evaluation.scoring import Scorer
-from lockstep.evaluation.selection import Scores, task_of
-from lockstep.tasks.base import Task
-from lockstep.tasks.scores import higher_is_better
+from lockstep.scoring import Scorer, Scores, task_of
+from lockstep.tasks.base import Task, higher_is_better
 from lockstep.terminal import figure
 
 MAX_LISTED = 1000  # fixed rows, and broken ones

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from lockstep.evaluation.selection import task_of
-from lockstep.tasks.base import Task
-from lockstep.tasks.scores import higher_is_better
+from lockstep.scoring import task_of
+from lockstep.tasks.base import Task, higher_is_better
 from lockstep.terminal import as_range, figure, show_table
 
 if TYPE_CHECKING:
-    from lockstep.evaluation.display import ScoreTable
+    from lockstep.score_table import ScoreTable
 else:
     ScoreTable = object  # the registry mixes `IntervalsAndSlices` into it
 

@@ -7,8 +7,8 @@ from lockstep.addons.analysis.recorder import Recording
 from lockstep.addons.analysis.slices import check_slices
 from lockstep.addons.analysis.table import PREDICTIONS
 from lockstep.datamodule import MultiTaskDataModule
-from lockstep.evaluation.scoring import Observer
 from lockstep.feature import Feature, ScoredRun
+from lockstep.scoring import Observer
 
 
 class Analysis(Feature):

@@ -27,12 +27,11 @@ from lockstep.data.loading import Feeds, Loading
 from lockstep.distributed.allocator import collecting_only_new_objects
 from lockstep.distributed.ranks import Ranks
 from lockstep.doc import Doc
-from lockstep.evaluation.scoring import Scorer
-from lockstep.evaluation.selection import Scores
 from lockstep.mixing import MicroBatch
 from lockstep.model.heads import HeadOutput
 from lockstep.model.inference import predicted_docs
-from lockstep.step.batch_loss import gather, in_batches
+from lockstep.scoring import Scorer, Scores
+from lockstep.step.loss import gather, in_batches
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
 

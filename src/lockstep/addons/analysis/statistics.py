@@ -16,7 +16,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 from torchmetrics import Metric
 
-from lockstep.evaluation.scoring import new_metrics
+from lockstep.scoring import new_metrics
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.scores import RowStates

@@ -13,8 +13,7 @@ from lockstep.addons.analysis.slices import slice_columns
 from lockstep.addons.analysis.statistics import Tally
 from lockstep.addons.analysis.table import Table, slice_column
 from lockstep.data.loading import Feeds
-from lockstep.evaluation.scoring import as_scores
-from lockstep.evaluation.selection import UNSEEN, Scores
+from lockstep.scoring import UNSEEN, Scores, as_scores
 from lockstep.tasks.base import Task
 
 SHARES = ("accuracy", "exact_match")  # scores that, for most kinds, are the share of the rows that are right

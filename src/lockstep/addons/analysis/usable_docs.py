@@ -12,7 +12,7 @@ from lockstep.doc import Doc
 from lockstep.row_mask import RowMask
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
-from lockstep.tasks.survey import folded
+from lockstep.tasks.labels import folded
 
 
 def text_key(docs: DocSet, doc: Doc) -> int:

@@ -8,7 +8,7 @@ from lockstep.addons.confidence.calibration import TUNED
 from lockstep.terminal import as_range, figure, show_table
 
 if TYPE_CHECKING:
-    from lockstep.evaluation.display import ScoreTable
+    from lockstep.score_table import ScoreTable
 else:
     ScoreTable = object  # the registry mixes `Rejections` into it
 

@@ -14,10 +14,9 @@ from lockstep.data.prepare import about, stream_of, unlabelled_docs
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.distributed.lightning_internals import callbacks_of
 from lockstep.errors import InputError
-from lockstep.evaluation.scoring import Observer
-from lockstep.evaluation.selection import task_of
 from lockstep.feature import Feature, ScoredRun
 from lockstep.module import MultiTaskModule
+from lockstep.scoring import Observer, task_of
 from lockstep.tasks.base import Task
 
 

@@ -24,9 +24,8 @@ from lockstep.addons.confidence.class_vectors import ClassVectors, have_words
 from lockstep.data.cache import chunks
 from lockstep.data.feeds import CachedFeed, InMemory, TaskFeed
 from lockstep.data.loading import Feeds
-from lockstep.evaluation.scoring import Scorer
-from lockstep.evaluation.selection import task_of
 from lockstep.model.inference import predicted_docs
+from lockstep.scoring import Scorer, task_of
 from lockstep.seeds import generator_for
 from lockstep.tasks.base import Task, examples_of
 from lockstep.tasks.batch import Example

@@ -11,11 +11,10 @@ from scipy import stats
 from lockstep.addons.confidence.calibration import Threshold, calibration_of
 from lockstep.addons.confidence.fitting import measure_confidence
 from lockstep.data.loading import Feeds
-from lockstep.evaluation.scoring import Scorer
-from lockstep.evaluation.selection import task_of
 from lockstep.mixing import MicroBatch
 from lockstep.model.heads import HeadOutput
 from lockstep.model.inference import predicted_docs
+from lockstep.scoring import Scorer, task_of
 
 
 class Rejection:

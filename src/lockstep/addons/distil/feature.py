@@ -16,7 +16,6 @@ from torch import Tensor
 
 from lockstep.addons.distil.losses import distillation_losses_of
 from lockstep.addons.distil.settings import RunTeacher, TeacherKeys
-from lockstep.data.budget import fitting
 from lockstep.data.cache import Cache, TokenFile, chunks, code_of
 from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import CachedFeed, TaskFeed
@@ -34,7 +33,7 @@ from lockstep.settings import MICRO_BATCH_TOKENS
 from lockstep.storage.manifest import find_model, read_manifest
 from lockstep.storage.saved_model import load_network, read_weights, weights_sha256
 from lockstep.tasks.base import Task, refuse_keys
-from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.batch import Batch, Example, fitting
 from lockstep.tasks.regression import Regression
 
 log = logging.getLogger(__name__)

@@ -15,10 +15,9 @@ from lockstep.data.feeds import TaskFeed
 from lockstep.data.prepare import Preparer, Splits
 from lockstep.distributed.layout import Layout
 from lockstep.errors import InputError
-from lockstep.evaluation.scoring import Scorer
 from lockstep.model.inference import AnyNetwork
-from lockstep.storage.manifest import import_paths, read_manifest
-from lockstep.storage.trust import check_imports
+from lockstep.scoring import Scorer
+from lockstep.storage.manifest import check_imports, import_paths, read_manifest
 from lockstep.terminal import show_table
 
 log = logging.getLogger(__name__)

@@ -29,10 +29,10 @@ from lockstep.distributed.launch import launch
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
-from lockstep.evaluation.display import ScoreTable
-from lockstep.evaluation.scoring import Scorer
 from lockstep.files import write_json
 from lockstep.schema import Place
+from lockstep.score_table import ScoreTable
+from lockstep.scoring import Scorer
 from lockstep.storage.manifest import read_manifest
 from lockstep.storage.saved_model import saved_facts
 from lockstep.tasks.base import Task

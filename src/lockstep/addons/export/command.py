@@ -24,7 +24,7 @@ from lockstep.addons.saved_runs.saved import DATA_SET_KEYS, SavedSettings, check
 from lockstep.config.arguments import Arguments
 from lockstep.errors import InputError, suggest
 from lockstep.files import read_json
-from lockstep.imports import require_extra
+from lockstep.registry import require_extra
 from lockstep.schema import Place
 from lockstep.storage.manifest import read_manifest
 from lockstep.storage.saved_model import load_network

@@ -9,9 +9,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lockstep.addons.export.recipe import recipe_for
-from lockstep.evaluation.selection import task_of
 from lockstep.files import write_text
 from lockstep.model.network import Network
+from lockstep.scoring import task_of
 from lockstep.terminal import figure
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lockstep.model.sentence_modules import ENCODER_SETTINGS, KEPT_SETTINGS, MODEL_SETTINGS, MODES, own_settings_of
+from lockstep.model.model_files import ENCODER_SETTINGS, KEPT_SETTINGS, MODEL_SETTINGS, MODES, own_settings_of
 
 
 def module_files(pooling: str, normalize: bool, hidden_size: int, max_length: int) -> dict[str, Any]:

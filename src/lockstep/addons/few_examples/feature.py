@@ -17,13 +17,12 @@ from lockstep.doc import Doc, Meta
 from lockstep.errors import suggest
 from lockstep.feature import Feature
 from lockstep.model.inference import run_heads
-from lockstep.model.sentence_modules import gives_sentence_vectors
+from lockstep.model.model_files import gives_sentence_vectors
 from lockstep.module import MultiTaskModule
 from lockstep.storage.manifest import read_manifest
 from lockstep.tasks.base import Task, examples_of
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.labels import label_counts
-from lockstep.tasks.survey import surveyed_rows
+from lockstep.tasks.labels import label_counts, surveyed_rows
 
 log = logging.getLogger(__name__)
 

@@ -24,10 +24,10 @@ from lockstep.data.feeds import StreamFeed, TaskFeed
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
-from lockstep.evaluation.display import ScoreTable
-from lockstep.evaluation.scoring import as_scores
 from lockstep.files import replacing, write_json, write_text
 from lockstep.row_mask import RowMask
+from lockstep.score_table import ScoreTable
+from lockstep.scoring import as_scores
 from lockstep.settings import Settings
 from lockstep.storage.manifest import read_manifest
 from lockstep.storage.run_folder import Run

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from lockstep.torch_internals import has_output_hooks
+from lockstep.internals import has_output_hooks
 
 FAMILIES = ("bert", "roberta", "xlm-roberta", "distilbert", "electra")
 MAX_HEAD_SIZE = 128

@@ -9,16 +9,15 @@ import torch
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from lockstep.addons.kernels.choosing import DTYPES, attach, choose_kernels, keyed
-from lockstep.data.budget import forward_passes
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.distributed.reducer import Reducer
 from lockstep.feature import Feature
-from lockstep.imports import import_path
 from lockstep.mixing.steps import Split, load_steps
 from lockstep.model.encoder import Encoder
 from lockstep.module import MultiTaskModule
+from lockstep.registry import import_path
 from lockstep.settings import ADAMW
-from lockstep.tasks.batch import Batch
+from lockstep.tasks.batch import Batch, forward_passes
 
 if TYPE_CHECKING:
     from lockstep.addons.kernels.passes import FusedPasses

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu
 
-from lockstep import torch_internals
+from lockstep import internals
 from lockstep.addons.kernels import families
 from lockstep.addons.kernels.attention import Attention
 from lockstep.addons.kernels.flat import Flat
@@ -227,7 +227,7 @@ class Layer:
         bias_backward(d_qkv, qkv_parts, tiles)
 
         gradients = [flat.view(flat.gradients, each) for parameters in self.summed for each in parameters]
-        torch_internals.add_each(gradients, parts.sum(0).split([len(each) for each in gradients]))
+        internals.add_each(gradients, parts.sum(0).split([len(each) for each in gradients]))
         return States(d_full, self.qkv.backward(d_qkv, saved.given, flat))
 
 
@@ -266,7 +266,7 @@ class Stack:
 
     def refresh(self) -> None:
         """Copy the weights into the type of the products."""
-        torch_internals.copy_each(self._copies, self._originals)
+        internals.copy_each(self._copies, self._originals)
 
     def forward(self, inputs: Tensor, mode: Mode) -> Tensor:
         """The hidden states of a `pack`, [tokens, hidden] in float32."""

@@ -7,9 +7,9 @@ import transformers
 from torch import Tensor
 
 from lockstep.errors import InputError
-from lockstep.imports import require_extra
+from lockstep.internals import optional_file
 from lockstep.model.model_files import load_model
-from lockstep.model.transformers_internals import optional_file
+from lockstep.registry import require_extra
 
 ADAPTER_CONFIG = "adapter_config.json"
 WHOLE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")

@@ -9,8 +9,8 @@ from transformers.pytorch_utils import Conv1D
 from lockstep.addons.lora.settings import LoraKeys
 from lockstep.errors import InputError
 from lockstep.feature import Feature
-from lockstep.imports import require_extra
 from lockstep.model.network import Network
+from lockstep.registry import require_extra
 from lockstep.seeds import seed_for
 from lockstep.settings import Settings
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from lockstep.addons.migrations.manifests import decisions_of_release_2
 from lockstep.addons.migrations.settings import moved
-from lockstep.keywords import MODULE_KEYWORDS, default_of
-from lockstep.settings import flattened
+from lockstep.settings import MODULE_KEYWORDS, default_of, flattened
 
 # Under a user's own Trainer, release 2 recorded a part of the identity, by these names.
 OWN_TRAINER_KEYS = MODULE_KEYWORDS | {"batch_size": "data.batch_size", "gradient_clip_val": "trainer.gradient_clip_val"}

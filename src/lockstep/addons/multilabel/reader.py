@@ -13,7 +13,7 @@ from lockstep.readers.base import DocReader, Record, read_cell
 from lockstep.readers.columns import Column
 from lockstep.readers.labels import LabelReader
 from lockstep.readers.unannotated import ANNOTATOR, by_annotator
-from lockstep.tasks.survey import ENOUGH_ROWS, Doubt, Survey, surveyed_rows
+from lockstep.tasks.labels import ENOUGH_ROWS, Doubt, Survey, surveyed_rows
 
 if TYPE_CHECKING:
     from lockstep.tasks.base import Task

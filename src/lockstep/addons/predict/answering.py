@@ -11,14 +11,13 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from lockstep.addons.predict.results import DropsLowScores, HasProbabilities, result_for_empty_input, results_of
-from lockstep.data.budget import fitting
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.model.inference import AnyNetwork, Result, infer
 from lockstep.schema import checked_count
 from lockstep.settings import MICRO_BATCH_TOKENS
 from lockstep.tasks.base import Task, examples_of
-from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.batch import Batch, Example, fitting
 
 Query = dict[str, Doc]  # one input, as the document of each task that is to answer it
 Encoded = dict[str, Example | None]  # the same, tokenised. None is for a task that finds the input empty.

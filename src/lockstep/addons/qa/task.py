@@ -19,12 +19,11 @@ from torchmetrics.functional.text import squad
 from lockstep.addons.qa.reader import AnswerReader
 from lockstep.addons.raw_text.words import UNSPACED, split_words
 from lockstep.doc import Doc, Offsets, Span
-from lockstep.tasks import survey
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.labels import Labels
+from lockstep.tasks.labels import Doubt, Labels
+from lockstep.tasks.labels import Statistics as BaseStatistics
 from lockstep.tasks.scores import Mean
-from lockstep.tasks.survey import Doubt
 
 USUAL_OVERLAP, USUAL_ANSWER = 128, 30  # tokens
 SLACK = 1.25  # an answer may be this much longer than the longest in training
@@ -50,7 +49,7 @@ class QuestionAnswering(Task):
         max_answer_length: PositiveInt | None = None
 
     @dataclass
-    class Statistics(survey.Statistics):
+    class Statistics(BaseStatistics):
         unanswerable: int = 0
         answer_words: dict[str, int] = field(default_factory=Counter)  # rows, by the words in their first answer
 

@@ -8,13 +8,12 @@ from lockstep.addons.raw_text.word_parts import Cutter, common_places, places_of
 from lockstep.addons.raw_text.words import split_words
 from lockstep.doc import Doc, Offsets
 from lockstep.readers.unannotated import EMPTY_STRETCH, IF_UNANNOTATED
-from lockstep.tasks import survey
 from lockstep.tasks.base import Task
-from lockstep.tasks.survey import ENOUGH_ROWS, Doubt, surveyed_rows
+from lockstep.tasks.labels import ENOUGH_ROWS, Doubt, Statistics, surveyed_rows
 
 
 @dataclass
-class MarkStatistics(survey.Statistics):
+class MarkStatistics(Statistics):
     with_spans: int = 0  # rows whose file gives character spans
     without_entities: int = 0  # those of them that have none
     places: dict[str, int] = field(default_factory=Counter)  # inside words, at which entities begin or end

@@ -4,7 +4,7 @@ from lockstep.addons.export.tagger import WordsInCard
 from lockstep.addons.raw_text.punctuation import TOKEN
 from lockstep.addons.raw_text.tagging import RawTextTagging
 from lockstep.addons.raw_text.words import WORD
-from lockstep.tasks.survey import surveyed_rows
+from lockstep.tasks.labels import surveyed_rows
 from lockstep.tasks.tag_schemes import NOISE
 
 

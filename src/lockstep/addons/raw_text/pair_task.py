@@ -15,8 +15,8 @@ from lockstep.addons.raw_text.windows import WordWindows
 from lockstep.doc import Doc, Link, Span
 from lockstep.tasks.base import Task, refuse_keys
 from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.labels import Doubt, Survey
 from lockstep.tasks.scores import SetF1
-from lockstep.tasks.survey import Doubt, Survey
 from lockstep.tasks.tagging import described, overlapping, tokens_of_words, warnings_of_unseen
 
 

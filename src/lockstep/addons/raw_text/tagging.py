@@ -20,8 +20,7 @@ from lockstep.addons.raw_text.words import UNSPACED
 from lockstep.doc import Doc, Offsets, Span
 from lockstep.readers.tags import split_at_spaces
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.labels import Labels
-from lockstep.tasks.survey import Doubt, Survey
+from lockstep.tasks.labels import Doubt, Labels, Survey
 from lockstep.tasks.tag_schemes import SchemeStatistics, role_and_type
 
 if TYPE_CHECKING:

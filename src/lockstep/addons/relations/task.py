@@ -23,8 +23,8 @@ from lockstep.errors import InputError
 from lockstep.schema import Probability
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.labels import Doubt
 from lockstep.tasks.scores import RowStates, SetF1
-from lockstep.tasks.survey import Doubt
 from lockstep.tasks.tag_schemes import role_and_type
 from lockstep.tasks.tagging import described
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lockstep.data.feeds import TaskFeed
-from lockstep.tasks.scores import higher_is_better
+from lockstep.tasks.base import higher_is_better
 
 NAMED = 5  # labels in one sentence
 FEW_ROWS = 20  # of a label in training

@@ -21,12 +21,11 @@ from lockstep.addons.tables.writing import Record
 from lockstep.data.checks import doubts_about
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.loading import Feeds
-from lockstep.evaluation.display import ScoreTable
-from lockstep.evaluation.selection import task_of
 from lockstep.feature import ScoredRun
 from lockstep.files import write_text
-from lockstep.tasks.base import Task
-from lockstep.tasks.scores import higher_is_better
+from lockstep.score_table import ScoreTable
+from lockstep.scoring import task_of
+from lockstep.tasks.base import Task, higher_is_better
 from lockstep.terminal import as_range, figure
 
 MATRIX_LABELS = 20

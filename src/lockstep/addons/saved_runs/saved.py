@@ -11,8 +11,7 @@ from lockstep.config.checking import settings_from
 from lockstep.errors import InputError
 from lockstep.readers.sources import files_at
 from lockstep.settings import Settings
-from lockstep.storage.manifest import import_paths, read_manifest
-from lockstep.storage.trust import check_imports
+from lockstep.storage.manifest import check_imports, import_paths, read_manifest
 
 # Keys of training that a command on a saved model may use too. A `*` stands for any task's name, or any of its keys.
 DEVICE_KEYS = {"trainer.accelerator", "trainer.devices"}

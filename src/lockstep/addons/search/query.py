@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lockstep.doc import Doc
-from lockstep.tasks import survey
+from lockstep.tasks.labels import Statistics as BaseStatistics
 from lockstep.tasks.long_inputs import ReadsInWindows
 
 
@@ -14,7 +14,7 @@ class QueryTask(ReadsInWindows):
     grouped_by = "query"
 
     @dataclass
-    class Statistics(survey.Statistics):
+    class Statistics(BaseStatistics):
         grades: list[float] = field(default_factory=list)  # the lowest and the highest
         graded: int = 0  # queries with a grade other than 0, 1 and -1
         fractional: int = 0  # queries with a grade that is no whole number

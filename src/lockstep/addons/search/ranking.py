@@ -22,11 +22,10 @@ from lockstep.doc import Candidate, Doc
 from lockstep.readers.base import DocReader
 from lockstep.tasks.base import refuse_keys
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.labels import Labels
+from lockstep.tasks.labels import ENOUGH_ROWS, Doubt, Labels, surveyed_rows
 from lockstep.tasks.long_inputs import log_mean_exp
 from lockstep.tasks.scores import Mean
 from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.survey import ENOUGH_ROWS, Doubt, surveyed_rows
 
 if TYPE_CHECKING:
     from lockstep.addons.analysis.explainer import Explainer

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from lockstep.model.encoder import Encoder
 from lockstep.model.heads import Head
+from lockstep.model.model_files import own_settings_of
 from lockstep.model.pretrained import Pretrained
-from lockstep.model.sentence_modules import own_settings_of
 from lockstep.storage.manifest import read_manifest
 from lockstep.tasks.base import Task
 from lockstep.tasks.spec import TaskSpec

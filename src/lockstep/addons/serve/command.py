@@ -25,7 +25,7 @@ from lockstep.config.arguments import Arguments
 from lockstep.distributed.allocator import reuse_freed_memory
 from lockstep.distributed.launch import layout_of
 from lockstep.errors import InputError
-from lockstep.imports import require_extra
+from lockstep.registry import require_extra
 from lockstep.terminal import quiet_libraries
 
 log = logging.getLogger(__name__)

@@ -20,8 +20,8 @@ from lockstep.config.checking import checked
 from lockstep.distributed.layout import launched_rank
 from lockstep.distributed.processes import exit_code
 from lockstep.errors import Exit, InputError
-from lockstep.evaluation.selection import task_of
 from lockstep.files import read_json, write_json
+from lockstep.scoring import task_of
 from lockstep.settings import Settings
 from lockstep.storage.manifest import read_manifest
 from lockstep.storage.run_folder import Run, with_a_model

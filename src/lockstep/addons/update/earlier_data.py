@@ -12,14 +12,14 @@ from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import CachedFeed, TaskFeed
 from lockstep.data.prepare import Preparer, Splits
 from lockstep.errors import InputError
-from lockstep.evaluation.selection import task_of
 from lockstep.readers.sources import files_at
 from lockstep.schema import validated
+from lockstep.scoring import task_of
 from lockstep.storage.saved_model import task_from
 from lockstep.tasks.base import Task
 from lockstep.tasks.kinds import needed_task
+from lockstep.tasks.labels import surveyed_rows
 from lockstep.tasks.spec import TaskSpec
-from lockstep.tasks.survey import surveyed_rows
 
 log = logging.getLogger(__name__)
 

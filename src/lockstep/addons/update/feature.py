@@ -29,25 +29,23 @@ from lockstep.addons.update.synthetic import SyntheticExamples, begin_pass
 from lockstep.data.loading import Feeds
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.errors import InputError
-from lockstep.evaluation.selection import task_of
 from lockstep.feature import Feature, ForwardPass, ScoredRun
 from lockstep.files import write_json
 from lockstep.model.heads import output_names, problem_type
 from lockstep.model.inference import run_heads
 from lockstep.model.network import Network
 from lockstep.module import MultiTaskModule
+from lockstep.scoring import task_of
 from lockstep.seeds import digest
 from lockstep.settings import merged
 from lockstep.storage.initial_weights import new_network
-from lockstep.storage.manifest import import_paths, read_manifest
+from lockstep.storage.manifest import check_imports, import_paths, read_manifest
 from lockstep.storage.saved_model import load_description, load_network, record_of
-from lockstep.storage.trust import check_imports
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import TEXT_HEADS, Batch
 from lockstep.tasks.kinds import build_on_joined_tasks
-from lockstep.tasks.labels import label_counts
+from lockstep.tasks.labels import Survey, folded, label_counts
 from lockstep.tasks.spec import SETS, TaskSpec
-from lockstep.tasks.survey import Survey, folded
 from lockstep.tasks.tagging import Tagging
 from lockstep.terminal import figure, show_table, silenced
 

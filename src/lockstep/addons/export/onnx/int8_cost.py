@@ -9,10 +9,9 @@ from lockstep.data.feeds import TaskFeed
 from lockstep.data.loading import Feeds, Loading
 from lockstep.data.prepare import Preparer
 from lockstep.errors import InputError
-from lockstep.evaluation.scoring import Scorer
-from lockstep.evaluation.selection import Scores
 from lockstep.model.inference import AnyNetwork
 from lockstep.model.network import Network
+from lockstep.scoring import Scorer, Scores
 from lockstep.settings import Settings
 from lockstep.terminal import figure, show_table
 

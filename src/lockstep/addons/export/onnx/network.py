@@ -10,12 +10,11 @@ from safetensors.torch import load_file, save_file
 
 from lockstep.addons.saved_runs.folders import GRAPH
 from lockstep.errors import InputError
-from lockstep.imports import require_extra
 from lockstep.model.heads import HeadOutput
 from lockstep.model.packing import similar_lengths
-from lockstep.storage.manifest import import_paths, read_manifest
+from lockstep.registry import require_extra
+from lockstep.storage.manifest import check_imports, import_paths, read_manifest
 from lockstep.storage.saved_model import load_description
-from lockstep.storage.trust import check_imports
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import TEXT_HEADS, Batch
 

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, runtime_checkable
 
-from lockstep.evaluation.selection import UNSEEN
 from lockstep.registry import extensible
+from lockstep.scoring import UNSEEN
 from lockstep.tasks.base import Task
 from lockstep.tasks.spec import SETS
 from lockstep.terminal import figure, show_table

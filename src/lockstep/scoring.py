@@ -3,31 +3,64 @@
 The scores come from torchmetrics. They count every example once, and are equal on all ranks.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lockstep.data.budget import forward_passes
-from lockstep.data.feeds import TaskFeed
-from lockstep.data.loading import EvaluationLoader, Feeds, Loading
 from lockstep.distributed.allocator import collecting_only_new_objects
 from lockstep.distributed.ranks import Ranks
-from lockstep.evaluation.selection import UNSEEN, Scores, ValScore, task_of
-from lockstep.mixing import MicroBatch, Step
 from lockstep.model.heads import HeadOutput
 from lockstep.model.inference import AnyNetwork, Result, empty_result, infer, predicted_docs, result_of, run_heads
-from lockstep.step.batch_loss import gather, in_batches
+from lockstep.step.loss import gather, in_batches
 from lockstep.tasks.base import Task
-from lockstep.tasks.batch import Batch
+from lockstep.tasks.batch import Batch, forward_passes
 from lockstep.tasks.kinds import needed_task
 
-Observer = Callable[[str, MicroBatch, HeadOutput], None]  # gets the split's name, a micro-batch and its output
+if TYPE_CHECKING:
+    from lockstep.data.feeds import TaskFeed
+    from lockstep.data.loading import Feeds, Loading
+    from lockstep.mixing import MicroBatch, Step
+
+UNSEEN = "_unseen"  # ends the name of a split without the rows that it shares with training
+
+Scores = dict[str, dict[str, Any]]  # "task" or "task/set" -> score name -> value
+
+Observer = Callable[[str, "MicroBatch", HeadOutput], None]  # gets the split's name, a micro-batch and its output
+
+
+class ValScore(NamedTuple):
+    """A higher tuple is a better model, so the loss only breaks ties."""
+
+    score: float
+    negative_loss: float
+
+
+def task_of(set_name: str) -> str:
+    return set_name.partition("/")[0]
+
+
+def val_score(scores: Scores, main_metrics: Mapping[str, tuple[str, bool]]) -> ValScore | None:
+    """The mean over tasks of their main scores, or None if no task has a validation set.
+
+    A score where lower is better counts as 1 / (1 + score), and an undefined one as 0.
+    `main_metrics` has, for each task that counts, its metric's name and whether higher is better.
+    """
+    merits, losses = [], []
+    for task, (metric, higher_is_better) in main_metrics.items():
+        if sets := [values for name, values in scores.items() if task_of(name) == task]:
+            values = [each[metric] for each in sets if each[metric] is not None]
+            merits.append(sum(value if higher_is_better else 1 / (1 + value) for value in values) / len(sets))
+            losses.append(fmean(each["loss"] or 0.0 for each in sets))
+    return ValScore(fmean(merits), -fmean(losses)) if merits else None
 
 
 def new_metrics(task: Task) -> dict[str, Metric]:
@@ -168,7 +201,7 @@ class Scorer:
         self, feeds: Feeds, doing: str = "scoring", with_vectors: bool = False
     ) -> Iterator[tuple[MicroBatch, HeadOutput]]:
         """As `outputs`, for a pass over each set. Over all ranks, every example comes once."""
-        for steps in EvaluationLoader(feeds, self.loading):
+        for steps in self.loading.batches(feeds):
             for micro_batch, output in self.outputs(steps, with_vectors):
                 self.beat(f"{doing}, task {micro_batch.task!r}")
                 yield micro_batch, output

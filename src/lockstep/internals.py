@@ -1,4 +1,4 @@
-"""Every use of torch's private parts."""
+"""Every use of the private parts of torch and `transformers`. Check this file when you upgrade them."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm
+from transformers.utils import cached_file
 
 
 def is_batch_norm(module: torch.nn.Module) -> bool:
@@ -51,3 +52,26 @@ def allow_compiled_shapes(count: int) -> None:
 def set_default_nccl_timeout(timeout: timedelta) -> None:
     """For a process group that is made without one, as DeepSpeed's copy of the world is."""
     dist.distributed_c10d.default_pg_nccl_timeout = timeout
+
+
+def attention_of(config: Any) -> str:
+    """The name of the function in `AttentionInterface` that a model with this config calls."""
+    return config._attn_implementation
+
+
+def set_attention(config: Any, name: str) -> None:
+    config._attn_implementation = name
+
+
+def forget_hub_kernels(config: Any) -> None:
+    """A config may name a hub repository as its kernel, and `transformers` would run that code."""
+    for key in ("_attn_implementation", "_experts_implementation"):
+        if "/" in str(getattr(config, key, None)):
+            setattr(config, key, None)
+
+
+def optional_file(model: str, file: str) -> str | None:
+    """The path of a file of a hub model or a folder, or None if it has none or the hub cannot be reached."""
+    return cached_file(
+        model, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
