@@ -14,8 +14,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import normalize
 
 import lockstep as package
-from lockstep.addons.confidence.calibration import CLASS_VECTORS
-from lockstep.addons.confidence.class_vectors import HALVING, SHRINKAGE, ClassVectors
+from lockstep.addons.confidence.calibration import CLASS_VECTORS, HALVING, SHRINKAGE, ClassVectors
 from lockstep.addons.confidence.fitting import fit_threshold, rows_needed, sample_by_class
 from lockstep.errors import InputError
 from tests.support import corpus

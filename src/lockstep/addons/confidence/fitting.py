@@ -13,14 +13,15 @@ import torch
 from torch import Tensor
 
 from lockstep.addons.confidence.calibration import (
+    ClassVectors,
     Threshold,
     calibration_of,
     has_confidence,
+    have_words,
     lacks_threshold,
     set_calibration,
 )
 from lockstep.addons.confidence.calibrators import calibrator_of
-from lockstep.addons.confidence.class_vectors import ClassVectors, have_words
 from lockstep.data.cache import chunks
 from lockstep.data.feeds import CachedFeed, InMemory, TaskFeed
 from lockstep.data.loading import Feeds
