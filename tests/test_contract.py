@@ -14,9 +14,13 @@ from tests.support.contract import LAYOUTS, Case, Contract, case, check_promise,
 from tests.support.reference import mean_loss, one_task
 
 
+def two_layers(lockstep):
+    return f"model.encoder={lockstep.home / 'bert'}"
+
+
 @case(steps=4 * len(corpus.TEMPLATE_TASKS), step_loss=one_task, layouts=tuple(LAYOUTS))
 def kinds(lockstep, folder):
-    return [lockstep.tasks(*corpus.TEMPLATE_TASKS), "trainer.limit_val_batches=null"]
+    return [lockstep.tasks(*corpus.TEMPLATE_TASKS), two_layers(lockstep), "trainer.limit_val_batches=null"]
 
 
 def added_losses(job, models, draw):
@@ -61,7 +65,7 @@ def own_heads(lockstep, folder):
 @case()
 def frozen_layer_and_holdouts(lockstep, folder):
     shares = [f"tasks.{name}.val=0.3" for name in ("flow", "cloze")]
-    return [lockstep.tasks("flow", "cloze"), *shares, "model.freeze=1"]
+    return [lockstep.tasks("flow", "cloze"), *shares, two_layers(lockstep), "model.freeze=1"]
 
 
 def cases_of(addon):

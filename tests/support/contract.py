@@ -4,6 +4,7 @@
 and train one case after another.
 """
 
+import gc
 import json
 import os
 import pickle
@@ -23,7 +24,7 @@ from lockstep.distributed.launch import launch
 from lockstep.distributed.processes import exit_code, leave
 from lockstep.settings import merged
 from lockstep.storage.checkpoints import LAST, load_checkpoint
-from tests.support import needs
+from tests.support import encoders, needs
 from tests.support.commands import gap
 from tests.support.plugins import PROBE
 from tests.support.reference import plain_loop
@@ -71,8 +72,8 @@ FOR_EVERY_CASE = {
     "exact": Layout(EXACT),
     "exact, 2 ranks": Layout(on(2, EXACT, model=CHECKPOINTING), "exact"),
     "exact, resumed on 1 rank": Layout(EXACT, "exact", resumes="exact, 2 ranks"),
-    "ZeRO 3": zero(3, ranks=2, like="exact"),
-    "ZeRO 2, resumed from ZeRO 3": zero(2, ranks=2, like="exact", resumes="ZeRO 3"),
+    "ZeRO 2": zero(2, ranks=2, like="exact"),
+    "ZeRO 3, resumed from ZeRO 2": zero(3, ranks=2, like="exact", resumes="ZeRO 2"),
 }
 EXACT_AND_ZERO = tuple(name for name in FOR_EVERY_CASE if name.startswith(("exact", "ZeRO")))
 WITH_BF16 = FOR_EVERY_CASE | {
@@ -86,6 +87,7 @@ LAYOUTS = WITH_BF16 | {
     "2 ranks, workers": Layout(on(2, DOUBLE, data={"micro_batch_tokens": 16, "num_workers": 2}), "float64", FLOAT64),
     "exact, float64": Layout(DOUBLE | EXACT, "float64", FLOAT64),
     "exact, 3 ranks": Layout(on(3, EXACT, data={"micro_batch_size": 3}), "exact"),
+    "ZeRO 3": zero(3, ranks=2, like="exact"),
     "ZeRO 1, resumed from one process": zero(1, ranks=3, like="defaults", resumes="defaults"),
     "ZeRO 0, resumed from ZeRO 3": zero(0, ranks=2, like="defaults", resumes="ZeRO 3"),
 }
@@ -144,6 +146,7 @@ def train_each(_, layout):
     for settings in pickle.loads(Path(os.environ["CONTRACT_RUNS"]).read_bytes()):
         os.environ["CONTRACT_RUN"] = str(settings.run_dir)
         training.train(settings, layout)
+        gc.freeze()  # DeepSpeed asks for full collections
 
 
 def launch_once(settings):
@@ -157,6 +160,7 @@ class Contract:
     def __init__(self, lockstep, folder, cases):
         self.lockstep, self.folder, self.cases = lockstep, folder, cases
         self.composed, self.launches = {}, {}
+        self.encoder = encoders.build("bert", folder / "encoder", num_hidden_layers=1)  # a case may choose another
 
     def settings(self, case, layout):
         if case not in self.composed:
@@ -164,6 +168,7 @@ class Contract:
             files.mkdir(parents=True)
             half = (case.steps + 1) // 2
             self.composed[case] = self.lockstep.settings(
+                f"model.encoder={self.encoder}",
                 *("model.dropout=hidden", "mixing=round_robin", "optim.head_lr_factor=3"),
                 *(f"trainer.max_steps={case.steps}", f"trainer.val_check_interval={half}"),
                 *(f"checkpoint.every_n_steps={half + 1}", "trainer.limit_val_batches=1"),

@@ -7,7 +7,7 @@ def sentence_encoder(family, folder, pooling="mean"):
     return encoders.with_sentence_modules(folder, pooling, True, 16, 48)
 
 
-@case(layouts=EXACT_AND_ZERO)
+@case(layouts=(*EXACT_AND_ZERO, "ZeRO 3"))
 def prototypes(lockstep, folder):
     encoder, labels = sentence_encoder("bert", folder / "encoder"), "tasks.colour.labels=[red,green,blue,new_cat]"
     return [lockstep.tasks("colour", "places"), f"model.encoder={encoder}", labels]

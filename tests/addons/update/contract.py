@@ -1,10 +1,10 @@
 import pytest
 
 from tests.support import corpus
-from tests.support.contract import case
+from tests.support.contract import FOR_EVERY_CASE, case
 
 
-@case(steps=len(corpus.TASKS) + 1)
+@case(steps=len(corpus.TASKS) + 1, layouts=(*FOR_EVERY_CASE, "ZeRO 3"))
 def rehearsal(lockstep, folder):
     earlier = lockstep.train(lockstep.tasks(*(name for name in corpus.TASKS if name != "pair")), "trainer.max_steps=8")
     return [lockstep.tasks("pair"), f"init_from={earlier.dir}", "keep_tasks=true"]
