@@ -76,7 +76,7 @@ class MultiTaskModule(LightningModule):
             self.network, self.seed = network_from(data)
             self.features = []
         config = self.network.encoder.pretrained.config
-        objects = {name: arguments[name] for name in ("optimizer", "schedule") if callable(arguments.get(name))}
+        objects = {name: settings[name] for name in ("optimizer", "schedule") if callable(settings.get(name))}
         self.optimization = Optimization(self.settings.optim, config, **objects)
         self.save_hyperparameters(ignore="data")
         # All of them, as a checkpoint's plain values.

@@ -168,7 +168,7 @@ def test_a_run_is_repeated_from_its_config_and_the_key_release_is_explained(lock
     assert gap(repeated.weights, finished("release_3/all_kinds").weights) < 1e-9
 
     refused = lockstep.run(*again, "tasks.pair.release=2", run_dir=project / "refused", cwd=project, ok=False)
-    assert "tasks.pair.release: this key is gone, so remove it." in refused.output
+    assert "tasks.pair: the key `release` is gone, so remove it." in refused.output
 
 
 def test_a_checkpoint_of_release_1_continues_in_another_folder(repeat):

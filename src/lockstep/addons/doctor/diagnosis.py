@@ -116,9 +116,9 @@ def _compare_weights(settings: Settings, layout: Layout, job: Job) -> list[Verdi
     if settings.model.packed:
         job.network.encoder.pack()
     unkeyed = None if settings.exact else job.network.encoder.keyed_dropout_gap()
-    kernels = settings.model.kernels if settings.exact else "torch"  # the fused ones have no float64
-    trial = _short(settings, job, ranks).changed(
-        model={"attention": "grouped", "compile": None, "kernels": kernels} | ({"dropout": 0.0} if unkeyed else {}),
+    plain = settings if settings.exact else settings.in_full_precision()  # fused kernels have no float64
+    trial = _short(plain, job, ranks).changed(
+        model={"attention": "grouped", "compile": None} | ({"dropout": 0.0} if unkeyed else {}),
         trainer={"precision": precision},
     )
     steps = trial.trainer.max_steps

@@ -1,8 +1,7 @@
 """The rows of each fold of a cross-validation. As in a holdout, groups stay whole and strata are spread evenly."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,7 +14,8 @@ from lockstep.row_mask import RowMask
 from lockstep.settings import Settings
 
 
-class Fold(NamedTuple):
+@dataclass(frozen=True)
+class Fold:
     """It takes the place of `choose_holdout`."""
 
     number: int  # from 0
