@@ -6,9 +6,6 @@ from pathlib import Path
 # Triton reads this when it is imported, which torch does. It lets the fused kernels run on the CPU.
 os.environ["TRITON_INTERPRET"] = "1"
 
-import tests.support.startup.sitecustomize  # noqa: F401 (as in each interpreter that a test starts)
-
-# isort: split
 import pytest
 import torch
 from hypothesis import settings as hypothesis_settings
@@ -20,6 +17,7 @@ from tests.support.feeds import case, feed_of, prepare  # noqa: F401
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis_settings.load_profile("seeded")
+gc.set_threshold(20_000, 10, 100)  # see support/startup/sitecustomize.py
 torch.set_num_threads(1)  # as in the commands; threads that compete with other tests for a core mostly spin
 
 pytest.register_assert_rewrite("tests.support.contract")
@@ -67,6 +65,10 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection searches all that was imported
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 def fail_if_skipped(report, config):

@@ -13,7 +13,8 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer, BertTokenizer
 
-from lockstep import MultiTaskDataModule, MultiTaskModule, load
+import lockstep as package
+from lockstep import MultiTaskDataModule, MultiTaskModule
 from lockstep.doc import Candidate, Doc
 from lockstep.errors import InputError
 from lockstep.model.pretrained import Pretrained
@@ -84,7 +85,7 @@ def test_prompts_case_size_and_similarity_are_followed_saved_and_exported(module
     from lockstep.addons.export.huggingface import export_task
 
     module_for(SEARCH, sentence_folder).save(tmp_path / "model")
-    ours, theirs = load(tmp_path / "model"), SentenceTransformer(str(sentence_folder))
+    ours, theirs = package.load(tmp_path / "model"), SentenceTransformer(str(sentence_folder))
     assert_same_vectors(theirs, ours)
     export_task(ours.network, "t", tmp_path / "out", "tiny", {})
     exported = SentenceTransformer(str(tmp_path / "out"))
@@ -139,7 +140,7 @@ def test_init_from_keeps_the_pooling_and_the_prefixes(module_for, home, tmp_path
     first = module_for(SEARCH | {"options": options}, home / "bert")
     first.save(tmp_path / "first")
     module_for(SEARCH, name=name, init_from=tmp_path / "first").save(tmp_path / "second")
-    (result,) = load(tmp_path / "second").predict(name, ["red cat"])
+    (result,) = package.load(tmp_path / "second").predict(name, ["red cat"])
     assert result["prediction"] == pytest.approx(logits(first, "red cat")[0].tolist(), abs=1e-5)
 
 
@@ -241,7 +242,7 @@ def test_an_adapter_is_merged_into_its_base_model(module_for, home, tmp_path):
     adapted = get_peft_model(AutoModel.from_pretrained(home / "bert"), config).eval()
     adapted.save_pretrained(tmp_path / "adapter")
     module_for(CLASSES, tmp_path / "adapter").save(tmp_path / "model")
-    states, batch = hidden_states(load(tmp_path / "model").network.encoder, [7, 8, 9])
+    states, batch = hidden_states(package.load(tmp_path / "model").network.encoder, [7, 8, 9])
     ids = torch.tensor(batch.ids)[None]
     assert torch.allclose(states, adapted(input_ids=ids)[0][0], atol=1e-5)
     assert not torch.allclose(states, AutoModel.from_pretrained(home / "bert")(ids)[0][0], atol=1e-2)
@@ -282,7 +283,7 @@ def test_the_case_emb_prompts(case, tmp_path):
 
     folder, module = case("emb_prompts")
     module.save(tmp_path / "model")
-    assert_same_vectors(SentenceTransformer(str(folder)), load(tmp_path / "model"))
+    assert_same_vectors(SentenceTransformer(str(folder)), package.load(tmp_path / "model"))
     export_task(module.network, "t", tmp_path / "out", "tiny", {})
     assert SentenceTransformer(str(tmp_path / "out")).prompts == {"query": "query: ", "document": "passage: "}
 

@@ -10,7 +10,8 @@ import torch
 from scipy.stats import pearsonr
 from transformers import AutoTokenizer
 
-from lockstep import MultiTaskDataModule, MultiTaskModule, load
+import lockstep as package
+from lockstep import MultiTaskDataModule, MultiTaskModule
 from lockstep.errors import InputError
 from lockstep.tasks.batch import Batch
 from tests.support import corpus
@@ -43,7 +44,7 @@ def predicted(model):
 
 @pytest.fixture(scope="module")
 def answers(run):
-    return predicted(load(run.dir))
+    return predicted(package.load(run.dir))
 
 
 @pytest.mark.addon("predict", "report")
@@ -71,7 +72,7 @@ def test_predict_writes_a_column_per_target(lockstep, home, run, answers, tmp_pa
 def test_the_export_gives_the_users_units_and_can_be_trained_on(home, run, answers, tmp_path):
     from lockstep.addons.export.huggingface import plain_model
 
-    plain, tokenizer = plain_model(load(run.dir).network, "t"), AutoTokenizer.from_pretrained(home / "bert")
+    plain, tokenizer = plain_model(package.load(run.dir).network, "t"), AutoTokenizer.from_pretrained(home / "bert")
     assert list(plain.config.id2label.values()) == TARGETS
     assert np.allclose(plain(**tokenizer(TEXTS, padding=True, return_tensors="pt")).logits.detach(), answers, atol=1e-3)
     plain.save_pretrained(tmp_path / "plain")
@@ -79,14 +80,14 @@ def test_the_export_gives_the_users_units_and_can_be_trained_on(home, run, answe
     task = {"kind": "regression", "train": ROWS[:7], "label": TARGETS[::-1]}
     data = MultiTaskDataModule({"t": task}, tmp_path / "plain", cache_dir=home / "cache")
     MultiTaskModule(data).save(tmp_path / "again")
-    assert np.allclose(predicted(load(tmp_path / "again")), answers, atol=1e-3)
+    assert np.allclose(predicted(package.load(tmp_path / "again")), answers, atol=1e-3)
 
 
 @pytest.mark.addon("export", "predict")
 @pytest.mark.onnx
 def test_onnx_gives_the_same_values(lockstep, run, answers, tmp_path):
     lockstep.run("export", "format=onnx", f"output={tmp_path / 'graph'}", run_dir=run.dir)
-    assert np.allclose(predicted(load(tmp_path / "graph")), answers, rtol=1e-5, atol=1e-4)
+    assert np.allclose(predicted(package.load(tmp_path / "graph")), answers, rtol=1e-5, atol=1e-4)
     survey = json.loads((tmp_path / "graph" / "tasks.json").read_text())["tasks"]["t"]["survey"]
     assert survey["means"] == pytest.approx([0.15, 1100])
 

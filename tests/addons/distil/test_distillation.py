@@ -5,7 +5,7 @@ import torch
 from torch.distributions import Bernoulli, Categorical, kl_divergence
 from torch.nn.functional import cross_entropy, kl_div
 
-from lockstep import load
+import lockstep as package
 from lockstep.addons.distil.feature import Distillation
 from lockstep.errors import InputError
 from lockstep.storage.saved_model import load_network
@@ -81,7 +81,9 @@ def test_a_student_with_another_tokenizer_learns_what_only_the_teacher_knows(loc
         ),
     )
     texts = [row["text"] for row in corpus.rows("colour", "val")]
-    student, teacher = ([each["prediction"] for each in load(r.dir).predict("colour", texts)] for r in (run, trained))
+    student, teacher = (
+        [each["prediction"] for each in package.load(r.dir).predict("colour", texts)] for r in (run, trained)
+    )
     assert sum(one == other for one, other in zip(student, teacher, strict=True)) >= 21
 
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 from ir_measures import AP, RR, R, nDCG
 
-from lockstep import MultiTaskDataModule, MultiTaskModule, load
+import lockstep as package
+from lockstep import MultiTaskDataModule, MultiTaskModule
 from lockstep.addons.search.query import ranks_of
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
@@ -30,7 +31,7 @@ def run(lockstep, home):
 
 @pytest.fixture(scope="module")
 def model(run):
-    return load(run.dir)
+    return package.load(run.dir)
 
 
 def data_for(home, rows, encoder=None, batch=None, **keys):
@@ -208,7 +209,7 @@ def test_an_encoders_own_pooling_is_followed_and_saved(home, tmp_path, pooling, 
     theirs = SentenceTransformer(modules=[encoder, Pooling(size, pooling), *[Normalize()] * normalized])
     theirs.save(str(tmp_path / "st"))
     MultiTaskModule(data_for(home, [PAIR], tmp_path / "st")).save(tmp_path / "model")
-    ours = [result["prediction"] for result in load(tmp_path / "model").predict("t", TEXTS)]
+    ours = [result["prediction"] for result in package.load(tmp_path / "model").predict("t", TEXTS)]
     assert np.abs(theirs.encode(TEXTS) - ours).max() < 1e-5
     SentenceTransformer(modules=[encoder, Pooling(size, pooling), Dense(size, 4)]).save(str(tmp_path / "dense"))
     with pytest.raises(InputError, match="has a Dense layer"):
@@ -219,7 +220,7 @@ def test_an_encoders_own_pooling_is_followed_and_saved(home, tmp_path, pooling, 
 @pytest.mark.onnx
 def test_onnx_gives_the_same_vectors_and_scores(lockstep, run, model, tmp_path):
     lockstep.run("export", "format=onnx", f"output={tmp_path / 'graph'}", run_dir=run.dir)
-    for theirs, ours in zip(answers(load(tmp_path / "graph")), answers(model), strict=True):
+    for theirs, ours in zip(answers(package.load(tmp_path / "graph")), answers(model), strict=True):
         assert np.abs(np.subtract(theirs, ours)).max() < 1e-4
 
 

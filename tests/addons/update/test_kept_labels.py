@@ -6,7 +6,8 @@ import shutil
 import pytest
 import torch
 
-from lockstep import MultiTaskDataModule, MultiTaskModule, load
+import lockstep as package
+from lockstep import MultiTaskDataModule, MultiTaskModule
 from lockstep.errors import InputError
 from lockstep.mixing import Draw
 from tests.support import corpus
@@ -77,7 +78,7 @@ def test_an_old_label_in_another_case_is_that_label(home, first):
 @pytest.mark.parametrize(("name", "kind"), [("colours", "multilabel"), ("places", "tagging")])
 def test_a_row_that_does_not_mention_an_old_label_does_not_deny_it(home, trained, tmp_path, name, kind):
     texts = [row["text"] for row in corpus.rows(name, "train")]
-    found = [set(each["prediction"]) - {"O"} for each in load(trained.dir).predict(name, texts)]
+    found = [set(each["prediction"]) - {"O"} for each in package.load(trained.dir).predict(name, texts)]
     inputs, old = next((text, labels) for text, labels in zip(texts, found, strict=True) if labels)
     new = "pet" if kind == "multilabel" else "B-PET"
     if kind == "tagging":
@@ -91,7 +92,7 @@ def test_a_row_that_does_not_mention_an_old_label_does_not_deny_it(home, trained
     module = MultiTaskModule(data, lr=3e-3, protection_weight=1e-9)
     trainer_of(tmp_path, max_steps=40, enable_checkpointing=False, limit_val_batches=0).fit(module, datamodule=data)
     module.save(tmp_path / "updated")
-    assert set(load(tmp_path / "updated").predict(name, [inputs])[0]["prediction"]) >= {*old, new}
+    assert set(package.load(tmp_path / "updated").predict(name, [inputs])[0]["prediction"]) >= {*old, new}
 
 
 @pytest.mark.addon("predict")
@@ -106,7 +107,7 @@ def test_the_table_compares_test_sets_on_the_old_labels(lockstep, trained, tmp_p
     options += ("protection.rehearse=false", "trainer.max_steps=4", "exact=2", "trainer.limit_val_batches=0")
     one = lockstep.train(*options, "trainer.devices=2")
     before = json.loads((one.dir / "before.json").read_text())
-    answers = load(trained.dir).predict("colour", [row["text"] for row in rows])
+    answers = package.load(trained.dir).predict("colour", [row["text"] for row in rows])
     right = torch.tensor([answer["prediction"] == row["label"] for answer, row in zip(answers, rows, strict=True)])
     assert before["colour (test), old labels"]["accuracy"] == pytest.approx(float(right[:9].double().mean()))
     assert before["colour/earlier"]["accuracy"] == pytest.approx(float(right.double().mean()))

@@ -8,7 +8,8 @@ import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from lockstep import Feature, MultiTaskDataModule, MultiTaskModule, load
+import lockstep as package
+from lockstep import Feature, MultiTaskDataModule, MultiTaskModule
 from lockstep.addons.update.feature import KeptTasks
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
@@ -40,14 +41,14 @@ def new_task(home):
 
 def scores(folder):
     return torch.tensor(
-        [[each["scores"][c] for c in corpus.COLOURS] for each in load(folder).predict("colour", TEXTS, top_k=3)]
+        [[each["scores"][c] for c in corpus.COLOURS] for each in package.load(folder).predict("colour", TEXTS, top_k=3)]
     )
 
 
 @pytest.mark.addon("predict")
 def test_with_a_frozen_encoder_kept_tasks_predict_exactly_as_before(lockstep, trained, new_task):
     run = lockstep.train(new_task, *SHORT, f"init_from={trained.dir}", "keep_tasks=true", "model.freeze=true")
-    before, after = load(trained.dir), load(run.dir)
+    before, after = package.load(trained.dir), package.load(run.dir)
     assert after.tasks.keys() == {"new", *corpus.TASKS}
     for name in corpus.present("colour", "colours", "places"):
         assert after.predict(name, TEXTS) == before.predict(name, TEXTS)
