@@ -1,6 +1,7 @@
 """R-Drop (Liang et al., 2021). Use it as `features.r_drop._target_=recipes.r_drop.RDrop`."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lockstep import Feature, InputError
@@ -30,10 +31,11 @@ class RDrop(Feature):
 
     def loss(self, forward: ForwardPass) -> Tensor:
         second = forward.view(1)
-        return self.weight * sum(
+        terms = [
             difference(forward.tasks[name], first, second[name], forward.batches[name])
             for name, first in forward.logits.items()
-        )
+        ]
+        return self.weight * torch.stack(terms).sum()
 
 
 def difference(task: Task, first: Tensor, second: Tensor, batch: Batch) -> Tensor:

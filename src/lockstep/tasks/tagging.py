@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -51,8 +51,8 @@ class Tagging(Task):
 
     reader = TagReader
     head = "token"
-    targets_per = "pick"
-    loss_keys = ("weight", "label_smoothing")
+    targets_per: ClassVar[Literal["example", "window", "pick"]] = "pick"
+    loss_keys: ClassVar[tuple[str, ...]] = ("weight", "label_smoothing")
     default_metric = "f1"
     Statistics: ClassVar[type[Any]] = tag_schemes.SchemeStatistics
 
