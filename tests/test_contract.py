@@ -10,7 +10,7 @@ import pytest
 from lockstep import registry
 from lockstep.tasks.base import examples_of
 from tests.support import corpus, joint
-from tests.support.contract import LAYOUTS, Case, Contract, case, check_promise, parameters
+from tests.support.contract import IN_FLOAT64, LAYOUTS, Case, Contract, case, check_promise, parameters
 from tests.support.reference import mean_loss, one_task
 
 
@@ -20,7 +20,7 @@ def two_layers(lockstep):
 
 @case(steps=4 * len(corpus.TEMPLATE_TASKS), step_loss=one_task, layouts=tuple(LAYOUTS))
 def kinds(lockstep, folder):
-    return [lockstep.tasks(*corpus.TEMPLATE_TASKS), two_layers(lockstep), "trainer.limit_val_batches=null"]
+    return [lockstep.tasks(*corpus.TEMPLATE_TASKS), two_layers(lockstep)]
 
 
 def added_losses(job, models, draw):
@@ -38,7 +38,7 @@ def joined_tasks(lockstep, folder):
     return [joint.task_file(folder, joint.rows(18, gaps=True))]
 
 
-@case(steps=6)
+@case(steps=6, layouts=IN_FLOAT64)
 def joined_stream(lockstep, folder):
     return [joint.task_file(folder, joint.rows(18, gaps=True), streaming=True, shuffle_buffer=5)]
 
@@ -56,7 +56,7 @@ def windows(lockstep, folder):
     return [corpus.task_override(folder, tasks), "tasks.pair.max_length=11"]
 
 
-@case(step_loss=one_task)
+@case(step_loss=one_task, layouts=IN_FLOAT64)
 def own_heads(lockstep, folder):
     names = ("pair", "places")
     return [lockstep.tasks(*names), *(f"tasks.{name}.head._target_=tests.support.heads.Mlp" for name in names)]

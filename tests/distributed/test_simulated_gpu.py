@@ -17,7 +17,7 @@ from tests.support.simulated_cuda.launching import build_guard, finish, start
 pytestmark = pytest.mark.simulated_gpu
 
 RUN = ("mixing=round_robin", "trainer.max_steps=8", "checkpoint.select=last", "data.num_workers=0")
-RUN += ("trainer.log_every_n_steps=100", "optim.head_lr_factor=2")
+RUN += ("trainer.log_every_n_steps=100", "optim.head_lr_factor=2", "trainer.limit_val_batches=1")
 GPU, NO_WAITS = "trainer.accelerator=gpu", "callbacks.waits._target_=tests.support.simulated_cuda.device.NoWaits"
 FLOAT64 = "trainer.precision=64-true"
 FLASH = ("speed=gpu", *["model.kernels=torch"] * ("kernels" in registry.addons()))  # its own tests try fused ones

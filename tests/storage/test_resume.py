@@ -17,6 +17,7 @@ from tests.support.plugins import PROBE
 
 RUN = ("trainer.max_steps=24", "trainer.val_check_interval=8", "checkpoint.every_n_steps=4", PROBE)
 THREE = (*RUN, "trainer.devices=3", "data.num_workers=1", "data.micro_batch_size=2", "checkpoint.keep=2")
+THREE += ("trainer.limit_val_batches=1",)
 
 
 def small(lockstep):

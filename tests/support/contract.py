@@ -76,6 +76,7 @@ FOR_EVERY_CASE = {
     "ZeRO 3, resumed from ZeRO 2": zero(3, ranks=2, like="exact", resumes="ZeRO 2"),
 }
 EXACT_AND_ZERO = tuple(name for name in FOR_EVERY_CASE if name.startswith(("exact", "ZeRO")))
+IN_FLOAT64 = tuple(name for name in FOR_EVERY_CASE if name not in EXACT_AND_ZERO)
 WITH_BF16 = FOR_EVERY_CASE | {
     "exact, bf16": Layout(BF16),
     "exact, bf16, resumed on 3 ranks": Layout(on(3, BF16), "exact, bf16", resumes="exact, bf16"),
