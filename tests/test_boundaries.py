@@ -5,6 +5,7 @@ import importlib
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -50,6 +51,21 @@ def test_an_addon_imports_only_those_that_it_needs(addon):
             if module.startswith("lockstep.addons.") and module.split(".")[2] not in allowed:
                 unlisted.add(f"{file.relative_to(registry.FOLDER)}: {module}")
     assert not unlisted, "\n".join(sorted(unlisted))
+
+
+def test_a_test_file_imports_at_its_top_only_from_the_addon_that_it_is_of():
+    """Or it could not be collected once another add-on is deleted."""
+    tests, found = Path(__file__).parent, []
+    for file in tests.rglob("test_*.py"):
+        own = file.parent.name if file.parent.parent.name == "addons" else None
+        if own and own not in registry.addons():
+            continue
+        for module in imported_on_loading(ast.parse(file.read_text())):
+            package, _, rest = module.partition(".addons.")
+            allowed = {own} if package == "tests" or not own else needed_by(own)
+            if rest and rest.partition(".")[0] not in allowed:
+                found.append(f"{file.relative_to(tests)}: {module}")
+    assert found == []
 
 
 def test_importing_the_module_loads_only_what_addons_mix_into_the_template():
