@@ -44,10 +44,17 @@ def test_dropout_is_on_and_validation_does_not_disturb_it(lockstep):
     assert gap(quiet.weights, lockstep.train(*options, "model.dropout=0").weights) > 1e-4
 
 
-def test_bf16_trains(lockstep):
-    """It learns: each loss falls well below that of a model that has hardly moved."""
-    options = (lockstep.tasks("colour", "pair", "amount", "places"), "trainer.precision=bf16-mixed", "model.dropout=0")
-    before = lockstep.train(*options, "trainer.max_steps=1", "optim.lr=1e-9").metrics["val"]
-    after = lockstep.train(*options, "trainer.max_steps=200", "optim.lr=5e-3", "optim.head_lr_factor=3").metrics["val"]
-    for name, scores in before.items():
-        assert after[name]["loss"] < 0.7 * scores["loss"], name
+def test_bf16_trains(lockstep, tmp_path):
+    """A third of the rows is right by chance."""
+    rng = random.Random(0)
+    rows = corpus.write_rows(tmp_path / "train.jsonl", [corpus.classification(rng, i) for i in range(240)])
+    options = (lockstep.tasks("colour"), f"tasks.colour.train={rows}", "trainer.max_steps=150", "optim.lr=5e-3")
+    run = lockstep.train(*options, "optim.head_lr_factor=3", "model.dropout=hidden", "trainer.precision=bf16-mixed")
+    assert run.metrics["val"]["colour"]["accuracy"] > 0.9 and run.metrics["val"]["colour"]["loss"] < 0.3
+
+
+def test_in_bf16_every_kinds_loss_stays_near_float64s(lockstep):
+    options = (*EXACT, "mixing=round_robin", f"trainer.max_steps={4 * len(corpus.TASKS)}")
+    half, double = lockstep.train(*options, "trainer.precision=bf16-mixed"), lockstep.train(*options)
+    for name, scores in double.metrics["val"].items():
+        assert half.metrics["val"][name]["loss"] == pytest.approx(scores["loss"], rel=0.1)
