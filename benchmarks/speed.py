@@ -31,7 +31,6 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks import synthetic
 from benchmarks.measuring import TRAIN, measure
-from lockstep.addons.report import plots
 from lockstep.mixing import Plan
 from lockstep.readers.labels import LabelReader
 from lockstep.readers.sources import locate
@@ -207,6 +206,8 @@ def report(results: dict[str, list[dict[str, float]]], chart: Path | None) -> No
         )
     compare_with_trainer({name: median["speed"] for name, median in medians.items()})
     if chart:
+        from lockstep.addons.report import plots
+
         with plots.chart(chart, 6.4, 2.0, kind=chart.suffix[1:]) as axes:
             colors = [plots.BLUE if name.startswith("Lockstep") else plots.GREY for name in medians]
             bars = axes.barh(list(medians), [median["speed"] for median in medians.values()], color=colors)

@@ -14,7 +14,7 @@ from lockstep.tasks.spec import TaskSpec
 INTRODUCTION = """# Settings
 
 ```bash
-lockstep train task=mixed optim.lr=2e-5 tasks.intent.prob=0.7 --cfg job
+lockstep train task=mixed optim.lr=2e-5 tasks.intent.prob=0.7 --cfg job --resolve
 ```
 
 That prints the settings that the command would use, and stops. Any key below can be given in this way.

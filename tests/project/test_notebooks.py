@@ -14,7 +14,8 @@ def code_of(path):
 
 
 def as_case(path):
-    return pytest.param(path, id=path.stem, marks=pytest.mark.download if path.stem == "quick_start" else ())
+    marks = [pytest.mark.download, pytest.mark.addon("predict")] if path.stem == "quick_start" else []
+    return pytest.param(path, id=path.stem, marks=marks)
 
 
 def run_notebook(path, folder):

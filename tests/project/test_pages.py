@@ -67,17 +67,20 @@ def test_the_readme_links_to_every_page():
     assert [page.name for page in PAGES[1:] if f"]({page.relative_to(ROOT).as_posix()}" not in readme] == []
 
 
-@pytest.mark.parametrize("name", ADDON_PAGES)
-def test_an_addons_needs_are_in_the_readme_and_its_keys_on_its_page(name):
-    assert addons_in_readme()[name] == registry.addons()[name].get("needs", [])
-    keys = [key for section in (Settings, TaskSpec) for key, _ in all_fields(section) if addon_of(section, key) == name]
-    for command in registry.addons()[name].get("commands", ()):
-        keys += schema_of(command).model_fields.keys() - Settings.model_fields.keys()
-    assert unmentioned([*keys, *options_of(f"lockstep.addons.{name}.")], ADDON_PAGES[name]) == []
+def test_the_readme_says_what_each_addon_needs():
+    needs = {name: manifest.get("needs", []) for name, manifest in registry.addons().items()}
+    assert {name: addons_in_readme().get(name) for name in needs} == needs
 
 
-def test_the_options_of_the_templates_kinds_are_documented():
+def test_no_key_is_undocumented():
+    """The template's settings are on the generated page, so this is about its kinds' options and the add-ons' keys."""
     assert unmentioned(options_of("lockstep.tasks."), ROOT / "docs/reference/tasks.md") == []
+    declared = [(key, addon_of(section, key)) for section in (Settings, TaskSpec) for key, _ in all_fields(section)]
+    for name, page in ADDON_PAGES.items():
+        keys = [key for key, addon in declared if addon == name] + options_of(f"lockstep.addons.{name}.")
+        for command in registry.addons()[name].get("commands", ()):
+            keys += schema_of(command).model_fields.keys() - Settings.model_fields.keys()
+        assert unmentioned(keys, page) == [], name
 
 
 def options_of(package):

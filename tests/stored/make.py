@@ -116,9 +116,9 @@ def write_runs(release):
 
 def write_the_rest_of_release_2():
     import own_trainer
-    from lockstep.model.optimizer import cosine
 
     from lockstep.commands.cli import main
+    from lockstep.model.optimizer import cosine
 
     in_a_process(own_trainer.with_run_folder, "release_2/own_trainer/finished")
     in_a_process(own_trainer.with_run_folder, "release_2/own_trainer/interrupted", True, code=143)
