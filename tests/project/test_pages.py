@@ -79,7 +79,7 @@ def test_no_key_is_undocumented():
     for name, page in ADDON_PAGES.items():
         keys = [key for key, addon in declared if addon == name] + options_of(f"lockstep.addons.{name}.")
         for command in registry.addons()[name].get("commands", ()):
-            keys += schema_of(command).model_fields.keys() - Settings.model_fields.keys()
+            keys += schema_of(command).model_fields.keys() - {*Settings.model_fields, "typed_keys"}  # no user sets it
         assert unmentioned(keys, page) == [], name
 
 
