@@ -1,5 +1,9 @@
 """Corners of the update guarantee. tests/test_contract.py has every kind on every layout."""
 
+import random
+
+import pytest
+
 from tests.support import corpus
 from tests.support.commands import EXACT, gap
 from tests.support.plugins import PROBE
