@@ -82,8 +82,8 @@ CASES += [each for addon in registry.addons() for each in cases_of(addon)]
 @pytest.fixture(scope="module")
 def contract(request, lockstep, tmp_path_factory):
     """It trains only the cases that were selected, as with `-k windows`."""
-    items = [item for item in request.session.items if item.function is test_the_layout_does_not_change_the_result]
-    chosen = {kinds, *(item.callspec.params["case"] for item in items if not item.get_closest_marker("skip"))}
+    items = [item for item in request.session.items if item.module is request.module and hasattr(item, "callspec")]
+    chosen = {item.callspec.params["case"] for item in items if not item.get_closest_marker("skip")}
     return Contract(lockstep, tmp_path_factory.mktemp("contract"), [each for each in CASES if each in chosen])
 
 
@@ -92,8 +92,9 @@ def test_the_layout_does_not_change_the_result(contract, case, layout):
     contract.check(case, layout)
 
 
-def test_three_ranks_train_and_score_each_row_once(contract):
-    folder = contract.run(kinds, "3 ranks")
+@pytest.mark.parametrize("case", [kinds], ids=["kinds"])
+def test_three_ranks_train_and_score_each_row_once(contract, case):
+    folder = contract.run(case, "3 ranks")
     audit, metrics = (json.loads((folder / name).read_text()) for name in ("audit.json", "metrics.json"))
     assert len(audit["ranks"]) == 3 and audit["steps"] == dict.fromkeys(corpus.TEMPLATE_TASKS, 4)
     for name in corpus.TEMPLATE_TASKS:

@@ -149,7 +149,7 @@ def test_the_default_length_is_the_encoders_within_the_token_budget(lockstep, ho
 
 def test_cut_rows_are_counted(lockstep, caplog):
     caplog.set_level(logging.INFO, "lockstep")
-    job = lockstep.job(lockstep.tasks("colour", "amount"), "data.max_length=3", "tasks.amount.truncate=false")
+    job = lockstep.job(lockstep.tasks("colour", "flow"), "data.max_length=3", "tasks.flow.truncate=false")
     show_overview(job.splits, job.plan, job.data.training_feeds)
     remedy = "are cut to fit 3 tokens. To read them whole, set tasks.colour.truncate=false."
     assert [line for line in caplog.messages if "are cut" in line] == [
