@@ -19,7 +19,14 @@ from lockstep.errors import InputError
 from lockstep.feature import addon_features
 from lockstep.model.encoder import Encoder
 from lockstep.scoring import Scoreboard, Scorer, Scores, ValScore, flatten, val_score
-from lockstep.settings import MODULE_KEYWORDS, Settings, module_arguments, module_settings, with_keywords_listed
+from lockstep.settings import (
+    MODULE_KEYWORDS,
+    Settings,
+    keywords_of_unused_addons,
+    module_arguments,
+    module_settings,
+    with_keywords_listed,
+)
 from lockstep.step.loss import StepLoss
 from lockstep.step.optimizer import Optimization
 from lockstep.storage import checkpoints
@@ -260,6 +267,8 @@ class MultiTaskModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._description = self._description or describe(self.network, self.seed)
         checkpoint["hyper_parameters"]["data"] = self._description  # so `load_from_checkpoint` needs nothing else
+        for name in keywords_of_unused_addons(self.settings):
+            del checkpoint["hyper_parameters"][name]
         checkpoints.add_progress(checkpoint, self, validated=self._validated_step == self.global_step)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

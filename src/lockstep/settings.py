@@ -322,15 +322,14 @@ C = TypeVar("C", bound=type)
 Keywords = Mapping[str, str]  # an argument's name -> the setting's dotted key
 
 
-def _of_addons(of_class: str) -> Keywords:
-    tables = (manifest.get("keywords", {}).get(of_class, {}) for manifest in registry.addons().values())
-    return {name: key for table in tables for name, key in table.items()}
+def _of_addons(of_class: str) -> list[Keywords]:
+    return [manifest.get("keywords", {}).get(of_class, {}) for manifest in registry.addons().values()]
 
 
 DATA_KEYWORDS = {
     **{name: f"data.{name}" for name in Data.model_fields},
     **{name: name for name in ("seed", "exact", "init_from", "trust_code")},
-    **_of_addons("data"),
+    **{name: key for table in _of_addons("data") for name, key in table.items()},
 }
 MODULE_KEYWORDS = {
     "optimizer": "optim._target_",
@@ -339,7 +338,7 @@ MODULE_KEYWORDS = {
         name: f"model.{name}"
         for name in ("dropout", "freeze", "gradient_checkpointing", "packed", "attention", "compile")
     },
-    **_of_addons("module"),
+    **{name: key for table in _of_addons("module") for name, key in table.items()},
 }
 
 
@@ -348,7 +347,8 @@ def as_tree(keywords: Keywords, arguments: Mapping[str, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for name, value in arguments.items():
         if name not in keywords:
-            raise InputError(f"{name} is not an argument of this class. {suggest(name, keywords)}")
+            hint = suggest(name, keywords) + registry.note_on_missing()
+            raise InputError(f"{name} is not an argument of this class. {hint}")
         *sections, key = keywords[name].split(".")
         branch = tree
         for section in sections:
@@ -376,6 +376,12 @@ def module_arguments(settings: Settings) -> dict[str, Any]:
     """The arguments of `MultiTaskModule` that give `settings`."""
     values = flattened(settings.model_dump(exclude={"tasks"}))
     return {name: values[key] for name, key in MODULE_KEYWORDS.items()} | {"optimizer_args": settings.optim.arguments}
+
+
+def keywords_of_unused_addons(settings: Settings) -> list[str]:
+    """A checkpoint leaves these arguments of `MultiTaskModule` out, so that it opens without those add-ons."""
+    changed = set(settings.changed_keys())
+    return [name for table in _of_addons("module") if changed.isdisjoint(table.values()) for name in table]
 
 
 def all_fields(section: type[Section] = Settings, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

@@ -166,9 +166,10 @@ def model_of_checkpoint(path: Path, cache_dir: Path, trust_code: bool) -> Path:
         # These keys may change the weights' names. Those of `optim` would import what the file names.
         of_network = {name: saved[name] for name in saved if MODULE_KEYWORDS.get(name, "").startswith("model.")}
         module = MultiTaskModule(description, **of_network).to(next(iter(checkpoint["state_dict"].values())).dtype)
-        module.network.load_weights(
-            {key.removeprefix("network."): each for key, each in checkpoint["state_dict"].items()}
-        )
+        weights = {key.removeprefix("network."): each for key, each in checkpoint["state_dict"].items()}
+        if lacking := dict(module.network.named_parameters()).keys() - weights.keys():
+            raise InputError(f"{path} has no {min(lacking)}. If an add-on changed its network, put that back.")
+        module.network.load_weights(weights)
         module.save(folder)
     return folder
 

@@ -63,7 +63,7 @@ def task_from(name: str, record: Mapping[str, Any], tokenizer: Tokenizer, file: 
         spec = validated(TaskSpec, record["spec"], f"tasks.{name}.")
         survey, decided = Survey(**record["survey"]), Decisions.of(record["decided"])
     except (InputError, TypeError) as error:
-        raise InputError(f"{file} is damaged, or from a later Lockstep: {error}") from None
+        raise InputError(f"{file} is damaged, from a later Lockstep, or needs a deleted add-on: {error}") from None
     return kind_of(name, spec)(name, spec, survey, decided, tokenizer)
 
 
