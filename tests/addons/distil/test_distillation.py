@@ -91,6 +91,7 @@ def test_a_student_with_another_tokenizer_learns_what_only_the_teacher_knows(loc
     ("task", "overrides", "message"),
     [
         ("colour", ["tasks.colour.unlabelled=a.txt"], "unlabelled: there is no `teacher`"),
+        ("colour", ["tasks.colour.unlabelled.hub=texts"], "unlabelled: there is no `teacher`"),
         ("colour", ["tasks.colour.teacher_temperature=4"], "teacher_temperature: there is no `teacher`"),
         ("amount", ["teacher={}", "tasks.amount.teacher_temperature=4"], "teacher_temperature: .*regression"),
         ("colour", ["teacher=nowhere"], "teacher: .*holds no saved model"),
