@@ -35,6 +35,7 @@ MISREAD = {
     "labels: [007, 8]": "labels: a bare 007 is read as 7",
     "skip_labels: [1e3]": "skip_labels: a bare 1e3 is read as 1000.0",
     "class_weights: {1.10: 2}": "class_weights: a bare 1.10 is read as 1.1",
+    "skip_labels: [.NaN]": "skip_labels: a bare .NaN is read as nan",
     "text: [a, 010]": "text: a bare 010 is read as 8",
     "label: on": "label: a bare yes, on or true",
     "group: 12:30": "group: a bare 12:30 is read as 750",
@@ -53,6 +54,12 @@ def test_a_file_gives_what_a_clean_one_gives(tmp_path, case):
     found = settings(written(tmp_path, WRITTEN[case])).model_dump(mode="json")["tasks"]
     given = {name: {key: task[key] for key in ("kind", "train", "val", "labels")} for name, task in found.items()}
     assert given == {"own": {"kind": "classification", "train": "é.csv", "val": 0.1, "labels": ["no", "yes"]}}
+
+
+def test_three_question_marks_are_a_label(tmp_path):
+    content = CLEAN.replace("'no'", "'???'") + "    skip_labels: ['???']\n"
+    task = settings(written(tmp_path, content)).tasks["own"]
+    assert (task.labels, task.skip_labels) == (["???", "yes"], ["???"])
 
 
 @pytest.mark.parametrize("message", REFUSED)

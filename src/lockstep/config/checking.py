@@ -66,6 +66,7 @@ def _validated(config: DictConfig, typed: Mapping[str, Any], schema: type[S]) ->
     """`typed` has the values that the user gave, by dotted key."""
     try:
         own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+        _keep_question_marks(own)
         tree: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
@@ -140,6 +141,15 @@ def _as_options(choice: Any) -> str:
     if isinstance(choice, list | tuple):
         return f"[{','.join(map(quoted, choice))}]"
     return "null" if choice is None else quoted(choice)
+
+
+def _keep_question_marks(config: DictConfig) -> None:
+    """Among a task's labels `???` is text, and not OmegaConf's mark for a missing value."""
+    tasks: Any = OmegaConf.to_container(config.tasks) if isinstance(config.tasks, DictConfig) else {}
+    for name, task in tasks.items():
+        for key in ("labels", "skip_labels"):
+            if isinstance(task, dict) and isinstance(task.get(key), list) and "???" in task[key]:
+                config.tasks[name][key][task[key].index("???")] = escaped("???")
 
 
 def _adopt_lightning_spelling(tree: dict[str, Any], typed_stage: Any) -> None:

@@ -94,6 +94,6 @@ def _odd_spellings(texts: Sequence[str], words: Sequence[str]) -> dict[str, str]
     tokens = [token for text in texts for token in yaml.scan(text) if isinstance(token, yaml.ScalarToken)]
     bare = {token.value for token in tokens if token.plain}
     bare |= {part for word in words if key_of(word).startswith("tasks") for part in re.split(r"[=,:\[\]{} ]", word)}
-    numbers = [word for word in bare if re.fullmatch(r"[-+.]*\d([-+.:\w]*\w|\.)?", word)]
+    numbers = [word for word in bare if re.fullmatch(r"[-+.]*\d([-+.:\w]*\w|\.)?|[-+]?\.(?i:inf|nan)", word)]
     values = OmegaConf.create(f"[{', '.join(numbers)}]")
     return {repr(value): word for word, value in zip(numbers, values, strict=True) if str(value) != word}
