@@ -133,13 +133,6 @@ def check_task_names(names: Iterable[Any]) -> None:
             raise InputError(f"tasks.{name}: a task's name is up to 64 letters, digits, _ and -.")
 
 
-def checked_count(key: str, value: Any) -> Any:
-    """`value`, if it is None or a whole number above 0."""
-    if value is not None and not (isinstance(value, int) and value > 0):
-        raise InputError(f"{key} is {value!r}; it should be a whole number above 0.")
-    return value
-
-
 def _explain(
     error: ValidationError, schema: type[BaseModel], prefix: str, refused: Mapping[str, str], groups: Iterable[str]
 ) -> str:

@@ -73,18 +73,6 @@ def silenced() -> Iterator[None]:
         log.setLevel(level)
 
 
-@contextmanager
-def silenced_libraries() -> Iterator[None]:
-    """No log and no warning, for a call in which a library gives advice to its own users."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(level)
-
-
 def quiet_libraries() -> None:
     """Call it after the libraries have loaded, since they set their own levels as they do."""
     from transformers.utils import logging as transformers_logging

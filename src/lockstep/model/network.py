@@ -140,13 +140,6 @@ class Network(nn.Module):
     def _head_parameters(self) -> dict[str, list[nn.Parameter]]:
         return {task: list(map(self.head(task).model.get_parameter, self.head(task).own)) for task in self.tasks}
 
-    def match_precision(self, other: "Network") -> None:
-        """Round the weights to the type of `other`'s. DeepSpeed casts a network once training starts, but no buffer."""
-        dtype = next(other.parameters()).dtype
-        if next(self.parameters()).dtype != dtype:
-            for parameter in self.parameters():
-                parameter.data = parameter.data.to(dtype)
-
     @torch.no_grad()
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Copy in `weights`, which has a tensor for each name in `named_parameters`."""

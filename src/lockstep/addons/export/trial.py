@@ -1,6 +1,8 @@
 """Load an exported folder as its users will, and compare what it gives with the network."""
 
 import copy
+import logging
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -21,7 +23,6 @@ from lockstep.model.network import Network
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.long_inputs import pooled
-from lockstep.terminal import silenced_libraries
 
 TOLERANCE = 1e-3  # in the network's own units. Rounding stays far below it, and a wrong model far above.
 
@@ -112,12 +113,17 @@ def _scale(task: Task) -> tuple[Tensor, Tensor]:
 
 @contextmanager
 def _running(name: str, library: str) -> Iterator[None]:
+    """A failure of `library` refuses the export. Its advice to its own users is not shown."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
     try:
-        with silenced_libraries():
+        with warnings.catch_warnings(action="ignore"):
             yield
     except Exception as error:  # each family and each library has its own
         reason = str(error).strip().partition("\n")[0][:200].rstrip(".")
         raise _refusal(name, f"{library} cannot run it ({reason})") from None
+    finally:
+        logging.disable(level)
 
 
 def _refusal(name: str, reason: str) -> InputError:

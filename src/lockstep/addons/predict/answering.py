@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Real
+from typing import Any
 
 import numpy as np
 from rich.console import Console
@@ -14,7 +15,6 @@ from lockstep.addons.predict.results import DropsLowScores, HasProbabilities, re
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.model.inference import AnyNetwork, Result, infer
-from lockstep.schema import checked_count
 from lockstep.settings import MICRO_BATCH_TOKENS
 from lockstep.tasks.base import Task, examples_of
 from lockstep.tasks.batch import Batch, Example, fitting
@@ -110,3 +110,10 @@ def progress_bar(total: int, wanted: bool = True) -> Iterator[Callable[[int], No
     with Progress(*columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False) as bar:
         row = bar.add_task("", total=total)
         yield lambda done: bar.update(row, advance=done, refresh=True)
+
+
+def checked_count(key: str, value: Any) -> Any:
+    """`value`, if it is None or a whole number above 0."""
+    if value is not None and not (isinstance(value, int) and value > 0):
+        raise InputError(f"{key} is {value!r}; it should be a whole number above 0.")
+    return value

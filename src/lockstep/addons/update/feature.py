@@ -206,7 +206,7 @@ class KeptTasks(Feature):
         """The squared change of the logits, relative to their size. It is a mean within a window, and else a sum."""
         if self.earlier is None or not forward.probes:
             return None
-        self.earlier.match_precision(forward.network)
+        _match_precision(self.earlier, forward.network)
         with torch.no_grad():
             earlier_outputs = self.earlier.forward_each([(name, probe) for name, probe, _ in forward.probes])
         sums = []
@@ -300,3 +300,11 @@ def _spelt_as(labels: list[str], survey: Survey) -> Survey:
         return {key if key in labels else spellings.get(folded(key), key): value for key, value in by_label.items()}
 
     return replace(survey, counts=renamed(survey.counts), weighted_counts=renamed(survey.weighted_counts))
+
+
+def _match_precision(earlier: Network, trained: Network) -> None:
+    """Round `earlier` to the type of `trained`. DeepSpeed casts a network once training starts, but no buffer."""
+    dtype = next(trained.parameters()).dtype
+    if next(earlier.parameters()).dtype != dtype:
+        for parameter in earlier.parameters():
+            parameter.data = parameter.data.to(dtype)
