@@ -1,4 +1,9 @@
-"""The part of a trial that both formats share: an export must decode its outputs to the model's own results."""
+"""What the trials of both formats share. An export must decode its outputs to the model's own results."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from lockstep.model.heads import HeadOutput
 from lockstep.model.inference import Result, predicted_docs, result_of
@@ -29,3 +34,15 @@ def decoded(task: Task, output: HeadOutput, batch: Batch) -> list[Result]:
     """
     pairs = zip(predicted_docs(task, output, batch), batch.examples, strict=True)
     return [task.postprocess_result(result_of(task, doc, example)) for doc, example in pairs]
+
+
+@contextmanager
+def silenced_libraries() -> Iterator[None]:
+    """No log and no warning, for a call in which a library gives advice to its own users."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)

@@ -1,8 +1,6 @@
 """Load an exported folder as its users will, and compare what it gives with the network."""
 
 import copy
-import logging
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -14,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from lockstep.addons.export.decoding import TEXTS, decoded, trial_batch
+from lockstep.addons.export.decoding import TEXTS, decoded, silenced_libraries, trial_batch
 from lockstep.addons.export.recipe import recipe_for
 from lockstep.errors import InputError
 from lockstep.model.heads import output_scale
@@ -113,17 +111,12 @@ def _scale(task: Task) -> tuple[Tensor, Tensor]:
 
 @contextmanager
 def _running(name: str, library: str) -> Iterator[None]:
-    """A failure of `library` refuses the export. Its advice to its own users is not shown."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with silenced_libraries():
             yield
     except Exception as error:  # each family and each library has its own
         reason = str(error).strip().partition("\n")[0][:200].rstrip(".")
         raise _refusal(name, f"{library} cannot run it ({reason})") from None
-    finally:
-        logging.disable(level)
 
 
 def _refusal(name: str, reason: str) -> InputError:

@@ -10,12 +10,12 @@ import torch
 from onnxruntime.quantization import quantize_dynamic
 from torch import Tensor, nn
 
+from lockstep.addons.export.decoding import silenced_libraries
 from lockstep.addons.export.onnx.network import GRAPH_DATA, PICKS, output_name, vectors_name
 from lockstep.errors import InputError
 from lockstep.model import packing
 from lockstep.model.heads import Head
 from lockstep.model.network import Network
-from lockstep.terminal import silenced_libraries
 
 OPSET = 20
 EXAMPLE_SHAPE = (3, 7)  # windows and tokens. The exporter would take a size of 1, or two equal sizes, for a rule.
