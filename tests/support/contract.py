@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from lightning.pytorch import Callback
 from safetensors.torch import load_file
 
@@ -254,8 +255,7 @@ def assert_same_result(folder, other, within):
         assert files, f"{other} has no {name}"
         return [(folder / file.relative_to(other), file) for file in files]
 
-    tensors = "*.safetensors" if within == BITS else "model.safetensors"  # their headers have no fixed order
-    for name, read in (("last.ckpt", last_weights), (tensors, load_file)):
+    for name, read in (("last.ckpt", last_weights), ("model.safetensors", load_file)):
         for ours, theirs in pairs(name):
             assert (found := gap(read(ours), read(theirs))) <= within, f"{ours} differs by {found:.1e}"
     for ours, theirs in pairs("audit.json"):
@@ -265,6 +265,8 @@ def assert_same_result(folder, other, within):
     if within <= FLOAT64:
         assert scores == approximately(expected, 1e-6)  # some come from float32
     if within == BITS:
+        for ours, theirs in pairs("*.safetensors"):  # not by their bytes, since their headers have no fixed order
+            torch.testing.assert_close(load_file(ours), load_file(theirs), rtol=0, atol=0, equal_nan=True)
         ours, theirs = results_in(folder), results_in(other)
         differing = [str(file) for file in ours.keys() | theirs.keys() if ours.get(file) != theirs.get(file)]
         assert not differing, f"{folder} differs in {differing}"
