@@ -174,6 +174,7 @@ def test_an_update_keeps_the_head_and_gives_a_new_label_its_prototype(home, enco
     assert float(by_label["town"].detach().norm()) == pytest.approx(10)
 
 
+@pytest.mark.addon("migrations")
 def test_a_run_of_release_3_continues_with_its_head_and_its_length(lockstep, home, encoder, tmp_path):
     settings = lockstep.settings(lockstep.tasks("colour"), f"model.encoder={encoder}", "trainer.max_epochs=auto")
     then = build(settings.changed(trainer={"max_epochs": 5}, tasks={"colour": {"options": {"prototypes": False}}}))

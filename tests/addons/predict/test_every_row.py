@@ -79,6 +79,7 @@ def test_the_command_writes_five_rows_for_five_and_counts_the_empty(lockstep, tr
     assert output.count(f"no text in 2 of 5 rows, first on line {table['line'][1]}.") == 1
 
 
+@pytest.mark.addon("formats")
 def test_an_empty_file_in_a_class_folder_and_a_blank_fasttext_line_are_rows(tmp_path):
     (tmp_path / "mail" / "inbox").mkdir(parents=True)
     (tmp_path / "mail" / "inbox" / "1.txt").write_text("")

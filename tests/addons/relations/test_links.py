@@ -108,6 +108,7 @@ def test_a_table_may_hold_the_lists_in_columns_of_any_name(feed_of, tmp_path):
     assert feed.survey.skipped == 1
 
 
+@pytest.mark.addon("formats")
 def test_rows_that_nobody_has_linked_are_skipped_and_counted(feed_of):
     only_entities = {key: value for key, value in PRODIGY.items() if key != "relations"}
     not_annotated = {"data": {"text": "a dog"}, "annotations": []}
@@ -115,6 +116,7 @@ def test_rows_that_nobody_has_linked_are_skipped_and_counted(feed_of):
     assert [doc.links for doc in feed.docs] == [LINKS, []] and feed.survey.skipped == 3
 
 
+@pytest.mark.addon("formats")
 def test_a_link_with_no_type_or_to_itself_is_read_with_a_warning(feed_of, caplog):
     (doc,) = feed_of([label_studio({"from_id": "animal", "to_id": "animal", "direction": "right"})]).docs
     assert doc.links == [Link(CAT, CAT, "related")]
@@ -126,6 +128,7 @@ def crowd(entities):
     return {"text": "a " * entities, "entities": spans, "relations": []}
 
 
+@pytest.mark.addon("formats")
 @pytest.mark.parametrize(
     ("row", "message"),
     [
