@@ -60,7 +60,7 @@ def test_the_cards_pipeline_cuts_a_long_text_as_training_did(lockstep, tmp_path,
     assert (served["label"], served["score"]) == (own["prediction"], pytest.approx(own["score"], abs=1e-5))
 
 
-@pytest.mark.addon("predict")
+@pytest.mark.addon("predict", "raw_text")
 @pytest.mark.parametrize("variant", ["bio", "unconstrained", "spans", "endings", "roberta", "byte level"])
 def test_the_cards_function_tags_a_long_text_as_lockstep_does(lockstep, tmp_path, variant):
     options = ["tasks.places.options.constrained=false"] * (variant == "unconstrained")
@@ -79,7 +79,7 @@ def test_the_cards_function_tags_a_long_text_as_lockstep_does(lockstep, tmp_path
     assert AutoTokenizer.from_pretrained(tmp_path / "out")("red cat")["input_ids"] == seen
 
 
-@pytest.mark.addon("predict")
+@pytest.mark.addon("predict", "raw_text")
 def test_the_cards_pipeline_finds_entities_in_every_window(lockstep, tmp_path):
     job = lockstep.job(lockstep.tasks("places"), "tasks.places.options={constrained: false, overlap: 0}")
     text = "the red cat near new oslo " * 9

@@ -56,7 +56,7 @@ WRITERS = {
 }
 
 
-@pytest.mark.addon("confidence", "formats")
+@pytest.mark.addon("confidence", "formats", "raw_text")
 @pytest.mark.parametrize("name", WRITERS)
 def test_each_format_gives_a_result_for_each_row(model, tmp_path, name):
     WRITERS[name](pd.DataFrame({"note": [None] * len(TEXTS), "text": TEXTS}, dtype=object), tmp_path / name)

@@ -135,6 +135,7 @@ def test_bad_input_is_refused_with_its_cause(model, call, message):
         call(model)
 
 
+@pytest.mark.addon("raw_text")
 def test_the_bar_is_drawn_only_on_a_terminal(model, monkeypatch):
     for terminal in (False, True):
         stream = io.StringIO()
@@ -144,6 +145,7 @@ def test_the_bar_is_drawn_only_on_a_terminal(model, monkeypatch):
         assert "4/4" in stream.getvalue() if terminal else not stream.getvalue()
 
 
+@pytest.mark.addon("raw_text")
 def test_with_no_name_three_ranks_answer_with_every_task_that_fits(lockstep, trained, model, tmp_path):
     rows = [{"id": number or None, "text": text, "a": "old", "b": text} for number, text in enumerate(TEXTS)]
     file, output = corpus.write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
@@ -221,6 +223,7 @@ def test_group_joins_a_word_per_row_and_keep_reads_each_kind_of_file(lockstep, t
         FileInput(model.network.tasks, "words.csv", tmp_path, {}, ["pages"])
 
 
+@pytest.mark.addon("raw_text")
 def test_loading_and_predicting_import_no_lightning(trained):
     code = (
         "import sys, lockstep\n"

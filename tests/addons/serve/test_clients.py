@@ -21,7 +21,7 @@ from tests.support.commands import LIMIT_S, wait_for
 from tests.support.results import approximately
 from tests.support.serving import ask
 
-pytestmark = pytest.mark.serve
+pytestmark = [pytest.mark.serve, pytest.mark.addon("raw_text")]  # the model has a tagger
 
 SHORT = {"inputs": ["a red cat"], "tasks": ["places"]}
 MEDIUM = {"inputs": ["a red cat " * 300], "tasks": ["places"]}

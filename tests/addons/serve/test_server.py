@@ -11,6 +11,8 @@ from tests.support import corpus, search
 from tests.support.results import approximately
 from tests.support.serving import ask, serving
 
+pytestmark = pytest.mark.addon("raw_text")  # the model has a tagger
+
 
 @pytest.fixture(scope="module")
 def port(lockstep, trained):

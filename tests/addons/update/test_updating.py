@@ -45,7 +45,7 @@ def scores(folder):
     )
 
 
-@pytest.mark.addon("predict")
+@pytest.mark.addon("predict", "raw_text")
 def test_with_a_frozen_encoder_kept_tasks_predict_exactly_as_before(lockstep, trained, new_task):
     run = lockstep.train(new_task, *SHORT, f"init_from={trained.dir}", "keep_tasks=true", "model.freeze=true")
     before, after = package.load(trained.dir), package.load(run.dir)
@@ -120,7 +120,14 @@ def test_a_kept_task_is_held_on_its_own_steps_if_it_has_any(home, tmp_path, rehe
 
 
 def test_kept_tasks_rehearse_on_data_that_is_found(lockstep, trained, new_task):
-    options = (new_task, *SHORT, FLOAT64, "trainer.max_steps=9", f"init_from={trained.dir}", "keep_tasks=true")
+    options = (
+        new_task,
+        *SHORT,
+        FLOAT64,
+        f"trainer.max_steps={len(corpus.TASKS) + 1}",
+        f"init_from={trained.dir}",
+        "keep_tasks=true",
+    )
     alone = lockstep.train(*options)
     assert alone.audit["steps"] == dict.fromkeys(["new", *corpus.TASKS], 1)
     heads = {name: weight for name, weight in trained.weights.items() if name.startswith("heads.")}
