@@ -30,4 +30,4 @@ help:
       lockstep train task=mixed trainer.devices=4
       lockstep train task=my/tasks.yaml model=bert_base tasks.intent.prob=0.7 run_dir=outputs/first
       lockstep train 'callbacks=[ema,lr_monitor]' logger=wandb
-      lockstep train -m seed=0,1,2 cluster=slurm
+      lockstep train -m seed=0,1,2

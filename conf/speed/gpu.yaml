@@ -1,5 +1,5 @@
 # @package _global_
-# For Ampere GPUs or newer. None of this has run on a GPU yet: check it with `doctor` and the benchmark.
+# For Ampere GPUs or newer. None of this has run on a GPU yet: check it with `make gpu-check`.
 defaults:
   - optional addon: gpu # what an add-on brings for speed, such as fused kernels
 

@@ -29,5 +29,5 @@ __all__ = ["Doc", "Feature", "InputError", "LockstepError", *_HOMES]
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
-        raise AttributeError(f"module 'lockstep' has no attribute {name!r}.{registry.note_on_missing()}")
+        raise AttributeError(f"module 'lockstep' has no attribute {name!r}.{registry.note_on_missing(name)}")
     return pkgutil.resolve_name(_HOMES[name])

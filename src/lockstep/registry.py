@@ -56,12 +56,16 @@ def addons() -> dict[str, dict[str, Any]]:
     return usable
 
 
-def note_on_missing() -> str:
-    """Sentences to end an error about an unknown name, if a deleted add-on may be the cause."""
+def note_on_missing(asked_for: str = "") -> str:
+    """A sentence to end an error about an unknown name, if a deleted add-on may be the cause."""
     if not _manifests():
-        return f" If it belongs to an add-on, put that back in {FOLDER}."
-    lacking = {name: set(manifest.get("needs", ())) - addons().keys() for name, manifest in _manifests().items()}
-    return "".join(f" The add-on {name} is off without {min(needs)}." for name, needs in lacking.items() if needs)
+        return f" If it belongs to one of the add-ons that the README lists, put that back in {FOLDER}."
+    off = {name: manifest for name, manifest in _manifests().items() if name not in addons()}
+    deleted = ", ".join(sorted({need for each in off.values() for need in each["needs"]} - _manifests().keys()))
+    for name, manifest in off.items():
+        if asked_for == name or any(isinstance(table, dict) and asked_for in table for table in manifest.values()):
+            return f" The add-on {name} is off without {min(set(manifest['needs']) - addons().keys())}."
+    return f" The add-ons that need {deleted} are off." if off else ""
 
 
 def _path_in(addon: str, target: str) -> str:
@@ -117,7 +121,7 @@ def extensible(cls: C) -> C:
 def resolve(name: str, built_in: Mapping[str, str], key: str) -> Any:
     """Import `name`, which is one of `built_in` or a dotted path. `key` is the setting that gave it."""
     if name not in built_in and "." not in name and ":" not in name:
-        raise InputError(f"{key}: {name!r} is unknown. {suggest(name, built_in)}{note_on_missing()}")
+        raise InputError(f"{key}: {name!r} is unknown. {suggest(name, built_in)}{note_on_missing(name)}")
     path = built_in.get(name, name)
     try:
         try:

@@ -146,7 +146,7 @@ def _explain(
     if first["type"] == "extra_forbidden":
         known = [*section.model_fields, *(groups if section is schema else ())]
         hint = suggest(first["loc"][-1], known) if known else "There are none here."
-        return f"{key} is not a setting. {hint}{registry.note_on_missing()}"
+        return f"{key} is not a setting. {hint}{registry.note_on_missing(key)}"
     if first["type"] == "missing":
         return f"{key} is missing."
     if first["type"] == "value_error":

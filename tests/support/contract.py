@@ -35,6 +35,7 @@ BITS = 0
 FLOAT64 = 1e-9
 FLOAT32 = 1e-4  # its rounding, through some 30 steps of Adam
 PLAIN_LOOP = "plain loop"
+RULES = "A loss must be a sum over examples, and no example's part may depend on the others in its batch."
 
 
 @dataclass(frozen=True)
@@ -257,7 +258,7 @@ def assert_same_result(folder, other, within):
 
     for name, read in (("last.ckpt", last_weights), ("model.safetensors", load_file)):
         for ours, theirs in pairs(name):
-            assert (found := gap(read(ours), read(theirs))) <= within, f"{ours} differs by {found:.1e}"
+            assert (found := gap(read(ours), read(theirs))) <= within, f"{ours} differs by {found:.1e}. {RULES}"
     for ours, theirs in pairs("audit.json"):
         assert work_done(ours) == work_done(theirs)
     scores, expected = (json.loads((each / "metrics.json").read_text()) for each in (folder, other))

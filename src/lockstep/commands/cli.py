@@ -57,7 +57,7 @@ def _run(argv: list[str]) -> int:
     elif "--version" in (name, *rest):
         print(f"lockstep {lockstep.__version__}")
     elif name not in COMMANDS:
-        raise InputError(f"There is no command {name!r}. {suggest(name, COMMANDS)}{registry.note_on_missing()}")
+        raise InputError(f"There is no command {name!r}. {suggest(name, COMMANDS)}{registry.note_on_missing(name)}")
     elif name == "train":
         importlib.import_module(COMMANDS[name]).run_script(rest)
     else:

@@ -48,7 +48,7 @@ class StepLoss:
         max_tokens: A longer example that could not be parted runs in several passes, which are computed again in the
             backward pass.
         features: They may replace a task's loss, and add terms of their own.
-        missing_passes: Given this rank's number of such passes, how many dummies it must add. All ranks call it.
+        missing_parts: Given this rank's number of such passes, how many dummies it must add. All ranks call it.
 
     Attributes:
         parts: By a micro-batch's number, its part of each task's mean loss.
@@ -62,11 +62,11 @@ class StepLoss:
         seed: int,
         max_tokens: int | None = None,
         features: Sequence[Feature] = (),
-        missing_passes: Callable[[int], int] = lambda passes: 0,
+        missing_parts: Callable[[int], int] = lambda passes: 0,
     ) -> None:
         self.network, self.step, self.ranks, self.seed, self.features = network, step, ranks, seed, features
         self.tasks = {name: network.tasks[name] for name in step.tasks}
-        self.max_tokens, self.missing_passes = max_tokens, missing_passes
+        self.max_tokens, self.missing_parts = max_tokens, missing_parts
         self.weights = self._stream_weights() if None in step.weights.values() else step.weights
         self.parts: dict[int, dict[str, Tensor]] = {}
         self._batch_loss: BatchLoss | None = None
@@ -121,7 +121,7 @@ class StepLoss:
 
     def _outputs(self, micro: MicroBatch, features: Sequence[Feature]) -> Outputs:
         passes = forward_passes(micro.data, self.max_tokens)
-        missing = self.missing_passes(len(passes))
+        missing = self.missing_parts(len(passes))
         if len(passes) + missing == 1:
             logits, extra_loss = self._pass(micro, passes[0], features)
         else:

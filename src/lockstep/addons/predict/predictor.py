@@ -9,7 +9,7 @@ import torch
 from lockstep.addons.predict.answering import Query, answer, check_options, checked_count, encode, progress_bar
 from lockstep.addons.predict.inputs import Input, check_keep, chosen_tasks, kept_cells, listed, queries_of
 from lockstep.addons.predict.results import result_keys
-from lockstep.addons.saved_runs.network import open_network
+from lockstep.addons.saved_runs.opening import open_network
 from lockstep.errors import InputError
 from lockstep.model.inference import AnyNetwork, Result
 from lockstep.model.network import Network
