@@ -133,6 +133,8 @@ class Scoreboard:
                     metric.update(*inputs)
 
     def _score_whole_set(self) -> None:
+        if not self.ranks.all_reduce_max(sum(len(batch.ids) for batch, _ in self._held)):  # every row is left out
+            return
         whole, self._held = gather(self.task, self._held, self.ranks), []
         for data, logits in in_batches(self.task, whole, self.batch_size):
             if self.ranks.rank == 0:  # the ranks' sums are added up

@@ -7,6 +7,7 @@ from torch.nn.functional import cross_entropy, kl_div
 
 import lockstep as package
 from lockstep.addons.distil.feature import Distillation
+from lockstep.addons.distil.losses import distillation_losses_of
 from lockstep.errors import InputError
 from lockstep.storage.saved_model import load_network
 from lockstep.tasks.batch import Batch
@@ -45,7 +46,7 @@ def test_the_temperature_softens_both_models(lockstep, trained, name):
         own, wanted = (Bernoulli(logits=each / 3) for each in (logits, teacher))
     else:
         own, wanted = (Categorical(logits=each / 3) for each in (logits, teacher))
-    losses = job.network.tasks[name].distillation_losses(logits, teacher, None)
+    losses = distillation_losses_of(job.network.tasks[name])(logits, teacher, None)
     assert torch.allclose(losses, 9 * kl_divergence(wanted, own).reshape(5, -1).sum(1), atol=1e-5)
 
 
