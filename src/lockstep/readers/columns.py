@@ -29,6 +29,7 @@ class Column:
     is_number: bool = False  # whether a comma in it may be a decimal mark
     is_incidental: bool = False  # whether it is read only at times, so that a row's number must not depend on it
     default: Any = None  # the cell of an optional column, where a file lacks the column
+    if_absent: str = ""  # what it means if a file has none of the `usual_names`
 
     @property
     def is_numbered(self) -> bool:
@@ -142,7 +143,8 @@ def positions(request: Request, names: Sequence[Any], where: str) -> list[int | 
 def no_column(column: Column, names: Iterable[Any], where: str) -> InputError:
     known = [str(name) for name in names if name not in (None, "")]
     if column.name is None:
-        return InputError(f"{where}: set `{column.key}` to a column. {suggest('', known)}")
+        opening = f"{column.if_absent} Otherwise, " if column.if_absent else ""
+        return InputError(f"{where}: {opening}set `{column.key}` to a column. {suggest('', known)}")
     return InputError(f"{where}: no column {column.name!r} for `{column.key}`. {suggest(column.name, known)}")
 
 

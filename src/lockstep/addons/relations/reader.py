@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -16,6 +17,7 @@ MAX_ENTITIES, MAX_LINKS = 1000, 10_000  # in one row
 UNTYPED = "related"
 NO_TYPE = f"have a link with no type, which is read as {UNTYPED!r}"
 TO_ITSELF = "have a link from an entity to itself, which counts as missed"
+NO_LINKS = "the file has no links. Label Studio saves them only in its JSON export, and not in JSON-MIN or CSV."
 
 _ENDS = (("from_id", "to_id"), ("head_span", "child_span"), ("head", "tail"))  # the last are Lockstep's own
 
@@ -35,6 +37,9 @@ class LinkReader(DocReader):
         name, usual = self.spec.options.get("entities"), ("entities", "spans", "ents", "label", "labels")
         entities = Column("options.entities", name if isinstance(name, int | None) else str(name), usual, is_input=True)
         return [*super().input_columns(), entities]
+
+    def label_columns(self) -> list[Column]:
+        return [replace(column, if_absent=NO_LINKS) for column in super().label_columns()]
 
     def prepared(self, records: Iterator[Record], file: str) -> Iterator[Record]:
         if len(self.input_columns()) > 1:
