@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from lockstep.data.in_memory import as_file, with_files
 from lockstep.data.joint import JointFeed, joint_groups
 from lockstep.data.loading import EvaluationLoader, Feeds, Loading
 from lockstep.data.prepare import Preparer, stream_of, unlabelled_docs
+from lockstep.data.seen import Seen
 from lockstep.errors import InputError, suggest
 from lockstep.feature import Feature, addon_features
 from lockstep.mixing import MixedLoader, Plan, Policy
@@ -65,6 +67,7 @@ class MultiTaskDataModule(LightningDataModule):
         groups: Each task that has steps of its own, with all that train in them: itself, and those that join it.
         probs: The share of the steps of those tasks that have a fixed one.
         frozen: The tasks whose heads do not train.
+        seen: The texts that a model will have seen after training on this data.
         training_feeds: For each of `groups`, the feed that its steps draw from.
     """
 
@@ -90,7 +93,7 @@ class MultiTaskDataModule(LightningDataModule):
     def read(self, settings: Settings) -> None:
         """Read, check and tokenise all data as `settings` say."""
         self.init_from, data = _earlier_model(settings), settings.data
-        self.preparer = Preparer(data.root, Cache(data.cache_dir), data.split_seed, self.init_from)
+        self.preparer = Preparer(data.root, Cache(data.cache_dir), data.split_seed)
         for change in registry.all_of("hooks", "read", settings.changed_keys()):
             settings, self.preparer = change(settings, self.preparer)
         self.settings, self.seed = settings, settings.seed
@@ -107,9 +110,14 @@ class MultiTaskDataModule(LightningDataModule):
         )
         self.tasks = {name: self._task(name) for name in self.settings.tasks}
         build_on_joined_tasks(self.tasks)
+        self.seen = Seen()
+        for model in filter(None, [self.init_from, *(each for f in self.features for each in f.earlier_models(self))]):
+            self.seen |= self.preparer.seen_by(model, self.tasks.values())
+        self.preparer = replace(self.preparer, seen=self.seen)
         self.splits = self.preparer.splits(self.tasks)
         for feature in self.features:
             feature.prepare(self)
+        self.seen = self.preparer.record(self.splits, self.seen)
         self.training_feeds = {first: self._training_feed(names) for first, names in self.groups.items()}
         self._to_predict = {name: self._unlabelled(name, source) for name, source in self._unlabelled_sources.items()}
         self.plan()  # refuses probabilities that cannot be met
@@ -141,6 +149,12 @@ class MultiTaskDataModule(LightningDataModule):
         path = as_file(source, f"predict.{name}", self.preparer.cache.folder)
         task = self.tasks[name]
         return stream_of(task, unlabelled_docs(task, path, self.preparer.root, keep_blank_rows=True))
+
+    def record_after(self, before: bytes | None) -> bytes:
+        """The record of a network that is about to train on this data, and whose record so far is `before`."""
+        if before and before not in (self.preparer.seen.file, self.seen.file):
+            self.seen = self.preparer.record(self.splits, self.seen | Seen.from_file(before, "The checkpoint"))
+        return self.seen.file
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and not (self.begun or (self.trainer and self.trainer.ckpt_path)):

@@ -102,6 +102,10 @@ class Feature:
         """Change what was `found` in a task's training data, such as its labels, before the task is built from that."""
         return found
 
+    def earlier_models(self, data: MultiTaskDataModule) -> Sequence[Path]:
+        """The `model/` folders that the run learns from, besides `init_from`. What they have seen counts as seen."""
+        return ()
+
     def prepare(self, data: MultiTaskDataModule) -> None:
         """Add rows or tasks, by changing `data.splits`, `data.tasks` and `data.groups`."""
 

@@ -78,6 +78,7 @@ class MultiTaskModule(LightningModule):
                 data.pretrained, data.tasks, data.seed, self.settings.model.dropout, data.init_from
             )
             self.seed, self.features = data.seed, data.features
+            self.network.seen = data.preparer.seen.file
         else:
             self.settings = module_settings(Settings(), arguments, saved=True)
             self.network, self.seed = network_from(data)
@@ -108,6 +109,9 @@ class MultiTaskModule(LightningModule):
         return self.network(task, batch)
 
     # Training
+
+    def on_fit_start(self) -> None:
+        self.network.seen, self._description = self.data.record_after(self.network.seen), None
 
     def training_step(self, batch: Step, batch_idx: int) -> dict[str, Any]:
         """Run this rank's micro-batches. Each adds its summed loss, divided by the global batch's weight."""

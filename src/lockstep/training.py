@@ -225,7 +225,7 @@ def _checkpoint(run_dir: Path, settings: Settings, job: Job) -> tuple[Path | Non
         raise InputError(f"ckpt_path: its run differs in {found}. To start from its weights, use init_from.")
     if checkpoint.get("finished"):
         raise InputError("ckpt_path: its run has finished. To train on from its model, use init_from.")
-    if checkpoint["audit"]["validations"] and settings.checkpoint.select == "best":
+    if checkpoint["audit"]["validations"] and settings.checkpoint.select != "last":
         log.warning("a checkpoint holds no earlier model, so the best is chosen among the steps still to come.")
     return settings.ckpt_path, checkpoint["global_step"]
 

@@ -58,7 +58,7 @@ class TextFeed(Feed):
 class TaskFeed(TextFeed):
     """The examples of one set of one task."""
 
-    shared: frozenset[int] = frozenset()  # in a validation or test set, the rows that belong with a training row
+    shared: frozenset[int] = frozenset()  # in a validation or test set, the rows whose texts the model has trained on
     is_sorted = False  # whether it is a training stream whose order a shuffle buffer cannot mend
 
     def __init__(self, task: Task, docs: DocSet, survey: Survey) -> None:

@@ -1,12 +1,12 @@
 """Which rows of a source belong together, and so must stay on one side of any split."""
 
 from array import array
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 import numpy as np
+import regex
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
@@ -19,6 +19,7 @@ from lockstep.tasks.labels import folded
 
 TaskDocs = tuple[Task, DocSet]  # a task, and all the documents of its `train`
 SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # an odd factor, which undoes the bias of taking a minimum
+PUNCTUATION = regex.compile(r"[\p{Punctuation}\p{Format}`]+")
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class HasGroups(Protocol):
     def group_keys(self, doc: Doc) -> list[Sequence[str]]:
         """Rows with a key in common stay on one side of a split. The document may have no label.
 
-        A key is a sequence of texts, whose case, spacing and order do not count.
+        A key is a sequence of texts, whose case, spacing, punctuation and order do not count.
         """
 
 
@@ -77,12 +78,18 @@ def strata_of(task: Task) -> Callable[[Doc], Iterable[str]]:
     return task.strata if isinstance(task, HasStrata) else Doc.label_names
 
 
+def bare(text: str) -> str:
+    """What is left of a text if case, spacing and punctuation do not count. One of only punctuation keeps that."""
+    text = folded(text)
+    return PUNCTUATION.sub("", text) or text
+
+
 def text_keys_of(task: Task) -> Callable[[Doc], list[str]]:
-    """Gives a document's group keys, in a form that case, spacing and the order of a key's texts do not change."""
+    """Gives a document's group keys, with their texts `bare` and in order."""
     group_keys = task.group_keys if isinstance(task, HasGroups) else lambda doc: [doc.texts]
 
     def text_keys(doc: Doc) -> list[str]:
-        keys = (sorted(map(folded, key)) for key in group_keys(doc))
+        keys = (sorted(map(bare, key)) for key in group_keys(doc))
         return ["\0".join(texts) for texts in keys if any(texts)]
 
     return text_keys
@@ -92,7 +99,7 @@ def split_by_keys(task: Task, doc: Doc) -> list[str]:
     """The document's values in the task's `split_by` column. An empty cell joins no rows."""
     if task.spec.split_by is None:
         return []
-    cell = doc.meta.columns[str(task.spec.split_by)]
+    cell = doc.meta.columns.get(str(task.spec.split_by))
     values = (as_label(as_one_text(each)) for each in (cell if isinstance(cell, list) else [cell]))
     return [f"\0{task.spec.split_by}\0{folded(value)}" for value in values if value]
 
@@ -138,16 +145,3 @@ def _by_rarity(groups: np.ndarray, strata: np.ndarray) -> np.ndarray:
     groups, numbers = np.divmod(np.unique(groups * len(names) + numbers), len(names))
     places = np.argsort(np.argsort(np.bincount(numbers), kind="stable"))
     return np.stack([groups, places[numbers]])
-
-
-def shared_rows(task: Task, scored: Iterable[Doc], trained: Iterable[Doc]) -> list[int]:
-    """The numbers of those of the `scored` rows that belong with one of the `trained` ones."""
-    by_key, text_keys = defaultdict(list), text_keys_of(task)
-    for number, doc in enumerate(scored):
-        for key in text_keys(doc):
-            by_key[seed_for(key)].append(number)
-    shared: set[int] = set()
-    for doc in trained:
-        for key in text_keys(doc):
-            shared.update(by_key.pop(seed_for(key), ()))
-    return sorted(shared)

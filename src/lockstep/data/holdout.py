@@ -1,54 +1,32 @@
 """Choose the rows that a `val` share holds out: whole groups, and the same share of each stratum."""
 
-import logging
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
-from lockstep.data.cache import Cache
 from lockstep.data.groups import Groups, TaskDocs, find_groups, grouped_by, split_by_keys, text_keys_of
-from lockstep.errors import InputError
+from lockstep.data.seen import RowHashes, Seen
 from lockstep.row_mask import RowMask
 from lockstep.seeds import seed_for
-from lockstep.storage.manifest import read_manifest
 from lockstep.tasks.base import Task
-from lockstep.tasks.labels import Survey
-
-log = logging.getLogger(__name__)
 
 ENOUGH_GROUPS = 5  # a stratum with that many has one in validation, however small the share
 MOST_GROUPED_ROWS = 2_000_000  # of a stream; grouping takes memory for each row
 
 
-class Earlier(NamedTuple):
-    """What the model that a run starts from did with a source's first rows."""
-
-    rows: int
-    held_out: RowMask
-
-
-def choose_holdout(
-    readings: Sequence[TaskDocs], share: float, seed: int, earlier: Sequence[Earlier]
-) -> tuple[str, list[str]]:
+def choose_holdout(readings: Sequence[TaskDocs], share: float, seed: int, seen: Seen) -> tuple[str, list[str]]:
     """The rows that all tasks of `readings` hold out, as `RowMask.text`, and warnings about them.
 
-    An `earlier` model's validation rows are reused, and its training rows stay in training.
+    Rows that earlier models have `seen` stay on the side where those had them. The share is taken of the others.
     """
     task, _ = readings[0]
-    count = task.survey.all_rows
-    known, trained = np.zeros(count, bool), np.zeros(count, bool)
-    for each in earlier:
-        known[: each.rows] = True
-        trained[: each.rows] |= ~each.held_out.mask(each.rows)
-    if task.spec.streaming and count > MOST_GROUPED_ROWS:
-        return RowMask.of(np.where(known, ~trained, hashes_of(readings[0], seed) < share)).text, []
+    trained, reused = earlier_sides(readings, seen)
+    if task.spec.streaming and len(trained) > MOST_GROUPED_ROWS:
+        return RowMask.of(~trained & (reused | (hashes_of(readings[0], seed) < share))).text, []
 
     groups, warnings = groups_to_split(readings, seed)
-    new = ~groups.having(known)
-    held = (~new & ~groups.having(trained)) | _pick(groups, new & (groups.sizes > 0), share)
+    free, reused = ~groups.having(trained), groups.having(reused)
+    held = (free & reused) | _pick(groups, free & ~reused & (groups.sizes > 0), share)
     held_rows, all_rows = groups.sizes[held].sum(), groups.sizes.sum()
 
     together = what_joins_rows(task)
@@ -56,15 +34,33 @@ def choose_holdout(
         problem = f"all {all_rows:,} rows have {together}, or are linked by rows that do, so none can be held out"
         if all_rows == 1:
             problem = "a share cannot be held out of a single row"
-        if earlier:
-            problem = f"the model of init_from has trained on every row, or on one with {together}"
+        if trained.any():
+            problem = f"a model that this run learns from has trained on every row, or on one with {together}"
         raise task.error("val", f"{problem}. Give `val` a file of its own, or set it to null.")
-    if not earlier and groups.sizes.max() > max(1, share * all_rows):
+    if trained.any() and not 0.5 < held_rows / (share * all_rows) < 2:
+        warnings.append(
+            f"validation gets {held_rows:,} of {all_rows:,} rows, since a model that this run learns from has trained "
+            f"on {trained.sum():,}. For another size, give `val` a file of its own."
+        )
+    elif not trained.any() and groups.sizes.max() > max(1, share * all_rows):
         warnings.append(
             f"{groups.sizes.max():,} of {all_rows:,} rows have {together}, and stay on one side. "
             f"Validation gets {held_rows:,} rows."
         )
     return RowMask.of(held[groups.of_row]).text, warnings
+
+
+def earlier_sides(readings: Sequence[TaskDocs], seen: Seen) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, whether an earlier model has trained on it, and whether one has held it out.
+
+    A file with no trained row is new data. It may be just the earlier validation rows, with better labels.
+    """
+    trained, held_out = np.zeros((2, readings[0][0].survey.all_rows), bool)
+    for task, docs in readings if seen else ():
+        own = RowHashes.of(task, docs.with_unlabelled())
+        trained[own.rows_in(seen.trained)] = True
+        held_out[own.rows_in(seen.held_out)] = True
+    return trained, held_out & trained.any()
 
 
 def groups_to_split(readings: Sequence[TaskDocs], seed: int) -> tuple[Groups, list[str]]:
@@ -139,33 +135,3 @@ def _fill(members: np.ndarray, sizes: np.ndarray, quota: float, at_least_one: bo
     if at_least_one and len(members) and not taken:
         return [members[sizes[members].argmin()]]
     return taken
-
-
-def earlier_holdouts(model: Path, readings: Sequence[TaskDocs], cache: Cache) -> Iterator[Earlier]:
-    """One for each task of the saved `model` that read the source of `readings`, or the rows that it begins with."""
-    for name, saved in read_manifest(model)["tasks"].items():
-        spec, survey = saved["spec"], Survey(**saved["survey"])
-        count = survey.all_rows
-        if not any(_begins_with(survey, reading, cache) for reading in readings):
-            if any(task.name == name and task.spec.train == spec["train"] for task, _ in readings):
-                log.warning(
-                    f"{name}: its file has changed since init_from was trained, so validation may have rows that "
-                    "that model has seen. Add new rows only at the end, or give `val` a file of its own."
-                )
-        elif held_out := saved["decided"]["held_out"]:
-            yield Earlier(count, RowMask(held_out))
-        elif any(task.spec.kind == spec["kind"] and task.spec.label == spec.get("label") for task, _ in readings):
-            yield Earlier(count, RowMask.of(np.zeros(count, bool)))
-        else:
-            log.warning(f"the task {name} of init_from has trained on the texts that {readings[0][0].name} holds out.")
-
-
-def _begins_with(earlier: Survey, reading: TaskDocs, cache: Cache) -> bool:
-    task, docs = reading
-    count, own_count = earlier.all_rows, task.survey.all_rows
-    if count == own_count and docs.has_content(earlier.fingerprint):
-        return True
-    if earlier.texts and count <= own_count:
-        with suppress(InputError):  # none of those rows has a label for this task
-            return cache.survey(docs, type(task), count).texts == earlier.texts
-    return False

@@ -4,23 +4,29 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol, cast, runtime_checkable
 
+import numpy as np
+
+from lockstep import registry
 from lockstep.data.cache import Cache, code_of
 from lockstep.data.checks import check_set, is_sorted
 from lockstep.data.doc_set import Additions, DocSet, Spellings, commonest_spellings
 from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed
-from lockstep.data.groups import TaskDocs, shared_rows
-from lockstep.data.holdout import choose_holdout, earlier_holdouts
+from lockstep.data.groups import TaskDocs
+from lockstep.data.holdout import choose_holdout
+from lockstep.data.seen import RowHashes, Seen
 from lockstep.data.surveying import take_survey
 from lockstep.errors import InputError, suggest
+from lockstep.files import replacing
 from lockstep.readers.base import DocReader
 from lockstep.readers.columns import Column
 from lockstep.readers.sources import ReadOptions, Source
 from lockstep.row_mask import RowMask
+from lockstep.storage.manifest import SEEN
 from lockstep.tasks.base import Task
 from lockstep.tasks.kinds import kind_of
 from lockstep.tasks.labels import STREAM_SAMPLE, Decisions, Survey, surveyed_rows
@@ -31,6 +37,7 @@ log = logging.getLogger(__name__)
 
 Splits = dict[str, dict[str, TaskFeed]]  # split -> "task" or "task/set" -> examples
 FORMAT_KEYS = ("format", "delimiter", "quoting", "header", "encoding")  # they describe one type of file
+MOST_RECORDED_ROWS = 10_000_000  # of a training stream; the record of seen texts takes 8 bytes for each
 
 
 @runtime_checkable
@@ -60,7 +67,7 @@ class Preparer:
     root: Path  # the folder at which relative paths start
     cache: Cache
     split_seed: int = 0  # picks the rows that a `val` share holds out, unless the task has decided on them already
-    init_from: Path | None = None  # the model that training starts from, whose training rows are not held out
+    seen: Seen = field(default_factory=Seen)  # the texts of the models that the run scores, or learns from
     choose: Callable[..., tuple[str, list[str]]] | None = None  # in place of `choose_holdout`; its repr keys the cache
     scored: Container[str] = ("val", "test")  # the splits to be scored, which need the tasks' `scoring_columns`
 
@@ -98,7 +105,8 @@ class Preparer:
             for task in tasks.values():
                 with about(f"tasks.{task.name}.{split}"):
                     for name, docs in self._sets(task, split).items():
-                        feeds[split][name] = self._feed(name, task, docs, split)
+                        feeds[split][name] = self._feed(task, docs, split)
+        self.record(feeds, self.seen)
         return feeds
 
     def _read(self, reader: DocReader, location: Any, split: str, labels: Sequence[str]) -> DocSet:
@@ -114,7 +122,8 @@ class Preparer:
         docs = DocSet(source, reader, source.fingerprint(sampled=spec.streaming), spellings=spellings)
         return docs if spec.streaming else self.cache.with_table(docs)
 
-    def _docs_at(self, task: Task, location: Any, split: str) -> DocSet:
+    def docs_at(self, task: Task, location: Any, split: str) -> DocSet:
+        """All documents at `location`, as `task` reads a set of that `split`."""
         return self._read(task.reader(task.spec).given(task.survey), location, split, task.labels)
 
     def _hold_out(self, tasks: Iterable[Task]) -> None:
@@ -122,7 +131,7 @@ class Preparer:
         by_file: dict[tuple[str, int], list[TaskDocs]] = defaultdict(list)
         for task in tasks:
             if isinstance(task.spec.val, float) and not task.decided.held_out:
-                docs = self._docs_at(task, task.spec.train, "train")
+                docs = self.docs_at(task, task.spec.train, "train")
                 content = replace(docs.source, options=ReadOptions()).fingerprint(sampled=True)
                 by_file[content, task.survey.all_rows].append((task, docs))
         for readings in by_file.values():
@@ -136,14 +145,13 @@ class Preparer:
         shares = {cast(float, task.spec.val) for task, _ in readings}
         if len(shares) > 1:
             log.warning(f"{names} read one file, so they hold out the same rows: the largest share, {max(shares):g}.")
-        earlier = list(earlier_holdouts(self.init_from, readings, self.cache)) if self.init_from else []
-        choosing = (max(shares), self.split_seed, earlier)
+        choosing = (max(shares), self.split_seed, self.seen)
         choose = self.choose or choose_holdout
         key = [(docs.key, _kind_key(task)) for task, docs in readings], self.choose
         with about(f"tasks.{readings[0][0].name}.train"):
             held_out, warnings = self.cache.plain(("holdout", key, choosing), lambda: choose(readings, *choosing))
-        if earlier:
-            log.info(f"{names}: validation keeps the rows of init_from. `val` and data.split_seed pick only new ones.")
+        if any(self.shared(task, docs, self.seen) for task, docs in readings):
+            log.info(f"{names}: an earlier model's rows stay on their side. `val` and data.split_seed pick new ones.")
         for warning in warnings:
             log.warning(f"{names}: {warning}")
         return held_out
@@ -155,13 +163,13 @@ class Preparer:
         if location is None:
             return {}
         if split != "train" and isinstance(location, dict) and "hub" not in location:
-            return {f"{task.name}/{key}": self._docs_at(task, each, split) for key, each in location.items()}
-        return {task.name: self._docs_at(task, location, split)}
+            return {f"{task.name}/{key}": self.docs_at(task, each, split) for key, each in location.items()}
+        return {task.name: self.docs_at(task, location, split)}
 
     def _side_of_holdout(self, task: Task, held_out: bool) -> DocSet:
         if task.spec.val != (share := task.decided.held_share):
             raise task.error("val", f"training held out {share:.0%} of the rows, and saw all the others.")
-        docs = self._docs_at(task, task.spec.train, "train")
+        docs = self.docs_at(task, task.spec.train, "train")
         if not docs.has_content(task.survey.fingerprint):
             raise task.error("val", f"{docs.source} has changed since training, so its held-out rows are not known.")
         side = RowMask(task.decided.held_out).mask(task.survey.all_rows) == held_out
@@ -175,21 +183,40 @@ class Preparer:
         key = ("sorted", feed.docs.key, _kind_key(task), spec.shuffle_buffer, spec.rows)
         return self.cache.plain(key, lambda: is_sorted(task, islice(feed.docs, surveyed)))
 
-    def shared_with_training(self, name: str, task: Task, docs: DocSet) -> frozenset[int]:
-        """The numbers of those of a set's `docs` that belong with one that `task` has trained on.
+    def seen_by(self, model: Path, tasks: Iterable[Task]) -> Seen:
+        """The record of the saved `model`. If it has none, `tasks` may lead to its training data."""
+        if (model / SEEN).exists():
+            return Seen.from_file((model / SEEN).read_bytes(), model / SEEN)
+        for rebuild in registry.all_of("migrations", "seen texts"):
+            return rebuild(model, list(tasks), self)
+        log.warning(f"{model} has no record of the texts that it trained on. A score on any of them flatters it.")
+        return Seen()
 
-        A saved model's training data may be gone. Of a stream that states its length, only the start is read.
-        """
-        try:
-            trained, docs = self._sets(task, "train")[task.name], replace(docs, additions=None)
-            if not trained.has_content(task.survey.fingerprint):
-                raise InputError(f"{trained.source} has changed")
-            key = ("shared", docs.key, trained.key, _kind_key(task), task.spec.rows)
-            first_trained = islice(trained, surveyed_rows(task.spec, task.survey))
-            return frozenset(self.cache.plain(key, lambda: shared_rows(task, docs, first_trained)))
-        except InputError:
-            log.info(f"{name} is not compared with its training data, which has moved or changed.")
-            return frozenset()
+    def hashes(self, task: Task, docs: DocSet, is_training: bool = False) -> RowHashes:
+        """Those of a set's texts. Of a training stream that states its length, or is vast, only the start is read."""
+        docs, limit = replace(docs, additions=None), None
+        if is_training and task.spec.streaming:
+            limit = min(surveyed_rows(task.spec, task.survey), MOST_RECORDED_ROWS)
+
+        def build(path: Path) -> None:
+            with replacing(path) as partial, partial.open("wb") as file:
+                np.save(file, RowHashes.of(task, islice(docs, limit)))
+
+        return RowHashes(*np.load(self.cache.entry(("hashes", docs.key, _kind_key(task), limit), ".npy", build)))
+
+    def shared(self, task: Task, docs: DocSet, seen: Seen) -> frozenset[int]:
+        """The numbers of those of a set's `docs` that a model with the record `seen` has trained on."""
+        return frozenset(self.hashes(task, docs).rows_in(seen.trained).tolist()) if seen else frozenset()
+
+    def record(self, splits: Splits, seen: Seen) -> Seen:
+        """`seen` with the texts of `splits`. Each validation and test set learns which of its rows are `shared`."""
+        for feed in splits.get("train", {}).values():
+            seen |= Seen(trained=self.hashes(feed.task, feed.docs, is_training=True).hashes)
+        for feed in (feed for split in ("val", "test") for feed in splits.get(split, {}).values()):
+            feed.shared = self.shared(feed.task, feed.docs, seen)
+            if feed.docs.is_share and "train" in splits:
+                seen |= Seen(held_out=self.hashes(feed.task, feed.docs).hashes)
+        return seen
 
     def _survey(self, docs: DocSet, kind: type[Task], stated_rows: int | None) -> Survey:
         if stated_rows is None:
@@ -199,7 +226,7 @@ class Preparer:
             raise InputError(f"`rows` is {stated_rows:,}, and {docs.source} has only {sample.rows:,}.")
         return replace(sample, rows=stated_rows)
 
-    def _feed(self, name: str, task: Task, docs: DocSet, split: str) -> TaskFeed:
+    def _feed(self, task: Task, docs: DocSet, split: str) -> TaskFeed:
         """One set, checked and tokenised. Each check that reads it is cached."""
         reader, source, is_training = docs.reader, docs.source, split == "train"
         survey = self._survey(docs, type(task), task.spec.rows if is_training else None)
@@ -213,8 +240,6 @@ class Preparer:
         feed = self.tokenised(task, docs, survey)
         if is_training:
             feed.is_sorted = self._is_sorted(feed)
-        else:
-            feed.shared = self.shared_with_training(name, task, docs)
         return feed
 
     def tokenised(self, task: Task, docs: DocSet, survey: Survey) -> TaskFeed:

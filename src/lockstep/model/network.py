@@ -29,6 +29,7 @@ class Network(nn.Module):
         self.encoder = Encoder(pretrained)
         self.heads = nn.ModuleDict()
         self.added: set[str] = set()  # the names of new parameters that a feature has added
+        self.seen: bytes | None = None  # the `Seen.file` to save with it
         for name, task in self.tasks.items():
             # The prefix keeps a task called `type` or `train` clear of a module's own attributes.
             self.heads[f"for_{name}"] = head = _new_head(task, self.encoder, seed)

@@ -26,6 +26,7 @@ from lockstep.schema import validated
 from lockstep.storage.manifest import (
     FORMAT,
     MANIFEST,
+    SEEN,
     TASK_KEYS,
     WEIGHTS,
     check_imports,
@@ -101,13 +102,18 @@ def save_task_states(tasks: Mapping[str, Task], folder: Path) -> None:
 
 
 def save_description(network: Network, folder: Path, seed: int) -> None:
-    """Write the tasks, the encoder's configuration and the tokenizer to `folder`. A run does not change them."""
+    """Write all but the weights to `folder`. A run does not change it."""
     pretrained = network.encoder.pretrained
     states = write_task_states(network.tasks, folder)
     tasks = {name: record_of(task) | states[name] for name, task in network.tasks.items()}
     write_json(folder / MANIFEST, {"format": FORMAT, "encoder": pretrained.name, "seed": seed, "tasks": tasks})
     pretrained.config.save_pretrained(folder)
     pretrained.tokenizer.pretrained.save_pretrained(folder)
+    if network.seen is None:
+        (folder / SEEN).unlink(missing_ok=True)
+    else:
+        with replacing(folder / SEEN) as partial:
+            partial.write_bytes(network.seen)
 
 
 def save_weights(weights: Mapping[str, Tensor], folder: Path, facts: Mapping[str, Any]) -> None:
@@ -216,7 +222,7 @@ def network_from(description: Mapping[str, bytes]) -> tuple[Network, int]:
     with _unpacked(description) as folder:
         manifest, (pretrained, tasks) = read_manifest(folder), load_description(folder)
         network = Network(pretrained, tasks)
-    pretrained.name = manifest["encoder"]
+    pretrained.name, network.seen = manifest["encoder"], description.get(SEEN)
     return network, manifest["seed"]
 
 

@@ -8,17 +8,17 @@ import numpy as np
 from lockstep.data.cache import Cache
 from lockstep.data.doc_set import DocSet, Spellings
 from lockstep.data.feeds import CachedFeed, TaskFeed
+from lockstep.data.groups import bare
 from lockstep.doc import Doc
 from lockstep.row_mask import RowMask
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
-from lockstep.tasks.labels import folded
 
 
 def text_key(docs: DocSet, doc: Doc) -> int:
-    """Equal for documents whose inputs differ at most in case and spacing."""
+    """Equal for documents whose inputs differ at most in case, spacing and punctuation."""
     inputs = docs.reader.inputs(doc)
-    return seed_for(*(folded(" ".join(each) if isinstance(each, list) else str(each)) for each in inputs))
+    return seed_for(*(bare(" ".join(each) if isinstance(each, list) else str(each)) for each in inputs))
 
 
 def usable_docs(

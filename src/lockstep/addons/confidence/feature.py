@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.addons.confidence.calibration import has_confidence, lacks_threshold
-from lockstep.addons.confidence.fitting import fit_calibrations, rows_needed
+from lockstep.addons.confidence.fitting import fit_calibrations, rows_needed, unseen_rows
 from lockstep.addons.confidence.rejection import Rejection
 from lockstep.addons.confidence.settings import OutOfScopeKeys
 from lockstep.callbacks import RunFolder
@@ -82,10 +82,12 @@ def _check_validation_rows(task: Task, val: Mapping[str, TaskFeed], is_kept: boo
         return
     if not has_confidence(task):
         raise task.error("options.abstain", f"the kind {task.spec.kind} gives no `confidence`. Remove the key.")
-    rows = sum(len(feed) for name, feed in val.items() if task_of(name) == task.name)
+    rows = unseen_rows(feed for name, feed in val.items() if task_of(name) == task.name)
     if rows < (needed := rows_needed(task.options.abstain)):
         remedy = "Give it a larger `val`, such as a share of `train`."
         if is_kept:
             remedy = "This update moves the encoder, so put its validation data back, or set model.freeze=true."
-        problem = f"a threshold for {task.options.abstain:g} takes {needed:,} validation rows, and it has {rows:,}"
+        problem = (
+            f"a threshold for {task.options.abstain:g} takes {needed:,} unseen validation rows, and it has {rows:,}"
+        )
         raise task.error("options.abstain", f"{problem}. {remedy}")

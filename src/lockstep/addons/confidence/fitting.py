@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from operator import itemgetter
@@ -46,8 +46,9 @@ def fit_calibrations(
 ) -> None:
     """Fit what the `calibration` of each task lacks. All ranks must call it, and all get the same result.
 
-    A task's validation sets are pooled. One that `train` lacks, as it may a kept task, gets no class vectors. Those in
-    `frozen` keep their temperature or thresholds. `rows_trained` counts all steps and tasks.
+    A task's validation sets are pooled, without the rows that the model has trained on. A task that `train` lacks, as
+    it may a kept one, gets no class vectors. Those in `frozen` keep their temperature or thresholds. `rows_trained`
+    counts all steps and tasks.
     """
     tasks = scorer.network.tasks
     own_val = {name: {key: feed for key, feed in val.items() if task_of(key) == name} for name in tasks}
@@ -66,17 +67,21 @@ def _calibrate_logits(scorer: Scorer, task: Task, val: Feeds) -> None:
         return
     if (calibrator := calibrator_of(task)) is None:
         return
-    if (rows := sum(map(len, val.values()))) < MIN_ROWS:
+    if (rows := unseen_rows(val.values())) < MIN_ROWS:
         if rows or wanted:
-            log.info(f"{task.name} is not calibrated: that takes {MIN_ROWS} validation rows, and it has {rows}.")
+            log.info(f"{task.name} is not calibrated: that takes {MIN_ROWS} unseen validation rows, and it has {rows}.")
         return
     for batch, output in scorer.read(val, "calibrating"):
-        if batch.ids:
-            calibrator.update(output.logits, [_label_ids(task, example) for example in batch.data.examples])
+        if places := [place for place, row in enumerate(batch.ids) if row not in val[batch.task].shared]:
+            calibrator.update(output.logits[places], [_label_ids(task, batch.data.examples[each]) for each in places])
     calibrator.totals = scorer.ranks.all_reduce_sum(calibrator.totals)
     fingerprints = sorted({feed.docs.fingerprint for feed in val.values()})
     set_calibration(task, calibrator.fit(), rows=rows, fingerprints=fingerprints)
     log.info(f"{task.name}: {calibration_of(task).summary()}")
+
+
+def unseen_rows(val: Iterable[TaskFeed]) -> int:
+    return sum(len(feed) - len(feed.shared) for feed in val)
 
 
 def _label_ids(task: Task, example: Example) -> list[int]:
@@ -181,14 +186,14 @@ def _threshold(scorer: Scorer, task: Task, val: Feeds, out_of_scope: TaskFeed | 
 def measure_confidence(scorer: Scorer, feeds: Feeds, left_out: range = range(0)) -> tuple[np.ndarray, np.ndarray]:
     """Each row's confidence, and whether its answer is right, in no particular order and on all ranks.
 
-    Empty texts are left out, and so are the rows whose numbers are in `left_out`.
+    It leaves out empty texts, those that the model has trained on, and the rows whose numbers are in `left_out`.
     """
     confidence, right = list[float](), list[bool]()
     for batch, output in scorer.read(feeds, "measuring the confidence"):
         task, reader = scorer.network.tasks[task_of(batch.task)], feeds[batch.task].docs.reader
         predicted = predicted_docs(task, output, batch.data)
         for number, example, doc in zip(batch.ids, batch.data.examples, predicted, strict=False):
-            if not (reader.is_empty(example.doc) or number in left_out):
+            if not (reader.is_empty(example.doc) or number in left_out or number in feeds[batch.task].shared):
                 confidence.append(doc.extras["confidence"])
                 true = [task.labels.name(label) for label in example.doc.label_names()]
                 right.append(example.doc.meta.labelled and doc.labels == true)

@@ -11,7 +11,6 @@ from lockstep.addons.saved_runs.folders import find_model_or_export
 from lockstep.addons.saved_runs.network import network_on_all_ranks
 from lockstep.addons.saved_runs.recorded import recorded_settings
 from lockstep.addons.saved_runs.saved import SavedSettings
-from lockstep.data.feeds import TaskFeed
 from lockstep.data.prepare import Preparer, Splits
 from lockstep.distributed.layout import Layout
 from lockstep.errors import InputError
@@ -36,7 +35,7 @@ class Rival:
             raise InputError(f"against: {error}") from None
         check_imports(import_paths(read_manifest(folder)), against, settings.trust_code)
         recorded = recorded_settings(folder)
-        self.path, self.root = against, recorded["data"].get("root", settings.data.root)
+        self.path, self.folder, self.root = against, folder, recorded["data"].get("root", settings.data.root)
         own_keys = {"run_dir": against, "tasks": recorded["tasks"]}
         self.network = network_on_all_ranks(settings.model_validate(settings.model_dump() | own_keys), layout)
         self.tasks = [name for name in settings.tasks if can_compare(network.tasks[name], self.network.tasks.get(name))]
@@ -54,11 +53,12 @@ class Rival:
         """Show the differences from the model that `scorer` has scored, and return their part of the output."""
         comparison = Comparison(scorer, scores, tables, replace(scorer, network=self.network), preparer)
         found: dict[tuple[str, str], Difference] = {}
+        seen = scorer.ranks.on_rank_zero(lambda: self._seen_rows(splits, preparer))
         for split, feeds in splits.items():
             for name, feed in feeds.items():
                 if feed.task.name not in self.tasks:
                     continue
-                unfair = self._seen_by_one(name, feed, preparer, scorer) if split != "train" else frozenset()
+                unfair = seen.get((split, name), frozenset())
                 difference = comparison.on(split, name, feed, unfair)
                 _explain_left_out_rows(name, len(feed), len(unfair), difference.after["examples"] if difference else 0)
                 if difference:
@@ -72,12 +72,14 @@ class Rival:
             output["changed_rows"][split][name] = difference.listed
         return output
 
-    def _seen_by_one(self, name: str, feed: TaskFeed, preparer: Preparer, scorer: Scorer) -> frozenset[int]:
-        """The rows that only one of the models has trained on, as when they held out different shares of a file."""
-        own = replace(preparer, root=Path(self.root))
-        task = self.network.tasks[feed.task.name]
-        seen = scorer.ranks.on_rank_zero(lambda: own.shared_with_training(f"{name} of {self.path}", task, feed.docs))
-        return seen ^ feed.shared
+    def _seen_rows(self, splits: Splits, preparer: Preparer) -> dict[tuple[str, str], frozenset[int]]:
+        """For each validation and test set, the rows that either model has trained on."""
+        seen = replace(preparer, root=Path(self.root)).seen_by(self.folder, self.network.tasks.values())
+        return {
+            (split, name): feed.shared | preparer.shared(feed.task, feed.docs, seen)
+            for split in splits.keys() - {"train"}
+            for name, feed in splits[split].items()
+        }
 
     def _show(self, found: dict[tuple[str, str], Difference]) -> None:
         rows = [
@@ -101,7 +103,7 @@ class Rival:
 
 def _explain_left_out_rows(name: str, rows: int, unfair: int, compared: int) -> None:
     if unfair:
-        log.warning(f"{name}: only one model has trained on {unfair:,} of the {rows:,} rows. They are not compared.")
+        log.warning(f"{name}: a model has trained on {unfair:,} of the {rows:,} rows. They are not compared.")
     if unknown := rows - unfair - compared:
         log.warning(f"{name}: {unknown:,} rows have a label that the other model lacks. They are not compared.")
 

@@ -10,6 +10,7 @@ of scored rows. `against` is another model, which is scored on the same rows. A 
 no class, which it should not answer.
 """
 
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -67,7 +68,8 @@ def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
     tasks = {name: network.tasks[name] for name in settings.tasks}
 
     def read() -> Splits:
-        splits = preparer.splits(tasks, (settings.split,))
+        seen = preparer.seen_by(settings.model_dir, tasks.values())
+        splits = replace(preparer, seen=seen).splits(tasks, (settings.split,))
         if not splits[settings.split]:
             raise InputError(f"No task has a {settings.split} set. Give one with tasks.NAME.{settings.split}=FILE.")
         check_slices(splits, preparer.cache)

@@ -11,7 +11,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from lockstep.addons.export.recipe import recipe_for
 from lockstep.files import write_text
 from lockstep.model.network import Network
+from lockstep.row_mask import RowMask
 from lockstep.scoring import task_of
+from lockstep.tasks.base import Task
 from lockstep.terminal import figure
 
 log = logging.getLogger(__name__)
@@ -37,12 +39,22 @@ def render_card(network: Network, name: str, encoder: str, metrics: dict[str, An
     return environment.get_template("model_card.md.jinja").render(
         mark=MARK,
         task=task,
+        rows=_training_rows(task),
         others=[other for other in network.tasks if other != name],
         encoder=Path(encoder).name if Path(encoder).is_absolute() else encoder,
         recipe=recipe_for(task),
         sets=sets,
         scores=list(dict.fromkeys(score for *_, values in sets for score in values)),
     )
+
+
+def _training_rows(task: Task) -> str:
+    """Without those of a `val` share. The share also has rows with no label, which the survey does not count."""
+    survey, held_out = task.survey, task.decided.held_out
+    if not held_out:
+        return f"{survey.rows:,}"
+    rows = round(survey.rows * (1 - RowMask(held_out).mask(survey.all_rows).mean()))
+    return f"about {rows:,}" if survey.skipped else f"{rows:,}"
 
 
 def has_our_card(folder: Path) -> bool:

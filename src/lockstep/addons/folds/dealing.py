@@ -7,11 +7,14 @@ import numpy as np
 
 from lockstep.addons.folds.settings import FoldKeys
 from lockstep.data.groups import Groups, TaskDocs
-from lockstep.data.holdout import MOST_GROUPED_ROWS, Earlier, groups_to_split, hashes_of, what_joins_rows
+from lockstep.data.holdout import MOST_GROUPED_ROWS, earlier_sides, groups_to_split, hashes_of, what_joins_rows
 from lockstep.data.prepare import Preparer
+from lockstep.data.seen import Seen
 from lockstep.errors import InputError
 from lockstep.row_mask import RowMask
 from lockstep.settings import Settings
+
+MOST_SEEN = 0.01  # the share of rows that an earlier model may have trained on. No score gains more than that.
 
 
 @dataclass(frozen=True)
@@ -21,10 +24,8 @@ class Fold:
     number: int  # from 0
     of: int
 
-    def __call__(
-        self, readings: Sequence[TaskDocs], share: float, seed: int, earlier: Sequence[Earlier]
-    ) -> tuple[str, list[str]]:
-        return _choose_fold(readings, self, seed, earlier)
+    def __call__(self, readings: Sequence[TaskDocs], share: float, seed: int, seen: Seen) -> tuple[str, list[str]]:
+        return _choose_fold(readings, self, seed, seen)
 
 
 def hold_out_a_fold(settings: Settings, preparer: Preparer) -> tuple[Settings, Preparer]:
@@ -40,13 +41,15 @@ def hold_out_a_fold(settings: Settings, preparer: Preparer) -> tuple[Settings, P
     return settings.changed(tasks=shares), replace(preparer, choose=Fold(keys.fold or 0, keys.folds))
 
 
-def _choose_fold(
-    readings: Sequence[TaskDocs], fold: Fold, seed: int, earlier: Sequence[Earlier]
-) -> tuple[str, list[str]]:
+def _choose_fold(readings: Sequence[TaskDocs], fold: Fold, seed: int, seen: Seen) -> tuple[str, list[str]]:
     """As `choose_holdout`, for the rows of one fold. The other folds are checked too."""
     task, _ = readings[0]
-    if earlier:
-        raise InputError("the model of init_from has trained on these rows, so `folds` cannot score it on them.")
+    trained, _ = earlier_sides(readings, seen)
+    if trained.mean() > MOST_SEEN:
+        raise InputError(
+            f"a model that this run learns from has trained on {trained.sum():,} of these {len(trained):,} rows, so "
+            "`folds` cannot score on them. Start from the encoder, or give only rows that are new to that model."
+        )
     if task.spec.streaming and task.survey.all_rows > MOST_GROUPED_ROWS:
         return RowMask.of((hashes_of(readings[0], seed) * fold.of).astype(int) == fold.number).text, []
 
