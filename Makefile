@@ -1,18 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := -m pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder
+EXTRAS := deepspeed,wandb,mlflow,kernels,lora,submitit,optuna,onnx,serve
+LOWEST ?= .venv-lowest
 
-.PHONY: train test test-template lint extras gpu-check
+.PHONY: train test test-template test-lowest lint extras gpu-check
 
 train: .venv/.core  # make train ARGS='trainer.devices=2'
 	$(BIN)/python -m src.train task=mixed $(ARGS)
 
 # Three workers keep two cores busy, since many tests wait for a time-out or a scheduler.
 test: .venv/.dev  # all that this machine can do without network or root; ARGS=--everything skips nothing
-	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-template:  # only the tests that need no add-on
 	$(MAKE) test ARGS='--ignore=tests/addons -m "not addon" $(ARGS)'
+
+test-lowest: $(LOWEST)/.dev  # the same tests, with each library at its lower bound in pyproject.toml
+	$(LOWEST)/bin/python $(PYTEST) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -23,8 +29,8 @@ lint: .venv/.dev
 gpu-check: .venv/.dev  # every GPU path against the CPU, and the speed benchmark; needs no network once set up
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
-extras: .venv/.core  # DeepSpeed, Weights & Biases, Triton, LoRA, Hydra's plugins, ONNX, the server, and what the notebooks need
-	$(PIP) --editable '.[deepspeed,wandb,kernels,lora,submitit,optuna,onnx,serve,notebooks]'
+extras: .venv/.core  # DeepSpeed, Weights & Biases, MLflow, Triton, LoRA, Hydra's plugins, ONNX, the server, and what the notebooks need
+	$(PIP) --editable '.[$(EXTRAS),notebooks]'
 
 .venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -34,4 +40,13 @@ extras: .venv/.core  # DeepSpeed, Weights & Biases, Triton, LoRA, Hydra's plugin
 
 .venv/.dev: .venv/.core
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+# The tools in `dev` have no bounds, so they get the newest versions that suit the lowest libraries.
+$(LOWEST)/.dev: export VIRTUAL_ENV = $(LOWEST)
+$(LOWEST)/.dev: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet uv
+	$(LOWEST)/bin/uv pip compile --quiet --upgrade --resolution lowest-direct --extra $(EXTRAS) pyproject.toml -o $(LOWEST)/lowest.txt
+	$(LOWEST)/bin/uv pip install --quiet --constraint $(LOWEST)/lowest.txt --editable '.[$(EXTRAS),dev]'
 	touch $@

@@ -20,3 +20,13 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       - run: make extras lint test
+
+  lowest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-lowest

@@ -13,6 +13,7 @@ PUBLIC_DATA = Path(__file__).parents[3] / "shared" / "data"
 EXTRAS = {
     "deepspeed": ["deepspeed"],
     "wandb": ["wandb"],
+    "mlflow": ["mlflow", "alembic", "sqlalchemy"],
     "submitit": ["submitit"],
     "optuna": ["optuna"],
     "kernels": ["triton"],
