@@ -1,5 +1,5 @@
 # @package _global_
-# It needs: pip install comet-ml. Give your key in COMET_API_KEY, since settings are written to the run's folder.
+# It needs: pip install comet-ml. Give your key in COMET_API_KEY.
 loggers:
   comet:
     _target_: lightning.pytorch.loggers.CometLogger

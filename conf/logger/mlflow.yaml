@@ -1,5 +1,5 @@
 # @package _global_
-# It needs: pip install mlflow
+# It needs: pip install '.[mlflow]'
 loggers:
   mlflow:
     _target_: lightning.pytorch.loggers.MLFlowLogger

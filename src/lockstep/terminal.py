@@ -15,6 +15,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from lockstep.credentials import masked
+
 log = logging.getLogger("lockstep")
 _backlog: deque[logging.LogRecord] = deque(maxlen=100)  # for the log file, which opens after the checks
 
@@ -46,6 +48,7 @@ class _Terminal(logging.Handler):
     """Looks up the stream at each message, so that a progress bar can keep messages above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        record.msg, record.args = masked(record.getMessage()), None  # for the log file too
         _backlog.append(record)
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         stream = sys.stdout if record.levelno < logging.WARNING else sys.stderr

@@ -2,8 +2,6 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,13 +15,14 @@ from lockstep.callbacks import BestModel, Checkpointer, ProgressReport, RunFolde
 from lockstep.callbacks.run_folder import begun_run
 from lockstep.config import trainer_parts
 from lockstep.config.composing import as_yaml
+from lockstep.config.loggers import run_loggers, started_loggers
 from lockstep.data.checks import check_data
 from lockstep.data.overview import show_overview
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.zero import load_deepspeed
-from lockstep.errors import Exit, InputError
+from lockstep.errors import InputError
 from lockstep.mixing import Plan
 from lockstep.module import MultiTaskModule
 from lockstep.score_table import ScoreTable
@@ -112,10 +111,10 @@ def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = N
 
 def _trainer(settings: Settings, layout: Layout, folder: RunFolder, **arguments: Any) -> Trainer:
     run_dir, options, stopping = folder.dir, settings.trainer, settings.early_stopping
-    loggers = trainer_parts.loggers(settings.loggers, run_dir)
+    loggers = run_loggers(settings.loggers, run_dir)
     callbacks: list[Callback] = [
         Watchdog(settings.timeout_s, run_dir),
-        TrainingLog(replay_to=trainer_parts.starting_empty(loggers, run_dir)),
+        TrainingLog(),
         *trainer_parts.callbacks(settings.callbacks, run_dir),
     ]
     if stopping.patience:
@@ -159,7 +158,7 @@ def train(settings: Settings, layout: Layout) -> None:
             log.info(f"The run in {run_dir} has finished, and is left as it is.")
             return ranks.on_rank_zero(lambda: ScoreTable(run_folder.Run(run_dir).metrics, job.data.tasks).show())
         ckpt_path, step = ranks.on_rank_zero(lambda: _checkpoint(run_dir, settings, job))
-        with logging_to(run_dir / "train.log"), _closing_loggers(job.trainer, run_dir):
+        with logging_to(run_dir / "train.log"), started_loggers(job.trainer, settings, run_dir):
             device = "CPU rank" if layout.accelerator == "cpu" else "GPU"
             where = f"{ranks.world_size} {device}s" if ranks.world_size > 1 else f"1 {device}"
             log.info(f"Training {settings.model.encoder} on {where}, in {run_dir}")
@@ -228,20 +227,3 @@ def _checkpoint(run_dir: Path, settings: Settings, job: Job) -> tuple[Path | Non
     if checkpoint["audit"]["validations"] and settings.checkpoint.select != "last":
         log.warning("a checkpoint holds no earlier model, so the best is chosen among the steps still to come.")
     return settings.ckpt_path, checkpoint["global_step"]
-
-
-@contextmanager
-def _closing_loggers(trainer: Trainer, run_dir: Path) -> Iterator[None]:
-    """The logs start empty, and `TrainingLog` replays a checkpoint's history, so that they hold each step once."""
-    for old in run_dir.glob("tensorboard/events.out.tfevents.*") if trainer.is_global_zero else ():
-        old.unlink()
-    trainer_parts.record_wandb(trainer, run_dir)
-    failed = True
-    try:
-        yield
-        failed = False
-    except Exit:  # saved after a signal, to be continued
-        failed = False
-        raise
-    finally:
-        trainer_parts.finish_wandb(trainer, failed)

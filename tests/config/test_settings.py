@@ -2,7 +2,7 @@
 
 import json
 import os
-from importlib.util import find_spec
+import sys
 
 import pytest
 from hypothesis import given
@@ -68,10 +68,9 @@ def test_the_ready_callbacks_work_together(lockstep):
     assert "lr-" in (run.dir / "csv/metrics.csv").read_text() and "Trainable params" in run.output
 
 
-@pytest.mark.parametrize(("name", "package"), [("mlflow", "mlflow"), ("comet", "comet_ml")])
-def test_a_logger_whose_package_is_missing_says_what_to_install(lockstep, name, package):
-    if find_spec(package):
-        pytest.skip(f"{package} is installed")
+@pytest.mark.parametrize(("name", "package"), [("mlflow", "mlflow"), ("comet", "comet_ml"), ("wandb", "wandb")])
+def test_a_logger_whose_package_is_missing_says_what_to_install(lockstep, monkeypatch, name, package):
+    monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(InputError, match=rf"^loggers\.{name}: .*pip install.*{name}"):
         lockstep.job(lockstep.tasks("pair"), f"logger={name}")
 

@@ -65,6 +65,7 @@ def _run(argv: list[str]) -> int:
 
         command = importlib.import_module(COMMANDS[name])
         arguments = parse(rest, name, command.__doc__ or "")
+        sys.argv[1:] = [name, *arguments.words, *arguments.flags]  # without secrets, since trackers record it
         # A command that sets `TRAINS` writes to its `run_dir`. The others open the model there.
         search_current_folder(arguments.untrusted(opens_run_dir=not getattr(command, "TRAINS", False)))
         return command.run(arguments)

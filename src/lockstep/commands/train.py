@@ -1,10 +1,12 @@
 """What `src/train.py` needs around `@hydra.main`: the step before Hydra, short errors, and the ranks of a job."""
 
 import importlib.util
+import io
 import math
 import os
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial, wraps
 from pathlib import Path
 from typing import cast
@@ -19,6 +21,7 @@ from lockstep.config.arguments import parse
 from lockstep.config.checking import checked
 from lockstep.config.composing import hydra_for
 from lockstep.config.resolvers import PACKAGE
+from lockstep.credentials import masked_yaml
 from lockstep.distributed import signals
 from lockstep.distributed.launch import launch, launch_apart
 from lockstep.distributed.layout import launched_rank, launched_size
@@ -56,12 +59,23 @@ def run_hydra(main: Callable[[], None], words: list[str]) -> None:
         is_completion = {"-sc", "--shell-completion"} & {*arguments.flags}
         overrides = arguments.words if is_completion else arguments.overrides()
         sys.argv[1:] = [*overrides, "--config-name", arguments.config_name, *arguments.flags]
+        if {"--cfg", "--info", "-i", "--help", "-h"} & {*arguments.flags}:  # Hydra prints the config, and ends
+            main = partial(_with_masked_output, main)
         try:
             main()
         except Exit as stop:
             for note in getattr(stop, "__notes__", ()):  # from a job in another process
                 say(note)
             raise
+
+
+def _with_masked_output(main: Callable[[], None]) -> None:
+    output = io.StringIO()
+    try:
+        with redirect_stdout(output):
+            main()
+    finally:
+        sys.stdout.write(masked_yaml(output.getvalue()))
 
 
 def short_errors(main: Main) -> Main:

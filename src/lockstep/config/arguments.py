@@ -1,6 +1,7 @@
 """The one step before Hydra. It rewrites the command line, so that no key needs a `+` and any path is a value."""
 
 import argparse
+import json
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from lockstep import registry
 from lockstep.config.resolvers import CONF, FOLDERS, escaped
+from lockstep.credentials import SECTIONS, concealed, is_secret
 from lockstep.errors import InputError
 from lockstep.seeds import digest
 from lockstep.settings import flattened
@@ -107,7 +109,7 @@ def parse(argv: list[str], command: str, description: str = "") -> Arguments:
     words, flags = [], ["--cfg", found.cfg] if found.cfg else []
     for before, word in zip(["", *rest], rest, strict=False):
         if re.match(r"\+{0,2}\w[\w.@/-]*=|~\w", word):
-            words.append(_with_quotes(word, multirun=bool({"-m", "--multirun"} & {*rest})))
+            words.append(_without_secrets(_with_quotes(word, multirun=bool({"-m", "--multirun"} & {*rest}))))
         elif word.startswith("-") or before in ("--info", "-i", "--package", "-p", "--config-path", "-cp"):
             flags.append(word)
         else:
@@ -158,6 +160,27 @@ def _with_quotes(word: str, multirun: bool) -> str:
     if key == "run_dir" or key.startswith("hydra.") or (not multirun and (is_text or "/" in value)):
         return setting(key, value)  # one text with a comma in it
     return word
+
+
+def _without_secrets(word: str) -> str:
+    """Hydra prints its overrides and a sweep saves them, as do trackers, so a secret is concealed before that."""
+    key, (left, _, right) = key_of(word), word.partition("=")
+    if key.partition(".")[0] not in SECTIONS or not right:
+        return word
+    if parsed(word).is_sweep_override():
+        if is_secret(key, right):
+            raise InputError(f"{key}: a sweep cannot vary a secret. If the comma is part of it, put it in quotes.")
+        return word
+    value = concealed(key, parsed(word).value())
+    return word if value == parsed(word).value() else f"{left}={_as_override(value)}"
+
+
+def _as_override(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{key}:{_as_override(each)}' for key, each in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_as_override, value))}]"
+    return QuotedString(value, Quote.single).with_quotes() if isinstance(value, str) else json.dumps(value)
 
 
 def _task_options(value: str) -> str:

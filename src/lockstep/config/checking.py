@@ -13,6 +13,7 @@ from lockstep.config.arguments import GROUPS, Arguments, quoted
 from lockstep.config.composing import as_yaml, composed
 from lockstep.config.resolvers import escaped
 from lockstep.config.task_files import check_task_files
+from lockstep.credentials import SECTIONS, concealed, refuse_secrets
 from lockstep.errors import Exit, InputError
 from lockstep.schema import check_task_names, validated
 from lockstep.settings import Settings
@@ -48,21 +49,21 @@ def settings_from(arguments: Arguments, schema: type[S], base: dict[str, Any] | 
     with composed(arguments, base) as config:
         if config.hydra.mode == RunMode.MULTIRUN:
             log.warning("hydra.mode has no effect: only the command `train` runs sweeps and submits jobs.")
-        settings = checked(config, config.hydra, schema)
+        settings = checked(config, config.hydra, schema, trains=base is None)
     if arguments.flags:
         print(as_yaml(settings.model_dump(mode="json")))
         raise Exit(0)
     return settings
 
 
-def checked(config: DictConfig, hydra: DictConfig, schema: type[S]) -> S:
+def checked(config: DictConfig, hydra: DictConfig, schema: type[S], trains: bool = True) -> S:
     """The settings in a config that Hydra has composed. `hydra` is its section of that name."""
     check_task_files(config, hydra)
     words: Any = OmegaConf.to_container(hydra.overrides.task)
-    return _validated(config, dict(Arguments(tuple(words)).changes()), schema)
+    return _validated(config, dict(Arguments(tuple(words)).changes()), schema, trains)
 
 
-def _validated(config: DictConfig, typed: Mapping[str, Any], schema: type[S]) -> S:
+def _validated(config: DictConfig, typed: Mapping[str, Any], schema: type[S], trains: bool = True) -> S:
     """`typed` has the values that the user gave, by dotted key."""
     try:
         own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
@@ -70,6 +71,9 @@ def _validated(config: DictConfig, typed: Mapping[str, Any], schema: type[S]) ->
         tree: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    tree |= {key: concealed(key, tree[key]) for key in SECTIONS if key in tree}
+    if trains:
+        refuse_secrets(tree)
     if isinstance(tree["tasks"], dict):
         tree["tasks"] = with_inherited_keys(tree["tasks"])
     if isinstance(tree["trainer"], dict):

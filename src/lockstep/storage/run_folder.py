@@ -23,7 +23,7 @@ FORMAT = 1
 RECORD = RUN_RECORD
 WRITES = ["config.yaml", "metrics.json", "audit.json", "model", "checkpoints", "csv", "tensorboard"]
 WRITES += [name for manifest in registry.addons().values() for name in manifest.get("writes", ())]
-WANDB_ID = "wandb_id.txt"
+LOGGER_ID = "{}_id.txt"  # by a logger's name: its run in a tracker, such as wandb_id.txt
 LOCK_WAIT_S = 5  # for the ranks of a job that was just killed to go
 LIBRARIES = ("torch", "lightning", "torchmetrics", "transformers", "tokenizers", "hydra-core", "numpy")
 
@@ -115,7 +115,7 @@ def _recorded_identity(run_dir: Path) -> dict[str, Any]:
 
 def _remove_partial_files(run_dir: Path) -> None:
     """Delete what a killed job was writing. safetensors has a temporary file of its own."""
-    patterns = [f".{name}.partial" for name in (*WRITES, RECORD, WANDB_ID)]
+    patterns = [f".{name}.partial" for name in (*WRITES, RECORD, LOGGER_ID.format("*"))]
     for pattern in (*patterns, *(f"{name}/**/.*.partial" for name in WRITES), "model/.tmp??????"):
         for file in run_dir.glob(pattern):
             file.unlink()

@@ -4,7 +4,7 @@ from os import PathLike
 from pathlib import Path
 
 from lockstep.storage.manifest import MANIFEST, WEIGHTS, find_model
-from lockstep.storage.run_folder import RECORD, WANDB_ID, WRITES
+from lockstep.storage.run_folder import LOGGER_ID, RECORD, WRITES
 
 GRAPH = "model.onnx"
 MODEL_FILES = {MANIFEST, "README.md", "merges.txt", "*config.json", "*token*.json", "*vocab.*", "*.model", "*.codes"}
@@ -29,6 +29,7 @@ def owner_of(path: Path) -> Path | None:
     if in_model and any(path.match(pattern) for pattern in MODEL_FILES):
         return path.parent
     for part in (path, *path.parents):
-        if part.name in (*WRITES, RECORD, WANDB_ID, "train.log", ".lock") and (part.parent / RECORD).is_file():
+        is_written = part.name in (*WRITES, RECORD, "train.log", ".lock") or part.match(LOGGER_ID.format("*"))
+        if is_written and (part.parent / RECORD).is_file():
             return part.parent
     return None

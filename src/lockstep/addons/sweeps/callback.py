@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from lockstep.addons.sweeps import submitit_launcher
 from lockstep.config.arguments import Arguments, key_of, parsed
 from lockstep.config.checking import checked
+from lockstep.credentials import SECTIONS, concealed
 from lockstep.distributed.layout import launched_rank
 from lockstep.distributed.processes import exit_code
 from lockstep.errors import Exit, InputError
@@ -78,6 +79,8 @@ def _prepare(config: DictConfig) -> None:
         config.hydra.overrides.hydra.append("hydra.sweeper.direction=maximize")  # for the jobs, which check it
     if _uses_submitit(config):
         submitit_launcher.prepare(config.hydra, samples)
+    for key in SECTIONS:  # Hydra saves this config as multirun.yaml, and composes that of each job anew
+        config[key] = concealed(key, _plain(config[key]))
     shutil.rmtree(Path(config.hydra.sweep.dir, JOBS), ignore_errors=True)
 
 
