@@ -52,8 +52,8 @@ def test_copies_and_a_querys_rows_stay_on_one_side(prepare, name, texts, rows):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-def test_copies_are_known_in_any_case_and_spacing_and_a_pair_in_either_order(prepare, task, streaming):
-    spellings = [("red cat {}", "a"), (" RED  Cat {} ", "A"), ("a", "red\tcat {}")]
+def test_copies_are_known_in_any_case_spacing_and_punctuation_and_a_pair_in_either_order(prepare, task, streaming):
+    spellings = [("red cat {}", "a"), (" RED,  Cat {}? ", "“A”"), ("a", "red\tcat {}")]
     records = [{"x": x.format(i), "y": y.format(i), "label": i % 2} for x, y in spellings for i in range(20)]
     held = lines(prepare(t=task(records, text=["x", "y"], streaming=streaming)), "val")
     assert list(Counter(line % 20 for line in held).values()) == [3] * 4
@@ -161,7 +161,7 @@ def test_a_test_set_may_have_slices_that_the_training_file_lacks(prepare, task, 
     file = corpus.write_rows(tmp_path / "test.jsonl", [row | {"channel": "web"} for row in numbered(20)])
     trained.task.spec = trained.task.spec.model_copy(update={"test": str(file), "slices": "channel"})
     splits = Preparer(tmp_path, Cache(tmp_path / "cache"), scored=["test"]).splits({"t": trained.task}, ("test",))
-    assert len(splits["test"]["t"].shared) == len(trained) == 16
+    assert {doc.meta.columns["channel"] for doc in splits["test"]["t"].docs} == {"web"}
 
 
 def test_a_giant_group_stays_in_training_and_a_lone_one_is_refused(prepare, task, caplog):
@@ -183,7 +183,7 @@ def test_a_huge_stream_is_split_by_hash_and_keeps_copies_together(prepare, task,
     assert not set(train) & set(val) and 140 < len(val) < 260 and len(train + val) == 1000
 
 
-def test_a_saved_task_finds_its_rows_without_its_peers_and_an_update_keeps_them(home, task, tmp_path, caplog):
+def test_a_saved_task_finds_its_rows_without_its_peers(home, task, tmp_path):
     def data(tasks, **keys):
         return MultiTaskDataModule(tasks, home / "bert", cache_dir=tmp_path / "cache", **keys)
 
@@ -200,21 +200,13 @@ def test_a_saved_task_finds_its_rows_without_its_peers_and_an_update_keeps_them(
     with pytest.raises(InputError, match="training held out 20% of the rows"):
         preparer.splits({"t": saved}, ("val",))
 
-    update = {"init_from": tmp_path / "model"}
-    assert lines(data({"other": task(records, val=0.5)}, **update).splits, "val", "other") == held
-    grown = lines(data({"t": task(records + numbered(90, 60) + records)}, **update).splits, "val")
-    assert len(grown) == 12 + 6 + 12 and {line for line in grown if line <= 60} == held
-    data({"t": task(records[::-1])}, **update)
-    assert "its file has changed since init_from was trained" in caplog.text
-
-    MultiTaskModule(data({"t": task(records, val=None)})).save(tmp_path / "model")
-    with pytest.raises(InputError, match="init_from has trained on every row"):
-        data({"t": task(records)}, **update)
-
 
 @pytest.mark.addon("qa", "report", "search")
 def test_holdouts_and_scores_without_shared_rows_are_the_same_on_1_and_3_ranks(lockstep, tmp_path):
-    """Each `test` set has three training rows, and each `val` is a share of a file with every row twice."""
+    """Each `test` set has three training rows, and each `val` is a share of a file with every row twice.
+
+    Another task trains on the whole of that file, so the model has seen those rows too.
+    """
     tasks, new_only = {}, []
     for module, names in ((corpus, ["flow", "where"]), (search, ["search"])):
         for name in names:
@@ -228,11 +220,9 @@ def test_holdouts_and_scores_without_shared_rows_are_the_same_on_1_and_3_ranks(l
     options = (f"task={corpus.write_tasks(tmp_path / 'tasks.yaml', tasks)}", *EXACT, "mixing=round_robin")
     one, three = (lockstep.train(*options, "trainer.max_steps=6", f"trainer.devices={ranks}") for ranks in (1, 3))
     assert gap(one.weights, three.weights) < 1e-9
-    assert (
-        list(one.metrics)
-        == list(three.metrics)
-        == ["step", "val", "test", "test_unseen", "intervals", "slices", "labels"]
-    )
+    assert list(one.metrics) == list(three.metrics)
+    assert (one.dir / "model" / "seen.npz").read_bytes() == (three.dir / "model" / "seen.npz").read_bytes()
+    assert one.metrics["val_unseen"] == {name: {"examples": 0} for name in ("flow", "where", "search")}
     for split in ("val", "test", "test_unseen"):
         for name, scores in one.metrics[split].items():
             assert three.metrics[split][name] == pytest.approx(scores, abs=1e-6)

@@ -126,12 +126,15 @@ def _candidates(groups: Groups, among: np.ndarray, wanted: int) -> np.ndarray:
 
 
 def _fill(members: np.ndarray, sizes: np.ndarray, quota: float, at_least_one: bool) -> list[int]:
-    """Each of the groups `members`, in turn, that brings the number of rows nearer to `quota`."""
-    taken = []
+    """Each of the groups `members`, in turn, that fits into `quota`. Then one more, if that brings the rows nearer."""
+    taken, passed_over = [], []
     for group, size in zip(members.tolist(), sizes[members].tolist(), strict=True):
-        if size <= 2 * quota:
+        if size <= quota:
             taken.append(group)
             quota -= size
+        elif size <= 2 * quota:
+            passed_over.append(group)
+    taken += [group for group in passed_over if sizes[group] <= 2 * quota][:1]
     if at_least_one and len(members) and not taken:
         return [members[sizes[members].argmin()]]
     return taken

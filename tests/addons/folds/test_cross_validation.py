@@ -112,7 +112,7 @@ def test_it_resumes_at_the_unfinished_fold_and_refuses_other_settings(lockstep, 
     [
         ("tasks.amount.split_by=label folds=6", "fill only 5 of 6 folds"),
         ("fold=3", "needs folds=4"),
-        ("init_from={run}/fold-0", "init_from has trained on these rows"),
+        ("init_from={run}/fold-0", "learns from has trained on"),
     ],
 )
 def test_folds_that_cannot_be_made_are_refused(lockstep, options, run, option, message):
