@@ -5,10 +5,11 @@ import os
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from io import BytesIO
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import IO, Any, Generic, Self, TypeVar
 
 from lockstep.errors import InputError, LockstepError
 
@@ -64,22 +65,36 @@ class Spool(Generic[T]):
     """Items that wait in a temporary file, `chunk_size` at a time, to be read again in order."""
 
     def __init__(self, chunk_size: int = 256) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (`__exit__` closes it)
+        self._file: IO[bytes] = BytesIO()  # until the first chunk, so that only a rank that writes can fail
         self._chunk_size, self._chunks = chunk_size, 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
+        with suppress(OSError):  # closing repeats a write that has failed
+            self._file.close()
 
     def recording(self, items: Iterable[T]) -> Iterator[T]:
         """Yield `items`, and add them to the file."""
         remaining = iter(items)
         while chunk := list(islice(remaining, self._chunk_size)):
-            pickle.dump(chunk, self._file)
-            self._chunks += 1
+            self._write(chunk)
             yield from chunk
+
+    def _write(self, chunk: list[T]) -> None:
+        try:
+            if not self._chunks:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115 (`__exit__` closes it)
+            pickle.dump(chunk, self._file)
+            self._file.flush()
+        except OSError as error:
+            self.__exit__()
+            raise LockstepError(
+                f"Cannot write a temporary file in {tempfile.tempdir or 'any folder'}: {error.strerror or error}. "
+                "Free some space there, or set TMPDIR to another folder, and repeat the command."
+            ) from None
+        self._chunks += 1
 
     def chunks(self) -> Iterator[list[T]]:
         self._file.seek(0)

@@ -17,7 +17,7 @@ from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
 from lockstep.tasks.labels import folded
 
-TaskDocs = tuple[Task, DocSet]  # a task, and all the documents of its `train`
+TaskDocs = tuple[Task, DocSet]  # a task, and all the documents of its `train` or of another set
 SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # an odd factor, which undoes the bias of taking a minimum
 PUNCTUATION = regex.compile(r"[\p{Punctuation}\p{Format}`]+")
 
@@ -109,12 +109,13 @@ def find_groups(readings: Sequence[TaskDocs], seed: int, by_text: bool = True) -
 
     Without `by_text`, texts join only the rows that have no value in `split_by`.
     """
-    count = readings[0][0].survey.all_rows
     keyed_rows, keys, labelled_rows, strata = (array("q") for _ in range(4))
-    has_value = np.zeros(count, bool)
+    has_value = bytearray()  # for each row, whether it has one in `split_by`
     for task, docs in sorted(readings, key=lambda reading: reading[0].spec.split_by is None):
         text_keys, strata_in = text_keys_of(task), strata_of(task)
         for number, doc in enumerate(docs.with_unlabelled()):
+            if number == len(has_value):
+                has_value.append(False)
             if own := split_by_keys(task, doc):
                 has_value[number] = True
             for key in own + text_keys(doc) if by_text or not has_value[number] else own:
@@ -125,7 +126,7 @@ def find_groups(readings: Sequence[TaskDocs], seed: int, by_text: bool = True) -
                     labelled_rows.append(number)
                     strata.append(seed_for(seed, str(task.spec.label), stratum))
 
-    of_row = _components(count, np.asarray(keyed_rows), np.asarray(keys))
+    of_row = _components(len(has_value), np.asarray(keyed_rows), np.asarray(keys))
     sizes = np.bincount(of_row[np.unique(labelled_rows)], minlength=of_row.max() + 1)
     lowest_keys = np.full(len(sizes), np.iinfo(np.int64).max)
     np.minimum.at(lowest_keys, of_row[np.asarray(keyed_rows)], keys)

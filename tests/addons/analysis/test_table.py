@@ -2,6 +2,7 @@
 
 import json
 import random
+import resource
 
 import pandas as pd
 import pytest
@@ -10,6 +11,7 @@ from sklearn.metrics import accuracy_score, f1_score
 
 import lockstep as package
 from lockstep.addons.analysis.table import Table
+from lockstep.commands.cli import main
 from lockstep.errors import InputError
 from tests.support import corpus
 
@@ -87,7 +89,8 @@ def test_against_gives_the_paired_difference_and_the_changed_rows(lockstep, pair
     found, gains = json.loads((tmp_path / "out.json").read_text()), table_of(old)["wrong"] * 1 - table_of(new)["wrong"]
     change = found["differences"]["test"]["t"]["accuracy"]
     assert change["value"] == pytest.approx(gains.mean())
-    assert change["interval"] == pytest.approx(list(stats.ttest_1samp(gains, 0).confidence_interval()), abs=1e-9)
+    # Student's interval, which is symmetric, comes near one that leans away from the bounds.
+    assert change["interval"] == pytest.approx(list(stats.ttest_1samp(gains, 0).confidence_interval()), abs=0.015)
     for name, gain in (("fixed", 1), ("broken", -1)):
         listed = found["changed_rows"]["test"]["t"][name]
         assert [row["line"] for row in listed] == table_of(new)["line"][gains == gain].tolist()
@@ -121,7 +124,7 @@ def test_against_leaves_out_the_rows_that_only_the_other_model_trained_on(lockst
     task = corpus.write_tasks(tmp_path / "task.yaml", {"t": {"kind": "classification", "train": str(file)}})
     leaky = lockstep.train(f"task={task}", "trainer.max_steps=1")
     output = lockstep.run("evaluate", "split=test", f"against={leaky.dir}", run_dir=old.dir).output
-    assert "only one model has trained on 99 of the 149 rows" in output
+    assert "a model has trained on 99 of the 149 rows" in output
     assert output.split("Change from")[1].splitlines()[3].split()[:4] == ["t", "test", "accuracy", "50"]
 
 
@@ -130,6 +133,20 @@ def test_a_column_that_cannot_be_sliced_by_is_refused_before_training(lockstep, 
     file = corpus.write_rows(tmp_path / "val.jsonl", tickets(1001, 2))
     with pytest.raises(InputError, match=f"tasks.colour.val: .*{message}"):
         lockstep.job(lockstep.tasks("colour"), f"tasks.colour.val={file}", f"tasks.colour.slices={column}")
+
+
+def evaluate_with_little_space(*words):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+    main(["evaluate", *words])
+
+
+@pytest.mark.addon("evaluate")
+def test_a_temporary_file_that_cannot_be_written_ends_all_ranks_with_one_message(lockstep, pair_of_runs):
+    words = f"run_dir={pair_of_runs[1].dir}", "split=test", "trainer.devices=2"
+    run = lockstep.call(evaluate_with_little_space, *words).finish(ok=False)
+    assert run.output.count("Cannot write a temporary file") == 1 and "TMPDIR" in run.output
+    assert "Traceback" not in run.output
+    run.assert_nothing_is_left()
 
 
 def test_a_sets_name_cannot_leave_the_folder(tmp_path):

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import ne
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -11,10 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lockstep.addons.analysis.explainer import explainer_of
-from lockstep.addons.analysis.intervals import margin, units_for
+from lockstep.addons.analysis.intervals import TINY, change_interval
 from lockstep.addons.analysis.recorder import Recording
 from lockstep.addons.analysis.statistics import Tally
+from lockstep.addons.analysis.summary import around, chances_to_fail, label_scores
 from lockstep.addons.analysis.table import Table
+from lockstep.addons.analysis.units import Grouping, Units
 from lockstep.addons.analysis.usable_docs import feed_of, usable_docs
 from lockstep.addons.tables.writing import Record
 from lockstep.data.feeds import TaskFeed
@@ -24,7 +27,7 @@ from lockstep.tasks.base import Task, higher_is_better
 from lockstep.terminal import figure
 
 MAX_LISTED = 1000  # fixed rows, and broken ones
-ENOUGH_ROWS = 6  # with fewer that differ, even all on one side is chance more than one time in twenty
+ENOUGH_GROUPS = 6  # with fewer that differ, even all on one side is chance more than one time in twenty
 COLUMNS = ["before", "after", "change", "95% interval", "verdict"]
 
 
@@ -36,7 +39,8 @@ class Difference:
     before: dict[str, Any]  # the earlier model's scores
     after: dict[str, Any]
     changes: dict[str, dict[str, Any]]  # by score: the `value` of after minus before, and its `interval` or None
-    counts: Counter[str]  # of the rows whose prediction has "changed", and of those that were "fixed" and "broken"
+    changed: int  # how many groups, or units of them, have changed their part of the main score
+    counts: Counter[str]  # of the rows that were "fixed" and "broken"
     listed: dict[str, list[Record]]  # the first of the "fixed" rows, and of the "broken" ones
 
     @property
@@ -46,12 +50,12 @@ class Difference:
         if not change or not change["interval"]:
             return "cannot tell"
         low, high = change["interval"]
-        if low == high == 0:
+        if not self.changed and math.isclose(change["value"], 0, abs_tol=TINY):
             return "the same"
         if low <= 0 <= high:
             return "within noise"
-        if 0 < self.counts["changed"] < ENOUGH_ROWS and self.task.metric != "loss":
-            return "too few rows differ"
+        if self.changed < ENOUGH_GROUPS:
+            return f"too few {'rows' if self.counts.total() < ENOUGH_GROUPS else 'groups'} differ"
         return "better" if (low > 0) == higher_is_better(self.task) else "worse"
 
     def cells(self) -> list[str]:
@@ -75,7 +79,7 @@ def can_compare(task: Task, earlier: Task | None) -> bool:
     return readers[0].input_count == readers[1].input_count
 
 
-class _Scored(NamedTuple):
+class Scored(NamedTuple):
     task: Task
     scores: dict[str, Any]
     table: Table
@@ -101,21 +105,21 @@ class Comparison:
         if old_feed is None or new_feed is None:
             return None
 
-        def scored(scorer: Scorer, own: TaskFeed, folder: Path) -> _Scored:
+        def scored(scorer: Scorer, own: TaskFeed, folder: Path) -> Scored:
             recording = Recording(scorer, {split: {name: own}}, folder)
             scores = scorer.scores(recording.splits, [recording.observe])
             recording.write()
-            return _Scored(own.task, scores[split][name], Table(folder, split, name))
+            return Scored(own.task, scores[split][name], Table(folder, split, name))
 
         with TemporaryDirectory() as folder:
             old = scored(self.earlier, old_feed, Path(folder, "before"))
-            new = _Scored(feed.task, self.scores[split][name], Table(self.tables, split, name))
+            new = Scored(feed.task, self.scores[split][name], Table(self.tables, split, name))
             if len(new_feed) < len(feed):
                 new = scored(self.later, new_feed, Path(folder, "after"))
             self.later.beat(f"comparing {name}", True)
-            changes = ranks.on_rank_zero(lambda: _changes(old, new))
+            changes, changed = ranks.on_rank_zero(lambda: changes_between(old, new, Grouping.of(new_feed).units()))
             counts, listed = ranks.on_rank_zero(lambda: _changed_rows(old.table, new.table, new_feed))
-        return Difference(new.task, old.scores, new.scores, changes, counts, listed)
+        return Difference(new.task, old.scores, new.scores, changes, changed, counts, listed)
 
     def _feeds(self, name: str, feed: TaskFeed, left_out: frozenset[int]) -> list[TaskFeed | None]:
         """The same rows, as the earlier and the later network read them."""
@@ -126,26 +130,53 @@ class Comparison:
         return [feed_of(docs, each, self.preparer.cache) for each in (then, task)]
 
 
-def _changes(old: _Scored, new: _Scored) -> dict[str, dict[str, Any]]:
-    units = units_for(np.ones(len(new.table), bool))
-    before, after = (Tally(each.task, each.table.chunks("statistics"), units) for each in (old, new))
+def changes_between(old: Scored, new: Scored, units: Units) -> tuple[dict[str, dict[str, Any]], int]:
+    """`Difference.changes` and `Difference.changed`."""
+    before, after = (Tally(each.task, each.table.chunks("statistics"), units.of_row) for each in (old, new))
     from_rows = set(before.reproduced(old.scores)) & set(after.reproduced(new.scores))
+    flipped, answered = (_differing(old.table, new.table, column, units) for column in ("wrong", "prediction"))
+    changed = {name: _changed_units(before, after, name, flipped, answered) for name in from_rows}
+    is_same_model = "loss" in changed and not any(changed.values())  # which no further row would tell apart
+    rows = len(new.table)
+    labels = label_scores(new.table, np.ones(rows, bool))
 
     def change(name: str) -> dict[str, Any]:
-        value, half = new.scores[name] - old.scores[name], math.nan
-        if name in from_rows:
-            half = margin(lambda kept: after.score(name, kept) - before.score(name, kept), len(after.rows))
-        return {"value": value, "interval": [value - half, value + half] if math.isfinite(half) else None}
+        value, bounds = new.scores[name] - old.scores[name], None
+        if name in from_rows and is_same_model:
+            bounds = 0.0, 0.0
+        elif name in from_rows:
+            bounds = change_interval(before, after, units, name, chances_to_fail(name, labels, rows), changed[name])
+        return {"value": value, "interval": bounds and around(value, bounds)}
 
     defined = [name for name in after.names if None not in (old.scores.get(name), new.scores[name])]
-    return {name: change(name) for name in defined}
+    return {name: change(name) for name in defined}, changed.get(new.task.metric, 0)
+
+
+def _differing(before: Table, after: Table, column: str, units: Units) -> np.ndarray:
+    """For each unit, whether `column` differs in one of its rows."""
+    return np.bincount(units.of_row, np.fromiter(map(ne, before.cells(column), after.cells(column)), bool)) > 0
+
+
+def _changed_units(before: Tally, after: Tally, name: str, flipped: np.ndarray, answered: np.ndarray) -> int:
+    """How many units have changed their part of a score. One wrong answer in place of another changes none.
+
+    A unit counts if a row of it has `flipped` between right and wrong, or its own score differs. Where it has no score
+    of its own, it counts if a row is `answered` otherwise.
+    """
+    if not after.has_sums(name):  # every row bears on the others' parts
+        return 0 if before.score(name) == after.score(name) else len(flipped)
+
+    def has_changed(unit: int) -> bool:
+        old, new = (each.score(name, np.arange(len(flipped)) == unit) for each in (before, after))
+        return answered[unit] if math.isnan(old) and math.isnan(new) else not math.isclose(old, new, rel_tol=1e-6)
+
+    return sum(bool(flipped[unit] or has_changed(unit)) for unit in range(len(flipped)))
 
 
 def _changed_rows(before: Table, after: Table, feed: TaskFeed) -> tuple[Counter[str], dict[str, list[Record]]]:
     counts, explainer = Counter[str](), explainer_of(feed.task)
     listed: dict[str, list[Record]] = {"fixed": [], "broken": []}
     for old, new, doc in zip(before.explained_rows(), after.explained_rows(), feed.docs, strict=False):
-        counts["changed"] += old.get("prediction") != new.get("prediction")
         if old["wrong"] == new["wrong"]:
             continue
         change = "fixed" if old["wrong"] else "broken"

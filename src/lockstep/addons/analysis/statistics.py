@@ -118,7 +118,7 @@ def _states_after(metric: Metric, inputs: Sequence[Any]) -> RowStates:
 
 
 class Tally:
-    """The statistics of a table's rows, added up by unit. A unit is a row, a slice, or a fold.
+    """The statistics of a table's rows, added up by unit. A unit is a group, a slice, or a fold.
 
     `chunks` is the table's column `statistics`, some rows at a time. `units` has each row's unit, or `LEFT_OUT`.
     """
@@ -126,8 +126,9 @@ class Tally:
     def __init__(self, task: Task, chunks: Iterable[Sequence[str]], units: np.ndarray) -> None:
         self.metrics = new_metrics(task)
         self.names = ["loss", *self.metrics]  # of the scores
+        self._empty = {name: metric.metric_state for name, metric in self.metrics.items()}
         self.rows = np.bincount(units[units != LEFT_OUT])  # in each unit
-        self._sums: dict[tuple[str, str], csr_array] = {}  # [units, the state's size]
+        self._sums: dict[tuple[str, str], csr_array] = {}  # [the state's size, units]
         self._lists: dict[tuple[str, str], list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)  # items, units
         self._unusable: set[str] = set()
         start = 0
@@ -146,7 +147,7 @@ class Tally:
         for key, (values, owners, places) in found.items():
             try:
                 if places:
-                    sums = csr_array((values, (owners, places)), (len(self.rows), self._size(*key)), np.float64)
+                    sums = csr_array((values, (places, owners)), (self._size(*key), len(self.rows)), np.float64)
                     self._sums[key] = sums + self._sums[key] if key in self._sums else sums
                 elif values:
                     self._lists[key].append((np.array(values), np.array(owners)))
@@ -160,14 +161,13 @@ class Tally:
         """A score of all rows, or of the units that are true in `kept`. NaN if it is undefined."""
         kept = np.ones(len(self.rows), bool) if kept is None else kept
         if (name, MEAN) in self._sums:
-            total, weight = self._sums[name, MEAN].T @ kept
+            total, weight = self._sums[name, MEAN] @ kept
             return float(total / weight) if weight else math.nan
         if name in self._unusable or name not in self.metrics:
             return math.nan
         metric = self.metrics[name]
-        metric.reset()
         try:
-            for key, empty in metric.metric_state.items():
+            for key, empty in self._empty[name].items():
                 setattr(metric, key, self._state(name, key, empty, kept))
             return float(type(metric).compute(metric))  # `metric.compute` would wait for the other ranks
         except (ValueError, RuntimeError):  # some stock metrics refuse too few rows
@@ -177,8 +177,12 @@ class Tally:
         if isinstance(empty, list):
             return [torch.from_numpy(items[kept[owners]]) for items, owners in self._lists[name, key]]
         if (name, key) not in self._sums:
-            return empty
-        return torch.from_numpy(self._sums[name, key].T @ kept).reshape(empty.shape).to(empty.dtype)
+            return empty.clone()
+        return torch.from_numpy(self._sums[name, key] @ kept).reshape(empty.shape).to(empty.dtype)
+
+    def has_sums(self, name: str) -> bool:
+        """Whether the rows add to sums for a score. For a correlation they only list their values."""
+        return any(score == name for score, _ in self._sums)
 
     def gives(self, name: str, value: float, kept: np.ndarray | None = None) -> bool:
         """Whether the rows add up to a score's true `value`. Those of a metric that keeps a running mean do not."""

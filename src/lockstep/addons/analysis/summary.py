@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from lockstep.addons.analysis.intervals import interval, units_for, wilson
+from lockstep.addons.analysis.intervals import Interval, interval, share_interval
 from lockstep.addons.analysis.slices import slice_columns
 from lockstep.addons.analysis.statistics import Tally
 from lockstep.addons.analysis.table import Table, slice_column
+from lockstep.addons.analysis.units import Grouping
 from lockstep.data.loading import Feeds
 from lockstep.scoring import UNSEEN, Scores, as_scores
 from lockstep.tasks.base import Task
@@ -24,12 +25,14 @@ def summary(folder: Path, splits: Mapping[str, Feeds], scores: Mapping[str, Scor
     found: dict[str, Any] = {"intervals": {}, "slices": {}, "labels": {}}
     for split, feeds in splits.items():
         for name, feed in feeds.items():
+            grouping = Grouping.of(feed)
             for part in recorded_splits(scores, split, name):
-                for section, content in _of_set(Table(folder, part, name), feed.task, scores[part][name]).items():
+                table = Table(folder, part, name)
+                for section, content in _of_set(table, feed.task, scores[part][name], grouping).items():
                     found[section].setdefault(part, {})[name] = content
             if (unseen := scores.get(split + UNSEEN, {}).get(name)) and unseen["examples"]:
                 table, counted = Table(folder, split, name), ~np.isin(np.arange(len(feed)), list(feed.shared))
-                intervals = _intervals(table, feed.task, unseen, counted, label_scores(table, counted))
+                intervals = intervals_from(table, feed.task, unseen, grouping, counted, label_scores(table, counted))
                 found["intervals"].setdefault(split + UNSEEN, {})[name] = intervals
     return found
 
@@ -39,30 +42,40 @@ def recorded_splits(scores: Mapping[str, Scores], split: str, name: str) -> list
     return [part for part in scores if part.startswith(split) and part != split + UNSEEN and name in scores[part]]
 
 
-def _of_set(table: Table, task: Task, scores: dict[str, Any]) -> dict[str, Any]:
+def _of_set(table: Table, task: Task, scores: dict[str, Any], grouping: Grouping) -> dict[str, Any]:
     everything = np.ones(len(table), bool)
     labels = label_scores(table, everything)
-    intervals = _intervals(table, task, scores, everything, labels)
+    intervals = intervals_from(table, task, scores, grouping, everything, labels)
     slices = {str(column): _slices(table, task, column, list(intervals)) for column in slice_columns(task)}
     found = {"intervals": intervals, "slices": slices, "labels": labels}
     return {section: content for section, content in found.items() if content}
 
 
-def _intervals(
-    table: Table, task: Task, scores: dict[str, Any], counted: np.ndarray, labels: dict[str, Any]
+def intervals_from(
+    table: Table, task: Task, scores: dict[str, Any], grouping: Grouping, counted: np.ndarray, labels: dict[str, Any]
 ) -> dict[str, list[float]]:
-    tally, rows = Tally(task, table.chunks("statistics"), units_for(counted)), int(counted.sum())
-    right = int(np.fromiter((wrong is False for wrong in table.cells("wrong")), bool)[counted].sum())
-    # A model may always give the commonest label, so a perfect score rests on the cases of the others.
-    supports = sorted(each["support"] for each in labels.values())
-    cases = sum(supports[:-1]) or sum(supports) or rows
-    found = {}
+    """For those of `scores` that the `counted` rows add up to. `labels` is their `label_scores`."""
+    units, rows = grouping.units(counted), int(counted.sum())
+    tally = Tally(task, table.chunks("statistics"), units.of_row)
+    right = np.fromiter((wrong is False for wrong in table.cells("wrong")), bool)
+    hits, found = int(right[counted].sum()), {}
     for name in tally.reproduced(scores):
-        if name in SHARES and math.isclose(scores[name], right / rows, rel_tol=1e-6):
-            found[name] = list(wilson(scores[name], rows))
-        elif bounds := interval(tally, name, scores[name], cases):
-            found[name] = list(bounds)
+        if name in SHARES and math.isclose(scores[name], hits / rows, rel_tol=1e-6):
+            found[name] = around(scores[name], share_interval(right, grouping.units(counted, merged=False)))
+        elif bounds := interval(tally, units, name, chances_to_fail(name, labels, rows), rows - hits):
+            found[name] = around(scores[name], bounds)
     return found
+
+
+def around(value: float, bounds: Interval) -> list[float]:
+    """The rows give a score only up to rounding, which must not leave it outside its interval."""
+    return [min(value, bounds[0]), max(value, bounds[1])]
+
+
+def chances_to_fail(score: str, labels: dict[str, Any], rows: int) -> int:
+    """A model may always give the commonest of the `labels`, so a perfect F1 rests on the cases of the others."""
+    supports = sorted(each["support"] for each in labels.values())
+    return rows if score in SHARES else sum(supports[:-1]) or sum(supports) or rows
 
 
 def _slices(table: Table, task: Task, column: int | str, names: list[str]) -> Scores:

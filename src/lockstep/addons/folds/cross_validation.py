@@ -3,6 +3,7 @@
 import gc
 import heapq
 import logging
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from operator import itemgetter
@@ -16,6 +17,7 @@ from lockstep.addons.analysis.explainer import explainer_of
 from lockstep.addons.analysis.statistics import Tally
 from lockstep.addons.analysis.summary import summary
 from lockstep.addons.analysis.table import PREDICTIONS, Table
+from lockstep.addons.analysis.usable_docs import text_key
 from lockstep.addons.folds.settings import FoldKeys
 from lockstep.addons.tables.writing import Record, SpooledTable, write_delimited
 from lockstep.callbacks import RunFolder
@@ -28,6 +30,7 @@ from lockstep.files import replacing, write_json, write_text
 from lockstep.row_mask import RowMask
 from lockstep.score_table import ScoreTable
 from lockstep.scoring import as_scores
+from lockstep.seeds import seed_for
 from lockstep.settings import Settings
 from lockstep.storage.manifest import read_manifest
 from lockstep.storage.run_folder import Run
@@ -141,13 +144,29 @@ def _pooled_scores(table: Table, feed: TaskFeed, by_fold: list[dict[str, Any]]) 
 
 
 def _suspects(table: Table, feed: TaskFeed) -> Iterator[Record]:
-    """The rows that the model answers otherwise, and whose label is more likely wrong than right."""
-    explainer = explainer_of(feed.task)
+    """The rows that the model answers otherwise, and whose label is more likely wrong than right.
+
+    Of the copies of a text that have one label, the first stands for all.
+    """
+    explainer, unlearnt, listed = explainer_of(feed.task), _labels_of_one_fold(table), set()
     for row, doc in zip(table.explained_rows(), feed.docs, strict=True):
-        if (row.get("suspicion") or 0.0) > 0.5:
-            answers = explainer.in_words(doc, row["truth"], row["prediction"])
-            cells = (feed.task.name, row["file"], doc.meta.line, explainer.text_of(doc), *answers, row["suspicion"])
+        if (row.get("suspicion") or 0.0) <= 0.5 or unlearnt.intersection(row.get("missed", ())):
+            continue
+        label, suggestion = explainer.in_words(doc, row["truth"], row["prediction"])
+        if (key := seed_for(text_key(feed.docs, doc), label)) not in listed:
+            listed.add(key)
+            place = feed.task.name, row["file"], doc.meta.line
+            cells = (*place, explainer.text_of(doc), label, suggestion, row["suspicion"])
             yield dict(zip(SUSPECT_COLUMNS, cells, strict=True))
+
+
+def _labels_of_one_fold(table: Table) -> set[str]:
+    """The model that scores their rows has trained on none, so it cannot judge them."""
+    folds: dict[str, set[int]] = defaultdict(set)
+    for row, fold in zip(table.explained_rows(), table.cells("fold"), strict=True):
+        for label in (*row.get("found", ()), *row.get("missed", ())):
+            folds[label].add(fold)
+    return {label for label, own in folds.items() if len(own) == 1}
 
 
 def _write_suspects(path: Path, suspects: list[Record]) -> None:

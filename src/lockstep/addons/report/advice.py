@@ -26,10 +26,9 @@ def advice_on(
     if interval and higher_is_better(task) and (width := interval[1] - interval[0]) > WIDE:
         yield (
             f"{title} is small: its {len(feed):,} rows leave {task.metric} uncertain by about ±{width / 2:.2f}. "
-            "Four times the rows would halve that."
+            f"Four times as many {'distinct texts' if task.spec.split_by is None else 'values in split_by'} "
+            "would halve that."
         )
-    if feed.shared:
-        yield f"{title} shares {len(feed.shared):,} rows with the training data. Remove them from one of the two."
 
     counts = task.survey.counts
     weak = sorted((scores["f1"], label) for label, scores in labels.items() if scores["f1"] < WEAK_F1)

@@ -1,0 +1,98 @@
+"""What an interval leaves out in turn: the groups that a holdout would keep together, whose rows fail together."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lockstep.addons.analysis.statistics import LEFT_OUT
+from lockstep.addons.analysis.usable_docs import text_key
+from lockstep.data.doc_set import DocSet
+from lockstep.data.feeds import TaskFeed
+from lockstep.data.holdout import groups_to_split
+from lockstep.errors import InputError
+from lockstep.readers.columns import Column
+from lockstep.seeds import generator_for
+from lockstep.tasks.base import Task
+
+MAX_UNITS = 400  # more groups are dealt at random into that many units, which estimates the same variance
+LARGE_SET, UNITS_OF_LARGE_SET = 50_000, 50  # its interval is narrow, and each of its scores is slow
+
+
+def effective_number(sizes: np.ndarray) -> float:
+    """How many equal parts would give a mean as steady as that of parts with these `sizes` (Kish, 1965)."""
+    return float(sizes.sum() ** 2 / np.square(sizes).sum())
+
+
+@dataclass(frozen=True)
+class Units:
+    """A set's rows in units, which are numbered from 0. A unit has whole groups.
+
+    Attributes:
+        of_row: Each row's unit, or `LEFT_OUT`.
+        rows: For each unit, how many rows it has.
+        texts: For each unit, how many of those are no copy of another.
+        squared_copies: For each unit, the sum over its texts of the square of each one's number of rows.
+        groups: The effective number of groups.
+    """
+
+    of_row: np.ndarray
+    rows: np.ndarray
+    texts: np.ndarray
+    squared_copies: np.ndarray
+    groups: float
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def are_grouped(self) -> bool:
+        """Whether any group has several rows."""
+        return bool(self.groups < self.rows.sum())
+
+    def independent(self, cases: float) -> float:
+        """How many of `cases` among the rows are independent, if all rows of a group fail together."""
+        return max(1.0, min(self.groups, float(cases * self.rows.sum() / self.squared_copies.sum())))
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """For each row of a set, a number that it shares with its group, and one that it shares with its copies."""
+
+    groups: np.ndarray
+    texts: np.ndarray
+
+    @classmethod
+    def of(cls, feed: TaskFeed) -> "Grouping":
+        task, docs = feed.task, feed.docs
+        with suppress(InputError):  # a test file need not have the column
+            return cls._of_docs(task, _with_split_by(task, docs))
+        return cls._of_docs(task, docs)
+
+    @classmethod
+    def _of_docs(cls, task: Task, docs: DocSet) -> "Grouping":
+        groups, _ = groups_to_split([(task, docs)], seed=0)
+        texts = np.fromiter((text_key(docs, doc) if doc.meta.labelled else -1 for doc in docs.with_unlabelled()), int)
+        return cls(groups.of_row[texts >= 0], texts[texts >= 0])
+
+    def units(self, counted: np.ndarray | None = None, merged: bool = True) -> Units:
+        """Of all rows, or of those that are true in `counted`. Unless they are `merged`, each is one group."""
+        counted = np.ones(len(self.groups), bool) if counted is None else counted
+        _, groups, sizes = np.unique(self.groups[counted], return_inverse=True, return_counts=True)
+        most = UNITS_OF_LARGE_SET if len(groups) > LARGE_SET else MAX_UNITS
+        units = generator_for("units").permutation(len(sizes))[groups] % most if merged else groups
+        _, texts = np.unique(self.texts[counted], return_inverse=True)
+        pairs, copies = np.unique(units * len(texts) + texts, return_counts=True)
+        owners, of_row = pairs // len(texts), np.full(len(counted), LEFT_OUT)
+        of_row[counted] = units
+        by_unit = np.bincount(units), np.bincount(owners), np.bincount(owners, np.square(copies))
+        return Units(of_row, *by_unit, effective_number(sizes))
+
+
+def _with_split_by(task: Task, docs: DocSet) -> DocSet:
+    """A set with a file of its own was read without the task's `split_by` column."""
+    kept = docs.reader.kept
+    if task.spec.split_by is None or any(column.name == task.spec.split_by for column in kept):
+        return docs
+    column = Column("split_by", task.spec.split_by, is_incidental=True)
+    return replace(docs, reader=replace(docs.reader, kept=(*kept, column)), table=None)
