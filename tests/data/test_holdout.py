@@ -231,6 +231,6 @@ def test_holdouts_and_scores_without_shared_rows_are_the_same_on_1_and_3_ranks(l
             one.metrics["test"][f"{name}/new"], abs=1e-6
         )
         assert one.metrics["test_unseen"][f"{name}/old"] == {"examples": 0}
-    assert "flow_all/mixed: test overlap: 3 of 11 rows" in one.output
+    assert one.output.count("test overlap: 3 of 11 rows have a text") == 1
     for text in (one.output, (one.dir / "report.html").read_text()):
-        assert "flow_all/mixed shares 3 of its 11 test rows with the training data" in text
+        assert text.count("leaves out the texts that the model has trained on") == 1

@@ -9,6 +9,7 @@ import pytest
 
 from lockstep import MultiTaskDataModule, MultiTaskModule
 from lockstep.data.groups import bare
+from lockstep.data.overview import show_overview
 from lockstep.errors import InputError
 from lockstep.row_mask import RowMask
 from lockstep.storage.manifest import read_manifest
@@ -198,3 +199,10 @@ def test_an_export_has_no_record_and_its_card_counts_only_training_rows(lockstep
     assert not list((tmp_path / "export").rglob("*.npz"))
     cards = [card.read_text() for card in (tmp_path / "export").rglob("README.md")]
     assert kind == "onnx" or "on 48 rows" in cards[0]
+
+
+def test_tasks_on_one_file_report_their_overlap_once(data, task, tmp_path, caplog):
+    val = str(corpus.write_rows(tmp_path / "val.jsonl", numbered(70, 50)))
+    found = data(dict.fromkeys("abc", task(numbered(60), val=val)))
+    show_overview(found.splits, found.plan(), found.training_feeds)
+    assert caplog.text.count("overlap") == 1 and "a, b, c: val overlap: 10 of 20 rows" in caplog.text

@@ -217,7 +217,7 @@ def _named(labels: list[str]) -> str:
 
 def _overlap(name: str, split: str, held: TaskFeed) -> Verdict:
     subject, seen = f"{name}: {split} overlap", len(held.shared)
-    finding = f"{seen:,} of {len(held):,} rows have a {grouped_by(held.task)} that is also in the training data"
+    finding = f"{seen:,} of {len(held):,} rows have a {grouped_by(held.task)} that the model is trained on"
     if seen > OVERLAP_FAULT * len(held):
         return Verdict("FAULT", subject, f"{finding}, so the score flatters the model")
     return Verdict("warning" if seen else "ok", subject, finding)

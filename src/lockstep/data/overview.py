@@ -1,6 +1,7 @@
 """What is shown before training: each task's size and share of the run, an example, and doubts about its data."""
 
 import logging
+from collections import defaultdict
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
@@ -44,9 +45,13 @@ def show_overview(splits: Splits, plan: Plan, training_feeds: TrainingFeeds) -> 
     show_table(f"{plan.steps:,} steps, {plan.epoch_steps:,} to an epoch", columns, rows, text_columns=2)
     for feed in splits["train"].values():
         log.info(_example(feed))
+    tasks_by_finding = defaultdict(list)  # tasks on one file would each say the same
     for verdict in inspect_data(splits):
         if verdict.level != "ok":
-            log.warning(f"{verdict.subject}: {verdict.finding}")
+            name, _, topic = verdict.subject.partition(": ")
+            tasks_by_finding[f"{topic}: {verdict.finding}"].append(name)
+    for finding, names in tasks_by_finding.items():
+        log.warning(f"{', '.join(names)}: {finding}")
     for message in advice_on_joins(splits["train"], training_feeds, plan.active):
         log.info(message)
 
