@@ -126,7 +126,7 @@ def runs(home, folder):
     of_tasks["s"] = {"queries": texts, "corpus": texts}
     of_tasks["a"] |= {"teacher": str(second), "teacher_weight": 0.2, "teacher_temperature": 3, "unlabelled": other}
     of_tasks["c"] |= {"header": True, "loss_weight": 2, "batch_size": 1, "max_length": 9, "metric": "loss"}
-    of_tasks["c"] |= {"truncate": "left"}
+    of_tasks["c"] |= {"truncate": "left", "skip_rows": 1}
     of_tasks["f"] = {"out_of_scope": other}
     of_tasks["e"] |= {"label_smoothing": 0.1, "head": {"_target_": "tests.support.heads.Mlp"}}
 

@@ -5,13 +5,17 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice, takewhile
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkable
 
 from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import StreamFeed, TaskFeed
 from lockstep.data.groups import grouped_by, strata_of
 from lockstep.doc import Doc
+from lockstep.errors import suggest
+from lockstep.readers.base import LEFT_OUT
+from lockstep.readers.columns import SAMPLE_ROWS
+from lockstep.readers.formats import has_table
 from lockstep.readers.labels import LabelReader
 from lockstep.tasks.base import Task
 from lockstep.tasks.labels import (
@@ -34,6 +38,8 @@ RARE_LABEL = 3
 MAX_NAMED = 5
 SORTED = 0.15  # on a scale from a shuffled stream's buffers to buffers of one label each
 LABELS_PER_ROW = 0.8
+MOST_HEADERS = 4  # labels in the further rows of a header
+SOME_UNKNOWN, MANY_UNKNOWN = 0.05, 0.3  # shares of the tokens, for a warning and for a stop
 
 
 class Verdict(NamedTuple):
@@ -73,6 +79,9 @@ def check_set(task: Task, docs: DocSet, survey: Survey, is_training: bool) -> It
         refuse_unknown_labels(task, found)
     if isinstance(task, ChecksSets):
         yield from task.check_set(found)[:MAX_NAMED]
+    is_elsewhere = not (is_training or docs.is_share)
+    if task.spec.skip_rows and is_elsewhere and has_table(docs.source, docs.reader.request):
+        yield f"{task.name} skips {task.spec.skip_rows} rows below the header of {docs.source} too, by `skip_rows`."
     if unlabelled := survey.skipped - sum(survey.skipped_for.values()):
         yield f"{task.name} skips {unlabelled:,} rows of {docs.source} that have {docs.reader.skipped_when}."
     for reason, count in survey.skipped_for.items():
@@ -91,6 +100,7 @@ def inspect_data(splits: "Splits") -> Iterator[Verdict]:
             continue  # the other checks would only report its effects
         if feed.task.labels and feed.survey.counts:
             yield _labels(feed.task)
+        yield from _unused_skip_labels(feed.task, splits)
         yield from _cut_rows(name, "train", feed) or [Verdict("ok", f"{name}: truncation", "no training row is cut")]
         for split in ("val", "test"):
             for key, held in splits[split].items():
@@ -110,12 +120,59 @@ def check_data(splits: "Splits") -> None:
 
 
 def _doubts(feed: TaskFeed) -> list[Doubt]:
-    task, doubts = feed.task, doubts_about(feed.task)
+    task, doubts = feed.task, [*_about_first_rows(feed), *doubts_about(feed.task), *_about_unknown_tokens(feed)]
     if feed.is_sorted:
         finding = f"the stream is sorted by label, and only {task.spec.shuffle_buffer:,} rows are shuffled at a time"
         remedy = f"Shuffle the file, or set tasks.{task.name}.streaming: false or `shuffle_buffer: {len(feed)}`"
         doubts.append(Doubt("order", f"{finding}, so the model would forget each label in turn. {remedy}.", grave=True))
     return [doubt._replace(grave=False) for doubt in doubts] if task.spec.accept_doubts else doubts
+
+
+def _about_first_rows(feed: TaskFeed) -> Iterator[Doubt]:
+    """Further rows of a header would become classes. They come first, and have labels that no other row has."""
+    task, docs, counts = feed.task, feed.docs, feed.task.survey.counts
+    if task.spec.labels or not isinstance(docs.reader, LabelReader) or task.survey.rows < 2 * ENOUGH_ROWS:
+        return
+    first = list(takewhile(lambda label: counts[label] == 1, counts))
+    others = [label for label in counts if label not in first]
+    if not (0 < len(first) <= MOST_HEADERS and others and has_table(docs.source, docs.reader.request)):
+        return
+    count, where = len({task.survey.first_seen[label] for label in first}), task.survey.first_seen[first[0]]
+    stands_out = min(counts[label] for label in others) > 1 or max(counts, key=len) in first
+    yield Doubt(
+        "labels",
+        f"only the first row ({where}) has the label {first[0][:80]!r}. If it is part of the header, set "
+        f"tasks.{task.name}.skip_rows: {task.spec.skip_rows + count}. If it is a class, list it in `labels`.",
+        grave=stands_out,
+    )
+
+
+def _about_unknown_tokens(feed: TaskFeed) -> Iterator[Doubt]:
+    """An encoder reads a script that its vocabulary lacks as a run of one token. No vocabulary lacks ASCII."""
+    tokenizer, docs, step = feed.task.tokenizer, feed.docs, max(1, feed.survey.rows // SAMPLE_ROWS)
+    sample = islice(docs, SAMPLE_ROWS) if docs.table is None else (docs[at] for at in range(0, len(docs.rows), step))
+    parts = (chain(doc.texts, (each.text for each in (doc.candidates or [])[:2])) for doc in sample)
+    texts = [text[:1000] for text in chain.from_iterable(parts)]
+    if all(map(str.isascii, texts)):
+        return
+    pieces, token = tokenizer.pieces(texts), tokenizer.pretrained.unk_token
+    unknown = sum(ids.count(tokenizer.unknown) for ids, text in zip(pieces, texts, strict=True) if not text.isascii())
+    if token and (share := unknown / max(1, sum(map(len, pieces)))) >= SOME_UNKNOWN:
+        finding = f"{share:.0%} of the tokens are {token}, since the encoder's vocabulary lacks their characters"
+        remedy = (
+            "Set model.encoder to one for this language, or to a multilingual one such as FacebookAI/xlm-roberta-base"
+        )
+        yield Doubt("tokens", f"{finding}. {remedy}.", grave=share >= MANY_UNKNOWN)
+
+
+def _unused_skip_labels(task: Task, splits: "Splits") -> Iterator[Verdict]:
+    surveys = [feed.survey for feeds in splits.values() for feed in feeds.values() if feed.task is task]
+    if task.spec.skip_labels and not any(
+        each.skipped or LEFT_OUT in each.remarks or set(each.rows_per_target) - {each.rows} for each in surveys
+    ):
+        hint = suggest(task.spec.skip_labels[0], task.labels) if task.labels else ""
+        finding = f"no row has {_named(task.spec.skip_labels)}, so nothing is skipped. {hint}"
+        yield Verdict("warning", f"{task.name}: skip_labels", finding.strip(" ."))
 
 
 def doubts_about(task: Task) -> list[Doubt]:
@@ -128,6 +185,9 @@ def doubts_about(task: Task) -> list[Doubt]:
         doubts += reader.doubts_about(task)
     if reader.annotation != "values":
         doubts += _about_spellings(task)
+    if kept := [label for label in task.spec.skip_labels or () if task.survey.counts.get(label)]:
+        finding = f"`skip_labels` cannot leave out {_named(kept)}, since every word needs a tag"
+        doubts.append(Doubt("labels", f"{finding}. Name an entity's type, as in MISC for B-MISC.", grave=True))
     return doubts
 
 

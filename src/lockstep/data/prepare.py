@@ -36,7 +36,7 @@ from lockstep.tasks.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 Splits = dict[str, dict[str, TaskFeed]]  # split -> "task" or "task/set" -> examples
-FORMAT_KEYS = ("format", "delimiter", "quoting", "header", "encoding")  # they describe one type of file
+FORMAT_KEYS = ("format", "delimiter", "quoting", "header", "skip_rows", "encoding")  # they describe one type of file
 MOST_RECORDED_ROWS = 10_000_000  # of a training stream; the record of seen texts takes 8 bytes for each
 
 
@@ -266,6 +266,7 @@ def unlabelled_docs(
     """
     alike = isinstance(task.spec.train, str) and Path(task.spec.train).suffix == Path(str(location)).suffix
     spec = task.spec.model_copy(update={key: None for key in FORMAT_KEYS if not alike and key not in typed})
+    spec = spec.model_copy(update={"skip_rows": task.spec.skip_rows if "skip_rows" in typed else 0})  # they may be data
     if spec.encoding and "encoding" not in typed:
         log.warning(
             f"reading the input as {spec.encoding}, as in training. To change that, set tasks.{task.name}.encoding."

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 EMPTY = "[]"  # in `skip_labels`, it stands for an empty cell or list
+LEFT_OUT = "have a label that `skip_labels` leaves out"
+_PARSING_KEYS = ("format", "delimiter", "quoting", "encoding", "header", "group", "skip_rows")
 
 
 class Misfit(InputError):
@@ -43,6 +45,8 @@ class Record:
     label: Any  # a list of cells, if `label` names several columns
     kept: list[Any]  # one for each of `DocReader.kept`
     others: dict[str, Any]  # by key: the weight, and each of `side_columns`
+    remarks: tuple[str, ...] = ()  # these two are as in `Row`
+    advice: str = ""
 
 
 @dataclass(eq=False)
@@ -69,6 +73,18 @@ class DocReader:
         doc.meta.columns["label"] = cell
         return not is_blank([cell])
 
+    def leave_out(self, doc: Doc, names: Container[str]) -> None:
+        """Take these labels out of an annotated `doc`. A text that had no other class becomes unlabelled."""
+        if doc.links is not None:
+            doc.links = [link for link in doc.links if link.label not in names]
+        elif doc.spans is not None:
+            doc.spans = [span for span in doc.spans if span.label not in names]
+        elif doc.labels:
+            doc.labels = [label for label in doc.labels if label not in names]
+            doc.meta.labelled = bool(doc.labels)
+        if doc.meta.unmarked:
+            doc.meta.unmarked = [label for label in doc.meta.unmarked if label not in names]
+
     def input_columns(self) -> list[Column]:
         return [Column("text", name, is_input=True) for name in self.spec.text_columns]
 
@@ -91,11 +107,16 @@ class DocReader:
 
     def locate(self, location: Any, root: Path) -> Source:
         """The files or data set at `location`, below `root`, to be parsed as the task's keys say."""
+        from lockstep.readers.formats import has_table
         from lockstep.readers.sources import ReadOptions, locate
 
         spec = self.spec
-        options = ReadOptions(spec.format, spec.delimiter, spec.quoting, spec.encoding, spec.header, spec.group)
-        return locate(location, root, options, spec.streaming)
+        options = ReadOptions(**{key: getattr(spec, key) for key in _PARSING_KEYS})
+        source = locate(location, root, options, spec.streaming)
+        # A table to train on may go with a test set in another format.
+        if spec.skip_rows and (location == spec.train or not self.labelled) and not has_table(source, self.request):
+            raise InputError(f"`skip_rows` is for a table with a header, and {source} is none. Remove the key.")
+        return source
 
     def read_source(self, source: Source) -> Iterator[Doc]:
         from lockstep.readers.formats import read_files
@@ -207,7 +228,7 @@ class DocReader:
             try:
                 doc = self._doc(record)
             except ValueError as error:
-                raise fault(file, record.line, error) from None
+                raise fault(file, record.line, f"{error}{record.advice}") from None
             doc.meta.file, doc.meta.line = file, record.line
             yield doc
 
@@ -215,12 +236,17 @@ class DocReader:
         (inputs, labels, kept, keys), cells = self._layout, row.cells
         label = cells[inputs] if labels == inputs + 1 else cells[inputs:labels] or None
         others = dict(zip(keys, cells[kept:], strict=True)) if keys else {}
-        return Record(row.line, cells[:inputs], label, cells[labels:kept], others)
+        return Record(row.line, cells[:inputs], label, cells[labels:kept], others, row.remarks, row.advice)
 
     def _doc(self, record: Record) -> Doc:
         doc = self.new_doc(record)
         if self.labelled and not self.is_skipped(record.label):
             doc.meta.labelled = self.annotate(doc, record.label, record)
+            doc.meta.remarks += record.remarks
+        if doc.meta.labelled and self._skip_labels:
+            before = doc.label_names(), doc.spans
+            self.leave_out(doc, self._skip_labels)
+            doc.meta.remarks += () if (doc.label_names(), doc.spans) == before else (LEFT_OUT,)
         if self.weight is not None:
             weight = read_cell("weight", as_number, record.others["weight"])
             doc.meta.weight = math.nan if weight is None else weight

@@ -74,6 +74,8 @@ class Row(NamedTuple):
     line: int
     cells: list[Any]  # one for each of `Request.all_columns`
     names: Sequence[Any] = ()  # of all columns in the file
+    remarks: tuple[str, ...] = ()  # for `Meta.remarks`
+    advice: str = ""  # for the end of any error about this row
 
 
 def fault(file: Path | str, line: int, problem: object) -> InputError:

@@ -32,6 +32,8 @@ from lockstep.readers.sources import ReadOptions, format_by_name
 Cells = tuple[int, Sequence[Any]]  # a line number, and all that a table holds there
 
 DELIMITERS = "\t;|,"  # a tie goes to the one that is rarest in prose and numbers
+SURVEY_ROWS = 4  # how far below the header to look for a survey tool's further ones
+_SURVEY_HEADER = re.compile(r'\s*(\{"ImportId"\s*:|Open-Ended Response\s*$)')  # Qualtrics and SurveyMonkey
 _CELL = r'(?:"(?:[^"]|"")*+"|[^"\t\n]*+)'
 _STRICT_TSV_LINE = re.compile(rf'(?:{_CELL}\t)*+(?:{_CELL}\n?|(?P<open>"(?:[^"]|"")*+))')
 
@@ -152,21 +154,51 @@ def pick(rows: Iterator[Cells], request: Request, options: ReadOptions, path: Pa
     first_line, names = head[_header_row(head, request.columns) if header else 0]
     places = _positions(request, names, header, path, first_line)
     width, sources = len(names), list(zip(places, request.all_columns, strict=True))
+    if options.skip_rows and not header:
+        raise InputError(f"{path}: `skip_rows` counts rows below the header. If there is one, set `header: true`.")
+    # In a table of several columns even a blank row has delimiters, so an empty line is no row there.
+    rows, advice = (row for row in rows if width == 1 or len(row[1]) > 1 or has_content(row[1])), ""
+    if header:
+        rows, advice = _below_header(rows, (first_line, names), request, options, path), advice_on_first_row(options)
     for line, cells in rows:
-        if header and line <= first_line:
-            continue
         if not has_content(cells):
-            # In a table of several columns even a blank row has delimiters, so an empty line is no row there.
-            if not (options.keep_blank_rows and (width == 1 or len(cells) > 1)):
+            if not options.keep_blank_rows:
                 continue
             cells = [""] * width
         if len(cells) != width:
             expected = "1 column" if width == 1 else f"{width} columns"
             remedy = "Mend the row, or check `delimiter` and `quoting`."
             raise fault(path, line, f"expected {expected} as on line {first_line}, found {len(cells)}. {remedy}")
-        repeats_header = header and width > 1 and cells == names  # as in files joined with `cat`
-        if not repeats_header:
-            yield Row(line, [column.default if at is None else cells[at] for at, column in sources], names)
+        yield Row(line, [column.default if at is None else cells[at] for at, column in sources], names, (), advice)
+        advice = ""
+
+
+def advice_on_first_row(options: ReadOptions) -> str:
+    return f" If this row is part of the header, set `skip_rows: {options.skip_rows + 1}`."
+
+
+def _below_header(
+    rows: Iterator[Cells], header: Cells, request: Request, options: ReadOptions, path: Path
+) -> Iterator[Cells]:
+    """The rows below `header`, without the first `skip_rows`. Files that were joined with `cat` repeat them all."""
+    header_line, names = header
+    head, rows = peek((row for row in rows if row[0] > header_line), SURVEY_ROWS)
+    to_skip = left = rows_to_skip(head, request, options, path)
+    for line, cells in rows:
+        if len(names) > 1 and cells == names:
+            left = to_skip
+        elif left:
+            left -= 1
+        else:
+            yield line, cells
+
+
+def rows_to_skip(head: Sequence[Cells], request: Request, options: ReadOptions, path: Path) -> int:
+    """How many of the rows below a header are no data. Where no label is read, a survey's own need no key."""
+    marked = (number for number, (_, cells) in enumerate(head, 1) if any(map(_SURVEY_HEADER.match, map(str, cells))))
+    if (count := max(marked, default=0)) > options.skip_rows and request.annotation:
+        raise fault(path, head[count - 1][0], f"this row is part of a survey's header. Set `skip_rows: {count}`.")
+    return max(count, options.skip_rows)
 
 
 def _has_header(head: list[Cells], request: Request, path: Path) -> bool:

@@ -15,6 +15,7 @@ from lockstep.readers.json_records import is_json, read_json, read_jsonl
 from lockstep.readers.lines import read_lines, read_start
 from lockstep.readers.sources import ReadOptions, Source, format_by_name
 
+TABLES = ("csv", "tsv", "excel", "parquet")
 FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 _FIRST_JSON_KEY = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
 _FIRST_CONLLU_WORD = re.compile(r"1(\t[^\t]+){9}$")
@@ -32,6 +33,15 @@ def read_files(source: Source, request: Request) -> Iterator[tuple[str, Iterator
             yield str(path), _parser(options.format or _format(path, request, options), path)(path, request, options)
         else:
             yield str(path), _parser("folder", path)(path, request, options, label)
+
+
+def has_table(source: Source, request: Request) -> bool:
+    """Whether any of the source's files is in a format that has a header and rows."""
+    options = source.options
+    if source.dataset or options.header is False:
+        return False
+    files = (path for path, label in zip(source.files, source.classes, strict=True) if label is None)
+    return any((options.format or _format(path, request, options)) in TABLES for path in files)
 
 
 def read_text(path: Path, request: Request, options: ReadOptions) -> Iterator[Row]:

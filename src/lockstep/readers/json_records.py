@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lockstep import registry
 from lockstep.errors import InputError
@@ -32,6 +32,14 @@ from lockstep.readers.sources import ReadOptions
 MAX_JSON_DEPTH = 32  # lists and objects inside one another
 MAX_JSON_CHARS = 200_000_000  # of a JSON array, which is loaded whole
 _TOO_DEEP = f"the JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels."
+
+
+class Flat(NamedTuple):
+    """A record whose keys are its columns."""
+
+    record: Any
+    labelled: bool = True
+    remarks: tuple[str, ...] = ()  # for `Meta.remarks`
 
 
 def read_jsonl(path: Path, request: Request, options: ReadOptions) -> Iterator[Row]:
@@ -96,25 +104,25 @@ def _pick(
     flattened = tools[0](records, request).flattened if tools else partial(_as_it_is, request.column("label"))
     for line, found in records():
         try:
-            record, labelled = (found, True) if is_numbered else flattened(found)
+            record, labelled, remarks = Flat(found) if is_numbered else flattened(found)
         except ValueError as error:
             raise fault(path, line, error) from None
         if record in (None, "", []) or (isinstance(record, dict) and is_blank(record.values())):
             if options.keep_blank_rows:
                 yield Row(line, [None] * len(request.all_columns))
         elif isinstance(record, dict):
-            yield objects.row(record, line, labelled)
+            yield objects.row(record, line, labelled, remarks)
         else:
             yield Row(line, _unnamed_cells(record, request, f"{path}, line {line}"))
     objects.check_all_found()
 
 
-def _as_it_is(label: Column | None, record: Any) -> tuple[Any, bool]:
-    """The record, and that it is labelled. In Prodigy's records a label counts only if the `answer` accepts it."""
+def _as_it_is(label: Column | None, record: Any) -> Flat:
+    """In Prodigy's records a label counts only if the `answer` accepts it."""
     match record:
         case {"_input_hash": _} | {"text": str(), "answer": "reject" | "ignore"} if label and label.name != "answer":
             raise ValueError("this is a record of Prodigy's, and the add-on for annotation tools is missing.")
-    return record, True
+    return Flat(record)
 
 
 def _unnamed_cells(record: Any, request: Request, where: str) -> list[Any]:
@@ -135,7 +143,7 @@ class _ObjectCells:
         self.found: set[Column] = set()
         self.known_keys: dict[tuple[str, ...], list[str | None]] = {}  # for an object's keys, that of each column
 
-    def row(self, record: dict[str, Any], line: int, labelled: bool) -> Row:
+    def row(self, record: dict[str, Any], line: int, labelled: bool, remarks: tuple[str, ...]) -> Row:
         names = tuple(record)
         keys = self.known_keys.get(names)
         if keys is None:
@@ -146,7 +154,7 @@ class _ObjectCells:
         cells = [column.default if key is None else record[key] for column, key in zip(self.columns, keys, strict=True)]
         if not labelled and (label := self.request.column("label")):
             cells[self.columns.index(label)] = UNLABELLED
-        return Row(line, cells, names)
+        return Row(line, cells, names, remarks)
 
     def _key(self, column: Column, names: tuple[str, ...], where: str) -> str | None:
         # An object's keys have no order to count on, so a number is taken as a name.

@@ -5,7 +5,7 @@ import hashlib
 import io
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ _NOT_DATA = ("readme", "license", "licence", "thumbs", "desktop")
 # Some need an add-on's parser. They are known here so that such a file is never misread as text.
 _SUFFIXES = {name: name for name in ("csv", "tsv", "jsonl", "json", "parquet", "conll", "conllu")}
 _SUFFIXES |= {"tab": "tsv", "ndjson": "jsonl", "pq": "parquet", "iob": "conll", "iob2": "conll", "bio": "conll"}
-_SUFFIXES |= {"xlsx": "excel", "xlsm": "excel", "xls": "excel", "ods": "excel"}
+_SUFFIXES |= {"xlsx": "excel", "xlsm": "excel", "xls": "excel", "ods": "excel", "ann": "brat"}
 _FORMATS = _SUFFIXES | {name: name for name in ("excel", "text", "fasttext", "folder")}
 _FORMATS |= {"squad": "json", "txt": "text"} | {name: name for name in registry.entries("formats")}
 COMPRESSIONS = {
@@ -48,6 +48,7 @@ class ReadOptions:
     encoding: str | None = None
     header: bool | None = None
     group: str | int | None = None
+    skip_rows: int = 0
     # For prediction, whose output must line up with its input. No task key sets it.
     keep_blank_rows: bool = False
 
@@ -105,9 +106,10 @@ class Source:
     def _hash(self, sampled: bool, version: str | None) -> str:
         """Saved runs hold this hash, so what goes into it must stay as it is."""
         contents = [(format_by_name(path), _hash_file(path, sampled)) for path in self.files]
-        options = astuple(self.options)[:-1]  # without `keep_blank_rows`
-        if self.options.group is None:
-            options = options[:-1]
+        given = self.options
+        options: tuple[Any, ...] = (given.format, given.delimiter, given.quoting, given.encoding, given.header)
+        options += () if given.group is None else (given.group,)
+        options += (f"skip_rows={given.skip_rows}",) if given.skip_rows else ()
         options += tuple(each and each.fingerprint(sampled) for each in self.lookups)
         dataset = (version, self.dataset.name, self.dataset.split) if self.dataset else None
         return hashlib.sha256(repr((options, contents, self.classes, dataset)).encode()).hexdigest()
@@ -121,6 +123,10 @@ def locate(spec: Any, root: Path, options: ReadOptions = _DETECT, streaming: boo
     if not parts or not all(isinstance(part, str | os.PathLike) and str(part) for part in parts):
         raise InputError(f"{spec!r} is not a file, glob, folder, list of those, or {{hub: ...}} mapping.")
     found = [entry for part in parts for path in _matches(part, root) for entry in _entries(path, options)]
+    if options.format is None and any(format_by_name(file) == "brat" for file, _ in found):
+        options = replace(options, format="brat")  # its `.txt` files do not tell
+    for complete in registry.all_of("format_files", str(options.format)):  # where a row lies in several files
+        found = [(file, None) for file in complete([file for file, _ in found])]
     files, classes = zip(*found, strict=True)
     more = f" and {len(parts) - 1} more" if len(parts) > 1 else ""
     return Source(f"{parts[0]}{more}", options, files, classes)

@@ -1,7 +1,7 @@
 """Sentences that come cut into words, with a tag for each word."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby, pairwise
 from typing import Any, ClassVar
@@ -12,6 +12,7 @@ from lockstep.errors import InputError
 from lockstep.readers.base import DocReader, Misfit, Record, read_cell
 from lockstep.readers.cells import MAX_ROW_CHARS, TOO_LONG, as_list, as_text, is_scalar, parsed, shared_cell, show
 from lockstep.readers.columns import GROUP_NAMES, Column, fault, has_content, matching, peek
+from lockstep.tasks.tag_schemes import role_and_type
 
 
 @registry.extensible
@@ -48,6 +49,15 @@ class TagReader(DocReader):
         if len(tags) != len(doc.words):
             raise ValueError(f"{len(doc.words)} words, but {len(tags)} tags.")
         return True
+
+    def leave_out(self, doc: Doc, names: Container[str]) -> None:
+        """A name stands for a type of entity, whose words are then outside."""
+        super().leave_out(doc, names)
+        if doc.tags:
+            types = (role_and_type(tag)[1] for tag in doc.tags)
+            doc.tags = [
+                "O" if tag != name and name in names else tag for tag, name in zip(doc.tags, types, strict=True)
+            ]
 
     def inputs(self, doc: Doc) -> tuple[Any, ...]:
         return (doc.text_at(split_at_spaces(doc.text) if doc.words is None else doc.words),)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt, StrictStr, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, StrictStr, model_validator
 
 from lockstep.errors import InputError, suggest
 from lockstep.registry import extensible
@@ -15,7 +15,7 @@ Truncation = Literal["right", "left", "middle", False]
 HeldOutShare = Annotated[float, Field(gt=0, lt=1, strict=True)]
 
 SETS = ("train", "val", "test")
-READING = ("format", "delimiter", "quoting", "encoding", "header", "streaming", "shuffle_buffer", "rows")
+READING = ("format", "delimiter", "quoting", "encoding", "header", "skip_rows", "streaming", "shuffle_buffer", "rows")
 INHERITED = (*SETS, *READING, "text", "split_by", "max_length")  # by a task that joins another
 
 
@@ -46,7 +46,7 @@ class TaskSpec(Section):
     metric: str | None = setting(None, "the score that chooses the best model; null is the kind's own")
     labels: list[Name] | None = setting(None, "the labels' names in order; null is those in train, sorted")
     skip_labels: Annotated[list[Name] | None, ForSomeReaders("has no labels")] = setting(
-        None, "cells that mark a row as unlabelled"
+        None, "labels that mark a row as unlabelled, or types of entities or links to leave out"
     )
     class_weights: Literal["balanced"] | list[Weight] | dict[Name, Weight] | None = setting(
         None, "balanced, a list, or a mapping from label to weight"
@@ -66,6 +66,7 @@ class TaskSpec(Section):
     quoting: bool | int | str | None = setting(None, "csv or none; null finds out from the file")
     encoding: str | None = setting(None, "the files' encoding; null is UTF-8")
     header: bool | None = setting(None, "whether a table has a row of names; null follows text and label")
+    skip_rows: NonNegativeInt = setting(0, "rows to skip below a table's header, as in the exports of survey tools")
 
     @model_validator(mode="after")
     def _rows_fit_a_stream(self) -> "TaskSpec":

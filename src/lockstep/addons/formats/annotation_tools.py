@@ -5,7 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lockstep.addons.formats.annotators import agreed_results
 from lockstep.readers.columns import Request
+from lockstep.readers.json_records import Flat
 
 PATH_SEPARATOR = " / "  # as Label Studio shows a Taxonomy's paths
 
@@ -17,22 +19,24 @@ class AnnotationTools:
         label = request.column("label")
         self.records, self.annotation, self.labels = records, request.annotation, request.labels
         self.reads_label, self.column = label is not None, label.name if label else None
+        self.request = request
 
-    def flattened(self, record: Any) -> tuple[Any, bool]:
-        """A flat record, and whether it is labelled. A record of any other origin is returned as it is."""
+    def flattened(self, record: Any) -> Flat:
+        """A record of any other origin is returned as it is."""
         match record:
             # `completions` is Label Studio's older name for them.
             case {"data": dict(data), "annotations": list(done)} | {"data": dict(data), "completions": list(done)}:
-                return self._label_studio(data, _final_annotation(done))
+                results, remarks = agreed_results(done, self.request)
+                return Flat(*self._label_studio(data, results), remarks)
             case [str(text), {"entities": _} | {"cats": _} as annotations]:  # spaCy's training tuples
-                return {"text": text, **annotations}, True
+                return Flat({"text": text, **annotations})
             case {"data": str(text)} if "text" not in record:  # doccano before 1.5
-                return record | {"text": text}, True
+                return Flat(record | {"text": text})
             case {"answer": _} if self._takes_binary_answers and _is_binary_answer(record):
-                return self._binary_answer(record)
+                return Flat(*self._binary_answer(record))
             case {"text": str()} if record.keys() & {"_input_hash", "spans", "accept", "ents"}:  # also Doc.to_json
-                return self._prodigy(record)
-        return record, True
+                return Flat(*self._prodigy(record))
+        return Flat(record)
 
     def _prodigy(self, record: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         flat = dict(record)
@@ -74,12 +78,11 @@ class AnnotationTools:
         opposite = others[0] if len(others) == 1 else f"not {record['label']}"
         return record | {"label": opposite}, self._has_one_question  # among more classes, "no" names none
 
-    def _label_studio(self, data: dict[str, Any], annotation: dict[str, Any] | None) -> tuple[dict[str, Any], bool]:
+    def _label_studio(self, data: dict[str, Any], results: list[Any] | None) -> tuple[dict[str, Any], bool]:
         """Each control's value goes under its name. `label` is the only control that suits the request."""
-        results = (annotation or {}).get("result") or []
         if self.annotation == "links":
-            return data | _entities_and_relations(results), bool(annotation)
-        if annotation is None or not self.reads_label:
+            return data | _entities_and_relations(results or []), results is not None
+        if results is None or not self.reads_label:
             return data | {"label": None}, False
         spans, others = _controls(results)
         all_spans = [span for each in spans.values() for span in each]
@@ -121,15 +124,6 @@ def taxonomy_labels(cell: Any) -> list[str]:
     return []
 
 
-def _final_annotation(annotations: list[Any]) -> dict[str, Any] | None:
-    """The ground truth, or else the last one that was not cancelled."""
-    done = [each for each in annotations if isinstance(each, dict) and not each.get("was_cancelled")]
-    for annotation in done:
-        if annotation.get("ground_truth"):
-            return annotation
-    return done[-1] if done else None
-
-
 def _controls(results: Iterable[Any]) -> tuple[dict[str, list[Any]], dict[str, Any]]:
     """By each control's name: the spans that it marked, and the choices or the number that it gave."""
     spans: dict[str, list[Any]] = {}
@@ -138,6 +132,8 @@ def _controls(results: Iterable[Any]) -> tuple[dict[str, list[Any]], dict[str, A
         match result:
             case {"value": {"start": _, "labels": _} | {"start": _, "taxonomy": _} as span}:
                 spans.setdefault(str(result.get("from_name")), []).append(span)
+            case {"value": {"start": _}}:  # a choice or a number about one region says nothing about the text
+                pass
             case {"value": {"taxonomy": value} | {"choices": value} | {"rating": value} | {"number": value}}:
                 others[str(result.get("from_name"))] = value
     return spans, others

@@ -21,7 +21,7 @@ from lockstep.readers.columns import (
     pick_by_column,
     positions,
 )
-from lockstep.readers.delimited import Cells, pick
+from lockstep.readers.delimited import SURVEY_ROWS, Cells, advice_on_first_row, pick, rows_to_skip
 from lockstep.readers.sources import ReadOptions
 
 
@@ -36,7 +36,13 @@ def read_parquet(path: Path, request: Request, options: ReadOptions) -> Iterator
             for batch in file.iter_batches(1024, columns=present, use_threads=False):
                 cells = [None if name is None else batch[name].to_pylist() for name in wanted]
                 lines = range(line, line + len(batch))
-                yield from pick_by_column(cells, request, names, lines, options.keep_blank_rows)
+                rows = pick_by_column(cells, request, names, lines, options.keep_blank_rows)
+                if line == 1:  # pandas keeps a survey's further headers as rows
+                    head = [(at, list(row.values())) for at, row in enumerate(batch[:SURVEY_ROWS].to_pylist(), 1)]
+                    first = rows_to_skip(head, request, options, path) + 1
+                for row in rows:
+                    if row.line >= first:
+                        yield row._replace(advice=advice_on_first_row(options)) if row.line == first else row
                 line += len(batch)
     except (pa.ArrowException, OSError, UnicodeError, KeyError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0][:200]}") from None

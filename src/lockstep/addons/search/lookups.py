@@ -64,7 +64,7 @@ def _entries(source: Source) -> Iterator[tuple[str | None, str, tuple[str, int]]
     """Each row's id, its text after any title, and its file and line."""
     is_empty = True
     for file, rows in read_files(source, _request(source)):
-        for line, (key, text, *title), _ in rows:
+        for line, (key, text, *title), *_ in rows:
             try:
                 key, text = read_cell("id", as_label, key), read_cell("text", as_text, text)
                 yield key, titled(title[0], text) if title else text, (file, line)

@@ -1,0 +1,146 @@
+"""Label Studio's tasks that have several annotations, and its results that are about one region."""
+
+import json
+from itertools import permutations
+
+import pytest
+
+from lockstep.addons.formats.annotators import MEDIAN, OUTVOTED, TIED
+from lockstep.errors import InputError
+from tests.readers.reading import docs_in, label_of, reader_of
+from tests.support.feeds import CASES
+
+TEXT = "Lena of Acme left New York"
+LENA, ACME, YORK, NEW_YORK = (0, 4, "PER"), (8, 12, "ORG"), (22, 26, "LOC"), (18, 26, "LOC")
+
+
+def choices(*names, control="topic"):
+    return [{"from_name": control, "value": {"choices": list(names)}}] if names else []
+
+
+def marks(*regions, links=(), prefix=""):
+    values = [{"start": a, "end": b, "text": TEXT[a:b], "labels": [label]} for a, b, label in regions]
+    results = [{"id": f"{prefix}{at}", "from_name": "label", "value": value} for at, value in enumerate(values)]
+    for head, tail, label, direction in links:
+        ends = {"from_id": f"{prefix}{head}", "to_id": f"{prefix}{tail}"}
+        results.append({"type": "relation", "labels": [label], "direction": direction} | ends)
+    return results
+
+
+def by_day(*results):
+    """An annotation by another person on each day."""
+    return [
+        {"completed_by": day, "updated_at": f"2024-05-0{day}T10:00:00.5Z", "result": each}
+        for day, each in enumerate(results, 1)
+    ]
+
+
+@pytest.fixture
+def agreed(tmp_path):
+    """The document for a task with these annotations, whose order in the list must not matter."""
+
+    def doc(kind, annotations, **keys):
+        data = {"text": TEXT, "question": "?", "context": TEXT}
+        tasks = [{"data": data, "annotations": order} for order in permutations(annotations)]
+        first, *others = docs_in(tmp_path / "a.json", json.dumps(tasks), reader_of(kind, **keys))
+        for other in others:
+            other.meta.line = first.meta.line
+            assert other == first
+        return first
+
+    return doc
+
+
+def spans(doc):
+    return [(span.start, span.end, span.label) for span in doc.spans]
+
+
+def test_the_majority_wins_and_a_warning_counts_the_rows(case, caplog):
+    train, _ = case("ls_three_annotators", val="train.json")
+    tasks = json.loads((CASES / "ls_three_annotators" / "train.json").read_text())
+    votes = [[each["result"][0]["value"]["choices"][0] for each in task["annotations"]] for task in tasks]
+    assert [doc.labels[0] for doc in train.docs] == [max(each, key=each.count) for each in votes]
+    assert sum(doc.labels[0] != each[-1] for doc, each in zip(train.docs, votes, strict=True)) == 10
+    assert f"10 of 40 rows {OUTVOTED}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("votes", "winner", "remarks"),
+    [("aa", "a", ()), ("ab", "b", (TIED,)), ("abc", "c", (TIED,)), ("aabc", "a", (OUTVOTED,)), ("a--", "a", ())],
+)
+def test_the_commonest_class_wins_and_the_newest_decides_a_tie(agreed, votes, winner, remarks):
+    doc = agreed("classification", by_day(*(choices(*vote.strip("-")) for vote in votes)))
+    assert (doc.labels, doc.meta.remarks) == ([winner], remarks)
+
+
+def test_each_person_votes_once_and_the_ground_truth_overrules_them(agreed):
+    first, second, third = by_day(choices("a"), choices("a"), choices("b"))
+    doc = agreed("classification", [each | {"completed_by": 7} for each in (first, second, third)])
+    assert (doc.labels, doc.meta.remarks) == (["b"], ())
+    assert agreed("classification", [first, second, third | {"ground_truth": True}]).labels == ["b"]
+    assert agreed("classification", [first, third | {"was_cancelled": True}]).labels == ["a"]
+    undated = [{"id": 9, "result": choices("new")}, {"id": 3, "result": choices("old")}]
+    assert agreed("classification", undated).labels == ["new"]
+
+
+def test_only_the_control_that_is_read_counts_and_numbers_get_their_median(agreed):
+    ratings = [[{"from_name": "stars", "value": {"rating": stars}}, *choices("a")] for stars in (1, 4, 5)]
+    assert agreed("classification", by_day(*ratings), label="topic").meta.remarks == ()
+    doc = agreed("regression", by_day(*ratings), label="stars")
+    assert (doc.values, doc.meta.remarks) == ([4], (MEDIAN,))
+
+
+@pytest.mark.addon("multilabel")
+def test_each_of_several_labels_has_its_own_vote(agreed):
+    assert agreed("multilabel", by_day(choices("a", "b"), choices("b", "c"), choices("a", "d"))).labels == ["a", "b"]
+    doc = agreed("multilabel", by_day(choices(), choices(), choices("a")))
+    assert (label_of(doc, reader_of("multilabel")), doc.meta.remarks) == ([], (OUTVOTED,))
+
+
+@pytest.mark.addon("spans")
+@pytest.mark.parametrize("kind", ["spans", "tagging"])
+@pytest.mark.parametrize(
+    ("ballots", "winners", "remarks"),
+    [
+        ([[LENA, ACME], [ACME, NEW_YORK], [LENA, YORK, (13, 17, "X")]], [LENA, ACME, YORK], (OUTVOTED,)),
+        ([[NEW_YORK], [NEW_YORK], [YORK]], [NEW_YORK], (OUTVOTED,)),
+        ([[], [], [LENA]], [], (OUTVOTED,)),
+        ([[LENA], [(0, 5, "PER")]], [LENA], ()),  # with the space after it
+        ([[LENA, NEW_YORK], [ACME, YORK]], [ACME, YORK], (TIED,)),
+    ],
+)
+def test_each_span_has_its_own_vote(agreed, kind, ballots, winners, remarks):
+    doc = agreed(kind, by_day(*(marks(*regions) for regions in ballots)))
+    assert (spans(doc), doc.meta.remarks) == (winners, remarks)
+
+
+@pytest.mark.addon("relations")
+def test_each_link_has_its_own_vote_whatever_the_ids_and_the_order_of_the_clicks(agreed):
+    annotations = by_day(
+        marks(LENA, ACME, NEW_YORK, links=[(0, 1, "at", "right"), (0, 2, "from", "right")], prefix="a"),
+        marks(YORK, ACME, LENA, links=[(1, 2, "at", "left"), (2, 0, "from", "bi")], prefix="b"),
+        marks(LENA, ACME, NEW_YORK, links=[(1, 2, "in", "right")], prefix="a"),
+    )
+    doc = agreed("relations", annotations)
+    assert [(link.head.start, link.label, link.tail.start) for link in doc.links] == [(0, "at", 8), (0, "from", 18)]
+    assert spans(doc) == spans(agreed("spans", annotations)) == [LENA, ACME, NEW_YORK]
+    assert doc.meta.remarks == (OUTVOTED,)
+
+
+@pytest.mark.addon("qa")
+def test_a_question_keeps_an_answer_when_all_differ(agreed):
+    assert spans(agreed("qa", by_day(marks(LENA), marks(LENA), marks(ACME)))) == [(0, 4, "")]
+    assert spans(agreed("qa", by_day(marks(LENA), marks(YORK), marks(ACME)))) == [(8, 12, "")]
+
+
+def test_a_choice_about_a_region_is_not_the_texts_class(agreed):
+    about_region = {"id": "0", "from_name": "mood", "value": {"start": 0, "end": 4, "text": "Lena", "choices": ["sad"]}}
+    for people in (1, 2):
+        assert not agreed("classification", by_day(*[[*marks(LENA), about_region]] * people)).meta.labelled
+        assert agreed("classification", by_day(*[[*choices("a"), *marks(LENA), about_region]] * people)).labels == ["a"]
+
+
+@pytest.mark.addon("relations")
+def test_json_min_is_said_to_have_no_links(prepare):
+    with pytest.raises(InputError, match=r"the file has no links\. Label Studio saves them only in its JSON export"):
+        prepare(CASES / "ls_min_links", kind="relations", train="train.json")
