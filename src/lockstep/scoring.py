@@ -89,6 +89,7 @@ class Scoreboard:
         # Examples, loss and weight. Fractions add without rounding, so their order does not matter.
         self.sums: list[Any] = [0, 0, 0]
         self.metrics = new_metrics(task)
+        self._has_rows = False  # whether this rank has seen a row of logits
         self._inputs: dict[int, tuple[Any, ...]] = {}  # of the current batch, by micro-batch
         self._held: list[tuple[MicroBatch, Tensor]] = []
         for metric in self.metrics.values():
@@ -99,6 +100,7 @@ class Scoreboard:
         return [part for part in self.ranks.all_gather(state) if part.numel()] or [state]
 
     def _add_loss(self, logits: Tensor, data: Batch) -> None:
+        self._has_rows |= bool(len(logits))
         examples = sum(not example.first_window for example in data.examples)
         for index, value in enumerate((examples, float(self.task.loss(logits, data)), data.weight)):
             self.sums[index] += Fraction(value) if math.isfinite(value) else value
@@ -151,7 +153,9 @@ class Scoreboard:
         if self.left_out and not examples:
             return {"examples": 0}
         values = {"loss": float(loss / weight) if weight else math.nan}
-        values |= {key: float(metric.compute()) if weight else math.nan for key, metric in self.metrics.items()}
+        # A row whose label the model lacks has no weight in the loss, and still counts in the metrics.
+        has_rows = weight or any(self.ranks.all_gather(self._has_rows))
+        values |= {key: float(metric.compute()) if has_rows else math.nan for key, metric in self.metrics.items()}
         return as_scores(int(examples), values)
 
 

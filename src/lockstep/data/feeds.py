@@ -190,7 +190,11 @@ class StreamFeed(TaskFeed):
         return len(str(self.docs.reader.inputs(doc)))
 
     def _tokenised(self, drawn: Drawn, positions: Sequence[int]) -> list[Example]:
-        return examples_of(self.task, [drawn.docs[position] for position in positions])
+        docs = [drawn.docs[position] for position in positions]
+        for doc in docs if self.task.spec.rows and drawn.draw.seed is not None else ():
+            for label in doc.label_names():  # only the start of such a training stream was checked
+                self.task.labels.id(label, doc)
+        return examples_of(self.task, docs)
 
     def _fill(self, draw: Draw, number: int) -> list[tuple[int, Doc]]:
         held_pass, held = self._at

@@ -55,6 +55,10 @@ class Postprocessing:
         """What the user gets for one input. No score depends on it."""
         return result
 
+    def is_out_of_scope(self, label: str) -> bool:
+        """Whether the right answer to a row with this true label is to give none. The scores leave such a row out."""
+        return False
+
     def scored_as(self, split: str, docs: "DocSet") -> dict[str, Self]:
         """Each version of this task that scores `docs`, by the key of its scores in `metrics.json`. One is `split`."""
         return {split: self}

@@ -10,14 +10,21 @@ from torchmetrics import Metric
 from lockstep.doc import Doc
 from lockstep.registry import extensible
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.labels import class_weights, note_on_positive_class, positive_class
+from lockstep.tasks.labels import (
+    UNSEEN,
+    Survey,
+    check_unknown_labels,
+    class_weights,
+    note_on_positive_class,
+    positive_class,
+)
 from lockstep.tasks.long_inputs import log_mean_exp
-from lockstep.tasks.scores import F1, Accuracy, Matthews
+from lockstep.tasks.scores import F1, NOT_SCORED, Accuracy, Matthews
 from lockstep.tasks.sequence import SequenceTask
 
 
 class Classification(SequenceTask):
-    """A softmax over the labels."""
+    """A softmax over the labels. A row to score may have another label: its target is `UNSEEN`, and its weight 0."""
 
     default_metric = "accuracy"
     problem_type = "single_label_classification"
@@ -35,8 +42,8 @@ class Classification(SequenceTask):
         self.positive = positive_class(self, binary=len(self.labels) == 2)
 
     def target(self, doc: Doc) -> tuple[list[float], float]:
-        label = self.labels.id(doc.label_names()[0], doc)
-        return [label], self.weights[label]
+        label = self.labels.class_of(doc.label_names()[0])
+        return ([label], self.weights[label]) if label >= 0 else ([UNSEEN], 0.0)
 
     def pool_windows(self, logits: Tensor) -> Tensor:
         return log_mean_exp(logits)
@@ -51,7 +58,11 @@ class Classification(SequenceTask):
         return {"accuracy": Accuracy(classes), "f1": F1(classes, self.positive), "mcc": Matthews(classes)}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        return logits.argmax(-1), batch.tensor(batch.target, torch.long)
+        true = batch.target.astype(int)
+        for row in (true == UNSEEN).nonzero()[0]:
+            label = batch.examples[row].doc.label_names()[0]
+            true[row] = NOT_SCORED if self.is_out_of_scope(label) else self.labels.class_of(label)
+        return logits.argmax(-1), batch.tensor(true)
 
     def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
         scores, best = (part.tolist() for part in self.probabilities(logits).max(-1))
@@ -61,6 +72,9 @@ class Classification(SequenceTask):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)
+
+    def check_set(self, found: Survey) -> list[str]:
+        return check_unknown_labels(self, found)
 
     def note_on_scores(self) -> str | None:
         is_binary = len(self.labels) == 2 and "f1" in self.metrics()

@@ -13,6 +13,7 @@ import numpy as np
 
 from lockstep.doc import Doc
 from lockstep.errors import InputError, suggest
+from lockstep.seeds import seed_for
 from lockstep.tasks.spec import TaskSpec, Truncation
 
 if TYPE_CHECKING:
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 
 STREAM_SAMPLE = 100_000  # rows surveyed of a stream that states its own length
 ENOUGH_ROWS = 10  # fewer rows prove nothing
+UNSEEN = -100  # the target for a label that the model lacks. PyTorch's losses ignore it by default.
+NEARLY_ALL = 0.9
+MAX_NAMED = 5  # labels in one message
 
 # What spreadsheets, data frames and data sets write where a row has no label.
 MISSING = re.compile(r"-1|-9+|-100|#(N/A|[A-Z/0]+[!?])|<NA>|None|(?i:n/?a|nan|null)|\\N|\?")
@@ -130,28 +134,39 @@ class Labels(list[str]):
             raise InputError(f"tasks.{task}.labels: a label is listed twice.")
         # YAML writes these two in lower case, and Python's and pandas' files with a capital.
         self.ids = {name.title(): index for name, index in ids.items() if name in ("true", "false")} | ids
+        self._by_folded = {folded(name): name for name in self}
 
-    def knows(self, label: str) -> bool:
-        """Whether `label` is one of them, by name or by number."""
+    def lists(self, label: str) -> bool:
+        """Whether `label` is one of them, by its exact name or by number."""
         return label in self.ids or (
             self.by_number and label.isdecimal() and len(label) < 10 and int(label) < len(self)
         )
+
+    def name(self, label: str) -> str:
+        """The name of a label that a file may give by number, or in other case or spacing. An unknown one stays."""
+        if self.lists(label):
+            return self[self.ids[label] if label in self.ids else int(label)]
+        return self._by_folded.get(folded(label), label)
+
+    def knows(self, label: str) -> bool:
+        return self.name(label) in self.ids
 
     def id(self, label: str, doc: Doc | None = None) -> int:
         """The position of `label`. An unknown one is refused, with the file and line of `doc`."""
         if not self.knows(label):
             where = doc.meta.where if doc else "the training data"
             raise InputError(f"{where}: the label {label[:80]!r} is not in tasks.{self.task}.labels.")
-        return self.ids[label] if label in self.ids else int(label)
+        return self.ids[self.name(label)]
 
-    def name(self, label: str) -> str:
-        """The name of a label that a file may give by its number. An unknown one stays as it is."""
-        return self[self.id(label)] if self.knows(label) else label
+    def class_of(self, label: str) -> int:
+        """For scores: the position of `label`, or for an unknown one a negative hash, which a float64 holds exactly."""
+        return self.id(label) if self.knows(label) else -1 - seed_for(folded(label)) % 2**52
 
     def add(self, name: str) -> int:
         """The position of `name`, which is appended if it is new."""
         if name not in self.ids:
             self.ids[name] = len(self)
+            self._by_folded.setdefault(folded(name), name)
             self.append(name)
         return self.ids[name]
 
@@ -171,15 +186,45 @@ def _sorted(labels: Iterable[str]) -> list[str]:
     return sorted(names, key=int) if whole else names
 
 
-def refuse_unknown_labels(task: Task, found: Survey) -> None:
-    """Refuse a set with a label that the task lacks."""
-    for label in found.counts:
-        if not task.labels.knows(label):
-            known = f"tasks.{task.name}.labels" if task.spec.labels else f"{task.name}'s training data"
+def _not_listed(task: Task, found: Survey, label: str, noun: str = "label") -> str:
+    known = f"tasks.{task.name}.labels" if task.spec.labels else f"{task.name}'s training data"
+    return f"{found.first_seen[label]}: the {noun} {label[:80]!r} is not in {known}"
+
+
+def refuse_unknown_labels(task: Task, found: Survey, among: Iterable[str] | None = None) -> None:
+    """Refuse a set with a label that the task lacks. `among` limits that to some of the set's labels."""
+    for label in found.counts if among is None else among:
+        if not task.labels.lists(label):
             hint = suggest(label, task.labels)
             if MISSING.fullmatch(label):
                 hint = f"If it marks an unlabelled row, list it in tasks.{task.name}.skip_labels."
-            raise InputError(f"{found.first_seen[label]}: the label {label[:80]!r} is not in {known}. {hint}")
+            raise InputError(f"{_not_listed(task, found, label)}. {hint}")
+
+
+def check_unknown_labels(task: Task, found: Survey, noun: str = "label") -> list[str]:
+    """The `check_set` of a kind that scores a label that it lacks as a miss. It counts them in one warning.
+
+    A set is still refused if nearly all its labels are unknown, or if one may mean that a row has no label.
+    """
+    unknown = [label for label, count in found.counts.items() if count and not task.labels.knows(label)]
+    if not unknown:
+        return []
+    refuse_unknown_labels(task, found, among=filter(MISSING.fullmatch, unknown))
+    count, total = sum(found.counts[label] for label in unknown), sum(found.counts.values())
+    finding = _not_listed(task, found, unknown[0], noun)
+    if others := [repr(label[:80]) for label in unknown[1:MAX_NAMED]]:
+        more = f" or {len(unknown) - MAX_NAMED:,} more" if len(unknown) > MAX_NAMED else ""
+        finding += f", nor is {' or '.join(others)}{more}"
+    is_per_row = task.reader(task.spec).annotation == "label"
+    finding += f". {count:,} of {total:,} " + ("rows have such a label" if is_per_row else f"{noun}s are unknown")
+    if count >= NEARLY_ALL * total:
+        remedy = f"Check that tasks.{task.name}.label names the right column"
+        if all(label.isdecimal() for label in unknown):
+            remedy += ", and write the labels' names in place of their numbers"
+        raise InputError(f"{finding}, so the scores would mean nothing. {remedy}. {suggest(unknown[0], task.labels)}")
+    if task.is_out_of_scope(unknown[0]):
+        return [f"{finding}. They are out of scope: the scores and the loss leave them out, and rejections count them."]
+    return [f"{finding}. They count as wrong, and the loss leaves them out."]
 
 
 def label_counts(task: Task, weighted: bool = False) -> np.ndarray:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from scipy import stats
 from torch import Tensor
+from torch.nn.functional import pad
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
@@ -19,10 +20,11 @@ from lockstep.doc import Doc
 
 # By a state's name: what a row adds at some places of the flattened state, or the items that it appends to a list.
 RowStates = dict[str, Any]
+NOT_SCORED = -(2**62)  # in place of a row's true class
 
 
 class Score(Metric):
-    """The base of scores whose states are sums over the rows."""
+    """The base of scores whose states are sums over the rows, or lists that the rows add to."""
 
     higher_is_better: Any = True
     plot_lower_bound: Any = 0.0  # torchmetrics' names for a score's range, which its interval stays within
@@ -33,9 +35,13 @@ class Score(Metric):
         raise NotImplementedError
 
     def update(self, *inputs: Any) -> None:
-        sums = {name: np.zeros(getattr(self, name).numel()) for name in self.metric_state}
-        for states in self.row_states(*inputs):
-            for name, added in states.items():
+        states = self.metric_state.items()
+        sums = {name: np.zeros(state.numel()) for name, state in states if isinstance(state, Tensor)}
+        for row in self.row_states(*inputs):
+            for name, added in row.items():
+                if isinstance(added, list):
+                    getattr(self, name).append(torch.tensor(added, dtype=torch.float64))
+                    continue
                 for place, value in added.items():
                     sums[name][place] += value
         for name, added in sums.items():
@@ -64,27 +70,44 @@ class Mean(Score):
 
 
 class ClassCounts(Score):
-    """The base of scores that follow from how often each class was right, predicted and true."""
+    """The base of scores that follow from how often each class was right, predicted and true.
+
+    A true class may be a negative number, from `Labels.class_of`. The model lacks such a class, so it is never right.
+    """
 
     counts: Tensor
+    unknown: list[Tensor]  # those numbers, each as often as it was true
 
     def __init__(self, num_classes: int) -> None:
         super().__init__()
         self.classes = num_classes
         self.add_state("counts", torch.zeros(3, num_classes, dtype=torch.long), dist_reduce_fx="sum")
+        self.add_state("unknown", default=[], dist_reduce_fx="cat")
 
     def row_states(self, predicted: Tensor, true: Tensor) -> Iterator[RowStates]:
         """Each holds a class's number per row. `predicted` may instead hold a row of logits."""
         if predicted.dim() > true.dim():
             predicted = predicted.argmax(1)
         for found, wanted in zip(predicted.flatten().tolist(), true.flatten().tolist(), strict=True):
-            right = {wanted: 1} if found == wanted else {}
-            yield {"counts": right | {self.classes + found: 1, 2 * self.classes + wanted: 1}}
+            yield {} if wanted == NOT_SCORED else self._states([found] if found == wanted else [], [found], [wanted])
+
+    def _states(self, right: list[int], predicted: list[int], true: list[int]) -> RowStates:
+        sides = enumerate((right, predicted, true))
+        counts = Counter(side * self.classes + number for side, numbers in sides for number in numbers if number >= 0)
+        unknown = [number for number in true if number < 0]
+        return {"counts": counts} | ({"unknown": unknown} if unknown else {})
+
+    def by_class(self) -> Tensor:
+        """[3, classes]: how often each was right, predicted and true. Any unknown classes follow the model's."""
+        if not len(self.unknown):
+            return self.counts.double()
+        true = dim_zero_cat(self.unknown).unique(return_counts=True)[1]
+        return torch.cat([self.counts, pad(true[None], (0, 0, 2, 0))], dim=1).double()
 
 
 class Accuracy(ClassCounts):
     def compute(self) -> Tensor:
-        right, _, true = self.counts.double().sum(1)
+        right, _, true = self.by_class().sum(1)
         return right / true
 
 
@@ -96,9 +119,9 @@ class F1(ClassCounts):
         self.positive = positive
 
     def compute(self) -> Tensor:
-        right, predicted, true = self.counts.double()
+        right, predicted, true = self.by_class()
         scores = 2 * right / (predicted + true)
-        return scores[self.positive].nan_to_num() if len(scores) == 2 else scores.nanmean()
+        return scores[self.positive].nan_to_num() if self.classes == 2 else scores.nanmean()
 
 
 class SetF1(ClassCounts):
@@ -118,12 +141,10 @@ class SetF1(ClassCounts):
 
     def row_states(self, predicted: Sequence[Doc], true: Sequence[Doc], *_: Any) -> Iterator[RowStates]:  # type: ignore[override]
         for found, wanted in zip(map(self.items, predicted), map(self.items, true), strict=True):
-            sides = enumerate((found & wanted, found, wanted))
-            places = sorted(side * self.classes + number for side, items in sides for number, _ in items)
-            yield {"counts": Counter(places)}
+            yield self._states(*(sorted(number for number, _ in side) for side in (found & wanted, found, wanted)))
 
     def compute(self) -> Tensor:
-        right, predicted, true = self.counts.double()
+        right, predicted, true = self.by_class()
         scores = 2 * right / (predicted + true)
         return scores.nanmean() if self.positive is None else scores[self.positive]
 
@@ -134,7 +155,7 @@ class Matthews(ClassCounts):
     plot_lower_bound = -1.0
 
     def compute(self) -> Tensor:
-        right, predicted, true = self.counts.double()
+        right, predicted, true = self.by_class()
         total = true.sum()
         spread = (total**2 - true @ true) * (total**2 - predicted @ predicted)
         return (right.sum() * total - true @ predicted) / spread.sqrt().clamp(min=1)

@@ -23,8 +23,10 @@ from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.labels import (
     ENOUGH_ROWS,
+    UNSEEN,
     Doubt,
     Survey,
+    check_unknown_labels,
     class_weights,
     note_on_positive_class,
     positive_class,
@@ -33,7 +35,6 @@ from lockstep.tasks.labels import (
 from lockstep.tasks.scores import Mean, SetF1
 from lockstep.tasks.tokenizer import Tokenizer
 
-UNSEEN = -100  # a tag that training never had: no loss, and scored as missed
 ONE_WORD, ENDLESS = 1.2, 1000  # mean words per sentence
 
 
@@ -170,12 +171,11 @@ class Tagging(Task):
         return {Span(words[first][0], words[last][1], label) for label, first, last in marked}
 
     def _items(self, doc: Doc) -> set[tuple[int, Hashable]]:
-        """Entities all count in one class. Words count by their tag, with one more class for all unseen tags."""
-        unseen = len(self.labels)
-        return {(0 if self.entities else self.labels.ids.get(span.label, unseen), span) for span in self.marks(doc)}
+        """Entities all count in one class. Words count by their tag."""
+        return {(0 if self.entities else self.labels.class_of(span.label), span) for span in self.marks(doc)}
 
     def metrics(self) -> dict[str, Metric]:
-        f1 = SetF1(self._items, len(self.labels) + 1, self.positive if self._is_binary else None)
+        f1 = SetF1(self._items, len(self.labels), self.positive if self._is_binary else None)
         return {"f1": f1, "accuracy": Mean(_right_tags)}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[Doc], ...]:
@@ -190,7 +190,7 @@ class Tagging(Task):
     # Optional protocols
 
     def check_set(self, found: Survey) -> list[str]:
-        return warnings_of_unseen(self, found, "tag")
+        return check_unknown_labels(self, found, "tag")
 
     def doubts(self) -> list[Doubt]:
         return list(_doubts_about_tags(self))
@@ -233,15 +233,6 @@ def described(doc: Doc, span: Span, with_score: bool = True) -> dict[str, Any]:
     """An entity of `doc`, as a result gives it."""
     entry = {"start": span.start, "end": span.end, "text": doc.text[span.start : span.end], "label": span.label}
     return entry | {"score": span.score} if with_score and span.score is not None else entry
-
-
-def warnings_of_unseen(task: Task, found: Survey, noun: str) -> list[str]:
-    """A label that training lacks is no reason to refuse a set, where it is only one of many in a row."""
-    return [
-        f"{found.first_seen[name]}: the {noun} {name[:80]!r} is not in the training data, so it counts as missed."
-        for name in found.counts
-        if not task.labels.knows(name)
-    ]
 
 
 def _doubts_about_tags(task: Task) -> Iterator[Doubt]:

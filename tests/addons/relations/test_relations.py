@@ -132,7 +132,7 @@ def test_it_finds_links_in_any_window_both_ways_and_of_several_types(splits_of):
 def test_a_link_that_cannot_be_found_counts_as_missed_and_is_announced(splits_of, tmp_path, caplog):
     entities = [(0, 0, "A"), (1, 1, "A"), (22, 22, "A")]
     rows = [linked("red cat " + "the " * 20 + "oslo", entities, (0, 1, "x"), (0, 2, "x"))]
-    corpus.write_rows(tmp_path / "b.jsonl", [linked("a dog", entities[:2], (0, 1, "UNSEEN"))])
+    corpus.write_rows(tmp_path / "b.jsonl", [linked("a dog", entities[:2], (0, 1, label)) for label in ("UNSEEN", "x")])
     splits = splits_of(rows, length=10, val="b.jsonl")
     task, batch = task_and_batch(splits)
     batch = Batch([*batch.examples, splits["val"]["t"].file[0]])
@@ -140,7 +140,7 @@ def test_a_link_that_cannot_be_found_counts_as_missed_and_is_announced(splits_of
     f1.update(*task.metric_inputs(learnt_logits(task, batch, steps=20), batch))
     assert float(f1.compute()) == 2 * 1 / (1 + 3)
     assert any("1 of 1 train rows have a link that no window holds" in each.finding for each in inspect_data(splits))
-    assert "b.jsonl, line 1: the link 'UNSEEN' is not in the training data" in caplog.text
+    assert "b.jsonl, line 1: the link 'UNSEEN' is not in t's training data. 1 of 2 links are unknown" in caplog.text
 
 
 @pytest.mark.parametrize(("constrained", "wanted"), [(True, 1), (False, 6)])

@@ -165,13 +165,6 @@ def test_what_cannot_work_is_refused(home, rows, keys, message):
         data_for(home, rows, **keys)
 
 
-def test_skipped_queries_are_counted_and_lists_of_one_are_noticed(home, caplog):
-    rows = [row | {"id": number} for number, row in enumerate(search.rows("rerank", "train"))]
-    task = data_for(home, rows, kind="ranking", text=["q", "c"], group="id").tasks["t"]
-    assert "or no relevant candidate" in caplog.text
-    assert [doubt.grave for doubt in task.doubts()] == [True]
-
-
 LOADER = """
 import json, sys
 from sentence_transformers import CrossEncoder, SentenceTransformer

@@ -260,7 +260,7 @@ def test_triplets_are_lists_of_candidates(case):
 
 def test_triplets_with_no_negatives_are_refused(case, tmp_path):
     file = str(corpus.write_rows(tmp_path / "a.jsonl", [{"query": "a b", "pos": ["c"], "neg": []}]))
-    with pytest.raises(InputError, match="have no negatives"):
+    with pytest.raises(InputError, match="have nothing to rank: .* Check the negatives' columns"):
         case("rank_triplets", train=file, val=None)
 
 

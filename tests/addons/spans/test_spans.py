@@ -115,7 +115,7 @@ def test_it_finds_overlapping_spans_in_any_window_inside_words_and_without_space
 def test_a_span_that_cannot_be_found_counts_as_missed_and_is_announced(splits_of, tmp_path, caplog):
     wide = "new " + "very " * 12 + "old"
     rows = [marked(f"see {wide} oslo", (wide, "A"), ("oslo", "A"))]
-    corpus.write_rows(tmp_path / "b.jsonl", [marked("a dog", ("dog", "UNSEEN"))])
+    corpus.write_rows(tmp_path / "b.jsonl", [marked("a dog", ("dog", "UNSEEN")), marked("oslo", ("oslo", "A"))])
     splits = splits_of(rows, length=10, val="b.jsonl")
     task, batch = task_and_batch(splits)
     batch = Batch([*batch.examples, splits["val"]["t"].file[0]])
@@ -123,7 +123,7 @@ def test_a_span_that_cannot_be_found_counts_as_missed_and_is_announced(splits_of
     f1.update(*task.metric_inputs(learnt_logits(task, batch), batch))
     assert float(f1.compute()) == 2 * 1 / (1 + 3)
     assert any("1 of 1 train rows have a span that no window holds" in each.finding for each in inspect_data(splits))
-    assert "b.jsonl, line 1: the type 'UNSEEN' is not in the training data" in caplog.text
+    assert "b.jsonl, line 1: the type 'UNSEEN' is not in t's training data. 1 of 2 types are unknown" in caplog.text
 
 
 def test_spans_overlap_only_in_the_ways_that_training_has(splits_of):

@@ -94,9 +94,10 @@ class Comparison:
     tables: Path  # the folder of its tables
     earlier: Scorer
     preparer: Preparer
+    old_labels_only: bool = False  # whether to leave out the rows with a label that the earlier network lacks
 
     def on(self, split: str, name: str, feed: TaskFeed, left_out: frozenset[int] = frozenset()) -> Difference | None:
-        """The difference on one set, without the rows `left_out` and those with a label that the earlier one lacks.
+        """The difference on one set, without the rows `left_out`.
 
         All ranks must call it, and all get the result. It is None if no row is left.
         """
@@ -124,9 +125,10 @@ class Comparison:
     def _feeds(self, name: str, feed: TaskFeed, left_out: frozenset[int]) -> list[TaskFeed | None]:
         """The same rows, as the earlier and the later network read them."""
         then, task = self.earlier.network.tasks[name], self.later.network.tasks[name]
+        then.is_out_of_scope = task.is_out_of_scope  # type: ignore[method-assign]  # so that both score the same rows
         if task.labels == then.labels and not left_out:
             return [self.preparer.tokenised(then, feed.docs, feed.survey), feed]
-        docs = usable_docs(feed, then, self.preparer.cache, left_out=left_out)
+        docs = usable_docs(feed, then if self.old_labels_only else None, self.preparer.cache, left_out=left_out)
         return [feed_of(docs, each, self.preparer.cache) for each in (then, task)]
 
 

@@ -66,7 +66,7 @@ class Explainer:
     def suspicion(self, example: Example, logits: Tensor, predicted: Doc) -> float | None:
         """The model's probability that a row's label is wrong. It ranks `suspects.csv`, and None leaves a row out."""
         labels, probabilities = example.doc.labels or (), getattr(self.task, "probabilities", None)
-        if probabilities is None or len(labels) != 1:
+        if probabilities is None or len(labels) != 1 or not self.task.labels.knows(labels[0]):
             return None
         return 1 - float(probabilities(logits)[0, self.task.labels.id(labels[0])])
 

@@ -172,6 +172,9 @@ class Recorder:
                 answer["wrong"] = bool(self._explainer.is_wrong(truth, predicted))
                 answer["explanation"] = {"truth": answer["truth"], "prediction": answer["prediction"]}
                 answer["explanation"] |= self._explanation(example, logits, truth, predicted, answer["wrong"])
+                if any(map(task.is_out_of_scope, truth.labels or ())):  # it is right to give no answer
+                    answer["wrong"] = task.postprocess_result(result)["prediction"] is not None
+                    answer["explanation"] |= {"missed": [], "extra": []}
             answers.append(answer)
         return json.loads(as_json(answers))  # plain values, whatever a kind has returned
 

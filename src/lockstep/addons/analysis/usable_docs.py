@@ -22,9 +22,9 @@ def text_key(docs: DocSet, doc: Doc) -> int:
 
 
 def usable_docs(
-    feed: TaskFeed, other: Task, cache: Cache, known_texts: Container[int] = (), left_out: Container[int] = ()
+    feed: TaskFeed, other: Task | None, cache: Cache, known_texts: Container[int] = (), left_out: Container[int] = ()
 ) -> DocSet | None:
-    """Those of the feed's documents that have no label but `other`'s. None if there are none.
+    """Those of the feed's documents that have no label but `other`'s, if that is given. None if there are none.
 
     It leaves out those whose `text_key` is in `known_texts`, and those whose number in the feed is in `left_out`.
     """
@@ -32,7 +32,7 @@ def usable_docs(
     assert docs.table is not None
     usable = np.zeros(len(docs.table), bool)
     for number, doc in enumerate(replace(docs, additions=None)):
-        is_known = all(labels.name(name) in other.labels.ids for name in doc.label_names())
+        is_known = other is None or all(labels.name(name) in other.labels.ids for name in doc.label_names())
         usable[docs.rows[number]] = is_known and number not in left_out and text_key(docs, doc) not in known_texts
     # The other task would count the labels' numbers in another way.
     spellings = Spellings(tuple(labels), labels.by_number)

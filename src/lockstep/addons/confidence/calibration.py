@@ -181,6 +181,10 @@ class CalibratedTask(Mixin):
             return result | {"abstained": False}
         return result | {"prediction": None, "abstained": True}
 
+    def is_out_of_scope(self, label: str) -> bool:
+        """Under `abstain`, a row whose label the model lacks is a text of no class."""
+        return (wanted_accuracy(self) is not None and not self.labels.knows(label)) or super().is_out_of_scope(label)
+
     def scored_as(self, split: str, docs: DocSet) -> dict[str, Any]:
         """The rows that the thresholds were tuned on are scored without them, and with them in a further split."""
         same_content = docs.fingerprint in self.calibration.fingerprints and not docs.is_share

@@ -31,7 +31,7 @@ class Calibrator(ABC):
 
     @abstractmethod
     def update(self, logits: Tensor, targets: Sequence[Sequence[float]]) -> None:
-        """Count some rows: their float64 logits, and for each the numbers of its true labels."""
+        """Count some rows: their float64 logits, and for each the numbers of those true labels that the model has."""
 
     @abstractmethod
     def fit(self) -> Calibration:
@@ -66,7 +66,8 @@ class TemperatureScaling(Calibrator):
         self.totals = torch.zeros(len(TEMPERATURES) + 2, dtype=torch.long)
 
     def update(self, logits: Tensor, targets: Sequence[Sequence[float]]) -> None:
-        gaps = logits - logits.gather(1, torch.tensor(targets).long())
+        logits = logits[[bool(target) for target in targets]]
+        gaps = logits - logits.gather(1, torch.tensor([target[0] for target in targets if target]).long()[:, None])
         gaps = gaps[gaps.isfinite().all(1)]
         expected = [((gaps / temperature).softmax(1) * gaps).sum(1) for temperature in TEMPERATURES]
         terms = torch.stack([*expected, gaps.sum(1) / (gaps.shape[1] - 1), gaps.new_ones(len(gaps))])

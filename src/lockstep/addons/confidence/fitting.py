@@ -85,7 +85,7 @@ def unseen_rows(val: Iterable[TaskFeed]) -> int:
 
 
 def _label_ids(task: Task, example: Example) -> list[int]:
-    return [task.labels.id(label) for label in example.doc.label_names()]
+    return [task.labels.id(label) for label in example.doc.label_names() if task.labels.knows(label)]
 
 
 def _fit_confidence(

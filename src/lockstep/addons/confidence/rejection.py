@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from lockstep.addons.confidence.calibration import Threshold, calibration_of
+from lockstep.addons.confidence.calibration import Threshold, calibration_of, wanted_accuracy
 from lockstep.addons.confidence.fitting import measure_confidence
 from lockstep.data.loading import Feeds
 from lockstep.mixing import MicroBatch
@@ -18,16 +18,21 @@ from lockstep.scoring import Scorer, task_of
 
 
 class Rejection:
-    """Watches `scorer` score `splits`, for the tasks that have a threshold or `out_of_scope` texts."""
+    """Watches `scorer` score `splits`, for the tasks that abstain or have `out_of_scope` texts.
+
+    A row whose label the model lacks counts with the `out_of_scope` texts. An answer to it is wrong.
+    """
 
     def __init__(self, scorer: Scorer, splits: Mapping[str, Feeds], out_of_scope: Feeds) -> None:
         self.scorer, self.splits, self.out_of_scope = scorer, splits, out_of_scope
         self._thresholds = {name: calibration_of(task).abstain_up_to for name, task in scorer.network.tasks.items()}
-        # By split and set, for each of this rank's rows: its confidence, and whether its answer is right.
-        self._rows: dict[tuple[str, str], list[tuple[float, bool]]] = defaultdict(list)
+        # By split and set, for each of this rank's rows: its confidence, whether its answer is right, and whether the
+        # model has its label.
+        self._rows: dict[tuple[str, str], list[tuple[float, bool, bool]]] = defaultdict(list)
 
     def _applies_to(self, task: str) -> bool:
-        return self._thresholds[task] is not None or task in self.out_of_scope
+        abstains = self._thresholds[task] is not None or wanted_accuracy(self.scorer.network.tasks[task]) is not None
+        return abstains or task in self.out_of_scope
 
     def observe(self, split: str, batch: MicroBatch, output: HeadOutput) -> None:
         """An `Observer`."""
@@ -35,7 +40,9 @@ class Rejection:
         if batch.ids and self._applies_to(task.name):
             for example, doc in zip(batch.data.examples, predicted_docs(task, output, batch.data), strict=True):
                 truth = replace(example.doc, labels=list(map(task.labels.name, example.doc.label_names())))
-                self._rows[split, batch.task].append((doc.extras["confidence"], task.answer(doc) == task.answer(truth)))
+                is_right = task.answer(doc) == task.answer(truth)
+                is_known = all(map(task.labels.knows, truth.label_names()))
+                self._rows[split, batch.task].append((doc.extras["confidence"], is_right, is_known))
 
     def section(self) -> dict[str, Any]:
         """By split and set, or nothing if no task is concerned. All ranks must call it, after the scoring."""
@@ -45,21 +52,22 @@ class Rejection:
             for name, feed in feeds.items():
                 if not self._applies_to(task := feed.task.name):
                     continue
-                rows = np.concatenate(scorer.ranks.all_gather(np.array(self._rows[split, name]).reshape(-1, 2)))
+                rows = np.concatenate(scorer.ranks.all_gather(np.array(self._rows[split, name]).reshape(-1, 3)))
                 threshold = self._thresholds[task]
-                figures = _figures(rows[:, 0], rows[:, 1], threshold, of_no_class.get(task))
+                figures = _figures(rows, threshold, of_no_class.get(task, np.empty(0)))
                 if threshold:
                     used = {"rows": feed, "out_of_scope": self.out_of_scope.get(task)}
                     is_held_out = split == "val" or (split == "test" and not feed.docs.is_share)
                     seen = [key for key, each in used.items() if each and each.docs.fingerprint in threshold.sources]
                     figures["fitted_on"] = [key for key in seen if key != "rows" or is_held_out]
-                found.setdefault(split, {})[name] = figures
+                if figures:
+                    found.setdefault(split, {})[name] = figures
         return {"rejection": found} if found else {}
 
 
-def _figures(
-    confidence: np.ndarray, right: np.ndarray, threshold: Threshold | None, of_no_class: np.ndarray | None
-) -> dict[str, Any]:
+def _figures(rows: np.ndarray, threshold: Threshold | None, of_no_class: np.ndarray) -> dict[str, Any]:
+    confidence, right, is_known = rows[:, 0], rows[:, 1], rows[:, 2] > 0
+    of_no_class = np.concatenate([of_no_class, confidence[~is_known]])
     figures: dict[str, Any] = {}
     if threshold:
         right = right[confidence > threshold.value]
@@ -67,11 +75,11 @@ def _figures(
         if len(right):
             interval = stats.binomtest(int(right.sum()), len(right)).proportion_ci(method="wilson")
             figures |= {"accuracy": float(right.mean()), "interval": list(map(float, interval))}
-    if of_no_class is not None:
+    if len(of_no_class):
         figures["out_of_scope"] = len(of_no_class)
         if threshold:
             figures["rejected"] = float(np.mean(of_no_class <= threshold.value))
-        figures["auroc"] = _auroc(confidence, of_no_class)
+        figures["auroc"] = _auroc(confidence[is_known], of_no_class)
     return figures
 
 

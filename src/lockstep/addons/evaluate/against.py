@@ -11,6 +11,7 @@ from lockstep.addons.saved_runs.folders import find_model_or_export
 from lockstep.addons.saved_runs.network import network_on_all_ranks
 from lockstep.addons.saved_runs.recorded import recorded_settings
 from lockstep.addons.saved_runs.saved import SavedSettings
+from lockstep.data.feeds import TaskFeed
 from lockstep.data.prepare import Preparer, Splits
 from lockstep.distributed.layout import Layout
 from lockstep.errors import InputError
@@ -59,9 +60,8 @@ class Rival:
                 if feed.task.name not in self.tasks:
                     continue
                 unfair = seen.get((split, name), frozenset())
-                difference = comparison.on(split, name, feed, unfair)
-                _explain_left_out_rows(name, len(feed), len(unfair), difference.after["examples"] if difference else 0)
-                if difference:
+                self._explain_rows(name, feed, unfair)
+                if difference := comparison.on(split, name, feed, unfair):
                     found[split, name] = difference
         if not found:
             raise InputError("against: no row is left to compare on. Give a test set that neither model has seen.")
@@ -81,6 +81,19 @@ class Rival:
             for name, feed in splits[split].items()
         }
 
+    def _explain_rows(self, name: str, feed: TaskFeed, unfair: frozenset[int]) -> None:
+        if unfair:
+            log.warning(
+                f"{name}: a model has trained on {len(unfair):,} of the {len(feed):,} rows. They are not compared."
+            )
+        own, other = feed.task.labels, self.network.tasks[feed.task.name].labels
+        counts = feed.survey.counts.items()
+        if lacking := {label: n for label, n in counts if n and own.knows(label) and not other.knows(own.name(label))}:
+            log.warning(
+                f"{name}: {self.path} lacks {len(lacking):,} of the labels, such as {own.name(min(lacking))[:80]!r}. "
+                f"Their {sum(lacking.values()):,} cases in this set count as wrong for it."
+            )
+
     def _show(self, found: dict[tuple[str, str], Difference]) -> None:
         rows = [
             [name, split, each.task.metric, f"{each.after['examples']:,}", *each.cells()]
@@ -99,13 +112,6 @@ class Rival:
                     for row in listed[:SHOWN_ROWS]
                 ]
                 show_table(title, ["", *columns], rows, text_columns=len(columns) + 1)
-
-
-def _explain_left_out_rows(name: str, rows: int, unfair: int, compared: int) -> None:
-    if unfair:
-        log.warning(f"{name}: a model has trained on {unfair:,} of the {rows:,} rows. They are not compared.")
-    if unknown := rows - unfair - compared:
-        log.warning(f"{name}: {unknown:,} rows have a label that the other model lacks. They are not compared.")
 
 
 def _short(value: Any) -> str:

@@ -1,7 +1,5 @@
 """How a multilabel task's mistakes are counted and shown."""
 
-from dataclasses import replace
-
 from torch import Tensor
 
 from lockstep.addons.analysis.explainer import Explainer
@@ -17,7 +15,7 @@ class MultilabelExplainer(Explainer):
         return self.task.thresholds
 
     def truth(self, doc: Doc) -> Doc:
-        return replace(doc, labels=[self.task.labels[int(label)] for label in self.task.target(doc)[0]])
+        return self.task.true_doc(doc)
 
     def suspicion(self, example: Example, logits: Tensor, predicted: Doc) -> float:
         """That of the label that the model disagrees with most, be it given or left out."""

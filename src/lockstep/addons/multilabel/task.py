@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torchmetrics import Metric
-from torchmetrics.classification import MultilabelExactMatch, MultilabelF1Score
 
 from lockstep.addons.confidence.calibration import CalibrationOptions, calibration_of
 from lockstep.addons.confidence.calibrators import DEFAULT_THRESHOLD, Calibrator, ThresholdTuning
@@ -21,9 +20,9 @@ from lockstep.errors import suggest
 from lockstep.schema import Probability
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.labels import class_weights
+from lockstep.tasks.labels import Survey, check_unknown_labels, class_weights
 from lockstep.tasks.long_inputs import log_mean_exp
-from lockstep.tasks.scores import RowStates
+from lockstep.tasks.scores import Mean, SetF1
 from lockstep.tasks.sequence import SequenceTask
 
 if TYPE_CHECKING:
@@ -73,7 +72,8 @@ class Multilabel(SequenceTask):
         return logits > logits.new_tensor(list(self.thresholds.values())).logit()
 
     def target(self, doc: Doc) -> tuple[list[float], float]:
-        return sorted({self.labels.id(label, doc) for label in doc.label_names()}), 1.0
+        """A label that the model lacks has no logit, and so no loss."""
+        return sorted({self.labels.id(label) for label in doc.label_names() if self.labels.knows(label)}), 1.0
 
     def marks(self, examples: Sequence[Example]) -> np.ndarray:
         """[examples, labels]: which labels are true."""
@@ -94,16 +94,26 @@ class Multilabel(SequenceTask):
     def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
         return {"label": repr([self.labels[int(label)] for label in example.target])}
 
+    def true_doc(self, doc: Doc) -> Doc:
+        """A labelled document in the form of a predicted one. Any labels that the model lacks come last."""
+        unknown = sorted(label for label in doc.label_names() if not self.labels.knows(label))
+        return replace(doc, labels=[*(self.labels[int(label)] for label in self.target(doc)[0]), *unknown])
+
+    def _by_label(self, doc: Doc) -> set[tuple[int, Hashable]]:
+        return {(self.labels.class_of(label), None) for label in doc.label_names()}
+
+    def _in_one_class(self, doc: Doc) -> set[tuple[int, Hashable]]:
+        return {(0, item) for item in self._by_label(doc)}
+
     def metrics(self) -> dict[str, Metric]:
-        labels = len(self.labels)
         return {
-            "f1": LabelF1(labels, average="macro", validate_args=False),
-            "micro_f1": LabelF1(labels, average="micro", validate_args=False),
-            "accuracy": ExactMatch(labels, validate_args=False),
+            "f1": LabelF1(self._by_label, len(self.labels)),
+            "micro_f1": LabelF1(self._in_one_class),
+            "accuracy": Mean(_all_labels_right),
         }
 
-    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self.chosen(logits).long(), batch.tensor(self.marks(batch.examples), torch.long)
+    def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[Doc], list[Doc]]:
+        return self.decode(logits, batch), [self.true_doc(example.doc) for example in batch.examples]
 
     def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
         return [
@@ -115,6 +125,9 @@ class Multilabel(SequenceTask):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
+
+    def check_set(self, found: Survey) -> list[str]:
+        return check_unknown_labels(self, found)
 
     def without_low_scores(self, doc: Doc, min_score: float) -> Doc:
         kept = [pair for pair in zip(doc.labels or (), doc.scores or (), strict=True) if pair[1] >= min_score]
@@ -151,13 +164,13 @@ class Multilabel(SequenceTask):
             recipe.notes += f"\n\n{calibration_of(self).summary()} Scores on those rows, below, are without them."
 
 
-class LabelF1(MultilabelF1Score):
-    def row_states(self, predicted: Tensor, true: Tensor) -> Iterator[RowStates]:
-        for found, wanted in zip(predicted.bool().numpy(), true.bool().numpy(), strict=True):
-            states = {"tp": found & wanted, "fp": found & ~wanted, "fn": wanted & ~found}
-            yield {state: dict.fromkeys(np.flatnonzero(labels).tolist(), 1) for state, labels in states.items()}
+class LabelF1(SetF1):
+    """A label of the model that is neither true nor predicted counts as 0, as it does in scikit-learn."""
+
+    def compute(self) -> Tensor:
+        right, predicted, true = self.by_class()
+        return (2 * right / (predicted + true)).nan_to_num().mean()
 
 
-class ExactMatch(MultilabelExactMatch):
-    def row_states(self, predicted: Tensor, true: Tensor) -> Iterator[RowStates]:
-        return ({"correct": {0: right}, "total": {0: 1}} for right in (predicted == true).all(1).long().tolist())
+def _all_labels_right(predicted: Doc, true: Doc) -> list[bool]:
+    return [set(predicted.label_names()) == set(true.label_names())]

@@ -15,9 +15,9 @@ from lockstep.addons.raw_text.windows import WordWindows
 from lockstep.doc import Doc, Link, Span
 from lockstep.tasks.base import Task, refuse_keys
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.labels import Doubt, Survey
+from lockstep.tasks.labels import Doubt, Survey, check_unknown_labels
 from lockstep.tasks.scores import SetF1
-from lockstep.tasks.tagging import described, overlapping, tokens_of_words, warnings_of_unseen
+from lockstep.tasks.tagging import described, overlapping, tokens_of_words
 
 
 class PairTask(CutsText):
@@ -106,7 +106,7 @@ class PairTask(CutsText):
     # Optional protocols
 
     def check_set(self, found: Survey) -> list[str]:
-        return self.uncut_edges(self.Statistics.of(found)) + warnings_of_unseen(self, found, self.label_is)
+        return self.uncut_edges(self.Statistics.of(found)) + check_unknown_labels(self, found, self.label_is)
 
     def doubts(self) -> list[Doubt]:
         return self.doubts_about_spans()

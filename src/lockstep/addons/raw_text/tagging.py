@@ -125,7 +125,8 @@ class RawTextTagging(CutsText, Tagging):
     def true_doc(self, doc: Doc) -> Doc:
         words = self.words_of(doc)
         tags = (doc.tags or []) if doc.spans is None else tags_over(words, doc.spans)
-        return Doc(doc.texts, words, list(map(self.labels.name, tags)), spans=doc.spans)
+        spans = doc.spans and [replace(span, label=self.labels.name(f"B-{span.label}")[2:]) for span in doc.spans]
+        return Doc(doc.texts, words, list(map(self.labels.name, tags)), spans=spans)
 
     # Training
 

@@ -138,7 +138,8 @@ def _accuracy_by_share(table: Table) -> list[tuple[float, float]]:
     if "confidence" not in table.columns or len(table) < MIN_CURVE_ROWS:
         return []
     confidence = np.array([*table.cells("confidence")], float)
-    right = ~np.fromiter(table.cells("wrong"), bool)[np.argsort(-confidence, kind="stable")]
+    is_right = (row["truth"] == row["prediction"] for row in table.explained_rows())  # also if it would abstain
+    right = np.fromiter(is_right, bool)[np.argsort(-confidence, kind="stable")]
     answered = np.unique(np.linspace(0, len(right), CURVE_POINTS + 1).round().astype(int))
     answered = answered[answered >= MIN_CURVE_ROWS / 2]
     return list(zip((answered / len(right)).tolist(), (right.cumsum()[answered - 1] / answered).tolist(), strict=True))

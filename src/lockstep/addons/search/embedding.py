@@ -18,17 +18,19 @@ from torch.nn.functional import cross_entropy, normalize
 from torchmetrics import Metric
 
 from lockstep.addons.search.lookups import with_corpus
-from lockstep.addons.search.query import QueryTask, score_of
+from lockstep.addons.search.query import QueryTask, has_something_to_rank, score_of
 from lockstep.addons.search.readers import GradeReader, TripletReader
 from lockstep.addons.search.settings import LookupKeys
 from lockstep.addons.search.vectors import vector_options
 from lockstep.doc import Doc
+from lockstep.errors import InputError
 from lockstep.model.pretrained import Pretrained
 from lockstep.readers.base import DocReader
 from lockstep.readers.sources import Source
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import refuse_keys
 from lockstep.tasks.batch import Batch, Example, Window
+from lockstep.tasks.labels import Survey
 from lockstep.tasks.long_inputs import behind_prefix
 from lockstep.tasks.scores import Correlation
 from lockstep.tasks.spec import TaskSpec
@@ -196,6 +198,14 @@ class Embedding(QueryTask):
 
     # Optional protocols
 
+    def check_set(self, found: Survey) -> list[str]:
+        if self.has_similarities or not (count := self.Statistics.of(found).no_positive):
+            return []
+        if count == found.rows:
+            raise InputError("no query has a label above 0, so there is nothing to rank. Check `label`.")
+        queries = f"{count:,} of {found.rows:,} queries"
+        return [f"{self.name} skips {queries} that have no positive. Their passages stay, as negatives."]
+
     def additions_to(self, source: Source) -> Additions | None:
         """A set to score also gets the rest of the task's `corpus`, as candidates of grade 0."""
         _, corpus = source.lookups or (None, None)
@@ -264,7 +274,7 @@ def _target(text: Text, windows: Sequence[Window]) -> tuple[float, ...]:
 
 
 class Retrieval(Metric):
-    """Ranks all distinct passages for each distinct query that has a positive, and scores the first `DEPTH`.
+    """Ranks all distinct passages for each distinct query that has something to rank, and scores the first `DEPTH`.
 
     It holds one vector per distinct text. Every rank gets the whole set, so there is nothing to synchronise.
     """
@@ -309,5 +319,6 @@ class Retrieval(Metric):
             positives, grades = self.grades[query], np.zeros(len(places))
             grades[[places[key] for key in positives]] = list(positives.values())
             nearness[[places[key] for key in self.worded[self.wordings[query]] - positives.keys()]] = -np.inf
-            scores[query] = score_of(self.name, nearness, grades, DEPTH)
+            if has_something_to_rank(grades[nearness != -np.inf]):
+                scores[query] = score_of(self.name, nearness, grades, DEPTH)
         return scores

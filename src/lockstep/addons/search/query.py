@@ -18,14 +18,14 @@ class QueryTask(ReadsInWindows):
         grades: list[float] = field(default_factory=list)  # the lowest and the highest
         graded: int = 0  # queries with a grade other than 0, 1 and -1
         fractional: int = 0  # queries with a grade that is no whole number
-        unranked: int = 0  # queries whose candidates all have the same grade
+        no_positive: int = 0  # queries with no grade above 0
 
         def add(self, doc: Doc) -> None:
             if grades := {grade for _, grade in doc.candidates or () if grade is not None}:
                 self.grades = [min(grades.union(self.grades)), max(grades.union(self.grades))]
                 self.graded += not grades <= {-1, 0, 1}
                 self.fractional += not all(grade.is_integer() for grade in grades)
-                self.unranked += len(grades) == 1
+                self.no_positive += max(grades) <= 0
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -40,14 +40,17 @@ def ranks_of(relevant: np.ndarray, others: np.ndarray) -> np.ndarray:
     return np.arange(1, len(relevant) + 1) + np.array([(~(others < score)).sum() for score in -np.sort(-relevant)])
 
 
+def has_something_to_rank(grades: np.ndarray) -> bool:
+    """Whether the items' order can change a score. If not, the query would only raise or lower the mean for nothing."""
+    return bool(grades.min() < grades.max())
+
+
 def score_of(name: str, scores: np.ndarray, grades: np.ndarray, depth: float = np.inf) -> float:
     """One query's score as `trec_eval` defines it. Items with a grade above 0 are relevant, and nDCG gains that grade.
 
-    A tie counts against the higher grade. Items ranked below `depth` are missed.
+    One item must be relevant. A tie counts against the higher grade. Items ranked below `depth` are missed.
     """
     relevant = grades > 0
-    if not relevant.any():
-        return 0.0
     ranks = ranks_of(scores[relevant], scores[~relevant])
     gains = grades[relevant][np.lexsort((grades[relevant], -scores[relevant]))]
     found, best = ranks[ranks <= depth], np.arange(1, min(len(ranks), depth) + 1)

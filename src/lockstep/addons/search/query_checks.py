@@ -37,7 +37,7 @@ def check_columns(spec: TaskSpec, source: Source, task: str, embeds: bool, is_gr
     _refuse_ids(spec, texts)
     if not embeds:
         if not is_graded:
-            _check_triplets(spec, source, task, texts)
+            _check_triplets(spec, source, task)
         return []
     _refuse_numbers(spec, texts)
     if spec.label is not None or len(spec.text_columns) > 2:
@@ -59,9 +59,7 @@ def _sample(source: Source, names: Iterable[Name]) -> list[tuple[Any, ...]]:
     return list(zip(*islice(rows, SAMPLE), strict=True))
 
 
-def _check_triplets(spec: TaskSpec, source: Source, task: str, texts: dict[Name, list[str]]) -> None:
-    if not any(texts[name] for name in spec.text_columns[2:]):
-        raise InputError(f"the first rows of {source} have no negatives, so any order of their candidates is right.")
+def _check_triplets(spec: TaskSpec, source: Source, task: str) -> None:
     label = Column("label", None, LabelReader.label_names)
     if spec.options.get("triplets") is None and matching(label, column_names(source)):
         raise InputError(

@@ -16,13 +16,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torchmetrics import Metric
 
-from lockstep.addons.search.query import QueryTask, score_of
-from lockstep.addons.search.readers import ChoiceReader, GradeReader, TripletReader
+from lockstep.addons.search.query import QueryTask, has_something_to_rank, score_of
+from lockstep.addons.search.readers import NOTHING_TO_RANK, ChoiceReader, GradeReader, QueryReader, TripletReader
 from lockstep.doc import Candidate, Doc
 from lockstep.readers.base import DocReader
 from lockstep.tasks.base import refuse_keys
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.labels import ENOUGH_ROWS, Doubt, Labels, surveyed_rows
+from lockstep.tasks.labels import NEARLY_ALL, Doubt, Labels, surveyed_rows
 from lockstep.tasks.long_inputs import log_mean_exp
 from lockstep.tasks.scores import Mean
 from lockstep.tasks.spec import TaskSpec
@@ -193,12 +193,21 @@ class Ranking(QueryTask):
         return [[*doc.texts, *(choice.text for choice in doc.candidates or () if self.labels)]]
 
     def doubts(self) -> list[Doubt]:
-        rows = surveyed_rows(self.spec, self.survey)
-        if not self.has_grades or rows < ENOUGH_ROWS or self.statistics.unranked <= rows / 2:
+        reader, skipped = self.reader(self.spec), self.survey.skipped
+        queries = surveyed_rows(self.spec, self.survey) + skipped
+        if not isinstance(reader, QueryReader) or skipped < NEARLY_ALL * queries:
             return []
-        finding = "most queries have one candidate, or only equally relevant ones, so any order is right"
-        remedy = f"Check tasks.{self.name}.group and `label`. For pairs that all match, set `kind: embedding`"
-        return [Doubt("candidates", f"{finding}. {remedy}.", grave=True)]
+        finding = f"{skipped:,} of {queries:,} queries have no label, or {NOTHING_TO_RANK}"
+        return [Doubt("candidates", f"{finding}. {reader.remedy}", grave=True)]
+
+    def note_on_scores(self) -> str | None:
+        if not self.statistics.graded:
+            return None
+        relevant = f"from {self.relevant_from:g}" if self.relevant_from else "above 0"
+        return (
+            f"{self.name}: for map, mrr and accuracy, a grade {relevant} is relevant. "
+            "They leave out a query if all its candidates are, or none is."
+        )
 
     def distillation_losses(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
         wanted = self._log_shares(teacher, batch)
@@ -223,4 +232,6 @@ class Judged(NamedTuple):
     relevant: np.ndarray
 
     def score(self, name: str) -> list[float]:
-        return [score_of(name, self.scores, self.grades if name == "ndcg" else self.relevant * 1.0)]
+        """Nothing if the grades differ only on one side of `relevant_from`, for a score that knows only the sides."""
+        grades = self.grades if name == "ndcg" else self.relevant * 1.0
+        return [score_of(name, self.scores, grades)] if has_something_to_rank(grades) else []

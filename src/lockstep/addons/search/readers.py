@@ -18,6 +18,8 @@ from lockstep.readers.columns import Column
 from lockstep.readers.labels import LabelReader
 from lockstep.readers.sources import ReadOptions, Source, locate
 
+NOTHING_TO_RANK = "nothing to rank: one candidate, no relevant one, or only equally relevant ones"
+
 
 def _passages(cell: Any) -> list[str]:
     return read_cell("text", lambda cell: as_texts(as_plain(cell)), cell)
@@ -62,7 +64,7 @@ class QueryReader(DocReader):
 
     @property
     def skipped_when(self) -> str:  # type: ignore[override]
-        return "no positive, or no label" if self.embeds else "no label, or no relevant candidate"
+        return "no positive, or no label" if self.embeds else f"no label, or {NOTHING_TO_RANK}. A query counts as a row"
 
     def locate(self, location: Any, root: Path) -> Source:
         """A prediction's input holds texts, and not ids."""
@@ -75,7 +77,26 @@ class QueryReader(DocReader):
 
     def read_source(self, source: Source) -> Iterator[Doc]:
         docs = self.joined(super().read_source(source))
-        return with_texts(docs, source) if source.lookups else docs
+        docs = with_texts(docs, source) if source.lookups else docs
+        return self._with_something_to_rank(docs, source) if self.labelled and not self.embeds else docs
+
+    def _with_something_to_rank(self, docs: Iterator[Doc], source: Source) -> Iterator[Doc]:
+        """A query loses its label if every order of its candidates is equally good. A grade below 0 counts as 0."""
+        judged = kept = 0
+        for doc in docs:
+            if doc.meta.labelled:
+                doc.candidates = [Candidate(text, max(grade or 0.0, 0.0)) for text, grade in doc.candidates or ()]
+                doc.meta.labelled = len({candidate.grade for candidate in doc.candidates}) > 1
+                judged, kept = judged + 1, kept + doc.meta.labelled
+            yield doc
+        if judged and not kept:
+            raise InputError(f"all {judged:,} queries of {source} have {NOTHING_TO_RANK}. {self.remedy}")
+
+    @property
+    def remedy(self) -> str:
+        """For a file whose queries have nothing to rank."""
+        check = "`group` and `label`" if self.annotation == "grades" else "the negatives' columns in `text`"
+        return f"Check {check}. For pairs that all match, set `kind: embedding`."
 
     def joined(self, docs: Iterator[Doc]) -> Iterator[Doc]:
         """A document per query, from one per row."""
@@ -127,7 +148,7 @@ class TripletReader(QueryReader):
 class GradeReader(QueryReader):
     """`text` is [query, candidate], and `label` has the grade. A cell may list several candidates or grades.
 
-    To be embedded, a pair keeps its grade as written. To be ranked, a query needs a candidate with a grade above 0.
+    To be embedded, a pair keeps its grade as written. To be ranked, a query needs candidates of different grades.
     """
 
     annotation = "grades"
@@ -191,8 +212,7 @@ class GradeReader(QueryReader):
     def joined(self, docs: Iterator[Doc]) -> Iterator[Doc]:
         if len(self.input_columns()) > 2:
             return docs
-        queries = joined_queries(docs, self.labelled, self.labelled and self.spec.streaming, self.embeds)
-        return map(_with_a_relevant_candidate, queries) if self.labelled and not self.embeds else queries
+        return joined_queries(docs, self.labelled, self.labelled and self.spec.streaming, self.embeds)
 
     def inputs(self, doc: Doc) -> tuple[Any, ...]:
         return doc.texts if self.embeds else (*doc.texts, [candidate.text for candidate in doc.candidates or ()])
@@ -206,19 +226,10 @@ class GradeReader(QueryReader):
         return Doc((as_text(parts[0]),), candidates=[Candidate(as_text(text)) for text in texts])
 
 
-def _with_a_relevant_candidate(doc: Doc) -> Doc:
-    """A grade below 0 counts as 0, and a query with no grade above 0 has no label."""
-    if doc.meta.labelled:
-        doc.candidates = [Candidate(text, max(grade or 0.0, 0.0)) for text, grade in doc.candidates or ()]
-        doc.meta.labelled = any(candidate.grade for candidate in doc.candidates)
-    return doc
-
-
 class ChoiceReader(LabelReader):
     """`text` is [question, a, b, …], and `Doc.labels` names the right choice."""
 
     max_texts = None
-    skipped_when = "no label, or no relevant candidate"
 
     def new_doc(self, record: Record) -> Doc:
         return self.from_parts(list(map(_passage, record.inputs)), None)

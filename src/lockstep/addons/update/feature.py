@@ -232,7 +232,9 @@ class KeptTasks(Feature):
         earlier = ranks.on_every_rank(lambda: load_network(self.folder)).to(network.device)
         earlier.encoder.pack()
         scorer = replace(run.scorer, network=earlier)
-        comparison = Comparison(run.scorer, run.metrics, run.dir / PREDICTIONS, scorer, run.data.preparer)
+        comparison = Comparison(
+            run.scorer, run.metrics, run.dir / PREDICTIONS, scorer, run.data.preparer, old_labels_only=True
+        )
         all_sets = [(split, name) for split in ("val", "test") for name in run.metrics[split]]
         before, rows = {}, []
         for task in network.tasks.values():
