@@ -40,9 +40,8 @@ def scored(feed, left_out=()):
     logits = torch.randn(rows, task.outputs, generator=torch.Generator().manual_seed(0)).double()
     if task.head == "token":
         logits[range(rows), batch.target.clip(0).astype(int)] += 2.5
-    board = Scoreboard(task, Ranks(), Loading(), left_out)
-    whole = dict.fromkeys(MicroBatch._fields, 0) | {"ids": list(range(len(feed))), "data": batch, "last": True}
-    board.update(MicroBatch(**whole), logits)
+    board = Scoreboard(task, Ranks(), Loading(8), left_out)
+    board.update(MicroBatch("t", batch, 1.0, list(range(len(feed))), step=0, part=0, last=True), logits)
     return board.compute(), list(map(task.answer, task.decode(logits, batch))), logits
 
 
@@ -105,7 +104,7 @@ def test_a_span_type_in_another_case_is_the_known_one(val_of, caplog):
 
 
 def test_each_new_class_of_words_counts_in_the_macro_f1(val_of):
-    feed = val_of("tagging", [sentence("a/DET cat/NOUN")], [sentence("a/DET red/ADJ cat/NOUN see/VERB")] * 5)
+    feed = val_of("tagging", [sentence("a/DET cat/NOUN near/ADP")], [sentence("a/DET red/ADJ cat/NOUN see/VERB")] * 5)
     scores, predicted, _ = scored(feed)
     words = [tag for tags in predicted for tag in tags]
     assert scores["f1"] == pytest.approx(sklearn.f1_score(["DET", "ADJ", "NOUN", "VERB"] * 5, words, average="macro"))

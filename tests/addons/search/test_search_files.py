@@ -179,7 +179,10 @@ def test_ids_are_looked_up_and_queries_are_ranked_against_the_whole_corpus(case)
 
 
 @pytest.mark.parametrize("keys", [{}, {"queries": "queries.jsonl"}, {"kind": "ranking", "label": "score"}])
-def test_ids_alone_are_refused(case, keys):
+def test_ids_alone_are_refused(case, tmp_path, keys):
+    if "kind" in keys:  # a ranker needs a negative
+        (tmp_path / "a.tsv").write_text("query-id\tcorpus-id\tscore\nq1\td1\t1\nq1\td2\t0\n")
+        keys = keys | {"train": str(tmp_path / "a.tsv")}
     with pytest.raises(
         InputError, match=r"-id' holds ids, such as '[qd]\d+', and not texts. Set `queries` and `corpus`"
     ):
@@ -260,7 +263,7 @@ def test_triplets_are_lists_of_candidates(case):
 
 def test_triplets_with_no_negatives_are_refused(case, tmp_path):
     file = str(corpus.write_rows(tmp_path / "a.jsonl", [{"query": "a b", "pos": ["c"], "neg": []}]))
-    with pytest.raises(InputError, match="have nothing to rank: .* Check the negatives' columns"):
+    with pytest.raises(InputError, match=r"have nothing to rank: .* Check the negatives' columns"):
         case("rank_triplets", train=file, val=None)
 
 
@@ -287,10 +290,14 @@ def test_a_querys_rows_are_gathered_wherever_they_stand(case, group):
 
 
 def test_a_query_may_span_files_that_number_their_queries_alike(case, tmp_path):
-    (tmp_path / "a.csv").write_text("qid,query,passage,label\n0,a kettle,x,1\n1,a tent,y,1\n")
-    (tmp_path / "b.csv").write_text("qid,query,passage,label\n0,a kettle,z,0\n1,a lamp,w,1\n")
+    (tmp_path / "a.csv").write_text("qid,query,passage,label\n0,a kettle,x,1\n1,a tent,y,1\n1,a tent,u,0\n")
+    (tmp_path / "b.csv").write_text("qid,query,passage,label\n0,a kettle,z,0\n1,a lamp,w,1\n1,a lamp,v,0\n")
     train, _ = case("rank_scattered_groups", root=tmp_path, train="*.csv", val=None)
-    assert values(train) == [("a kettle", ["x", "z"], [1, 0]), ("a tent", ["y"], [1]), ("a lamp", ["w"], [1])]
+    assert values(train) == [
+        ("a kettle", ["x", "z"], [1, 0]),
+        ("a tent", ["y", "u"], [1, 0]),
+        ("a lamp", ["w", "v"], [1, 0]),
+    ]
 
 
 def test_whole_lists_with_the_same_question_stay_apart(case, tmp_path):
@@ -326,7 +333,7 @@ def test_a_constant_model_gets_the_worst_ndcg():
 
 @pytest.mark.parametrize("kind", ["ranking", "embedding"])
 def test_a_record_without_its_grade_has_no_label(tmp_path, kind):
-    content = jsonl({"q": "a", "p": "b", "grade": 1}, {"q": "c", "p": "d"})
+    content = jsonl({"q": "a", "p": ["b", "e"], "grade": [1, 0]}, {"q": "c", "p": "d"})
     found = docs_in(tmp_path / "a.jsonl", content, reader_of(kind, text=["q", "p"], label="grade"))
     assert [doc.meta.labelled for doc in found] == [True, False]
 

@@ -66,8 +66,8 @@ class TemperatureScaling(Calibrator):
         self.totals = torch.zeros(len(TEMPERATURES) + 2, dtype=torch.long)
 
     def update(self, logits: Tensor, targets: Sequence[Sequence[float]]) -> None:
-        logits = logits[[bool(target) for target in targets]]
-        gaps = logits - logits.gather(1, torch.tensor([target[0] for target in targets if target]).long()[:, None])
+        logits = logits[[len(target) > 0 for target in targets]]
+        gaps = logits - logits.gather(1, torch.tensor([target[0] for target in targets if len(target)]).long()[:, None])
         gaps = gaps[gaps.isfinite().all(1)]
         expected = [((gaps / temperature).softmax(1) * gaps).sum(1) for temperature in TEMPERATURES]
         terms = torch.stack([*expected, gaps.sum(1) / (gaps.shape[1] - 1), gaps.new_ones(len(gaps))])
