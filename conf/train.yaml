@@ -88,7 +88,7 @@ trainer: # devices, precision and the run's length
 checkpoint: # what is saved, and when
   every_n_steps: 500 # one is also written on a signal, and at the end
   keep: 1 # above 1, that many are also kept under their steps' names
-  select: best # or last: which weights become model/
+  select: auto # the weights for model/: best, last, or auto, which is last unless best wins by more than noise
 
 early_stopping: # ends a run that no longer improves
   patience: null # stop after this many validations without a gain

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Container, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -41,11 +44,25 @@ if TYPE_CHECKING:
     from lockstep.mixing import Step
 
 
+@dataclass(frozen=True)
+class OutsidePart:
+    """The rows of a set that are `left_out`, or that are dealt to any but one of its `parts`."""
+
+    part: int
+    parts: int
+    left_out: Container[int] = ()
+
+    def __contains__(self, row: Any) -> bool:
+        # Each round starts one part further, or a file whose labels alternate would give a part only one of them.
+        return (row + row // self.parts) % self.parts != self.part or row in self.left_out
+
+
 @with_keywords_listed(MODULE_KEYWORDS)
 class MultiTaskModule(LightningModule):
     """One encoder with a head per task. Train it with `trainer.fit(model, datamodule=data)`.
 
     It logs `val/<task>/<score>`, their mean `val/score`, and `train/<task>/loss`. All ranks hold the same values.
+    During training, validation leaves out the rows that a set shares with training, unless it has no others.
 
     Args:
         data: Gives the encoder, the tasks and the seed. `load_from_checkpoint` passes a saved description instead.
@@ -58,6 +75,8 @@ class MultiTaskModule(LightningModule):
         network: The encoder and the heads.
         scores: Each set's scores in the latest validation or test.
         val_score: The latest `val/score`, with the loss that breaks a tie.
+        val_parts: Validation also scores this many equal parts of its rows, each by itself. `BestModel` sets it.
+        part_scores: Each part's latest `val/score`.
     """
 
     def __init__(
@@ -101,6 +120,9 @@ class MultiTaskModule(LightningModule):
 
         self.scores: Scores = {}
         self.val_score: ValScore | None = None
+        self.val_parts = 0
+        self.part_scores: list[float] = []
+        self._seen_rows: dict[str, list[int]] = {}  # of each validation set
         self._validated_step: int | None = None
         self._description: Mapping[str, bytes] | None = None
 
@@ -139,11 +161,21 @@ class MultiTaskModule(LightningModule):
     # Validation, test and prediction. Their batch has one step of each set.
 
     def on_validation_epoch_start(self) -> None:
-        self._boards: dict[str, Scoreboard] = self._scorer().boards(self.data.splits["val"])
+        feeds = self.data.splits["val"]
+        self._boards: dict[str, Scoreboard] = self._scorer().boards(feeds)
+        if self.trainer.state.fn == "fit":
+            for name, board in self._boards.items():
+                board.left_out = set(self._seen_rows.get(name, ()))
+        self._parts = [self._scorer().boards(feeds) for _ in range(self.val_parts)]
+        for part, boards in enumerate(self._parts):
+            for name, board in boards.items():
+                board.left_out = OutsidePart(part, self.val_parts, self._boards[name].left_out)
+                board.metrics = {key: metric for key, metric in board.metrics.items() if key == board.task.metric}
 
     def validation_step(self, batch: list[Step], batch_idx: int) -> None:
         for micro_batch, output in self._scorer().outputs(batch):
-            self._boards[micro_batch.task].update(micro_batch, output.logits)
+            for boards in (self._boards, *self._parts):
+                boards[micro_batch.task].update(micro_batch, output.logits)
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
@@ -154,7 +186,7 @@ class MultiTaskModule(LightningModule):
         self.trainer.callback_metrics.pop("step", None)  # or `ModelCheckpoint` would name later files after it
 
     def on_test_epoch_start(self) -> None:
-        self._boards = self._scorer().boards(self.data.splits["test"])
+        self._boards, self._parts = self._scorer().boards(self.data.splits["test"]), []
 
     test_step = validation_step
 
@@ -169,10 +201,13 @@ class MultiTaskModule(LightningModule):
         return Scorer(self.network, self.data.loading, self.ranks, missing_passes=self.reducer.missing_passes)
 
     def _log_scores(self, split: str) -> None:
-        self.scores = {name: board.compute() for name, board in self._boards.items()}
-        del self._boards
         trained = [self.network.tasks[name] for each in self.data.plan().active for name in self.data.groups[each]]
-        self.val_score = val_score(self.scores, {t.name: (t.metric, higher_is_better(t)) for t in trained})
+        main_metrics = {task.name: (task.metric, higher_is_better(task)) for task in trained}
+        self.scores = {name: _undefined(board) | board.compute() for name, board in self._boards.items()}
+        self.val_score = val_score(self.scores, main_metrics)
+        parts = [{name: _scores_of_part(board) for name, board in boards.items()} for boards in self._parts]
+        self.part_scores = [found.score for scores in parts if (found := val_score(scores, main_metrics))]
+        del self._boards, self._parts
         values = flatten(self.scores, split, self.val_score)
         if self.trainer.state.fn == "fit":
             values["step"] = self.global_step  # where loggers put these scores
@@ -225,6 +260,10 @@ class MultiTaskModule(LightningModule):
         self.reducer.setup(training=stage == "fit")
         if stage == "fit":
             self.train()
+            feeds = self.data.splits["val"]
+            self._seen_rows = {
+                name: sorted(feed.shared) for name, feed in feeds.items() if len(feed.shared) < len(feed)
+            }
             for feature in self.features:
                 feature.start(self)
 
@@ -273,6 +312,7 @@ class MultiTaskModule(LightningModule):
         checkpoint["hyper_parameters"]["data"] = self._description  # so `load_from_checkpoint` needs nothing else
         for name in keywords_of_unused_addons(self.settings):
             del checkpoint["hyper_parameters"][name]
+        checkpoint["seen_val_rows"] = self._seen_rows  # all of a run's validations must count the same rows
         checkpoints.add_progress(checkpoint, self, validated=self._validated_step == self.global_step)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -282,5 +322,18 @@ class MultiTaskModule(LightningModule):
             begun = self.data.begun or begun_by(checkpoint, Path(str(self.trainer.ckpt_path)))
             continue_as_begun(self, begun)
             check_same_rows(begun, self.data)
+            self._seen_rows = checkpoint.get("seen_val_rows", {})
             position = checkpoints.restore_progress(checkpoint, self)
             self._validated_step = position.step if position.validated else None
+
+
+def _undefined(board: Scoreboard) -> dict[str, Any]:
+    """The scores of a set of which no row was counted."""
+    return {"examples": 0} | dict.fromkeys(("loss", *board.metrics))
+
+
+def _scores_of_part(board: Scoreboard) -> dict[str, Any]:
+    """A part may hold only one row or one class, which some torchmetrics warn of, or refuse."""
+    with warnings.catch_warnings(action="ignore"), suppress(ValueError):
+        return _undefined(board) | board.compute()
+    return _undefined(board)

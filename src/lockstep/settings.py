@@ -211,7 +211,9 @@ class Trainer(Section):
 class Checkpoint(Section):
     every_n_steps: PositiveInt | None = setting(500, "one is also written on a signal, and at the end", "nothing")
     keep: PositiveInt = setting(1, "above 1, that many are also kept under their steps' names", "nothing")
-    select: Literal["best", "last"] = setting("best", "or last: which weights become model/")
+    select: Literal["auto", "best", "last"] = setting(
+        "auto", "the weights for model/: best, last, or auto, which is last unless best wins by more than noise"
+    )
 
 
 class EarlyStopping(Section):

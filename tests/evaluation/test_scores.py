@@ -91,15 +91,19 @@ def test_evaluate_on_three_ranks_repeats_the_runs_metrics(lockstep, trained, tmp
     assert again["val"]["cloze"]["perplexity"] == pytest.approx(math.exp(again["val"]["cloze"]["loss"]))
 
 
-def test_the_saved_model_is_the_best_by_the_mean_of_main_scores(trained):
+def test_the_saved_model_is_chosen_by_the_mean_of_main_scores(trained):
     with (trained.dir / "csv" / "metrics.csv").open() as file:
         rows = [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file) if row["val/pair/loss"]]
     main = [f"{name}/accuracy" for name in ("colour", "pair", "flow")] + ["amount/pearson"]
     main += [f"{name}/f1" for name in corpus.present("colours", "places", "where")]
-    best = max(rows, key=lambda row: sum(row[f"val/{key}"] for key in main) + 1 / (1 + row["val/cloze/loss"]))
+    for row in rows:
+        merits = [*(row[f"val/{key}"] for key in main), 1 / (1 + row["val/cloze/loss"])]
+        assert row["val/score"] == pytest.approx(sum(merits) / len(merits))
     assert [row["step"] for row in rows] == [100, 200, 300]
-    assert trained.metrics["step"] == best["step"]
-    assert trained.metrics["val"]["amount"]["mse"] == pytest.approx(best["val/amount/mse"], abs=1e-6)
+    (kept,) = [row for row in rows if row["step"] == trained.metrics["step"]]
+    assert f"Keeping the weights of step {trained.metrics['step']}" in trained.output
+    unseen = trained.metrics["val"] | trained.metrics.get("val_unseen", {})
+    assert unseen["amount"]["mse"] == pytest.approx(kept["val/amount/mse"], abs=1e-6)
 
 
 def test_every_metric_survives_two_examples_on_three_ranks(lockstep, tmp_path):

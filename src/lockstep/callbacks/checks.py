@@ -98,5 +98,5 @@ def _averaging_problems(
         yield "it sets the weights only after the last epoch, and max_steps ends the run before that."
     if any(isinstance(other, stock.EarlyStopping) for other in callbacks):
         yield "it sets the weights only after the last epoch, which early stopping may never reach."
-    if validates and any(isinstance(other, BestModel) and other.select == "best" for other in callbacks):
+    if validates and any(isinstance(other, BestModel) and other.select != "last" for other in callbacks):
         yield "its average is never validated, so it cannot be the best model. Set checkpoint.select=last."

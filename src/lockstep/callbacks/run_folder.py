@@ -27,7 +27,7 @@ from lockstep.scoring import Scorer, task_of
 from lockstep.seeds import digest
 from lockstep.storage import run_folder
 from lockstep.storage.checkpoints import LAST, Begun, begun_by, continue_as_begun, description_in, load_checkpoint
-from lockstep.storage.identity import DEFAULTS, Identity, differences, identity, with_defaults_listed
+from lockstep.storage.identity import DEFAULTS, Identity, differences, identity, in_todays_terms, with_defaults_listed
 from lockstep.storage.manifest import description_at
 from lockstep.storage.saved_model import load_network, save_task_states, saved_facts, weights_sha256
 
@@ -76,7 +76,10 @@ class RunFolder(Callback):
             return
         best_model = required_callback(trainer, BestModel, by=self)
         if self.identity is None:
-            continue_as_begun(module, begun_run(self.dir))
+            continue_as_begun(module, begun := begun_run(self.dir))
+            then = in_todays_terms(begun.identity, module.settings.decisive()) if begun else {}
+            if best_model.select == "auto" and "checkpoint.select" in then.get(DEFAULTS, ()):
+                best_model.select = then["checkpoint.select"]  # a run keeps the defaults that it began with
             self.identity = _identity_under(trainer, module, best_model)
         if self.claim(Ranks.of(trainer)):
             raise InputError(f"The run in {self.dir} has finished. Choose another folder.")

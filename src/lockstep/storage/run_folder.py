@@ -45,13 +45,14 @@ class Run:
 
     @property
     def score(self) -> float | None:
-        """The saved model's `val/score`, or None if no task that was trained has a validation set."""
+        """The saved model's `val/score` on unseen rows, or None if no task that was trained has a validation set."""
         from lockstep.scoring import val_score  # which imports torch
 
         folder = with_a_model(self.dir)
         tasks, trained = read_manifest(folder / "model")["tasks"], read_json(folder / "audit.json")["steps"]
         main_metrics = {name: (tasks[name]["metric"], tasks[name]["higher_is_better"]) for name in trained}
-        found = val_score(self.metrics["val"], main_metrics)
+        unseen = {name: scores for name, scores in self.metrics.get("val_unseen", {}).items() if scores["examples"]}
+        found = val_score(self.metrics["val"] | unseen, main_metrics)
         return found.score if found else None
 
 

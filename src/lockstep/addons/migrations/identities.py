@@ -34,6 +34,8 @@ def upgraded_identity(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> di
         renamed = {OWN_TRAINER_KEYS.get(key, key): value for key, value in identity.items()}
         identity = now | {key: value for key, value in renamed.items() if key in now or key.startswith("content of ")}
         identity |= arguments
+        if identity.get("checkpoint.select") == "auto":  # its `BestModel` is left to the default
+            identity["checkpoint.select"] = FORMER_DEFAULTS["checkpoint.select"]
     # Whether the user gave a value was not recorded, so any that may have been a default counts as one.
     defaults = {key for key, value in identity.items() if value in (default_of(key), FORMER_DEFAULTS.get(key, ...))}
     defaults |= {key for key, value in identity.items() if key.endswith(".options.prototypes") and value is False}
