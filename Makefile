@@ -42,11 +42,11 @@ extras: .venv/.core  # DeepSpeed, Weights & Biases, MLflow, Triton, LoRA, Hydra'
 	$(PIP) --editable '.[dev]'
 	touch $@
 
-# The tools in `dev` have no bounds, so they get the newest versions that suit the lowest libraries.
+# Each `>=` becomes `==`. A resolver's own choice of the lowest versions would pass over a bound that cannot be met.
 $(LOWEST)/.dev: export VIRTUAL_ENV = $(LOWEST)
 $(LOWEST)/.dev: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/pip install --quiet uv
-	$(LOWEST)/bin/uv pip compile --quiet --upgrade --resolution lowest-direct --extra $(EXTRAS) pyproject.toml -o $(LOWEST)/lowest.txt
+	grep -oE '[a-z][a-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(LOWEST)/lowest.txt
 	$(LOWEST)/bin/uv pip install --quiet --constraint $(LOWEST)/lowest.txt --editable '.[$(EXTRAS),dev]'
 	touch $@
