@@ -81,6 +81,8 @@ def test_evaluate_scores_a_new_file(lockstep, trained, tmp_path):
         "evaluate", "split=test", f"tasks.pair.test={file}", "output=out.json", run_dir=trained.dir, cwd=tmp_path
     )
     assert json.loads((tmp_path / "out.json").read_text())["test"]["pair"]["examples"] == 5
+    refused = lockstep.run("evaluate", "output=out.csv", run_dir=trained.dir, cwd=tmp_path, ok=False)
+    assert "output: .csv files cannot be written. Use .json." in refused.output
 
 
 @pytest.mark.addon("evaluate")

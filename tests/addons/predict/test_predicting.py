@@ -4,6 +4,7 @@ import csv
 import datetime
 import io
 import json
+import math
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -201,9 +202,25 @@ def test_parquet_types_hold_every_row_and_not_only_the_first(tmp_path, monkeypat
         "b.truncated": [None, None, True],
         "b.empty": [None, None, False],
     }
-    for name in ("out.xlsx", "out.csv.gz"):
-        with pytest.raises(InputError, match="cannot be written"):
-            writers.output_format(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["out.xlsx", "out.csv.gz", "out.conll"])
+def test_an_output_that_would_belie_its_name_is_refused(tmp_path, name):
+    with pytest.raises(InputError, match="cannot be written"):
+        writers.write_results([], tmp_path / name, several_tasks=False)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 3])
+def test_a_json_output_is_one_list_that_is_written_row_by_row(tmp_path, rows):
+    def results():
+        for line in range(rows):
+            yield {"line": line, "kept": math.nan, "text": "NaN" * 9000}, {"a": {"prediction": "red"}}
+            assert (tmp_path / ".out.json.partial").stat().st_size > 27_000 * line
+
+    writers.write_results(results(), tmp_path / "out.json", several_tasks=False)
+    assert json.loads((tmp_path / "out.json").read_text()) == [
+        {"prediction": "red", "line": line, "kept": None, "text": "NaN" * 9000} for line in range(rows)
+    ]
 
 
 @pytest.mark.addon("multilabel")

@@ -23,6 +23,7 @@ from lockstep.addons.evaluate.against import Rival
 from lockstep.addons.saved_runs import saved
 from lockstep.addons.saved_runs.network import network_on_all_ranks, running
 from lockstep.addons.saved_runs.saved import SavedSettings, check_output, data_files, saved_settings
+from lockstep.addons.tables.writing import output_format
 from lockstep.config.arguments import Arguments
 from lockstep.data.cache import Cache
 from lockstep.data.prepare import Preparer, Splits
@@ -54,6 +55,7 @@ def run(arguments: Arguments) -> int:
     settings = saved_settings(arguments, EvaluateSettings)
     check_output(settings.output, data_files(settings))
     check_output(settings.predictions, folder=True)
+    output_format(settings.output, ["json"])
     if settings.predictions and settings.predictions.is_file():
         raise InputError(f"predictions: {settings.predictions} is a file. Give a folder's name.")
     return launch("lockstep.addons.evaluate.command:evaluate", settings)

@@ -5,10 +5,10 @@
   lockstep predict run_dir=R text='Where is my parcel?' [pair='a second text'] [name=TASK]
 
 Without `name`, every task that fits the input answers. There is one result per input, in order, and that of an
-empty text says `empty` and has no prediction. `output` is CSV, TSV or Parquet if its name says so, and otherwise JSON
-lines, as on the terminal. `top_k` adds the likeliest labels with their probabilities, and `keep` copies columns of the
-input. `min_score` leaves out the entities, and the labels of a multi-label answer, that score less. With role=passage,
-an embedding task takes the inputs as passages, and not as queries.
+empty text says `empty` and has no prediction. `output` is CSV, TSV, Parquet or a JSON list if its name says so, and
+otherwise JSON lines, as on the terminal. `top_k` adds the likeliest labels with their probabilities, and `keep` copies
+columns of the input. `min_score` leaves out the entities, and the labels of a multi-label answer, that score less. With
+role=passage, an embedding task takes the inputs as passages, and not as queries.
 
 The file needs the tasks' text columns and no labels. Name other columns with tasks.TASK.text=, and override
 reader keys in the same way. For question answering, `text` is the question and `pair` the context.
@@ -29,11 +29,11 @@ from lockstep.addons.predict.answering import Encoded, answer, check_options, en
 from lockstep.addons.predict.file_input import FileInput, Line
 from lockstep.addons.predict.inputs import check_keep, chosen_tasks, queries_of
 from lockstep.addons.predict.results import result_keys
-from lockstep.addons.predict.writers import output_format, write_results
+from lockstep.addons.predict.writers import FORMATS, write_results
 from lockstep.addons.saved_runs import saved
 from lockstep.addons.saved_runs.network import network_on_all_ranks, running
 from lockstep.addons.saved_runs.saved import SavedSettings, check_output, data_files, saved_settings
-from lockstep.addons.tables.writing import Record
+from lockstep.addons.tables.writing import Record, output_format
 from lockstep.config.arguments import Arguments
 from lockstep.data.prepare import FORMAT_KEYS
 from lockstep.distributed.launch import launch
@@ -96,7 +96,7 @@ def run(arguments: Arguments) -> int:
 def predict(settings: PredictSettings, layout: Layout) -> None:
     """One rank's part."""
     ranks, several_tasks = Ranks(layout.rank, layout.world_size), settings.name is None
-    output_format(settings.output)
+    output_format(settings.output, FORMATS)
     if settings.text is not None:
         settings = settings.in_full_precision()
     network = network_on_all_ranks(settings, layout)

@@ -1,23 +1,16 @@
-"""Write results as JSON lines, CSV, TSV or Parquet, by the file's name. Memory does not grow with the rows."""
+"""Write results as JSON lines, JSON, CSV, TSV or Parquet, by the file's name. Memory does not grow with the rows."""
 
+import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
 
-from lockstep.addons.tables.writing import Record, SpooledTable, as_json, write_delimited, write_parquet
-from lockstep.errors import InputError
+from lockstep.addons.tables.writing import Record, SpooledTable, as_json, output_format, write_delimited, write_parquet
 from lockstep.files import replacing
-from lockstep.readers.sources import COMPRESSIONS, format_by_name
 from lockstep.tasks.regression import ByColumn
 
-
-def output_format(path: Path | None) -> str:
-    """`csv`, `tsv` or `parquet` if the name says so, and otherwise `jsonl`."""
-    name = format_by_name(path) if path else None
-    if path and (name == "excel" or path.suffix.lower() in COMPRESSIONS):
-        raise InputError(f"output: {path.suffix} files cannot be written. Use .csv, .tsv, .parquet or .jsonl.")
-    return name if name in ("csv", "tsv", "parquet") else "jsonl"
+FORMATS = ("jsonl", "json", "csv", "tsv", "parquet")
 
 
 def write_results(results: Iterable[tuple[Record, Record]], path: Path | None, several_tasks: bool) -> None:
@@ -27,11 +20,11 @@ def write_results(results: Iterable[tuple[Record, Record]], path: Path | None, s
     named: under `tasks` in JSON, and as in `intent.score` in a table.
     """
     if path is None:
-        return _write_lines(results, sys.stdout, several_tasks)
+        return _write_lines(_as_json(results, several_tasks), sys.stdout)
     with replacing(path) as partial:
-        if (kind := output_format(path)) == "jsonl":
+        if (kind := output_format(path, FORMATS)) in ("jsonl", "json"):
             with partial.open("w", encoding="utf-8") as file:
-                return _write_lines(results, file, several_tasks)
+                return (_write_list if kind == "json" else _write_lines)(_as_json(results, several_tasks), file)
         with SpooledTable() as table:
             table.extend(_flat(*result, several_tasks) for result in results)
             if kind == "parquet":
@@ -40,10 +33,24 @@ def write_results(results: Iterable[tuple[Record, Record]], path: Path | None, s
                 write_delimited(table, file, "," if kind == "csv" else "\t")
 
 
-def _write_lines(results: Iterable[tuple[Record, Record]], stream: TextIO, several_tasks: bool) -> None:
+def _as_json(results: Iterable[tuple[Record, Record]], several_tasks: bool) -> Iterator[str]:
+    """JSON has no NaN and no infinity, which a kept column may hold, so they become null."""
     for cells, by_task in results:
-        record = cells | {"tasks": by_task} if several_tasks else next(iter(by_task.values())) | cells
-        stream.write(as_json(record) + "\n")
+        text = as_json(cells | {"tasks": by_task} if several_tasks else next(iter(by_task.values())) | cells)
+        is_doubtful = "NaN" in text or "Infinity" in text
+        yield json.dumps(json.loads(text, parse_constant=lambda _: None)) if is_doubtful else text
+
+
+def _write_lines(records: Iterable[str], stream: TextIO) -> None:
+    for record in records:
+        stream.write(f"{record}\n")
+
+
+def _write_list(records: Iterable[str], stream: TextIO) -> None:
+    stream.write("[")
+    for number, record in enumerate(records):
+        stream.write(f"{',' if number else ''}\n  {record}")
+    stream.write("\n]\n")
 
 
 def _flat(cells: Record, by_task: Record, several_tasks: bool) -> Record:

@@ -5,14 +5,16 @@ import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from lockstep.errors import InputError
 from lockstep.files import Spool
+from lockstep.readers.sources import COMPRESSIONS, format_by_name
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +43,15 @@ class SpooledTable(Spool[Record]):
     @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(self._widest) | self._names)
+
+
+def output_format(path: Path | None, formats: Sequence[str]) -> str:
+    """The one of `formats` that the name asks for, or the first if it asks for none. No file belies its name."""
+    name = format_by_name(path) if path else None
+    if path and (name not in (None, *formats) or path.suffix.lower() in COMPRESSIONS):
+        endings = " or ".join(f".{each}" for each in formats)
+        raise InputError(f"output: {path.suffix} files cannot be written. Use {endings}.")
+    return name or formats[0]
 
 
 def as_json(value: Any, ensure_ascii: bool = True) -> str:
