@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from transformers import AutoConfig
 
 import lockstep as package
+from lockstep.data.checks import check_data
 from lockstep.data.deciding import decide
 from lockstep.data.overview import show_overview
 from lockstep.distributed.ranks import Ranks
@@ -24,7 +26,8 @@ from lockstep.model.heads import output_scale
 from lockstep.model.inference import infer
 from lockstep.model.pretrained import Pretrained
 from lockstep.step.loss import StepLoss
-from lockstep.tasks.batch import Batch
+from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.classification import Classification
 from lockstep.tasks.long_inputs import fitted
 from tests.support import corpus, encoders, search
 
@@ -162,6 +165,42 @@ def test_cut_rows_are_counted(lockstep, caplog):
 def test_a_cut_that_cannot_work_is_refused(lockstep, key):
     with pytest.raises(InputError, match=key.partition("=")[0]):
         lockstep.job(lockstep.tasks("colour", "places"), key)
+
+
+class CutsItself(Classification):
+    def encode(self, docs):
+        pieces = self.tokenizer.pieces([doc.text for doc in docs])
+        return [Example.of([self.tokenizer.window(self.kept(ids))], [0]) for ids in pieces]
+
+    def kept(self, ids):
+        return ids[: self.max_length - 2]
+
+
+class NeverCuts(CutsItself):
+    def kept(self, ids):
+        return ids
+
+
+class Lowercases(Classification):
+    def encode(self, docs):
+        return super().encode([replace(doc, texts=(doc.text.lower(),)) for doc in docs])
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "refused"),
+    [
+        ("CutsItself", "truncate=left", True),
+        ("CutsItself", "truncate=false", True),
+        ("CutsItself", "max_length=9", False),
+        ("NeverCuts", "max_length=9", True),
+        ("Lowercases", "truncate=left", False),
+        ("Lowercases", "truncate=false", False),
+    ],
+)
+def test_a_key_that_a_kinds_own_encode_ignores_is_refused(lockstep, kind, key, refused):
+    job = lockstep.job(lockstep.tasks("colour"), f"tasks.colour.kind={__name__}.{kind}", f"tasks.colour.{key}")
+    with pytest.raises(InputError, match=f"^tasks.colour.{key.partition('=')[0]}: ") if refused else nullcontext():
+        check_data(job.splits)
 
 
 # Training

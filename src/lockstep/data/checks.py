@@ -28,7 +28,7 @@ from lockstep.tasks.labels import (
     refuse_unknown_labels,
     surveyed_rows,
 )
-from lockstep.tasks.long_inputs import ReadsInWindows
+from lockstep.tasks.long_inputs import ReadsInWindows, check_long_input
 
 if TYPE_CHECKING:
     from lockstep.data.prepare import Splits
@@ -93,6 +93,7 @@ def check_set(task: Task, docs: DocSet, survey: Survey, is_training: bool) -> It
 def inspect_data(splits: "Splits") -> Iterator[Verdict]:
     """A verdict on each task's labels, truncation, and overlap between training and held-out rows."""
     for name, feed in splits["train"].items():
+        check_long_input(feed.task, next(iter(feed.docs)))
         doubts = _doubts(feed)
         for doubt in doubts:
             yield Verdict("FAULT" if doubt.grave else "warning", f"{name}: {doubt.subject}", doubt.finding)
@@ -114,6 +115,7 @@ def inspect_data(splits: "Splits") -> Iterator[Verdict]:
 def check_data(splits: "Splits") -> None:
     """Refuse to start training on data that has a grave doubt."""
     for name, feed in splits["train"].items():
+        check_long_input(feed.task, next(iter(feed.docs)))
         if grave := [doubt for doubt in _doubts(feed) if doubt.grave]:
             override = f"To train on it as it is, set tasks.{name}.accept_doubts: true."
             raise feed.task.error("train", f"{grave[0].finding} {override}")

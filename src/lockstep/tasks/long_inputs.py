@@ -1,12 +1,15 @@
 """What becomes of a text or a pair that is longer than `max_length`: it is cut, or read in several windows."""
 
+import copy
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from lockstep.doc import Doc
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Example, Window
 from lockstep.tasks.spec import Truncation
@@ -28,6 +31,32 @@ class ReadsInWindows(Task):
     def pool_windows(self, logits: Tensor) -> Tensor:
         """One text's logits [outputs], from those of its several windows [windows, outputs]."""
         return logits.mean(0)
+
+
+def check_long_input(task: Task, doc: Doc) -> None:
+    """Refuse `max_length` and `truncate` where they would do nothing, as under an `encode` of the user's own.
+
+    `doc` is a training row. Its texts are made too long, and encoded with and without `truncate`.
+    """
+    if not isinstance(task, ReadsInWindows):
+        return
+    long = " ".join(["one"] * task.max_length + ["two"] * task.max_length)
+    doc = replace(doc, texts=tuple(f"{text} {long}" for text in doc.texts))
+    remedy = "Its `encode` must make its windows with `self.windows`, as that of SequenceTask does"
+
+    def encoded(truncate: Truncation) -> Example:
+        changed = copy.copy(task)
+        changed.decided = replace(task.decided, truncate=truncate)
+        return changed.encode([doc])[0]
+
+    own = encoded(task.decided.truncate)
+    if task.spec.truncate is not None:
+        other = encoded(False if task.spec.truncate else "right")
+        if list(own.ids) == list(other.ids):
+            raise task.error("truncate", f"the kind {task.spec.kind} does not apply it. {remedy}. Or remove the key.")
+    if max(own.lengths) > task.max_length:
+        problem = f"makes windows of more than {task.max_length} tokens"
+        raise task.error("max_length", f"the kind {task.spec.kind} {problem}. {remedy}.")
 
 
 def pooled(task: Task, logits: Tensor, examples: Sequence[Example]) -> Tensor:
