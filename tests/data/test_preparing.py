@@ -19,16 +19,15 @@ from tests.support.needs import with_addon
 TROUBLED = "tasks.colour.kind=tests.support.plugins.Troubled"
 
 
-def test_the_cache_is_reused_until_the_file_or_the_tokenizer_changes(lockstep, tmp_path, caplog):
+def test_the_cache_is_reused_until_the_file_or_the_tokenizer_changes(lockstep, tmp_path):
     file = corpus.write_rows(tmp_path / "train.jsonl", corpus.rows("colour", "train"))
     encoder = encoders.build("bert", tmp_path / "bert")
     options = (lockstep.tasks("colour"), f"tasks.colour.train={file}", "tasks.colour.val=null")
 
     def builds():
-        caplog.clear()
-        with caplog.at_level("INFO"):
-            lockstep.job(*options, f"data.cache_dir={tmp_path / 'cache'}", f"model.encoder={encoder}")
-        return caplog.text.count("Tokenising")
+        before = set(tmp_path.glob("cache/*.arrow"))
+        lockstep.job(*options, f"data.cache_dir={tmp_path / 'cache'}", f"model.encoder={encoder}")
+        return len(set(tmp_path.glob("cache/*.arrow")) - before)
 
     assert (builds(), builds()) == (1, 0)
     stamp = file.stat()

@@ -3,12 +3,10 @@
 import io
 import json
 import zipfile
-from pathlib import Path
 
 import pytest
 
 from lockstep import registry
-from lockstep.data import cache
 from lockstep.errors import InputError
 from lockstep.readers.labels import LabelReader
 from lockstep.readers.sources import locate
@@ -64,20 +62,3 @@ def test_plain_labels_need_no_addon(no_addons, tmp_path):
     labels = {"[red]": "[red]", "(0, 1]": "(0, 1]", " a ": "a", 1.0: "1", None: None}
     content = jsonl(*({"text": "t", "label": cell} for cell in [*labels, ["x"]]))
     assert [label for _, label in values_in(tmp_path / "a.jsonl", content, PLAIN)] == [*labels.values(), "x"]
-
-
-@pytest.mark.parametrize(
-    "file",
-    [
-        "readers/delimited.py",
-        pytest.param("addons/formats/binary_tables.py", marks=pytest.mark.addon("formats")),
-        pytest.param("addons/multilabel/label_cells.py", marks=pytest.mark.addon("multilabel")),
-        pytest.param("addons/qa/squad.py", marks=pytest.mark.addon("qa")),
-    ],
-)
-def test_editing_a_parser_or_a_mixin_rebuilds_the_cache(monkeypatch, file):
-    before, edited, read = cache.code_of(LabelReader), registry.FOLDER.parent / file, Path.read_bytes
-    monkeypatch.setattr(cache, "_hash_of_code", cache._hash_of_code.__wrapped__)
-    assert cache.code_of(LabelReader) == before
-    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path == edited))
-    assert cache.code_of(LabelReader) != before

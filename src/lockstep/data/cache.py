@@ -1,14 +1,15 @@
 """The cache of documents, surveys and tokens. Each entry is built once per file system, under a lock."""
 
 import hashlib
-import inspect
 import logging
+import time
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,13 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 
-from lockstep import registry
+from lockstep.data.code_hash import code_of, lockstep_code
 from lockstep.data.doc_set import DocSet, DocTable, screened, write_table
 from lockstep.data.surveying import take_survey
 from lockstep.distributed.allocator import collecting_only_new_objects
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.files import read_json, replacing, write_json, write_text
-from lockstep.readers.base import DocReader
 from lockstep.tasks.base import Task, examples_of
 from lockstep.tasks.batch import Example
 from lockstep.tasks.labels import Survey, label_counts
@@ -45,6 +45,7 @@ SCHEMA = pa.schema(
 )
 CHUNK_ROWS, CHUNK_CHARS = 1024, 1_000_000  # tokenised at a time
 OPEN_CHUNKS = 512
+SILENT_S, LINE_EVERY_S = 2, 20  # only work that takes longer shows its progress
 TABLES = "tables"  # the subfolder for data that was given in memory
 
 
@@ -93,7 +94,8 @@ class Cache:
         source, reader = docs.source, docs.reader
         files = [str(source)] if source.dataset else [str(file) for file in source.files]
         key = (docs.fingerprint, reader.key, code_of(type(reader)))
-        path = self.entry(key, ".docs", lambda path: write_table(path, screened(reader, source), files))
+        rows = chain.from_iterable(_with_progress(chunks(screened(reader, source)), f"Reading {source}"))
+        path = self.entry(key, ".docs", lambda path: write_table(path, rows, files))
         return replace(docs, table=DocTable(path, files))
 
     def survey(self, docs: DocSet, kind: type[Task], limit: int | None = None) -> Survey:
@@ -121,7 +123,7 @@ class Cache:
 
     def entry(self, key: tuple[Any, ...], suffix: str, build: Callable[[Path], None]) -> Path:
         """The entry's path. It is built if it is missing, or if it does not match the checksum that is written last."""
-        path = self.folder / (hashlib.sha256(repr(key).encode()).hexdigest()[:32] + suffix)
+        path = self.folder / (hashlib.sha256(repr((key, lockstep_code())).encode()).hexdigest()[:32] + suffix)
         if not _is_whole(path):
             try:
                 with FileLock(path.with_suffix(".lock")):
@@ -172,28 +174,6 @@ def _is_whole(path: Path) -> bool:
         return False
 
 
-def code_of(kind: type) -> str:
-    """A hash of the code that reads and encodes for a kind or a reader, so that editing it rebuilds the cache."""
-    bases = (
-        base for base in kind.__mro__ if issubclass(base, Task | DocReader) or base.__module__.startswith("lockstep.")
-    )
-    return _hash_of_code(frozenset(Path(inspect.getfile(base)) for base in bases))
-
-
-@cache
-def _hash_of_code(own_files: frozenset[Path]) -> str:
-    """An add-on counts whole, with those that it needs, if it has one of `own_files` or helps to parse files."""
-    package, addons = Path(__file__).parents[1], registry.addons()
-    used = {file.relative_to(registry.FOLDER).parts[0] for file in own_files if file.is_relative_to(registry.FOLDER)}
-    for name, manifest in reversed(addons.items()):  # each comes before those that it needs
-        if name in used or manifest.keys() & {"formats", "reading"}:
-            used |= {name, *manifest.get("needs", ())}
-    folders = [package / "readers", package / "tasks", package / "data", *(registry.FOLDER / name for name in used)]
-    files = {file for folder in folders for file in folder.rglob("*.py")}
-    contents = (file.read_bytes() for file in {*files, *own_files, package / "doc.py"})
-    return hashlib.sha256(b"".join(sorted(contents))).hexdigest()
-
-
 def chunks(docs: Iterable[Doc]) -> Iterator[list[Doc]]:
     chunk: list[Doc] = []
     chars = 0
@@ -209,12 +189,21 @@ def chunks(docs: Iterable[Doc]) -> Iterator[list[Doc]]:
         yield chunk
 
 
+def _with_progress(work: Iterable[list[Doc]], doing: str, total: int | None = None) -> Iterator[list[Doc]]:
+    done, next_line = 0, time.monotonic() + SILENT_S
+    for chunk in work:
+        yield chunk
+        done += len(chunk)
+        if time.monotonic() >= next_line:
+            log.info(f"{doing}: {done:,}{f' of {total:,}' if total else ''} rows")
+            next_line = time.monotonic() + LINE_EVERY_S
+
+
 @collecting_only_new_objects()
 def _build(path: Path, inputs: Iterable[Doc], task: Task, docs: DocSet) -> None:
-    log.info("Tokenising %s for %s", docs.source, task.name)
     tokens, weights, starts, truncated = [], [], [0], 0
     with replacing(path) as partial, pa.ipc.new_file(str(partial), SCHEMA) as writer:
-        for chunk in chunks(inputs):
+        for chunk in _with_progress(chunks(inputs), f"Tokenising {docs.source} for {task.name}", len(docs.rows)):
             examples = examples_of(task, chunk)
             columns = {name: [getattr(example, name) for example in examples] for name in SCHEMA.names}
             writer.write_batch(pa.record_batch(columns, schema=SCHEMA))

@@ -12,8 +12,9 @@ from typing import Any, Protocol, cast, runtime_checkable
 import numpy as np
 
 from lockstep import registry
-from lockstep.data.cache import Cache, code_of
+from lockstep.data.cache import Cache
 from lockstep.data.checks import check_set, is_sorted
+from lockstep.data.code_hash import code_of
 from lockstep.data.doc_set import Additions, DocSet, Spellings, commonest_spellings
 from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed
 from lockstep.data.groups import TaskDocs

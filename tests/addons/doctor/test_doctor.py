@@ -11,7 +11,9 @@ def test_a_sound_set_up_passes_and_leaves_the_cache_filled(lockstep, tmp_path):
     output = doctor(lockstep, "trainer.devices=2", f"data.cache_dir={tmp_path}")
     assert "No faults" in output and re.search(r"ok +weights", output)
     assert re.search(r"speed-up of \d.*limited by", output)
-    assert "Tokenising" not in lockstep.train(lockstep.tasks(*PAIR_AND_PLACES), f"data.cache_dir={tmp_path}").output
+    filled = set(tmp_path.glob("*.arrow"))
+    lockstep.job(lockstep.tasks(*PAIR_AND_PLACES), f"data.cache_dir={tmp_path}")
+    assert filled and filled == set(tmp_path.glob("*.arrow"))
 
 
 def test_a_loss_that_is_a_mean_per_rank_is_a_fault(lockstep):

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from lockstep.addons.distil.losses import distillation_losses_of
 from lockstep.addons.distil.settings import RunTeacher, TeacherKeys
-from lockstep.data.cache import Cache, TokenFile, chunks, code_of
+from lockstep.data.cache import Cache, TokenFile, chunks
+from lockstep.data.code_hash import code_of
 from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import CachedFeed, TaskFeed
 from lockstep.data.prepare import Preparer, about, unlabelled_docs
