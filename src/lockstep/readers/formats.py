@@ -2,8 +2,11 @@
 
 import pkgutil
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from lockstep import registry
 from lockstep.errors import InputError
@@ -30,9 +33,21 @@ def read_files(source: Source, request: Request) -> Iterator[tuple[str, Iterator
         return
     for path, label in zip(source.files, source.classes, strict=True):
         if label is None:
-            yield str(path), _parser(options.format or _format(path, request, options), path)(path, request, options)
+            parser = _parser(options.format or _format(path, request, options), path)
+            yield str(path), _rows(partial(parser, path, options=options), request)
         else:
             yield str(path), _parser("folder", path)(path, request, options, label)
+
+
+def _rows(parse: Callable[[Request], Iterator[Row]], request: Request) -> Iterator[Row]:
+    """Where a file has a row for each annotation of a text, an add-on reads it again and makes one row of those."""
+    names: Sequence[Any] = ()
+    for number, row in enumerate(parse(request)):
+        if request.annotation and row.names != names and names_found([Column("annotation_id")], names := row.names):
+            for merged in registry.all_of("reading", "annotation_rows"):
+                yield from islice(merged(parse, request), number, None)
+                return
+        yield row
 
 
 def has_table(source: Source, request: Request) -> bool:

@@ -3,12 +3,14 @@
 import json
 from itertools import permutations
 
+import pandas as pd
 import pytest
 
 from lockstep.addons.formats.annotators import MEDIAN, OUTVOTED, TIED
 from lockstep.errors import InputError
 from tests.readers.reading import docs_in, label_of, reader_of
 from tests.support.feeds import CASES
+from tests.support.needs import with_addon
 
 TEXT = "Lena of Acme left New York"
 LENA, ACME, YORK, NEW_YORK = (0, 4, "PER"), (8, 12, "ORG"), (22, 26, "LOC"), (18, 26, "LOC")
@@ -131,6 +133,36 @@ def test_each_link_has_its_own_vote_whatever_the_ids_and_the_order_of_the_clicks
 def test_a_question_keeps_an_answer_when_all_differ(agreed):
     assert spans(agreed("qa", by_day(marks(LENA), marks(LENA), marks(ACME)))) == [(0, 4, "")]
     assert spans(agreed("qa", by_day(marks(LENA), marks(YORK), marks(ACME)))) == [(8, 12, "")]
+
+
+def regions(*marked):
+    return [result["value"] for result in marks(*marked)] or None
+
+
+@pytest.mark.parametrize("form", ["json", "csv"])
+@pytest.mark.parametrize(
+    ("kind", "cells", "winner", "remark"),
+    [
+        ("classification", ["b", "a", "a"], "a", OUTVOTED),
+        ("classification", ["b", "a", None], "b", TIED),
+        ("regression", [1, 4, 5], 4, MEDIAN),
+        with_addon("multilabel", "multilabel", [{"choices": ["a", "b"]}, "a", "c"], ["a"], OUTVOTED),
+        with_addon("spans", "spans", [regions(LENA, ACME), regions(), regions(ACME)], ["ORG"], OUTVOTED),
+    ],
+)
+def test_the_flat_exports_have_a_row_for_each_vote(tmp_path, form, kind, cells, winner, remark):
+    rows = [{"id": 0, "text": "Nobody has looked."}]
+    for number, cell in enumerate(cells):  # the newest comes first
+        about = {"annotator": number + 1, "annotation_id": number, "updated_at": f"2024-05-0{9 - number}T10:00:00Z"}
+        rows.append({"id": 1, "text": TEXT} | about | ({"label": cell} if cell else {}))
+    rows.append(rows[1] | {"id": 2, "annotation_id": 7})
+    flat = [{key: json.dumps(v) if isinstance(v, list | dict) else v for key, v in row.items()} for row in rows]
+    table = pd.DataFrame(flat).rename(columns=str.title)
+    content, reader = json.dumps(rows) if form == "json" else table.to_csv(index=False), reader_of(kind)
+    unseen, voted, alone = docs_in(tmp_path / f"a.{form}", content, reader)
+    assert (label_of(voted, reader), voted.meta.remarks) == (winner, (remark,))
+    assert not unseen.meta.labelled and alone.meta.labelled and not alone.meta.remarks
+    assert len(docs_in(tmp_path / f"a.{form}", content, reader.for_prediction())) == 5
 
 
 def test_a_choice_about_a_region_is_not_the_texts_class(agreed):

@@ -78,7 +78,7 @@ def test_an_entity_in_parts_becomes_one_span_and_is_counted(tmp_path):
 
 
 def test_a_text_with_no_ann_file_is_unlabelled_and_one_with_an_empty_file_has_nothing(tmp_path):
-    write(tmp_path, a_txt=TEXT, a_ann=ANN, b_txt="Oslo", c_txt="Oslo", c_ann="")
+    write(tmp_path, a_TXT=TEXT, a_ANN=ANN, b_txt="Oslo", c_txt="Oslo", c_ann="")
     for kind in ("spans", "relations"):
         found = [(doc.meta.labelled, doc.meta.remarks) for doc in read(tmp_path, kind)]
         assert found == [(True, ()), (False, ()), (True, (EMPTY_FILE,))]

@@ -43,23 +43,28 @@ class _Annotations:
 
 def paired_files(files: list[Path]) -> list[Path]:
     """The texts among `files`, each with its `.ann` file, so that an edit to either one is noticed."""
-    texts = dict.fromkeys(file.with_suffix(".txt") for file in files if file.suffix in (".txt", ".ann"))
+    texts = dict.fromkeys(_beside(file, ".txt") for file in files if file.suffix.lower() in (".txt", ".ann"))
     for text in texts:
         if not text.is_file():
-            raise InputError(f"{text.with_suffix('.ann')} has no text beside it: {text.name} is missing.")
+            raise InputError(f"{_beside(text, '.ann')} has no text beside it: {text.name} is missing.")
     for file in files:
         if not texts or format_by_name(file) not in (None, "brat"):  # brat's own settings lie there too
             raise InputError(f"{file} is not in brat's format, which has .txt and .ann files. A set has one format.")
-    return [file for text in texts for file in (text, text.with_suffix(".ann")) if file.is_file()]
+    return [file for text in texts for file in (text, _beside(text, ".ann")) if file.is_file()]
+
+
+def _beside(file: Path, suffix: str) -> Path:
+    lower, upper = file.with_suffix(suffix), file.with_suffix(suffix.upper())
+    return upper if upper.exists() and not lower.exists() else lower
 
 
 def read_brat(path: Path, request: Request, options: ReadOptions) -> Iterator[Row]:
     """A row for a `.txt` file. It is unlabelled if there is no `.ann` file."""
-    if path.suffix == ".ann":
+    if path.suffix.lower() == ".ann":
         return
     if request.annotation not in (None, "tags", "links"):
         raise InputError(f"{path} is in brat's format, which has entities and links. Set `kind: spans` or `relations`.")
-    text, beside = read_start(path, options.encoding, MAX_ROW_CHARS + 1), path.with_suffix(".ann")
+    text, beside = read_start(path, options.encoding, MAX_ROW_CHARS + 1), _beside(path, ".ann")
     entities = links = None
     remarks: tuple[str, ...] = ()
     if request.annotation and beside.is_file():
