@@ -75,7 +75,7 @@ class Doc:
         links: The links between `spans`.
         candidates: The passages or the choices for the query.
         scores: In a prediction, the probability of the answer, or of each label or tag.
-        extras: In a prediction, further keys for the result.
+        extras: In a prediction, further keys for the result. Elsewhere, what a reader has to tell its kind.
         meta: Where it was read.
     """
 

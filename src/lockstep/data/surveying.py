@@ -29,7 +29,7 @@ def take_survey(docs: DocSet, kind: type[Task], limit: int | None = None) -> Sur
     for doc in islice(docs.with_unlabelled(), limit):
         texts.update(f"{as_one_text(reader.inputs(doc)[0])}\0".encode(errors="replace"))
         if reader.labelled and not doc.meta.labelled:
-            _count_skipped(found, doc)
+            _count_skipped(found, doc, reader.skip_reasons)
             continue
         found.rows += 1
         total += doc.meta.weight
@@ -38,6 +38,8 @@ def take_survey(docs: DocSet, kind: type[Task], limit: int | None = None) -> Sur
             _count_values(targets, doc)
             statistics.add(doc)
     if not found.rows:
+        for reason in found.skipped_for.keys() & set(reader.skip_reasons):
+            raise InputError(f"{found.first_seen[reason]}: no row is left to learn from, and this one has {reason}.")
         what = "texts or labels" if found.skipped_for else "labels"
         raise InputError(f"{docs.source} has no labelled rows: all {found.skipped:,} {what} are empty.")
     if not 0 < total < math.inf:
@@ -49,9 +51,9 @@ def take_survey(docs: DocSet, kind: type[Task], limit: int | None = None) -> Sur
     return found
 
 
-def _count_skipped(found: Survey, doc: Doc) -> None:
+def _count_skipped(found: Survey, doc: Doc, reasons: tuple[str, ...]) -> None:
     found.skipped += 1
-    for reason in {EMPTY_TEXT, TOTALS}.intersection(doc.meta.remarks):
+    for reason in {EMPTY_TEXT, TOTALS, *reasons}.intersection(doc.meta.remarks):
         found.first_seen.setdefault(reason, doc.meta.where)
         found.skipped_for[reason] = found.skipped_for.get(reason, 0) + 1
 

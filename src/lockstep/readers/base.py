@@ -65,6 +65,7 @@ class DocReader:
     takes: ClassVar[tuple[str, ...]] = ("skip_labels",)  # of the keys marked `ForSomeReaders`, and "label_columns"
     marks: ClassVar[str | None] = None  # the part of a `Doc` that annotation tools leave empty in a row not yet done
     skipped_when: ClassVar[str] = "no label"  # what the rows have that are not learnt from, for messages
+    skip_reasons: ClassVar[tuple[str, ...]] = ()  # the remarks with which it skips a row for another reason
 
     # What a subclass may change
 

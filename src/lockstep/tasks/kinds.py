@@ -50,7 +50,8 @@ def _refuse_unusable_keys(name: str, spec: TaskSpec, kind: type[Task]) -> None:
     nearest = next(vars(base) for base in kind.__mro__ if vars(base).keys() & {"loss", "loss_keys"})
     loss_keys = nearest.get("loss_keys", ())
     not_in_loss = "does not apply it. Remove the key. A kind of your own that applies it must list it in `loss_keys`"
-    untaken = {key: mark.refusal for key, mark in READER_KEYS.items() if key not in reader.takes}
+    own_keys = {key: mark for key, mark in READER_KEYS.items() if not (mark.inherited and spec.joins)}
+    untaken = {key: mark.refusal for key, mark in own_keys.items() if key not in reader.takes}
     for key, is_refused, problem in (
         ("text", len(spec.text_columns) > (reader.max_texts or math.inf), too_many),
         *((key, getattr(spec, key) not in (None, []), refusal) for key, refusal in untaken.items()),

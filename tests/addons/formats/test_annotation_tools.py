@@ -135,8 +135,7 @@ def test_an_answers_offset_may_have_a_column_of_its_own(labels, form):
     assert found((["art", "or"], [14, 11])) == [[("art", 14), ("or", 11)]]
     assert found(("art", 14), column="start") == [[("art", 14)]]
     assert found(("art", 14), column="views") == [[("art", 6)]]
-    with pytest.raises(InputError, match="`answer_start` is -7"):
-        found(("art", -7))
+    assert found(("art", -7), ("part", 14), ("cart", 0)) == [[("art", 6)], [("part", 0)], None]
 
 
 def asked(*replies):

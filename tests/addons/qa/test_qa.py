@@ -23,6 +23,15 @@ def test_an_answer_is_found_in_whichever_window_holds_it(lockstep):
         assert task.loss(logits, batch) < 1e-9 and batch.weight == len(batch.lengths)
 
 
+def test_an_answer_keeps_the_combining_mark_that_the_tokenizer_strips(case):
+    _, val = case("qa_combining_mark")
+    task, batch = val.task, Batch([val.file[row] for row in range(len(val))])
+    logits = torch.zeros(len(batch.picks), 2, dtype=torch.float64)
+    for window, (start, end) in zip(logits.split(batch.picks_per_window), batch.target.reshape(-1, 2), strict=True):
+        window[int(start), 0] = window[int(end), 1] = 30
+    assert task.metrics()["exact_match"](*task.metric_inputs(logits, batch)) == 1
+
+
 def long_answers(feed_of, before=0, **keys):
     answer = "red " * 39 + "dog"
     record = {"question": "?", "context": f"{'cat ' * before}{answer}{' cat' * 70}", "answers": [answer]}

@@ -1,12 +1,16 @@
 """Entities wherever they lie: beside marks, inside words, in any script, and at a window's edge."""
 
+import json
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
 import yaml
 
 import lockstep as package
-from lockstep.doc import Doc
+from lockstep.addons.raw_text.marked_spans import tags_over
+from lockstep.doc import Doc, Span
 from lockstep.errors import InputError
 from lockstep.storage.saved_model import record_of, task_from
 from lockstep.tasks.base import examples_of
@@ -48,6 +52,9 @@ def entities_in(text, feed):
         ("で 北/B-X 白島/E-X へ", "で北白島へ", "北白島"),
         ("で スタバ/S-X へ", "でスタバへ", "スタバ"),
         ("去 北/B-X 京/I-X", "去北京", "北京"),
+        ("在 1/B-X 9/I-X 8/I-X 7/I-X 年/I-X", "在1987年", "1987年"),
+        ("用 i/B-X P/I-X a/I-X d/I-X 看", "用iPad看", "iPad"),
+        ("看 《/B-X 家/I-X 》/I-X 吧", "看《家》吧", "《家》"),
         ("ไป กรุงเทพ/X วันนี้", "ไปกรุงเทพวันนี้", "กรุงเทพ"),
         ("한도리/B-X 는 일한다", "한도리는 일한다", "한도리"),
         ("גר ב ברלין/B-X", "גר בברלין", "ברלין"),
@@ -89,6 +96,19 @@ def test_korean_words_fall_into_syllables_only_if_their_endings_are_many(feed_of
 
     assert parts("에서", "에서", "의", "의") == ["가람포", "에서", "간다"]
     assert parts("에서", "까지", "의", "로") == list("가람포에서간다") and "inside a word" not in caplog.text
+
+
+def test_raw_text_is_read_as_its_list_of_characters_after_a_corpus_with_one_per_line(prepare):
+    task = prepare(CASES / "chinese_digits", kind="tagging", train="train.bio")["train"]["t"].task
+    for line in (CASES / "chinese_digits" / "expected.jsonl").read_text().splitlines():
+        row = json.loads(line)
+        text, spans = row["text"], [(row["text"].index(name), name, kind) for name, kind in row["entities"]]
+        tags = tags_over(list(pairwise(range(len(text) + 1))), [Span(at, at + len(n), kind) for at, n, kind in spans])
+        (raw,), (listed,) = (examples_of(task, [doc]) for doc in (Doc((text,)), Doc.from_words(list(text))))
+        assert raw.ids == listed.ids and raw.picks[::2] == listed.picks
+        logits = 20 * torch.eye(task.outputs).double()[[task.labels.ids[tag] for tag in tags]].repeat_interleave(2, 0)
+        result = task.result(*task.decode(logits, Batch([raw])))
+        assert [[each["text"], each["label"]] for each in result["entities"]] == row["entities"]
 
 
 def test_parts_have_tags_that_no_whole_word_has(feed_of):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from dataclasses import astuple
 
 import pytest
@@ -123,6 +124,25 @@ def test_a_link_with_no_type_or_to_itself_is_read_with_a_warning(feed_of, caplog
     assert "a link with no type" in caplog.text and "from an entity to itself, which counts as missed" in caplog.text
 
 
+@pytest.mark.addon("formats")
+@pytest.mark.parametrize(
+    ("row", "links", "counted"),
+    [
+        (DOCCANO | {"relations": [{"from_id": 0, "to_id": 5, "type": "of"}]}, [], "1 of 61 links with an end that"),
+        (DOCCANO | {"entities": [each | {"id": 0} for each in DOCCANO["entities"]]}, [], "3 of 63 links"),
+        (PRODIGY | {"spans": PRODIGY["spans"][:2]}, LINKS[:1], "2 of 63 links"),
+        (
+            DOCCANO | {"text": TEXT[:9]},
+            LINKS[:1],
+            "1 of 63 spans with no word at the offsets, dropped .*; 2 of 63 links",
+        ),
+    ],
+)
+def test_a_link_whose_end_is_no_entity_is_dropped_and_counted(feed_of, caplog, row, links, counted):
+    *_, doc = feed_of([*[LABEL_STUDIO] * 20, row]).docs
+    assert doc.links == links and re.search(f"t has .*{counted}.*a.jsonl, line 21", caplog.text)
+
+
 def crowd(entities):
     spans = [[2 * number, 2 * number + 1, "A"] for number in range(entities)]
     return {"text": "a " * entities, "entities": spans, "relations": []}
@@ -132,10 +152,6 @@ def crowd(entities):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        (DOCCANO | {"relations": [{"from_id": 0, "to_id": 5, "type": "of"}]}, "no entity of this row has that id"),
-        (DOCCANO | {"entities": [each | {"id": 0} for each in DOCCANO["entities"]]}, "several entities have that id"),
-        (PRODIGY | {"spans": PRODIGY["spans"][:2]}, "ends at the characters 15 to 19, which are no entity"),
-        (DOCCANO | {"text": "a cat"}, "ends outside its text, which has 5 characters"),
         (DOCCANO | {"relations": [[0, 1, "of"]]}, "expected links such as"),
         (DOCCANO | {"relations": [{"from_id": 0, "type": "of"}]}, "expected links such as"),
         (DOCCANO | {"entities": "cat"}, "expected entities such as"),

@@ -197,10 +197,8 @@ def test_no_tensor_grows_with_pairs_times_types_or_with_padding(splits_of):
 @pytest.mark.parametrize(
     ("label", "keys", "message"),
     [
-        ([[2, 99, "A"]], {}, r"line 2: the span from 2 to 99 ends outside its text, which has 5 characters"),
         ([[0, 1, "A"]] * 2001, {}, r"line 2: .*2,001 spans, and the limit is 2,000"),
         ([[0, 1, list(map(str, range(2001)))]], {}, r"line 2: .*2,001 spans"),
-        ([[3, 1, "A"]], {}, r"line 2: the span from 3 to 1 covers no word"),
         ([[0, 1]], {}, r"line 2: .*expected a span such as"),
         (["O", "B-A"], {}, r"line 2: .*For tags, set `kind: tagging`"),
         ([[0, 1, "B"]], {"labels": ["A"]}, r"line 2: the label 'B' is not in tasks.t.labels"),

@@ -5,30 +5,33 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-import regex
-
-from lockstep.addons.raw_text.marked_spans import find_nearby
-from lockstep.doc import Doc, Span
+from lockstep.addons.raw_text.bad_marks import LOST_ANSWER
+from lockstep.addons.raw_text.marked_spans import Mark, ReadsMarks
+from lockstep.addons.raw_text.offset_units import INCLUSIVE
+from lockstep.doc import Doc
 from lockstep.errors import InputError
-from lockstep.readers.base import DocReader, Record, read_cell
+from lockstep.readers.base import Record, read_cell
 from lockstep.readers.cells import UNLABELLED, as_label, as_list, as_text, is_empty_text, parsed, show
 from lockstep.readers.columns import Column, is_blank, peek
 from lockstep.readers.unannotated import ANNOTATOR, by_annotator
 
-MOVED_ANSWER = "have an answer whose `answer_start` was a few characters off. It was found nearby"
 _START_NAMES = ("answer_start", "answer_starts", "answers.answer_start", "answers_start", "start_char", "char_start")
 START = Column("answer_start", None, (*_START_NAMES, "start"))
 
 
-class AnswerReader(DocReader):
+class AnswerReader(ReadsMarks):
     """Fills `Doc.spans` with the answers. An unanswerable question has an empty list."""
 
     annotation = "answers"
+    takes = ("skip_labels", "offsets")
+    skip_reasons = (LOST_ANSWER,)
 
     def input_columns(self) -> list[Column]:
         names = ["question", "context"] if self.spec.text is None else self.spec.text_columns
         if len(names) != 2:
             raise InputError(f"text: qa reads two columns, [question, context], and not {self.spec.text!r}.")
+        if INCLUSIVE in (self.offsets or ""):
+            raise InputError(f"offsets: an answer has only a start, so leave out {INCLUSIVE}.")
         return [Column("text", name, is_input=True) for name in names]
 
     def label_columns(self) -> list[Column]:
@@ -43,19 +46,17 @@ class AnswerReader(DocReader):
         head, records = peek(records)
         if not is_blank(record.others[START.key] for record in head):
             records = map(_with_start, records)
-        return by_annotator(records)
+        head, records = peek(by_annotator(records))
+        self.look_at(head, lambda record: (self.new_doc(record), _as_marks(record.label) or []))
+        return records
 
     def annotate(self, doc: Doc, cell: Any, record: Record) -> bool:
-        if (answers := read_cell("label", _as_answers, cell)) is None:
+        if (marks := read_cell("label", _as_marks, cell)) is None:
             return False
-        doc.spans = []
-        for written, given_start in answers:
-            text = written if written in doc.text else written.strip()
-            start = _start_of(text, given_start, doc.text)
-            doc.spans.append(Span(start, start + len(text)))
-            if given_start not in (None, start):
-                doc.meta.remarks = (MOVED_ANSWER,)
-        return True
+        doc.spans = [span for spans in self.located(doc, marks) for span in spans]
+        if marks and not doc.spans:  # the question is not unanswerable
+            doc.meta.remarks = (LOST_ANSWER,)
+        return bool(doc.spans or not marks)
 
     def is_empty(self, doc: Doc) -> bool:
         return any(map(is_empty_text, doc.texts))
@@ -76,6 +77,14 @@ def _with_start(record: Record) -> Record:
         elif text and as_text(record.inputs[1]).count(text) > 1:  # an answer that occurs once needs no offset
             record.label = {"text": answer, "answer_start": offset}
     return record
+
+
+def _as_marks(cell: Any) -> list[Mark] | None:
+    """An answer's text settles its end."""
+    if (answers := _as_answers(cell)) is None:
+        return None
+    starts = [-1 if start is None else start for _, start in answers]
+    return [Mark(start, start + 1, [""], text) for start, (text, _) in zip(starts, answers, strict=True)]
 
 
 def _as_answers(cell: Any) -> list[tuple[str, int | None]] | None:
@@ -103,17 +112,3 @@ def _texts_and_starts(cell: list[Any] | dict[str, Any]) -> list[tuple[Any, Any]]
     if isinstance(cell["text"], list):  # as on the hub: a list of texts, and a list of starts
         return list(zip(cell["text"], start_of(cell, [None] * len(cell["text"])), strict=True))
     return [(cell["text"], start_of(cell))]
-
-
-def _start_of(text: str, given: int | None, context: str) -> int:
-    """The true offset of the answer `text`. With none `given`, a whole word wins over a match inside one."""
-    if text not in context:
-        raise ValueError(f"the answer {show(text)} is not in the context.")
-    if given is None:
-        whole = regex.search(rf"(?<!\w){regex.escape(text)}(?!\w)", context) if context.count(text) > 1 else None
-        return whole.start() if whole else context.find(text)
-    if given >= 0 and context.startswith(text, given):
-        return given
-    if (near := find_nearby(text, context, given)) is None:
-        raise ValueError(f"`answer_start` is {given}, but the context has {show(text)} at {context.find(text)}.")
-    return near

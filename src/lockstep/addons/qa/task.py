@@ -17,19 +17,21 @@ from torchmetrics import Metric
 from torchmetrics.functional.text import squad
 
 from lockstep.addons.qa.reader import AnswerReader
+from lockstep.addons.raw_text.bad_marks import MarkStatistics
+from lockstep.addons.raw_text.cutting import CutsText
 from lockstep.addons.raw_text.words import UNSPACED, split_words
 from lockstep.doc import Doc, Offsets, Span
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.labels import Doubt, Labels
-from lockstep.tasks.labels import Statistics as BaseStatistics
+from lockstep.tasks.labels import Doubt, Labels, Survey
 from lockstep.tasks.scores import Mean
 
 USUAL_OVERLAP, USUAL_ANSWER = 128, 30  # tokens
 SLACK = 1.25  # an answer may be this much longer than the longest in training
+_CHARACTER = regex.compile(r"\X")
 
 
-class QuestionAnswering(Task):
+class QuestionAnswering(CutsText):
     """Each window picks its classification token, which stands for "not here", then its context.
 
     Attributes:
@@ -43,17 +45,19 @@ class QuestionAnswering(Task):
     default_metric = "f1"
     loss_keys = ("weight", "label_smoothing")
     grouped_by = "context"
+    span_is = "answer"
 
     class Options(Task.Options):
         overlap: NonNegativeInt | None = None  # None follows the training answers, here and below
         max_answer_length: PositiveInt | None = None
 
     @dataclass
-    class Statistics(BaseStatistics):
+    class Statistics(MarkStatistics):
         unanswerable: int = 0
         answer_words: dict[str, int] = field(default_factory=Counter)  # rows, by the words in their first answer
 
         def add(self, doc: Doc) -> None:
+            super().add(doc)
             self.unanswerable += not doc.spans
             for answer in _answers(doc)[:1]:
                 self.answer_words[str(len(split_words(answer)))] += 1
@@ -63,6 +67,7 @@ class QuestionAnswering(Task):
         if not self.tokenizer.pretrained.is_fast:
             raise self.error("kind", "qa needs character offsets, which this encoder's tokenizer does not give.")
         self.labels, self.statistics = Labels(), self.Statistics.of(self.survey)
+        self.settle_words()
         longest = max(map(int, self.statistics.answer_words), default=0)
         self.most_words = self.decided.of_kind.setdefault("most_words", math.ceil(SLACK * longest))
 
@@ -81,7 +86,7 @@ class QuestionAnswering(Task):
         room -= len(question)
         stride = room - self._overlap(room)
         span = []
-        for answer in (doc.spans or [])[:1]:
+        for answer in (self.widened(doc).spans or [])[:1]:
             span = [i for i, (left, right) in enumerate(offsets) if right > answer.start and left < answer.end]
         windows, target, picked = [], [], []
         for start in range(0, max(1, len(ids) - room + stride), stride):
@@ -115,7 +120,8 @@ class QuestionAnswering(Task):
         return {name: Mean(partial(answer_score, name)) for name in ("exact_match", "f1")}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[str], list[list[str]]]:
-        return list(map(self.answer, self.decode(logits, batch))), [_answers(each.doc) for each in batch.examples]
+        true = [_answers(self.widened(example.doc)) for example in batch.examples]
+        return list(map(self.answer, self.decode(logits, batch))), true
 
     def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
         windows = iter(logits.split(batch.picks_per_window))
@@ -131,8 +137,10 @@ class QuestionAnswering(Task):
             allowed = self._allowed(np.searchsorted(word_ends, offsets[1:, 0], "right"))
             spans = (opens[1:, None] + closes[None, 1:]).masked_fill(~allowed, -math.inf)
             if spans.numel() and spans.max() > best:
-                first, last = divmod(int(spans.argmax()), len(spans))
-                best, start, end = float(spans.max()), int(offsets[1 + first, 0]), int(offsets[1 + last, 1])
+                first, final = divmod(int(spans.argmax()), len(spans))
+                best, start, end = float(spans.max()), int(offsets[1 + first, 0]), int(offsets[1 + final, 1])
+        if start < end and (last := _CHARACTER.match(text, end - 1)):  # a tokenizer may strip a combining mark
+            end = last.end()
         if self.statistics.unanswerable and nowhere > best:
             best, end = nowhere, start
         answer = text[start:end]
@@ -158,8 +166,12 @@ class QuestionAnswering(Task):
     def strata(self, doc: Doc) -> Iterable[str]:
         return [] if doc.spans else ["unanswerable"]
 
+    def check_set(self, found: Survey) -> list[str]:
+        return self.check_marks(found)
+
     def doubts(self) -> list[Doubt]:
-        found, by_words = [], {int(words): rows for words, rows in self.statistics.answer_words.items()}
+        found = self.doubts_about_marks()
+        by_words = {int(words): rows for words, rows in self.statistics.answer_words.items()}
         room = self.max_length - self.tokenizer.special_tokens(2)
         for key, limit in (("options.max_answer_length", self.options.max_answer_length), ("max_length", room)):
             if longer := {words: rows for words, rows in by_words.items() if limit and words > limit}:

@@ -1,32 +1,16 @@
-"""The base of the kinds that cut raw text into words as their training data was cut."""
+"""The base of the kinds with marks in raw text. They cut it into words as their training data was cut."""
 
-from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
-from lockstep.addons.raw_text.word_parts import Cutter, common_places, places_of_edges
-from lockstep.addons.raw_text.words import split_words
-from lockstep.doc import Doc, Offsets
+from lockstep.addons.raw_text.bad_marks import LOST_ANSWER, MISSED, WIDENED, BadMarks, MarkStatistics
+from lockstep.addons.raw_text.word_parts import Cutter, common_places, is_affix, places_of_edges
+from lockstep.addons.raw_text.words import split_words, widened_to
+from lockstep.doc import Doc, Link, Offsets, Span
+from lockstep.errors import InputError
 from lockstep.readers.unannotated import EMPTY_STRETCH, IF_UNANNOTATED
 from lockstep.tasks.base import Task
-from lockstep.tasks.labels import ENOUGH_ROWS, Doubt, Statistics, surveyed_rows
-
-
-@dataclass
-class MarkStatistics(Statistics):
-    with_spans: int = 0  # rows whose file gives character spans
-    without_entities: int = 0  # those of them that have none
-    places: dict[str, int] = field(default_factory=Counter)  # inside words, at which entities begin or end
-    first_seen: dict[str, str] = field(default_factory=dict)  # the first file and line with a span's edge at each place
-
-    def add(self, doc: Doc) -> None:
-        if doc.spans is None:
-            return
-        self.with_spans += 1
-        self.without_entities += not doc.spans
-        for place in places_of_edges(doc.text, doc.words or split_words(doc.text), doc.spans):
-            self.places[place] += 1
-            self.first_seen.setdefault(place, doc.meta.where)
+from lockstep.tasks.labels import ENOUGH_ROWS, Doubt, Survey, surveyed_rows
 
 
 class CutsText(Task):
@@ -34,30 +18,63 @@ class CutsText(Task):
 
     Attributes:
         cutter: Cuts words into parts, where entities begin or end inside words.
+        widens: Whether an edge inside a word is a slip. It is not in data that leaves out endings or prefixes.
     """
 
     statistics: Any
+    span_is: ClassVar[str] = "span"  # what messages call one
 
     def settle_words(self) -> None:
-        places = common_places(self.statistics.places, surveyed_rows(self.spec, self.survey))
+        statistics = self.statistics
+        places = common_places(statistics.places, statistics.whole_edges, surveyed_rows(self.spec, self.survey))
         self.cutter = Cutter(self.decided.of_kind.setdefault("cuts", places))
+        self.widens = bool(statistics.spans) and not any(map(is_affix, [*places, *self.cutter.places]))
 
     def cut(self, text: str) -> list[Offsets]:
         """The words of raw text, in parts where the training data calls for that."""
         return self.cutter.parts(text, split_words(text))
 
-    def uncut_edges(self, found: MarkStatistics) -> list[str]:
-        """A warning about the spans that begin or end inside a part of a word."""
-        if not (missed := [place for place in found.first_seen if not self.cutter.cuts_at(place)]):
+    def widened(self, doc: Doc) -> Doc:
+        """A labelled document, whose spans and links keep to whole words if the training data does."""
+        if not (self.widens and (inside := [span for span in doc.spans or () if places_of_edges(doc.text, span)])):
+            return doc
+        words = self.cut(doc.text)
+        whole = {span: Span(*widened_to(words, span.start, span.end), span.label) for span in inside}
+        links = (Link(*(whole.get(end, end) for end in (each.head, each.tail)), each.label) for each in doc.links or ())
+        spans = dict.fromkeys(whole.get(span, span) for span in doc.spans or ())
+        return replace(doc, spans=list(spans), links=doc.links and sorted(set(links)))
+
+    def bad_marks(self, survey: Survey) -> BadMarks:
+        """An update's statistics also have counts of earlier data. Those come with no example, and are left out."""
+        statistics, found = MarkStatistics.of(survey), dict[str, tuple[int, str]]()
+        for key, first in statistics.first_seen.items():
+            if key in statistics.problems:
+                found[key] = statistics.problems[key], first
+            elif key in statistics.inside_words and not all(map(self.cutter.cuts_at, key.split(" "))):
+                problem = WIDENED if self.widens else MISSED
+                count, first = found.get(problem, (0, first))
+                found[problem] = count + statistics.inside_words[key], first
+        skipped = survey.skipped_for.get(LOST_ANSWER, 0), survey.first_seen.get(LOST_ANSWER, "")
+        return BadMarks(self.name, self.span_is, statistics, found, skipped)
+
+    def check_marks(self, found: Survey) -> list[str]:
+        """Warn of a set's few bad marks, or refuse its many. `doubts` stops training data that has many."""
+        is_training, bad = found is self.survey, self.bad_marks(found)
+        if not is_training and found.fingerprint == self.survey.fingerprint:  # they were counted with the whole file
             return []
-        places = sum(found.places[place] for place in missed)
-        return [
-            f"{found.first_seen[missed[0]]}: a span starts or ends inside a word, at a place that is too rare in "
-            f"training to cut words at. It counts as missed. Such places: {places:,}."
-        ]
+        if not self.spec.accept_doubts and (reason := bad.reason_to_stop()):
+            if is_training:
+                return []
+            raise InputError(f"{reason} To score the set as it is, set tasks.{self.name}.accept_doubts: true.")
+        return [bad.warning()] if bad.found else []
+
+    def doubts_about_marks(self) -> list[Doubt]:
+        reason = self.bad_marks(self.survey).reason_to_stop()
+        return [Doubt("marks", reason, grave=True)] if reason else []
 
     def doubts_about_spans(self) -> list[Doubt]:
+        doubts = self.doubts_about_marks()
         empty, rows = self.statistics.without_entities, surveyed_rows(self.spec, self.survey)
         if empty >= ENOUGH_ROWS and empty > rows / 2 and EMPTY_STRETCH not in self.survey.remarks:
-            return [Doubt("labels", f"{empty:,} of {rows:,} rows have no entity. {IF_UNANNOTATED}.")]
-        return []
+            doubts.append(Doubt("labels", f"{empty:,} of {rows:,} rows have no entity. {IF_UNANNOTATED}."))
+        return doubts

@@ -1,26 +1,198 @@
-"""Entities that point into a text by character offsets, as annotation tools save them."""
+"""Spans that point into a text by offsets, as annotation tools and data sets save them."""
 
+import unicodedata
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
+
+import regex
 
 from lockstep import registry
-from lockstep.addons.raw_text.offset_units import OffsetUnit
-from lockstep.doc import Offsets, Span
+from lockstep.addons.raw_text.bad_marks import FEW, FITTING, MOVED, NO_TYPE, NO_WORD, NOT_FOUND, add_problem
+from lockstep.addons.raw_text.offset_units import CHARACTERS, UNIT_NAMES, WORDS, GuessedUnit, in_characters, misfit
+from lockstep.addons.raw_text.settings import OffsetsKey, OffsetsValue
+from lockstep.addons.raw_text.word_parts import exceeds
+from lockstep.doc import Doc, Offsets, Span
+from lockstep.readers.base import DocReader, Record
 from lockstep.readers.cells import as_text, parsed, show
 
 CONVERTED = "have offsets that count {}. They were converted to characters"
-MOVED_SPAN = "have a span whose offsets were a few characters off. Its text was found nearby"
+BETTER = 4  # another value of `offsets` fits if it has so many times fewer misfits
+LEAST_MISFITS = 4  # fewer prove nothing
 
 
-class _Marked(NamedTuple):
-    """One entity, as a tool saved it."""
+class Mark(NamedTuple):
+    """One entity or answer, as its file gives it."""
 
-    start: int
+    start: int  # negative if the file does not know it
     end: int
     types: list[str]
-    quoted: str  # its text, or "" if the tool leaves that out
+    quoted: str  # its text, or "" if the file leaves that out
+
+
+class SpanFinder:
+    """Finds one file's marks in their texts.
+
+    Args:
+        offsets: The task key.
+        head: The file's first rows.
+
+    Attributes:
+        advice: Names another value of `offsets`, if that fits the first rows far better.
+    """
+
+    def __init__(self, offsets: str | None, head: Sequence[tuple[Doc, list[Mark]]] = ()) -> None:
+        self.offsets, self.head = offsets, head
+        self.guessed = GuessedUnit([(doc, _unquoted(marks)) for doc, marks in head])
+        self.advice = self._advice()
+
+    @property
+    def counting(self) -> str:
+        return self.offsets or self.guessed.name
+
+    def spans(self, doc: Doc, marks: Sequence[Mark]) -> list[set[Span]]:
+        """For each of `marks`, a span for each of its types, or none if it is dropped. `doc` gets their problems."""
+        if marks and doc.words is not None and not self.counting.startswith(WORDS):
+            raise ValueError(self._advice_on_words(doc, marks))
+        given = [(mark.start, mark.end) for mark in marks]
+        if not self.offsets:
+            self.guessed.add(doc, _unquoted(marks))
+        # A quoted text settles its own place.
+        counting = self.offsets or (CHARACTERS if any(mark.quoted for mark in marks) else self.guessed.name)
+        ranges = in_characters(counting, doc, given)
+        if not self.offsets and ranges != given:
+            doc.meta.remarks += (CONVERTED.format(UNIT_NAMES[counting]),)
+        if self.advice:
+            doc.extras[FITTING] = self.advice
+        return [_spans_of(doc, mark, *each) for mark, each in zip(marks, ranges, strict=True)]
+
+    def _misfits(self, offsets: str) -> int:
+        return sum(
+            _quoted_range(doc.text, mark, *each) is None if mark.quoted else misfit(offsets, doc.text, *each)
+            for doc, marks in self.head
+            for mark, each in zip(marks, in_characters(offsets, doc, [mark[:2] for mark in marks]), strict=True)
+        )
+
+    def _advice(self) -> str:
+        misfits, marks = self._misfits(self.counting), sum(len(marks) for _, marks in self.head)
+        if misfits < LEAST_MISFITS or not exceeds(misfits, FEW, marks):
+            return ""
+        has_words = any(doc.words is not None for doc, _ in self.head)
+        best = min((each for each in get_args(OffsetsValue) if not has_words or WORDS in each), key=self._misfits)
+        if self._misfits(best) * BETTER > misfits:
+            return ""
+        doc, marks_of_doc = next((doc, marks) for doc, marks in self.head if marks)
+        if marks_of_doc[0].quoted:
+            return f"`offsets: {best}` fits"
+        now, then = (_reading(each, doc, marks_of_doc[0]) for each in (self.counting, best))
+        return f"`offsets: {best}` fits" + (f", which reads {then} in place of {now}" if now != then else "")
+
+    def _advice_on_words(self, doc: Doc, marks: Sequence[Mark]) -> str:
+        misfits = {each: self._misfits(each) for each in get_args(OffsetsValue) if WORDS in each}
+        fitting = [each for each in misfits if misfits[each] <= BETTER * min(misfits.values())]
+        values = " or ".join(f"`offsets: {each}`, which reads {_reading(each, doc, marks[0])}" for each in fitting)
+        return (
+            f"the text is a list of words. If its spans count words, set {values}. "
+            "Spans that count characters need raw text: set `text` to its column."
+        )
+
+
+class ReadsMarks(DocReader):
+    """A reader that takes the key `offsets`."""
+
+    finder: SpanFinder | None = None  # that of the file which is being read
+
+    @property
+    def offsets(self) -> str | None:
+        return OffsetsKey.of(self.spec).offsets
+
+    @property
+    def counts_words(self) -> bool:
+        return WORDS in (self.offsets or "")
+
+    @property
+    def key(self) -> str:
+        return f"{super().key} {self.offsets}"
+
+    def look_at(self, head: Iterable[Record], read: Callable[[Record], tuple[Doc, list[Mark]]]) -> None:
+        """Make the `finder` from a file's first records."""
+        rows = []
+        for record in head:
+            with suppress(ValueError):  # the row's own error comes later, with its line
+                rows.append(read(record))
+        self.finder = SpanFinder(self.offsets, rows)
+
+    def located(self, doc: Doc, marks: Sequence[Mark]) -> list[set[Span]]:
+        return (self.finder or SpanFinder(self.offsets)).spans(doc, marks)
+
+
+def _unquoted(marks: Iterable[Mark]) -> list[Offsets]:
+    return [(mark.start, mark.end) for mark in marks if not mark.quoted]
+
+
+def _reading(offsets: str, doc: Doc, mark: Mark) -> str:
+    return show(*doc.text_at(in_characters(offsets, doc, [mark[:2]])))
+
+
+def _spans_of(doc: Doc, mark: Mark, start: int, end: int) -> set[Span]:
+    """They have no spaces at their edges."""
+    text, example = doc.text, show(mark.quoted) if mark.quoted else f"from {mark.start} to {mark.end}"
+    found = _quoted_range(text, mark, start, end) if mark.quoted else (start, end)
+    if found is None:
+        add_problem(doc, NOT_FOUND, example)
+    elif not (0 <= found[0] < found[1] <= len(text) and (covered := text[found[0] : found[1]]).strip()):
+        add_problem(doc, NO_WORD, example)
+    elif not mark.types:
+        add_problem(doc, NO_TYPE, example)
+    else:
+        if mark.start >= 0 and found[0] != start:
+            add_problem(doc, MOVED, example)
+        edges = found[1] - len(covered.lstrip()), found[0] + len(covered.rstrip())
+        return {Span(*edges, name) for name in mark.types}
+    return set()
+
+
+def _quoted_range(text: str, mark: Mark, start: int, end: int) -> Offsets | None:
+    """Where the words that `mark` quotes are: at its offsets, near them, or at their only place in `text`.
+
+    Without offsets they are at their first place, and a whole word wins over a match inside one.
+    """
+    if start >= 0 and text.startswith(mark.quoted, start):
+        return start, start + len(mark.quoted)
+    if start >= 0 and end <= len(text) and mark.quoted.replace("\\n", " ").split() == text[start:end].split():
+        return start, end
+    spellings = [mark.quoted, *(unicodedata.normalize(form, mark.quoted.strip()) for form in ("NFC", "NFD"))]
+    if not (part := next((each for each in (*spellings, mark.quoted.strip()) if each in text), "")):
+        return None
+    if text.count(part) == 1:
+        found: int | None = text.find(part)
+    elif mark.start < 0:
+        whole = regex.search(rf"(?<!\w){regex.escape(part)}(?!\w)", text)
+        found = whole.start() if whole else text.find(part)
+    else:
+        found = _find_nearby(part, text, start)
+    return None if found is None else (found, found + len(part))
+
+
+def _find_nearby(part: str, text: str, start: int, slack: int = 5) -> int | None:
+    """Where `part` lies in `text`, given an offset that may be slightly off. None if it is not near.
+
+    The offset may count UTF-16 units, as browsers do, or UTF-8 bytes, or two characters for each line end.
+    Beyond that, it may be off by `slack` characters.
+    """
+    guesses = [
+        start,
+        len(text.encode("utf-16-le")[: 2 * start].decode("utf-16-le", "ignore")),
+        len(text.encode()[:start].decode(errors="ignore")),
+        len(text.replace("\n", "\r\n")[:start].replace("\r\n", "\n")),
+    ]
+    for distance in range(slack + 1):
+        for guess in guesses:
+            for place in (guess - distance, guess + distance):
+                if place >= 0 and text.startswith(part, place):
+                    return place
+    return None
 
 
 def span_items(cell: Any) -> Sequence[Any] | None:
@@ -34,55 +206,7 @@ def span_items(cell: Any) -> Sequence[Any] | None:
     return cell if nested else None
 
 
-def offset_unit(head: Iterable[tuple[Any, Any]]) -> OffsetUnit:
-    """The unit of a file's offsets, from the text and the label cell of each of its first rows."""
-    rows = []
-    for text, cell in head:
-        with suppress(ValueError):  # the row's own error comes later, with its line
-            if isinstance(text, str) and (items := span_items(cell)):
-                rows.append((text, [(each.start, each.end) for each in map(marked_span, items) if not each.quoted]))
-    return OffsetUnit(rows)
-
-
-def located_spans(text: str, items: Sequence[Any], unit: OffsetUnit | None) -> tuple[list[set[Span]], tuple[str, ...]]:
-    """For each of `items`, a span for each of its types, in characters of `text` and with no spaces at its edges.
-
-    Also returns a remark if their offsets had to be changed.
-    """
-    marked = list(map(marked_span, items))
-    offsets = given = [(each.start, each.end) for each in marked]
-    remarks: tuple[str, ...] = ()
-    if unit is not None and not any(each.quoted for each in marked):  # a quoted text settles its own place
-        offsets = unit.in_characters(text, given)
-        if offsets != given:
-            remarks = (CONVERTED.format(unit.name),)
-    spans = []
-    for (start, end), (*_, types, quoted) in zip(offsets, marked, strict=True):
-        if quoted and text[start:end] != quoted and (found := find_nearby(quoted, text, start)) is not None:
-            start, end, remarks = found, found + len(quoted), (MOVED_SPAN,)
-        covered = text[start:end]
-        if end > len(text):
-            raise ValueError(f"the span from {start} to {end} ends outside its text, which has {len(text)} characters.")
-        if not covered.strip():
-            raise ValueError(f"the span from {start} to {end} covers no word of a text of {len(text)} characters.")
-        if quoted and quoted.replace("\\n", " ").split() != covered.split():
-            raise ValueError(f"the span from {start} to {end} covers {show(covered)}, and not {show(quoted)}.")
-        spans.append({Span(end - len(covered.lstrip()), start + len(covered.rstrip()), name) for name in types})
-    return spans, remarks
-
-
-def tags_over(words: Sequence[Offsets], spans: Collection[Span]) -> list[str]:
-    """The BIO tags that come nearest to `spans`. Of those that share a word, the longest wins."""
-    starts, ends = [start for start, _ in words], [end for _, end in words]
-    tags = ["O"] * len(words)
-    for span in sorted(spans, key=lambda span: (span.start - span.end, span)):
-        first, stop = bisect_right(ends, span.start), bisect_left(starts, span.end)
-        if set(tags[first:stop]) == {"O"}:
-            tags[first:stop] = [f"B-{span.label}"] + [f"I-{span.label}"] * (stop - first - 1)
-    return tags
-
-
-def marked_span(item: Any) -> _Marked:
+def as_mark(item: Any) -> Mark:
     def first(*keys: str) -> Any:
         return next((item[key] for key in keys if item.get(key) is not None), None)
 
@@ -97,29 +221,18 @@ def marked_span(item: Any) -> _Marked:
     else:
         start, end, types = item if len(item) == 3 else (None, None, None)
         quoted = None
-    names = [as_text(name).strip() for name in (types if isinstance(types, list) else [types])]
-    if not (names and all(names) and all(as_text(edge).isdecimal() for edge in (start, end))):
+    if not all(as_text(edge).removeprefix("-").isdecimal() for edge in (start, end)):
         raise ValueError(f"expected a span such as [start, end, label], but found {show(item)}.")
-    return _Marked(int(start), int(end), names, as_text(quoted))
+    names = [as_text(name).strip() for name in (types if isinstance(types, list) else [types])]
+    return Mark(int(start), int(end), list(filter(None, names)), as_text(quoted))
 
 
-def find_nearby(part: str, text: str, start: int, slack: int = 5) -> int | None:
-    """Where `part` lies in `text`, given an offset that may be slightly off. None if it is not near.
-
-    The offset may count UTF-16 units, as browsers do, or UTF-8 bytes, or two characters for each line end.
-    Beyond that, it may be off by `slack` characters.
-    """
-    if start < 0:
-        return None
-    guesses = [
-        start,
-        len(text.encode("utf-16-le")[: 2 * start].decode("utf-16-le", "ignore")),
-        len(text.encode()[:start].decode(errors="ignore")),
-        len(text.replace("\n", "\r\n")[:start].replace("\r\n", "\n")),
-    ]
-    for distance in range(slack + 1):
-        for guess in guesses:
-            for place in (guess - distance, guess + distance):
-                if place >= 0 and text.startswith(part, place):
-                    return place
-    return None
+def tags_over(words: Sequence[Offsets], spans: Collection[Span]) -> list[str]:
+    """The BIO tags that come nearest to `spans`. Of those that share a word, the longest wins."""
+    starts, ends = [start for start, _ in words], [end for _, end in words]
+    tags = ["O"] * len(words)
+    for span in sorted(spans, key=lambda span: (span.start - span.end, span)):
+        first, stop = bisect_right(ends, span.start), bisect_left(starts, span.end)
+        if set(tags[first:stop]) == {"O"}:
+            tags[first:stop] = [f"B-{span.label}"] + [f"I-{span.label}"] * (stop - first - 1)
+    return tags

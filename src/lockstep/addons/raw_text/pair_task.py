@@ -10,7 +10,8 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 from torchmetrics import Metric
 
-from lockstep.addons.raw_text.cutting import CutsText, MarkStatistics
+from lockstep.addons.raw_text.bad_marks import MarkStatistics
+from lockstep.addons.raw_text.cutting import CutsText
 from lockstep.addons.raw_text.windows import WordWindows
 from lockstep.doc import Doc, Link, Span
 from lockstep.tasks.base import Task, refuse_keys
@@ -47,6 +48,8 @@ class PairTask(CutsText):
         self.settle_words()
         refuse_keys(self, "class_weights")
         if not self.labels:
+            for doubt in self.doubts_about_marks():
+                raise self.error("train", doubt.finding)
             raise self.error("label", f"no training row has a {self.mark_is}. Does this key name the right column?")
 
     @abstractmethod
@@ -70,7 +73,7 @@ class PairTask(CutsText):
 
     def true_doc(self, doc: Doc) -> Doc:
         """A labelled document in the form of a predicted one. Its labels have their names, and not their numbers."""
-        spans = [Span(span.start, span.end, self.labels.name(span.label)) for span in doc.spans or ()]
+        spans = [Span(span.start, span.end, self.labels.name(span.label)) for span in self.widened(doc).spans or ()]
         return Doc(doc.texts, spans=sorted(spans, key=outer_first))
 
     def marks(self, doc: Doc) -> Collection[Span | Link] | None:
@@ -106,7 +109,7 @@ class PairTask(CutsText):
     # Optional protocols
 
     def check_set(self, found: Survey) -> list[str]:
-        return self.uncut_edges(self.Statistics.of(found)) + check_unknown_labels(self, found, self.label_is)
+        return self.check_marks(found) + check_unknown_labels(self, found, self.label_is)
 
     def doubts(self) -> list[Doubt]:
         return self.doubts_about_spans()

@@ -1,11 +1,11 @@
-"""What `TagReader` gains: entities that are marked by their characters."""
+"""What `TagReader` gains: entities that are marked by their offsets."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from lockstep.addons.raw_text.marked_spans import located_spans, offset_unit, span_items, tags_over
+from lockstep.addons.raw_text.marked_spans import Mark, ReadsMarks, as_mark, span_items, tags_over
 from lockstep.addons.raw_text.words import split_words
 from lockstep.doc import Doc
 from lockstep.readers.base import DocReader, Record, read_cell
@@ -22,10 +22,11 @@ OVERLAPPING = (
 )
 
 
-class ReadsSpans(TagReader):
-    """From a file of character spans, it fills `Doc.spans`, and the `words` and `tags` that come nearest to them."""
+class ReadsSpans(ReadsMarks, TagReader):
+    """From a file of spans, it fills `Doc.spans`, and the `words` and `tags` that come nearest to them."""
 
     marks = "spans"
+    takes: ClassVar[tuple[str, ...]] = ("skip_labels", "group", "offsets")
 
     def side_columns(self) -> tuple[list[Column], list[Column]]:
         required, optional = super().side_columns()
@@ -33,13 +34,16 @@ class ReadsSpans(TagReader):
 
     def prepared(self, records: Iterator[Record], file: str) -> Iterator[Record]:
         head, records = peek(super().prepared(by_annotator(records, fits=span_items), file))
-        self.unit = offset_unit((record.inputs[0], record.label) for record in head)
+        self.look_at(head, self._marks_in)
         # An empty list is a text with no entities in a file of spans, and an unlabelled row in a file of tags.
         self.has_tags = False
         with suppress(ValueError):
             cells = (record.label for record in head if not self.is_skipped(record.label))
             self.has_tags = any(cell and span_items(cell) is None for cell in cells)
         return records
+
+    def _marks_in(self, record: Record) -> tuple[Doc, list[Mark]]:
+        return self.new_doc(record), list(map(as_mark, span_items(record.label) or ()))
 
     def annotate(self, doc: Doc, cell: Any, record: Record) -> bool:
         items = read_cell("label", span_items, cell)
@@ -53,10 +57,8 @@ class ReadsSpans(TagReader):
         return doc.spans is not None
 
     def add_spans(self, doc: Doc, items: Sequence[Any]) -> bool:
-        if doc.words is not None:
-            if items:
-                raise ValueError("character spans need raw text, not a list of words. Set `text` to its column.")
+        if doc.words is not None and not (items or self.counts_words):
             return False
-        located, doc.meta.remarks = located_spans(doc.text, items, self.unit)
-        doc.words, doc.spans = split_words(doc.text), sorted(set().union(*located))
+        doc.spans = sorted(set().union(*self.located(doc, list(map(as_mark, items)))))
+        doc.words = split_words(doc.text)
         return True

@@ -12,10 +12,13 @@ import regex
 import torch
 from torch import Tensor
 
-from lockstep.addons.raw_text.cutting import CutsText, MarkStatistics
+from lockstep.addons.raw_text.bad_marks import MarkStatistics
+from lockstep.addons.raw_text.cutting import CutsText
 from lockstep.addons.raw_text.marked_spans import tags_over
+from lockstep.addons.raw_text.offset_units import WORDS
 from lockstep.addons.raw_text.punctuation import finer_words, joints_in, usual_joints, without_outer_marks
-from lockstep.addons.raw_text.word_parts import Cutter, places_between
+from lockstep.addons.raw_text.settings import OffsetsKey
+from lockstep.addons.raw_text.word_parts import CHARACTERS, Cutter, places_between
 from lockstep.addons.raw_text.words import UNSPACED
 from lockstep.doc import Doc, Offsets, Span
 from lockstep.readers.tags import split_at_spaces
@@ -111,8 +114,12 @@ class RawTextTagging(CutsText, Tagging):
     def _readings(self, doc: Doc) -> list[list[Offsets]]:
         """A task that learnt from tokenised text reads raw text twice.
 
-        The text is cut at white space for the `prediction`, and at punctuation too for the `entities`.
+        The text is cut at white space for the `prediction`, and at punctuation too for the `entities`. So is a list of
+        words, if training had such lists with spans.
         """
+        is_list_to_tag = doc.words is not None and doc.tags is None and not isinstance(doc.words, Parts)
+        if is_list_to_tag and WORDS in (OffsetsKey.of(self.spec).offsets or ""):
+            return [self.words_of(doc), Parts(self.cut(doc.text))]
         if self.raw_text or doc.words is not None:
             return [self.words_of(doc)]
         finer = finer_words(doc.text, self.joints)
@@ -123,6 +130,7 @@ class RawTextTagging(CutsText, Tagging):
         return [[word] if isinstance(words, Parts) else self.cutter.split(word) for word in doc.text_at(words)]
 
     def true_doc(self, doc: Doc) -> Doc:
+        doc = self.widened(doc)
         words = self.words_of(doc)
         tags = (doc.tags or []) if doc.spans is None else tags_over(words, doc.spans)
         spans = doc.spans and [replace(span, label=self.labels.name(f"B-{span.label}")[2:]) for span in doc.spans]
@@ -182,9 +190,9 @@ class RawTextTagging(CutsText, Tagging):
         return torch.cat([log_probs[:1, first], log_probs[1:-1, middle], log_probs[-1:, last]]).mean(0)
 
     def found_entities(self, predicted: Doc) -> list[tuple[str, int, int]]:
-        """After tokenised training data, an entity loses the punctuation at its ends."""
+        """After tokenised training data, an entity loses the punctuation at its ends, unless words were characters."""
         found, text, words = super().found_entities(predicted), predicted.text, predicted.words or []
-        if self.raw_text or not self.entities:
+        if self.raw_text or not self.entities or CHARACTERS in self.cutter.places:
             return found
         return [
             (label, *kept) for label, first, last in found if (kept := without_outer_marks(text, words, first, last))
@@ -199,10 +207,12 @@ class RawTextTagging(CutsText, Tagging):
     # Optional protocols
 
     def check_set(self, found: Survey) -> list[str]:
-        return self.uncut_edges(self.Statistics.of(found)) + super().check_set(found)
+        if found is self.survey and OffsetsKey.of(self.spec).offsets and not self.raw_text:
+            raise self.error("offsets", "it is for spans, and the training data has tags. Remove the key.")
+        return self.check_marks(found) + super().check_set(found)
 
     def doubts(self) -> list[Doubt]:
-        return super().doubts() + self.doubts_about_spans()
+        return self.doubts_about_spans() + super().doubts()
 
     def teacher_input(self, doc: Doc) -> Doc:
         """The text is cut into this task's parts of words, which the teacher must not cut again in its own way."""

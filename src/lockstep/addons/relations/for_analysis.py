@@ -37,7 +37,7 @@ class LinkExplainer(MarkExplainer):
 
     def quote(self, doc: Doc, truth: Any, prediction: Any) -> Quote:
         """On each side, the text around the first wrong link with its entities underlined, and then the links."""
-        text, entities = doc.text, doc.spans or []
+        text, entities = doc.text, self.task.widened(doc).spans or []
         true, predicted = self.marks_in(doc, truth), self.marks_in(doc, prediction)
         wrong, linked = true ^ predicted, _ends(predicted)
         shown, invented = stretch_around(text, _ends(wrong)), linked.difference(entities)

@@ -1,4 +1,4 @@
-"""A text's entities, and the typed, directed links between them, as doccano, Label Studio and Prodigy save them."""
+"""A text's entities, and the typed, directed links between them, as annotation tools and SpERT save them."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,12 +6,13 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from lockstep.addons.raw_text.marked_spans import located_spans, marked_span, offset_unit, span_items
-from lockstep.addons.raw_text.offset_units import OffsetUnit
+from lockstep.addons.raw_text.bad_marks import LOOSE_END, MOVED, PROBLEMS, add_problem
+from lockstep.addons.raw_text.marked_spans import Mark, ReadsMarks, as_mark, span_items
 from lockstep.doc import Doc, Link, Offsets, Span
-from lockstep.readers.base import DocReader, Misfit, Record, read_cell
+from lockstep.readers.base import Misfit, Record, read_cell
 from lockstep.readers.cells import as_label, as_text, is_empty_text, parsed, show
 from lockstep.readers.columns import Column, peek
+from lockstep.readers.tags import TagReader
 
 MAX_ENTITIES, MAX_LINKS = 1000, 10_000  # in one row
 UNTYPED = "related"
@@ -19,24 +20,29 @@ NO_TYPE = f"have a link with no type, which is read as {UNTYPED!r}"
 TO_ITSELF = "have a link from an entity to itself, which counts as missed"
 NO_LINKS = "the file has no links. Label Studio saves them only in its JSON export, and not in JSON-MIN or CSV."
 
-_ENDS = (("from_id", "to_id"), ("head_span", "child_span"), ("head", "tail"))  # the last are Lockstep's own
+_ENDS = (("from_id", "to_id"), ("head_span", "child_span"), ("head", "tail"))  # the last are SpERT's and ours
 
 
-class LinkReader(DocReader):
+class LinkReader(ReadsMarks):
     """Fills `Doc.spans` and `Doc.links`. A prediction reads the entities too, unless a joined task finds them."""
 
     annotation = "links"
     label_names = ("relations", "links")
     max_texts = 1
     marks = "links"
-    unit: OffsetUnit | None = None
+    takes = ("skip_labels", "offsets")
+
+    @property
+    def reads_words(self) -> bool:  # type: ignore[override]
+        return self.counts_words
 
     def input_columns(self) -> list[Column]:
+        texts = TagReader(self.spec).input_columns() if self.counts_words else super().input_columns()
         if self.spec.joins and not self.labelled:
-            return super().input_columns()
+            return texts
         name, usual = self.spec.options.get("entities"), ("entities", "spans", "ents", "label", "labels")
         entities = Column("options.entities", name if isinstance(name, int | None) else str(name), usual, is_input=True)
-        return [*super().input_columns(), entities]
+        return [*texts, entities]
 
     def label_columns(self) -> list[Column]:
         return [replace(column, if_absent=NO_LINKS) for column in super().label_columns()]
@@ -44,14 +50,24 @@ class LinkReader(DocReader):
     def prepared(self, records: Iterator[Record], file: str) -> Iterator[Record]:
         if len(self.input_columns()) > 1:
             head, records = peek(records)
-            self.unit = offset_unit((record.inputs[0], record.inputs[1]) for record in head)
+            self.look_at(head, lambda record: (self._text_of(record), _as_entities(record.inputs[1])[0]))
         return records
 
+    def _text_of(self, record: Record) -> Doc:
+        if self.counts_words or isinstance(record.inputs[0], list):
+            return TagReader(self.spec).new_doc(record)
+        return Doc((read_cell("text", as_text, record.inputs[0]),))
+
     def new_doc(self, record: Record) -> Doc:
-        doc = Doc((read_cell("text", as_text, record.inputs[0]),))
+        doc = self._text_of(record)
         for cell in record.inputs[1:]:
-            entities = read_cell("options.entities", lambda cell: _Entities(cell, doc.text, self.unit), cell)
-            doc.spans, doc.meta.remarks, record.others["entities"] = entities.spans, entities.remarks, entities
+            marks, ids = read_cell("options.entities", _as_entities, cell)
+            record.others["entities"] = entities = _Entities(marks, ids, self.located(doc, marks))
+            doc.spans = entities.spans
+        for problem, example in () if self.labelled else doc.extras.get(PROBLEMS, ()):
+            if problem != MOVED:  # nothing would count it
+                raise ValueError(f"the entity {example} has no type, or is not in the text.")
+        doc.words = None
         return doc
 
     def annotate(self, doc: Doc, cell: Any, record: Record) -> bool:
@@ -63,7 +79,8 @@ class LinkReader(DocReader):
 
     def from_parts(self, parts: list[Any], given: Any) -> Doc:
         if self.spec.joins:
-            return super().from_parts(parts, given)
+            reader = TagReader(self.spec) if self.counts_words else super()
+            return Doc(reader.from_parts(parts, given).texts)
         if len(parts) == 2:
             try:
                 return self.new_doc(Record(0, parts, None, [], {}))
@@ -77,37 +94,38 @@ def _holds_only_texts(given: Any) -> bool:
     return all(map(_holds_only_texts, given)) if isinstance(given, list | tuple) else isinstance(given, str)
 
 
-class _Entities:
-    """The entities in one cell, with their true offsets in `text`, and the names by which the row's links know them."""
+def _as_entities(cell: Any) -> tuple[list[Mark], list[str | None]]:
+    """The entities in one cell, and their ids. If none has one, an id is the place in the list."""
+    items = [] if is_empty_text(cell) or cell != cell else span_items(cell)
+    if items is None:
+        raise ValueError(f"expected entities such as [start, end, label], but found {show(cell)}.")
+    _check_count(len(items), "entities", MAX_ENTITIES)
+    ids = [as_label(item.get("id")) if isinstance(item, dict) else None for item in items]
+    return list(map(as_mark, items)), ids if any(ids) else list(map(str, range(len(ids))))
 
-    def __init__(self, cell: Any, text: str, unit: OffsetUnit | None) -> None:
-        items = [] if is_empty_text(cell) or cell != cell else span_items(cell)
-        if items is None:
-            raise ValueError(f"expected entities such as [start, end, label], but found {show(cell)}.")
-        _check_count(len(items), "entities", MAX_ENTITIES)
-        located, self.remarks = located_spans(text, items, unit)
+
+class _Entities:
+    """One row's entities, and the names by which its links know them."""
+
+    def __init__(self, marks: list[Mark], ids: list[str | None], located: list[set[Span]]) -> None:
         self.spans = sorted(set().union(*located))
         _check_count(len(self.spans), "entities", MAX_ENTITIES)  # an item may have several types
         self.by_id: dict[str | None, set[Span]] = defaultdict(set)
         self.by_offsets: dict[Offsets, set[Span]] = defaultdict(set)  # as the file gives them
-        for item, spans in zip(items, located, strict=True):
-            self.by_offsets[marked_span(item)[:2]] |= spans
-            if isinstance(item, dict):
-                self.by_id[as_label(item.get("id"))] |= spans
+        for mark, name, spans in zip(marks, ids, located, strict=True):
+            self.by_offsets[mark.start, mark.end] |= spans
+            self.by_id[name] |= spans
 
     def named_by(self, end: Any) -> set[Span]:
-        """What one end of a link points to, by an id or by offsets: an entity for each type that is marked there."""
+        """What one end of a link points to, by an id or by offsets: an entity for each type that is marked there.
+
+        It is empty if there is no such entity, or if entities in several places have the id.
+        """
         if isinstance(end, dict):
-            offsets = marked_span(end | {"label": "any"})[:2]
-            if not (there := self.by_offsets.get(offsets)):
-                raise ValueError(f"a link ends at the characters {offsets[0]} to {offsets[1]}, which are no entity.")
+            there = self.by_offsets[as_mark(end)[:2]]
             return {span for span in there if span.label == end.get("label")} or there
-        name = as_label(end)
-        if name is None or name not in self.by_id:
-            raise ValueError(f"a link names the entity {show(end)}, and no entity of this row has that id.")
-        if len({(span.start, span.end) for span in self.by_id[name]}) > 1:
-            raise ValueError(f"a link names the entity {show(end)}, and several entities have that id.")
-        return self.by_id[name]
+        named = self.by_id[name] if (name := as_label(end)) else set()
+        return named if len({(span.start, span.end) for span in named}) == 1 else set()
 
 
 def _add_links(doc: Doc, cell: Any, entities: _Entities) -> bool:
@@ -120,6 +138,8 @@ def _add_links(doc: Doc, cell: Any, entities: _Entities) -> bool:
     for item, own in zip(items, types, strict=True):
         for head, tail in _directed_ends(item):
             heads, tails, labels = entities.named_by(head), entities.named_by(tail), own or [UNTYPED]
+            if not (heads and tails):
+                add_problem(doc, LOOSE_END, f"from {show(head)} to {show(tail)}")
             _check_count(len(heads) * len(tails) * len(labels), "links", MAX_LINKS)
             links.update(Link(*each) for each in product(heads, tails, labels))
         _check_count(len(links), "links", MAX_LINKS)

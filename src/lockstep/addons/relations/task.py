@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torchmetrics import Metric
 
-from lockstep.addons.raw_text.cutting import MarkStatistics
+from lockstep.addons.raw_text.bad_marks import MISSED, WIDENED, BadMarks, MarkStatistics
 from lockstep.addons.raw_text.pair_task import PairTask, is_at_least
 from lockstep.addons.raw_text.tagging import RawTextTagging
 from lockstep.addons.raw_text.windows import WordWindows
@@ -23,7 +23,7 @@ from lockstep.errors import InputError
 from lockstep.schema import Probability
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.labels import Doubt
+from lockstep.tasks.labels import Doubt, Survey
 from lockstep.tasks.scores import RowStates, SetF1
 from lockstep.tasks.tag_schemes import role_and_type
 from lockstep.tasks.tagging import described
@@ -101,7 +101,7 @@ class Relations(PairTask):
             if not same:
                 raise self.error(key, f"it reads the tokens of {joined.name}, which it joins. Set the key there.")
         self.joined, self.max_length = joined, joined.max_length
-        self.cutter, self.room, self.overlap = joined.cutter, joined.room, joined.overlap
+        self.cutter, self.widens, self.room, self.overlap = joined.cutter, joined.widens, joined.room, joined.overlap
         self.decided.max_length, self.decided.options["overlap"] = joined.max_length, joined.overlap
         self.decided.of_kind["cuts"] = joined.decided.of_kind["cuts"]
 
@@ -202,7 +202,12 @@ class Relations(PairTask):
 
     # Scoring
 
+    def widened(self, doc: Doc) -> Doc:
+        """An entity that comes with the input is scored as it is given."""
+        return super().widened(doc) if self.joined else doc
+
     def true_doc(self, doc: Doc) -> Doc:
+        doc = self.widened(doc)
         links = [replace(link, label=self.labels.name(link.label)) for link in doc.links or ()]
         return Doc(doc.texts, spans=doc.spans, links=sorted(links))
 
@@ -214,7 +219,8 @@ class Relations(PairTask):
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[Doc], ...]:
         """With a joined task, the third are the links between the file's own entities."""
-        given = [self._linked(logits, batch, _given_entities(batch))] if self.spec.joins else []
+        entities = [self.widened(example.doc).spans or [] for example in batch.examples]
+        given = [self._linked(logits, batch, entities)] if self.spec.joins else []
         return *super().metric_inputs(logits, batch), *given
 
     def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
@@ -233,12 +239,14 @@ class Relations(PairTask):
     def group_keys(self, doc: Doc) -> list[Sequence[str]]:
         return [doc.texts]
 
-    def uncut_edges(self, found: MarkStatistics) -> list[str]:
-        return []  # an entity that is given counts, wherever its edges are
+    def bad_marks(self, survey: Survey) -> BadMarks:
+        """The joined task counts the edges inside words. An entity that is given is never missed."""
+        bad, left_out = super().bad_marks(survey), (MISSED, WIDENED) if self.spec.joins else (MISSED,)
+        return bad._replace(found={problem: each for problem, each in bad.found.items() if problem not in left_out})
 
     def doubts(self) -> list[Doubt]:
-        if not self.joined:
-            return []
+        if (doubts := self.doubts_about_marks()) or not self.joined:
+            return doubts
         types = {name for head, tails in self.statistics.links.items() for name in (head, *tails)}
         found = {*self.joined.labels, *(role_and_type(tag)[1] for tag in self.joined.labels)}
         return [

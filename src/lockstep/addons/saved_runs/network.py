@@ -19,6 +19,7 @@ from lockstep.model.inference import AnyNetwork
 from lockstep.model.network import Network
 
 LOCATING = ("train", "val", "test", "queries", "corpus", "text", "label", "group", "batch_size", "streaming")
+LOCATING += ("offsets", "accept_doubts")
 
 
 def adopt_specs(network: AnyNetwork, settings: SavedSettings) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor, nn
 
-from lockstep.addons.raw_text.cutting import MarkStatistics
+from lockstep.addons.raw_text.bad_marks import MarkStatistics
 from lockstep.addons.raw_text.pair_task import PairTask, is_at_least, outer_first
 from lockstep.addons.raw_text.windows import WordWindows
 from lockstep.addons.spans.overlaps import WAYS, Overlaps, Range, ways_in
