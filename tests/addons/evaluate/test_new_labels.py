@@ -95,6 +95,13 @@ def test_under_abstain_they_are_out_of_scope_and_right_if_they_get_no_answer(car
     assert "40 of 100 rows have such a label. They are out of scope" in careful.output
 
 
+def test_copies_of_the_rows_do_not_narrow_the_interval_of_the_answers(lockstep, careful, tmp_path):
+    copies = corpus.write_rows(tmp_path / "copies.jsonl", TEST * 4)
+    _, found = evaluate(lockstep, careful, tmp_path, f"tasks.t.test={copies}", "trainer.devices=2")
+    once, four_times = (metrics["rejection"]["test"]["t"]["interval"] for metrics in (careful.metrics, found))
+    assert four_times == pytest.approx(once, abs=0.01) and once[1] - once[0] > 0.1
+
+
 def test_against_counts_them_as_wrong_for_the_model_that_lacks_them(lockstep, train, careful, tmp_path):
     wider = train(LABELS)
     output, found = evaluate(lockstep, wider, tmp_path, f"against={careful.dir}")

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from lockstep import registry
 from lockstep.addons.confidence.calibration import Threshold, calibration_of, wanted_accuracy
 from lockstep.addons.confidence.fitting import measure_confidence
+from lockstep.data.feeds import TaskFeed
 from lockstep.data.loading import Feeds
 from lockstep.mixing import MicroBatch
 from lockstep.model.heads import HeadOutput
@@ -26,9 +28,9 @@ class Rejection:
     def __init__(self, scorer: Scorer, splits: Mapping[str, Feeds], out_of_scope: Feeds) -> None:
         self.scorer, self.splits, self.out_of_scope = scorer, splits, out_of_scope
         self._thresholds = {name: calibration_of(task).abstain_up_to for name, task in scorer.network.tasks.items()}
-        # By split and set, for each of this rank's rows: its confidence, whether its answer is right, and whether the
-        # model has its label.
-        self._rows: dict[tuple[str, str], list[tuple[float, bool, bool]]] = defaultdict(list)
+        # By split and set, for each of this rank's rows: its number, its confidence, whether its answer is right, and
+        # whether the model has its label.
+        self._rows: dict[tuple[str, str], list[tuple[int, float, bool, bool]]] = defaultdict(list)
 
     def _applies_to(self, task: str) -> bool:
         abstains = self._thresholds[task] is not None or wanted_accuracy(self.scorer.network.tasks[task]) is not None
@@ -38,11 +40,12 @@ class Rejection:
         """An `Observer`."""
         task = self.scorer.network.tasks[task_of(batch.task)]
         if batch.ids and self._applies_to(task.name):
-            for example, doc in zip(batch.data.examples, predicted_docs(task, output, batch.data), strict=True):
+            docs = predicted_docs(task, output, batch.data)
+            for number, example, doc in zip(batch.ids, batch.data.examples, docs, strict=True):
                 truth = replace(example.doc, labels=list(map(task.labels.name, example.doc.label_names())))
                 is_right = task.answer(doc) == task.answer(truth)
                 is_known = all(map(task.labels.knows, truth.label_names()))
-                self._rows[split, batch.task].append((doc.extras["confidence"], is_right, is_known))
+                self._rows[split, batch.task].append((number, doc.extras["confidence"], is_right, is_known))
 
     def section(self) -> dict[str, Any]:
         """By split and set, or nothing if no task is concerned. All ranks must call it, after the scoring."""
@@ -52,9 +55,9 @@ class Rejection:
             for name, feed in feeds.items():
                 if not self._applies_to(task := feed.task.name):
                     continue
-                rows = np.concatenate(scorer.ranks.all_gather(np.array(self._rows[split, name]).reshape(-1, 3)))
+                rows = np.concatenate(scorer.ranks.all_gather(np.array(self._rows[split, name]).reshape(-1, 4)))
                 threshold = self._thresholds[task]
-                figures = _figures(rows, threshold, of_no_class.get(task, np.empty(0)))
+                figures = _figures(feed, rows, threshold, of_no_class.get(task, np.empty(0)))
                 if threshold:
                     used = {"rows": feed, "out_of_scope": self.out_of_scope.get(task)}
                     is_held_out = split == "val" or (split == "test" and not feed.docs.is_share)
@@ -65,22 +68,31 @@ class Rejection:
         return {"rejection": found} if found else {}
 
 
-def _figures(rows: np.ndarray, threshold: Threshold | None, of_no_class: np.ndarray) -> dict[str, Any]:
-    confidence, right, is_known = rows[:, 0], rows[:, 1], rows[:, 2] > 0
-    of_no_class = np.concatenate([of_no_class, confidence[~is_known]])
+def _figures(feed: TaskFeed, rows: np.ndarray, threshold: Threshold | None, of_no_class: np.ndarray) -> dict[str, Any]:
+    _, confidence, right, known = rows[rows[:, 0].argsort()].T
+    of_no_class = np.concatenate([of_no_class, confidence[known == 0]])
     figures: dict[str, Any] = {}
     if threshold:
-        right = right[confidence > threshold.value]
-        figures = {"answered": len(right) / len(confidence), "accuracy": None, "interval": None}
-        if len(right):
-            interval = stats.binomtest(int(right.sum()), len(right)).proportion_ci(method="wilson")
-            figures |= {"accuracy": float(right.mean()), "interval": list(map(float, interval))}
+        answered = confidence > threshold.value
+        figures = {"answered": float(answered.mean()), "accuracy": None, "interval": None}
+        if answered.any():
+            figures |= {"accuracy": float(right[answered].mean()), "interval": _interval(feed, right > 0, answered)}
     if len(of_no_class):
         figures["out_of_scope"] = len(of_no_class)
         if threshold:
             figures["rejected"] = float(np.mean(of_no_class <= threshold.value))
-        figures["auroc"] = _auroc(confidence[is_known], of_no_class)
+        figures["auroc"] = _auroc(confidence[known > 0], of_no_class)
     return figures
+
+
+def _interval(feed: TaskFeed, right: np.ndarray, answered: np.ndarray) -> list[float] | None:
+    """Of the answers' accuracy. Like every interval, it comes from the add-on `analysis`."""
+    if "analysis" not in registry.addons():
+        return None
+    from lockstep.addons.analysis.intervals import share_interval
+    from lockstep.addons.analysis.units import Grouping
+
+    return list(share_interval(right, Grouping.of(feed).units(answered, merged=False)))
 
 
 def _auroc(higher: np.ndarray, lower: np.ndarray) -> float:
