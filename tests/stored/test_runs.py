@@ -124,7 +124,10 @@ def assert_last_weights_of_release_1(run):
 def test_a_cross_validation_continues_with_its_second_fold(lockstep, project):
     folds = project / "release_3/folds"
     resumed = lockstep.run("train", *FOLDS, run_dir=folds / "interrupted", cwd=project)
-    assert resumed.metrics == approximately(json.loads((folds / "metrics.json").read_text()), 1e-9)
+    metrics, stored = resumed.metrics, json.loads((folds / "metrics.json").read_text())
+    intervals, stored_intervals = (each.pop("intervals")["val"] for each in (metrics, stored))
+    assert metrics == approximately(stored, 1e-9)
+    assert intervals == approximately(stored_intervals, 0.005)  # release 3 had another jackknife
     found, stored = (pandas.read_csv(folder / "suspects.csv") for folder in (resumed.dir, folds))
     pandas.testing.assert_frame_equal(found, stored, atol=1e-9)
 

@@ -129,7 +129,7 @@ def test_one_wrong_answer_for_another_is_no_sign_of_a_better_model(name, metric,
     [
         ([0] * 20 + [1] * 60, in_groups([1] * 80), "better"),
         ([0] * 20 + [1] * 60, copied([20] + [1] * 60), "within noise"),
-        ([0, 1, 1, 1] * 20, in_groups([16] * 5), "too few groups differ"),
+        ([0, 1, 1, 1] * 19 + [1] * 4, in_groups([16] * 5), "too few groups differ"),
     ],
 )
 def test_fixed_rows_count_by_their_groups(before, grouping, verdict):

@@ -151,7 +151,7 @@ class Tally:
                     self._sums[key] = sums + self._sums[key] if key in self._sums else sums
                 elif values:
                     self._lists[key].append((np.array(values), np.array(owners)))
-            except ValueError:  # the state changes its shape
+            except (ValueError, AttributeError):  # the state changes its shape, or the metric no longer has it
                 self._unusable.add(key[0])
 
     def _size(self, score: str, state: str) -> int:

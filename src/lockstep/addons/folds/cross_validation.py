@@ -125,6 +125,8 @@ def _rows_of_all_folds(runs: list[Run], feed: TaskFeed) -> Iterator[Record]:
         held_out = RowMask(read_manifest(run.dir / "model")["tasks"][name]["decided"]["held_out"])
         folds[held_out.mask(len(folds))] = fold
     tables = [Table(run.dir / PREDICTIONS, "val", name).rows() for run in runs]
+    for upgraded in registry.all_of("migrations", "scored rows"):  # an earlier release may have finished some folds
+        tables = [upgraded(rows, feed.task) for rows in tables]
     labelled = (doc.meta.labelled for doc in feed.docs.with_unlabelled())
     for number, fold in enumerate(folds[np.fromiter(labelled, bool)].tolist()):
         yield next(tables[fold]) | {"row": number, "fold": fold}
