@@ -1,7 +1,8 @@
-"""Add WNUT-17 to a Banking77 model, add ten classes to one, and compare LoRA with full training.
+"""Add WNUT-17 to a Banking77 model, add ten classes to one, add two intents to SNIPS, and measure LoRA.
 
   python -m benchmarks.updating keep --data data --folder outputs/keep model=tiny
   python -m benchmarks.updating labels --data data --folder outputs/labels model=tiny
+  python -m benchmarks.updating joined --data data --folder outputs/joined model=tiny
   python -m benchmarks.updating lora --data data --folder outputs/lora
 
 Further key=value arguments go to every run. Finished runs in the folder are reused.
@@ -30,7 +31,7 @@ def train(options: argparse.Namespace, name: str, *words: str):
     run = options.folder.absolute() / name
     common = [f"data.root={options.data.absolute()}", "trainer.check_val_every_n_epoch=null", f"run_dir={run}"]
     cost = measure([*TRAIN, *words, *common, *options.overrides])
-    return run, json.loads((run / "metrics.json").read_text())["val"], cost
+    return run, json.loads((run / "metrics.json").read_text()).get("val"), cost
 
 
 def keep(options: argparse.Namespace) -> None:
@@ -70,6 +71,43 @@ def labels(options: argparse.Namespace) -> None:
         )
 
 
+def joined(options: argparse.Namespace) -> None:
+    """SNIPS' intents and slots as joined tasks. Two intents, from the one with the number `--first`, come later."""
+    folder = options.folder.absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    for split, name in (("train", "train"), ("test", "validate")):
+        rows = pd.read_json(options.data / "snips_spans" / f"{name}.jsonl", lines=True).sample(frac=1, random_state=0)
+        is_new = rows["intent"].isin(sorted(set(rows["intent"]))[options.first :][:2])
+        for age, part in (("old", rows[~is_new]), ("new", rows[is_new]), ("all", rows)):
+            part.to_json(folder / f"{age}-{split}.jsonl", orient="records", lines=True)
+
+    def scores(name: str, age: str, *words: str, tasks: tuple[str, ...] = ("intent", "slots")) -> dict:
+        sets = {split: str(folder / f"{age}-{split}.jsonl") for split in ("train", "test")}
+        keys = {
+            "intent": {"kind": "classification", "text": "text", "label": "intent"} | sets,
+            "slots": {"kind": "spans", "label": "label", "joins": "intent"},
+        }
+        (folder / f"{name}.yaml").write_text(json.dumps({"tasks": {task: keys[task] for task in tasks}}))
+        run, *_ = train(options, name, f"task={folder / name}.yaml", *words)
+        return json.loads((run / "metrics.json").read_text())["test"]
+
+    def show(name: str, found: dict, *sets: str | None) -> None:
+        cells = (f"{found[each]['f1' if 'slots' in each else 'accuracy']:.3f}" if each else "" for each in sets)
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+    print("| | Old intents | Old slots | New intents | New slots |\n| --- | ---: | ---: | ---: | ---: |")
+    show("before", scores("first", "old"), "intent", "slots", None, None)
+    update = [f"init_from={folder / 'first'}", "keep_tasks=true"]
+    scores("teacher", "all", tasks=("intent",))
+    for name, words in {
+        "joined": [],
+        "streamed": ["tasks.intent.streaming=true"],
+        "taught": [f"tasks.intent.teacher={folder / 'teacher'}"],
+    }.items():
+        show(name, scores(name, "new", *update, *words), "intent/earlier", "slots/earlier", "intent", "slots")
+    show("slots kept", scores("kept", "new", *update, tasks=("intent",)), "intent/earlier", "slots", "intent", None)
+
+
 def lora(options: argparse.Namespace) -> None:
     print("| | Accuracy | Training | Peak memory | Checkpoint |\n| --- | ---: | ---: | ---: | ---: |")
     for name, rank in (("full", "null"), ("LoRA, rank 8", 8)):
@@ -82,13 +120,13 @@ def lora(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["keep", "labels", "lora"])
+    parser.add_argument("what", choices=["keep", "labels", "joined", "lora"])
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--data", type=Path, required=True, help="the folder of banking77/ and wnut17/")
+    parser.add_argument("--data", type=Path, required=True, help="the folder of banking77/, wnut17/ and snips_spans/")
     parser.add_argument("--folder", type=Path, required=True, help="where the runs are kept")
-    parser.add_argument("--first", type=int, default=0, help="for labels: the first class that comes later")
+    parser.add_argument("--first", type=int, default=0, help="for labels and joined: the first class that comes later")
     options = parser.parse_intermixed_args()
-    {"keep": keep, "labels": labels, "lora": lora}[options.what](options)
+    {"keep": keep, "labels": labels, "joined": joined, "lora": lora}[options.what](options)
 
 
 if __name__ == "__main__":
