@@ -14,9 +14,9 @@ from lockstep import registry
 from lockstep.data.cache import Cache
 from lockstep.data.checks import check_data
 from lockstep.data.deciding import decide
-from lockstep.data.feeds import CachedFeed, StreamFeed, TextFeed
+from lockstep.data.feeds import StreamFeed
 from lockstep.data.in_memory import as_file, with_files
-from lockstep.data.joint import JointFeed, joint_groups
+from lockstep.data.joint import joint_groups, training_feed
 from lockstep.data.loading import EvaluationLoader, Feeds, Loading
 from lockstep.data.prepare import Preparer, stream_of, unlabelled_docs
 from lockstep.data.seen import Seen
@@ -92,7 +92,7 @@ class MultiTaskDataModule(LightningDataModule):
 
     def read(self, settings: Settings) -> None:
         """Read, check and tokenise all data as `settings` say."""
-        self.init_from, data = _earlier_model(settings), settings.data
+        self.init_from, data = earlier_model(settings), settings.data
         self.preparer = Preparer(data.root, Cache(data.cache_dir), data.split_seed)
         for change in registry.all_of("hooks", "read", settings.changed_keys()):
             settings, self.preparer = change(settings, self.preparer)
@@ -118,7 +118,10 @@ class MultiTaskDataModule(LightningDataModule):
         for feature in self.features:
             feature.prepare(self)
         self.seen = self.preparer.record(self.splits, self.seen)
-        self.training_feeds = {first: self._training_feed(names) for first, names in self.groups.items()}
+        self.training_feeds = {
+            first: training_feed({name: self.splits["train"][name] for name in names}, self.preparer.cache)
+            for first, names in self.groups.items()
+        }
         self._to_predict = {name: self._unlabelled(name, source) for name, source in self._unlabelled_sources.items()}
         self.plan()  # refuses probabilities that cannot be met
 
@@ -133,15 +136,6 @@ class MultiTaskDataModule(LightningDataModule):
             return survey
 
         return self.preparer.task(name, spec, self.pretrained.tokenizer, decided, amend)
-
-    def feed_with_room(self, name: str) -> CachedFeed | None:
-        """The task's training feed, if a feature can add rows: it is no stream, not joined, and has no soft targets."""
-        feed, is_alone = self.splits["train"].get(name), self.groups.get(name) == [name]
-        return feed if isinstance(feed, CachedFeed) and is_alone and feed.file[0].soft_targets is None else None
-
-    def _training_feed(self, names: list[str]) -> TextFeed:
-        feeds = {name: self.splits["train"][name] for name in names}
-        return JointFeed(feeds, self.preparer.cache) if len(names) > 1 else feeds[names[0]]
 
     def _unlabelled(self, name: str, source: Any) -> StreamFeed:
         if name not in self.tasks:
@@ -253,7 +247,7 @@ class MultiTaskDataModule(LightningDataModule):
             self.teardown("fit")
 
 
-def _earlier_model(settings: Settings) -> Path | None:
+def earlier_model(settings: Settings) -> Path | None:
     """The `model/` folder of `init_from`."""
     if (path := settings.init_from) is None:
         return None

@@ -107,7 +107,7 @@ class Feature:
         return ()
 
     def prepare(self, data: MultiTaskDataModule) -> None:
-        """Add rows or tasks, by changing `data.splits`, `data.tasks` and `data.groups`."""
+        """Add rows or tasks, by changing `data.splits`, `data.tasks` and `data.groups`. See `TaskFeed.with_rows`."""
 
     def fingerprints(self) -> dict[str, str]:
         """A hash of each file that `prepare` has read, under a key such as "content of my file"."""

@@ -1,10 +1,10 @@
-"""A task's examples, from the token cache or from a stream."""
+"""A task's examples, from the token cache or from a stream, and any further rows that features give it."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import accumulate, islice
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -30,10 +30,19 @@ class Drawn(NamedTuple):
     weights: dict[str, float] | None = None
     docs: Sequence[Doc] = ()  # of a stream
     members: Mapping[str, Any] = {}  # for joined tasks, each one's own `Drawn`
+    parts: Mapping[int, Any] = {}  # for a `Chain`, the `Drawn` of each part that has rows in it
+    first_id: int = 0  # for such a part, the number of its first row in the chain
 
 
 class TextFeed(Feed):
     """Every rank calls `read` for the whole global batch, and then tokenises only its own rows, with `inputs`."""
+
+    is_stream = False  # whether it reads a draw's places in order, and cannot look up its `ids`
+
+    @property
+    def parts(self) -> Sequence[Any]:
+        """The feeds that its rows come from, each of one source. The first has the task's own rows."""
+        return [self]
 
     @abstractmethod
     def read(self, draw: Draw) -> Drawn: ...
@@ -72,6 +81,14 @@ class TaskFeed(TextFeed):
     def truncated(self) -> float:
         """The share of rows that `max_length` cuts."""
 
+    def with_rows(self, *further: "TaskFeed") -> "TaskFeed":
+        """This training feed with the rows of the `further` ones, which are of the same task. Any may be a stream."""
+        return _WithFurtherRows([part for feed in (self, *further) for part in feed.parts]) if further else self
+
+
+class SourceFeed(TaskFeed):
+    """The examples of one source."""
+
     @abstractmethod
     def _tokenised(self, drawn: Drawn, positions: Sequence[int]) -> list[Example]: ...
 
@@ -80,7 +97,7 @@ class TaskFeed(TextFeed):
         draw = drawn.draw
         # Evaluation has no seed, so what `augment` does there never changes.
         prefix = ("evaluation",) if draw.seed is None else (draw.seed, self.task.name, draw.pass_index)
-        keys = [(*prefix, drawn.ids[position]) for position in positions]
+        keys = [(*prefix, drawn.first_id + drawn.ids[position]) for position in positions]
         return [
             replace(self.task.augment(example, key), key=seed_for("dropout", *key))
             for example, key in zip(self._tokenised(drawn, positions), keys, strict=True)
@@ -120,29 +137,10 @@ class InMemory:
         return self.examples[index]
 
 
-class Concatenated:
-    """Several files of examples, one after the other."""
-
-    def __init__(self, files: Sequence[Examples]) -> None:
-        self.files, self.starts = files, [0, *accumulate(len(file.tokens) for file in files)]
-        self.tokens = np.concatenate([file.tokens for file in files])
-        self.weights = np.concatenate([file.weights for file in files])
-        self.truncated = sum(file.truncated for file in files)
-
-    def __getitem__(self, index: int) -> Example:
-        number = int(np.searchsorted(self.starts, index, side="right")) - 1
-        return self.files[number][index - self.starts[number]]
-
-
-class CachedFeed(TaskFeed):
+class CachedFeed(SourceFeed):
     def __init__(self, task: Task, docs: DocSet, survey: Survey, file: Examples) -> None:
         super().__init__(task, docs, survey)
         self.file = file
-
-    def with_examples(self, files: Sequence[Examples]) -> "CachedFeed":
-        """A feed of these `files`, one after the other, in place of its own."""
-        examples = Concatenated(files)
-        return CachedFeed(self.task, self.docs, replace(self.survey, rows=len(examples.tokens)), examples)
 
     @property
     def truncated(self) -> float:
@@ -156,7 +154,7 @@ class CachedFeed(TaskFeed):
         return [self.file[drawn.ids[position]] for position in positions]
 
 
-class StreamFeed(TaskFeed):
+class StreamFeed(SourceFeed):
     """Reads forwards, one shuffle buffer at a time.
 
     Each rank reads the rows once, in the same order, so the place in the stream follows from the step and no rank
@@ -164,9 +162,11 @@ class StreamFeed(TaskFeed):
     start of the pass up to its place.
     """
 
+    is_stream = True
+
     def __init__(self, task: Task, docs: DocSet, survey: Survey) -> None:
         super().__init__(task, docs, survey)
-        self._size = task.spec.shuffle_buffer
+        self._size = docs.reader.spec.shuffle_buffer
         self._at: tuple[float, int] = (math.inf, 0)  # the pass and the number of the buffer that is held
         self._buffer: list[tuple[int, Doc]] = []
         self._reader: Iterator[tuple[int, Doc]] = iter(())
@@ -231,3 +231,83 @@ class StreamFeed(TaskFeed):
                     f"{file} has changed during the run, and the task {self.task.name} streams it. "
                     "Restore it and repeat the command, or train on a copy that stays as it is."
                 )
+
+
+@dataclass(frozen=True)
+class _ChosenRows(Draw):
+    """A draw whose rows are given."""
+
+    chosen: Sequence[int] = field(kw_only=True)
+
+    @property
+    def ids(self) -> np.ndarray:
+        return np.asarray(self.chosen)
+
+
+class Chain(TextFeed):
+    """Several feeds as one, whose rows are numbered through. Each has rows for some of `tasks`.
+
+    A pass has each row once. The rows are shuffled together, unless a part is a stream. Each part then keeps an order
+    of its own, and has its share of every batch.
+    """
+
+    def __init__(self, parts: Sequence[TextFeed], tasks: Sequence[str]) -> None:
+        self._parts, self._tasks, self._starts = parts, tasks, [0, *accumulate(map(len, parts))]
+        self.is_stream = any(part.is_stream for part in parts)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @property
+    def parts(self) -> Sequence[Any]:
+        return self._parts
+
+    def read(self, draw: Draw) -> Drawn:
+        ids, costs, parts = [0] * (draw.stop - draw.start), [0] * (draw.stop - draw.start), {}
+        for number, (positions, own) in enumerate(self._side_by_side(draw) if self.is_stream else self._shuffled(draw)):
+            if len(positions):
+                parts[number] = drawn = self._parts[number].read(own)._replace(first_id=self._starts[number])
+                for position, row, cost in zip(positions, drawn.ids, drawn.costs, strict=True):
+                    ids[position], costs[position] = drawn.first_id + row, cost
+        known = [drawn.weights for drawn in parts.values() if drawn.weights]
+        weights = {task: math.fsum(each.get(task, 0.0) for each in known) for task in self._tasks}
+        members = dict.fromkeys(self._tasks)
+        return Drawn(draw, ids, costs, weights if len(known) == len(parts) else None, members=members, parts=parts)
+
+    def _shuffled(self, draw: Draw) -> Iterator[tuple[Sequence[int], Draw]]:
+        """For each part, the positions of its rows in the batch, and its own draw."""
+        ids = draw.ids
+        for start, stop in pairwise(self._starts):
+            positions = np.flatnonzero((start <= ids) & (ids < stop)).tolist()
+            place = (0, len(positions), draw.pass_index, draw.seed)
+            yield positions, _ChosenRows(draw.task, stop - start, *place, chosen=(ids[positions] - start).tolist())
+
+    def _side_by_side(self, draw: Draw) -> Iterator[tuple[Sequence[int], Draw]]:
+        """As `_shuffled`. Each part takes its share of the places that the parts before it have left."""
+        start, stop, left, position = draw.start, draw.stop, len(self), 0
+        for rows in map(len, self._parts):
+            own = replace(draw, rows=rows, start=start * rows // left, stop=stop * rows // left)
+            yield range(position, position := position + own.stop - own.start), own
+            start, stop, left = start - own.start, stop - own.stop, left - rows
+
+    def inputs(self, drawn: Drawn, positions: Sequence[int], max_tokens: int | None) -> list[tuple[int, Example]]:
+        wanted, inputs = {drawn.ids[position]: place for place, position in enumerate(positions)}, []
+        for number, own in drawn.parts.items():
+            if chosen := [position for position, row in enumerate(own.ids) if own.first_id + row in wanted]:
+                found = self._parts[number].inputs(own, chosen, max_tokens)
+                inputs += [(own.first_id + row, example) for row, example in found]
+        return sorted(inputs, key=lambda pair: wanted[pair[0]])
+
+
+class _WithFurtherRows(Chain, TaskFeed):
+    """Its `docs` and its survey's counts are those of the task's own rows."""
+
+    def __init__(self, parts: Sequence[TaskFeed]) -> None:
+        own = parts[0]
+        Chain.__init__(self, parts, [own.task.name])
+        TaskFeed.__init__(self, own.task, own.docs, replace(own.survey, rows=len(self)))
+        self.is_sorted = own.is_sorted
+
+    @property
+    def truncated(self) -> float:
+        return sum(part.truncated * len(part) for part in self.parts) / len(self)

@@ -15,10 +15,11 @@ import numpy as np
 
 from lockstep.data.cache import Cache
 from lockstep.data.doc_set import DocSet
-from lockstep.data.feeds import CachedFeed, Drawn, StreamFeed, TaskFeed, TextFeed
+from lockstep.data.feeds import CachedFeed, Chain, Drawn, SourceFeed, StreamFeed, TaskFeed, TextFeed
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.mixing import Draw
+from lockstep.readers.base import DocReader
 from lockstep.readers.sources import Source
 from lockstep.tasks.base import examples_of
 from lockstep.tasks.batch import Example, part_windows
@@ -50,6 +51,29 @@ def joint_groups(specs: Mapping[str, TaskSpec]) -> dict[str, list[str]]:
     return groups
 
 
+def training_feed(feeds: Mapping[str, TaskFeed], cache: Cache) -> TextFeed:
+    """What the steps of one of `joint_groups` draw from, given each task's feed.
+
+    The tasks share their own rows. They also share any further ones that are the same rows of the same source.
+    """
+    own = {name: feed.parts[0] for name, feed in feeds.items()}
+    first, *others = own.values()
+    if not others:
+        return feeds[first.task.name]
+    for feed in others:
+        if feed.docs.fingerprint != first.docs.fingerprint:
+            raise feed.task.error("train", f"it joins {first.task.name}, and must have the same file.")
+        if not first.task.spec.rows and (read := feed.survey.all_rows) != (rows := first.survey.all_rows):
+            raise feed.task.error("joins", f"it reads {read:,} rows, and {first.task.name} {rows:,}.")
+    further: dict[tuple[Any, ...], dict[str, SourceFeed]] = defaultdict(dict)
+    for name, feed in feeds.items():
+        for part in feed.parts[1:]:
+            read_as = (part.survey.all_rows, part.is_stream, part.docs.reader.labelled)
+            further[part.survey.fingerprint, part.docs.selected, *read_as][name] = part
+    parts = [JointFeed(own, cache, first.task.spec.rows), *(JointFeed(each, cache) for each in further.values())]
+    return Chain(parts, list(feeds)) if further else parts[0]
+
+
 @dataclass(frozen=True)
 class _SideBySide:
     """Reads one source for several tasks: each task's document, for every row that one of them can learn from."""
@@ -60,34 +84,30 @@ class _SideBySide:
     def source(self) -> Source:
         return self.sets[0].source
 
+    @property
+    def reader(self) -> DocReader:
+        return self.sets[0].reader
+
     def __iter__(self) -> Iterator[tuple[Doc, ...]]:
         rows = zip(*(each.with_unlabelled() for each in self.sets), strict=True)
         return (docs for docs in rows if any(doc.meta.labelled for doc in docs))
 
 
 class _JointStream(StreamFeed):
-    docs: Any  # `_SideBySide`
-
     def _cost(self, doc: Any) -> int:
-        return len(str(self.docs.sets[0].reader.inputs(doc[0])))
+        return super()._cost(doc[0])
 
 
 class JointFeed(TextFeed):
-    """Gives the examples of all `feeds`. In training it stands for the first of them, which the others join."""
+    """Gives the examples of all `feeds`, which read the same rows. A stream may have `stated_rows`."""
 
-    def __init__(self, feeds: Mapping[str, TaskFeed], cache: Cache) -> None:
-        self.feeds = feeds
-        first, *others = feeds.values()
-        self.task, self._stream = first.task, None
-        for feed in others:
-            if feed.docs.fingerprint != first.docs.fingerprint:
-                raise feed.task.error("train", f"it joins {self.task.name}, and must have the same file.")
-            if not self.task.spec.rows and (own := feed.survey.all_rows) != (rows := first.survey.all_rows):
-                raise feed.task.error("joins", f"it reads {own:,} rows, and {self.task.name} {rows:,}.")
-        if isinstance(first, StreamFeed):
-            rows = self.task.spec.rows or int(_labelled(feeds, cache).any(0).sum())
+    def __init__(self, feeds: Mapping[str, SourceFeed], cache: Cache, stated_rows: int | None = None) -> None:
+        first = next(iter(feeds.values()))
+        self.feeds, self.is_stream, self._stream = feeds, first.is_stream, None
+        if self.is_stream:
+            rows = stated_rows or int(_labelled(feeds, cache).any(0).sum())
             together: Any = _SideBySide([feed.docs for feed in feeds.values()])
-            self._stream = _JointStream(self.task, together, replace(first.survey, rows=rows))
+            self._stream = _JointStream(first.task, together, replace(first.survey, rows=rows))
         else:
             labelled = _labelled(feeds, cache)
             # [task, joint row] -> the row's number in that task's own feed
@@ -117,7 +137,7 @@ class JointFeed(TextFeed):
         """Each input's `shared_by` holds the examples of the tasks that read it."""
         by_tokens: dict[tuple[Any, ...], dict[str, Example]] = {}
         for name, feed in self.feeds.items():
-            own = drawn.members[name]
+            own = drawn.members[name]._replace(first_id=drawn.first_id)
             labelled = [position for position in positions if own.ids[position] != ABSENT]
             for position, example in zip(labelled, feed.examples(own, labelled) if labelled else (), strict=True):
                 tokens = (position, tuple(example.ids), tuple(example.types), tuple(example.lengths))
@@ -153,20 +173,16 @@ def advice_on_joins(
     """Messages about those of the `active` tasks that could share a pass of the encoder and do not."""
     on_rows = defaultdict(list)
     for name in active:
-        joint, feed = training_feeds[name], own_feeds[name]
+        joint, feed = training_feeds[name].parts[0], own_feeds[name]
         if isinstance(joint, JointFeed) and (twice := joint.share_read_twice()):
             tasks = _listed(list(joint.feeds))
             yield f"{tasks} tokenise about {twice:.0%} of the rows differently, and take a pass each on those."
         task = feed.task
-        if (
-            task.head in ("sequence", "token")
-            and task.loss_over == "example"
-            and not getattr(task.spec, "unlabelled", None)
-        ):
+        if task.head in ("sequence", "token") and task.loss_over == "example":
             on_rows[feed.docs.fingerprint, feed.docs.selected, *task.spec.text_columns].append(name)
     for names in on_rows.values():
         if len(names) > 1:
-            first, *others = sorted(names, key=lambda name: not isinstance(training_feeds[name], JointFeed))
+            first, *others = sorted(names, key=lambda name: not isinstance(training_feeds[name].parts[0], JointFeed))
             keys = " ".join(f"tasks.{other}.joins={first}" for other in others)
             yield f"{_listed(names)} train on the same texts. To run the encoder once for them, set {keys}"
 

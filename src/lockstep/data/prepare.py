@@ -211,8 +211,8 @@ class Preparer:
 
     def record(self, splits: Splits, seen: Seen) -> Seen:
         """`seen` with the texts of `splits`. Each validation and test set learns which of its rows are `shared`."""
-        for feed in splits.get("train", {}).values():
-            seen |= Seen(trained=self.hashes(feed.task, feed.docs, is_training=True).hashes)
+        for part in (part for feed in splits.get("train", {}).values() for part in feed.parts):
+            seen |= Seen(trained=self.hashes(part.task, part.docs, is_training=True).hashes)
         for feed in (feed for split in ("val", "test") for feed in splits.get(split, {}).values()):
             feed.shared = self.shared(feed.task, feed.docs, seen)
             if feed.docs.is_share and "train" in splits:

@@ -1,5 +1,7 @@
 """A teacher's logits are computed once, and are part of the loss on any layout."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.distributions import Bernoulli, Categorical, kl_divergence
@@ -9,6 +11,7 @@ import lockstep as package
 from lockstep.addons.distil.feature import Distillation
 from lockstep.addons.distil.losses import distillation_losses_of
 from lockstep.errors import InputError
+from lockstep.mixing import Draw
 from lockstep.storage.saved_model import load_network
 from lockstep.tasks.batch import Batch
 from tests.support import corpus, encoders
@@ -29,12 +32,26 @@ def test_the_loss_mixes_the_labels_with_the_teachers_softened_logits(lockstep, h
     )
     job = lockstep.job(lockstep.tasks("colour"), f"teacher={trained.dir}", *unlabelled(home, "colour"), *keys)
     feed, teacher = job.splits["train"]["colour"], load_network(trained.dir)
-    assert len(feed) == feed.file.weights.sum() == corpus.TRAIN_ROWS + corpus.VAL_ROWS
-    batch = Batch([feed.file[row] for row in (0, 20, 1)])
+    whole = feed.load(Draw("colour", len(feed), 0, len(feed)))
+    assert len(feed) == whole.weight["colour"] == corpus.TRAIN_ROWS + corpus.VAL_ROWS
+    batch = whole.collate([0, 20, 1])
     logits, wanted = torch.randn(3, 3), teacher("colour", batch).flip(1)
     soft = 4 * kl_div((logits / 2).log_softmax(1), (wanted / 2).softmax(1), reduction="sum")
     hard = cross_entropy(logits[[0, 2]], torch.tensor([0, 1]), reduction="sum")
     assert torch.isclose(Distillation().task_loss(feed.task, logits, batch), 0.75 * soft + 0.25 * hard, atol=1e-5)
+
+    untaught, more = replace(batch.examples[0], soft_targets=None), torch.randn(1, 3)
+    with_it = Distillation().task_loss(feed.task, torch.cat([more, logits]), Batch([untaught, *batch.examples]))
+    assert torch.isclose(with_it, 0.75 * soft + 0.25 * hard + cross_entropy(more, torch.tensor([0])), atol=1e-5)
+
+
+def test_what_a_teacher_has_seen_and_its_unlabelled_rows_count_as_seen(lockstep, home, trained, tmp_path):
+    fresh = [{"text": f"lima {colour} oslo", "label": colour} for colour in corpus.COLOURS]
+    val = [corpus.rows("colour", "train")[0], {"text": "paris paris", "label": "red"}, {"text": "lima", "label": "red"}]
+    files = {"train": fresh, "val": val, "unlabelled": val[2:]}
+    keys = [f"tasks.colour.{key}={corpus.write_rows(tmp_path / f'{key}.jsonl', rows)}" for key, rows in files.items()]
+    job = lockstep.job(lockstep.tasks("colour"), f"teacher={trained.dir}", *keys)
+    assert job.splits["val"]["colour"].shared == {0, 2}
 
 
 @pytest.mark.addon("multilabel")

@@ -110,7 +110,7 @@ def _fit_confidence(
 def sample_by_class(feed: TaskFeed, per_class: int) -> TaskFeed:
     """Up to `per_class` random rows of each label of a task with one label per row. Rows of weight 0 are left out."""
     task, taken, examples = feed.task, Counter[int](), []
-    for example in _shuffled(feed):
+    for example in chain.from_iterable(map(_shuffled, feed.parts)):
         meta = example.doc.meta
         if meta.labelled and meta.weight and taken[label := _label_ids(task, example)[0]] < per_class:
             taken[label] += 1

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -57,9 +58,14 @@ class Distillation(Feature):
 
     def __init__(self) -> None:
         self._fingerprints: dict[str, str] = {}
+        self._later_features: Sequence[Feature] = ()
+
+    def earlier_models(self, data: MultiTaskDataModule) -> Sequence[Path]:
+        teachers = _teachers(data).items()
+        return sorted({teacher.folder for name, teacher in teachers if not teacher.obstacle(data.tasks[name])})
 
     def prepare(self, data: MultiTaskDataModule) -> None:
-        _refuse_unlabelled_rows_in_joins(data)
+        self._later_features = data.features[data.features.index(self) + 1 :]
         feeds, untaught = data.splits["train"], []
         teachers = _teachers(data)
         for name, feed in feeds.items():
@@ -68,7 +74,6 @@ class Distillation(Feature):
             teacher = teachers.get(name)
             obstacle = teacher.obstacle(feed.task) if teacher else "there is no `teacher`"
             if teacher and not obstacle:
-                assert isinstance(feed, CachedFeed)
                 feeds[name] = self._taught(feed, teacher, data.preparer)
                 continue
             for key, field in TeacherKeys.model_fields.items():
@@ -82,45 +87,55 @@ class Distillation(Feature):
         for message in untaught:
             log.warning(message)
 
-    def _taught(self, feed: CachedFeed, teacher: "Teacher", preparer: Preparer) -> TaskFeed:
+    def _taught(self, feed: TaskFeed, teacher: "Teacher", preparer: Preparer) -> TaskFeed:
         """`feed` with the teacher's logits, and with any unlabelled rows."""
-        task, sources, cache = feed.task, [feed.docs], preparer.cache
+        task, sources, cache = feed.task, [(feed.docs, feed.survey)], preparer.cache
         if (unlabelled := TeacherKeys.of(task.spec).unlabelled) is not None:
             with about(f"tasks.{task.name}.unlabelled"):
-                sources.append(cache.with_table(unlabelled_docs(task, unlabelled, preparer.root)))
-                cache.survey(sources[-1], type(task))  # finds any fault before the teacher runs
-            self._fingerprints[f"content of tasks.{task.name}.unlabelled"] = sources[-1].fingerprint
+                docs = cache.with_table(unlabelled_docs(task, unlabelled, preparer.root))
+                sources.append((docs, cache.survey(docs, type(task))))  # finds any fault before the teacher runs
+            self._fingerprints[f"content of tasks.{task.name}.unlabelled"] = docs.fingerprint
         self._fingerprints[f"content of tasks.{task.name}.teacher"] = teacher.fingerprint
         with about(f"tasks.{task.name}.teacher"):
             parts = []
-            for docs in sources:
+            for docs, survey in sources:
                 tokens = cache.tokens(docs, task, None if docs.reader.labelled else _teacher_input(task))
-                parts.append(TaughtExamples(task, tokens, teacher.cached_logits(task, tokens.docs, cache)))
-        return feed.with_examples(parts)
+                examples = TaughtExamples(task, tokens, teacher.cached_logits(task, tokens.docs, cache))
+                parts.append(CachedFeed(task, docs, survey, examples))
+        return parts[0].with_rows(*parts[1:])
 
     def fingerprints(self) -> dict[str, str]:
         return self._fingerprints
 
     def task_loss(self, task: Task, logits: Tensor, batch: Batch) -> Tensor | None:
-        """`teacher_weight` of it is the distance from the teacher's logits, and the rest is the labelled rows' loss."""
-        if batch.examples[0].soft_targets is None or (losses := distillation_losses_of(task)) is None:
+        """`teacher_weight` of a row's loss is the distance from the teacher's logits, and the rest is for its label.
+
+        A row that a later feature has added, such as a rehearsed one, has only its label, which then counts in full.
+        """
+        is_taught = np.array([example.soft_targets is not None for example in batch.examples])
+        if not is_taught.any() or (losses := distillation_losses_of(task)) is None:
             return None
         share, sizes = TeacherKeys.of(task.spec).teacher_weight, batch.rows_per_example(task.head)
-        teacher = batch.tensor(np.concatenate([example.soft_targets for example in batch.examples]), logits.dtype)
-        loss = share * batch.weighted_sum(losses(logits, teacher, batch), sizes)
-        if labelled := [example for example in batch.examples if example.doc.meta.labelled]:
-            rows = np.flatnonzero(np.repeat([example.doc.meta.labelled for example in batch.examples], sizes))
-            loss = loss + (1 - share) * task.loss(logits[batch.tensor(rows)], Batch(labelled).to(batch.device))
+
+        def only(chosen: np.ndarray) -> tuple[Tensor, Batch]:
+            rows = batch.tensor(np.flatnonzero(np.repeat(chosen, sizes)))
+            return logits[rows], Batch(list(compress(batch.examples, chosen))).to(batch.device)
+
+        own, taught = only(is_taught)
+        teacher = batch.tensor(np.concatenate([example.soft_targets for example in taught.examples]), logits.dtype)
+        loss = share * taught.weighted_sum(losses(own, teacher, taught), taught.rows_per_example(task.head))
+        has_label = np.array([example.doc.meta.labelled for example in batch.examples])
+        for factor, chosen in ((1 - share, is_taught & has_label), (1.0, ~is_taught)):
+            if chosen.any():
+                loss = loss + factor * self._loss_of_labels(task, *only(chosen))
         return loss
 
-
-def _refuse_unlabelled_rows_in_joins(data: MultiTaskDataModule) -> None:
-    for first, *others in data.groups.values():
-        for name in others:
-            if any(TeacherKeys.of(data.tasks[each].spec).unlabelled is not None for each in (first, name)):
-                raise InputError(
-                    f"tasks.{name}.joins: joined tasks share their rows, so none may add `unlabelled` ones."
-                )
+    def _loss_of_labels(self, task: Task, logits: Tensor, batch: Batch) -> Tensor:
+        """The loss as it would be without a teacher."""
+        for feature in self._later_features:
+            if (loss := feature.task_loss(task, logits, batch)) is not None:
+                return loss
+        return task.loss(logits, batch)
 
 
 def _teachers(data: MultiTaskDataModule) -> dict[str, "Teacher"]:

@@ -22,7 +22,7 @@ from lockstep.module import MultiTaskModule
 from lockstep.storage.manifest import read_manifest
 from lockstep.tasks.base import Task, examples_of
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.labels import label_counts, surveyed_rows
+from lockstep.tasks.labels import Survey, label_counts, surveyed_rows
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,8 @@ class FewExamples(Feature):
                 task.decided.prototypes = _wants_prototypes(task, data)
             if task.options.descriptions and not task.decided.prototypes:
                 raise task.error("options.descriptions", "only prototypes read them. Set options.prototypes=true.")
-            if task.decided.prototypes and (feed := data.feed_with_room(task.name)) and not _is_taught(task, data):
-                data.splits["train"][task.name] = _with_label_rows(feed)
+            if task.decided.prototypes:
+                data.splits["train"][task.name] = _with_label_rows(data.splits["train"][task.name])
 
     def start(self, module: MultiTaskModule) -> None:
         for name, feed in module.data.splits["train"].items():
@@ -86,14 +86,15 @@ def _label_rows(task: Task) -> list[list[Doc]]:
     return [[Doc((text,), labels=[label], meta=meta) for text in texts] for label, texts in by_label]
 
 
-def _with_label_rows(feed: CachedFeed) -> CachedFeed:
+def _with_label_rows(feed: TaskFeed) -> TaskFeed:
     """Names and descriptions train too. Not so for a label with no other rows, which would shrink to its name."""
     task = feed.task
     rows = [row for own, count in zip(_label_rows(task), label_counts(task), strict=True) if count for row in own]
     if not rows:
         return feed
     log.info(f"{task.name} also trains on {len(rows):,} rows that are its labels' names and descriptions.")
-    return feed.with_examples([feed.file, InMemory(examples_of(task, rows))])
+    survey = Survey(f"tasks.{task.name}.labels", rows=len(rows))
+    return feed.with_rows(CachedFeed(task, feed.docs, survey, InMemory(examples_of(task, rows))))
 
 
 def _is_taught(task: Task, data: MultiTaskDataModule) -> bool:

@@ -1,18 +1,26 @@
 """The data of an earlier model's task: where it is now, and which of its rows an update can use."""
 
+import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lockstep.addons.analysis.usable_docs import feed_of, text_key, usable_docs
 from lockstep.addons.saved_runs.recorded import SOURCES, each_text
-from lockstep.data.doc_set import DocSet
-from lockstep.data.feeds import CachedFeed, TaskFeed
+from lockstep.data.cache import code_of
+from lockstep.data.doc_set import DocSet, Spellings
+from lockstep.data.feeds import TaskFeed
 from lockstep.data.prepare import Preparer, Splits
+from lockstep.data.seen import RowHashes
+from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.readers.sources import files_at
+from lockstep.row_mask import RowMask
 from lockstep.schema import validated
 from lockstep.scoring import task_of
 from lockstep.storage.saved_model import task_from
@@ -27,13 +35,17 @@ log = logging.getLogger(__name__)
 OF_THE_EARLIER_RUN = ("prob", "joins", "teacher", "teacher_weight", "teacher_temperature", "unlabelled")
 
 
+def with_absolute_paths(source: Any, root: Path) -> Any:
+    return each_text(source, lambda text: str(root / text) if files_at(text, root) else text)
+
+
 def restore_keys(task: Task, recorded: dict[str, Any], root: Path) -> None:
     """Give a saved task the keys that it was trained with. Its paths become absolute, as this run's root differs."""
     keys = {key: value for key, value in recorded["tasks"][task.name].items() if key not in OF_THE_EARLIER_RUN}
     if joined := needed_task(task):  # it has steps of its own now, but still needs that task's answers
         keys["joins"] = joined
     for split in keys.keys() & set(SOURCES):
-        keys[split] = each_text(keys[split], lambda text: str(root / text) if files_at(text, root) else text)
+        keys[split] = with_absolute_paths(keys[split], root)
     task.spec = validated(TaskSpec, keys, f"tasks.{task.name}.")
 
 
@@ -81,20 +93,50 @@ def _text_keys(docs: DocSet, limit: int | None = None) -> set[int]:
     return {text_key(docs, doc) for doc in islice(docs, limit)}
 
 
-def add_previous_rows(task: Task, splits: Splits, preparer: Preparer) -> list[str | None]:
-    """Add their training rows, but for texts that `task` has already. Returns each file's fingerprint, or None."""
-    own = splits["train"][task.name]
-    assert isinstance(own, CachedFeed)
-    sets = [feed for feeds in splits.values() for name, feed in feeds.items() if task_of(name) == task.name]
-    known = set().union(*(_text_keys(feed.docs) for feed in sets))
-    files, fingerprints = [own.file], list[str | None]()
+def hashes_of(feeds: Iterable[TaskFeed], preparer: Preparer, is_training: bool = False) -> np.ndarray:
+    """Those of all their texts, as the record of seen texts has them."""
+    by_feed = [preparer.hashes(feed.task, feed.docs, is_training).hashes for feed in feeds]
+    return np.concatenate([np.zeros(0, np.int64), *by_feed])
+
+
+def rows_to_rehearse(feed: TaskFeed, task: Task, left_out: np.ndarray, preparer: Preparer) -> TaskFeed | None:
+    """The rows of a saved task's training `feed` as `task` encodes them, or None if none is left. A stream stays one.
+
+    It leaves out the texts that have one of the hashes `left_out`, and the rows with a label that `task` lacks. Of a
+    stream that states its length, it takes only the start, as the rest is not read before training.
+    """
+    old, docs, left_out = feed.task, feed.docs, np.sort(left_out)
+    limit = surveyed_rows(old.spec, old.survey) + old.survey.skipped if old.spec.rows else None
+
+    def can_learn(doc: Doc) -> bool:
+        return all(old.labels.name(name) in task.labels.ids for name in doc.label_names())
+
+    def select() -> str | None:
+        # Rows with no label stay selected, so that joined tasks get the same selection, and share a pass.
+        verdicts = ((can_learn(doc), doc.meta.labelled) for doc in islice(docs.with_unlabelled(), limit))
+        usable, labelled = np.fromiter(verdicts, np.dtype((bool, 2))).T
+        usable[RowHashes.of(old, islice(docs.with_unlabelled(), limit)).rows_in(left_out)] = False
+        selected = docs.selected.mask().copy() if docs.selected else np.ones(len(usable), bool)
+        selected[np.flatnonzero(selected)] = usable
+        return RowMask.of(selected).text if (usable & (labelled | (not docs.reader.labelled))).any() else None
+
+    key = (docs.key, code_of(type(old)), old.labels, task.labels, limit, hashlib.sha256(left_out.tobytes()).hexdigest())
+    if (selected := preparer.cache.plain(("rehearsed", *key), select)) is None:
+        return None
+    spellings = Spellings(tuple(old.labels), old.labels.by_number)  # `task` may number its labels in another way
+    docs = replace(docs, selected=RowMask(selected), spellings=spellings)
+    survey = preparer.cache.survey(docs, type(task))
+    return feed if old is task and survey.rows == len(feed) else preparer.tokenised(task, docs, survey)
+
+
+def add_previous_rows(task: Task, splits: Splits, scored: np.ndarray, preparer: Preparer) -> list[str | None]:
+    """Add their training rows, but for `scored` texts and those that `task` has. Returns each file's hash, or None."""
+    fingerprints = list[str | None]()
     for old in previous_tasks(task):
-        found = found_sets(old, preparer, "train")
+        own, found = splits["train"][task.name], found_sets(old, preparer, "train")
         fingerprints.append(found[task.name].docs.fingerprint if found else None)
-        added = found and feed_of(usable_docs(found[task.name], task, preparer.cache, known), task, preparer.cache)
-        if added:
+        known = hashes_of((part for part in own.parts if part.docs.reader.labelled), preparer, is_training=True)
+        if added := found and rows_to_rehearse(found[task.name], task, np.concatenate([scored, known]), preparer):
             log.info(f"{task.name} also trains on {len(added):,} rows of {added.docs.source}, to keep its old labels.")
-            files.append(added.file)
-            known |= _text_keys(added.docs)
-    splits["train"][task.name] = own.with_examples(files)
+            splits["train"][task.name] = own.with_rows(added)
     return fingerprints

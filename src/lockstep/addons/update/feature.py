@@ -9,7 +9,7 @@ import copy
 import logging
 import math
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Protocol, runtime_checkable
@@ -23,10 +23,10 @@ from lockstep.addons.analysis.differences import COLUMNS, Comparison, can_compar
 from lockstep.addons.analysis.table import PREDICTIONS
 from lockstep.addons.saved_runs.recorded import recorded_settings
 from lockstep.addons.update import earlier_data
+from lockstep.addons.update.kept_options import keep_positive_class
 from lockstep.addons.update.kept_tags import with_tags_from
 from lockstep.addons.update.settings import UpdateKeys
 from lockstep.addons.update.synthetic import SyntheticExamples, begin_pass
-from lockstep.data.loading import Feeds
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.errors import InputError
 from lockstep.feature import Feature, ForwardPass, ScoredRun
@@ -45,7 +45,7 @@ from lockstep.tasks.base import Task
 from lockstep.tasks.batch import TEXT_HEADS, Batch
 from lockstep.tasks.kinds import build_on_joined_tasks
 from lockstep.tasks.labels import Survey, folded, label_counts
-from lockstep.tasks.spec import SETS, TaskSpec
+from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.tagging import Tagging
 from lockstep.terminal import figure, show_table, silenced
 
@@ -92,11 +92,13 @@ class KeptTasks(Feature):
         if not self.saved:
             self._open(data)
         old = self.saved.get(name)
-        if old is None or not _continues(old, spec):
+        if old is None or not _continues(old, spec) or (found.means and not found.counts):  # numbers are no labels
             return found
         if not spec.labels:
             found = _spelt_as(old.labels, found)
         in_the_data = _labels_meant(found, spec, old)
+        if UpdateKeys.of(data.settings).protection.keep_options:
+            keep_positive_class(old, spec, spec.labels or in_the_data.union(old.labels))
         learnt = {label for label, rows in zip(old.labels, label_counts(old), strict=True) if rows}
         if in_the_data == learnt and not old.survey.previous_task:
             return found
@@ -104,53 +106,73 @@ class KeptTasks(Feature):
         lacking = [label for label in old.labels if label not in in_the_data]
         # What the earlier data showed, such as where words are cut, still holds for as large a share of the rows.
         statistics = merged(_scaled(old.survey.statistics, found.rows, old.survey.rows), found.statistics)
-        return replace(found, inherited=lacking, previous_task=record_of(old), statistics=statistics)
+        found = replace(found, inherited=lacking, previous_task=record_of(old), statistics=statistics)
+        # `class_weights: balanced` would take a label whose rows are all old ones for a very rare one.
+        old_counts = dict(zip(old.labels, label_counts(old, weighted=True).tolist(), strict=True))
+        counts = {label: old_counts[label] for label in lacking if label in (spec.labels or lacking)}
+        return replace(found, weighted_counts=(found.weighted_counts or found.counts) | counts)
 
     def prepare(self, data: MultiTaskDataModule) -> None:
         no_share_is_left = data.probs.keys() == data.groups.keys()
         kept = {name: task for name, task in self.saved.items() if name not in data.tasks}
         build_on_joined_tasks(data.tasks | kept)
+        log.info(f"Keeping {', '.join(kept) or 'no task'} from {self.folder}.")
+        self._protect_joined_tasks(data)
+        for name in self.saved.keys() - self.protected.keys() - kept.keys():
+            _refuse_lost_outputs(self.saved[name], data.tasks[name])
+        self.protected |= kept
         for task in kept.values():
             self._keep(task, data)
-        log.info(f"Keeping {', '.join(kept) or 'no task'} from {self.folder}.")
+        tasks = [data.tasks[name] for name in self.protected]
+        for task in tasks:
+            if task.survey.previous_task:
+                earlier_data.add_previous_sets(task, data.splits, self.preparer)
+        scored = earlier_data.hashes_of([*data.splits["val"].values(), *data.splits["test"].values()], self.preparer)
+        for task in tasks:
+            self._rehearse(task, data, scored)
         with_steps = [name for name in kept if name in data.splits["train"]]
         data.groups |= {name: [name] for name in with_steps}
         if no_share_is_left:
             data.probs |= dict.fromkeys(with_steps, fmean(data.probs.values()))
-        self.rehearsed = set(with_steps)
-        self.protected |= kept
-        for name in self.saved.keys() - self.protected.keys():
-            _refuse_lost_outputs(self.saved[name], data.tasks[name])
-        for name in self.protected:
-            if data.tasks[name].survey.previous_task:
-                self._add_previous_data(data.tasks[name], data)
+
+    def _protect_joined_tasks(self, data: MultiTaskDataModule) -> None:
+        """Tasks that share their rows with a relabelled one have lost the same old rows, whatever their labels."""
+        for names in data.groups.values():
+            for name in names if self.protected.keys() & names else ():
+                task, old = data.tasks[name], self.saved.get(name)
+                if name not in self.protected and old and _reads_alike(old, task.spec):
+                    _refuse_lost_outputs(old, task)
+                    self.protected[name], task.survey = old, replace(task.survey, previous_task=record_of(old))
 
     def _keep(self, task: Task, data: MultiTaskDataModule) -> None:
         data.tasks[task.name] = task
         data.frozen.add(task.name)
-        rehearse = UpdateKeys.of(data.settings).protection.rehearse and data.settings.model.freeze is not True
-        for split in SETS if rehearse else ("val", "test"):
+        for split in ("val", "test"):
             feeds = earlier_data.found_sets(task, self.preparer, split)
             data.splits[split] |= feeds or {}
-            if feeds is None and split != "train":
+            if feeds is None:
                 task.spec = task.spec.model_copy(update={split: None})
-        if "confidence" in registry.addons():
-            from lockstep.addons.confidence.for_update import keep_confidence
 
-            def unused_rows() -> Feeds:
-                return {} if rehearse else earlier_data.found_sets(task, self.preparer, "train") or {}
+    def _rehearse(self, task: Task, data: MultiTaskDataModule, scored: np.ndarray) -> None:
+        """Give `task` the rows of earlier runs, but for the `scored` texts of any task."""
+        rehearse, train = UpdateKeys.of(data.settings).protection.rehearse, data.splits["train"]
+        if task.name in data.frozen:
+            own_rows = cache(lambda: earlier_data.found_sets(task, self.preparer, "train") or {})
+            rehearse = rehearse and data.settings.model.freeze is not True and task.name in own_rows()
+            if rehearse and (feed := earlier_data.rows_to_rehearse(own_rows()[task.name], task, scored, self.preparer)):
+                train[task.name] = feed
+            if "confidence" in registry.addons():
+                from lockstep.addons.confidence.for_update import keep_confidence
 
-            keep_confidence(task, data, self.preparer.root, unused_rows)
-
-    def _add_previous_data(self, task: Task, data: MultiTaskDataModule) -> None:
-        """Score `task` on the sets from which it had its older labels, and train it on their rows too."""
-        earlier_data.add_previous_sets(task, data.splits, self.preparer)
-        self.rehearsed.discard(task.name)
-        if UpdateKeys.of(data.settings).protection.rehearse and data.feed_with_room(task.name):
-            found = earlier_data.add_previous_rows(task, data.splits, self.preparer)
+                keep_confidence(task, data, self.preparer.root, dict if task.name in train else own_rows)
+        if not (rehearse and task.name in train):
+            return
+        found = []
+        if task.survey.previous_task:
+            found = earlier_data.add_previous_rows(task, data.splits, scored, self.preparer)
             self._fingerprints[f"content of tasks.{task.name}.train, from earlier runs"] = digest(found)
-            if None not in found:
-                self.rehearsed.add(task.name)
+        if None not in found:
+            self.rehearsed.add(task.name)
 
     def fingerprints(self) -> dict[str, str]:
         return self._fingerprints
@@ -163,7 +185,8 @@ class KeptTasks(Feature):
         can_drift = {
             name: task
             for name, task in self.protected.items()
-            if settings.model.freeze is not True or name not in data.frozen
+            if (settings.model.freeze is not True or name not in data.frozen)
+            and task.survey.means == data.tasks[name].survey.means  # or its logits are in other units
         }
         if not (can_drift and self.weight):
             return
@@ -172,7 +195,8 @@ class KeptTasks(Feature):
         self.earlier = earlier.to(next(module.parameters())).requires_grad_(False)
         module.choose_kernels(self.earlier.encoder)
         plan = data.plan(data.total_steps(module.trainer))
-        self.rehearsed &= {name for name, steps in plan.counts(plan.steps).items() if steps}
+        drawn = [first for first, steps in plan.counts(plan.steps).items() if steps]
+        self.rehearsed &= {name for first in drawn for name in data.groups[first]}
         for name in can_drift.keys() - self.rehearsed - data.frozen:
             task = data.tasks[name]
             competes = problem_type(task) == "single_label_classification" and task.spec.head is None
@@ -184,10 +208,10 @@ class KeptTasks(Feature):
         """For each task that this step protects, `inputs` with the tokens picked at which its logits are compared."""
         if self.earlier is None:
             return []
-        begin_pass(self._groups.get(task, [task]))
+        begin_pass(in_this_step := self._groups.get(task, [task]))
         places, probes = np.arange(len(inputs.ids)) - np.repeat(inputs.starts, inputs.lengths), []
         for name, kept in self.earlier.tasks.items():
-            if name == task or name not in self.rehearsed:
+            if name in in_this_step or name not in self.rehearsed:
                 stride = MASKED_LM_STRIDE if kept.head == "masked_lm" else 1
                 probe = copy.copy(inputs)
                 probe.picks = np.flatnonzero(places % stride == 0)
@@ -270,11 +294,14 @@ def _columns(task: Task, labels: list[str]) -> list[int]:
     return [places[name] for name in output_names(task, list(map(task.labels.name, labels)))]
 
 
+def _reads_alike(old: Task, spec: TaskSpec) -> bool:
+    """Whether a task of `spec` can train on the rows of `old`: it has the same kind and inputs."""
+    return old.spec.kind == spec.kind and old.reader(old.spec).input_count == old.reader(spec).input_count
+
+
 def _continues(old: Task, spec: TaskSpec) -> bool:
-    """Whether a task of `spec` can take over the labels of `old`: the same kind and inputs, and named outputs."""
-    if old.spec.kind != spec.kind or not output_names(old, old.labels):
-        return False
-    return old.reader(old.spec).input_count == old.reader(spec).input_count
+    """Whether it can also take over the labels of `old`, which takes named outputs."""
+    return _reads_alike(old, spec) and bool(output_names(old, old.labels))
 
 
 def _labels_meant(found: Survey, spec: TaskSpec, old: Task) -> set[str]:
