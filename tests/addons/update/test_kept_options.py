@@ -20,7 +20,7 @@ def colour(train, **keys):
 @pytest.mark.addon("confidence")
 def test_abstain_stays_until_it_is_turned_off(home, tmp_path, caplog):
     other = corpus.write_rows(tmp_path / "other.jsonl", [{"text": "paris"}])
-    keys = {"options": {"abstain": 0.5}, "out_of_scope": other, "val": home / "colour.val.jsonl"}
+    keys = {"options": {"abstain": 0.5}, "out_of_scope": other, "val": corpus.rows("colour", "val") * 3}
     first = saved(home, tmp_path / "first", colour(OLD, **keys))
     with caplog.at_level(logging.INFO, "lockstep"):
         MultiTaskModule(update(home, first, colour(NEW))).save(tmp_path / "second")

@@ -5,6 +5,7 @@ import torch
 from lightning.pytorch import Callback
 
 from lockstep import MultiTaskDataModule, MultiTaskModule
+from lockstep.mixing import Draw
 from lockstep.tasks.batch import Batch
 from tests.addons.relations.rows import record
 from tests.support import corpus
@@ -39,15 +40,16 @@ def saved(home, folder, tasks):
 
 
 def update(home, model, tasks, **keys):
-    return MultiTaskDataModule(tasks, init_from=model, keep_tasks=True, cache_dir=home / "cache", batch_size=6, **keys)
+    return MultiTaskDataModule(tasks, init_from=model, keep_tasks=True, cache_dir=home / "cache", **keys)
 
 
 def epoch(data):
     """The inputs of the encoder in one pass over each task."""
     inputs = []
-    for draw in data.plan():
-        batch = data.training_feeds[draw.task].load(draw)
-        inputs += [each.shared_by or {draw.task: each} for each in batch.collate(range(len(batch.ids))).examples]
+    for name, feed in data.training_feeds.items():
+        for start in range(0, len(feed), 6):
+            batch = feed.load(Draw(name, len(feed), start, min(start + 6, len(feed)), seed=0))
+            inputs += [each.shared_by or {name: each} for each in batch.collate(range(len(batch.ids))).examples]
     return inputs
 
 
