@@ -97,10 +97,14 @@ def test_a_row_that_does_not_mention_an_old_label_does_not_deny_it(home, trained
 
 @pytest.mark.addon("predict")
 def test_the_table_compares_test_sets_on_the_old_labels(lockstep, trained, tmp_path):
-    """The update trains on two texts of the earlier validation set, so neither model is scored on those."""
+    """The update trains on two texts of the earlier validation set, so neither model is scored on those.
+
+    The earlier model has trained on the test set's last row, which is not compared either.
+    """
     val = corpus.rows("colour", "val")
     rows, relabelled = val[:10] + val[12:], [row | {"label": "oslo"} for row in val[10:12]]
-    test = corpus.write_rows(tmp_path / "test.jsonl", rows[:9] + places("oslo", count=4))
+    seen = corpus.rows("colour", "train")[:1]
+    test = corpus.write_rows(tmp_path / "test.jsonl", rows[:9] + places("oslo", count=4) + seen)
     train = corpus.write_rows(tmp_path / "train.jsonl", places("oslo", "lima", count=24)[8:] + relabelled)
     task = {"colour": {"kind": "classification", "train": str(train), "test": str(test)}}
     options = (f"task={corpus.write_tasks(tmp_path / 'new.yaml', task)}", f"init_from={trained.dir}", "keep_tasks=true")

@@ -18,6 +18,7 @@ from lockstep.storage.saved_model import load_network
 from lockstep.tasks.batch import Batch
 from tests.support import corpus
 from tests.support.commands import gap
+from tests.support.own_trainer import trainer_of
 
 SHORT = ("checkpoint.select=last", "trainer.max_steps=8", "model.dropout=0.1", "mixing=round_robin")
 FLOAT64 = "trainer.precision=64-true"
@@ -140,8 +141,13 @@ def test_a_kept_task_holds_out_the_rows_that_it_held_out_before(home, tmp_path):
         task = {"kind": "classification", "train": home / "colour.train.jsonl", "val": 0.3}
         return MultiTaskDataModule({name: task}, home / "bert", split_seed=seed, cache_dir=home / "cache", **keys)
 
-    MultiTaskModule(first := data("old", 1)).save(tmp_path / "1")
-    MultiTaskModule(data("new", 2, init_from=tmp_path / "1", keep_tasks=True)).save(tmp_path / "2")
+    def train(data, folder):
+        trainer = trainer_of(tmp_path, max_steps=1, enable_checkpointing=False, limit_val_batches=0)
+        trainer.fit(module := MultiTaskModule(data), datamodule=data)
+        module.save(folder)
+
+    train(first := data("old", 1), tmp_path / "1")
+    train(data("new", 2, init_from=tmp_path / "1", keep_tasks=True), tmp_path / "2")
     third = data("newer", 3, init_from=tmp_path / "2", keep_tasks=True)
     assert list(third.splits["val"]["old"].docs) == list(first.splits["val"]["old"].docs)
     assert list(third.splits["val"]["old"].docs) == list(third.splits["val"]["newer"].docs)

@@ -251,7 +251,10 @@ class KeptTasks(Feature):
         return sum(synthetic, torch.stack(sums).sum() * self.weight)
 
     def finish(self, run: ScoredRun) -> None:
-        """Show each set's main score in the earlier model and in the new one, and write `before.json`."""
+        """Show each set's main score in the earlier model and in the new one, and write `before.json`.
+
+        Rows that either model has trained on are not compared.
+        """
         network, ranks = run.scorer.network, run.scorer.ranks
         earlier = ranks.on_every_rank(lambda: load_network(self.folder)).to(network.device)
         earlier.encoder.pack()
@@ -269,13 +272,15 @@ class KeptTasks(Feature):
             is_old = then and can_compare(task, then) and (task.labels == then.labels or task.survey.previous_task)
             for split, name in sets:
                 title, after = name if split == "val" else f"{name} (test)", run.metrics[split][name]
-                found = comparison.on(split, name, run.data.splits[split][name]) if is_old else None
-                if found is None or found.after["examples"] != after["examples"]:
-                    rows.append([title, task.metric, "new", figure(after[task.metric])])
+                feed = run.data.splits[split][name]
+                found = comparison.on(split, name, feed, feed.shared) if is_old else None
+                if found is None or found.after["examples"] < after["examples"] - len(feed.shared):
+                    reason = "all seen" if is_old and len(feed.shared) == len(feed) else "new"
+                    rows.append([title, task.metric, reason, figure(after[task.metric])])
                     title += ", old labels"
                 if found:
                     before[title] = found.before
-                    rows.append([title, task.metric, *found.cells()])
+                    rows.append([f"{title}, unseen rows" if feed.shared else title, task.metric, *found.cells()])
         ranks.on_rank_zero(lambda: write_json(run.dir / "before.json", before))
         columns = ["task", "score", *COLUMNS]
         ranks.on_rank_zero(lambda: show_table("Before and after this update", columns, rows, text_columns=2))
