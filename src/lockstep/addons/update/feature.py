@@ -27,6 +27,7 @@ from lockstep.addons.update.kept_options import keep_positive_class
 from lockstep.addons.update.kept_tags import with_tags_from
 from lockstep.addons.update.settings import UpdateKeys
 from lockstep.addons.update.synthetic import SyntheticExamples, begin_pass
+from lockstep.data.feeds import TaskFeed
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.errors import InputError
 from lockstep.feature import Feature, ForwardPass, ScoredRun
@@ -159,7 +160,7 @@ class KeptTasks(Feature):
         if task.name in data.frozen:
             own_rows = cache(lambda: earlier_data.found_sets(task, self.preparer, "train") or {})
             rehearse = rehearse and data.settings.model.freeze is not True and task.name in own_rows()
-            if rehearse and (feed := earlier_data.rows_to_rehearse(own_rows()[task.name], task, scored, self.preparer)):
+            if rehearse and (feed := self._without_scored_texts(own_rows()[task.name], data, scored)):
                 train[task.name] = feed
             if "confidence" in registry.addons():
                 from lockstep.addons.confidence.for_update import keep_confidence
@@ -173,6 +174,17 @@ class KeptTasks(Feature):
             self._fingerprints[f"content of tasks.{task.name}.train, from earlier runs"] = digest(found)
         if None not in found:
             self.rehearsed.add(task.name)
+
+    def _without_scored_texts(self, feed: TaskFeed, data: MultiTaskDataModule, scored: np.ndarray) -> TaskFeed | None:
+        """A kept task's own rows. A resumed run that began with all of them goes on with all."""
+        key = f"content of tasks.{feed.task.name}.train, without the scored texts"
+        if data.begun and data.begun.identity and key not in data.begun.identity:
+            return feed
+        left = earlier_data.rows_to_rehearse(feed, feed.task, scored, self.preparer)
+        if left is not feed:
+            self._fingerprints[key] = digest(len(left or ()))
+            log.info(f"{feed.task.name} is rehearsed on {len(left or ()):,} of its {len(feed):,} rows.")
+        return left
 
     def fingerprints(self) -> dict[str, str]:
         return self._fingerprints
