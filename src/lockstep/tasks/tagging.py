@@ -175,7 +175,8 @@ class Tagging(Task):
         return {(0 if self.entities else self.labels.class_of(span.label), span) for span in self.marks(doc)}
 
     def metrics(self) -> dict[str, Metric]:
-        f1 = SetF1(self._items, len(self.labels), self.positive if self._is_binary else None)
+        classes = len(self.labels) + 1  # the last stays empty, but saved tables of rows number their counts with it
+        f1 = SetF1(self._items, classes, self.positive if self._is_binary else None)
         return {"f1": f1, "accuracy": Mean(_right_tags)}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[Doc], ...]:

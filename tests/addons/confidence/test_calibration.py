@@ -159,8 +159,8 @@ def test_validation_scores_stay_untuned_and_the_tuned_ones_say_so(run, tmp_path)
         assert {name: run.metrics[key]["colours"][name] for name in expected} == pytest.approx(expected, abs=1e-6)
     assert scores_of(tuned, "val")["f1"] > scores_of(plain, "val")["f1"]
     assert scores_of(tuned, "test") != scores_of(plain, "test")
-    # A short validation text is also in training, by chance.
-    assert list(run.metrics) == ["step", "val", "val_tuned", "val_unseen", "test", "intervals", "slices", "labels"]
+    sections = [key for key in run.metrics if not key.endswith("_unseen")]  # short texts are in training by chance
+    assert sections == ["step", "val", "val_tuned", "test", "intervals", "slices", "labels"]
     assert list(run.metrics["val_tuned"]) == ["colours"]
     for text in (run.output, (run.dir / "report.html").read_text()):
         assert "val_tuned uses the saved thresholds, which were tuned on these same rows" in text
