@@ -22,7 +22,6 @@ from torchmetrics import Metric
 
 import lockstep
 from lockstep.callbacks import BestModel, best_model
-from lockstep.module import OutsidePart
 from lockstep.scoring import Scorer, as_scores, new_metrics, val_score
 from lockstep.storage.saved_model import load_network
 
@@ -120,7 +119,8 @@ class Pool:
         metric.reset()
         for name, empty in metric.metric_state.items():
             if isinstance(empty, list):
-                self.states[name] = np.array([row[name][0] for row in rows]), None
+                if name in rows[0]:
+                    self.states[name] = np.array([row[name][0] for row in rows]), None
                 continue
             added = np.zeros((len(rows), empty.numel()))
             for number, row in enumerate(rows):
@@ -142,7 +142,7 @@ class Pool:
 def compare(epochs: list[Pool], size: int, rows: int, draws: int, factors: list[float]) -> list[str]:
     """For `best`, `last`, and `auto` with each factor: how much it flatters, and its test score."""
     generator, last, parts = np.random.default_rng(rows), len(epochs) - 1, range(best_model.PARTS)
-    places = [[row for row in range(rows) if row not in OutsidePart(part, len(parts))] for part in parts]
+    places = [best_model.deal(np.arange(rows)) == part for part in parts]
     val, chosen, callback = [], [], BestModel("", "auto")
     for drawn in generator.integers(size, size=(draws, rows)):
         val.append([pool.score(drawn) for pool in epochs])

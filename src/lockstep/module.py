@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Container, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -44,19 +43,6 @@ if TYPE_CHECKING:
     from lockstep.mixing import Step
 
 
-@dataclass(frozen=True)
-class OutsidePart:
-    """The rows of a set that are `left_out`, or that are dealt to any but one of its `parts`."""
-
-    part: int
-    parts: int
-    left_out: Container[int] = ()
-
-    def __contains__(self, row: Any) -> bool:
-        # Each round starts one part further, or a file whose labels alternate would give a part only one of them.
-        return (row + row // self.parts) % self.parts != self.part or row in self.left_out
-
-
 @with_keywords_listed(MODULE_KEYWORDS)
 class MultiTaskModule(LightningModule):
     """One encoder with a head per task. Train it with `trainer.fit(model, datamodule=data)`.
@@ -75,7 +61,8 @@ class MultiTaskModule(LightningModule):
         network: The encoder and the heads.
         scores: Each set's scores in the latest validation or test.
         val_score: The latest `val/score`, with the loss that breaks a tie.
-        val_parts: Validation also scores this many equal parts of its rows, each by itself. `BestModel` sets it.
+        seen_rows: For each validation set, the rows that it leaves out during training.
+        val_parts: Parts of the validation to score by themselves, as the rows that each set leaves out of them.
         part_scores: Each part's latest `val/score`.
     """
 
@@ -120,9 +107,9 @@ class MultiTaskModule(LightningModule):
 
         self.scores: Scores = {}
         self.val_score: ValScore | None = None
-        self.val_parts = 0
+        self.val_parts: list[dict[str, Container[int]]] = []
         self.part_scores: list[float] = []
-        self._seen_rows: dict[str, list[int]] = {}  # of each validation set
+        self.seen_rows: dict[str, list[int]] = {}
         self._validated_step: int | None = None
         self._description: Mapping[str, bytes] | None = None
 
@@ -165,11 +152,11 @@ class MultiTaskModule(LightningModule):
         self._boards: dict[str, Scoreboard] = self._scorer().boards(feeds)
         if self.trainer.state.fn == "fit":
             for name, board in self._boards.items():
-                board.left_out = set(self._seen_rows.get(name, ()))
-        self._parts = [self._scorer().boards(feeds) for _ in range(self.val_parts)]
-        for part, boards in enumerate(self._parts):
+                board.left_out = set(self.seen_rows.get(name, ()))
+        self._parts = [self._scorer().boards(feeds) for _ in self.val_parts]
+        for boards, left_out in zip(self._parts, self.val_parts, strict=True):
             for name, board in boards.items():
-                board.left_out = OutsidePart(part, self.val_parts, self._boards[name].left_out)
+                board.left_out = left_out[name]
                 board.metrics = {key: metric for key, metric in board.metrics.items() if key == board.task.metric}
 
     def validation_step(self, batch: list[Step], batch_idx: int) -> None:
@@ -261,9 +248,7 @@ class MultiTaskModule(LightningModule):
         if stage == "fit":
             self.train()
             feeds = self.data.splits["val"]
-            self._seen_rows = {
-                name: sorted(feed.shared) for name, feed in feeds.items() if len(feed.shared) < len(feed)
-            }
+            self.seen_rows = {name: sorted(feed.shared) for name, feed in feeds.items() if len(feed.shared) < len(feed)}
             for feature in self.features:
                 feature.start(self)
 
@@ -312,7 +297,7 @@ class MultiTaskModule(LightningModule):
         checkpoint["hyper_parameters"]["data"] = self._description  # so `load_from_checkpoint` needs nothing else
         for name in keywords_of_unused_addons(self.settings):
             del checkpoint["hyper_parameters"][name]
-        checkpoint["seen_val_rows"] = self._seen_rows  # all of a run's validations must count the same rows
+        checkpoint["seen_val_rows"] = self.seen_rows  # all of a run's validations must count the same rows
         checkpoints.add_progress(checkpoint, self, validated=self._validated_step == self.global_step)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -322,7 +307,7 @@ class MultiTaskModule(LightningModule):
             begun = self.data.begun or begun_by(checkpoint, Path(str(self.trainer.ckpt_path)))
             continue_as_begun(self, begun)
             check_same_rows(begun, self.data)
-            self._seen_rows = checkpoint.get("seen_val_rows", {})
+            self.seen_rows = checkpoint.get("seen_val_rows", {})
             position = checkpoints.restore_progress(checkpoint, self)
             self._validated_step = position.step if position.validated else None
 

@@ -13,8 +13,7 @@ from torchmetrics import R2Score
 
 import lockstep as package
 from lockstep.callbacks import BestModel, Checkpointer, RunFolder
-from lockstep.callbacks.best_model import PARTS, exceeds_noise
-from lockstep.module import OutsidePart
+from lockstep.callbacks.best_model import PARTS, deal, exceeds_noise
 from lockstep.storage.saved_model import saved_facts
 from lockstep.tasks.regression import Regression
 from lockstep.tasks.scores import F1, Accuracy, Matthews
@@ -45,7 +44,7 @@ class FirstLeads(Callback):
     def on_validation_end(self, trainer, module):
         lead = 0.2 if trainer.global_step == 1 else 0.0
         module.val_score = module.val_score._replace(score=0.7 + lead * self.parts / PARTS)
-        module.part_scores = [0.7 + lead * (part < self.parts) for part in range(module.val_parts)]
+        module.part_scores = [0.7 + lead * (part < self.parts) for part in range(len(module.part_scores))]
 
 
 class KilledAfterValidating(Checkpoint):
@@ -58,6 +57,12 @@ class KilledAfterValidating(Checkpoint):
 class KilledAfterChoosing(Callback):
     def on_train_end(self, trainer, module):
         raise Killed
+
+
+class CountsParts(Callback):
+    def on_validation_epoch_end(self, trainer, module):
+        rows = range(len(module.data.splits["val"]["t"]))
+        self.parts = [[row for row in rows if row not in left_out["t"]] for left_out in module.val_parts]
 
 
 class WithR2(Regression):
@@ -103,10 +108,10 @@ def messages(caplog):
     caplog.set_level(logging.INFO, "lockstep")
 
 
-def beats(metric, first, second, true):
+def beats(metric, first, second, true, copies=1):
     """Whether the `first` predictions are better by more than noise, and by how much they are."""
-    rows = np.arange(len(true))
-    selections = [rows, *([row for row in rows if row not in OutsidePart(part, PARTS)] for part in range(PARTS))]
+    rows = np.arange(len(true)).repeat(copies)
+    selections = [rows, *(rows[deal(rows) == part] for part in range(PARTS))]
     (one, *ones), (other, *others) = (
         [float(metric(torch.tensor(side[own]), torch.tensor(true[own]))) for own in selections]
         for side in (first, second)
@@ -114,10 +119,11 @@ def beats(metric, first, second, true):
     return exceeds_noise(one - other, ones, others), one - other
 
 
-def test_a_choice_between_equal_models_hardly_flatters_50_rows():
+@pytest.mark.parametrize("copies", [1, 3])
+def test_a_choice_between_equal_models_hardly_flatters_50_rows(copies):
     generator, true = np.random.default_rng(0), np.arange(50) % 2
     pairs = [[true ^ (generator.random(50) < 0.2) for _ in range(2)] for _ in range(100)]
-    chosen, gains = np.array([beats(Accuracy(2), *pair, true) for pair in pairs]).T
+    chosen, gains = np.array([beats(Accuracy(2), *pair, true, copies) for pair in pairs]).T
     assert (gains * chosen).mean() < 0.01 < 0.02 < gains.clip(0).mean()
 
 
@@ -183,6 +189,16 @@ def test_a_resumed_run_validates_on_the_rows_that_it_began_with(home, tmp_path):
     with pytest.raises(Killed):
         fit(tmp_path, first, after=[KilledAfterChoosing()])
     assert second.splits["val"]["t"].shared and fit(tmp_path, second).scores["t"]["examples"] == len(train + fresh)
+
+
+def test_the_parts_keep_groups_together_and_leave_out_seen_rows(home, tmp_path):
+    rows = [{"text": f"cat {number}", "label": corpus.COLOURS[number % 2], "user": number % 15} for number in range(45)]
+    data = data_with(home, kind="classification", train=rows, val=0.4, split_by="user")
+    feed = data.splits["val"]["t"]
+    feed.shared, users = frozenset({0}), [doc.meta.columns["user"] for doc in feed.docs]
+    fit(tmp_path, data, counter := CountsParts())
+    assert sorted(row for part in counter.parts for row in part) == list(range(1, 18))
+    assert [len({users[row] for row in part}) for part in counter.parts if part] == [1] * 6
 
 
 def test_a_set_that_training_has_wholly_seen_still_validates(home, tmp_path):

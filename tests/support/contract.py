@@ -25,6 +25,7 @@ from lockstep.distributed.launch import launch
 from lockstep.distributed.processes import exit_code, leave
 from lockstep.settings import merged
 from lockstep.storage.checkpoints import LAST, load_checkpoint
+from lockstep.storage.saved_model import saved_facts
 from tests.support import encoders, needs
 from tests.support.commands import gap
 from tests.support.plugins import PROBE
@@ -268,6 +269,8 @@ def assert_same_result(folder, other, within):
     if within == BITS:
         for ours, theirs in pairs("*.safetensors"):  # not by their bytes, since their headers have no fixed order
             torch.testing.assert_close(load_file(ours), load_file(theirs), rtol=0, atol=0, equal_nan=True)
+        for ours, theirs in pairs("model.safetensors"):  # the step that was chosen, and the scores that chose it
+            assert saved_facts(ours.parent) == saved_facts(theirs.parent)
         ours, theirs = results_in(folder), results_in(other)
         differing = [str(file) for file in ours.keys() | theirs.keys() if ours.get(file) != theirs.get(file)]
         assert not differing, f"{folder} differs in {differing}"

@@ -4,13 +4,16 @@ import logging
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, Literal
 
+import numpy as np
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 
+from lockstep.data.holdout import groups_to_split
 from lockstep.distributed.lightning_internals import callbacks_of
 from lockstep.distributed.ranks import Ranks
 from lockstep.storage.checkpoints import refuse_non_finite
@@ -20,6 +23,35 @@ log = logging.getLogger(__name__)
 
 PARTS = 10  # of the validation rows
 NOISE_FACTOR = 2.5  # standard errors
+
+
+@dataclass(frozen=True)
+class Outside:
+    """The rows that are not in one `part`."""
+
+    part: int
+    of_row: np.ndarray
+
+    def __contains__(self, row: Any) -> bool:
+        return bool(self.of_row[row] != self.part)
+
+
+def deal(groups: np.ndarray) -> np.ndarray:
+    """Each row's part, given its group. A group stays in one part, unless there are too few groups to compare."""
+    names, numbers = np.unique(groups, return_inverse=True)
+    if len(names) < PARTS // 2:
+        numbers = np.arange(len(groups))
+    # Each round starts one part further, or a file whose labels alternate would give a part only one of them.
+    return (numbers + numbers // PARTS) % PARTS
+
+
+def _val_parts(module: Any) -> list[dict[str, Outside]]:
+    dealt = {}
+    for name, feed in module.data.splits["val"].items():
+        groups, _ = groups_to_split([(feed.task, feed.docs)], seed=0)
+        dealt[name] = deal(groups.of_row[[doc.meta.labelled for doc in feed.docs.with_unlabelled()]])
+        dealt[name][module.seen_rows.get(name, [])] = -1
+    return [{name: Outside(part, of_row) for name, of_row in dealt.items()} for part in range(PARTS)]
 
 
 def exceeds_noise(gain: float, better: Sequence[float], worse: Sequence[float]) -> bool:
@@ -59,16 +91,19 @@ class BestModel(Callback):
 
         # Read the best score from `model/`, which may be newer than the checkpoint.
         self.best, self._last_step = Ranks.of(trainer).on_rank_zero(open_folder), module.data.total_steps(trainer)
+        self._parts: list[dict[str, Outside]] = []
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if trainer.global_step == self._last_step:
             trainer.should_stop = True  # Lightning then validates, whatever the interval
 
     def on_validation_start(self, trainer: Trainer, module: Any) -> None:
-        is_one_of_several = self._selects(trainer) and (self.best or trainer.global_step < self._last_step)
-        module.val_parts = PARTS if self.select == "auto" and is_one_of_several else 0
+        # A run's only validation is compared with no other.
+        if self.select == "auto" and self._selects(trainer) and (self.best or trainer.global_step < self._last_step):
+            module.val_parts = self._parts = self._parts or Ranks.of(trainer).on_rank_zero(lambda: _val_parts(module))
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        module.val_parts = []
         if not self._selects(trainer) or module.val_score is None:
             return
         self.latest = {"step": trainer.global_step, "standing": list(module.val_score), "parts": module.part_scores}
