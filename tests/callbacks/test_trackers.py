@@ -58,11 +58,13 @@ def comet(monkeypatch):
     monkeypatch.setitem(sys.modules, "comet_ml", package)
     monkeypatch.setattr("lightning.pytorch.loggers.comet._COMET_AVAILABLE", True)
     monkeypatch.setenv("COMET_DISABLE_AUTO_LOGGING", "1")  # Lightning sets it
+    monkeypatch.setenv("COMET_START_ONLINE", "1")
     return package
 
 
 def test_comet_starts_only_to_train_and_is_ended_and_continued(lockstep, comet, tmp_path, monkeypatch):
-    settings = lockstep.settings(lockstep.tasks("pair"), "logger=comet", f"run_dir={tmp_path}", *STEPS)
+    words = ("logger=comet", "loggers.comet.online=false", f"run_dir={tmp_path}", *STEPS)
+    settings = lockstep.settings(lockstep.tasks("pair"), *words)
     training.build(settings)  # as `doctor` does
     assert not comet.start.called
 
@@ -71,6 +73,7 @@ def test_comet_starts_only_to_train_and_is_ended_and_continued(lockstep, comet, 
         training.train(settings, training.ONE_CPU)
     experiment = comet.start.return_value
     assert experiment.end.call_count == 1
+    assert os.environ["COMET_START_ONLINE"] == "0" and "disabled" not in comet.ExperimentConfig.call_args.kwargs
     training.train(settings, training.ONE_CPU)
     training.train(settings, training.ONE_CPU)  # it has finished
     assert [call.kwargs["experiment_key"] for call in comet.start.call_args_list] == [None, "k" * 32]

@@ -133,7 +133,10 @@ class Comet(Tracker):
 
     def start(self, run_dir: Path, run_id: str | None) -> Logger:
         run_id = os.environ.get("COMET_EXPERIMENT_KEY") or run_id
-        return self.make(**{"offline_directory": str(run_dir / "comet"), "experiment_key": run_id} | self.arguments)
+        arguments = {"offline_directory": str(run_dir / "comet"), "experiment_key": run_id} | self.arguments
+        if arguments.get("online") is False:  # Lightning would disable the experiment, which then saves nothing
+            os.environ["COMET_START_ONLINE"], arguments["online"] = "0", None
+        return self.make(**arguments)
 
 
 class MLflow(Tracker):
