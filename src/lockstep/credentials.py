@@ -27,8 +27,9 @@ _IN_ADDRESS = re.compile(
     rf"|(\b\w\w+:/\S*?[?&;][\w-]*?(?:{_LIKELY_NAME}|pwd|sig|signature)=)[^\s&;]+",
     re.IGNORECASE,
 )
-_VARIABLE = re.compile(rf"^{PREFIX}|(^|_)({_NAME}|token)$", re.IGNORECASE)
+_VARIABLE = re.compile(rf"(^|_)({_NAME}|token)$", re.IGNORECASE)
 _NO_WORD = re.compile(r"^(?=.*\d)(?=.*\D).{8}|.{20}")
+_OWN_KEYS = re.compile(r"(optim|mixing|tasks\.[^.]+\.(options|head)|hydra)\.")  # below these, users name the keys
 _INTERPOLATION = re.compile(r"\$\{[\w.]+(:.*)?\}")
 
 
@@ -37,7 +38,8 @@ def is_secret(key: str, value: Any) -> bool:
     if not isinstance(value, str):
         return type(value) is int and _ends_in(_NAME, key)
     is_reference = value.startswith(f"${PREFIX}") or _INTERPOLATION.search(value)
-    return bool(value) and not is_reference and (_ends_in(_LIKELY_NAME, key) or _holds_a_secret(value))
+    holds_one = _IN_ADDRESS.search(value) or any(secret in value for secret in _in_environment())
+    return bool(value and not is_reference and (holds_one or _ends_in(_LIKELY_NAME, key)))
 
 
 def concealed(key: str, tree: Any) -> Any:
@@ -67,13 +69,15 @@ def revealed(key: str, tree: Any) -> Any:
 
 
 def refuse_secrets(settings: Mapping[str, Any]) -> None:
-    """The settings outside `SECTIONS` are saved with the model as they are, so they may hold no secret."""
+    """The settings outside `SECTIONS` are saved as they are, so they may hold no secret."""
 
     def refuse(key: str, value: Any) -> None:
-        is_argument = re.match(r"(optim|mixing|tasks\.[^.]+\.(options|head))\.", key)  # for a user's own code
-        if isinstance(value, str) and (_holds_a_secret(value) or (value and is_argument and _ends_in(_NAME, key))):
+        if not isinstance(value, str) or not value or _INTERPOLATION.search(value):
+            return
+        is_named = _OWN_KEYS.match(key) and _ends_in(_NAME, key)
+        if is_named or _IN_ADDRESS.search(value) or value in _in_environment():
             raise InputError(
-                f"{key} holds a password or a key, which would be saved with the model. "
+                f"{key} holds a password or a key, which would be saved with the run. "
                 "Leave it out, and let the code that needs it read an environment variable."
             )
 
@@ -84,7 +88,7 @@ def refuse_secrets(settings: Mapping[str, Any]) -> None:
 def masked(message: str) -> str:
     """`message` without the secrets in the environment, and without the password of any address."""
     message = _IN_ADDRESS.sub(lambda found: f"{found[found.lastindex or 0]}***", message)
-    for secret in _in_environment():
+    for secret in _in_environment(concealed_too=True):
         message = message.replace(secret, "***")
     return message
 
@@ -94,13 +98,10 @@ def masked_yaml(text: str) -> str:
     return masked(re.sub(rf"(?mi)^( *(?:- )?(?:\w+[_-])?(?:{_LIKELY_NAME}): )(?!null$|\$).+", r"\1'***'", text))
 
 
-def _holds_a_secret(text: str) -> bool:
-    return bool(_IN_ADDRESS.search(text)) or any(secret in text for secret in _in_environment())
-
-
-def _in_environment() -> list[str]:
+def _in_environment(concealed_too: bool = False) -> list[str]:
     """The keys and tokens there. A value that could be a word, such as a test server's `password`, is left out."""
-    return [os.environ[name] for name in os.environ if _VARIABLE.search(name) and _NO_WORD.search(os.environ[name])]
+    names = [name for name in os.environ if (concealed_too if name.startswith(PREFIX) else _VARIABLE.search(name))]
+    return [os.environ[name] for name in names if _NO_WORD.search(os.environ[name])]
 
 
 def _ends_in(names: str, key: str) -> bool:

@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
 from lockstep import registry
+from lockstep.credentials import concealed
 from lockstep.data.cache import Cache
 from lockstep.data.checks import check_data
 from lockstep.data.deciding import decide
@@ -269,7 +270,7 @@ def _checked(
         changes["mixing"] = {"policy": import_path(mixing)}
     if isinstance(tasks, Settings):
         return with_changes(tasks, changes)
-    changes["features"] = {str(number): as_target(feature) for number, feature in enumerate(features)}
+    changes["features"] = concealed("features", {str(number): as_target(each) for number, each in enumerate(features)})
     settings = with_changes(Settings(), changes)
     check_task_names(tasks)
     keys = {name: dict(task) if isinstance(task, TaskSpec) else task for name, task in tasks.items()}

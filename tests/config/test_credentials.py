@@ -5,13 +5,17 @@ import zipfile
 from unittest import mock
 
 import pytest
+import yaml
+from hydra.core.config_store import ConfigStore
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger
 
-from lockstep import Feature, credentials
+from lockstep import Feature, MultiTaskDataModule, credentials
 from lockstep.config.arguments import parse
-from lockstep.config.checking import settings_of
+from lockstep.config.checking import checked, settings_of
+from lockstep.config.composing import composed
 from lockstep.errors import InputError
+from lockstep.settings import Settings
 from tests.support.plugins import PROBE
 
 MARK = "sesame"  # in every secret
@@ -32,6 +36,7 @@ class Notifier(Callback):
 class Uploader(Feature):
     def __init__(self, pass_phrase):
         assert pass_phrase.startswith(MARK)
+        self.pass_phrase = pass_phrase
 
 
 @pytest.fixture(autouse=True)
@@ -110,18 +115,42 @@ def test_the_secret_of_an_address_is_masked(address):
     assert credentials.revealed("a", hidden := credentials.concealed("a", address)) == address and MARK not in hidden
 
 
+def test_a_task_file_and_a_feature_under_ones_own_trainer_leave_no_secret(lockstep, home, tmp_path):
+    content = yaml.safe_load((home / "pair.yaml").read_text()) | {"loggers": {"a": {"token": MARK}}}
+    (tmp_path / "own.yaml").write_text(yaml.safe_dump(content))
+    settings = lockstep.settings(f"task={tmp_path / 'own.yaml'}")
+    assert credentials.revealed("", settings.loggers) == {"a": {"token": MARK}}
+    parse([f"task={tmp_path / 'own.yaml'}"], "train").overrides()
+    assert MARK not in repr(ConfigStore.instance().repo["task"])  # which submitit saves
+
+    os.environ.update(ENVIRONMENT)
+    features = [Uploader(ENVIRONMENT["UPLOAD_TOKEN"])]
+    data = MultiTaskDataModule(settings.tasks, home / "bert", features=features, cache_dir=home / "cache")
+    assert "pass_phrase" in str(data.settings) and MARK not in str(data.settings)
+
+
 def test_what_only_looks_like_a_secret_stays():
     os.environ["POSTGRES_PASSWORD"] = "password"
     plain = {"mask_token": "[MASK]", "max_token": 5, "sort_key": "a", "a": "http://localhost:5000/@me", "b": "hf://a@b"}
     task = {"kind": "classification", "train": "a.csv", "labels": ["reset_password"], "options": {"token": "[X]"}}
     assert settings_of({"password": task}, callbacks={"own": plain}).callbacks["own"] == plain
+    by_key = settings_of({"a": task | {"split_by": "user_id2"}}, callbacks={"own": {"key": "user_id2"}})
+    assert credentials.revealed("", by_key.callbacks["own"]) == {"key": by_key.tasks["a"].split_by}
     assert parse([f"text=See {ADDRESS}"], "predict").value("text") == f"See {ADDRESS}"
 
 
 @pytest.mark.parametrize(
-    "word", [f"tasks.pair.options.api_key={MARK}", f"tasks.pair.train={ADDRESS}", f"loggers.a.token={MARK},{MARK}"]
+    "word",
+    [
+        f"tasks.pair.options.api_key={MARK}",
+        f"tasks.pair.train={ADDRESS}",
+        f"hydra.job.env_set.HF_TOKEN={MARK}",
+        f"loggers.a.token={MARK},{MARK}",
+    ],
 )
 def test_a_secret_that_cannot_be_concealed_is_refused(lockstep, word):
     with pytest.raises(InputError, match=rf"^{word.partition('=')[0]}\b.* (password|secret)") as refusal:
-        lockstep.settings(lockstep.tasks("pair"), word)
+        words = parse([lockstep.tasks("pair"), word], "train")
+        with composed(words) as config:
+            checked(config, config.hydra, Settings)
     assert MARK not in str(refusal.value)

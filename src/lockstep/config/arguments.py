@@ -199,6 +199,8 @@ def _task_option(found: re.Match[str]) -> str:
     if not (isinstance(config, DictConfig) and (config.get("tasks") or "defaults" in config)):
         raise InputError(f"{path}: the file needs a `tasks:` mapping of names to tasks, each with its `kind`.")
     name = f"{re.sub(r'[^A-Za-z0-9]', '_', path.stem)}_x{digest(path)}"
+    tree: Any = OmegaConf.to_container(config)  # a launcher saves the stored configs with each job
+    config.update({key: concealed(f"{path.stem}.{key}", tree[key]) for key in SECTIONS if key in tree})
     ConfigStore.instance().store(name, config, "task", "_global_", provider=str(path))
     return name
 

@@ -59,6 +59,7 @@ def settings_from(arguments: Arguments, schema: type[S], base: dict[str, Any] | 
 def checked(config: DictConfig, hydra: DictConfig, schema: type[S], trains: bool = True) -> S:
     """The settings in a config that Hydra has composed. `hydra` is its section of that name."""
     check_task_files(config, hydra)
+    refuse_secrets({"hydra.job.env_set": OmegaConf.to_container(hydra.job.env_set)})
     words: Any = OmegaConf.to_container(hydra.overrides.task)
     return _validated(config, dict(Arguments(tuple(words)).changes()), schema, trains)
 

@@ -145,7 +145,7 @@ class MLflow(Tracker):
     def start(self, run_dir: Path, run_id: str | None) -> Logger:
         from mlflow.exceptions import MlflowException
 
-        make = MLFlowLoggerForAnyScript if self.make is MLFlowLogger else self.make
+        make: Any = MLFlowLoggerForAnyScript if self.make is MLFlowLogger else self.make
         logger = make(**{"save_dir": str(run_dir), "run_id": run_id} | self.arguments)
         if run_id:
             try:
