@@ -167,7 +167,7 @@ def test_tasks_on_one_file_skip_their_own_empty_labels_and_hold_out_the_same_row
     output = lockstep.train(f"task={file}", "trainer.max_steps=10", "mixing=round_robin", "data.max_length=3").output
     row = next(line.split() for line in output.splitlines() if line.startswith("type "))
     assert row == ["type", "classification", "30", "0", "10", "2", "50.0%", "1.00", "100.0%"]
-    assert f"stars skips {30 - len(lines['train', 'stars'])} rows" in output
+    assert output.count("stars skips") == output.count("stars skips 10 rows") == 1
 
 
 def test_the_glue_recipes_read_a_hub_repository_and_a_folder_alike(lockstep, tmp_path):

@@ -174,9 +174,8 @@ def test_what_is_fitted_on_validation_is_as_if_the_seen_rows_were_not_there(lock
 @pytest.mark.addon("evaluate")
 def test_against_leaves_out_what_the_old_model_trained_on_after_its_file_has_changed(lockstep, task, tmp_path):
     def run(records, *words):
-        return lockstep.train(
-            corpus.task_override(tmp_path, {"t": task(records, val=0.5)}), "trainer.max_steps=2", *words
-        )
+        keys = task(records, val=0.5, accept_doubts=True)  # the encoder knows neither digits nor quotation marks
+        return lockstep.train(corpus.task_override(tmp_path, {"t": keys}), "trainer.max_steps=2", *words)
 
     old = run(numbered(60))
     trained = {bare(row["text"]) for row in numbered(60)} - held_out(old, numbered(60))

@@ -79,15 +79,21 @@ def check_set(task: Task, docs: DocSet, survey: Survey, is_training: bool) -> It
         refuse_unknown_labels(task, found)
     if isinstance(task, ChecksSets):
         yield from task.check_set(found)[:MAX_NAMED]
-    is_elsewhere = not (is_training or docs.is_share)
-    if task.spec.skip_rows and is_elsewhere and has_table(docs.source, docs.reader.request):
+    if docs.is_share:  # what is skipped or mended is said once, of the whole file
+        survey = task.survey if is_training else Survey()
+    elif task.spec.skip_rows and not is_training and has_table(docs.source, docs.reader.request):
         yield f"{task.name} skips {task.spec.skip_rows} rows below the header of {docs.source} too, by `skip_rows`."
     if unlabelled := survey.skipped - sum(survey.skipped_for.values()):
         yield f"{task.name} skips {unlabelled:,} rows of {docs.source} that have {docs.reader.skipped_when}."
     for reason, count in survey.skipped_for.items():
-        yield f"{task.name} skips {count:,} rows that have {reason}. The first: {survey.first_seen[reason]}."
+        yield f"{task.name} skips {count:,} rows that have {reason}.{_the_first(survey, reason)}"
     for remark, count in survey.remarks.items():
-        yield f"{task.name}: {count:,} of {survey.rows:,} rows {remark}. The first: {survey.first_seen[remark]}."
+        yield f"{task.name}: {count:,} of {survey.rows:,} rows {remark}.{_the_first(survey, remark)}"
+
+
+def _the_first(survey: Survey, key: str) -> str:
+    """A saved model's survey has no files and lines."""
+    return f" The first: {survey.first_seen[key]}." if key in survey.first_seen else ""
 
 
 def inspect_data(splits: "Splits") -> Iterator[Verdict]:
@@ -135,7 +141,7 @@ def _about_first_rows(feed: TaskFeed) -> Iterator[Doubt]:
     task, docs, counts = feed.task, feed.docs, feed.task.survey.counts
     if task.spec.labels or not isinstance(docs.reader, LabelReader) or task.survey.rows < 2 * ENOUGH_ROWS:
         return
-    first = list(takewhile(lambda label: counts[label] == 1, counts))
+    first = list(takewhile(lambda label: counts[label] == 1 and label in task.survey.first_seen, counts))
     others = [label for label in counts if label not in first]
     if not (0 < len(first) <= MOST_HEADERS and others and has_table(docs.source, docs.reader.request)):
         return

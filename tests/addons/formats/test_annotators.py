@@ -1,14 +1,17 @@
 """Label Studio's tasks that have several annotations, and its results that are about one region."""
 
 import json
+import re
 from itertools import permutations
 
 import pandas as pd
 import pytest
 
 from lockstep.addons.formats.annotators import MEDIAN, OUTVOTED, TIED
+from lockstep.data.checks import check_data
 from lockstep.errors import InputError
 from tests.readers.reading import docs_in, label_of, reader_of
+from tests.support import corpus
 from tests.support.feeds import CASES
 from tests.support.needs import with_addon
 
@@ -58,12 +61,12 @@ def spans(doc):
 
 
 def test_the_majority_wins_and_a_warning_counts_the_rows(case, caplog):
-    train, _ = case("ls_three_annotators", val="train.json")
+    docs = sorted((doc for feed in case("ls_three_annotators") for doc in feed.docs), key=lambda doc: doc.meta.line)
     tasks = json.loads((CASES / "ls_three_annotators" / "train.json").read_text())
     votes = [[each["result"][0]["value"]["choices"][0] for each in task["annotations"]] for task in tasks]
-    assert [doc.labels[0] for doc in train.docs] == [max(each, key=each.count) for each in votes]
-    assert sum(doc.labels[0] != each[-1] for doc, each in zip(train.docs, votes, strict=True)) == 10
-    assert f"10 of 40 rows {OUTVOTED}" in caplog.text
+    assert [doc.labels[0] for doc in docs] == [max(each, key=each.count) for each in votes]
+    assert sum(doc.labels[0] != each[-1] for doc, each in zip(docs, votes, strict=True)) == 10
+    assert f"10 of 40 rows {OUTVOTED}" in caplog.text and caplog.text.count(OUTVOTED) == 1
 
 
 @pytest.mark.parametrize(
@@ -176,3 +179,25 @@ def test_a_choice_about_a_region_is_not_the_texts_class(agreed):
 def test_json_min_is_said_to_have_no_links(prepare):
     with pytest.raises(InputError, match=r"the file has no links\. Label Studio saves them only in its JSON export"):
         prepare(CASES / "ls_min_links", kind="relations", train="train.json")
+
+
+@pytest.mark.addon("relations")
+@pytest.mark.parametrize("kind", ["tagging", "spans", "relations"])
+def test_a_region_with_no_label_is_dropped_and_counted(prepare, tmp_path, caplog, kind):
+    tasks = [marks(LENA, ACME, NEW_YORK, links=[(0, 1, "at", "right")]) for _ in range(30)]
+    tasks[1][2]["value"]["labels"] = []
+    corpus.write_rows(tmp_path / "a.jsonl", [{"data": {"text": TEXT}, "annotations": by_day(each)} for each in tasks])
+    check_data(splits := prepare(kind=kind, train="a.jsonl"))
+    assert [len(doc.spans) for doc in splits["train"]["t"].docs] == [3, 2, *[3] * 28]
+    assert re.search(r"1 of 90 \w+ with no type, dropped.*line 2", caplog.text)
+
+
+@pytest.mark.addon("relations")
+def test_prodigys_link_to_a_bare_token_is_dropped_and_counted(prepare, tmp_path, caplog):
+    lena, acme, bare = ({"start": a, "end": b, "label": label} for a, b, label in (LENA, ACME, (13, 17, None)))
+    links = [{"head_span": lena, "child_span": tail, "label": "at"} for tail in (acme, bare)]
+    row = {"text": TEXT, "_input_hash": 1, "spans": [lena, acme], "relations": links[:1], "answer": "accept"}
+    corpus.write_rows(tmp_path / "a.jsonl", [row] * 28 + [row | {"relations": links}])
+    check_data(splits := prepare(kind="relations", train="a.jsonl"))
+    assert [len(doc.links) for doc in splits["train"]["t"].docs] == [1] * 29
+    assert re.search(r"1 of 30 links with an end that is no entity, dropped.*line 29", caplog.text)

@@ -70,7 +70,7 @@ def _saved_at(annotation: dict[str, Any]) -> tuple[float, int]:
 
 def _region(result: dict[str, Any]) -> Region | None:
     match result.get("value"):
-        case {"start": int(start), "end": int(end)} as value if value.keys() & {"labels", "taxonomy"}:
+        case dict({"start": int(start), "end": int(end)}) as value if value.keys() & {"labels", "taxonomy"}:
             text = str(value.get("text") or "")
             start, end = start + len(text) - len(text.lstrip()), end - len(text) + len(text.rstrip())
             return Region(
