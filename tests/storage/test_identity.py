@@ -70,6 +70,7 @@ def runs(home, folder):
         "b": {"kind": "classification", "train": train, "streaming": True},
         "c": {"kind": "multilabel", "train": str(table)},
         "d": {"kind": "tagging", "train": str(corpus.write_rows(folder / "tags.jsonl", tagged))},
+        "r": {"kind": "tagging", "train": [{"text": "red cat", "label": [[0, 3, "X"]]}]},
         "e": {"kind": "classification", "train": train},
         "f": {"kind": "classification", "train": train},
         "s": {"kind": "embedding", "train": [{"q": "red", "p": "blue"}], "text": ["q", "p"]},
@@ -120,6 +121,7 @@ def runs(home, folder):
         "c": {"separator": ",", "format": "tsv", "delimiter": "tab", "quoting": "none", "encoding": "ascii"},
         "d": {"group": "id", "options": {"constrained": False}},
         "e": {"joins": "a", "labels": corpus.COLOURS, "skip_labels": ["-1"], "class_weights": "balanced"},
+        "r": {"offsets": "utf16"},
         "h": {"val": 0.5, "split_by": "text"},
     }
     texts = [{"id": colour, "text": "a cat"} for colour in corpus.COLOURS]
@@ -142,7 +144,7 @@ def runs(home, folder):
     return base, changes
 
 
-@pytest.mark.addon("distil", "kernels", "lora", "multilabel", "search", "update")
+@pytest.mark.addon("distil", "kernels", "lora", "multilabel", "raw_text", "search", "update")
 def test_every_setting_that_decides_the_result_is_refused(home, tmp_path, monkeypatch):
     base, changes = runs(home, tmp_path)
     deciding = {key for key, field in all_fields() if declared(field, "affects") != "nothing"}
