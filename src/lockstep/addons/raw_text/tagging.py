@@ -130,10 +130,10 @@ class RawTextTagging(CutsText, Tagging):
         return [[word] if isinstance(words, Parts) else self.cutter.split(word) for word in doc.text_at(words)]
 
     def true_doc(self, doc: Doc) -> Doc:
-        doc = self.widened(doc)
         words = self.words_of(doc)
         tags = (doc.tags or []) if doc.spans is None else tags_over(words, doc.spans)
-        spans = doc.spans and [replace(span, label=self.labels.name(f"B-{span.label}")[2:]) for span in doc.spans]
+        whole = self.widened(doc).spans
+        spans = whole and [replace(span, label=self.labels.name(f"B-{span.label}")[2:]) for span in whole]
         return Doc(doc.texts, words, list(map(self.labels.name, tags)), spans=spans)
 
     # Training

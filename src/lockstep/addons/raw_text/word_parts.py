@@ -7,6 +7,7 @@ Training and prediction then cut every word at the same places, and each part ge
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 import regex
@@ -62,7 +63,7 @@ def places_of_edges(text: str, span: Span) -> list[str]:
 def whole_edges(text: str, span: Span) -> Iterator[str]:
     """The `_outer_letter` of the places at which `span` might have cut a word, and keeps it whole."""
     for edge, opens in ((span.start, True), (span.end, False)):
-        if not INSIDE_A_WORD.match(text, edge) and (letters := _letters(text, edge, before=not opens).lower()):
+        if not INSIDE_A_WORD.match(text, edge) and len(letters := _letters(text, edge, before=not opens).lower()) > 1:
             yield _outer_letter(f"{letters[0]}-" if opens else f"-{letters[-1]}")
     if _AT_A_DIGIT.search(text[span.start : span.end]):
         yield DIGITS
@@ -91,6 +92,7 @@ def _is_korean(place: str) -> bool:
     return bool(regex.search(r"\p{Hangul}", place))
 
 
+@lru_cache(4096)
 def _outer_letter(place: str) -> str:
     """The last letter of the words that have this ending, or the first of those with this prefix.
 
@@ -118,14 +120,14 @@ def _habits(counts: Mapping[str, int], whole: Mapping[str, int]) -> dict[str, in
             by_shape[place.startswith("-"), len(place)][_outer_letter(place)] += count
     edges, slip_rates = cut + Counter(whole), {}
     for (is_ending, length), letters in by_shape.items():
-        on_this_side = {letter for letter in edges if "-" in letter and letter.startswith("-") == is_ending}
+        on_this_side = set(filter(regex.compile(r"-\D+" if is_ending else r"\D+-").fullmatch, edges))
         others = on_this_side - dict(letters.most_common(AFFIX_LETTERS)).keys()
         slips, among = (sum(each[letter] for letter in others) for each in (letters, edges))
         slip_rates[is_ending, length] = slips / max(1, among)
 
     def is_habit(place: str) -> bool:
         letter, slip_rate = _outer_letter(place), slip_rates[place.startswith("-"), len(place)] if "-" in place else 0
-        return exceeds(cut[letter], HABIT, edges[letter]) and exceeds(counts[place], 2 * slip_rate, edges[letter])
+        return exceeds(cut[letter], HABIT, edges[letter]) and exceeds(counts[place], 3 * slip_rate, edges[letter])
 
     return {place: count for place, count in counts.items() if place != ELSEWHERE and is_habit(place)}
 

@@ -34,7 +34,7 @@ class LinkReader(ReadsMarks):
 
     @property
     def reads_words(self) -> bool:  # type: ignore[override]
-        return self.counts_words
+        return self.counts_words and bool(self.spec.joins)
 
     def input_columns(self) -> list[Column]:
         texts = TagReader(self.spec).input_columns() if self.counts_words else super().input_columns()
