@@ -7,7 +7,9 @@ import re
 import pytest
 import torch
 
+from lockstep.data.cache import Cache
 from lockstep.data.checks import check_data, inspect_data
+from lockstep.data.prepare import Preparer
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.storage.saved_model import record_of, task_from
@@ -160,6 +162,13 @@ def test_a_scored_set_with_many_bad_marks_is_refused_unless_that_is_accepted(fee
     assert "60 of 60 spans with an edge inside a word, widened" in caplog.text
 
 
+def test_a_holdout_is_not_scored_with_other_offsets_than_fit_its_file(feed_of, tmp_path):
+    task = feed_of("tagging", shifted(CLEAN, end=-1), val=0.2, offsets="characters_inclusive").task
+    task.spec = task.spec.model_copy(update={"offsets": "characters"})
+    with pytest.raises(InputError, match=r"^tasks.t.val: .*`offsets: characters_inclusive` fits"):
+        Preparer(tmp_path, Cache(tmp_path / "cache")).splits({"t": task}, ("val",))
+
+
 def counted_as(offsets):
     """The clean rows after two emoji, with their offsets as this value of the key counts them."""
     rows = []
@@ -230,6 +239,7 @@ def test_sperts_layout_with_joined_tasks_and_a_slip(lockstep, tmp_path):
         tasks = {"ents": {"kind": "spans", "train": str(file), "text": text, **keys}}
         tasks["links"] = {"kind": "relations", "joins": "ents"}
         tasks["topic"] = {"kind": "classification", "joins": "ents", "text": "text", "label": "topic"}
+        tasks["case"] = {"kind": "tagging", "joins": "ents", "text": "tokens", "label": "case"}
         return lockstep.job(f"task={corpus.write_tasks(tmp_path / 't.yaml', tasks)}").splits["train"]
 
     def links_of(feed):
@@ -237,6 +247,7 @@ def test_sperts_layout_with_joined_tasks_and_a_slip(lockstep, tmp_path):
         return [[doc.text[e.start : e.end] for e in (link.head, link.tail)] for doc in docs for link in doc.links]
 
     rows = [row | {"text": " ".join(row["tokens"]), "topic": "ab"[at % 2]} for at, row in enumerate(rows)]
+    rows = [row | {"case": ["upper" if word.istitle() else "lower" for word in row["tokens"]]} for row in rows]
     with pytest.raises(InputError, match="set `offsets: words`, which reads 'Rafi Stone'"):
         feeds(rows)
     ends = [

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from lockstep.addons.raw_text.bad_marks import LOST_ANSWER, MISSED, WIDENED, BadMarks, MarkStatistics
+from lockstep.addons.raw_text.bad_marks import FITTING, LOST_ANSWER, MISSED, WIDENED, BadMarks, MarkStatistics
 from lockstep.addons.raw_text.word_parts import Cutter, common_places, is_affix, places_of_edges
 from lockstep.addons.raw_text.words import split_words, widened_to
 from lockstep.doc import Doc, Link, Offsets, Span
@@ -40,9 +40,12 @@ class CutsText(Task):
             return doc
         words = self.cut(doc.text)
         whole = {span: Span(*widened_to(words, span.start, span.end), span.label) for span in inside}
-        links = (Link(*(whole.get(end, end) for end in (each.head, each.tail)), each.label) for each in doc.links or ())
+        links = {
+            Link(whole.get(each.head, each.head), whole.get(each.tail, each.tail), each.label)
+            for each in doc.links or ()
+        }
         spans = dict.fromkeys(whole.get(span, span) for span in doc.spans or ())
-        return replace(doc, spans=list(spans), links=doc.links and sorted(set(links)))
+        return replace(doc, spans=list(spans), links=doc.links and sorted(links))
 
     def bad_marks(self, survey: Survey) -> BadMarks:
         """An update's statistics also have counts of earlier data. Those come with no example, and are left out."""
@@ -60,8 +63,9 @@ class CutsText(Task):
     def check_marks(self, found: Survey) -> list[str]:
         """Warn of a set's few bad marks, or refuse its many. `doubts` stops training data that has many."""
         is_training, bad = found is self.survey, self.bad_marks(found)
-        if not is_training and found.fingerprint == self.survey.fingerprint:  # they were counted with the whole file
-            return []
+        is_read_anew = FITTING in bad.statistics.first_seen and FITTING not in self.statistics.first_seen
+        if not (is_training or is_read_anew) and found.fingerprint == self.survey.fingerprint:
+            return []  # a holdout is counted with its whole file, unless `offsets` has changed since training
         if not self.spec.accept_doubts and (reason := bad.reason_to_stop()):
             if is_training:
                 return []

@@ -118,7 +118,7 @@ class RawTextTagging(CutsText, Tagging):
         words, if training had such lists with spans.
         """
         is_list_to_tag = doc.words is not None and doc.tags is None and not isinstance(doc.words, Parts)
-        if is_list_to_tag and WORDS in (OffsetsKey.of(self.spec).offsets or ""):
+        if is_list_to_tag and self.raw_text and WORDS in (OffsetsKey.of(self.spec).offsets or ""):
             return [self.words_of(doc), Parts(self.cut(doc.text))]
         if self.raw_text or doc.words is not None:
             return [self.words_of(doc)]
@@ -207,7 +207,7 @@ class RawTextTagging(CutsText, Tagging):
     # Optional protocols
 
     def check_set(self, found: Survey) -> list[str]:
-        if found is self.survey and OffsetsKey.of(self.spec).offsets and not self.raw_text:
+        if found is self.survey and OffsetsKey.of(self.spec).offsets and not (self.raw_text or self.spec.joins):
             raise self.error("offsets", "it is for spans, and the training data has tags. Remove the key.")
         return self.check_marks(found) + super().check_set(found)
 

@@ -78,9 +78,10 @@ class LinkReader(ReadsMarks):
         return doc.texts if self.spec.joins else (doc.text, entities)
 
     def from_parts(self, parts: list[Any], given: Any) -> Doc:
+        if self.reads_words:
+            return Doc(TagReader(self.spec).from_parts(parts, given).texts)
         if self.spec.joins:
-            reader = TagReader(self.spec) if self.counts_words else super()
-            return Doc(reader.from_parts(parts, given).texts)
+            return super().from_parts(parts, given)
         if len(parts) == 2:
             try:
                 return self.new_doc(Record(0, parts, None, [], {}))

@@ -19,7 +19,7 @@ from lockstep.model.inference import AnyNetwork
 from lockstep.model.network import Network
 
 LOCATING = ("train", "val", "test", "queries", "corpus", "text", "label", "group", "batch_size", "streaming")
-LOCATING += ("offsets", "accept_doubts")
+READING = (*FORMAT_KEYS, "offsets", "accept_doubts")
 
 
 def adopt_specs(network: AnyNetwork, settings: SavedSettings) -> None:
@@ -29,7 +29,7 @@ def adopt_specs(network: AnyNetwork, settings: SavedSettings) -> None:
             raise InputError(f"tasks.{name}: the saved model has no such task.")
         task = network.tasks[name]
         for key, value in spec:
-            if key not in (*LOCATING, *FORMAT_KEYS, "slices", "out_of_scope") and value != getattr(task.spec, key):
+            if key not in (*LOCATING, *READING, "slices", "out_of_scope") and value != getattr(task.spec, key):
                 raise InputError(f"tasks.{name}.{key} was fixed by training, and cannot be changed here.")
         if task.head == "sequence" and task.reader(spec).input_count != task.reader(task.spec).input_count:
             raise InputError(f"tasks.{name}.text: the task was trained on {len(task.spec.text_columns)} column(s).")
