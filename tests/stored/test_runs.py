@@ -192,6 +192,7 @@ def test_a_run_under_a_users_own_trainer_continues_and_is_then_finished(project)
     )
     assert load_checkpoint(resumed.dir / LAST)["global_step"] == 4
     own_trainer.with_run_folder(resumed.dir)
+    assert "checkpoint.select: best" in (resumed.dir / "config.yaml").read_text()  # the default of its release
     assert gap(resumed.weights, whole.weights) < 1e-9
     assert_same_scores(resumed.metrics["val"], whole.metrics["val"])
     with pytest.raises(package.InputError, match=r"^The run in \S+ has finished"):
