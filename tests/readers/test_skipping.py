@@ -53,7 +53,8 @@ def test_a_header_of_no_known_tool_is_never_learnt(prepare, tmp_path, kind, form
 
 def test_a_rare_class_may_come_first(prepare, tmp_path):
     frame = pd.DataFrame([("a", "odd"), *((f"red {i}", "xy"[i % 2]) for i in range(30))], columns=["Q1", "Q2"])
-    check_data(prepare(**KEYS, train=saved(frame, tmp_path, "csv"), labels=["odd", "x", "y"]))
+    check_data(splits := prepare(**KEYS, train=saved(frame, tmp_path, "csv")))
+    assert any("If it is part of the header" in verdict.finding for verdict in inspect_data(splits))
     check_data(prepare(**KEYS, train=saved(frame[::-1], tmp_path, "csv")))
     corpus.write_rows(tmp_path / "a.jsonl", frame.to_dict("records"))
     check_data(prepare(**KEYS, train="a.jsonl"))

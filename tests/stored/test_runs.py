@@ -111,7 +111,10 @@ def test_an_interrupted_run_continues_to_the_unbroken_runs_weights(repeat, name,
         assert_last_weights_of_release_1(resumed)
     else:
         assert calibrations(whole).keys() >= {"colours"}
-        assert calibrations(resumed) == approximately(calibrations(whole), 1e-6)
+        now, then = calibrations(resumed), calibrations(whole)
+        for task in now.keys() & resumed.metrics.get("val_unseen", {}).keys():  # those releases fitted on seen rows too
+            assert now.pop(task)["rows"] == resumed.metrics["val_unseen"][task]["examples"] < then.pop(task)["rows"]
+        assert now == approximately(then, 1e-6)
 
 
 def assert_last_weights_of_release_1(run):

@@ -146,12 +146,13 @@ def _about_first_rows(feed: TaskFeed) -> Iterator[Doubt]:
     if not (0 < len(first) <= MOST_HEADERS and others and has_table(docs.source, docs.reader.request)):
         return
     count, where = len({task.survey.first_seen[label] for label in first}), task.survey.first_seen[first[0]]
-    stands_out = min(counts[label] for label in others) > 1 or max(counts, key=len) in first
+    # A survey's question is a sentence, and a rare class looks like the other classes.
+    is_question = any(" " in label and len(label) > 2 * max(map(len, others)) for label in first)
     yield Doubt(
         "labels",
         f"only the first row ({where}) has the label {first[0][:80]!r}. If it is part of the header, set "
         f"tasks.{task.name}.skip_rows: {task.spec.skip_rows + count}. If it is a class, list it in `labels`.",
-        grave=stands_out,
+        grave=is_question,
     )
 
 
