@@ -1,13 +1,13 @@
 """What slips of the mouse do to a model: spans that lack their last letter.
 
-python -m benchmarks.slips --data data [--kind tagging]   trains the tiny encoder on CoNLL04, clean and with 35 slips
+python -m benchmarks.slips --data data [--kind spans]     trains the tiny encoder on CoNLL04, clean and with 35 slips
 python -m benchmarks.slips --data data --shares           what is decided on GENIA and SNIPS, by the share of slips
 """
 
 import argparse
-import hashlib
 import json
 import random
+import re
 import tempfile
 from itertools import product
 from pathlib import Path
@@ -37,14 +37,15 @@ def with_slips(source: Path, target: Path, share: float, seed: int = 0) -> int:
 
 
 def train_on_conll04(folder: Path, kind: str, scratch: Path) -> None:
-    print("| Slips | Test F1 | SHA-256 of the weights |", "| ---: | ---: | --- |", sep="\n")
+    lines = ["| Slips | Test F1 | SHA-256 of the weights |", "| ---: | ---: | --- |"]
     for share in (0, 35 / 3377):
         slips = with_slips(folder / "train.jsonl", scratch / "train.jsonl", share)
         tasks = {"t": {"kind": kind, "train": str(scratch / "train.jsonl"), "test": str(folder / "test.jsonl")}}
         keys = {"model": "tiny", "data": {"batch_size": 16}, "trainer": {"max_epochs": 10}}
         run = lockstep.train(tasks, run_dir=scratch / f"run-{slips}", **keys)
-        weights = b"".join(file.read_bytes() for file in sorted((run.dir / "model").rglob("*.safetensors")))
-        print(f"| {slips} | {run.metrics['test']['t']['f1']:.4f} | {hashlib.sha256(weights).hexdigest()[:16]} |")
+        weights = re.findall(r"SHA-256 of the weights: (\w{16})", (run.dir / "train.log").read_text())[-1]
+        lines.append(f"| {slips} | {run.metrics['test']['t']['f1']:.4f} | {weights} |")
+    print(*lines, sep="\n")
 
 
 def show_decisions(data: Path, scratch: Path) -> None:
@@ -60,7 +61,7 @@ def show_decisions(data: Path, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds the sets' folders")
-    parser.add_argument("--kind", choices=("tagging", "spans"), default="tagging")
+    parser.add_argument("--kind", choices=("tagging", "spans"), default="spans")
     parser.add_argument("--shares", action="store_true", help="show the decisions, and train nothing")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
