@@ -112,6 +112,8 @@ def test_a_sets_groups_are_its_copies_and_its_values_of_split_by(prepare, tmp_pa
         grouping = Grouping.of(splits["test"][f"t/{name}"])
         assert np.unique(grouping.groups, return_inverse=True)[1].tolist() == groups
         assert len(set(grouping.texts)) == 5
+    other = prepare(kind="classification", train="a.jsonl", val="a.jsonl", streaming=streaming)["val"]["t"]
+    assert [len(Grouping.of(other, tasks).units()) for tasks in ([], [splits["val"]["t"].task])] == [80, 20]
 
 
 @pytest.mark.parametrize(("name", "metric"), [("accuracy", lambda: Accuracy(3)), ("f1", lambda: F1(3))])

@@ -62,12 +62,12 @@ def test_scores_per_label_are_those_of_the_references(lockstep, name):
     assert all(0 < f1 < 1 for _, _, f1, _ in scores_in(table).values())
 
 
-def test_entity_types_count_characters_where_the_data_has_spans(lockstep, tmp_path):
+def test_entity_types_count_the_spans_as_they_are_widened(lockstep, tmp_path):
     rows = [{"text": "new oslofjordside", "label": [[0, 3, "A"], [4, 7, "B"]]}] * 40  # no part ends where B does
     file = corpus.write_rows(tmp_path / "a.jsonl", rows)
     _, table, *_ = randomly_answered(lockstep, "places", f"tasks.places.train={file}", f"tasks.places.val={file}")
     scores = scores_in(table)
-    assert scores["A"][1] > 0.3 and scores["B"] == (0, 0, 0, 40)
+    assert all(scores[label][1] > 0.3 and scores[label][3] == 40 for label in "AB")
 
 
 @pytest.mark.addon("multilabel")

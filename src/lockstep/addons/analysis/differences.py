@@ -118,7 +118,10 @@ class Comparison:
             if len(new_feed) < len(feed):
                 new = scored(self.later, new_feed, Path(folder, "after"))
             self.later.beat(f"comparing {name}", True)
-            changes, changed = ranks.on_rank_zero(lambda: changes_between(old, new, Grouping.of(new_feed).units()))
+            tasks = self.later.network.tasks.values()
+            changes, changed = ranks.on_rank_zero(
+                lambda: changes_between(old, new, Grouping.of(new_feed, tasks).units())
+            )
             counts, listed = ranks.on_rank_zero(lambda: _changed_rows(old.table, new.table, new_feed))
         return Difference(new.task, old.scores, new.scores, changes, changed, counts, listed)
 

@@ -75,7 +75,8 @@ class Recording:
     def summary(self, scores: Mapping[str, Scores]) -> dict[str, Any]:
         """The sections of `metrics.json` that follow from the written tables and their `scores`."""
         self.scorer.beat("computing intervals", True)
-        return self.scorer.ranks.on_rank_zero(lambda: summary(self.folder, self.splits, scores))
+        tasks = self.scorer.network.tasks.values()
+        return self.scorer.ranks.on_rank_zero(lambda: summary(self.folder, self.splits, scores, tasks))
 
 
 class Recorder:

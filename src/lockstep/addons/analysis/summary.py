@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,14 @@ from lockstep.tasks.base import Task
 SHARES = ("accuracy", "exact_match")  # scores that, for most kinds, are the share of the rows that are right
 
 
-def summary(folder: Path, splits: Mapping[str, Feeds], scores: Mapping[str, Scores]) -> dict[str, Any]:
-    """The three sections, each by split and set, for the `scores` whose tables are in `folder`."""
+def summary(
+    folder: Path, splits: Mapping[str, Feeds], scores: Mapping[str, Scores], tasks: Collection[Task]
+) -> dict[str, Any]:
+    """The three sections, each by split and set, for the `scores` of some of `tasks`, whose tables are in `folder`."""
     found: dict[str, Any] = {"intervals": {}, "slices": {}, "labels": {}}
     for split, feeds in splits.items():
         for name, feed in feeds.items():
-            grouping = Grouping.of(feed)
+            grouping = Grouping.of(feed, tasks)
             for part in recorded_splits(scores, split, name):
                 table = Table(folder, part, name)
                 for section, content in _of_set(table, feed.task, scores[part][name], grouping).items():

@@ -1,5 +1,7 @@
 """What an interval leaves out in turn: the groups that a holdout would keep together, whose rows fail together."""
 
+import copy
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -9,6 +11,7 @@ from lockstep.addons.analysis.statistics import LEFT_OUT
 from lockstep.addons.analysis.usable_docs import text_key
 from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import TaskFeed
+from lockstep.data.groups import TaskDocs
 from lockstep.data.holdout import groups_to_split
 from lockstep.errors import InputError
 from lockstep.readers.columns import Column
@@ -63,11 +66,13 @@ class Grouping:
     texts: np.ndarray
 
     @classmethod
-    def of(cls, feed: TaskFeed) -> "Grouping":
-        task, docs = feed.task, feed.docs
-        with suppress(InputError):  # a test file need not have the column
-            return cls._of_docs(task, _with_split_by(task, docs))
-        return cls._of_docs(task, docs)
+    def of(cls, feed: TaskFeed, tasks: Iterable[Task] = ()) -> "Grouping":
+        """Tasks on one file share their holdout, so the `split_by` of one of `tasks` may be the feed's too."""
+        for spec in (each.spec for each in (feed.task, *tasks)):
+            if spec.split_by is not None and spec.train == feed.task.spec.train:
+                with suppress(InputError):  # a test file need not have the column
+                    return cls._of_docs(*_split_by(spec.split_by, feed))
+        return cls._of_docs(feed.task, feed.docs)
 
     @classmethod
     def _of_docs(cls, task: Task, docs: DocSet) -> "Grouping":
@@ -89,10 +94,11 @@ class Grouping:
         return Units(of_row, *by_unit, effective_number(sizes))
 
 
-def _with_split_by(task: Task, docs: DocSet) -> DocSet:
-    """A set with a file of its own was read without the task's `split_by` column."""
-    kept = docs.reader.kept
-    if task.spec.split_by is None or any(column.name == task.spec.split_by for column in kept):
-        return docs
-    column = Column("split_by", task.spec.split_by, is_incidental=True)
-    return replace(docs, reader=replace(docs.reader, kept=(*kept, column)), table=None)
+def _split_by(column: int | str, feed: TaskFeed) -> TaskDocs:
+    """The feed's task with that `split_by`, and its documents, which are read again if they lack the column."""
+    task, docs, reader = copy.copy(feed.task), feed.docs, feed.docs.reader
+    task.spec = task.spec.model_copy(update={"split_by": column})
+    if all(kept.name != column for kept in reader.kept):
+        reader = replace(reader, kept=(*reader.kept, Column("split_by", column, is_incidental=True)))
+        docs = replace(docs, reader=reader, table=None)
+    return task, docs

@@ -1,7 +1,7 @@
 """The section `rejection` of `metrics.json`: what a task answers, and how well it tells texts of no class apart."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from lockstep.mixing import MicroBatch
 from lockstep.model.heads import HeadOutput
 from lockstep.model.inference import predicted_docs
 from lockstep.scoring import Scorer, task_of
+from lockstep.tasks.base import Task
 
 
 class Rejection:
@@ -49,7 +50,7 @@ class Rejection:
 
     def section(self) -> dict[str, Any]:
         """By split and set, or nothing if no task is concerned. All ranks must call it, after the scoring."""
-        scorer, found = self.scorer, dict[str, Any]()
+        scorer, tasks, found = self.scorer, self.scorer.network.tasks.values(), dict[str, Any]()
         of_no_class = {name: measure_confidence(scorer, {name: feed})[0] for name, feed in self.out_of_scope.items()}
         for split, feeds in self.splits.items():
             for name, feed in feeds.items():
@@ -57,7 +58,7 @@ class Rejection:
                     continue
                 rows = np.concatenate(scorer.ranks.all_gather(np.array(self._rows[split, name]).reshape(-1, 4)))
                 threshold = self._thresholds[task]
-                figures = _figures(feed, rows, threshold, of_no_class.get(task, np.empty(0)))
+                figures = _figures(feed, tasks, rows, threshold, of_no_class.get(task, np.empty(0)))
                 if threshold:
                     used = {"rows": feed, "out_of_scope": self.out_of_scope.get(task)}
                     is_held_out = split == "val" or (split == "test" and not feed.docs.is_share)
@@ -68,7 +69,9 @@ class Rejection:
         return {"rejection": found} if found else {}
 
 
-def _figures(feed: TaskFeed, rows: np.ndarray, threshold: Threshold | None, of_no_class: np.ndarray) -> dict[str, Any]:
+def _figures(
+    feed: TaskFeed, tasks: Iterable[Task], rows: np.ndarray, threshold: Threshold | None, of_no_class: np.ndarray
+) -> dict[str, Any]:
     _, confidence, right, known = rows[rows[:, 0].argsort()].T
     of_no_class = np.concatenate([of_no_class, confidence[known == 0]])
     figures: dict[str, Any] = {}
@@ -76,7 +79,8 @@ def _figures(feed: TaskFeed, rows: np.ndarray, threshold: Threshold | None, of_n
         answered = confidence > threshold.value
         figures = {"answered": float(answered.mean()), "accuracy": None, "interval": None}
         if answered.any():
-            figures |= {"accuracy": float(right[answered].mean()), "interval": _interval(feed, right > 0, answered)}
+            interval = _interval(feed, tasks, right > 0, answered)
+            figures |= {"accuracy": float(right[answered].mean()), "interval": interval}
     if len(of_no_class):
         figures["out_of_scope"] = len(of_no_class)
         if threshold:
@@ -85,14 +89,14 @@ def _figures(feed: TaskFeed, rows: np.ndarray, threshold: Threshold | None, of_n
     return figures
 
 
-def _interval(feed: TaskFeed, right: np.ndarray, answered: np.ndarray) -> list[float] | None:
+def _interval(feed: TaskFeed, tasks: Iterable[Task], right: np.ndarray, answered: np.ndarray) -> list[float] | None:
     """Of the answers' accuracy. Like every interval, it comes from the add-on `analysis`."""
     if "analysis" not in registry.addons():
         return None
     from lockstep.addons.analysis.intervals import share_interval
     from lockstep.addons.analysis.units import Grouping
 
-    return list(share_interval(right, Grouping.of(feed).units(answered, merged=False)))
+    return list(share_interval(right, Grouping.of(feed, tasks).units(answered, merged=False)))
 
 
 def _auroc(higher: np.ndarray, lower: np.ndarray) -> float:

@@ -98,7 +98,7 @@ def _finish(run_dir: Path, runs: list[Run], feeds: dict[str, TaskFeed]) -> None:
         suspects += heapq.nlargest(MAX_SUSPECTS, _suspects(table, feed), key=itemgetter("score"))
     suspects.sort(key=itemgetter("score"), reverse=True)
     metrics = {"step": max(run.metrics["step"] for run in runs), "folds": len(runs), "val": scores, "test": {}}
-    metrics |= summary(run_dir / PREDICTIONS, {"val": feeds}, {"val": scores})
+    metrics |= summary(run_dir / PREDICTIONS, {"val": feeds}, {"val": scores}, [feed.task for feed in feeds.values()])
     _write_suspects(run_dir / SUSPECTS, suspects)
     if has_report := "report" in registry.addons():
         from lockstep.addons.report.page import write_report
