@@ -103,7 +103,7 @@ def test_it_finds_overlapping_spans_in_any_window_inside_words_and_without_space
     rng = random.Random(0)
     rows = [record(rng, number) for number in range(8)]
     rows.append(marked("我在北京大学读书", ("北京大学", "CITY"), ("北京", "NAME"), ("大学读", "SHADE")))
-    rows.append(marked("see oslo at 7pm", ("7", "NAME"), ("7pm", "STOP")))
+    rows += [marked("see oslo at 7pm", ("7", "NAME"), ("7pm", "STOP"))] * 3
     task, batch = task_and_batch(splits_of(rows, length=10))
     assert max(len(example.lengths) for example in batch.examples) > 3
     for row, result in zip(rows, map(task.result, task.decode(learnt_logits(task, batch), batch)), strict=True):

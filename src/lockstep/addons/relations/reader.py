@@ -66,7 +66,7 @@ class LinkReader(ReadsMarks):
             doc.spans = entities.spans
         for problem, example in () if self.labelled else doc.extras.get(PROBLEMS, ()):
             if problem != MOVED:  # nothing would count it
-                raise ValueError(f"the entity {example} has no type, or is not in the text.")
+                raise ValueError(f"the entity {example} lies outside the text, covers no word, or has no type.")
         doc.words = None
         return doc
 
