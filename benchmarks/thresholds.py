@@ -31,7 +31,8 @@ def main() -> None:
     dev = read(options.goemotions / "dev.tsv")
     task = {"kind": "multilabel", "train": read(options.goemotions / "train.tsv"), "val": dev[::2]}
     with tempfile.TemporaryDirectory() as folder:
-        run = lockstep.train({"emotion": task}, model="tiny", trainer={"max_epochs": options.epochs}, run_dir=folder)
+        keys = {"model": "tiny", "trainer": {"max_epochs": options.epochs}, "checkpoint": {"select": "best"}}
+        run = lockstep.train({"emotion": task}, run_dir=folder, **keys)
         answers = lockstep.load(run.dir).predict("emotion", dev[1::2], top_k=len(LABELS))
     chosen = {
         "0.5": [[label for label, score in answer["scores"].items() if score > 0.5] for answer in answers],
