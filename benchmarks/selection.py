@@ -21,7 +21,7 @@ from lightning.pytorch import Callback, Trainer
 from torchmetrics import Metric
 
 import lockstep
-from lockstep.callbacks import BestModel, best_model
+from lockstep.callbacks import BestModel, noise
 from lockstep.scoring import Scorer, as_scores, new_metrics, val_score
 from lockstep.storage.saved_model import load_network
 
@@ -141,8 +141,8 @@ class Pool:
 
 def compare(epochs: list[Pool], size: int, rows: int, draws: int, factors: list[float]) -> list[str]:
     """For `best`, `last`, and `auto` with each factor: how much it flatters, and its test score."""
-    generator, last, parts = np.random.default_rng(rows), len(epochs) - 1, range(best_model.PARTS)
-    places = [best_model.deal(np.arange(rows)) == part for part in parts]
+    generator, last, parts = np.random.default_rng(rows), len(epochs) - 1, range(noise.PARTS)
+    places = [noise.deal(np.arange(rows)) == part for part in parts]
     val, chosen, callback = [], [], BestModel("", "auto")
     for drawn in generator.integers(size, size=(draws, rows)):
         val.append([pool.score(drawn) for pool in epochs])
@@ -157,7 +157,7 @@ def compare(epochs: list[Pool], size: int, rows: int, draws: int, factors: list[
             for epoch in (best, last)
         )
         chosen.append([best, last])
-        for best_model.NOISE_FACTOR in factors:
+        for noise.NOISE_FACTOR in factors:
             chosen[-1].append(callback.choice(last)[0])
     val, test = np.nan_to_num(val), np.array([pool.score(np.arange(size)) for pool in epochs])
     flattery = np.take_along_axis(val - val.mean(0), np.array(chosen), 1).mean(0)
@@ -172,7 +172,7 @@ def main() -> None:
     parser.add_argument("--tuning", action="store_true")
     parser.add_argument("--rows", type=int, nargs="+", default=[50, 200])
     parser.add_argument("--draws", type=int, default=1000)
-    parser.add_argument("--factors", type=float, nargs="+", default=[best_model.NOISE_FACTOR])
+    parser.add_argument("--factors", type=float, nargs="+", default=[noise.NOISE_FACTOR])
     options = parser.parse_args()
     cases = TUNING if options.tuning else REPORTED
     for name, case in cases.items():

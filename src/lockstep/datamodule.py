@@ -4,6 +4,8 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ from lockstep.data.in_memory import as_file, with_files
 from lockstep.data.joint import joint_groups, training_feed
 from lockstep.data.loading import EvaluationLoader, Feeds, Loading
 from lockstep.data.prepare import Preparer, stream_of, unlabelled_docs
-from lockstep.data.seen import Seen
+from lockstep.data.seen import Seen, record_splits
 from lockstep.errors import InputError, suggest
 from lockstep.feature import Feature, addon_features
 from lockstep.mixing import MixedLoader, Plan, Policy
@@ -111,14 +113,12 @@ class MultiTaskDataModule(LightningDataModule):
         )
         self.tasks = {name: self._task(name) for name in self.settings.tasks}
         build_on_joined_tasks(self.tasks)
-        self.seen = Seen()
-        for model in filter(None, [self.init_from, *(each for f in self.features for each in f.earlier_models(self))]):
-            self.seen |= self.preparer.seen_by(model, self.tasks.values())
-        self.preparer = replace(self.preparer, seen=self.seen)
+        self.preparer = replace(self.preparer, seen=self._seen_before())
         self.splits = self.preparer.splits(self.tasks)
+        self._record(self.preparer.seen)
         for feature in self.features:
             feature.prepare(self)
-        self.seen = self.preparer.record(self.splits, self.seen)
+            self._record(self.preparer.seen)  # it may have added rows, and the next must know which are `shared`
         self.training_feeds = {
             first: training_feed({name: self.splits["train"][name] for name in names}, self.preparer.cache)
             for first, names in self.groups.items()
@@ -145,15 +145,26 @@ class MultiTaskDataModule(LightningDataModule):
         task = self.tasks[name]
         return stream_of(task, unlabelled_docs(task, path, self.preparer.root, keep_blank_rows=True))
 
-    def record_after(self, before: bytes | None) -> bytes:
-        """The record of a network that is about to train on this data, and whose record so far is `before`."""
-        if before and before not in (self.preparer.seen.file, self.seen.file):
-            self.seen = self.preparer.record(self.splits, self.seen | Seen.from_file(before, "The checkpoint"))
-        return self.seen.file
-
     def setup(self, stage: str) -> None:
         if stage == "fit" and not (self.begun or (self.trainer and self.trainer.ckpt_path)):
             check_data(self.splits)
+
+    # The record of seen texts
+
+    def _seen_before(self) -> Seen:
+        """The texts of all the models that the run learns from."""
+        models = [self.init_from] if self.init_from else []
+        models += [model for feature in self.features for model in feature.earlier_models(self)]
+        return reduce(or_, (self.preparer.seen_by(model, self.tasks.values()) for model in models), Seen())
+
+    def _record(self, before: Seen) -> None:
+        self.seen = record_splits(self.splits, before, self.preparer.cache)
+
+    def record_after(self, before: bytes | None) -> bytes:
+        """The record of a network that is about to train on this data, and whose record so far is `before`."""
+        if before and before not in (self.preparer.seen.file, self.seen.file):
+            self._record(self.seen | Seen.from_file(before, "The checkpoint"))
+        return self.seen.file
 
     # The plan
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import warnings
-from collections.abc import Container, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -20,7 +18,7 @@ from lockstep.distributed.reducer import Reducer, reducer_for
 from lockstep.errors import InputError
 from lockstep.feature import addon_features
 from lockstep.model.encoder import Encoder
-from lockstep.scoring import Scoreboard, Scorer, Scores, ValScore, flatten, val_score
+from lockstep.scoring import Scorer, Scores, ValScore, flatten, val_score
 from lockstep.settings import (
     MODULE_KEYWORDS,
     Settings,
@@ -34,13 +32,14 @@ from lockstep.step.optimizer import Optimization
 from lockstep.storage import checkpoints
 from lockstep.storage.checkpoints import begun_by, check_same_rows, continue_as_begun
 from lockstep.storage.initial_weights import new_network
+from lockstep.storage.manifest import SEEN
 from lockstep.storage.saved_model import describe, network_from, save_model
 from lockstep.tasks.base import higher_is_better
 from lockstep.tasks.batch import Batch
 
 if TYPE_CHECKING:
     from lockstep.datamodule import MultiTaskDataModule
-    from lockstep.mixing import Step
+    from lockstep.mixing import MicroBatch, Step
 
 
 @with_keywords_listed(MODULE_KEYWORDS)
@@ -62,8 +61,7 @@ class MultiTaskModule(LightningModule):
         scores: Each set's scores in the latest validation or test.
         val_score: The latest `val/score`, with the loss that breaks a tie.
         seen_rows: For each validation set, the rows that it leaves out during training.
-        val_parts: Parts of the validation to score by themselves, as the rows that each set leaves out of them.
-        part_scores: Each part's latest `val/score`.
+        observers: A callback may add functions that get each micro-batch of a validation or test, with its logits.
     """
 
     def __init__(
@@ -107,9 +105,8 @@ class MultiTaskModule(LightningModule):
 
         self.scores: Scores = {}
         self.val_score: ValScore | None = None
-        self.val_parts: list[dict[str, Container[int]]] = []
-        self.part_scores: list[float] = []
         self.seen_rows: dict[str, list[int]] = {}
+        self.observers: list[Callable[[MicroBatch, Tensor], None]] = []
         self._validated_step: int | None = None
         self._description: Mapping[str, bytes] | None = None
 
@@ -120,7 +117,14 @@ class MultiTaskModule(LightningModule):
     # Training
 
     def on_fit_start(self) -> None:
-        self.network.seen, self._description = self.data.record_after(self.network.seen), None
+        if not self.trainer.ckpt_path:
+            self._record_texts(self.network.seen)
+            feeds = self.data.splits["val"]
+            self.seen_rows = {name: sorted(feed.shared) for name, feed in feeds.items() if len(feed.shared) < len(feed)}
+
+    def _record_texts(self, before: bytes | None) -> None:
+        """Add the data's texts to those that the weights have seen `before`."""
+        self.network.seen, self._description = self.data.record_after(before), None
 
     def training_step(self, batch: Step, batch_idx: int) -> dict[str, Any]:
         """Run this rank's micro-batches. Each adds its summed loss, divided by the global batch's weight."""
@@ -148,21 +152,14 @@ class MultiTaskModule(LightningModule):
     # Validation, test and prediction. Their batch has one step of each set.
 
     def on_validation_epoch_start(self) -> None:
-        feeds = self.data.splits["val"]
-        self._boards: dict[str, Scoreboard] = self._scorer().boards(feeds)
-        if self.trainer.state.fn == "fit":
-            for name, board in self._boards.items():
-                board.left_out = set(self.seen_rows.get(name, ()))
-        self._parts = [self._scorer().boards(feeds) for _ in self.val_parts]
-        for boards, left_out in zip(self._parts, self.val_parts, strict=True):
-            for name, board in boards.items():
-                board.left_out = left_out[name]
-                board.metrics = {key: metric for key, metric in board.metrics.items() if key == board.task.metric}
+        left_out = self.seen_rows if self.trainer.state.fn == "fit" else {}
+        self._boards = self.scorer.boards(self.data.splits["val"], {name: set(rows) for name, rows in left_out.items()})
 
     def validation_step(self, batch: list[Step], batch_idx: int) -> None:
-        for micro_batch, output in self._scorer().outputs(batch):
-            for boards in (self._boards, *self._parts):
-                boards[micro_batch.task].update(micro_batch, output.logits)
+        for micro_batch, output in self.scorer.outputs(batch):
+            self._boards[micro_batch.task].update(micro_batch, output.logits)
+            for observe in self.observers:
+                observe(micro_batch, output.logits)
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
@@ -173,7 +170,7 @@ class MultiTaskModule(LightningModule):
         self.trainer.callback_metrics.pop("step", None)  # or `ModelCheckpoint` would name later files after it
 
     def on_test_epoch_start(self) -> None:
-        self._boards, self._parts = self._scorer().boards(self.data.splits["test"]), []
+        self._boards = self.scorer.boards(self.data.splits["test"])
 
     test_step = validation_step
 
@@ -182,19 +179,21 @@ class MultiTaskModule(LightningModule):
 
     def predict_step(self, batch: list[Step], batch_idx: int) -> list[dict[str, Any]]:
         """The results of a whole batch, in the input's order and the same on every rank, with `task` and `line`."""
-        return self._scorer().predictions(batch)
+        return self.scorer.predictions(batch)
 
-    def _scorer(self) -> Scorer:
+    @property
+    def scorer(self) -> Scorer:
         return Scorer(self.network, self.data.loading, self.ranks, missing_passes=self.reducer.missing_passes)
 
-    def _log_scores(self, split: str) -> None:
+    def main_score(self, scores: Scores) -> ValScore | None:
+        """The `val/score` that follows from each set's `scores`. Only the tasks that have steps count."""
         trained = [self.network.tasks[name] for each in self.data.plan().active for name in self.data.groups[each]]
-        main_metrics = {task.name: (task.metric, higher_is_better(task)) for task in trained}
-        self.scores = {name: _undefined(board) | board.compute() for name, board in self._boards.items()}
-        self.val_score = val_score(self.scores, main_metrics)
-        parts = [{name: _scores_of_part(board) for name, board in boards.items()} for boards in self._parts]
-        self.part_scores = [found.score for scores in parts if (found := val_score(scores, main_metrics))]
-        del self._boards, self._parts
+        return val_score(scores, {task.name: (task.metric, higher_is_better(task)) for task in trained})
+
+    def _log_scores(self, split: str) -> None:
+        self.scores = {name: board.compute() for name, board in self._boards.items()}
+        del self._boards
+        self.val_score = self.main_score(self.scores)
         values = flatten(self.scores, split, self.val_score)
         if self.trainer.state.fn == "fit":
             values["step"] = self.global_step  # where loggers put these scores
@@ -247,8 +246,6 @@ class MultiTaskModule(LightningModule):
         self.reducer.setup(training=stage == "fit")
         if stage == "fit":
             self.train()
-            feeds = self.data.splits["val"]
-            self.seen_rows = {name: sorted(feed.shared) for name, feed in feeds.items() if len(feed.shared) < len(feed)}
             for feature in self.features:
                 feature.start(self)
 
@@ -307,18 +304,7 @@ class MultiTaskModule(LightningModule):
             begun = self.data.begun or begun_by(checkpoint, Path(str(self.trainer.ckpt_path)))
             continue_as_begun(self, begun)
             check_same_rows(begun, self.data)
+            self._record_texts(checkpoint.get("hyper_parameters", {}).get("data", {}).get(SEEN, self.network.seen))
             self.seen_rows = checkpoint.get("seen_val_rows", {})
             position = checkpoints.restore_progress(checkpoint, self)
             self._validated_step = position.step if position.validated else None
-
-
-def _undefined(board: Scoreboard) -> dict[str, Any]:
-    """The scores of a set of which no row was counted."""
-    return {"examples": 0} | dict.fromkeys(("loss", *board.metrics))
-
-
-def _scores_of_part(board: Scoreboard) -> dict[str, Any]:
-    """A part may hold only one row or one class, which some torchmetrics warn of, or refuse."""
-    with warnings.catch_warnings(action="ignore"), suppress(ValueError):
-        return _undefined(board) | board.compute()
-    return _undefined(board)

@@ -57,9 +57,9 @@ def val_score(scores: Scores, main_metrics: Mapping[str, tuple[str, bool]]) -> V
     merits, losses = [], []
     for task, (metric, higher_is_better) in main_metrics.items():
         if sets := [values for name, values in scores.items() if task_of(name) == task]:
-            values = [each[metric] for each in sets if each[metric] is not None]
+            values = [each[metric] for each in sets if each.get(metric) is not None]
             merits.append(sum(value if higher_is_better else 1 / (1 + value) for value in values) / len(sets))
-            losses.append(fmean(each["loss"] or 0.0 for each in sets))
+            losses.append(fmean(each.get("loss") or 0.0 for each in sets))
     return ValScore(fmean(merits), -fmean(losses)) if merits else None
 
 
@@ -146,7 +146,7 @@ class Scoreboard:
                 metric.update(*inputs)
 
     def compute(self) -> dict[str, Any]:
-        """The set's `examples`, `loss` and metrics."""
+        """The set's `examples`, `loss` and metrics. If every row was left out, it has only `examples`."""
         if self.task.loss_over == "batch":
             self._score_whole_set()
         examples, loss, weight = map(sum, zip(*self.ranks.all_gather(self.sums), strict=True))
@@ -229,10 +229,13 @@ class Scorer:
         """What `scored_as` gives for a set, from the network's own task."""
         return self.network.tasks[feed.task.name].scored_as(split, feed.docs)
 
-    def boards(self, feeds: Feeds) -> dict[str, Scoreboard]:
-        """An empty scoreboard for each set, which scores it as validation does."""
+    def boards(self, feeds: Feeds, left_out: Mapping[str, Container[int]] | None = None) -> dict[str, Scoreboard]:
+        """An empty scoreboard for each set, which scores it as validation does, without its rows in `left_out`."""
+        left_out = left_out or {}
         tasks = {name: self.versions("val", feed)["val"] for name, feed in feeds.items()}
-        return {name: Scoreboard(task, self.ranks, self.loading) for name, task in tasks.items()}
+        return {
+            name: Scoreboard(task, self.ranks, self.loading, left_out.get(name, ())) for name, task in tasks.items()
+        }
 
     @collecting_only_new_objects()
     def scores(self, splits: Mapping[str, Feeds], observers: Iterable[Observer] = ()) -> dict[str, Scores]:

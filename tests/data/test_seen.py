@@ -90,6 +90,32 @@ def test_a_module_that_trains_on_other_data_keeps_its_record_also_through_a_chec
     assert len(data({"t": task(numbered(110, 100), val=val)}, init_from=model).splits["val"]["t"].shared) == 20
 
 
+def test_a_module_that_trains_again_validates_without_its_earlier_texts_also_after_a_resume(data, task, tmp_path):
+    def fit(module, found, steps, **arguments):
+        trainer = trainer_of(tmp_path, max_steps=steps, val_check_interval=1, check_val_every_n_epoch=None)
+        trainer.fit(module, datamodule=found, **arguments)
+        return trainer
+
+    def second():
+        return data({"t": task(numbered(60, 50), val=str(corpus.write_rows(tmp_path / "val.jsonl", numbered(70, 20))))})
+
+    first = data({"t": task(numbered(30), val=None)})
+    trainer_of(tmp_path, max_steps=1, limit_val_batches=0).fit(module := MultiTaskModule(first), datamodule=first)
+    fit(module, second(), 1).save_checkpoint(checkpoint := tmp_path / "second.ckpt")
+    fit(resumed := MultiTaskModule(found := second()), found, 2, ckpt_path=checkpoint)
+    assert module.scores["t"]["examples"] == resumed.scores["t"]["examples"] == 30
+    assert resumed.network.seen == module.network.seen and len(found.splits["val"]["t"].shared) == 20
+
+
+@pytest.mark.addon("confidence", "distil")
+def test_abstain_is_refused_if_a_teacher_labels_its_validation_rows(lockstep, saved, data, task, tmp_path):
+    teacher = saved(data({"t": task(numbered(30), val=None)}))
+    val = str(corpus.write_rows(tmp_path / "val.jsonl", numbered(100, 40)))
+    keys = task(numbered(30), val=val, unlabelled=val, teacher=str(teacher), options={"abstain": 0.8})
+    with pytest.raises(InputError, match="takes 50 unseen validation rows, and it has 0"):
+        lockstep.job(corpus.task_override(tmp_path, {"t": keys}))
+
+
 def test_texts_that_were_read_without_labels_are_new_to_a_task_with_labels(data, saved, task):
     model = saved(data({"t": task(numbered(60), kind="mlm", val=None)}))
     assert texts(data({"t": task(numbered(60))}, init_from=model), "val") == texts(

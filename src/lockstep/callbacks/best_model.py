@@ -1,66 +1,21 @@
 """Keeps the run's `model/` folder."""
 
 import logging
-import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean, stdev
 from typing import Any, Literal
 
 import numpy as np
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 
-from lockstep.data.holdout import groups_to_split
+from lockstep.callbacks.noise import PartScores, exceeds_noise, parts_of_rows
 from lockstep.distributed.lightning_internals import callbacks_of
 from lockstep.distributed.ranks import Ranks
 from lockstep.storage.checkpoints import refuse_non_finite
 from lockstep.storage.saved_model import read_weights, save_description, save_weights, saved_facts
 
 log = logging.getLogger(__name__)
-
-PARTS = 10  # of the validation rows
-NOISE_FACTOR = 2.5  # standard errors
-
-
-@dataclass(frozen=True)
-class Outside:
-    """The rows that are not in one `part`."""
-
-    part: int
-    of_row: np.ndarray
-
-    def __contains__(self, row: Any) -> bool:
-        return bool(self.of_row[row] != self.part)
-
-
-def deal(groups: np.ndarray) -> np.ndarray:
-    """Each row's part, given its group. A group stays in one part, unless there are too few groups to compare."""
-    names, numbers = np.unique(groups, return_inverse=True)
-    if len(names) < PARTS // 2:
-        numbers = np.arange(len(groups))
-    # Each round starts one part further, or a file whose labels alternate would give a part only one of them.
-    return (numbers + numbers // PARTS) % PARTS
-
-
-def _val_parts(module: Any) -> list[dict[str, Outside]]:
-    dealt = {}
-    for name, feed in module.data.splits["val"].items():
-        groups, _ = groups_to_split([(feed.task, feed.docs)], seed=0)
-        dealt[name] = deal(groups.of_row[[doc.meta.labelled for doc in feed.docs.with_unlabelled()]])
-        dealt[name][module.seen_rows.get(name, [])] = -1
-    return [{name: Outside(part, of_row) for name, of_row in dealt.items()} for part in range(PARTS)]
-
-
-def exceeds_noise(gain: float, better: Sequence[float], worse: Sequence[float]) -> bool:
-    """Whether one model's `gain` over another passes a paired t-test on their scores for each part of the rows.
-
-    Parts can be too small to show a gain, as one of F1 for a rare class. So half of the whole gain may pass too.
-    """
-    gains = [one - other for one, other in zip(better, worse, strict=True)]
-    return gain > 0 and max(fmean(gains), gain / 2) > NOISE_FACTOR * stdev(gains) / math.sqrt(len(gains))
 
 
 class BestModel(Callback):
@@ -79,6 +34,8 @@ class BestModel(Callback):
         # Two validations, each as its "step", its "standing" (a `ValScore`), and the scores of its "parts".
         self.best: dict[str, Any] | None = None
         self.latest: dict[str, Any] | None = None
+        self.part_scores: list[float] = []  # of the latest validation
+        self._observer: PartScores | None = None
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         def open_folder() -> Any:
@@ -91,22 +48,35 @@ class BestModel(Callback):
 
         # Read the best score from `model/`, which may be newer than the checkpoint.
         self.best, self._last_step = Ranks.of(trainer).on_rank_zero(open_folder), module.data.total_steps(trainer)
-        self._parts: list[dict[str, Outside]] = []
+        self._parts: dict[str, np.ndarray] = {}
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if trainer.global_step == self._last_step:
             trainer.should_stop = True  # Lightning then validates, whatever the interval
 
-    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
+    def on_validation_epoch_start(self, trainer: Trainer, module: Any) -> None:
         # A run's only validation is compared with no other.
         if self.select == "auto" and self._selects(trainer) and (self.best or trainer.global_step < self._last_step):
-            module.val_parts = self._parts = self._parts or Ranks.of(trainer).on_rank_zero(lambda: _val_parts(module))
+            self._parts = self._parts or Ranks.of(trainer).on_rank_zero(lambda: parts_of_rows(module))
+            self._observer = PartScores(module, self._parts)
+            module.observers.append(self._observer)
+
+    def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        self.part_scores = self._observer.compute() if self._observer else []
+        self._stop_observing(module)
+
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        self._stop_observing(module)
+
+    def _stop_observing(self, module: Any) -> None:
+        if self._observer:
+            module.observers.remove(self._observer)
+        self._observer = None
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        module.val_parts = []
         if not self._selects(trainer) or module.val_score is None:
             return
-        self.latest = {"step": trainer.global_step, "standing": list(module.val_score), "parts": module.part_scores}
+        self.latest = {"step": trainer.global_step, "standing": list(module.val_score), "parts": self.part_scores}
         if self.best is None or self.latest["standing"] > self.best["standing"]:
             self.best = self.latest
             # Weight averaging validated its average. These two hooks swap it in and out again.

@@ -76,7 +76,7 @@ class ProgressReport(Callback):
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking and trainer.is_global_zero:
             metrics = {name: module.network.tasks[task_of(name)].metric for name in module.scores}
-            scores = [f"{name} {metric} {figure(module.scores[name][metric])}" for name, metric in metrics.items()]
+            scores = [f"{name} {metric} {figure(module.scores[name].get(metric))}" for name, metric in metrics.items()]
             log.info(f"step {trainer.global_step}/{self._steps}: validation {', '.join(scores)}")
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:

@@ -3,13 +3,14 @@
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import regex
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from lockstep.data.code_hash import code_of
 from lockstep.data.doc_set import DocSet, as_one_text
 from lockstep.doc import Doc
 from lockstep.readers.cells import as_label
@@ -76,6 +77,11 @@ def grouped_by(task: Task) -> str:
 
 def strata_of(task: Task) -> Callable[[Doc], Iterable[str]]:
     return task.strata if isinstance(task, HasStrata) else Doc.label_names
+
+
+def kind_key(task: Task) -> tuple[Any, ...]:
+    """For the keys of the cache: what decides a task's groups and strata, besides the documents."""
+    return type(task).__qualname__, code_of(type(task)), task.decided.options
 
 
 def bare(text: str) -> str:

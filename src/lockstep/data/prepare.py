@@ -9,20 +9,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol, cast, runtime_checkable
 
-import numpy as np
-
 from lockstep import registry
 from lockstep.data.cache import Cache
 from lockstep.data.checks import check_set, is_sorted
 from lockstep.data.code_hash import code_of
 from lockstep.data.doc_set import Additions, DocSet, Spellings, commonest_spellings
 from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed
-from lockstep.data.groups import TaskDocs
+from lockstep.data.groups import TaskDocs, kind_key
 from lockstep.data.holdout import choose_holdout
-from lockstep.data.seen import RowHashes, Seen
+from lockstep.data.seen import Seen, record_splits, seen_rows
 from lockstep.data.surveying import take_survey
 from lockstep.errors import InputError, suggest
-from lockstep.files import replacing
 from lockstep.readers.base import DocReader
 from lockstep.readers.columns import Column
 from lockstep.readers.sources import ReadOptions, Source
@@ -38,7 +35,6 @@ log = logging.getLogger(__name__)
 
 Splits = dict[str, dict[str, TaskFeed]]  # split -> "task" or "task/set" -> examples
 FORMAT_KEYS = ("format", "delimiter", "quoting", "header", "skip_rows", "encoding")  # they describe one type of file
-MOST_RECORDED_ROWS = 10_000_000  # of a training stream; the record of seen texts takes 8 bytes for each
 
 
 @runtime_checkable
@@ -54,11 +50,6 @@ def about(key: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise error if str(error).startswith("tasks.") else InputError(f"{key}: {error}") from None
-
-
-def _kind_key(task: Task) -> tuple[Any, ...]:
-    """What decides a task's groups and strata, besides the documents."""
-    return type(task).__qualname__, code_of(type(task)), task.decided.options
 
 
 @dataclass(frozen=True)
@@ -107,7 +98,7 @@ class Preparer:
                 with about(f"tasks.{task.name}.{split}"):
                     for name, docs in self._sets(task, split).items():
                         feeds[split][name] = self._feed(task, docs, split)
-        self.record(feeds, self.seen)
+        record_splits(feeds, self.seen, self.cache)
         return feeds
 
     def _read(self, reader: DocReader, location: Any, split: str, labels: Sequence[str]) -> DocSet:
@@ -148,10 +139,10 @@ class Preparer:
             log.warning(f"{names} read one file, so they hold out the same rows: the largest share, {max(shares):g}.")
         choosing = (max(shares), self.split_seed, self.seen)
         choose = self.choose or choose_holdout
-        key = [(docs.key, _kind_key(task)) for task, docs in readings], self.choose
+        key = [(docs.key, kind_key(task)) for task, docs in readings], self.choose
         with about(f"tasks.{readings[0][0].name}.train"):
             held_out, warnings = self.cache.plain(("holdout", key, choosing), lambda: choose(readings, *choosing))
-        if any(self.shared(task, docs, self.seen) for task, docs in readings):
+        if any(seen_rows(task, docs, self.seen, self.cache) for task, docs in readings):
             log.info(f"{names}: an earlier model's rows stay on their side. `val` and data.split_seed pick new ones.")
         for warning in warnings:
             log.warning(f"{names}: {warning}")
@@ -181,7 +172,7 @@ class Preparer:
         surveyed = surveyed_rows(spec, task.survey)
         if not (spec.streaming and feed.docs.reader.annotation) or min(len(feed), surveyed) <= spec.shuffle_buffer:
             return False
-        key = ("sorted", feed.docs.key, _kind_key(task), spec.shuffle_buffer, spec.rows)
+        key = ("sorted", feed.docs.key, kind_key(task), spec.shuffle_buffer, spec.rows)
         return self.cache.plain(key, lambda: is_sorted(task, islice(feed.docs, surveyed)))
 
     def seen_by(self, model: Path, tasks: Iterable[Task]) -> Seen:
@@ -192,32 +183,6 @@ class Preparer:
             return rebuild(model, list(tasks), self)
         log.warning(f"{model} has no record of the texts that it trained on. A score on any of them flatters it.")
         return Seen()
-
-    def hashes(self, task: Task, docs: DocSet, is_training: bool = False) -> RowHashes:
-        """Those of a set's texts. Of a training stream that states its length, or is vast, only the start is read."""
-        docs, limit = replace(docs, additions=None), None
-        if is_training and task.spec.streaming:
-            limit = min(surveyed_rows(task.spec, task.survey), MOST_RECORDED_ROWS)
-
-        def build(path: Path) -> None:
-            with replacing(path) as partial, partial.open("wb") as file:
-                np.save(file, RowHashes.of(task, islice(docs, limit)))
-
-        return RowHashes(*np.load(self.cache.entry(("hashes", docs.key, _kind_key(task), limit), ".npy", build)))
-
-    def shared(self, task: Task, docs: DocSet, seen: Seen) -> frozenset[int]:
-        """The numbers of those of a set's `docs` that a model with the record `seen` has trained on."""
-        return frozenset(self.hashes(task, docs).rows_in(seen.trained).tolist()) if seen else frozenset()
-
-    def record(self, splits: Splits, seen: Seen) -> Seen:
-        """`seen` with the texts of `splits`. Each validation and test set learns which of its rows are `shared`."""
-        for part in (part for feed in splits.get("train", {}).values() for part in feed.parts):
-            seen |= Seen(trained=self.hashes(part.task, part.docs, is_training=True).hashes)
-        for feed in (feed for split in ("val", "test") for feed in splits.get(split, {}).values()):
-            feed.shared = self.shared(feed.task, feed.docs, seen)
-            if feed.docs.is_share and "train" in splits:
-                seen |= Seen(held_out=self.hashes(feed.task, feed.docs).hashes)
-        return seen
 
     def _survey(self, docs: DocSet, kind: type[Task], stated_rows: int | None) -> Survey:
         if stated_rows is None:

@@ -10,19 +10,27 @@ import io
 import zipfile
 import zlib
 from array import array
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from lockstep.data.groups import text_keys_of
+from lockstep.data.cache import Cache
+from lockstep.data.doc_set import DocSet
+from lockstep.data.feeds import TaskFeed
+from lockstep.data.groups import kind_key, text_keys_of
 from lockstep.doc import Doc
 from lockstep.errors import InputError
+from lockstep.files import replacing
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
+from lockstep.tasks.labels import STREAM_SAMPLE
+
+MOST_RECORDED_ROWS = 10_000_000  # of a training stream; each takes 8 bytes
 
 
 class RowHashes(NamedTuple):
@@ -85,6 +93,35 @@ class Seen:
                 return cls() | cls(saved["trained"], saved["held_out"])
         except (ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile, zlib.error):
             raise InputError(f"{path} is damaged. Restore it from a copy.") from None
+
+
+def cached_hashes(task: Task, docs: DocSet, cache: Cache, is_training: bool = False) -> RowHashes:
+    """Those of a set's texts. Of a training stream that states its length, or is vast, only the start is read."""
+    docs, spec, limit = replace(docs, additions=None), docs.reader.spec, None
+    if is_training and spec.streaming:
+        limit = min(spec.rows, STREAM_SAMPLE) if spec.rows else MOST_RECORDED_ROWS
+
+    def build(path: Path) -> None:
+        with replacing(path) as partial, partial.open("wb") as file:
+            np.save(file, RowHashes.of(task, islice(docs, limit)))
+
+    return RowHashes(*np.load(cache.entry(("hashes", docs.key, kind_key(task), limit), ".npy", build)))
+
+
+def seen_rows(task: Task, docs: DocSet, seen: Seen, cache: Cache) -> frozenset[int]:
+    """The numbers of those of a set's `docs` that a model with the record `seen` has trained on."""
+    return frozenset(cached_hashes(task, docs, cache).rows_in(seen.trained).tolist()) if seen else frozenset()
+
+
+def record_splits(splits: Mapping[str, Mapping[str, TaskFeed]], seen: Seen, cache: Cache) -> Seen:
+    """`seen` with the texts of `splits`. Each validation and test set learns which of its rows are `shared`."""
+    for part in (part for feed in splits.get("train", {}).values() for part in feed.parts):
+        seen |= Seen(trained=cached_hashes(part.task, part.docs, cache, is_training=True).hashes)
+    for feed in (feed for split in ("val", "test") for feed in splits.get(split, {}).values()):
+        feed.shared = seen_rows(feed.task, feed.docs, seen, cache)
+        if feed.docs.is_share and "train" in splits:
+            seen |= Seen(held_out=cached_hashes(feed.task, feed.docs, cache).hashes)
+    return seen
 
 
 def _sorted_set(*parts: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from lockstep.addons.saved_runs.recorded import recorded_settings
 from lockstep.addons.saved_runs.saved import SavedSettings
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.prepare import Preparer, Splits
+from lockstep.data.seen import seen_rows
 from lockstep.distributed.layout import Layout
 from lockstep.errors import InputError
 from lockstep.model.inference import AnyNetwork
@@ -76,7 +77,7 @@ class Rival:
         """For each validation and test set, the rows that either model has trained on."""
         seen = replace(preparer, root=Path(self.root)).seen_by(self.folder, self.network.tasks.values())
         return {
-            (split, name): feed.shared | preparer.shared(feed.task, feed.docs, seen)
+            (split, name): feed.shared | seen_rows(feed.task, feed.docs, seen, preparer.cache)
             for split in splits.keys() - {"train"}
             for name, feed in splits[split].items()
         }

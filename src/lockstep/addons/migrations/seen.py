@@ -15,7 +15,7 @@ from lockstep import registry
 from lockstep.data.doc_set import DocSet, as_one_text
 from lockstep.data.groups import TaskDocs
 from lockstep.data.prepare import Preparer
-from lockstep.data.seen import Seen
+from lockstep.data.seen import Seen, cached_hashes
 from lockstep.errors import InputError
 from lockstep.row_mask import RowMask
 from lockstep.storage.manifest import read_manifest
@@ -37,11 +37,11 @@ def rebuilt_record(model: Path, tasks: Sequence[Task], preparer: Preparer) -> Se
             continue
         task, docs = found
         if task.spec.rows and not held_out:  # a stream that was never read to its end
-            seen |= Seen(preparer.hashes(task, docs, is_training=True).hashes)
+            seen |= Seen(cached_hashes(task, docs, preparer.cache, is_training=True).hashes)
             continue
         held = RowMask(held_out).mask(survey.all_rows) if held_out else np.zeros(survey.all_rows, bool)
         sides = (replace(docs, selected=RowMask.of(side)) for side in (~held, held))
-        seen |= Seen(*(preparer.hashes(task, side).hashes for side in sides))
+        seen |= Seen(*(cached_hashes(task, side, preparer.cache).hashes for side in sides))
     if lost:
         log.warning(
             f"{model} has no record of the texts that it trained on, and the training data of {', '.join(lost)} has "

@@ -16,7 +16,7 @@ from lockstep.data.cache import code_of
 from lockstep.data.doc_set import DocSet, Spellings
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.prepare import Preparer, Splits
-from lockstep.data.seen import RowHashes
+from lockstep.data.seen import RowHashes, cached_hashes
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.readers.sources import files_at
@@ -95,7 +95,7 @@ def _text_keys(docs: DocSet, limit: int | None = None) -> set[int]:
 
 def hashes_of(feeds: Iterable[TaskFeed], preparer: Preparer, is_training: bool = False) -> np.ndarray:
     """Those of all their texts, as the record of seen texts has them."""
-    by_feed = [preparer.hashes(feed.task, feed.docs, is_training).hashes for feed in feeds]
+    by_feed = [cached_hashes(feed.task, feed.docs, preparer.cache, is_training).hashes for feed in feeds]
     return np.concatenate([np.zeros(0, np.int64), *by_feed])
 
 
