@@ -14,7 +14,7 @@ from pathlib import Path
 
 import lockstep
 from lockstep.data.cache import Cache
-from lockstep.data.checks import doubts_about
+from lockstep.data.doubts import doubts_about
 from lockstep.data.prepare import Preparer
 from lockstep.model.pretrained import Pretrained
 from lockstep.tasks.labels import Decisions

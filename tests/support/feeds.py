@@ -9,7 +9,7 @@ import yaml
 from seqeval import metrics as seqeval
 
 from lockstep.data.cache import Cache
-from lockstep.data.checks import doubts_about
+from lockstep.data.doubts import doubts_about
 from lockstep.data.prepare import Preparer
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.labels import Decisions

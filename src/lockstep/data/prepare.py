@@ -11,9 +11,10 @@ from typing import Any, Protocol, cast, runtime_checkable
 
 from lockstep import registry
 from lockstep.data.cache import Cache
-from lockstep.data.checks import check_set, is_sorted
+from lockstep.data.checks import check_set
 from lockstep.data.code_hash import code_of
 from lockstep.data.doc_set import Additions, DocSet, Spellings, commonest_spellings
+from lockstep.data.doubts import is_sorted
 from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed
 from lockstep.data.groups import TaskDocs, kind_key
 from lockstep.data.holdout import choose_holdout

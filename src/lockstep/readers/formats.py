@@ -10,7 +10,7 @@ from typing import Any
 
 from lockstep import registry
 from lockstep.errors import InputError
-from lockstep.readers.columns import GROUP_NAMES, HEAD_ROWS, SAMPLE_ROWS, Column, Request, Row, names_found
+from lockstep.readers.columns import GROUP_NAMES, HEAD_ROWS, SAMPLE_ROWS, Column, Request, Row, matching, names_found
 from lockstep.readers.conll import is_word_per_line, read_conll
 from lockstep.readers.delimited import DELIMITERS, read_delimited, split_head
 from lockstep.readers.hub import read_hub
@@ -40,13 +40,18 @@ def read_files(source: Source, request: Request) -> Iterator[tuple[str, Iterator
 
 
 def _rows(parse: Callable[[Request], Iterator[Row]], request: Request) -> Iterator[Row]:
-    """Where a file has a row for each annotation of a text, an add-on reads it again and makes one row of those."""
+    """A column may show that a text's annotation lies in several rows. An add-on then reads the file again.
+
+    Add-ons list such columns in their table `row_mergers`, each with a function that makes one row of those rows.
+    """
+    mergers = registry.entries("row_mergers") if request.annotation else {}
     names: Sequence[Any] = ()
     for number, row in enumerate(parse(request)):
-        if request.annotation and row.names != names and names_found([Column("annotation_id")], names := row.names):
-            for merged in registry.all_of("reading", "annotation_rows"):
-                yield from islice(merged(parse, request), number, None)
+        for column, merger in mergers.items() if row.names != names else ():
+            if matching(Column(column), row.names):
+                yield from islice(pkgutil.resolve_name(merger)(parse, request), number, None)
                 return
+        names = row.names
         yield row
 
 

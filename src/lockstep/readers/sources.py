@@ -4,6 +4,7 @@ import glob
 import hashlib
 import io
 import os
+import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -123,10 +124,11 @@ def locate(spec: Any, root: Path, options: ReadOptions = _DETECT, streaming: boo
     if not parts or not all(isinstance(part, str | os.PathLike) and str(part) for part in parts):
         raise InputError(f"{spec!r} is not a file, glob, folder, list of those, or {{hub: ...}} mapping.")
     found = [entry for part in parts for path in _matches(part, root) for entry in _entries(path, options)]
-    if options.format is None and any(format_by_name(file) == "brat" for file, _ in found):
-        options = replace(options, format="brat")  # its `.txt` files do not tell
-    for complete in registry.all_of("format_files", str(options.format)):  # where a row lies in several files
-        found = [(file, None) for file in complete([file for file, _ in found])]
+    # In these formats a row lies in several files, so one file's name tells the format of all.
+    for name, complete in registry.entries("format_files").items():
+        if options.format == name or (not options.format and any(format_by_name(file) == name for file, _ in found)):
+            options = replace(options, format=name)
+            found = [(file, None) for file in pkgutil.resolve_name(complete)([file for file, _ in found])]
     files, classes = zip(*found, strict=True)
     more = f" and {len(parts) - 1} more" if len(parts) > 1 else ""
     return Source(f"{parts[0]}{more}", options, files, classes)

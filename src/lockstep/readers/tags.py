@@ -12,7 +12,7 @@ from lockstep.errors import InputError
 from lockstep.readers.base import DocReader, Misfit, Record, read_cell
 from lockstep.readers.cells import MAX_ROW_CHARS, TOO_LONG, as_list, as_text, is_scalar, parsed, shared_cell, show
 from lockstep.readers.columns import GROUP_NAMES, Column, fault, has_content, matching, peek
-from lockstep.tasks.tag_schemes import role_and_type
+from lockstep.readers.tag_roles import role_and_type
 
 
 @registry.extensible

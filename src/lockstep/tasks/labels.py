@@ -186,6 +186,12 @@ def _sorted(labels: Iterable[str]) -> list[str]:
     return sorted(names, key=int) if whole else names
 
 
+def named_labels(labels: list[str]) -> str:
+    """For a message, as in: the label 'a' or 'b' or 7 more."""
+    more = f" or {len(labels) - MAX_NAMED:,} more" if len(labels) > MAX_NAMED else ""
+    return f"the label {' or '.join(repr(label[:80]) for label in labels[:MAX_NAMED])}{more}"
+
+
 def _not_listed(task: Task, found: Survey, label: str, noun: str = "label") -> str:
     known = f"tasks.{task.name}.labels" if task.spec.labels else f"{task.name}'s training data"
     return f"{found.first_seen[label]}: the {noun} {label[:80]!r} is not in {known}"

@@ -3,45 +3,23 @@
 The schemes are IO, IOB1, IOB2, IOE, BIOES, BILOU, BMES, and types with no prefix.
 """
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
 from lockstep.doc import Doc
+from lockstep.readers.tag_roles import OUTSIDE, role_and_type, role_match
 from lockstep.tasks.labels import Statistics
 
 NOISE = 0.01  # share of entities that may break a rule by mistake
-
-_ROLES = dict(zip("BIESLUMW", "BIESESIS", strict=True))
-_ROLE_FIRST = re.compile(r"(?P<role>[BIESLUMW])(?:[-_](?P<type>.+))?", re.IGNORECASE)
-_ROLE_LAST = re.compile(r"(?P<type>.+)[-_](?P<role>[BIESLUMW])")
-_OUTSIDE = ("O", "o", "0")
-
-
-def _match(tag: str) -> re.Match[str] | None:
-    return _ROLE_FIRST.fullmatch(tag) or _ROLE_LAST.fullmatch(tag)
-
-
-@lru_cache(maxsize=8192)
-def role_and_type(tag: str) -> tuple[str, str]:
-    """A tag's role, which is B(egin), I(nside), E(nd), S(ingle) or O(utside), and its entity's type.
-
-    A tag with no role is inside, so that a run of it is one entity.
-    """
-    if tag in _OUTSIDE:
-        return "O", ""
-    match = _match(tag)
-    return (_ROLES[match["role"].upper()], match["type"] or "") if match else ("I", tag)
 
 
 def mark_entities(counts: Mapping[str, float]) -> bool:
     """Whether tags that occur this often mark entities, and are not classes of words such as parts of speech."""
     if all(tag.lstrip("-").isdecimal() for tag in counts):
         return False
-    matches = [_match(tag) for tag in counts if tag not in _OUTSIDE]
+    matches = [role_match(tag) for tag in counts if tag not in OUTSIDE]
     roles = {match["role"].upper() if match else "" for match in matches}
     commonest = max(counts, key=lambda tag: counts[tag])
     return ("" not in roles and bool(roles & set("BIES"))) or commonest in ("O", "o")

@@ -16,7 +16,10 @@ from lockstep.tasks.base import Task
 
 
 def text_key(docs: DocSet, doc: Doc) -> int:
-    """Equal for documents whose inputs differ at most in case, spacing and punctuation."""
+    """Equal for copies: documents whose inputs differ at most in case, spacing and punctuation.
+
+    A group key, from `groups.text_keys_of`, is wider. It also joins the questions about one context.
+    """
     inputs = docs.reader.inputs(doc)
     return seed_for(*(bare(" ".join(each) if isinstance(each, list) else str(each)) for each in inputs))
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from lockstep.tasks.tag_schemes import role_and_type
+from lockstep.readers.tag_roles import role_and_type
 from lockstep.tasks.tagging import Tagging
 
 if TYPE_CHECKING:

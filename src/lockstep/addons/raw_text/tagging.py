@@ -21,10 +21,11 @@ from lockstep.addons.raw_text.settings import OffsetsKey
 from lockstep.addons.raw_text.word_parts import CHARACTERS, Cutter, places_between
 from lockstep.addons.raw_text.words import UNSPACED
 from lockstep.doc import Doc, Offsets, Span
+from lockstep.readers.tag_roles import role_and_type
 from lockstep.readers.tags import split_at_spaces
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.labels import Doubt, Labels, Survey
-from lockstep.tasks.tag_schemes import SchemeStatistics, role_and_type
+from lockstep.tasks.tag_schemes import SchemeStatistics
 
 if TYPE_CHECKING:
     from lockstep.addons.export.tagger import WordsInCard

@@ -20,12 +20,12 @@ from lockstep.addons.relations.reader import LinkReader
 from lockstep.addons.spans.task import Spans
 from lockstep.doc import Doc, Link, Span
 from lockstep.errors import InputError
+from lockstep.readers.tag_roles import role_and_type
 from lockstep.schema import Probability
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.labels import Doubt, Survey
 from lockstep.tasks.scores import RowStates, SetF1
-from lockstep.tasks.tag_schemes import role_and_type
 from lockstep.tasks.tagging import described
 
 if TYPE_CHECKING:

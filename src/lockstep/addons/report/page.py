@@ -18,7 +18,7 @@ from lockstep.addons.analysis.table import PREDICTIONS, Table
 from lockstep.addons.report import plots
 from lockstep.addons.report.advice import advice_on
 from lockstep.addons.tables.writing import Record
-from lockstep.data.checks import doubts_about
+from lockstep.data.doubts import doubts_about
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.loading import Feeds
 from lockstep.feature import ScoredRun

@@ -5,9 +5,9 @@ import copy
 import numpy as np
 from torch import Tensor
 
+from lockstep.readers.tag_roles import role_and_type
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
-from lockstep.tasks.tag_schemes import role_and_type
 from lockstep.tasks.tagging import UNSEEN, Tagging
 
 
