@@ -89,6 +89,7 @@ def runs(home, folder):
         "data.split_seed": {"split_seed": 1},
         "exact": {"exact": 3},
         "protection.rehearse": {"rehearse": False},
+        "protection.keep_options": {"keep_options": False},
         "model.encoder": {"encoder": folder / "copy"},
         "mixing.policy": {"mixing": "uniform"},
         "data.batch_size": {"batch_size": 5},

@@ -22,7 +22,7 @@ def kept_tasks_and_labels_without_their_data(lockstep, folder):
     return [update, f"init_from={earlier.dir}", "keep_tasks=true", "protection.rehearse=false"]
 
 
-@case(steps=8, marks=[pytest.mark.addon("distil")])
+@case(steps=8, layouts=(*FOR_EVERY_CASE, "2 ranks, workers"), marks=[pytest.mark.addon("distil")])
 def old_rows_of_joined_streamed_and_taught_tasks(lockstep, folder):
     def tasks(age, names, **keys):
         def row(rng, i):

@@ -6,7 +6,6 @@ import pytest
 
 from lockstep import MultiTaskDataModule, MultiTaskModule
 from lockstep.errors import InputError
-from tests.addons.relations.rows import record
 from tests.addons.update.test_rehearsal import NEW, OLD, rows, saved, update
 from tests.support import corpus
 
@@ -33,6 +32,15 @@ def test_abstain_stays_until_it_is_turned_off(home, tmp_path, caplog):
     assert (task.options.abstain, task.spec.out_of_scope) == (None, None)
     other.unlink()
     assert update(home, first, colour(NEW)).tasks["colour"].spec.out_of_scope is None
+
+
+@pytest.mark.addon("confidence")
+def test_the_command_line_turns_a_kept_option_off(lockstep, home, tmp_path):
+    old = saved(home, tmp_path / "old", colour(OLD, options={"abstain": 0.5}, val=corpus.rows("colour", "val") * 3))
+    words = (lockstep.tasks("colour"), f"init_from={old}", "keep_tasks=true")
+    with pytest.raises(InputError, match=r"a threshold for 0\.5 takes"):
+        lockstep.job(*words)
+    assert lockstep.job(*words, "tasks.colour.options.abstain=null").data.tasks["colour"].options.abstain is None
 
 
 @pytest.mark.parametrize(
@@ -69,6 +77,8 @@ def test_the_positive_class_stays_while_there_are_two(home, tmp_path):
 
 @pytest.mark.addon("relations")
 def test_relations_go_on_linking_the_entities_that_their_joined_task_finds(home, tmp_path):
+    from tests.addons.relations.rows import record
+
     train = corpus.rows_from(record)("links", "train")
     marks, links = {"kind": "spans", "train": train}, {"kind": "relations", "train": train}
     old = saved(home, tmp_path / "old", {"marks": marks | {"max_length": 16}, "links": links | {"joins": "marks"}})

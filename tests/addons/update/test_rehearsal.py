@@ -7,7 +7,6 @@ from lightning.pytorch import Callback
 from lockstep import MultiTaskDataModule, MultiTaskModule
 from lockstep.mixing import Draw
 from lockstep.tasks.batch import Batch
-from tests.addons.relations.rows import record
 from tests.support import corpus
 from tests.support.own_trainer import trainer_of
 
@@ -134,14 +133,23 @@ def test_a_second_update_finds_the_rows_of_both_earlier_runs(home, first, tmp_pa
 
 
 @pytest.mark.addon("relations")
-def test_relations_are_rehearsed_with_the_task_that_finds_their_entities(home, tmp_path):
-    def linked(train):
-        return {"marks": {"kind": "spans", "train": train}, "links": {"kind": "relations", "joins": "marks"}}
+@pytest.mark.parametrize("listed", [("marks", "links"), ("marks",)], ids=["listed", "kept"])
+def test_relations_are_rehearsed_beside_the_task_that_finds_their_entities(home, tmp_path, listed):
+    from tests.addons.relations.rows import record
+
+    def linked(train, names):
+        both = {"marks": {"kind": "spans", "train": train}, "links": {"kind": "relations", "joins": "marks"}}
+        return {name: both[name] for name in names}
 
     old, new = (corpus.rows_from(record)(name, "train") for name in ("old", "new"))
-    new = [row | {"relations": [link | {"type": "has"} for link in row["relations"]]} for row in new]
-    inputs = epoch(update(home, saved(home, tmp_path / "old", linked(old)), linked(new)))
-    assert len(inputs) == len(old + new) and texts(inputs, "marks") == texts(inputs, "links") == texts_of(old, new)
+    key, change = ("relations", {"type": "has"}) if "links" in listed else ("entities", {"label": "THING"})
+    new = [row | {key: [mark | change for mark in row[key]]} for row in new]
+    model = saved(home, tmp_path / "old", linked(old, ("marks", "links")))
+    inputs = epoch(data := update(home, model, linked(new, listed), num_workers=0, mixing="round_robin"))
+    assert texts(inputs, "marks") == texts_of(old, new)
+    assert texts(inputs, "links") == texts_of(old, new if "links" in listed else [])
+    assert sum(each.keys() == {"marks", "links"} for each in inputs) == (len(old + new) if "links" in listed else 0)
+    trainer_of(tmp_path, max_steps=2, enable_checkpointing=False).fit(MultiTaskModule(data), datamodule=data)
 
 
 def test_balanced_class_weights_count_the_rehearsed_rows(home, first):

@@ -109,7 +109,7 @@ def rows_to_rehearse(feed: TaskFeed, task: Task, left_out: np.ndarray, preparer:
     limit = surveyed_rows(old.spec, old.survey) + old.survey.skipped if old.spec.rows else None
 
     def can_learn(doc: Doc) -> bool:
-        return all(old.labels.name(name) in task.labels.ids for name in doc.label_names())
+        return old is task or all(old.labels.name(name) in task.labels.ids for name in doc.label_names())
 
     def select() -> str | None:
         # Rows with no label stay selected, so that joined tasks get the same selection, and share a pass.

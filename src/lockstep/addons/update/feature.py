@@ -172,6 +172,12 @@ class KeptTasks(Feature):
         if task.survey.previous_task:
             found = earlier_data.add_previous_rows(task, data.splits, scored, self.preparer)
             self._fingerprints[f"content of tasks.{task.name}.train, from earlier runs"] = digest(found)
+            old = self.saved[task.name]
+            if any(found) and isinstance(task, CompletesLabels | Tagging) and set(task.labels) - set(old.labels):
+                log.info(
+                    f"{task.name} learns that its old rows have none of the new labels. If they have some, "
+                    "mark those texts in the new file, or set protection.rehearse=false."
+                )
         if None not in found:
             self.rehearsed.add(task.name)
 
