@@ -18,6 +18,7 @@ from lockstep.addons.analysis.statistics import Tally
 from lockstep.addons.analysis.summary import summary
 from lockstep.addons.analysis.table import PREDICTIONS, Table
 from lockstep.addons.analysis.usable_docs import text_key
+from lockstep.addons.folds.dealing import folder_of, held_out_by
 from lockstep.addons.folds.settings import FoldKeys
 from lockstep.addons.tables.writing import Record, SpooledTable, write_delimited
 from lockstep.callbacks import RunFolder
@@ -32,7 +33,6 @@ from lockstep.score_table import ScoreTable
 from lockstep.scoring import as_scores
 from lockstep.seeds import seed_for
 from lockstep.settings import Settings
-from lockstep.storage.manifest import read_manifest
 from lockstep.storage.run_folder import Run
 from lockstep.terminal import logging_to
 
@@ -65,7 +65,7 @@ def _train_folds(settings: Settings, layout: Layout, run_dir: Path, folds: int) 
         ranks.on_rank_zero(lambda: write_text(run_dir / "config.yaml", folder.config or ""))
         if replaced := [name for name, spec in settings.tasks.items() if spec.val is not None]:
             log.info(f"The folds of `train` take the place of `val`, for {', '.join(replaced)}.")
-        runs = [Run(run_dir / f"fold-{fold}") for fold in range(folds)]
+        runs = [Run(folder_of(run_dir, fold)) for fold in range(folds)]
         for fold, run in enumerate(runs):
             gc.collect()  # a Trainer refers to itself, and would keep the last fold's model on the device
             log.info(f"\nFold {fold}, of 0 to {folds - 1}")
@@ -120,10 +120,10 @@ def _show_scores(metrics: dict[str, Any], feeds: dict[str, TaskFeed], details: b
 def _rows_of_all_folds(runs: list[Run], feed: TaskFeed) -> Iterator[Record]:
     """In the order of the training file, each with its `fold`."""
     name, survey = feed.task.name, feed.task.survey
-    folds = np.zeros(survey.all_rows, int)
-    for fold, run in enumerate(runs):
-        held_out = RowMask(read_manifest(run.dir / "model")["tasks"][name]["decided"]["held_out"])
-        folds[held_out.mask(len(folds))] = fold
+    held_out = np.stack([RowMask(held_out_by(run.dir)[name]).mask(survey.all_rows) for run in runs])
+    if (held_out.sum(0) != 1).any():
+        raise InputError(f"The folds in {runs[0].dir.parent} do not hold out each row once. Choose another run_dir.")
+    folds = held_out.argmax(0)
     tables = [Table(run.dir / PREDICTIONS, "val", name).rows() for run in runs]
     for upgraded in registry.all_of("migrations", "scored rows"):  # an earlier release may have finished some folds
         tables = [upgraded(rows, feed.task) for rows in tables]
