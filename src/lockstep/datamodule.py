@@ -4,8 +4,6 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
-from operator import or_
 from pathlib import Path
 from typing import Any
 
@@ -155,7 +153,10 @@ class MultiTaskDataModule(LightningDataModule):
         """The texts of all the models that the run learns from."""
         models = [self.init_from] if self.init_from else []
         models += [model for feature in self.features for model in feature.earlier_models(self)]
-        return reduce(or_, (self.preparer.seen_by(model, self.tasks.values()) for model in models), Seen())
+        seen, tasks = Seen(), self.tasks.values()
+        for model in models:
+            seen |= self.preparer.seen_by(model, tasks) | self.preparer.seen_in_other_columns(model, tasks)
+        return seen
 
     def _record(self, before: Seen) -> None:
         self.seen = record_splits(self.splits, before, self.preparer.cache)

@@ -65,6 +65,17 @@ def test_an_edited_file_keeps_its_sides_under_any_name_and_its_new_rows_get_thei
     assert not grown.splits["val"]["t"].shared
 
 
+@pytest.mark.parametrize(("before", "after"), [("text", ["title", "text"]), (["title", "text"], "text")])
+def test_an_unchanged_file_keeps_its_sides_if_other_columns_are_read(data, saved, task, before, after):
+    def held_out_lines(found):
+        return [doc.meta.line for doc in found.splits["val"]["t"].docs]
+
+    rows = [row | {"title": f"lima {number}"} for number, row in enumerate(numbered(60))]
+    first = data({"t": task(rows, text=before)})
+    second = data({"t": task(rows, text=after)}, init_from=saved(first))
+    assert held_out_lines(second) == held_out_lines(first) != held_out_lines(data({"t": task(rows, text=after)}))
+
+
 def test_a_model_inherits_the_record_of_those_that_it_came_from(data, saved, task, tmp_path):
     first = saved(data({"t": task(numbered(30), val=None)}), "first")
     second = saved(data({"u": task(numbered(60, 30), val=None)}, init_from=first), "second")

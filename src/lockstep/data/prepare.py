@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, Protocol, cast, runtime_checkable
 
@@ -18,14 +18,14 @@ from lockstep.data.doubts import is_sorted
 from lockstep.data.feeds import CachedFeed, StreamFeed, TaskFeed
 from lockstep.data.groups import TaskDocs, kind_key
 from lockstep.data.holdout import choose_holdout
-from lockstep.data.seen import Seen, record_splits, seen_rows
+from lockstep.data.seen import Seen, record_of_file, record_splits, seen_rows
 from lockstep.data.surveying import take_survey
 from lockstep.errors import InputError, suggest
 from lockstep.readers.base import DocReader
 from lockstep.readers.columns import Column
 from lockstep.readers.sources import ReadOptions, Source
 from lockstep.row_mask import RowMask
-from lockstep.storage.manifest import SEEN
+from lockstep.storage.manifest import SEEN, read_manifest
 from lockstep.tasks.base import Task
 from lockstep.tasks.kinds import kind_of
 from lockstep.tasks.labels import STREAM_SAMPLE, Decisions, Survey, surveyed_rows
@@ -184,6 +184,22 @@ class Preparer:
             return rebuild(model, list(tasks), self)
         log.warning(f"{model} has no record of the texts that it trained on. A score on any of them flatters it.")
         return Seen()
+
+    def seen_in_other_columns(self, model: Path, tasks: Iterable[Task]) -> Seen:
+        """The rows that the saved `model` has learnt the labels of, where `tasks` read other `text` columns of them.
+
+        Its record has only the columns that it read, so this holds only for a file that is unchanged.
+        """
+        seen = Seen()
+        for task, saved in product(tasks, read_manifest(model)["tasks"].values()):
+            spec, survey = saved["spec"], Survey(**saved["survey"])
+            is_same_file = (survey.fingerprint, survey.all_rows) == (task.survey.fingerprint, task.survey.all_rows)
+            learns_the_same = (spec["kind"], spec.get("label")) == (task.spec.kind, task.spec.label)
+            if is_same_file and learns_the_same and spec.get("text") != task.spec.text:
+                docs = self.docs_at(task, task.spec.train, "train")
+                if docs.reader.annotation:
+                    seen |= record_of_file(task, docs, survey.all_rows, saved["decided"]["held_out"], self.cache)
+        return seen
 
     def _survey(self, docs: DocSet, kind: type[Task], stated_rows: int | None) -> Survey:
         if stated_rows is None:

@@ -26,6 +26,7 @@ from lockstep.data.groups import kind_key, text_keys_of
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.files import replacing
+from lockstep.row_mask import RowMask
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
 from lockstep.tasks.labels import STREAM_SAMPLE
@@ -122,6 +123,15 @@ def record_splits(splits: Mapping[str, Mapping[str, TaskFeed]], seen: Seen, cach
         if feed.docs.is_share and "train" in splits:
             seen |= Seen(held_out=cached_hashes(feed.task, feed.docs, cache).hashes)
     return seen
+
+
+def record_of_file(task: Task, docs: DocSet, rows: int, held_out: str, cache: Cache) -> Seen:
+    """The record of training on the first `rows` of `docs`, but for those `held_out`, which is a `RowMask.text`."""
+    if task.spec.rows and not held_out:  # a stream that was never read to its end
+        return Seen() | Seen(cached_hashes(task, docs, cache, is_training=True).hashes)
+    held = RowMask(held_out).mask(rows) if held_out else np.zeros(rows, bool)
+    sides = (replace(docs, selected=RowMask.of(side)) for side in (~held, held))
+    return Seen() | Seen(*(cached_hashes(task, side, cache).hashes for side in sides))
 
 
 def _sorted_set(*parts: np.ndarray) -> np.ndarray:

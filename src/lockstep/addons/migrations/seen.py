@@ -9,15 +9,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from lockstep import registry
 from lockstep.data.doc_set import DocSet, as_one_text
 from lockstep.data.groups import TaskDocs
 from lockstep.data.prepare import Preparer
-from lockstep.data.seen import Seen, cached_hashes
+from lockstep.data.seen import Seen, record_of_file
 from lockstep.errors import InputError
-from lockstep.row_mask import RowMask
 from lockstep.storage.manifest import read_manifest
 from lockstep.storage.saved_model import task_from
 from lockstep.tasks.base import Task
@@ -32,16 +29,10 @@ def rebuilt_record(model: Path, tasks: Sequence[Task], preparer: Preparer) -> Se
     for name, saved in read_manifest(model)["tasks"].items():
         survey, held_out = Survey(**saved["survey"]), saved["decided"]["held_out"]
         readings = _readings(model, name, saved, tasks, preparer)
-        if (found := next((each for each in readings if _begins_with(each[1], survey)), None)) is None:
+        if found := next((each for each in readings if _begins_with(each[1], survey)), None):
+            seen |= record_of_file(*found, survey.all_rows, held_out, preparer.cache)
+        else:
             lost.append(name)
-            continue
-        task, docs = found
-        if task.spec.rows and not held_out:  # a stream that was never read to its end
-            seen |= Seen(cached_hashes(task, docs, preparer.cache, is_training=True).hashes)
-            continue
-        held = RowMask(held_out).mask(survey.all_rows) if held_out else np.zeros(survey.all_rows, bool)
-        sides = (replace(docs, selected=RowMask.of(side)) for side in (~held, held))
-        seen |= Seen(*(cached_hashes(task, side, preparer.cache).hashes for side in sides))
     if lost:
         log.warning(
             f"{model} has no record of the texts that it trained on, and the training data of {', '.join(lost)} has "
