@@ -122,6 +122,7 @@ def test_a_skipped_type_of_link_is_no_link(case, caplog):
         with_addon("multilabel", "multilabel", ["a,x", ["x"], [], {"b": 1, "x": 0}], [["a"], None, [], ["b"]]),
         ("tagging", ["B-x I-x", "B-x B-a"], [["O", "O"], ["O", "B-a"]]),
         with_addon("raw_text", "tagging", [[[0, 3, "x"], [4, 7, "a"]]], [["O", "B-a"]]),
+        with_addon("raw_text", "tagging", [[[0, 7, "x"], [4, 7, "a"]]], [["O", "B-a"]]),
         with_addon("spans", "spans", [[[0, 7, "x"], [4, 7, "a"]], [[0, 3, "x"]]], [["a"], []]),
     ],
 )
@@ -131,6 +132,7 @@ def test_a_skipped_label_is_left_out_of_any_annotation(feed_of, kind, cells, lef
     assert [doc.label_names() if doc.meta.labelled else None for doc in docs] == left
     assert not any("x" in label for label in feed.task.labels)
     assert not any(span.label == "x" for doc in docs for span in doc.spans or ())
+    assert not any("overlap" in remark for remark in feed.survey.remarks)
 
 
 def test_skip_labels_that_skip_nothing_are_named(prepare, tmp_path):

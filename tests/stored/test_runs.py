@@ -10,6 +10,7 @@ import pytest
 from safetensors.torch import load_file
 
 import lockstep as package
+from lockstep.scoring import task_of
 from lockstep.step.optimizer import cosine
 from lockstep.storage.checkpoints import LAST, load_checkpoint
 from tests.stored import own_trainer
@@ -112,8 +113,11 @@ def test_an_interrupted_run_continues_to_the_unbroken_runs_weights(repeat, name,
     else:
         assert calibrations(whole).keys() >= {"colours"}
         now, then = calibrations(resumed), calibrations(whole)
-        for task in now.keys() & resumed.metrics.get("val_unseen", {}).keys():  # those releases fitted on seen rows too
-            assert now.pop(task)["rows"] == resumed.metrics["val_unseen"][task]["examples"] < then.pop(task)["rows"]
+        # Those releases fitted on seen rows too. Of an update's tasks, only `hue` is fitted again.
+        unseen = resumed.metrics.get("val_unseen", {})
+        for task in now.keys() & map(task_of, unseen) & ({"hue"} if name.endswith("update") else now.keys()):
+            sets = [scores for key, scores in (resumed.metrics["val"] | unseen).items() if task_of(key) == task]
+            assert now.pop(task)["rows"] == sum(scores["examples"] for scores in sets) < then.pop(task)["rows"]
         assert now == approximately(then, 1e-6)
 
 

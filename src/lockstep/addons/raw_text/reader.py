@@ -1,6 +1,6 @@
 """What `TagReader` gains: entities that are marked by their offsets."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -50,11 +50,14 @@ class ReadsSpans(ReadsMarks, TagReader):
         if items is None or (self.has_tags and not items):
             return super().annotate(doc, cell, record)
         if self.add_spans(doc, items):
-            spans, words = doc.spans or [], doc.words or []
-            doc.tags = tags_over(words, spans)
-            if any(after.start < before.end for before, after in pairwise(spans)):
-                doc.meta.remarks += (OVERLAPPING,)
+            _add_tags(doc)
         return doc.spans is not None
+
+    def leave_out(self, doc: Doc, names: Container[str]) -> None:
+        """A span that is left out may have covered another, which now gets its tags."""
+        super().leave_out(doc, names)
+        if doc.spans is not None and doc.tags is not None:
+            _add_tags(doc)
 
     def add_spans(self, doc: Doc, items: Sequence[Any]) -> bool:
         if doc.words is not None and not (items or self.counts_words):
@@ -62,3 +65,10 @@ class ReadsSpans(ReadsMarks, TagReader):
         doc.spans = sorted(set().union(*self.located(doc, list(map(as_mark, items)))))
         doc.words = split_words(doc.text)
         return True
+
+
+def _add_tags(doc: Doc) -> None:
+    spans = doc.spans or []
+    doc.tags = tags_over(doc.words or [], spans)
+    overlaps = any(after.start < before.end for before, after in pairwise(spans))
+    doc.meta.remarks = tuple(each for each in doc.meta.remarks if each != OVERLAPPING) + (OVERLAPPING,) * overlaps
