@@ -192,13 +192,12 @@ class Preparer:
         """
         seen = Seen()
         for task, saved in product(tasks, read_manifest(model)["tasks"].values()):
-            spec, survey = saved["spec"], Survey(**saved["survey"])
-            is_same_file = (survey.fingerprint, survey.all_rows) == (task.survey.fingerprint, task.survey.all_rows)
+            spec, is_same_file = saved["spec"], saved["survey"].get("fingerprint") == task.survey.fingerprint
             learns_the_same = (spec["kind"], spec.get("label")) == (task.spec.kind, task.spec.label)
             if is_same_file and learns_the_same and spec.get("text") != task.spec.text:
-                docs = self.docs_at(task, task.spec.train, "train")
-                if docs.reader.annotation:
-                    seen |= record_of_file(task, docs, survey.all_rows, saved["decided"]["held_out"], self.cache)
+                docs, rows = self.docs_at(task, task.spec.train, "train"), Survey(**saved["survey"]).all_rows
+                if docs.reader.annotation and rows == task.survey.all_rows:
+                    seen |= record_of_file(task, docs, rows, saved["decided"]["held_out"], self.cache)
         return seen
 
     def _survey(self, docs: DocSet, kind: type[Task], stated_rows: int | None) -> Survey:
