@@ -1,8 +1,9 @@
-"""Add WNUT-17 to a Banking77 model, add ten classes to one, add two intents to SNIPS, and measure LoRA.
+"""Add WNUT-17 to a Banking77 model, add ten classes to one, add intents or a label that old rows may have, and try LoRA.
 
   python -m benchmarks.updating keep --data data --folder outputs/keep model=tiny
   python -m benchmarks.updating labels --data data --folder outputs/labels model=tiny
   python -m benchmarks.updating joined --data data --folder outputs/joined model=tiny
+  python -m benchmarks.updating unmarked --data data --folder outputs/unmarked model=tiny
   python -m benchmarks.updating lora --data data --folder outputs/lora
 
 Further key=value arguments go to every run. Finished runs in the folder are reused.
@@ -10,6 +11,9 @@ Further key=value arguments go to every run. Finished runs in the folder are reu
 
 import argparse
 import json
+import random
+from itertools import compress
+from operator import not_
 from pathlib import Path
 from statistics import fmean
 
@@ -24,6 +28,12 @@ UPDATES = {
     "no protection": ["protection.rehearse=false", "protection.weight=0"],
     "protected, without Banking77's texts": ["protection.rehearse=false"],
     "protected, with them": [],
+}
+LATER = {
+    "multilabel": ["gratitude", "amusement"],
+    "tagging": ["Peop", "Loc"],
+    "spans": ["Peop", "Loc"],
+    "relations": ["Work_For", "OrgBased_In"],
 }
 
 
@@ -108,6 +118,66 @@ def joined(options: argparse.Namespace) -> None:
     show("slots kept", scores("kept", "new", *update, tasks=("intent",)), "intent/earlier", "slots", "intent", None)
 
 
+def marked_rows(data: Path, kind: str, split: str) -> list[dict]:
+    """Rows with a `text`, and a `label` that lists names, or marks that end in their type."""
+    if kind == "multilabel":
+        names = (data / "goemotions" / "emotions.txt").read_text().split()
+        rows = pd.read_csv(data / "goemotions" / f"{split}.tsv", sep="\t", header=None, dtype=str, nrows=4000).values
+        return [{"text": text, "label": [names[int(n)] for n in numbers.split(",")]} for text, numbers, _ in rows]
+    rows = pd.read_json(data / "conll04" / f"{split}.jsonl", lines=True).to_dict("records")
+    if kind == "relations":
+        return [{"text": row["text"], "entities": row["entities"], "label": row["relations"]} for row in rows]
+    spans = [[[each["start_offset"], each["end_offset"], each["label"]] for each in row["entities"]] for row in rows]
+    return [{"text": row["text"], "label": own} for row, own in zip(rows, spans, strict=True)]
+
+
+def type_of(mark) -> str:
+    return mark if isinstance(mark, str) else mark["type"] if isinstance(mark, dict) else mark[2]
+
+
+def unmarked(options: argparse.Namespace) -> None:
+    """One label comes later, in a quarter as many rows. The old rows either have it unmarked, or do not have it."""
+    folder = options.folder.absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def f1(name: str, kind: str, rows: list[dict], new: str, *words: str) -> str:
+        """Of the new label, and the mean of the others by their frequency. The scored rows have all labels marked."""
+        keys = {"kind": kind, "text": "text", "label": "label", "batch_size": 8 if kind != "multilabel" else 32}
+        for split, own in (("train", rows), ("test", marked_rows(options.data, kind, options.on) if words else [])):
+            if own:
+                keys[split] = str(folder / f"{name}-{split}.jsonl")
+                pd.DataFrame(own).to_json(keys[split], orient="records", lines=True)
+        (folder / f"{name}.yaml").write_text(json.dumps({"tasks": {"marks": keys}}))
+        run, *_ = train(options, name, f"task={folder / name}.yaml", *words)
+        if not words:
+            return str(run)
+        scores = json.loads((run / "metrics.json").read_text())["labels"]["test"]["marks"]
+        old = [each for label, each in scores.items() if label != new]
+        return f"{scores[new]['f1']:.3f}, {fmean([e['f1'] for e in old], [e['support'] for e in old]):.3f}"
+
+    print(
+        f"| Kind | In the old texts | {' | '.join(options.weights)} |\n| --- | --- |{' ---: |' * len(options.weights)}"
+    )
+    for kind in options.kinds:
+        new, rows = LATER[kind][options.first], marked_rows(options.data, kind, "train")
+        random.Random(0).shuffle(rows)
+        later, rest = rows[: len(rows) // 5], rows[len(rows) // 5 :]
+        has_it = [new in map(type_of, row["label"]) for row in rest]
+        hidden = [row | {"label": [mark for mark in row["label"] if type_of(mark) != new]} for row in rest]
+        cases = {
+            "unmarked": (hidden, later),
+            "absent": (list(compress(rest, map(not_, has_it))), list(compress(rest, has_it))[: len(later)]),
+        }
+        for case, (old_rows, new_rows) in cases.items():
+            name = f"{kind}-{new}-{case}"
+            update = [f"init_from={f1(name, kind, old_rows, new)}", "keep_tasks=true"]
+            cells = [
+                f1(f"{name}-{weight}", kind, new_rows, new, *update, f"protection.unmarked_weight={weight}")
+                for weight in options.weights
+            ]
+            print(f"| {kind} | {case} | {' | '.join(cells)} |", flush=True)
+
+
 def lora(options: argparse.Namespace) -> None:
     print("| | Accuracy | Training | Peak memory | Checkpoint |\n| --- | ---: | ---: | ---: | ---: |")
     for name, rank in (("full", "null"), ("LoRA, rank 8", 8)):
@@ -120,13 +190,18 @@ def lora(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["keep", "labels", "joined", "lora"])
+    parser.add_argument("what", choices=["keep", "labels", "joined", "unmarked", "lora"])
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--data", type=Path, required=True, help="the folder of banking77/, wnut17/ and snips_spans/")
+    parser.add_argument(
+        "--data", type=Path, required=True, help="the folder of banking77/, conll04/ and the other sets"
+    )
     parser.add_argument("--folder", type=Path, required=True, help="where the runs are kept")
-    parser.add_argument("--first", type=int, default=0, help="for labels and joined: the first class that comes later")
+    parser.add_argument("--first", type=int, default=0, help="the number of the first label that comes later")
+    parser.add_argument("--on", default="dev", help="for unmarked: the split that is scored")
+    parser.add_argument("--kinds", nargs="+", default=list(LATER), help="for unmarked")
+    parser.add_argument("--weights", nargs="+", default=["1", "0.05", "0"], help="for unmarked")
     options = parser.parse_intermixed_args()
-    {"keep": keep, "labels": labels, "joined": joined, "lora": lora}[options.what](options)
+    {"keep": keep, "labels": labels, "joined": joined, "unmarked": unmarked, "lora": lora}[options.what](options)
 
 
 if __name__ == "__main__":

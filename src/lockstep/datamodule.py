@@ -136,6 +136,13 @@ class MultiTaskDataModule(LightningDataModule):
 
         return self.preparer.task(name, spec, self.pretrained.tokenizer, decided, amend)
 
+    def decide(self, task: Task, choice: str, default: Any) -> Any:
+        """Make a `choice` of a listed task's `decided`. A resumed run that did not record it gets the one it had."""
+        if getattr(task.decided, choice) is None:
+            is_resumed = self.begun and self.begun.decided(task.name, task.spec.kind)
+            setattr(task.decided, choice, registry.migrate(f"run's {choice}", task, self) if is_resumed else default)
+        return getattr(task.decided, choice)
+
     def _unlabelled(self, name: str, source: Any) -> StreamFeed:
         if name not in self.tasks:
             raise InputError(f"predict: there is no task {name!r}. {suggest(name, self.tasks)}")

@@ -99,6 +99,7 @@ def runs(home, folder):
     }
     of_model = {
         "protection.weight": {"protection_weight": 2},
+        "protection.unmarked_weight": {"unmarked_weight": 1},
         "model.dropout": {"dropout": 0.2},
         "model.freeze": {"freeze": 1},
         "model.lora.rank": {"lora_rank": 3},

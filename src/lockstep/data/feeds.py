@@ -68,6 +68,7 @@ class TaskFeed(TextFeed):
     """The examples of one set of one task."""
 
     shared: frozenset[int] = frozenset()  # in a validation or test set, the rows whose texts the model has trained on
+    unmarked_labels: Sequence[str] = ()  # the task's labels that its source never had, though its texts may
     is_sorted = False  # whether it is a training stream whose order a shuffle buffer cannot mend
 
     def __init__(self, task: Task, docs: DocSet, survey: Survey) -> None:
@@ -99,7 +100,9 @@ class SourceFeed(TaskFeed):
         prefix = ("evaluation",) if draw.seed is None else (draw.seed, self.task.name, draw.pass_index)
         keys = [(*prefix, drawn.first_id + drawn.ids[position]) for position in positions]
         return [
-            replace(self.task.augment(example, key), key=seed_for("dropout", *key))
+            replace(
+                self.task.augment(example, key), key=seed_for("dropout", *key), unmarked_labels=self.unmarked_labels
+            )
             for example, key in zip(self._tokenised(drawn, positions), keys, strict=True)
         ]
 

@@ -349,7 +349,9 @@ def _has_decided(task: Task, begun: Begun) -> bool:
             return all(agrees(value, now[key]) for key, value in then.items() if key in now)
         return then is None or then == now or not (then or now)
 
-    return agrees(begun.decided(task.name, task.spec.kind), own)
+    recorded = begun.decided(task.name, task.spec.kind)
+    unrecorded = recorded and any(value is not None and key not in recorded for key, value in own.items())
+    return not unrecorded and agrees(recorded, own)
 
 
 def _needs_other_head(task: Task, built: Task) -> bool:

@@ -49,6 +49,8 @@ def in_todays_terms(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> Iden
     """A `recorded` identity, as JSON gives it back. What an earlier format could not record is taken from `now`."""
     if recorded and DEFAULTS not in recorded:
         recorded = registry.migrate("run", recorded, now)
+    for upgraded in registry.all_of("migrations", "added settings"):
+        recorded = upgraded(recorded)
     return json.loads(json.dumps(recorded))
 
 

@@ -48,6 +48,7 @@ class Example:
     key: int = 0  # a 63-bit seed for this draw of this row, the same on any layout. It keys the dropout masks.
     first_window: int = 0  # above 0 if this is a later part of an example whose windows were parted
     soft_targets: Any = None  # from a feature, for its loss: an array with a row per window or pick
+    unmarked_labels: Sequence[str] = ()  # its feed's
     joined_prediction: Doc | None = None  # outside training, for a task that builds on the one that it joins
     # In a step of joined tasks, this example is an input of the encoder, and these are the tasks that read it.
     shared_by: dict[str, "Example"] = field(default_factory=dict)

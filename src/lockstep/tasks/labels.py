@@ -87,6 +87,9 @@ class Decisions:
     held_out: str = ""  # the rows that a `val` share holds out, as `RowMask.text`
     held_share: float = 0.0  # that share
     prototypes: bool | None = None  # whether the task has a `PrototypeHead`
+    name_rows: bool | None = None  # whether its labels' names are training rows too
+    filled_in: bool | None = None  # whether the earlier model adds the old labels that its rows lack
+    rehearsed: list[dict[str, Any]] | None = None  # for each earlier run's training file, what it takes of that
     pooling: str | None = None  # of a head that reads whole texts
     pretrained_output: bool | None = None  # whether the output layer trains at the rate of pretrained weights
     of_kind: dict[str, Any] = field(default_factory=dict)  # the kind's own, such as where it cuts words

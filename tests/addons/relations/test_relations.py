@@ -291,7 +291,6 @@ def test_an_update_adds_a_type_of_link_and_keeps_the_old_ones(lockstep, run, val
     tasks = {"marks": {"kind": "spans", "max_length": 16, "train": str(corpus.write_rows(tmp_path / "a.jsonl", rows))}}
     tasks["links"] = {"kind": "relations", "joins": "marks"}
     options = (f"init_from={run.dir}", "keep_tasks=true", "trainer.max_steps=45", "model.dropout=0")
-    options += ("protection.rehearse=false",)  # the old rows have the new link, unmarked
     later = lockstep.train(f"task={corpus.write_tasks(tmp_path / 'new.yaml', tasks)}", *options)
     found = package.load(later.dir).predict_all([row["text"] for row in val[:12]])
     both = [row | {"relations": row["relations"] + rows[0]["relations"]} for row in val[:12]]

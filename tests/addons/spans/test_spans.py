@@ -335,7 +335,7 @@ def test_serve_gives_the_same_entities(lockstep, run, val):
 def test_an_update_adds_a_type_and_keeps_the_old_ones(lockstep, run, val, tmp_path):
     rows = [marked(row["text"], (row["colour"], "COLOUR")) for row in val[:12]]
     task = {"kind": "spans", "max_length": 16, "train": str(corpus.write_rows(tmp_path / "new.jsonl", rows))}
-    options = ("keep_tasks=true", "protection.rehearse=false", "trainer.max_steps=60", "model.dropout=0")
+    options = ("keep_tasks=true", "trainer.max_steps=60", "model.dropout=0")
     later = lockstep.train(
         f"task={corpus.write_tasks(tmp_path / 'new.yaml', {'marks': task})}", f"init_from={run.dir}", *options
     )

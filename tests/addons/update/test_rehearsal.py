@@ -5,6 +5,7 @@ import torch
 from lightning.pytorch import Callback
 
 from lockstep import MultiTaskDataModule, MultiTaskModule
+from lockstep.errors import InputError
 from lockstep.mixing import Draw
 from lockstep.tasks.batch import Batch
 from tests.support import corpus
@@ -154,3 +155,14 @@ def test_relations_are_rehearsed_beside_the_task_that_finds_their_entities(home,
 
 def test_balanced_class_weights_count_the_rehearsed_rows(home, first):
     assert update(home, first, tasks(NEW, class_weights="balanced")).tasks["colour"].weights.tolist() == [1] * 5
+
+
+@pytest.mark.addon("confidence")
+def test_abstaining_does_not_count_earlier_validation_rows_that_the_update_trains_on(home, tmp_path):
+    val = [{"text": f"{one} {other}", "label": "red"} for one in corpus.FILLER for other in corpus.FILLER[:5]]
+    old = saved(home, tmp_path / "old", {"colour": tasks(OLD, val=val)["colour"]})
+    listed = {"colour": tasks(NEW, options={"abstain": 0.8})["colour"]}
+    assert len(update(home, old, listed).splits["val"]["colour/earlier"]) == 60
+    other = {"kind": "classification", "train": [*NEW, *val[:20]]}
+    with pytest.raises(InputError, match="takes 50 unseen validation rows, and it has 40"):
+        update(home, old, listed | {"other": other})

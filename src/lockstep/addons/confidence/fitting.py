@@ -25,6 +25,7 @@ from lockstep.addons.confidence.calibrators import calibrator_of
 from lockstep.data.cache import chunks
 from lockstep.data.feeds import CachedFeed, InMemory, TaskFeed
 from lockstep.data.loading import Feeds
+from lockstep.model.heads import problem_type
 from lockstep.model.inference import predicted_docs
 from lockstep.scoring import Scorer, task_of
 from lockstep.seeds import generator_for
@@ -73,7 +74,10 @@ def _calibrate_logits(scorer: Scorer, task: Task, val: Feeds) -> None:
         return
     for batch, output in scorer.read(val, "calibrating"):
         if places := [place for place, row in enumerate(batch.ids) if row not in val[batch.task].shared]:
-            calibrator.update(output.logits[places], [_label_ids(task, batch.data.examples[each]) for each in places])
+            logits = output.logits[places]
+            if problem_type(task) == "multi_label_classification":  # a label that the set never marks is no mistake
+                logits[:, [task.labels.ids[label] for label in val[batch.task].unmarked_labels]] = -math.inf
+            calibrator.update(logits, [_label_ids(task, batch.data.examples[each]) for each in places])
     calibrator.totals = scorer.ranks.all_reduce_sum(calibrator.totals)
     fingerprints = sorted({feed.docs.fingerprint for feed in val.values()})
     set_calibration(task, calibrator.fit(), rows=rows, fingerprints=fingerprints)

@@ -42,7 +42,7 @@ class FewExamples(Feature):
                 task.decided.prototypes = _wants_prototypes(task, data)
             if task.options.descriptions and not task.decided.prototypes:
                 raise task.error("options.descriptions", "only prototypes read them. Set options.prototypes=true.")
-            if task.decided.prototypes:
+            if task.decided.prototypes and data.decide(task, "name_rows", True):
                 data.splits["train"][task.name] = _with_label_rows(data.splits["train"][task.name])
 
     def start(self, module: MultiTaskModule) -> None:

@@ -51,6 +51,13 @@ def upgraded_identity(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> di
     return identity | {"defaults": sorted(defaults & identity.keys())}
 
 
+def with_added_settings(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """An update that has not recorded `protection.keep_options` kept none."""
+    if not recorded.get("keep_tasks") or (key := "protection.keep_options") in recorded:
+        return dict(recorded)
+    return {**recorded, key: False, "defaults": sorted([*recorded["defaults"], key])}
+
+
 def _plain(identity: Mapping[str, Any]) -> dict[str, Any]:
     """Release 1 recorded the labels `true` and `false` as "True" and "False"."""
     text = moved(json.dumps(dict(identity)))

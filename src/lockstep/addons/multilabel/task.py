@@ -86,10 +86,12 @@ class Multilabel(SequenceTask):
         return log_mean_exp(logits)
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        return batch.weighted_sum(self._losses(logits, batch).sum(1))
+
+    def _losses(self, logits: Tensor, batch: Batch) -> Tensor:
         marks, weights = (batch.tensor(values, logits.dtype) for values in (self.marks(batch.examples), self.weights))
         marks = marks + self.spec.label_smoothing * (0.5 - marks)  # each label is a choice between two classes
-        losses = binary_cross_entropy_with_logits(logits, marks, pos_weight=weights, reduction="none")
-        return batch.weighted_sum(losses.sum(1))
+        return binary_cross_entropy_with_logits(logits, marks, pos_weight=weights, reduction="none")
 
     def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
         return {"label": repr([self.labels[int(label)] for label in example.target])}
@@ -151,6 +153,10 @@ class Multilabel(SequenceTask):
             added = {self.labels.ids[label] for label in inherited.intersection(predicted.label_names())}
             examples.append(replace(example, target=sorted({*map(int, example.target), *added})))
         return Batch(examples).to(batch.device)
+
+    def loss_of_absence(self, unmarked: np.ndarray, logits: Tensor, batch: Batch) -> Tensor:
+        counted = batch.tensor(unmarked & ~self.marks(batch.examples))
+        return batch.weighted_sum((self._losses(logits, batch) * counted).sum(1))
 
     def explainer(self) -> Explainer:
         from lockstep.addons.multilabel.for_analysis import MultilabelExplainer

@@ -167,10 +167,15 @@ class Relations(PairTask):
         return target
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        return self._loss(logits, batch)
+
+    def _loss(self, logits: Tensor, batch: Batch, absent: np.ndarray | None = None) -> Tensor:
+        """With `absent`, which is [examples, labels], only the links of those labels that a row lacks count."""
         losses = [logits[:0].sum()] * len(batch.examples)  # zeros, with a gradient even if no window has a pair
         for scored in self.scored_pairs(logits, batch, _given_entities(batch)):
             target = self.target(scored, batch.examples[scored.example].doc)
-            wanted, counted = batch.tensor(np.stack([target, scored.possible])).to(logits.dtype)
+            possible = scored.possible if absent is None else scored.possible & absent[scored.example] & ~target
+            wanted, counted = batch.tensor(np.stack([target, possible])).to(logits.dtype)
             loss = binary_cross_entropy_with_logits(scored.logits, wanted, counted, reduction="sum")
             losses[scored.example] = losses[scored.example] + loss
         return batch.weighted_sum(torch.stack(losses))
@@ -283,6 +288,9 @@ class Relations(PairTask):
             added = [link for link in predicted.links or () if link.label in self.survey.inherited]
             examples.append(replace(example, doc=replace(example.doc, links=[*(example.doc.links or ()), *added])))
         return Batch(examples).to(batch.device)
+
+    def loss_of_absence(self, unmarked: np.ndarray, logits: Tensor, batch: Batch) -> Tensor:
+        return self._loss(logits, batch, unmarked)
 
 
 class GivenEntitiesF1(SetF1):

@@ -96,6 +96,23 @@ class Pairs:
         of_entities = of_types.sum(1) - self.is_entity[window, first, last]
         return softplus(self.is_entity).sum((1, 2)).index_add(0, window, of_entities)
 
+    def losses_of_absence(self, unmarked: np.ndarray, spans: np.ndarray, batch: Batch) -> Tensor:
+        """How much lower `losses` would be, if any pair besides `spans` could be an entity of the `unmarked` types.
+
+        Those are [windows, types]. Such a pair's likelihood would be 1 - P(entity) * (1 - P(its likeliest of them)).
+        """
+        window, first, last = batch.tensor(self._own(spans)[:, :3]).unbind(1)
+        with torch.no_grad():  # or the types would learn to explain away every false entity
+            places = torch.arange(self.is_entity.shape[1], device=self.is_entity.device)
+            lengths, likeliest = (places - places[:, None] + 1).clamp(min=1), torch.full_like(self.is_entity, -math.inf)
+            for label in np.flatnonzero(unmarked.any(0)):  # one at a time, to save memory
+                so_far = self._inside_so_far[..., label]
+                inside = (so_far[:, None] - (so_far - self._inside[..., label])[..., None]) / lengths
+                logits = self._starts_type[..., label, None] + self._ends_type[:, None, :, label] + inside
+                likeliest = likeliest.maximum(logits).where(batch.tensor(unmarked[:, label, None, None]), likeliest)
+            likeliest[window, first, last] = -math.inf
+        return softplus(self.is_entity + logsigmoid(likeliest)).sum((1, 2))
+
     def probabilities(self, spans: np.ndarray) -> list[float]:
         """Of those of `spans` that are in these windows."""
         window, first, last, label = torch.from_numpy(self._own(spans)).unbind(1)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from lockstep.addons.raw_text.bad_marks import MarkStatistics
 from lockstep.addons.raw_text.pair_task import PairTask, is_at_least, outer_first
 from lockstep.addons.raw_text.windows import WordWindows
 from lockstep.addons.spans.overlaps import WAYS, Overlaps, Range, ways_in
-from lockstep.addons.spans.pairs import new_head, output_names, pairs_in
+from lockstep.addons.spans.pairs import Pairs, new_head, output_names, pairs_in
 from lockstep.addons.spans.reader import SpanReader
 from lockstep.doc import Doc, Span
 from lockstep.schema import Probability
@@ -84,10 +84,7 @@ class Spans(PairTask):
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         spans = spans_in_windows(batch)
-        losses = logits[:0].sum().repeat(len(batch.lengths))  # zeros, with a gradient even if no window has a word
-        for pairs in pairs_in(logits, batch):
-            losses = losses.index_add(0, batch.tensor(pairs.windows), pairs.losses(spans, batch))
-        return batch.weighted_sum(losses, batch.windows_per_example)
+        return _summed(lambda pairs: pairs.losses(spans, batch), logits, batch)
 
     # Predicting
 
@@ -145,6 +142,17 @@ class Spans(PairTask):
                     window.append((first, stop - 1, self.labels.ids[label]))
         examples = [replace(example, target=_padded(own)) for example, own in _by_example(targets, batch)]
         return Batch(examples).to(batch.device)
+
+    def loss_of_absence(self, unmarked: np.ndarray, logits: Tensor, batch: Batch) -> Tensor:
+        spans, by_window = spans_in_windows(batch), np.repeat(unmarked, batch.windows_per_example, 0)
+        return _summed(lambda pairs: pairs.losses_of_absence(by_window[pairs.windows], spans, batch), logits, batch)
+
+
+def _summed(losses_of: Callable[[Pairs], Tensor], logits: Tensor, batch: Batch) -> Tensor:
+    losses = logits[:0].sum().repeat(len(batch.lengths))  # zeros, with a gradient even if no window has a word
+    for pairs in pairs_in(logits, batch):
+        losses = losses.index_add(0, batch.tensor(pairs.windows), losses_of(pairs))
+    return batch.weighted_sum(losses, batch.windows_per_example)
 
 
 def _holders(windows: Sequence[Sequence[int]], first: int, stop: int) -> range:

@@ -4,19 +4,22 @@ import hashlib
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lockstep import registry
 from lockstep.addons.analysis.usable_docs import feed_of, text_key, usable_docs
 from lockstep.addons.saved_runs.recorded import SOURCES, each_text
+from lockstep.addons.update.unmarked import labels_never_marked
 from lockstep.data.cache import code_of
 from lockstep.data.doc_set import DocSet, Spellings
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.prepare import Preparer, Splits
 from lockstep.data.seen import RowHashes, cached_hashes
+from lockstep.datamodule import MultiTaskDataModule
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.readers.sources import files_at
@@ -82,6 +85,7 @@ def add_previous_sets(task: Task, splits: Splits, preparer: Preparer) -> None:
             for name, feed in (found_sets(old, preparer, split) or {}).items():
                 added = feed_of(usable_docs(feed, task, preparer.cache, trained_on), task, preparer.cache)
                 if added and _content(feed) not in known:
+                    added.unmarked_labels = labels_never_marked(task, old)
                     splits[split][f"{name}/{suffix}"] = added
 
 
@@ -99,8 +103,8 @@ def hashes_of(feeds: Iterable[TaskFeed], preparer: Preparer, is_training: bool =
     return np.concatenate([np.zeros(0, np.int64), *by_feed])
 
 
-def rows_to_rehearse(feed: TaskFeed, task: Task, left_out: np.ndarray, preparer: Preparer) -> TaskFeed | None:
-    """The rows of a saved task's training `feed` as `task` encodes them, or None if none is left. A stream stays one.
+def rows_to_rehearse(feed: TaskFeed, task: Task, left_out: np.ndarray, preparer: Preparer) -> str | None:
+    """The rows of a saved task's training `feed` that `task` can rehearse, as `RowMask.text`. None if none is left.
 
     It leaves out the texts that have one of the hashes `left_out`, and the rows with a label that `task` lacks. Of a
     stream that states its length, it takes only the start, as the rest is not read before training.
@@ -121,22 +125,41 @@ def rows_to_rehearse(feed: TaskFeed, task: Task, left_out: np.ndarray, preparer:
         return RowMask.of(selected).text if (usable & (labelled | (not docs.reader.labelled))).any() else None
 
     key = (docs.key, code_of(type(old)), old.labels, task.labels, limit, hashlib.sha256(left_out.tobytes()).hexdigest())
-    if (selected := preparer.cache.plain(("rehearsed", *key), select)) is None:
-        return None
+    return preparer.cache.plain(("rehearsed", *key), select)
+
+
+def feed_of_rows(feed: TaskFeed, rows: str, task: Task, preparer: Preparer) -> TaskFeed:
+    """Those `rows` of a saved task's `feed`, as `task` encodes them. A stream stays one."""
+    old = feed.task
     spellings = Spellings(tuple(old.labels), old.labels.by_number)  # `task` may number its labels in another way
-    docs = replace(docs, selected=RowMask(selected), spellings=spellings)
+    docs = replace(feed.docs, selected=RowMask(rows), spellings=spellings)
     survey = preparer.cache.survey(docs, type(task))
     return feed if old is task and survey.rows == len(feed) else preparer.tokenised(task, docs, survey)
 
 
-def add_previous_rows(task: Task, splits: Splits, scored: np.ndarray, preparer: Preparer) -> list[str | None]:
-    """Add their training rows, but for `scored` texts and those that `task` has. Returns each file's hash, or None."""
-    fingerprints = list[str | None]()
-    for old in previous_tasks(task):
-        own, found = splits["train"][task.name], found_sets(old, preparer, "train")
-        fingerprints.append(found[task.name].docs.fingerprint if found else None)
-        known = hashes_of((part for part in own.parts if part.docs.reader.labelled), preparer, is_training=True)
-        if added := found and rows_to_rehearse(found[task.name], task, np.concatenate([scored, known]), preparer):
+def add_previous_rows(
+    task: Task, data: MultiTaskDataModule, scored: np.ndarray, preparer: Preparer
+) -> list[str | None]:
+    """Add their training rows, but for `scored` texts and those that `task` has. Returns each file's hash, or None.
+
+    A resumed run takes the rows that it began with, which may be those of no file.
+    """
+    train, begun = data.splits["train"], data.begun and data.begun.decided(task.name, task.spec.kind)
+    feeds = [(found_sets(old, preparer, "train") or {}).get(task.name) for old in previous_tasks(task)]
+    choices = begun.get("rehearsed") if begun else None
+    if begun and choices is None:
+        choices = registry.migrate("run's rehearsed", task, data, feeds)
+    task.decided.rehearsed, fingerprints = [], list[str | None]()
+    for feed, choice in zip(feeds, repeat({}) if choices is None else choices, strict=False):
+        own = train[task.name]
+        if feed and choices is None:
+            known = hashes_of((part for part in own.parts if part.docs.reader.labelled), preparer, is_training=True)
+            if rows := rows_to_rehearse(feed, task, np.concatenate([scored, known]), preparer):
+                choice = {"file": feed.docs.fingerprint, "rows": rows, "unmarked": labels_never_marked(task, feed.task)}
+        if feed and choice.get("file") == feed.docs.fingerprint:
+            added = feed_of_rows(feed, choice["rows"], task, preparer)
             log.info(f"{task.name} also trains on {len(added):,} rows of {added.docs.source}, to keep its old labels.")
-            splits["train"][task.name] = own.with_rows(added)
+            added.unmarked_labels, train[task.name] = choice["unmarked"], own.with_rows(added)
+        task.decided.rehearsed.append(choice)
+        fingerprints.append(feed.docs.fingerprint if feed else None)
     return fingerprints

@@ -27,6 +27,7 @@ from lockstep.addons.update.kept_options import keep_positive_class
 from lockstep.addons.update.kept_tags import with_tags_from
 from lockstep.addons.update.settings import UpdateKeys
 from lockstep.addons.update.synthetic import SyntheticExamples, begin_pass
+from lockstep.addons.update.unmarked import loss_with_unmarked_labels
 from lockstep.data.feeds import TaskFeed
 from lockstep.datamodule import MultiTaskDataModule
 from lockstep.errors import InputError
@@ -74,6 +75,7 @@ class KeptTasks(Feature):
         self.rehearsed: set[str] = set()  # the tasks that have steps on their old data
         self._groups: dict[str, list[str]] = {}
         self._max_tokens: int | None = None
+        self._unmarked_weight = 1.0
         self._synthetic: dict[str, SyntheticExamples] = {}
         self._fingerprints: dict[str, str] = {}
 
@@ -108,6 +110,8 @@ class KeptTasks(Feature):
         # What the earlier data showed, such as where words are cut, still holds for as large a share of the rows.
         statistics = merged(_scaled(old.survey.statistics, found.rows, old.survey.rows), found.statistics)
         found = replace(found, inherited=lacking, previous_task=record_of(old), statistics=statistics)
+        if begun := _begun_survey(data, name):
+            return replace(found, weighted_counts=begun.get("weighted_counts", {}))
         # `class_weights: balanced` would take a label whose rows are all old ones for a very rare one.
         old_counts = dict(zip(old.labels, label_counts(old, weighted=True).tolist(), strict=True))
         counts = {label: old_counts[label] for label in lacking if label in (spec.labels or lacking)}
@@ -121,6 +125,8 @@ class KeptTasks(Feature):
         self._protect_joined_tasks(data)
         for name in self.saved.keys() - self.protected.keys() - kept.keys():
             _refuse_lost_outputs(self.saved[name], data.tasks[name])
+        for name in self.protected:
+            data.decide(data.tasks[name], "filled_in", True)
         self.protected |= kept
         for task in kept.values():
             self._keep(task, data)
@@ -141,13 +147,15 @@ class KeptTasks(Feature):
         for names in data.groups.values():
             for name in names if self.protected.keys() & names else ():
                 task, old = data.tasks[name], self.saved.get(name)
-                if name not in self.protected and old and _reads_alike(old, task.spec):
+                began_without = (begun := _begun_survey(data, name)) and not begun["previous_task"]
+                if name not in self.protected and old and _reads_alike(old, task.spec) and not began_without:
                     _refuse_lost_outputs(old, task)
                     self.protected[name], task.survey = old, replace(task.survey, previous_task=record_of(old))
 
     def _keep(self, task: Task, data: MultiTaskDataModule) -> None:
         data.tasks[task.name] = task
         data.frozen.add(task.name)
+        task.decided.filled_in = None  # that was the earlier run's choice
         for split in ("val", "test"):
             feeds = earlier_data.found_sets(task, self.preparer, split)
             data.splits[split] |= feeds or {}
@@ -170,14 +178,9 @@ class KeptTasks(Feature):
             return
         found = []
         if task.survey.previous_task:
-            found = earlier_data.add_previous_rows(task, data.splits, scored, self.preparer)
+            if not (found := earlier_data.add_previous_rows(task, data, scored, self.preparer)):
+                return
             self._fingerprints[f"content of tasks.{task.name}.train, from earlier runs"] = digest(found)
-            old = self.saved[task.name]
-            if any(found) and isinstance(task, CompletesLabels | Tagging) and set(task.labels) - set(old.labels):
-                log.info(
-                    f"{task.name} learns that its old rows have none of the new labels. If they have some, "
-                    "mark those texts in the new file, or set protection.rehearse=false."
-                )
         if None not in found:
             self.rehearsed.add(task.name)
 
@@ -186,7 +189,8 @@ class KeptTasks(Feature):
         key = f"content of tasks.{feed.task.name}.train, without the scored texts"
         if data.begun and data.begun.identity and key not in data.begun.identity:
             return feed
-        left = earlier_data.rows_to_rehearse(feed, feed.task, scored, self.preparer)
+        rows = earlier_data.rows_to_rehearse(feed, feed.task, scored, self.preparer)
+        left = earlier_data.feed_of_rows(feed, rows, feed.task, self.preparer) if rows else None
         if left is not feed:
             self._fingerprints[key] = digest(len(left or ()))
             log.info(f"{feed.task.name} is rehearsed on {len(left or ()):,} of its {len(feed):,} rows.")
@@ -200,6 +204,7 @@ class KeptTasks(Feature):
         data, settings = module.data, module.settings
         self.earlier, self.weight, self._groups = None, UpdateKeys.of(settings).protection.weight, data.groups
         self._max_tokens = settings.data.micro_batch_tokens
+        self._unmarked_weight = UpdateKeys.of(settings).protection.unmarked_weight
         can_drift = {
             name: task
             for name, task in self.protected.items()
@@ -237,12 +242,18 @@ class KeptTasks(Feature):
         return probes
 
     def task_loss(self, task: Task, logits: Tensor, batch: Batch) -> Tensor | None:
-        """A file that lacks some old labels may have texts that they apply to. The earlier model says where."""
-        if self.earlier is None or not task.survey.inherited or not isinstance(task, CompletesLabels | Tagging):
+        """A file's texts may have labels that the file never marks.
+
+        The earlier model says where the new file has old labels. That old rows lack a new label counts only a little.
+        """
+        earlier = self.earlier if task.survey.inherited and task.decided.filled_in is not False else None
+        if earlier is not None and isinstance(task, CompletesLabels | Tagging):
+            (before,) = run_heads(earlier, [(task.name, Batch(batch.examples))], "32-true", self._max_tokens)
+            complete = task.with_labels_from if isinstance(task, CompletesLabels) else partial(with_tags_from, task)
+            batch = complete(earlier.tasks[task.name], before.logits, batch)
+        elif not any(example.unmarked_labels for example in batch.examples):
             return None
-        (before,) = run_heads(self.earlier, [(task.name, Batch(batch.examples))], "32-true", self._max_tokens)
-        complete = task.with_labels_from if isinstance(task, CompletesLabels) else partial(with_tags_from, task)
-        return task.loss(logits, complete(self.earlier.tasks[task.name], before.logits, batch))
+        return loss_with_unmarked_labels(task, logits, batch, self._unmarked_weight)
 
     def loss(self, forward: ForwardPass) -> Tensor | None:
         """The squared change of the logits, relative to their size. It is a mean within a window, and else a sum."""
@@ -302,6 +313,11 @@ class KeptTasks(Feature):
         ranks.on_rank_zero(lambda: write_json(run.dir / "before.json", before))
         columns = ["task", "score", *COLUMNS]
         ranks.on_rank_zero(lambda: show_table("Before and after this update", columns, rows, text_columns=2))
+
+
+def _begun_survey(data: MultiTaskDataModule, name: str) -> dict[str, Any] | None:
+    """The task's survey as the run first stored it, if the run is being resumed."""
+    return data.begun.tasks.get(name, {}).get("survey") if data.begun else None
 
 
 def _scaled(counts: Any, rows: int, earlier_rows: int) -> Any:
