@@ -1,4 +1,4 @@
-"""Add WNUT-17 to a Banking77 model, add ten classes to one, add intents or a label that old rows may have, and try LoRA.
+"""Add WNUT-17 to a Banking77 model, add classes, intents or a label that old rows may have, and measure LoRA.
 
   python -m benchmarks.updating keep --data data --folder outputs/keep model=tiny
   python -m benchmarks.updating labels --data data --folder outputs/labels model=tiny
@@ -29,12 +29,7 @@ UPDATES = {
     "protected, without Banking77's texts": ["protection.rehearse=false"],
     "protected, with them": [],
 }
-LATER = {
-    "multilabel": ["gratitude", "amusement"],
-    "tagging": ["Peop", "Loc"],
-    "spans": ["Peop", "Loc"],
-    "relations": ["Work_For", "OrgBased_In"],
-}
+LATER = {"multilabel": "gratitude", "tagging": "Peop", "spans": "Peop", "relations": "Work_For"}
 
 
 def train(options: argparse.Namespace, name: str, *words: str):
@@ -136,14 +131,14 @@ def type_of(mark) -> str:
 
 
 def unmarked(options: argparse.Namespace) -> None:
-    """One label comes later, in a quarter as many rows. The old rows either have it unmarked, or do not have it."""
+    """One label comes later, in a smaller file. The old rows either have it unmarked, or do not have it."""
     folder = options.folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
 
     def f1(name: str, kind: str, rows: list[dict], new: str, *words: str) -> str:
-        """Of the new label, and the mean of the others by their frequency. The scored rows have all labels marked."""
+        """The F1 of the new label and of the others, on fully marked rows. For a first run, it gives the folder."""
         keys = {"kind": kind, "text": "text", "label": "label", "batch_size": 8 if kind != "multilabel" else 32}
-        for split, own in (("train", rows), ("test", marked_rows(options.data, kind, options.on) if words else [])):
+        for split, own in (("train", rows), ("test", marked_rows(options.data, kind, "dev") if words else [])):
             if own:
                 keys[split] = str(folder / f"{name}-{split}.jsonl")
                 pd.DataFrame(own).to_json(keys[split], orient="records", lines=True)
@@ -159,7 +154,7 @@ def unmarked(options: argparse.Namespace) -> None:
         f"| Kind | In the old texts | {' | '.join(options.weights)} |\n| --- | --- |{' ---: |' * len(options.weights)}"
     )
     for kind in options.kinds:
-        new, rows = LATER[kind][options.first], marked_rows(options.data, kind, "train")
+        new, rows = LATER[kind], marked_rows(options.data, kind, "train")
         random.Random(0).shuffle(rows)
         later, rest = rows[: len(rows) // 5], rows[len(rows) // 5 :]
         has_it = [new in map(type_of, row["label"]) for row in rest]
@@ -196,10 +191,9 @@ def main() -> None:
         "--data", type=Path, required=True, help="the folder of banking77/, conll04/ and the other sets"
     )
     parser.add_argument("--folder", type=Path, required=True, help="where the runs are kept")
-    parser.add_argument("--first", type=int, default=0, help="the number of the first label that comes later")
-    parser.add_argument("--on", default="dev", help="for unmarked: the split that is scored")
+    parser.add_argument("--first", type=int, default=0, help="for labels and joined: the first class that comes later")
     parser.add_argument("--kinds", nargs="+", default=list(LATER), help="for unmarked")
-    parser.add_argument("--weights", nargs="+", default=["1", "0.05", "0"], help="for unmarked")
+    parser.add_argument("--weights", nargs="+", default=["1", "0.01"], help="for unmarked")
     options = parser.parse_intermixed_args()
     {"keep": keep, "labels": labels, "joined": joined, "unmarked": unmarked, "lora": lora}[options.what](options)
 
