@@ -105,6 +105,7 @@ def test_a_skipped_type_of_link_is_no_link(case, caplog):
         assert after.spans == before.spans
         assert after.links == [link for link in before.links if link.label != "no_relation"]
     assert "rows have a label that `skip_labels` leaves out" in caplog.text
+    assert "skip_labels: ['no_relation']" in every.task.doubts()[0].finding and not real.task.doubts()
 
     # With every second real link found, F1 owes nothing to the other pairs.
     found = [doc.links for doc in every.docs]

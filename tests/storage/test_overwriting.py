@@ -118,3 +118,16 @@ def test_a_run_that_moved_alone_reads_its_own_data_and_not_its_new_neighbours(pr
     for name in ("run", "data"):
         shutil.copytree(project / name, tmp_path / name)
     assert recorded_settings(tmp_path / "run" / "model")["data"]["root"] == str(project)
+
+
+@pytest.mark.addon("saved_runs")
+def test_a_move_is_reported_once(project, tmp_path, caplog):
+    from lockstep.addons.saved_runs.recorded import recorded_settings
+
+    for name in ("run", "data"):
+        shutil.copytree(project / name, tmp_path / name)
+    config = tmp_path / "run" / "config.yaml"
+    config.write_text(config.read_text().replace(str(project), str(tmp_path / "gone")))
+    for _ in range(2):
+        assert recorded_settings(tmp_path / "run" / "model")["data"]["root"] == str(tmp_path)
+    assert caplog.text.count("the run has moved") == 1

@@ -76,7 +76,7 @@ def inspect_data(splits: "Splits") -> Iterator[Verdict]:
         if any(doubt.grave for doubt in doubts):
             continue  # the other checks would only report its effects
         if feed.task.labels and feed.survey.counts:
-            yield _labels(feed.task)
+            yield _labels(feed)
         yield from _unused_skip_labels(feed.task, splits)
         yield from _cut_rows(name, "train", feed) or [Verdict("ok", f"{name}: truncation", "no training row is cut")]
         for split in ("val", "test"):
@@ -84,8 +84,9 @@ def inspect_data(splits: "Splits") -> Iterator[Verdict]:
                 if held.task is feed.task:
                     yield from _cut_rows(key, split, held)
                     yield _overlap(key, split, held)
-                    if held.docs.is_share:
-                        yield from _lacking_labels(name, feed, held)
+        validated = [held for held in splits["val"].values() if held.task is feed.task]
+        if any(held.docs.is_share for held in validated):
+            yield from _lacking_labels(name, feed, validated)
 
 
 def check_data(splits: "Splits") -> None:
@@ -107,8 +108,11 @@ def _unused_skip_labels(task: Task, splits: "Splits") -> Iterator[Verdict]:
         yield Verdict("warning", f"{task.name}: skip_labels", finding.strip(" ."))
 
 
-def _labels(task: Task) -> Verdict:
+def _labels(feed: TaskFeed) -> Verdict:
+    task = feed.task
     subject, counts = f"{task.name}: labels", dict(zip(task.labels, label_counts(task), strict=True))
+    for part in feed.parts[1:]:  # such as the rows that an update rehearses
+        counts = {label: count + part.survey.counts.get(label, 0) for label, count in counts.items()}
     in_use = {*task.survey.counts, *(task.spec.labels or ())}  # a kind may add labels of its own
     if rare := [label for label, count in counts.items() if count < RARE_LABEL and label in in_use]:
         return Verdict("warning", subject, f"under {RARE_LABEL} rows have {named_labels(rare)}")
@@ -130,11 +134,11 @@ def _cut_rows(name: str, split: str, feed: TaskFeed) -> list[Verdict]:
     return [Verdict("warning", f"{name}: truncation", finding)]
 
 
-def _lacking_labels(name: str, train: TaskFeed, held: TaskFeed) -> Iterator[Verdict]:
+def _lacking_labels(name: str, train: TaskFeed, held: list[TaskFeed]) -> Iterator[Verdict]:
     """Name the labels that one side of a holdout lacks."""
     in_use = [label for label, count in train.task.survey.counts.items() if count]
     subject = f"{name}: val"
-    if labels := [label for label in in_use if not held.survey.counts.get(label)]:
+    if labels := [label for label in in_use if not any(each.survey.counts.get(label) for each in held)]:
         yield Verdict("warning", subject, f"no held-out row has {named_labels(labels)}, so the scores leave that out")
     if labels := [label for label in in_use if not train.survey.counts.get(label)]:
         yield Verdict("warning", subject, f"only held-out rows have {named_labels(labels)}, so that is not learnt")

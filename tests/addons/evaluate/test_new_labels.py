@@ -108,3 +108,6 @@ def test_against_counts_them_as_wrong_for_the_model_that_lacks_them(lockstep, tr
     before, after = ((table["truth"] == table["prediction"]).mean() for table in map(table_of, (careful, wider)))
     assert found["differences"]["test"]["t"]["accuracy"]["value"] == pytest.approx(after - before) and after > before
     assert "lacks 2 of the labels, such as 'oslo'. Their 40 cases in this set count as wrong for it." in output
+    _, back = evaluate(lockstep, careful, tmp_path, f"against={wider.dir}")
+    assert back["differences"]["test"]["t"]["accuracy"]["value"] == pytest.approx(before - after)
+    assert back["test"]["t"] == pytest.approx(careful.metrics["test"]["t"], abs=1e-5)

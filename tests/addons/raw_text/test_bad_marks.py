@@ -139,6 +139,11 @@ def test_a_span_that_cannot_be_read_is_dropped_unless_there_are_many(feed_of, ca
     assert "too many bad marks for slips: 120 of 480 spans" in findings(feed_of("tagging", spoilt))
 
 
+def test_sets_that_count_in_two_ways_are_told_that_offsets_is_for_both(prepare):
+    with pytest.raises(InputError, match=r"^tasks.t.val: .* their files must count alike"):
+        prepare(CASES, kind="tagging", train="sloppy_spans/val.jsonl", val="inclusive_ends/train.jsonl")
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_inclusive_ends_stop_training_and_are_a_fault_until_offsets_says_so(prepare, case, kind):
     splits = prepare(CASES / "inclusive_ends", kind=kind, train="train.jsonl")

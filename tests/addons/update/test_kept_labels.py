@@ -8,6 +8,7 @@ import torch
 
 import lockstep as package
 from lockstep import MultiTaskDataModule, MultiTaskModule
+from lockstep.data.checks import inspect_data
 from lockstep.errors import InputError
 from lockstep.mixing import Draw
 from tests.support import corpus
@@ -48,6 +49,15 @@ def test_the_old_labels_stay_with_their_rows_and_their_validation_set(home, firs
     assert data.tasks["colour"].labels == ["oslo", *OLD]
     assert training_labels(data) == ["oslo"] * 12 + [row["label"] for row in corpus.rows("colour", "train")]
     assert len(data.splits["val"]["colour/earlier"]) == corpus.VAL_ROWS
+
+
+def test_the_checks_of_labels_count_all_training_rows_and_all_validation_sets(home, tmp_path):
+    sets = {"train": home / "colour.train.jsonl", "val": 0.3}
+    data = MultiTaskDataModule({"colour": {"kind": "classification", **sets}}, home / "bert", cache_dir=home / "cache")
+    MultiTaskModule(data).save(tmp_path / "model")
+    rows = [*places("oslo"), {"text": "just one red", "label": "red"}]
+    verdicts = inspect_data(update(home, tmp_path / "model", train=rows, val=0.3).splits)
+    assert [each for each in verdicts if "label" in each.finding and each.level != "ok"] == []
 
 
 def test_labels_drops_one_on_purpose(home, first):

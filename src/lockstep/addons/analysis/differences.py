@@ -115,7 +115,7 @@ class Comparison:
         with TemporaryDirectory() as folder:
             old = scored(self.earlier, old_feed, Path(folder, "before"))
             new = Scored(feed.task, self.scores[split][name], Table(self.tables, split, name))
-            if len(new_feed) < len(feed):
+            if len(new_feed) < len(feed) or not all(map(feed.task.labels.knows, old_feed.task.labels)):
                 new = scored(self.later, new_feed, Path(folder, "after"))
             self.later.beat(f"comparing {name}", True)
             tasks = self.later.network.tasks.values()
@@ -128,7 +128,11 @@ class Comparison:
     def _feeds(self, name: str, feed: TaskFeed, left_out: frozenset[int]) -> list[TaskFeed | None]:
         """The same rows, as the earlier and the later network read them."""
         then, task = self.earlier.network.tasks[name], self.later.network.tasks[name]
-        then.is_out_of_scope = task.is_out_of_scope  # type: ignore[method-assign]  # so that both score the same rows
+
+        def is_out_of_scope(label: str) -> bool:
+            return type(task).is_out_of_scope(task, label) and not then.labels.knows(label)
+
+        then.is_out_of_scope = task.is_out_of_scope = is_out_of_scope  # type: ignore[method-assign]  # the same rows
         if task.labels == then.labels and not left_out:
             return [self.preparer.tokenised(then, feed.docs, feed.survey), feed]
         docs = usable_docs(feed, then if self.old_labels_only else None, self.preparer.cache, left_out=left_out)

@@ -69,6 +69,8 @@ class CutsText(Task):
         if not self.spec.accept_doubts and (reason := bad.reason_to_stop()):
             if is_training:
                 return []
+            if is_read_anew:
+                reason += " It holds for all the task's sets, so in `train` their files must count alike."
             raise InputError(f"{reason} To score the set as it is, set tasks.{self.name}.accept_doubts: true.")
         return [bad.warning()] if bad.found else []
 

@@ -1,5 +1,6 @@
 """Each ordered pair of entities that share a window gets a probability for each type of link."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 MAX_TYPES = 100  # each adds 204 outputs for every token that is read
 MAX_OUTPUTS = 2**27  # of one row. They take a gigabyte.
 MOST_IN_WINDOW = 300  # entities. Time and memory grow with their square.
+NO_LINK = re.compile(r"(?i)no[-_ ]?(relation|rel|link)|none|n/?a|null")  # what data sets call a pair with no link
 
 
 @dataclass
@@ -250,7 +252,11 @@ class Relations(PairTask):
         return bad._replace(found={problem: each for problem, each in bad.found.items() if problem not in left_out})
 
     def doubts(self) -> list[Doubt]:
-        if (doubts := self.doubts_about_marks()) or not self.joined:
+        doubts = self.doubts_about_marks()
+        if none := [label for label in self.labels if NO_LINK.fullmatch(label) and not self.spec.labels]:
+            remedy = f"If it means no link, set tasks.{self.name}.skip_labels: {none}. If not, list it in `labels`"
+            doubts = [*doubts, Doubt("labels", f"the type {none[0]!r} is learnt and scored as a link. {remedy}.")]
+        if doubts or not self.joined:
             return doubts
         types = {name for head, tails in self.statistics.links.items() for name in (head, *tails)}
         found = {*self.joined.labels, *(role_and_type(tag)[1] for tag in self.joined.labels)}

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from lockstep.storage.manifest import read_manifest
 from lockstep.tasks.spec import SETS
 
 log = logging.getLogger(__name__)
+_warn_once = cache(log.warning)  # one command reads a run's settings several times
 
 SOURCES = (*SETS, "queries", "corpus", "out_of_scope")  # the task keys whose files are read again after training
 
@@ -70,7 +72,7 @@ def _after_a_move(root: str, tasks: dict[str, Any], then: str, now: Path) -> tup
     }
     before, after = (len(files_at(places(tasks), Path(each))) for each in (root, moved(root)))
     if after > before or (not Path(root).is_dir() and Path(moved(root)).is_dir()):
-        log.warning(f"the run has moved from {then}, so data.root is now {moved(root)}.")
+        _warn_once(f"the run has moved from {then}, so data.root is now {moved(root)}.")
         return moved(root), tasks
     return root, tasks
 
