@@ -12,8 +12,6 @@ Further key=value arguments go to every run. Finished runs in the folder are reu
 import argparse
 import json
 import random
-from itertools import compress
-from operator import not_
 from pathlib import Path
 from statistics import fmean
 
@@ -131,46 +129,33 @@ def type_of(mark) -> str:
 
 
 def unmarked(options: argparse.Namespace) -> None:
-    """One label comes later, in a smaller file. The old rows either have it unmarked, or do not have it."""
+    """Four fifths of the rows come first, with one label unmarked. It gives the F1 of that label and of the others."""
     folder = options.folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
 
-    def f1(name: str, kind: str, rows: list[dict], new: str, *words: str) -> str:
-        """The F1 of the new label and of the others, on fully marked rows. For a first run, it gives the folder."""
-        keys = {"kind": kind, "text": "text", "label": "label", "batch_size": 8 if kind != "multilabel" else 32}
-        for split, own in (("train", rows), ("test", marked_rows(options.data, kind, "dev") if words else [])):
-            if own:
-                keys[split] = str(folder / f"{name}-{split}.jsonl")
-                pd.DataFrame(own).to_json(keys[split], orient="records", lines=True)
+    def run_on(name: str, kind: str, sets: dict[str, list[dict]], *words: str) -> Path:
+        keys = {"kind": kind, "text": "text", "label": "label", "batch_size": 32 if kind == "multilabel" else 8}
+        for split, rows in sets.items():
+            keys[split] = str(folder / f"{name}-{split}.jsonl")
+            pd.DataFrame(rows).to_json(keys[split], orient="records", lines=True)
         (folder / f"{name}.yaml").write_text(json.dumps({"tasks": {"marks": keys}}))
-        run, *_ = train(options, name, f"task={folder / name}.yaml", *words)
-        if not words:
-            return str(run)
-        scores = json.loads((run / "metrics.json").read_text())["labels"]["test"]["marks"]
-        old = [each for label, each in scores.items() if label != new]
-        return f"{scores[new]['f1']:.3f}, {fmean([e['f1'] for e in old], [e['support'] for e in old]):.3f}"
+        return train(options, name, f"task={folder / name}.yaml", *words)[0]
 
-    print(
-        f"| Kind | In the old texts | {' | '.join(options.weights)} |\n| --- | --- |{' ---: |' * len(options.weights)}"
-    )
-    for kind in options.kinds:
-        new, rows = LATER[kind], marked_rows(options.data, kind, "train")
+    print("| Kind | Weight | New label | Old labels |\n| --- | ---: | ---: | ---: |")
+    for kind, new in LATER.items():
+        rows, name = marked_rows(options.data, kind, "train"), f"{kind}-{new}-unmarked"
         random.Random(0).shuffle(rows)
         later, rest = rows[: len(rows) // 5], rows[len(rows) // 5 :]
-        has_it = [new in map(type_of, row["label"]) for row in rest]
         hidden = [row | {"label": [mark for mark in row["label"] if type_of(mark) != new]} for row in rest]
-        cases = {
-            "unmarked": (hidden, later),
-            "absent": (list(compress(rest, map(not_, has_it))), list(compress(rest, has_it))[: len(later)]),
-        }
-        for case, (old_rows, new_rows) in cases.items():
-            name = f"{kind}-{new}-{case}"
-            update = [f"init_from={f1(name, kind, old_rows, new)}", "keep_tasks=true"]
-            cells = [
-                f1(f"{name}-{weight}", kind, new_rows, new, *update, f"protection.unmarked_weight={weight}")
-                for weight in options.weights
-            ]
-            print(f"| {kind} | {case} | {' | '.join(cells)} |", flush=True)
+        update = [f"init_from={run_on(name, kind, {'train': hidden})}", "keep_tasks=true"]
+        sets = {"train": later, "test": marked_rows(options.data, kind, "dev")}
+        for weight in options.weights:
+            run = run_on(f"{name}-{weight}", kind, sets, *update, f"protection.unmarked_weight={weight}")
+            scores = json.loads((run / "metrics.json").read_text())["labels"]["test"]["marks"]
+            f1, supports = zip(
+                *((each["f1"], each["support"]) for label, each in scores.items() if label != new), strict=True
+            )
+            print(f"| {kind} | {weight} | {scores[new]['f1']:.3f} | {fmean(f1, supports):.3f} |", flush=True)
 
 
 def lora(options: argparse.Namespace) -> None:
@@ -192,8 +177,7 @@ def main() -> None:
     )
     parser.add_argument("--folder", type=Path, required=True, help="where the runs are kept")
     parser.add_argument("--first", type=int, default=0, help="for labels and joined: the first class that comes later")
-    parser.add_argument("--kinds", nargs="+", default=list(LATER), help="for unmarked")
-    parser.add_argument("--weights", nargs="+", default=["1", "0.01"], help="for unmarked")
+    parser.add_argument("--weights", nargs="+", default=["1", "0.02"], help="for unmarked")
     options = parser.parse_intermixed_args()
     {"keep": keep, "labels": labels, "joined": joined, "unmarked": unmarked, "lora": lora}[options.what](options)
 
