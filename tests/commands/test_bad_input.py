@@ -74,11 +74,11 @@ def test_a_bad_setting_is_named(lockstep, overrides):
     assert "\n" not in str(caught.value) and len(str(caught.value)) < 400
 
 
-def test_a_label_that_only_validation_has_is_named_with_its_line(lockstep, tmp_path):
+def test_a_label_that_only_validation_has_is_named_with_its_line(lockstep, tmp_path, caplog):
     (tmp_path / "train.csv").write_text(GOOD)
     (tmp_path / "val.csv").write_text(GOOD + "green,c\n")
-    with pytest.raises(InputError, match=r"val.csv, line 4: the label 'c'"):
-        lockstep.job(*own_file(tmp_path / "train.csv", f"tasks.own.val={tmp_path / 'val.csv'}"))
+    lockstep.job(*own_file(tmp_path / "train.csv", f"tasks.own.val={tmp_path / 'val.csv'}"))
+    assert "val.csv, line 4" in caplog.text and "'c'" in caplog.text
 
 
 @pytest.mark.parametrize("override", ["tasks.pair.train=missing.csv", "model.encoder=/no/encoder", "optim.lrr=1"])

@@ -52,6 +52,7 @@ def test_errors_name_the_key(keys, message):
 
 def test_it_works_inside_a_hydra_app_and_leaves_it_as_it_was(tmp_path, monkeypatch):
     monkeypatch.setattr(ConfigStore.instance(), "repo", dict(ConfigStore.instance().repo))
+    ConfigStore.instance().repo.pop("task", None)  # a command that another test ran in this process leaves it
     ConfigStore.instance().store(name="train", node={"mine": "my own"})
     monkeypatch.setattr(sys, "argv", ["app", f"hydra.run.dir={tmp_path}", "hydra/job_logging=none"])
     monkeypatch.setattr(sys, "argv", [*sys.argv, "hydra/hydra_logging=none"])

@@ -221,7 +221,9 @@ def test_holdouts_and_scores_without_shared_rows_are_the_same_on_1_and_3_ranks(l
     one, three = (lockstep.train(*options, "trainer.max_steps=6", f"trainer.devices={ranks}") for ranks in (1, 3))
     assert gap(one.weights, three.weights) < 1e-9
     assert list(one.metrics) == list(three.metrics)
-    assert (one.dir / "model" / "seen.npz").read_bytes() == (three.dir / "model" / "seen.npz").read_bytes()
+    assert (one.dir / "model" / "seen.safetensors").read_bytes() == (
+        three.dir / "model" / "seen.safetensors"
+    ).read_bytes()
     assert one.metrics["val_unseen"] == {name: {"examples": 0} for name in ("flow", "where", "search")}
     for split in ("val", "test", "test_unseen"):
         for name, scores in one.metrics[split].items():

@@ -145,11 +145,11 @@ def test_a_file_of_only_the_earlier_validation_rows_is_trained_on(data, saved, t
 
 def test_the_record_takes_eight_bytes_for_each_text_and_damage_is_named(data, saved, task):
     model = saved(data({"t": task(numbered(3000) * 2)}))
-    content = (model / "seen.npz").read_bytes()
+    content = (model / "seen.safetensors").read_bytes()
     assert 8 * 3000 < len(content) < 8 * 3000 + 1000
     for damaged in (b"", content[:-40], content[:2000] + b"x" + content[2001:]):
-        (model / "seen.npz").write_bytes(damaged)
-        with pytest.raises(InputError, match=r"seen\.npz is damaged"):
+        (model / "seen.safetensors").write_bytes(damaged)
+        with pytest.raises(InputError, match=r"seen\.safetensors is damaged"):
             data({"t": task(numbered(20))}, init_from=model)
 
 
@@ -157,7 +157,7 @@ def test_the_record_takes_eight_bytes_for_each_text_and_damage_is_named(data, sa
 def test_a_model_without_a_record_gets_it_from_its_file_even_if_that_has_grown(data, saved, task, tmp_path, caplog):
     first = data({"t": task(numbered(60))}, split_seed=7)
     held, model = texts(first, "val"), saved(first)
-    (model / "seen.npz").unlink()
+    (model / "seen.safetensors").unlink()
     elsewhere = str(corpus.write_rows(tmp_path / "edited.jsonl", edited(numbered(60))))
     assert (
         texts(data({"u": {"kind": "classification", "train": elsewhere, "val": 0.2}}, init_from=model), "val", "u")
@@ -232,7 +232,7 @@ def held_out(run, records):
 def test_an_export_has_no_record_and_its_card_counts_only_training_rows(lockstep, data, saved, task, tmp_path, kind):
     model = saved(data({"t": task(numbered(60))}))
     lockstep.run("export", f"format={kind}", f"output={tmp_path / 'export'}", run_dir=model)
-    assert not list((tmp_path / "export").rglob("*.npz"))
+    assert not list((tmp_path / "export").rglob("seen*"))
     cards = [card.read_text() for card in (tmp_path / "export").rglob("README.md")]
     assert kind == "onnx" or "on 48 rows" in cards[0]
 

@@ -55,7 +55,7 @@ def test_a_fault_ends_the_job_with_its_cause(lockstep, unbroken, fault):
 
 def test_a_slow_start_is_no_stall(lockstep, tmp_path):
     run = lockstep.train(*options(lockstep), "timeout_s=6", f"data.cache_dir={tmp_path}", TROUBLE="slow start")
-    assert run.output.count("Tokenising") == 4
+    assert run.output.count("for colour: ") == 2  # each of its sets was slow to tokenise
 
 
 @pytest.mark.parametrize("difference", ["optim.lr", "content of tasks.pair.train"])

@@ -6,11 +6,10 @@ teach no label, so they are still new to a task that has labels.
 """
 
 import hashlib
-import io
-import zipfile
 import zlib
 from array import array
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
@@ -18,6 +17,8 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
 
 from lockstep.data.cache import Cache
 from lockstep.data.doc_set import DocSet
@@ -82,18 +83,18 @@ class Seen:
 
     @cached_property
     def file(self) -> bytes:
-        """The content of a saved model's `seen.npz`."""
-        content = io.BytesIO()
-        np.savez(content, trained=self.trained, held_out=self.held_out)
-        return content.getvalue()
+        """The content of a saved model's `seen.safetensors`."""
+        checksum = zlib.crc32(self.held_out.tobytes(), zlib.crc32(self.trained.tobytes()))
+        return save({"trained": self.trained, "held_out": self.held_out, "checksum": np.array([checksum], np.int64)})
 
     @classmethod
     def from_file(cls, content: bytes, path: Path | str) -> "Seen":
-        try:
-            with np.load(io.BytesIO(content)) as saved:
-                return cls() | cls(saved["trained"], saved["held_out"])
-        except (ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile, zlib.error):
-            raise InputError(f"{path} is damaged. Restore it from a copy.") from None
+        with suppress(SafetensorError, KeyError):
+            saved = load(content)
+            seen = cls(saved["trained"], saved["held_out"])
+            if load(seen.file)["checksum"] == saved["checksum"]:
+                return seen
+        raise InputError(f"{path} is damaged. Restore it from a copy.")
 
 
 def cached_hashes(task: Task, docs: DocSet, cache: Cache, is_training: bool = False) -> RowHashes:

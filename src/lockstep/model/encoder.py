@@ -86,7 +86,8 @@ class Encoder(nn.Module):
         if getattr(self.model, "pooler", None) is not None:
             self.model.pooler = None  # each head has its own copy
         if pretrained.weights and (missing := missing & dict(self.model.named_parameters()).keys()):
-            raise InputError(f"model.encoder: {pretrained.name!r} has no weights for {min(missing)}.")
+            problem = f"model.encoder: {pretrained.name!r} has no weights for {min(missing)}."
+            raise InputError(f"{problem} To start from a run or its model/, use init_from.")
         replace_dropout(self.model)
         self.family = pretrained.config.model_type
         takes_types = "token_type_ids" in inspect.signature(self.model.forward).parameters

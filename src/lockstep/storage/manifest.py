@@ -20,7 +20,7 @@ from lockstep.files import RUN_RECORD, read_json
 FORMAT = 3
 MANIFEST = "tasks.json"
 WEIGHTS = "model.safetensors"
-SEEN = "seen.npz"
+SEEN = "seen.safetensors"
 TASK_KEYS = {"spec", "labels", "metric", "higher_is_better", "survey", "max_length"}
 
 

@@ -181,7 +181,7 @@ def test_an_accuracy_that_cannot_be_reached_gets_no_answers(lockstep, options):
 @pytest.mark.parametrize(
     ("key", "message"),
     [
-        (f"{ABSTAIN}=0.9", "a threshold for 0.9 takes 50 validation rows, and it has 23"),
+        (f"{ABSTAIN}=0.9", "a threshold for 0.9 takes 50 unseen validation rows, and it has 23"),
         (f"{ABSTAIN}=95", "abstain is 95; it should be less than 1. It is the share of .*, such as 0.95"),
         (f"{ABSTAIN}=true", "abstain is True; it should be a valid number"),
         ("tasks.colour.out_of_scope=gone.txt", "tasks.colour.out_of_scope: "),

@@ -16,6 +16,7 @@ import lockstep as package
 from lockstep.addons.confidence.calibration import Calibration
 from lockstep.addons.confidence.calibrators import THRESHOLDS, TemperatureScaling, ThresholdTuning
 from lockstep.addons.confidence.fitting import fit_calibrations
+from lockstep.data.groups import bare
 from lockstep.errors import InputError
 from lockstep.scoring import Scorer
 from lockstep.storage.saved_model import load_network
@@ -170,7 +171,8 @@ def test_validation_scores_stay_untuned_and_the_tuned_ones_say_so(run, tmp_path)
 @pytest.mark.addon("multilabel", "predict")
 def test_predictions_have_the_temperature_that_scipy_finds(run, tmp_path):
     tuned, plain = package.load(run.dir), without_calibration(run, tmp_path / "model")
-    network, val = load_network(run.dir), rows("colour", "val")
+    trained = {bare(row["text"]) for name in ("colour", "colours") for row in rows(name, "train")}
+    network, val = load_network(run.dir), [row for row in rows("colour", "val") if bare(row["text"]) not in trained]
     task, texts = network.tasks["colour"], [row["text"] for row in val]
     batch = Batch(task.encode([package.Doc((text,)) for text in texts]))
     logits = network("colour", batch).detach().double().numpy()
@@ -234,7 +236,7 @@ def test_the_code_in_the_exported_cards_gives_the_calibrated_answers(run, tmp_pa
 @pytest.mark.addon("multilabel")
 def test_a_small_validation_set_is_not_fitted(trained):
     assert set(saved(trained).values()) == {None} and "val_tuned" not in trained.metrics
-    assert "colours is not calibrated: that takes 50 validation rows, and it has 23" in trained.output
+    assert "colours is not calibrated: that takes 50 unseen validation rows, and it has 23" in trained.output
 
 
 @pytest.mark.addon("multilabel")

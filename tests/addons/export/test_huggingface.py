@@ -107,6 +107,8 @@ def test_the_cards_call_finds_a_chinese_taggers_entities(lockstep, tmp_path, lay
     file = corpus.write_rows(tmp_path / "a.jsonl", [row])
     options = [f"tasks.places.train={file}", "tasks.places.val=null", f"model.encoder={encoder}"]
     job = lockstep.job(lockstep.tasks("places"), *options)
+    for weight in job.network.head("places").parameters():  # so that the tags differ from one character to the next
+        torch.nn.init.normal_(weight, generator=torch.Generator().manual_seed(0))
     text = text.replace("。", "")  # Lockstep leaves marks off an entity's ends, which an untrained model puts there
     found = exported(job, "places", tmp_path / "out")["model"](text)
     job.model.save(tmp_path / "model")

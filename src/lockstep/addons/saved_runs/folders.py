@@ -8,7 +8,7 @@ from lockstep.storage.run_folder import LOGGER_ID, RECORD, WRITES
 
 GRAPH = "model.onnx"
 MODEL_FILES = {MANIFEST, "README.md", "merges.txt", "*config.json", "*token*.json", "*vocab.*", "*.model", "*.codes"}
-MODEL_FILES |= {"*.safetensors", "*.onnx", "*.bin", "*.npy", "*.npz", "*.jinja"}
+MODEL_FILES |= {"*.safetensors", "*.onnx", "*.bin", "*.npy", "*.jinja"}
 
 
 def is_onnx(folder: Path) -> bool:
