@@ -150,6 +150,7 @@ def add_previous_rows(
     if begun and choices is None:
         choices = registry.migrate("run's rehearsed", task, data, feeds)
     task.decided.rehearsed, fingerprints = [], list[str | None]()
+    choice: dict[str, Any]
     for feed, choice in zip(feeds, repeat({}) if choices is None else choices, strict=False):
         own = train[task.name]
         if feed and choices is None:
