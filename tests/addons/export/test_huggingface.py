@@ -28,9 +28,9 @@ def answer(network, name, text):
     return results_of(task, output, batch)[0]
 
 
-def exported(job, name, folder):
+def exported(job, name, folder, seed=0):
     """The names that the card's code defines."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     for part in job.network.head(name).own:
         job.network.head(name).model.get_parameter(part).data.normal_(std=0.5)
     export_task(job.network.eval(), name, folder, "tiny", {})
@@ -107,10 +107,8 @@ def test_the_cards_call_finds_a_chinese_taggers_entities(lockstep, tmp_path, lay
     file = corpus.write_rows(tmp_path / "a.jsonl", [row])
     options = [f"tasks.places.train={file}", "tasks.places.val=null", f"model.encoder={encoder}"]
     job = lockstep.job(lockstep.tasks("places"), *options)
-    for weight in job.network.head("places").parameters():  # so that the tags differ from one character to the next
-        torch.nn.init.normal_(weight, generator=torch.Generator().manual_seed(0))
     text = text.replace("。", "")  # Lockstep leaves marks off an entity's ends, which an untrained model puts there
-    found = exported(job, "places", tmp_path / "out")["model"](text)
+    found = exported(job, "places", tmp_path / "out", seed=1)["model"](text)  # a head that finds several entities
     job.model.save(tmp_path / "model")
     (own,) = package.load(tmp_path / "model").predict("places", [text])
     wanted = [(each["label"], each["start"], each["end"], each["text"]) for each in own["entities"]]
