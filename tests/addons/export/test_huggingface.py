@@ -108,7 +108,7 @@ def test_the_cards_call_finds_a_chinese_taggers_entities(lockstep, tmp_path, lay
     options = [f"tasks.places.train={file}", "tasks.places.val=null", f"model.encoder={encoder}"]
     job = lockstep.job(lockstep.tasks("places"), *options)
     text = text.replace("。", "")  # Lockstep leaves marks off an entity's ends, which an untrained model puts there
-    found = exported(job, "places", tmp_path / "out", seed=1)["model"](text)  # a head that finds several entities
+    found = exported(job, "places", tmp_path / "out", seed=2)["model"](text)  # a head that finds several entities
     job.model.save(tmp_path / "model")
     (own,) = package.load(tmp_path / "model").predict("places", [text])
     wanted = [(each["label"], each["start"], each["end"], each["text"]) for each in own["entities"]]
