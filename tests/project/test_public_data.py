@@ -23,8 +23,8 @@ TASKS = {  # the task, and its rows for training and for validation
     "emotions": (EMOTIONS, "goemotions/train.tsv", "goemotions/dev.tsv", 43410, 5426),
     "ner": ({"kind": "tagging"}, "wnut17/wnut17train.conll", "wnut17/emerging.dev.conll", 3394, 1009),
     "pos": ({"kind": "tagging"}, "ud_english_ewt/*dev.conllu", "ud_english_ewt/*test.conllu", 2001, 2077),
-    "xquad": ({"kind": "qa"}, "xquad_en/xquad.en.json", 0.1, 1070, 120),  # whole contexts
-    "wiki": ({"kind": "mlm"}, "wikitext2/test.txt", 0.02, 2831, 60),  # with all copies of a line
+    "xquad": ({"kind": "qa"}, "xquad_en/xquad.en.json", 0.1, 1071, 119),  # whole contexts
+    "wiki": ({"kind": "mlm"}, "wikitext2/test.txt", 0.02, 2833, 58),  # with all copies of a line
     "reviews": ({"kind": "classification"}, "review_polarity", 0.1, 720, 80),
 }
 GLUE = {"cola": (8551, 1043), "sst2": (67349, 872), "mrpc": (3668, 408), "rte": (2490, 277), "stsb": (5749, 1500)}
