@@ -10,6 +10,7 @@ from typing import NoReturn
 import lockstep
 from lockstep import registry
 from lockstep.distributed import signals
+from lockstep.distributed.allocator import importing_libraries
 from lockstep.errors import InputError, suggest
 from lockstep.storage.manifest import search_current_folder
 
@@ -61,9 +62,10 @@ def _run(argv: list[str]) -> int:
     elif name == "train":
         importlib.import_module(COMMANDS[name]).run_script(rest)
     else:
-        from lockstep.config.arguments import parse
+        with importing_libraries():
+            from lockstep.config.arguments import parse
 
-        command = importlib.import_module(COMMANDS[name])
+            command = importlib.import_module(COMMANDS[name])
         arguments = parse(rest, name, command.__doc__ or "")
         sys.argv[1:] = [name, *arguments.words, *arguments.flags]  # without secrets, since trackers record it
         # A command that sets `TRAINS` writes to its `run_dir`. The others open the model there.

@@ -36,6 +36,17 @@ def trimming_heap(passes: Iterable[Item]) -> Iterator[Item]:
 
 
 @contextmanager
+def importing_libraries() -> Iterator[None]:
+    """For a command's imports. What they build lasts as long as the process, so no collection needs to walk it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@contextmanager
 def collecting_only_new_objects() -> Iterator[None]:
     """For a loop over many rows. Its collections would take a third of its time to walk the libraries' objects."""
     gc.freeze()

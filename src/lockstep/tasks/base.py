@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
-from torchmetrics import Metric
 
 from lockstep.doc import Doc
 from lockstep.errors import InputError
@@ -25,6 +24,8 @@ from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from torchmetrics import Metric
+
     from lockstep.data.doc_set import DocSet
 
 # What has a row of logits: each text, or for the last three each pick. A "vector" head pools, and has no layers.
@@ -153,8 +154,11 @@ class Task(Postprocessing, ABC):
         """The name of the score that chooses the best model."""
         return self.spec.metric or self.decided.metric or self.default_metric
 
-    def metrics(self) -> dict[str, Metric]:
-        """New torchmetrics, by name. Each one's `higher_is_better` gives its direction."""
+    def metrics(self) -> dict[str, "Metric"]:
+        """New torchmetrics, by name. Each one's `higher_is_better` gives its direction.
+
+        The shipped kinds import them here, since torchmetrics loads SciPy and matplotlib, which predicting never needs.
+        """
         return {}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Any, ...]:

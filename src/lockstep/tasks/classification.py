@@ -1,16 +1,16 @@
 """One label for a text or a pair."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from torchmetrics import Metric
 
 from lockstep.doc import Doc
 from lockstep.registry import extensible
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.labels import (
+    NOT_SCORED,
     UNSEEN,
     Survey,
     check_unknown_labels,
@@ -19,8 +19,10 @@ from lockstep.tasks.labels import (
     positive_class,
 )
 from lockstep.tasks.long_inputs import log_mean_exp
-from lockstep.tasks.scores import F1, NOT_SCORED, Accuracy, Matthews
 from lockstep.tasks.sequence import SequenceTask
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 
 class Classification(SequenceTask):
@@ -53,7 +55,9 @@ class Classification(SequenceTask):
         losses = cross_entropy(logits, target, weights, reduction="none", label_smoothing=self.spec.label_smoothing)
         return batch.weighted_sum(losses)
 
-    def metrics(self) -> dict[str, Metric]:
+    def metrics(self) -> dict[str, "Metric"]:
+        from lockstep.tasks.scores import F1, Accuracy, Matthews
+
         classes = len(self.labels)
         return {"accuracy": Accuracy(classes), "f1": F1(classes, self.positive), "mcc": Matthews(classes)}
 

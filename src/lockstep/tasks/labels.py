@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 STREAM_SAMPLE = 100_000  # rows surveyed of a stream that states its own length
 ENOUGH_ROWS = 10  # fewer rows prove nothing
 UNSEEN = -100  # the target for a label that the model lacks. PyTorch's losses ignore it by default.
+NOT_SCORED = -(2**62)  # in place of a row's true class, if the scores leave the row out
 NEARLY_ALL = 0.9
 MAX_NAMED = 5  # labels in one message
 

@@ -3,30 +3,24 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from torchmetrics import Metric
 
 from lockstep.doc import Doc
 from lockstep.readers.base import TextReader
 from lockstep.seeds import generator_for
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
-from lockstep.tasks.scores import Mean
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 SCORED_ROWS = 32
-
-
-class Perplexity(Mean):
-    higher_is_better = False
-
-    def compute(self) -> Tensor:
-        return super().compute().exp()
 
 
 class MaskedLM(Task):
@@ -88,7 +82,9 @@ class MaskedLM(Task):
             for row, score in zip(tokens, scores, strict=True)
         ]
 
-    def metrics(self) -> dict[str, Metric]:
+    def metrics(self) -> dict[str, "Metric"]:
+        from lockstep.tasks.scores import Perplexity
+
         return {"perplexity": Perplexity(Tensor.tolist)}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Sequence[Tensor]]:

@@ -1,21 +1,22 @@
 """One number for a text or a pair, or one for each of several targets."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
-from torchmetrics import MeanSquaredError, Metric
 
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.readers.labels import ValueReader
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.labels import Labels, Survey
-from lockstep.tasks.scores import Correlation, RowStates, correlation
 from lockstep.tasks.sequence import SequenceTask
 from lockstep.terminal import figure
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 
 class Regression(SequenceTask):
@@ -67,7 +68,9 @@ class Regression(SequenceTask):
         errors = (logits - wanted).masked_fill(wanted.isnan(), 0.0)
         return batch.weighted_sum(errors.square().mean(1))
 
-    def metrics(self) -> dict[str, Metric]:
+    def metrics(self) -> dict[str, "Metric"]:
+        from lockstep.tasks.scores import Correlation, SquaredError, TargetScore
+
         if self.outputs == 1:
             return {"pearson": Correlation(), "spearman": Correlation(ranked=True), "mse": SquaredError()}
         # Squared errors in different units have no mean.
@@ -120,31 +123,3 @@ class Regression(SequenceTask):
 
 class ByColumn(dict[str, Any]):
     """A part of a result that gets a column for each of its keys, where results are written as a table."""
-
-
-class SquaredError(MeanSquaredError):
-    def row_states(self, predicted: Tensor, true: Tensor) -> Iterator[RowStates]:
-        return ({"sum_squared_error": {0: error}, "total": {0: 1}} for error in (predicted - true).square().tolist())
-
-
-class TargetScore(Correlation):
-    """The mean over some `targets` of "pearson", "spearman" or "mse", each on the rows that have that target."""
-
-    def __init__(self, name: str, targets: Sequence[int]) -> None:
-        super().__init__(ranked=name == "spearman")
-        self.name, self.targets = name, list(targets)
-
-    @property
-    def higher_is_better(self) -> bool:  # type: ignore[override]
-        return self.name != "mse"
-
-    def paired(self, predicted: Tensor, true: Tensor) -> Tensor:
-        return super().paired(predicted, true)[:, self.targets]
-
-    def score(self, pairs: Tensor) -> float:
-        scores = []
-        for of_target in pairs.unbind(1):
-            predicted, true = of_target[~of_target[:, 1].isnan()].T
-            error = float((predicted - true).square().mean())
-            scores.append(error if self.name == "mse" else correlation(predicted, true, self.ranked))
-        return float(np.mean(scores))

@@ -13,14 +13,14 @@ import torch
 from scipy import stats
 from torch import Tensor
 from torch.nn.functional import pad
-from torchmetrics import Metric
+from torchmetrics import MeanSquaredError, Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from lockstep.doc import Doc
+from lockstep.tasks.labels import NOT_SCORED
 
 # By a state's name: what a row adds at some places of the flattened state, or the items that it appends to a list.
 RowStates = dict[str, Any]
-NOT_SCORED = -(2**62)  # in place of a row's true class
 
 
 class Score(Metric):
@@ -67,6 +67,13 @@ class Mean(Score):
 
     def compute(self) -> Tensor:
         return self.mean_value / self.weight
+
+
+class Perplexity(Mean):
+    higher_is_better = False
+
+    def compute(self) -> Tensor:
+        return super().compute().exp()
 
 
 class ClassCounts(Score):
@@ -188,6 +195,34 @@ class Correlation(Metric):
 
     def compute(self) -> Tensor:
         return torch.tensor(self.score(dim_zero_cat(self.pairs)), dtype=torch.float64)
+
+
+class SquaredError(MeanSquaredError):
+    def row_states(self, predicted: Tensor, true: Tensor) -> Iterator[RowStates]:
+        return ({"sum_squared_error": {0: error}, "total": {0: 1}} for error in (predicted - true).square().tolist())
+
+
+class TargetScore(Correlation):
+    """The mean over some `targets` of "pearson", "spearman" or "mse", each on the rows that have that target."""
+
+    def __init__(self, name: str, targets: Sequence[int]) -> None:
+        super().__init__(ranked=name == "spearman")
+        self.name, self.targets = name, list(targets)
+
+    @property
+    def higher_is_better(self) -> bool:  # type: ignore[override]
+        return self.name != "mse"
+
+    def paired(self, predicted: Tensor, true: Tensor) -> Tensor:
+        return super().paired(predicted, true)[:, self.targets]
+
+    def score(self, pairs: Tensor) -> float:
+        scores = []
+        for of_target in pairs.unbind(1):
+            predicted, true = of_target[~of_target[:, 1].isnan()].T
+            error = float((predicted - true).square().mean())
+            scores.append(error if self.name == "mse" else correlation(predicted, true, self.ranked))
+        return float(np.mean(scores))
 
 
 def correlation(predicted: Tensor, true: Tensor, ranked: bool) -> float:

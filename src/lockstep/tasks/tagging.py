@@ -5,14 +5,13 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from statistics import fmean
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from pydantic import NonNegativeInt
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from torchmetrics import Metric
 
 from lockstep import registry
 from lockstep.doc import Doc, Offsets, Span
@@ -32,8 +31,10 @@ from lockstep.tasks.labels import (
     positive_class,
     surveyed_rows,
 )
-from lockstep.tasks.scores import Mean, SetF1
 from lockstep.tasks.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 ONE_WORD, ENDLESS = 1.2, 1000  # mean words per sentence
 
@@ -174,7 +175,9 @@ class Tagging(Task):
         """Entities all count in one class. Words count by their tag."""
         return {(0 if self.entities else self.labels.class_of(span.label), span) for span in self.marks(doc)}
 
-    def metrics(self) -> dict[str, Metric]:
+    def metrics(self) -> dict[str, "Metric"]:
+        from lockstep.tasks.scores import Mean, SetF1
+
         classes = len(self.labels) + 1  # the last stays empty, but saved tables of rows number their counts with it
         f1 = SetF1(self._items, classes, self.positive if self._is_binary else None)
         return {"f1": f1, "accuracy": Mean(_right_tags)}

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 from lockstep import registry
 from lockstep.addons.confidence.calibration import Threshold, calibration_of, wanted_accuracy
@@ -101,5 +100,7 @@ def _interval(feed: TaskFeed, tasks: Iterable[Task], right: np.ndarray, answered
 
 def _auroc(higher: np.ndarray, lower: np.ndarray) -> float:
     """The chance that one of `higher` is above one of `lower`. A tie counts half."""
+    from scipy import stats  # slow to import, and predicting loads this file
+
     ranks = stats.rankdata(np.concatenate([higher, lower]))[: len(higher)]
     return float((ranks.mean() - (len(higher) + 1) / 2) / len(lower))

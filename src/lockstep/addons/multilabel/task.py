@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
-from torchmetrics import Metric
 
 from lockstep.addons.confidence.calibration import CalibrationOptions, calibration_of
 from lockstep.addons.confidence.calibrators import DEFAULT_THRESHOLD, Calibrator, ThresholdTuning
@@ -22,10 +21,11 @@ from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.labels import Survey, check_unknown_labels, class_weights
 from lockstep.tasks.long_inputs import log_mean_exp
-from lockstep.tasks.scores import Mean, SetF1
 from lockstep.tasks.sequence import SequenceTask
 
 if TYPE_CHECKING:
+    from torchmetrics import Metric
+
     from lockstep.addons.analysis.explainer import Explainer
     from lockstep.addons.export.recipe import ExportRecipe
 
@@ -108,6 +108,9 @@ class Multilabel(SequenceTask):
         return {(0, item) for item in self._by_label(doc)}
 
     def metrics(self) -> dict[str, Metric]:
+        from lockstep.addons.multilabel.scores import LabelF1
+        from lockstep.tasks.scores import Mean
+
         return {
             "f1": LabelF1(self._by_label, len(self.labels)),
             "micro_f1": LabelF1(self._in_one_class),
@@ -168,14 +171,6 @@ class Multilabel(SequenceTask):
         recipe.notes = CARD_NOTES
         if calibration_of(self).rows:
             recipe.notes += f"\n\n{calibration_of(self).summary()} Scores on those rows, below, are without them."
-
-
-class LabelF1(SetF1):
-    """A label of the model that is neither true nor predicted counts as 0, as it does in scikit-learn."""
-
-    def compute(self) -> Tensor:
-        right, predicted, true = self.by_class()
-        return (2 * right / (predicted + true)).nan_to_num().mean()
 
 
 def _all_labels_right(predicted: Doc, true: Doc) -> list[bool]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import regex
@@ -13,8 +13,6 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torchmetrics import Metric
-from torchmetrics.functional.text import squad
 
 from lockstep.addons.qa.reader import AnswerReader
 from lockstep.addons.raw_text.bad_marks import MarkStatistics
@@ -24,7 +22,9 @@ from lockstep.doc import Doc, Offsets, Span
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.labels import Doubt, Labels, Survey
-from lockstep.tasks.scores import Mean
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 USUAL_OVERLAP, USUAL_ANSWER = 128, 30  # tokens
 SLACK = 1.25  # an answer may be this much longer than the longest in training
@@ -116,7 +116,9 @@ class QuestionAnswering(CutsText):
             losses = (1 - smoothing) * losses - smoothing * log_probs.where(real, 0).sum(1) / real.sum(1)
         return batch.weighted_sum(losses.mean(1), batch.windows_per_example)
 
-    def metrics(self) -> dict[str, Metric]:
+    def metrics(self) -> dict[str, "Metric"]:
+        from lockstep.tasks.scores import Mean
+
         return {name: Mean(partial(answer_score, name)) for name in ("exact_match", "f1")}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[str], list[list[str]]]:
@@ -187,6 +189,8 @@ def _answers(doc: Doc) -> list[str]:
 
 def answer_score(name: str, answer: str, true: list[str]) -> list[float]:
     """SQuAD's `exact_match` or `f1`, as a fraction. In scripts without spaces, each character counts as a word."""
+    from torchmetrics.functional.text import squad
+
     if regex.search(UNSPACED, "".join(true)):
         answer, true = _by_character(answer), list(map(_by_character, true))
     target: Any = {"id": "0", "answers": {"text": true or [""]}}

@@ -3,12 +3,11 @@
 from abc import abstractmethod
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from pydantic import NonNegativeInt
 from torch import Tensor
-from torchmetrics import Metric
 
 from lockstep.addons.raw_text.bad_marks import MarkStatistics
 from lockstep.addons.raw_text.cutting import CutsText
@@ -17,8 +16,10 @@ from lockstep.doc import Doc, Link, Span
 from lockstep.tasks.base import Task, refuse_keys
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.labels import Doubt, Survey, check_unknown_labels
-from lockstep.tasks.scores import SetF1
 from lockstep.tasks.tagging import described, overlapping, tokens_of_words
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 
 class PairTask(CutsText):
@@ -87,7 +88,9 @@ class PairTask(CutsText):
         """For `SetF1`. All marks count in one class, and one is right only if all its offsets and types are."""
         return {(0, mark) for mark in self.marks(doc) or ()}
 
-    def metrics(self) -> dict[str, Metric]:
+    def metrics(self) -> dict[str, "Metric"]:
+        from lockstep.tasks.scores import SetF1
+
         return {"f1": SetF1(self.counted)}
 
     def described(self, doc: Doc, mark: Any, with_score: bool = True) -> dict[str, Any]:

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
-from torchmetrics import Metric
 
 from lockstep.addons.raw_text.bad_marks import MISSED, WIDENED, BadMarks, MarkStatistics
 from lockstep.addons.raw_text.pair_task import PairTask, is_at_least
@@ -26,10 +25,11 @@ from lockstep.schema import Probability
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.labels import Doubt, Survey
-from lockstep.tasks.scores import RowStates, SetF1
 from lockstep.tasks.tagging import described
 
 if TYPE_CHECKING:
+    from torchmetrics import Metric
+
     from lockstep.addons.analysis.explainer import Explainer
 
 MAX_TYPES = 100  # each adds 204 outputs for every token that is read
@@ -221,7 +221,9 @@ class Relations(PairTask):
     def marks(self, doc: Doc) -> list[Link] | None:
         return doc.links
 
-    def metrics(self) -> dict[str, Metric]:
+    def metrics(self) -> dict[str, "Metric"]:
+        from lockstep.addons.relations.scores import GivenEntitiesF1
+
         return super().metrics() | ({"f1_given": GivenEntitiesF1(self.counted)} if self.spec.joins else {})
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[Doc], ...]:
@@ -297,11 +299,6 @@ class Relations(PairTask):
 
     def loss_of_absence(self, unmarked: np.ndarray, logits: Tensor, batch: Batch) -> Tensor:
         return self._loss(logits, batch, unmarked)
-
-
-class GivenEntitiesF1(SetF1):
-    def row_states(self, predicted: Any, true: Any, given: Any) -> Iterator[RowStates]:  # type: ignore[override]
-        return super().row_states(given, true)
 
 
 def listed_links(text: str, links: Collection[Link]) -> str:

@@ -10,7 +10,6 @@ from lockstep.addons.saved_runs.opening import open_network
 from lockstep.addons.saved_runs.saved import SavedSettings
 from lockstep.data.loading import Loading
 from lockstep.data.prepare import FORMAT_KEYS
-from lockstep.distributed.exact import reproducible_kernels
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.stall_timer import StallTimer
@@ -64,6 +63,8 @@ def network_on_all_ranks(settings: SavedSettings, layout: Layout) -> AnyNetwork:
 @contextmanager
 def running(settings: SavedSettings, layout: Layout) -> Iterator[tuple[Loading, StallTimer]]:
     """Yields how this rank loads its batches, and a timer that ends it if it stalls."""
+    from lockstep.distributed.exact import reproducible_kernels  # it loads Lightning, which a typed text never needs
+
     data, workers = settings.data, layout.workers(settings.data.num_workers)
     place = (layout.rank, layout.world_size)
     if settings.exact and settings.exact < layout.world_size:

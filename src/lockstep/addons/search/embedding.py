@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,10 +14,9 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
-from torchmetrics import Metric
 
 from lockstep.addons.search.lookups import with_corpus
-from lockstep.addons.search.query import QueryTask, has_something_to_rank, score_of
+from lockstep.addons.search.query import QueryTask
 from lockstep.addons.search.readers import GradeReader, TripletReader
 from lockstep.addons.search.settings import LookupKeys
 from lockstep.addons.search.vectors import vector_options
@@ -32,17 +30,16 @@ from lockstep.tasks.base import refuse_keys
 from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.labels import Survey
 from lockstep.tasks.long_inputs import behind_prefix
-from lockstep.tasks.scores import Correlation
 from lockstep.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
+    from torchmetrics import Metric
+
     from lockstep.addons.export.recipe import ExportRecipe
     from lockstep.data.doc_set import Additions
 
 QUERY, POSITIVE, NEGATIVE = range(3)  # the roles of an embedding task's texts
 TARGET_SIZE = 4  # numbers for each text
-DEPTH = 10
-COSINES_AT_ONCE = 2**22
 NORMS = {"euclidean": 2, "manhattan": 1}  # of the similarities that are distances
 
 
@@ -171,7 +168,7 @@ class Embedding(QueryTask):
         left_out |= wordings[queries][:, None] == wordings[passages]
         left_out[np.arange(len(right)), right] = False
         vectors, name, scale = self._compared(logits), self.options.similarity, self.options.scale
-        scores = _similarities(name, vectors[batch.tensor(queries)], vectors[batch.tensor(passages)], scale)
+        scores = similarities(name, vectors[batch.tensor(queries)], vectors[batch.tensor(passages)], scale)
         scores = scores.masked_fill_(batch.tensor(left_out), -math.inf)
         losses = cross_entropy(scores, batch.tensor(right), reduction="none")
         return batch.weighted_sum(losses, [list(each.target[::TARGET_SIZE]).count(POSITIVE) for each in batch.examples])
@@ -186,6 +183,9 @@ class Embedding(QueryTask):
         return {"label": repr([grade for _, grade in example.doc.candidates or ()])} if self.is_judged else {}
 
     def metrics(self) -> dict[str, Metric]:
+        from lockstep.addons.search.scores import Retrieval
+        from lockstep.tasks.scores import Correlation
+
         if self.has_similarities:
             return {"spearman": Correlation(ranked=True), "pearson": Correlation()}
         return {score: Retrieval(score, self.options.similarity) for score in ("ndcg", "mrr", "recall")}
@@ -232,6 +232,8 @@ class Embedding(QueryTask):
 
     def scores_by_example(self, logits: Tensor, batch: Batch) -> list[dict[str, float]] | None:
         """A query is ranked against the passages of all rows. If it has several rows, the first has its scores."""
+        from lockstep.addons.search.scores import Retrieval
+
         if self.has_similarities:
             return None
         found: list[dict[str, float]] = [{} for _ in batch.examples]
@@ -259,7 +261,7 @@ def _queries_of(passages: np.ndarray, roles: np.ndarray) -> np.ndarray:
     return np.flatnonzero(roles == QUERY)[np.cumsum(roles == QUERY)[passages] - 1]
 
 
-def _similarities(name: str, queries: Tensor, passages: Tensor, scale: float = 1.0) -> Tensor:
+def similarities(name: str, queries: Tensor, passages: Tensor, scale: float = 1.0) -> Tensor:
     """[queries, passages], times `scale`. Higher is nearer. For the cosine, the caller has normalised the vectors."""
     if name in NORMS:
         return -scale * torch.cdist(queries, passages, NORMS[name], compute_mode="donot_use_mm_for_euclid_dist")
@@ -271,54 +273,3 @@ def _target(text: Text, windows: Sequence[Window]) -> tuple[float, ...]:
     ids = [token for window in windows for token in window.ids]
     wording = " ".join(text.words.casefold().split())
     return text.role, text.grade, seed_for(*ids) % 2**52, seed_for(wording) % 2**52
-
-
-class Retrieval(Metric):
-    """Ranks all distinct passages for each distinct query that has something to rank, and scores the first `DEPTH`.
-
-    It holds one vector per distinct text. Every rank gets the whole set, so there is nothing to synchronise.
-    """
-
-    higher_is_better = True
-    plot_lower_bound, plot_upper_bound = 0.0, 1.0
-
-    def __init__(self, name: str, similarity: str) -> None:
-        super().__init__()
-        self.name, self.similarity = name, similarity
-        # All by the hash of a text's tokens.
-        self.queries: dict[float, Tensor] = {}
-        self.passages: dict[float, Tensor] = {}
-        self.grades: dict[float, dict[float, float]] = defaultdict(dict)  # of each query's positives
-        self.wordings: dict[float, float] = {}  # of each query
-        self.worded: dict[float, set[float]] = defaultdict(set)  # the passages with each wording
-
-    def update(self, vectors: Tensor, targets: Tensor) -> None:
-        """A query comes before its passages."""
-        for vector, (role, grade, key, wording) in zip(vectors, targets.tolist(), strict=True):
-            if role == QUERY:
-                query = key
-                self.queries.setdefault(key, vector)
-                self.wordings.setdefault(key, wording)
-                continue
-            self.passages.setdefault(key, vector)
-            self.worded[wording].add(key)
-            if role == POSITIVE:
-                self.grades[query][key] = max(grade, self.grades[query].get(key, 0.0))
-
-    def compute(self) -> Tensor:
-        return torch.tensor(list(self.by_query().values()), dtype=torch.float64).mean()
-
-    def by_query(self) -> dict[float, float]:
-        if not self.grades:
-            return {}
-        passages, places = torch.stack(list(self.passages.values())), {key: i for i, key in enumerate(self.passages)}
-        parts = torch.stack([self.queries[key] for key in self.grades]).split(max(1, COSINES_AT_ONCE // len(passages)))
-        scores = {}
-        rows = (row for part in parts for row in _similarities(self.similarity, part, passages).numpy())
-        for query, nearness in zip(self.grades, rows, strict=True):
-            positives, grades = self.grades[query], np.zeros(len(places))
-            grades[[places[key] for key in positives]] = list(positives.values())
-            nearness[[places[key] for key in self.worded[self.wordings[query]] - positives.keys()]] = -np.inf
-            if has_something_to_rank(grades[nearness != -np.inf]):
-                scores[query] = score_of(self.name, nearness, grades, DEPTH)
-        return scores

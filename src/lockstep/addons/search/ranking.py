@@ -14,7 +14,6 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torchmetrics import Metric
 
 from lockstep.addons.search.query import QueryTask, has_something_to_rank, score_of
 from lockstep.addons.search.readers import NOTHING_TO_RANK, ChoiceReader, GradeReader, QueryReader, TripletReader
@@ -24,10 +23,11 @@ from lockstep.tasks.base import refuse_keys
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.labels import NEARLY_ALL, Doubt, Labels, surveyed_rows
 from lockstep.tasks.long_inputs import log_mean_exp
-from lockstep.tasks.scores import Mean
 from lockstep.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
+    from torchmetrics import Metric
+
     from lockstep.addons.analysis.explainer import Explainer
     from lockstep.addons.export.recipe import ExportRecipe
 
@@ -153,6 +153,8 @@ class Ranking(QueryTask):
         return {"relevance": " ".join(f"{grade:g}" for grade in example.target)}
 
     def metrics(self) -> dict[str, Metric]:
+        from lockstep.tasks.scores import Mean
+
         if self.labels:
             names = ["accuracy", "mrr"]
         elif self.statistics.graded:
