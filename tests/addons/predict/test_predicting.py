@@ -240,16 +240,24 @@ def test_group_joins_a_word_per_row_and_keep_reads_each_kind_of_file(lockstep, t
         FileInput(model.network.tasks, "words.csv", tmp_path, {}, ["pages"])
 
 
-@pytest.mark.addon("raw_text")
-def test_loading_and_predicting_import_no_lightning(trained):
-    code = (
-        "import sys, lockstep\n"
-        f"lockstep.load({str(trained.dir)!r}).predict_all(['the red cat'])\n"
-        "print([name for name in ('lightning', 'lockstep.mixing') if name in sys.modules])"
-    )
+@pytest.mark.addon("multilabel", "raw_text")
+def test_predicting_imports_nothing_that_only_training_and_scoring_need(trained):
+    code = f"""
+import pkgutil, sys, lockstep
+from lockstep.commands.cli import main
+from lockstep.tasks import KINDS
+try:
+    main(["predict", "run_dir={trained.dir}", "text=the red cat"])
+except SystemExit:
+    lockstep.load("{trained.dir}").predict_all(["the red cat"])
+kinds = [pkgutil.resolve_name(path) for path in KINDS.values()]
+print([name for name in ("lightning", "torchmetrics", "matplotlib", "scipy.stats") if name in sys.modules])
+"""
     source = Path(package.__file__).parents[1]
     done = subprocess.run([sys.executable, "-c", code], cwd=source, capture_output=True, text=True, check=True)
-    assert done.stdout.splitlines()[-1] == "[]"
+    result, loaded = done.stdout.splitlines()
+    assert sorted(json.loads(result)["tasks"]) == ONE_TEXT
+    assert loaded == "[]"
 
 
 @pytest.mark.addon("multilabel", "raw_text")
