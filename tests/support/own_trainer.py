@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 
 import lockstep
 
@@ -29,8 +30,11 @@ def trainer_of(folder, **options):
 def main(home, output, devices):
     data = data_of(home, micro_batch_size=2)
     model = lockstep.MultiTaskModule(data, lr=1e-3)
-    trainer = trainer_of(output, strategy="ddp", devices=devices, max_steps=STEPS)
+    wrapped = []
+    watch = LambdaCallback(on_train_start=lambda trainer, module: wrapped.append(trainer.model is not module))
+    trainer = trainer_of(output, strategy="ddp", devices=devices, max_steps=STEPS, callbacks=[watch])
     trainer.fit(model, datamodule=data)
+    assert wrapped == [False], "`lightning_internals.leave_out_ddp` has had no effect"
     model.save(output / "model")
     (scores,) = trainer.validate(model, datamodule=data, verbose=False)
     predictions = [result for batch in trainer.predict(model, datamodule=data) for result in batch]

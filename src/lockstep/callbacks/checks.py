@@ -55,6 +55,8 @@ def _option_problems(trainer: Trainer) -> Iterator[str]:
         yield f"precision: {trainer.precision} would round the weights. {suggest('', PRECISIONS)}"
     if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy):
         yield f"strategy: {type(strategy).__name__} is not supported. Use ddp."
+    if lightning_internals.has_ddp_hook(trainer):
+        yield "ddp_comm_hook: Lockstep's reducer exchanges the gradients, in place of torch's DDP. Leave it out."
 
 
 def _callback_problems(trainer: Trainer, data: MultiTaskDataModule) -> Iterator[str]:

@@ -31,7 +31,7 @@ def placement(layout: Layout, strategy_name: str, zero_stage: int, precision: st
     if strategy_name == "deepspeed":
         strategy = ZeroStrategy(zero_stage, half="16" in precision)
     elif layout.world_size > 1:
-        strategy = DDPStrategy(gradient_as_bucket_view=True)
+        strategy = DDPStrategy()
     else:
         strategy = SingleDeviceStrategy(layout.device)
     return {

@@ -32,7 +32,7 @@ Gradients = Sequence[Tensor | None]
 
 
 class ExactReducer(Reducer):
-    """Sets the gradients itself, in place of DDP's all-reduce."""
+    """Adds the gradients piece by piece, in place of an all-reduce."""
 
     @property
     def pieces(self) -> int:
@@ -71,9 +71,8 @@ class ExactReducer(Reducer):
         self._pinned.close()
 
     def accumulate(self, step: Step, loss_of: StepLoss) -> Tensor:
-        self.zero_gradients()
+        self.trainer.optimizers[0].zero_grad()
         loss_of.look_ahead(list(step), hold_first=False)
-        self.leave_out_ddp()
         parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
 
         def gradient(piece: list[MicroBatch]) -> Gradients:
@@ -84,9 +83,7 @@ class ExactReducer(Reducer):
         totals = sum_over_pieces(parameters, own_pieces, self.pieces, self.trainer.world_size, self._threads)
         for parameter, total in zip(parameters, totals, strict=True):
             parameter.grad = total
-        # The gradients are set, so Lightning's own backward pass is given nothing to do.
-        losses = [loss for part in loss_of.parts.values() for loss in part.values()]
-        return (torch.stack(losses).sum() * self.trainer.world_size).requires_grad_()
+        return self.for_lightning([loss for part in loss_of.parts.values() for loss in part.values()])
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """Every use of Lightning's private parts. `tests/distributed/test_lightning_internals.py` pins them."""
 
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.overrides.distributed import _sync_module_states
+from lightning.pytorch.strategies import DDPStrategy
 
 from lockstep.errors import InputError
 
@@ -92,14 +94,15 @@ def leave_signals_alone(trainer: Trainer) -> None:
     private.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
 
 
-def find_unused_parameters(trainer: Trainer) -> None:
-    """Tell DDP that some heads sit out each step. That also keeps its buckets fixed, and so the order of its sums."""
-    getattr(trainer.strategy, "_ddp_kwargs", {}).update(find_unused_parameters=True, static_graph=False)
+def leave_out_ddp(trainer: Trainer) -> None:
+    """Keep the strategy from wrapping the module in torch's DDP. The ranks still begin with rank 0's weights."""
+    strategy: Any = trainer.strategy
+    if isinstance(strategy, DDPStrategy):
+        vars(strategy)["configure_ddp"] = partial(_sync_module_states, trainer.lightning_module)
 
 
-def allow_ddps_side_stream() -> None:
-    """Lightning builds DDP on a CUDA stream of its own, and torch would warn of that in the first backward pass."""
-    torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
+def has_ddp_hook(trainer: Trainer) -> bool:
+    return getattr(trainer.strategy, "_ddp_comm_hook", None) is not None
 
 
 def validates_by_the_clock(trainer: Trainer) -> bool:

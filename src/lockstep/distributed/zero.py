@@ -18,13 +18,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.optim import Optimizer
 
+from lockstep.distributed.allocator import trimming_heap
 from lockstep.distributed.lightning_internals import callbacks_of
 from lockstep.distributed.reducer import Reducer
 from lockstep.errors import InputError
 
 if TYPE_CHECKING:
     from lockstep.datamodule import MultiTaskDataModule
+    from lockstep.mixing import Step
     from lockstep.module import MultiTaskModule
+    from lockstep.step.loss import StepLoss
 
 BUCKET = 20_000_000  # numbers per message; DeepSpeed's default suits models a hundred times larger
 
@@ -70,11 +73,22 @@ class ZeroReducer(Reducer):
     def missing_passes(self, passes: int) -> int:
         return self.module.ranks.all_reduce_max(passes) - passes
 
-    def before_micro_batch(self, is_last: bool) -> None:
-        self.strategy.deepspeed_engine.set_gradient_accumulation_boundary(is_last)
-
-    def zero_gradients(self) -> None:
+    def accumulate(self, step: Step, loss_of: StepLoss) -> Tensor:
+        """Run all micro-batches forwards, and all but the last backwards. Lightning does that with the result."""
         self.trainer.optimizers[0].zero_grad()
+        micro_batches = list(step)
+        micro_batches += [micro_batches[-1]._replace(scale=0.0)] * self.missing_passes(len(step))
+        loss_of.look_ahead(micro_batches, hold_first=True)
+        earlier = []
+        for number, micro_batch in enumerate(trimming_heap(micro_batches), 1):
+            is_last = number == len(micro_batches)
+            self.strategy.deepspeed_engine.set_gradient_accumulation_boundary(is_last)
+            loss = loss_of(micro_batch) * self.trainer.world_size  # the engine takes the mean over ranks
+            if not is_last:
+                with torch.autocast(loss.device.type, enabled=False):
+                    self.strategy.backward(loss, None)
+                earlier.append(loss.detach())
+        return loss + sum(earlier)  # the value of the whole step, with the gradient of the last micro-batch
 
     def clip(self, optimizer: Optimizer, limit: float, by_value: bool, task: str) -> None:
         """Set the next update's limit. The engine reads it at stage 0, and the optimizer at the others."""

@@ -133,10 +133,6 @@ class Network(nn.Module):
         """Whether a step of `task` has any weight to change."""
         return any(each.requires_grad for each in (*self.encoder.parameters(), *self._head_parameters[task]))
 
-    def idle_parameters(self, task: str) -> list[nn.Parameter]:
-        """The parameters of the other tasks' heads, which a step of `task` does not use."""
-        return [parameter for other, own in self._head_parameters.items() if other != task for parameter in own]
-
     @cached_property
     def _head_parameters(self) -> dict[str, list[nn.Parameter]]:
         return {task: list(map(self.head(task).model.get_parameter, self.head(task).own)) for task in self.tasks}

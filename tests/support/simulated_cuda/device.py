@@ -156,8 +156,7 @@ def install():
     torch.Tensor.pin_memory = torch.Tensor.clone
     join = dist.init_process_group
     dist.init_process_group = lambda backend=None, **options: join("gloo", **options)
-    dist.Logger.set_runtime_stats_and_log = lambda self: None  # it needs a CUDA timer
-    LightningModule.cpu = lambda self: self  # moving fails while DDP holds the parameters
+    LightningModule.cpu = lambda self: self  # moving fails while anything else holds the parameters
     optimizer._foreach_supported_types.append(OnDevice)
     _foreach_utils._foreach_supported_types.append(OnDevice)
     torch._C._set_only_lift_cpu_tensors(True)

@@ -1,15 +1,13 @@
-"""A step's gradients, added up in one flat buffer over micro-batches and ranks."""
+"""The template's reducers, for gradients that the fused kernels add to the optimizer's flat buffer."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-import torch
-import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
@@ -18,7 +16,7 @@ from torch.utils import deterministic
 from lockstep.addons.kernels.adamw import AdamW
 from lockstep.addons.kernels.passes import FusedPasses
 from lockstep.distributed.exact import ExactReducer, sum_over_pieces
-from lockstep.distributed.reducer import Reducer
+from lockstep.distributed.reducer import AfterStage, Reducer
 
 if TYPE_CHECKING:
     from lockstep.mixing import MicroBatch, Step
@@ -27,15 +25,13 @@ if TYPE_CHECKING:
 
 
 class FusedReducer(Reducer):
-    """The ranks exchange the upper layers' gradients while the lower layers still run backwards."""
+    """Autograd runs backwards through the heads, and `passes` through the encoder."""
 
     def __init__(self, trainer: Trainer, module: MultiTaskModule, passes: FusedPasses) -> None:
         super().__init__(trainer, module)
         self.passes = passes
 
     def build_optimizer(self) -> Optimizer:
-        if self.module.device.type == "cuda":  # DDP may still write, on its own stream, to weights that now move
-            torch.cuda.synchronize()
         optimization = copy.copy(self.module.optimization)
         optimization.optimizer = AdamW
         optimizer = optimization.build(self.module.network, self.module.features)
@@ -44,21 +40,15 @@ class FusedReducer(Reducer):
         return optimizer
 
     def accumulate(self, step: Step, loss_of: StepLoss) -> Tensor:
-        exchanges: dict[int, list[dist.Work]] = {}
-
-        def exchange(part: int) -> None:
-            if self.trainer.world_size > 1 and part not in exchanges:
-                exchanges[part] = [dist.all_reduce(each, async_op=True) for each in self._parts[part]]
-
         with self._step():
-            loss_of.look_ahead(list(step), hold_first=True)
-            loss = self._add_gradients(list(step), loss_of, after_stage=exchange)
-        for part in range(len(self._parts)):  # every rank sends the same parts in the same order
-            exchange(part)
-        for works in exchanges.values():
-            for work in works:
-                work.wait()
-        return self._for_lightning(loss)
+            return super().accumulate(step, loss_of)
+
+    def zero_gradients(self) -> None:
+        self.optimizer.zero_grad()
+
+    def backward(self, loss: Tensor, after_stage: AfterStage) -> None:
+        loss.backward()  # through the heads, and to any weight that a feature's loss reads
+        self.passes.backward(after_stage)
 
     def clip(self, optimizer: Optimizer, limit: float, by_value: bool, task: str) -> None:
         """The optimizer's kernel clips the norm as it reads the gradients. The idle heads' are zero already."""
@@ -69,34 +59,14 @@ class FusedReducer(Reducer):
 
     @contextmanager
     def _step(self) -> Iterator[None]:
-        self.leave_out_ddp()
-        self.optimizer.zero_grad()
         self.passes.begin_step(self.flat)
         try:
             yield
         finally:
             self.passes.end_step()
 
-    def _add_gradients(
-        self, micro_batches: Sequence[MicroBatch], loss_of: StepLoss, after_stage: Callable[[int], None] | None = None
-    ) -> Tensor:
-        """Run each micro-batch forwards and backwards, and return their loss. `after_stage` is for the last."""
-        losses = []
-        for micro_batch in micro_batches:
-            loss = loss_of(micro_batch)
-            with torch.autocast(loss.device.type, enabled=False):
-                loss.backward()  # through the heads, and to any weight that a feature's loss reads
-            self.passes.backward(after_stage if micro_batch is micro_batches[-1] else None)
-            losses.append(loss.detach())
-        return torch.stack(losses).sum()
-
-    def _for_lightning(self, loss: Tensor) -> Tensor:
-        """The gradients are set, so Lightning's own backward pass is given nothing to do."""
-        return (loss * self.trainer.world_size).requires_grad_()
-
     @cached_property
-    def _parts(self) -> list[list[Tensor]]:
-        """The flat gradient in parts: the matrices of each stage of the backward pass, and then all the rest."""
+    def messages(self) -> list[list[Tensor]]:
         parts = [
             [weight for layer in stage for linear in layer.linears for weight in linear.weights]
             for stage in self.passes.stack.stages
@@ -117,11 +87,12 @@ class ExactFusedReducer(FusedReducer, ExactReducer):
         deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
     def accumulate(self, step: Step, loss_of: StepLoss) -> Tensor:
+        self.zero_gradients()
         gradients, losses = self.flat.gradients, []
 
         def gradient(piece: list[MicroBatch]) -> list[Tensor]:
             gradients.zero_()
-            losses.append(self._add_gradients(piece, loss_of))
+            losses.extend(self.add_gradients(piece, loss_of))
             return [gradients]
 
         with self._step():
@@ -129,4 +100,4 @@ class ExactFusedReducer(FusedReducer, ExactReducer):
             own_pieces = [partial(gradient, piece) for piece in step.pieces]
             (total,) = sum_over_pieces([gradients], own_pieces, self.pieces, self.trainer.world_size)
         gradients.copy_(total)
-        return self._for_lightning(torch.stack(losses).sum())
+        return self.for_lightning(losses)
