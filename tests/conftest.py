@@ -25,7 +25,8 @@ pytest.register_assert_rewrite("tests.support.contract")
 ADDONS = Path(__file__).with_name("addons")
 
 # The longest files start first, so that the workers end together.
-LONGEST = ["test_contract.py", "test_slurm.py", "test_public_data.py", "test_template_alone.py", "test_manual.py"]
+LONGEST = ["test_contract.py", "test_elastic.py", "test_slurm.py", "test_public_data.py"]
+LONGEST += ["test_template_alone.py", "test_manual.py"]
 LONGEST += ["test_simulated_gpu.py", "test_faults.py", "test_resume.py", "test_launchers.py", "test_runs.py"]
 LONGEST += ["test_graphs.py", "test_package.py", "test_onnx.py", "test_doctor.py", "test_encoders.py", "test_sweeps.py"]
 

@@ -25,6 +25,7 @@ EXTRAS = {
 PROGRAMS = {
     "browser": ["chromium"],
     "slurm": ["slurmctld", "slurmd", "munged", "ip"],
+    "namespaces": ["ip", "nsenter", "unshare"],
     "shellcheck": ["shellcheck"],
     "simulated_gpu": ["g++"],
 }

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -58,13 +59,25 @@ class RunFolder(Callback):
         self._lock = lock = ExitStack()
         if ranks.on_rank_zero(lambda: run_folder.claim(self.dir, self.identity or {}, lock)):
             return True
-
-        def check_shared() -> None:
-            if not (self.dir / run_folder.RECORD).exists():
-                raise InputError(f"run_dir: {self.dir} is not the folder that rank 0 sees. Use a shared file system.")
-
-        ranks.on_every_rank(check_shared)
+        if ranks.world_size > 1:
+            self._check_shared(ranks)
         return False
+
+    def _check_shared(self, ranks: Ranks) -> None:
+        """It takes a new file, since a node that has been rank 0 may have the run's other files on its own disk."""
+        probe = self.dir / ranks.on_rank_zero(lambda: run_folder.PROBE.format(secrets.token_hex(8)))
+        ranks.on_rank_zero(probe.touch)
+        sees = ranks.all_gather(probe.exists())
+
+        def judge() -> None:
+            probe.unlink()
+            if not all(sees):
+                raise InputError(
+                    f"run_dir: ranks 0 and {sees.index(False)} see different folders at {self.dir}. "
+                    "Use a shared file system."
+                )
+
+        ranks.on_rank_zero(judge)
 
     def release(self) -> None:
         if self._lock:

@@ -33,6 +33,7 @@ def main(argv: list[str] | None = None) -> NoReturn:
 def run_and_exit(command: Callable[[list[str]], int | None], argv: list[str] | None = None) -> NoReturn:
     """Call `command` with the command line's words. A known failure ends in one line, with no traceback."""
     signals.listen()
+    signals.follow_torchrun()
     from lockstep.distributed.layout import launched_rank
     from lockstep.distributed.processes import exit_code, flush_output, leave
     from lockstep.terminal import set_up_messages

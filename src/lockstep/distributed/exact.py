@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lockstep.distributed.allocator import trimming_heap
+from lockstep.distributed.layout import restartable
 from lockstep.distributed.reducer import Reducer
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class ExactReducer(Reducer):
                 f"exact={pieces} runs {math.ceil(largest / pieces)} examples at once, and micro_batch_size is {limit}. "
                 f"Set exact={math.ceil(largest / limit)}, or limit memory with micro_batch_tokens."
             )
-        if ranks > pieces:
+        if ranks > pieces and not restartable():  # a node that joins must not end the run
             yield f"exact={pieces} has work for {pieces} ranks, and there are {ranks}. Raise it."
         if self.trainer.precision == "16-mixed":
             yield "exact: 16-mixed is not supported, because its loss scaling skips steps. Use bf16-mixed."

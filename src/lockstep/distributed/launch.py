@@ -10,21 +10,22 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
-from lockstep.distributed import signals
+from lockstep.distributed import elastic, signals
 from lockstep.distributed.allocator import reuse_freed_memory
-from lockstep.distributed.layout import Layout, env_number, launched_size, under_srun
+from lockstep.distributed.layout import Layout, env_number, launched_size, restartable, under_srun
 from lockstep.distributed.placement import find_layout
 from lockstep.distributed.ports import published_port, reserved_port
 from lockstep.distributed.processes import supervise
 from lockstep.distributed.stall_timer import SLOW_START
 from lockstep.errors import InputError
 from lockstep.settings import Settings
-from lockstep.terminal import QUIET, quiet_libraries, set_up_messages
+from lockstep.terminal import QUIET, log, quiet_libraries, set_up_messages
 
 JOIN_S = 900  # the least that the ranks wait for each other to start
 
 
 def layout_of(settings: Settings) -> Layout:
+    elastic.check_torchrun()
     import torch
 
     return find_layout(settings, torch.cuda.device_count())
@@ -98,13 +99,15 @@ def joined(settings: Settings, layout: Layout) -> Iterator[Layout]:
         torch.cuda.set_device(layout.device)
         if settings.trainer.tf32:
             torch.set_float32_matmul_precision("high")
+    if restartable() and settings.exact and settings.exact < layout.world_size:
+        log.warning(f"exact={settings.exact} has work for only {settings.exact} of the {layout.world_size} ranks.")
     ranks = Ranks(layout.rank, layout.world_size)
     with ExitStack() as meeting:
         if (layout.world_size > 1 or settings.strategy.name == "deepspeed") and not dist.is_initialized():
             timeout_s = max(JOIN_S, settings.timeout_s * (SLOW_START if settings.model.compile else 2))
             if not layout.port:
                 layout = replace(layout, port=meeting.enter_context(_free_port(settings, layout, timeout_s)))
-            _start_process_group(layout, timedelta(seconds=timeout_s))
+            _start_process_group(settings, layout, timedelta(seconds=timeout_s))
         cpus = ranks.cpu_share()  # a collective, so all ranks have the port afterwards
     if under_srun():
         cpus = min(cpus, env_number("SLURM_CPUS_PER_TASK", default=cpus))
@@ -112,14 +115,19 @@ def joined(settings: Settings, layout: Layout) -> Iterator[Layout]:
     ranks.all_reduce_max(0)  # leave together, so that no rank takes another's exit for a fault
 
 
-def _start_process_group(layout: Layout, timeout: timedelta) -> None:
+def _start_process_group(settings: Settings, layout: Layout, timeout: timedelta) -> None:
     import torch.distributed as dist
 
     from lockstep.internals import set_default_nccl_timeout
 
     os.environ.update(layout.environment())
     set_default_nccl_timeout(timeout)
-    dist.init_process_group("nccl" if layout.cuda else "gloo", timeout=timeout)
+    backend = "nccl" if layout.cuda else "gloo"
+    if restartable():
+        store = elastic.meet(layout, settings.timeout_s)
+        dist.init_process_group(backend, timeout=timeout, store=store, rank=layout.rank, world_size=layout.world_size)
+    else:
+        dist.init_process_group(backend, timeout=timeout)
 
 
 def _free_port(settings: Settings, layout: Layout, timeout_s: float) -> AbstractContextManager[int]:

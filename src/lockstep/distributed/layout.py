@@ -70,6 +70,11 @@ def under_torchrun() -> bool:
     return {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys()
 
 
+def restartable() -> bool:
+    """Whether torchrun starts the ranks again when one fails, perhaps on other nodes."""
+    return env_number("TORCHELASTIC_MAX_RESTARTS") > 0
+
+
 def under_srun() -> bool:
     """An interactive shell is a job step too, but the command typed in it is not one of many."""
     step = env_number("SLURM_STEP_ID", "SLURM_STEPID", default=-1)

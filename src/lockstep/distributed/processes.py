@@ -21,6 +21,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
 from lockstep.distributed import signals
+from lockstep.distributed.layout import env_number, restartable
 from lockstep.errors import Exit, InputError, LockstepError
 
 GRACE_S = 3  # for the other ranks to print their side of a fault
@@ -47,6 +48,12 @@ def exit_code(work: Callable[[], int | None], rank: int = 0) -> int:
 
 
 def _report_known(error: LockstepError, rank: int) -> None:
+    if restartable() and (error.on_all_ranks or isinstance(error, InputError)):
+        if env_number("LOCAL_RANK"):  # each node has its own terminal, and its first rank speaks there
+            time.sleep(FIRST_RANK_S)
+        say(f"Error: {error}\nA restart would fail in the same way, so torchrun is stopped on this node.")
+        signals.stop_torchrun()
+        return
     if rank == 0:
         say(f"Error: {error}")
         return

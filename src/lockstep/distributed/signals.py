@@ -24,6 +24,7 @@ PR_SET_PDEATHSIG = 1
 _received = 0
 _received_at = 0.0
 _deferred = False
+_agent = 0  # the process id of torchrun, if it started this process
 
 
 def _note(number: int, _: Any) -> None:
@@ -98,6 +99,21 @@ def die_with_parent() -> None:
     """Have Linux kill this process when its parent ends."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def follow_torchrun() -> None:
+    """If torchrun started this process, end with it. A rank that outlived it would keep the run's folder locked."""
+    global _agent
+    # A rank leads its own session. A process that it starts has the variable too, but another parent.
+    if sys.platform == "linux" and "TORCHELASTIC_RUN_ID" in os.environ and os.getsid(0) == os.getpid():
+        _agent = os.getppid()
+        die_with_parent()
+
+
+def stop_torchrun() -> None:
+    """End this node's torchrun, which would otherwise restart the ranks whatever their exit code."""
+    if _agent and _agent == os.getppid():
+        os.kill(_agent, signal.SIGTERM)
 
 
 @cache

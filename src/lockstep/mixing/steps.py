@@ -49,7 +49,7 @@ class Split:
     pieces: int | None = None
 
     def own_pieces(self, costs: Sequence[int]) -> dict[int, list[int]]:
-        """The positions in each of this rank's pieces, by the piece's number. A piece may be empty."""
+        """The positions in each of this rank's pieces, by the piece's number. It has one at least, perhaps empty."""
         count = self.pieces or self.ranks
         even_share = math.ceil(len(costs) / count)
         if self.pieces:
@@ -59,7 +59,7 @@ class Split:
         else:
             capacity = len(costs)
         dealt = balance(costs, count, capacity)
-        return {number: dealt[number] for number in range(self.rank, count, self.ranks)}
+        return {number: dealt[number] for number in range(self.rank, count, self.ranks)} or {self.rank: []}
 
 
 class MicroBatch(NamedTuple):

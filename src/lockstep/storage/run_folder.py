@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from filelock import FileLock, Timeout
 
 import lockstep
 from lockstep import registry
-from lockstep.distributed.layout import slurm_job
+from lockstep.distributed.layout import restartable, slurm_job
 from lockstep.errors import InputError
 from lockstep.files import RUN_RECORD, read_json, write_json
 from lockstep.storage.identity import differences
@@ -25,6 +26,8 @@ WRITES = ["config.yaml", "metrics.json", "audit.json", "model", "checkpoints", "
 WRITES += [name for manifest in registry.addons().values() for name in manifest.get("writes", ())]
 LOGGER_ID = "{}_id.txt"  # by a logger's name: its run in a tracker, such as wandb_id.txt
 LOCK_WAIT_S = 5  # for the ranks of a job that was just killed to go
+RESTART_LOCK_WAIT_S = 180  # for a lost node to notice that it is cut off, or for its file server to
+PROBE = ".probe-{}"  # an empty file that rank 0 writes, and that all ranks must see
 LIBRARIES = ("torch", "lightning", "torchmetrics", "transformers", "tokenizers", "hydra-core", "numpy")
 
 
@@ -62,10 +65,19 @@ def with_a_model(run_dir: Path) -> Path:
 
 
 def default_run_dir(digest: str) -> Path:
-    """Under SLURM it is the same after a requeue. Elsewhere it is new each time."""
-    if job := slurm_job():
+    """It is the same after SLURM's requeue or torchrun's restart. Elsewhere it is new each time."""
+    if job := slurm_job() or _torchrun_job():
         return Path("outputs", f"job-{job}-{digest}").absolute()
     return Path("outputs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}").absolute()
+
+
+def _torchrun_job() -> str | None:
+    if not restartable():
+        return None
+    job = os.environ.get("TORCHELASTIC_RUN_ID", "none")
+    if job == "none":  # torchrun's default, which unrelated jobs would share
+        raise InputError("A restart has to find this run's folder. Give torchrun an --rdzv-id, or set run_dir.")
+    return quote(job, safe="")
 
 
 def claim(run_dir: Path, identity: dict[str, Any], held: ExitStack) -> bool:
@@ -117,6 +129,7 @@ def _recorded_identity(run_dir: Path) -> dict[str, Any]:
 def _remove_partial_files(run_dir: Path) -> None:
     """Delete what a killed job was writing. safetensors has a temporary file of its own."""
     patterns = [f".{name}.partial" for name in (*WRITES, RECORD, LOGGER_ID.format("*"))]
+    patterns.append(PROBE.format("*"))
     for pattern in (*patterns, *(f"{name}/**/.*.partial" for name in WRITES), "model/.tmp??????"):
         for file in run_dir.glob(pattern):
             file.unlink()
@@ -126,7 +139,7 @@ def _lock(run_dir: Path) -> AbstractContextManager[Any]:
     """The system drops the lock when its holder dies, so a killed job never blocks the next."""
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
-        return FileLock(run_dir / ".lock").acquire(timeout=LOCK_WAIT_S)
+        return FileLock(run_dir / ".lock").acquire(timeout=RESTART_LOCK_WAIT_S if restartable() else LOCK_WAIT_S)
     except Timeout:
         raise InputError(f"run_dir: another job is running in {run_dir}. Stop it, or choose another folder.") from None
     except OSError as error:
