@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from lockstep.data.deciding import decide
 from lockstep.data.feeds import StreamFeed
 from lockstep.data.in_memory import as_file, with_files
 from lockstep.data.joint import joint_groups, training_feed
-from lockstep.data.loading import EvaluationLoader, Feeds, Loading
+from lockstep.data.loading import EvaluationLoader, Feeds, Loading, prepare_step
 from lockstep.data.prepare import Preparer, stream_of, unlabelled_docs
 from lockstep.data.seen import Seen, record_splits
 from lockstep.errors import InputError, suggest
@@ -34,6 +35,7 @@ from lockstep.settings import DATA_KEYWORDS, Settings, as_tree, with_changes, wi
 from lockstep.storage.checkpoints import Begun, model_of_checkpoint
 from lockstep.storage.manifest import allow_imports, find_model
 from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Batch
 from lockstep.tasks.kinds import build_on_joined_tasks
 from lockstep.tasks.labels import Survey
 from lockstep.tasks.spec import TaskSpec, with_inherited_keys
@@ -70,6 +72,7 @@ class MultiTaskDataModule(LightningDataModule):
         frozen: The tasks whose heads do not train.
         seen: The texts that a model will have seen after training on this data.
         training_feeds: For each of `groups`, the feed that its steps draw from.
+        prepare_for_encoder: A feature may set it. The loader's workers call it with each training micro-batch.
     """
 
     def __init__(
@@ -89,6 +92,7 @@ class MultiTaskDataModule(LightningDataModule):
         self._policy = mixing if callable(mixing) else None
         self._own_features, self._unlabelled_sources = features, predict or {}
         self._loader: MixedLoader | None = None
+        self.prepare_for_encoder: Callable[[Batch], None] | None = None
         self.read(_checked(tasks, encoder, mixing, features, settings))
 
     def read(self, settings: Settings) -> None:
@@ -234,6 +238,7 @@ class MultiTaskDataModule(LightningDataModule):
             pieces=loading.exact,
             micro_batch_size=loading.micro_batch_size,
             micro_batch_cost=loading.micro_batch_tokens,
+            prepare=partial(prepare_step, self.tasks, self.prepare_for_encoder),
             num_workers=loading.num_workers,
         )
         return self._loader

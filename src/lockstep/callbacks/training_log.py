@@ -66,7 +66,9 @@ class TrainingLog(Callback):
         if trainer.global_step % (trainer.log_every_n_steps or 50) == 0:  # type: ignore[attr-defined]
             row = self.flush(trainer, stop_clock=False)
             losses = {key: value for key, value in row.items() if key.startswith("train/")}
-            module.log_dict(losses, logger=False, prog_bar=True, batch_size=1)
+            # `module.log_dict` would take as long as a whole step on a GPU.
+            trainer.callback_metrics.update({key: torch.tensor(value) for key, value in losses.items()})
+            trainer.progress_bar_metrics.update(losses)
 
     def on_validation_start(self, trainer: Trainer, module: Any) -> None:
         self.flush(trainer)
@@ -143,7 +145,7 @@ def _entry(batch: MicroBatch, task: str, loss: float) -> _Entry:
         for file, line in sorted((example.doc.meta.file, example.doc.meta.line) for example in batch.data.examples):
             lines[file].append(str(line))
         rows = "; ".join(f"{file}, lines {', '.join(numbers)}" for file, numbers in lines.items())[:600]
-    whole = sum(not example.first_window for example in batch.data.examples_of(task)) if batch.ids else 0
+    whole = int((batch.data.own(task)[0].first_windows == 0).sum()) if batch.ids and batch.data.trains(task) else 0
     tokens = len(batch.data.ids) if batch.ids and task == batch.task else 0  # joined tasks add no tokens of their own
     return _Entry(batch.step, task, whole, tokens, loss, rows)
 

@@ -1,6 +1,6 @@
 """How one rank loads, and the loader of validation, test and prediction."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 
@@ -8,6 +8,8 @@ from lockstep.data.feeds import TaskFeed, TextFeed
 from lockstep.mixing import Draw, Step
 from lockstep.mixing.steps import Split, load_steps
 from lockstep.settings import MICRO_BATCH_TOKENS
+from lockstep.tasks.base import Task
+from lockstep.tasks.batch import Batch
 
 Feeds = Mapping[str, TaskFeed]
 TrainingFeeds = Mapping[str, TextFeed]
@@ -33,6 +35,15 @@ class Loading:
     def batches(self, feeds: Feeds) -> "EvaluationLoader":
         """This rank's share of one pass over each set."""
         return EvaluationLoader(feeds, self)
+
+
+def prepare_step(tasks: Mapping[str, Task], for_encoder: Callable[[Batch], None] | None, step: Step) -> None:
+    """The part of a training step that needs no weights, and so is left to the loader's workers."""
+    for micro_batch in step:
+        for name in step.tasks:
+            micro_batch.data.prepare_for(tasks[name])
+        if for_encoder:
+            for_encoder(micro_batch.data)
 
 
 class EvaluationLoader:

@@ -13,7 +13,7 @@ from lockstep.errors import InputError
 from lockstep.mixing.feeds import DatasetFeed, Feed
 from lockstep.mixing.plan import Draw, Plan
 from lockstep.mixing.policies import Policy
-from lockstep.mixing.steps import MicroBatch, Split, Step, load_steps
+from lockstep.mixing.steps import MicroBatch, Prepare, Split, Step, load_steps
 
 Load = Callable[[Iterable[tuple[int, Draw]]], Iterator[Step]]
 
@@ -90,6 +90,7 @@ class MixedLoader(CombinedLoader):
             by itself. Their number may then differ between steps and ranks, which the next two arguments need.
         micro_batch_cost: The most cost, such as tokens, on one device at once.
         pieces: Deal each batch into this many pieces, whatever the number of ranks.
+        prepare: Is given each `Step` in the worker that has loaded it, to compute there what the step will need.
         options: Further arguments of the one `DataLoader` that serves all tasks, such as `num_workers`.
     """
 
@@ -111,6 +112,7 @@ class MixedLoader(CombinedLoader):
         whole_steps: bool = False,
         micro_batch_cost: int | None = None,
         pieces: int | None = None,
+        prepare: Prepare | None = None,
         **options: Any,
     ) -> None:
         if mode != "random":
@@ -124,7 +126,7 @@ class MixedLoader(CombinedLoader):
         rows = {task: len(feed) for task, feed in feeds.items()}
         self.plan = Plan(rows, batch_size, probs=probs, policy=policy, seed=seed, steps=steps)
         self.micro_batches = 1 if whole_steps else _micro_batches_needed(self.plan, split)
-        load = partial(load_steps, feeds, split=split, at_least=self.micro_batches, **options)
+        load = partial(load_steps, feeds, split=split, at_least=self.micro_batches, prepare=prepare, **options)
         self._steps = _Steps(self.plan, load, first_step, self.plan.epoch_steps if whole_steps else len(self.plan))
         self._items = self._steps if whole_steps else _MicroBatches(self._steps, self.micro_batches, split.ranks)
         super().__init__(self._items, mode="min_size")

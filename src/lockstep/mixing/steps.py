@@ -120,8 +120,16 @@ class Step:
         return self
 
 
+Prepare = Callable[[Step], None]
+
+
 def load_steps(
-    feeds: Mapping[str, Feed], draws: Iterable[tuple[int, Draw]], split: Split, at_least: int = 1, **options: Any
+    feeds: Mapping[str, Feed],
+    draws: Iterable[tuple[int, Draw]],
+    split: Split,
+    at_least: int = 1,
+    prepare: Prepare | None = None,
+    **options: Any,
 ) -> Iterator[Step]:
     """Load this rank's share of each (step number, draw).
 
@@ -130,13 +138,16 @@ def load_steps(
         draws: Their `task` is a key of `feeds`.
         split: This rank's place in the layout.
         at_least: A piece with fewer micro-batches is filled up with dummies.
+        prepare: Is given each step, in the worker that has loaded it.
         options: For the `DataLoader`, such as `num_workers`.
     """
     jobs = ((number, draw.task, feeds[draw.task].read(draw)) for number, draw in draws)
-    return map_in_workers(partial(_load_step, feeds, split, at_least), jobs, **options)
+    return map_in_workers(partial(_load_step, feeds, split, at_least, prepare), jobs, **options)
 
 
-def _load_step(feeds: Mapping[str, Feed], split: Split, at_least: int, job: tuple[int, str, Any]) -> Step:
+def _load_step(
+    feeds: Mapping[str, Feed], split: Split, at_least: int, prepare: Prepare | None, job: tuple[int, str, Any]
+) -> Step:
     number, task, draw = job
     batch, pieces = feeds[task].load(draw), []
     size = None if split.pieces else split.micro_batch_size  # a fixed piece is cut in the same way on any layout
@@ -153,7 +164,10 @@ def _load_step(feeds: Mapping[str, Feed], split: Split, at_least: int, job: tupl
         )
     pieces[-1][-1] = pieces[-1][-1]._replace(last=True)
     weights = batch.weight if isinstance(batch.weight, Mapping) else {task: batch.weight}
-    return Step(number, len(batch.ids), pieces, weights)
+    step = Step(number, len(batch.ids), pieces, weights)
+    if prepare:
+        prepare(step)
+    return step
 
 
 def _cut(

@@ -12,7 +12,7 @@ import copy
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -38,9 +38,10 @@ def token_seeds(batch: Batch, scope: str) -> np.ndarray:
         batch: An example with no key, such as one built by hand, draws a key from torch's global generator.
         scope: Names the encoder or a head, so that each has other seeds.
     """
-    keys = np.array([example.key or int(torch.randint(2**62, ())) for example in batch.examples], np.uint64)
-    counts = np.array([len(example.lengths) for example in batch.examples])
-    windows = _places(counts) + np.repeat([example.first_window for example in batch.examples], counts)
+    keys, counts = batch.keys.copy(), np.array(batch.windows_per_example)
+    for example in np.flatnonzero(keys == 0):
+        keys[example] = int(torch.randint(2**62, ()))
+    windows = _places(counts) + np.repeat(batch.first_windows, counts)
     window_seeds = _hash(np.repeat(keys ^ np.uint64(seed_for("dropout", scope)), counts), windows)
     return _hash(np.repeat(window_seeds, batch.lengths), _places(batch.lengths)).view(np.int64) | 1
 
@@ -88,6 +89,17 @@ class Masks:
         if values.shape[: len(rows)] != rows or values.shape[len(rows) :].numel() > WIDEST:
             return None
         return drop_rows(values, self.next_offsets(), p)
+
+
+class RowMasks(Masks):
+    """For a head, whose rows are the tokens at these `places` of a batch. Without dropout it never needs the seeds."""
+
+    def __init__(self, batch: Batch, scope: str, places: np.ndarray) -> None:
+        self._seeds = lambda: batch.tensor(token_seeds(batch, scope)[places])
+
+    @cached_property
+    def states(self) -> Tensor:  # type: ignore[override]
+        return self._seeds()
 
 
 class XLNetMasks(Masks):

@@ -20,7 +20,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAtte
 
 from lockstep.errors import InputError
 from lockstep.internals import is_batch_norm
-from lockstep.model.dropout import KeyedDropout, Masks, token_seeds
+from lockstep.model.dropout import KeyedDropout, Masks, RowMasks
 from lockstep.model.encoder import Encoder
 from lockstep.registry import resolve
 from lockstep.seeds import seed_for
@@ -185,7 +185,7 @@ class Head(nn.Module):
         masks = None
         if self.training:
             rows = batch.starts if self.kind == "sequence" else batch.picks
-            masks = Masks(batch.tensor(token_seeds(batch, f"head {self.task_name}")[rows]))
+            masks = RowMasks(batch, f"head {self.task_name}", rows)
         with KeyedDropout(masks):
             return self.logits(hidden)
 

@@ -66,7 +66,7 @@ def run_heads(
     outputs = []
     for (name, batch), parts in zip(batches, zip(*by_pass, strict=True), strict=True):
         batch.to(torch.device("cpu"))
-        logits = pooled(network.tasks[name], _joined([part.logits for part in parts]), batch.examples)
+        logits = pooled(network.tasks[name], _joined([part.logits for part in parts]), batch)
         vectors = None
         if name in with_vectors:
             vectors = _joined([part.vectors for part in parts])

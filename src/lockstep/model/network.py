@@ -69,7 +69,7 @@ class Network(nn.Module):
 
     def forward(self, task: str, batch: Batch) -> Tensor:
         """Logits in float32 or better: a row per text or pair for sequence heads, else a row per pick."""
-        return pooled(self.tasks[task], self.forward_each([(task, batch)])[0].logits, batch.examples)
+        return pooled(self.tasks[task], self.forward_each([(task, batch)])[0].logits, batch)
 
     def forward_each(self, batches: Sequence[tuple[str, Batch]], with_vectors: Container[str] = ()) -> list[HeadOutput]:
         """The output for each (task, batch) pair, from one pass of the encoder. A text's windows are not pooled yet.

@@ -101,9 +101,9 @@ class StepLoss:
         """This micro-batch's part of the task's mean loss: its sum, divided by the weight of the global batch."""
         if self._batch_loss:
             return self._batch_loss.part(micro, logits)
-        if not (self.weights[name] and micro.data.examples_of(name)):
+        if not (self.weights[name] and micro.data.trains(name)):
             return logits.sum() * 0.0
-        batch, _ = _own(name, micro.data)
+        batch, _ = micro.data.own(name)
         return self._summed_loss(self.tasks[name], logits, batch) * (micro.scale / self.weights[name])
 
     def _summed_loss(self, task: Task, logits: Tensor, batch: Batch) -> Tensor:
@@ -115,7 +115,10 @@ class StepLoss:
     def _stream_weights(self) -> dict[str, float]:
         """A stream's weights are known only after tokenising, so the ranks add up their own."""
         real = [micro.data for micro in self.step if micro.ids]
-        own = {name: [each.weight for data in real for each in data.examples_of(name)] for name in self.tasks}
+        own = {
+            name: [weight for data in real if data.trains(name) for weight in data.own(name)[0].weights.tolist()]
+            for name in self.tasks
+        }
         by_rank = self.ranks.all_gather(own)
         return {name: math.fsum(weight for each in by_rank for weight in each[name]) for name in self.tasks}
 
@@ -126,8 +129,9 @@ class StepLoss:
             logits, extra_loss = self._pass(micro, passes[0], features)
         else:
             logits, extra_loss = self._recomputed_passes(micro, passes, missing, features)
-        by_text = {name: pooled(task, logits[name], micro.data.examples_of(name)) for name, task in self.tasks.items()}
-        return Outputs(by_text, extra_loss)
+        for name in filter(micro.data.trains, self.tasks):
+            logits[name] = pooled(self.tasks[name], logits[name], micro.data.own(name)[0])
+        return Outputs(logits, extra_loss)
 
     def _recomputed_passes(
         self, micro: MicroBatch, passes: list[Batch], missing: int, features: Sequence[Feature]
@@ -144,8 +148,8 @@ class StepLoss:
         """One pass of the encoder, for the heads of the step's tasks and those that the features ask for."""
         probes = [feature.probes(self.step.task, inputs) for feature in features]
         logits, batches, probed = self._run_network(micro, inputs, [probe for own in probes for probe in own])
-        trained = [name for name in self.tasks if inputs.examples_of(name)]
-        examples = sum(example.first_window == 0 for example in inputs.examples)
+        trained = [name for name in self.tasks if inputs.trains(name)]
+        examples = inputs.size - int(np.count_nonzero(inputs.first_windows))
         terms: list[Tensor] = []
 
         def view(number: int) -> dict[str, Tensor]:
@@ -171,8 +175,9 @@ class StepLoss:
             inputs = Batch([_in_view(example, view) for example in inputs.examples]).to(inputs.device)
         batches, reads = {}, []
         for name in self.tasks:
-            batches[name], places = _own(name, inputs)
-            reads.append(places[self.network.head(name).reads(batches[name])])
+            batches[name], places = inputs.own(name)
+            read = self.network.head(name).reads(batches[name])
+            reads.append(read if places is None else places[read])
         reads += [self.network.head(name).reads(batch) for name, batch in probes]
         self._seed_global_generator(micro, view)
         results = (each.logits for each in self.network.forward_shared(inputs, [*batches.items(), *probes], reads))
@@ -190,20 +195,6 @@ def _in_view(example: Example, view: int) -> Example:
     """`example` with other dropout masks, which are again the same on any layout."""
     shared_by = {name: _in_view(own, view) for name, own in example.shared_by.items()}
     return replace(example, key=seed_for(example.key, "view", view), shared_by=shared_by)
-
-
-def _own(task: str, inputs: Batch) -> tuple[Batch, np.ndarray]:
-    """A task's own examples among `inputs`, and the places of their tokens there.
-
-    A joined task with no example gets a dummy, since under DeepSpeed all ranks must run the same layers.
-    """
-    if not inputs.examples[0].shared_by:
-        return inputs, np.arange(len(inputs.ids))
-    edges = np.cumsum([0, *(len(example.ids) for example in inputs.examples)])
-    own = {index: each.shared_by[task] for index, each in enumerate(inputs.examples) if task in each.shared_by}
-    own = own or {0: replace(inputs.examples[0], picks=[0])}
-    places = np.concatenate([np.arange(edges[index], edges[index + 1]) for index in own])
-    return Batch(list(own.values())).to(inputs.device), places
 
 
 class Whole(NamedTuple):

@@ -3,7 +3,8 @@
 The cut never changes a result beyond rounding.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import pickle
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, pairwise
@@ -87,42 +88,98 @@ class Batch:
 
     Sizes stay on the CPU, so that nothing has to wait for the device to learn a shape. It is no
     dataclass, so that Lightning's precision plugins do not round the targets.
+
+    It comes from a loader's worker as a few arrays and lists. Its `examples` are unpickled only if they are asked for,
+    which can take longer than a GPU needs for the step. So the shipped heads and losses do without them.
+
+    Attributes:
+        prepared: What a worker has computed ahead, each under a key of the code that needs it.
     """
 
     def __init__(self, examples: Sequence[Example]) -> None:
-        self.examples = examples
+        self.examples, self.size = examples, len(examples)
         self.device = torch.device("cpu")
         self.ids = self._joined("ids", np.int64)
         self.types = self._joined("types", np.int64)
         self.lengths = self._joined("lengths", np.int64)  # of each window
         self.starts = np.cumsum(self.lengths) - self.lengths
-        offsets = np.cumsum([0] + [len(example.ids) for example in examples[:-1]])
+        self.tokens_per_example = [len(example.ids) for example in examples]
+        self.windows_per_example = [len(example.lengths) for example in examples]
         self.picks_per_example = [len(example.picks) for example in examples]
+        offsets = np.cumsum([0, *self.tokens_per_example[:-1]])
         self.picks = self._joined("picks", np.int64) + np.repeat(offsets, self.picks_per_example)
         self.weight = float(sum(example.weight for example in examples))
+        self.weights = np.array([example.weight for example in examples], np.float64)
+        self.row_weights = np.array([example.doc.meta.weight for example in examples])
+        self.keys = np.array([example.key for example in examples], np.uint64)
+        self.first_windows = np.array([example.first_window for example in examples])
+        self.texts_per_example = [len(example.windows_per_text or example.lengths) for example in examples]
+        self.windows_per_text: list[int] = []  # it stays empty if each text has one
+        if any(example.windows_per_text for example in examples):
+            self.windows_per_text = [n for each in examples for n in each.windows_per_text or [1] * len(each.lengths)]
+        self.joined_tasks = {name for example in examples for name in example.shared_by}
+        self.prepared: dict[Hashable, Any] = {}
 
     def _joined(self, name: str, dtype: type) -> np.ndarray:
         return np.concatenate([np.asarray(getattr(example, name), dtype=dtype) for example in self.examples])
 
-    @property
-    def windows_per_example(self) -> list[int]:
-        return [len(example.lengths) for example in self.examples]
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self).copy()
+        if "examples" in state:
+            state["_pickled"] = pickle.dumps(state.pop("examples"))
+        return state
+
+    def __copy__(self) -> "Batch":
+        """A copy may be given other targets, so it goes without what was prepared from these."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), prepared={})
+        return other
+
+    @cached_property
+    def examples(self) -> Sequence[Example]:
+        return pickle.loads(vars(self).pop("_pickled"))
 
     @property
     def picks_per_window(self) -> list[int]:
-        return np.diff(np.searchsorted(self.picks, [*self.starts, len(self.ids)])).tolist()
+        return np.diff(np.searchsorted(self.picks, np.append(self.starts, len(self.ids)))).tolist()
 
     def rows_per_example(self, head: str) -> list[int]:
         """How many rows of logits each example has, under this type of `head`."""
-        if head in TEXT_HEADS:
-            return [len(example.windows_per_text or example.lengths) for example in self.examples]
-        return self.picks_per_example
+        return self.texts_per_example if head in TEXT_HEADS else self.picks_per_example
 
-    def examples_of(self, task: str) -> list[Example]:
-        """The examples that `task` learns from. That is all of them, unless the step is of joined tasks."""
-        return [
-            each.shared_by.get(task, each) for each in self.examples if task in each.shared_by or not each.shared_by
-        ]
+    def trains(self, task: str) -> bool:
+        """Whether `task` learns from any of the examples. It does from all, unless the step is of joined tasks."""
+        return task in self.joined_tasks or not self.joined_tasks
+
+    def own(self, task: str) -> tuple["Batch", np.ndarray | None]:
+        """The examples that `task` learns from, and the places of their tokens in `ids`, or None if they are these.
+
+        A joined task with no example gets a dummy, since under DeepSpeed all ranks must run the same layers.
+        """
+        if not self.joined_tasks:
+            return self, None
+        if ("own", task) not in self.prepared:
+            own = {at: each.shared_by[task] for at, each in enumerate(self.examples) if task in each.shared_by}
+            own = own or {0: replace(self.examples[0], picks=[0])}
+            places = np.flatnonzero(np.repeat([at in own for at in range(self.size)], self.tokens_per_example))
+            self.prepared["own", task] = Batch(list(own.values())), places
+        batch, places = self.prepared["own", task]
+        return batch.to(self.device), places
+
+    def loss_inputs(self, task: Any) -> Any:
+        """What the kind's own `loss_inputs(batch)` returns. In training, a worker has computed it."""
+        key = ("loss inputs", task.name, *task.labels)  # an earlier model's task may have the same name
+        if key not in self.prepared:
+            self.prepared[key] = task.loss_inputs(self)
+        return self.prepared[key]
+
+    def prepare_for(self, task: Any) -> None:
+        """Compute now, in a loader's worker, all that the loss of `task` needs of the examples."""
+        own, _ = self.own(task.name)
+        if self.trains(task.name):
+            _ = own.target, own.targets_per_example
+            if hasattr(task, "loss_inputs") and task.loss_over != "batch":
+                own.loss_inputs(task)
 
     def same_tokens(self, other: "Batch") -> bool:
         """Whether the encoder's input is the same for `other`."""
@@ -146,15 +203,18 @@ class Batch:
             losses: One loss per example, window or pick, in the batch's order.
             per_example: How many of them belong to each example.
         """
-        weights = np.array([example.doc.meta.weight for example in self.examples])
-        if (weights == 1).all():
+        if (self.row_weights == 1).all():
             return losses.sum()
-        return (losses * self.tensor(np.repeat(weights, per_example), losses.dtype)).sum()
+        return (losses * self.tensor(np.repeat(self.row_weights, per_example), losses.dtype)).sum()
 
     @cached_property
     def target(self) -> np.ndarray:
         """All the examples' targets, end to end."""
         return self._joined("target", np.float64)
+
+    @cached_property
+    def targets_per_example(self) -> list[int]:
+        return [len(example.target) for example in self.examples]
 
 
 def _runs(sizes: Sequence[int], max_total: int | None, max_count: int | None = None) -> Iterator[tuple[int, int]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lockstep.doc import Doc
 from lockstep.tasks.base import Task
-from lockstep.tasks.batch import Example, Window
+from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.spec import Truncation
 
 Ids = list[int]
@@ -59,12 +59,12 @@ def check_long_input(task: Task, doc: Doc) -> None:
         raise task.error("max_length", f"the kind {task.spec.kind} {problem}. {remedy}.")
 
 
-def pooled(task: Task, logits: Tensor, examples: Sequence[Example]) -> Tensor:
-    """The head's `logits` for whole `examples`, with one row for each text in place of one for each window."""
-    if not any(example.windows_per_text for example in examples):
+def pooled(task: Task, logits: Tensor, batch: Batch) -> Tensor:
+    """The head's `logits` for whole examples, with one row for each text in place of one for each window."""
+    if not batch.windows_per_text:
         return logits
     assert isinstance(task, ReadsInWindows)
-    counts = [count for example in examples for count in example.windows_per_text or [1] * len(example.lengths)]
+    counts = batch.windows_per_text
     return torch.stack([task.pool_windows(own) if len(own) > 1 else own[0] for own in logits.split(counts)])
 
 

@@ -98,7 +98,7 @@ def _logits(network: Network, task: Task, model: Any, batch: Batch) -> Tensor:
     elif task.head != "sequence":
         found = found[batch.picks]
     factor, offset = _scale(task)
-    return pooled(task, (found.double() - offset) / factor, batch.examples)
+    return pooled(task, (found.double() - offset) / factor, batch)
 
 
 def _scale(task: Task) -> tuple[Tensor, Tensor]:
