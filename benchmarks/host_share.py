@@ -19,6 +19,7 @@ before and after each row, so that a machine whose speed drifts treats both alik
 import argparse
 import cProfile
 import csv
+import gc
 import json
 import logging
 import os
@@ -224,6 +225,7 @@ def lockstep_step(folder: Path, case: str, rows: int, meter: Meter) -> None:
         features={"kernels": {"_target_": f"{__name__}.UntriedKernels"}},
     )
     job = training.build(settings)
+    gc.collect()  # of the earlier runs, or a few steps would pay for that
     job.folder.claim(Ranks())
     job.trainer.callbacks.append(meter)
     with without_device_work(), suppress(Finished):

@@ -134,6 +134,11 @@ class MultiTaskModule(LightningModule):
         loss = self.reducer.accumulate(batch, loss_of)
         return {"loss": loss, "task_losses": [loss_of.parts[micro_batch.part] for micro_batch in batch]}
 
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """The reducer has run the backward passes. Only a term that a subclass has added to the loss is left."""
+        if loss.requires_grad:
+            super().backward(loss, *args, **kwargs)
+
     def optimizer_zero_grad(self, *_: Any) -> None:
         """Lightning calls this after `training_step`, too late: the reducer has zeroed the gradients before it."""
 

@@ -37,6 +37,7 @@ _NOISE = (
     ".*Checkpoint directory .* exists and is not empty.*",
     ".*`gradient_checkpointing_enable` is deprecated.*",  # its successor is newer than the oldest release we take
     ".*`torch.distributed.\\w+` is deprecated.*",
+    ".*You have overridden the `LightningModule.backward` hook.*",  # DeepSpeed's own is meant to run
 )
 
 

@@ -132,7 +132,7 @@ class Reducer:
 
     def for_lightning(self, losses: list[Tensor]) -> Tensor:
         """The step's loss, as this rank's share suggests. The gradients are set, so it has none to give."""
-        return (torch.stack(losses).sum() * self.trainer.world_size).requires_grad_()
+        return torch.stack(losses).sum() * self.trainer.world_size
 
     @property
     def messages(self) -> list[list[Tensor]]:

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -120,13 +121,13 @@ class Optimization:
     def share(self, step: int, steps: int) -> float:
         """Of the peak rate. It rises in a line during the warm-up, and then follows the schedule."""
         rising = round(self.settings.warmup * steps)
-        return (step + 1) / rising if step < rising else self._schedule()(step - rising, steps - rising)
+        return (step + 1) / rising if step < rising else self._schedule(step - rising, steps - rising)
 
     def check(self) -> None:
         """Take a step on a toy parameter, so that a wrong optimizer, argument or schedule is named before training."""
         self._trial_step([torch.ones(2, 2)])
         try:
-            valid = 0 <= self._schedule()(0, 10) < math.inf
+            valid = 0 <= self._schedule(0, 10) < math.inf
         except (TypeError, AttributeError):
             valid = False
         if not valid:
@@ -160,6 +161,7 @@ class Optimization:
         changes = [after.detach() - before for after, before in zip(parameters, tensors, strict=True)]
         return torch.cat([change.flatten() for change in changes])
 
+    @cached_property
     def _schedule(self) -> Schedule:
         return resolve(self.schedule, SCHEDULES, "optim.schedule") if isinstance(self.schedule, str) else self.schedule
 

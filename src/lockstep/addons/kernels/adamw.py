@@ -62,8 +62,10 @@ class AdamW(torch.optim.AdamW):
                 raise InputError(f"model.kernels: the fused AdamW has no {key}. Set model.kernels=torch.")
         self.flat = Flat(parameter for group in self.param_groups for parameter in group["params"])
         self.max_norm = 0.0
-        self._spans = [self.flat.spans(group["params"])[0] for group in self.param_groups]
         self._means, self._squares = torch.zeros_like(self.flat.weights), torch.zeros_like(self.flat.weights)
+        spans = [self.flat.spans(group["params"])[0] for group in self.param_groups]
+        buffers = (self.flat.weights, self.flat.gradients, self._means, self._squares)
+        self._by_group = [[buffer[span] for buffer in buffers] for span in spans]
         self._steps = torch.zeros(len(self.flat.parameters))  # all equal, but torch counts for each parameter
         self._gather_state()
 
@@ -97,10 +99,10 @@ class AdamW(torch.optim.AdamW):
         self._steps += 1
         steps, tile = float(self._steps[0]), tiles_for(flat.weights.device).optimizer
         norm = torch.linalg.vector_norm(flat.gradients) if self.max_norm else flat.gradients.new_zeros(())
-        for group, span in zip(self.param_groups, self._spans, strict=True):
-            lr, (beta1, beta2), size = float(group["lr"]), map(float, group["betas"]), span.stop - span.start
-            update[(triton.cdiv(size, tile),)](
-                *(buffer[span] for buffer in (flat.weights, flat.gradients, self._means, self._squares)),
+        for group, buffers in zip(self.param_groups, self._by_group, strict=True):
+            lr, (beta1, beta2), size = float(group["lr"]), map(float, group["betas"]), buffers[0].numel()
+            update[(-(-size // tile),)](
+                *buffers,
                 norm,
                 limit=float(self.max_norm or 1.0),
                 decay=1.0 - lr * group["weight_decay"],

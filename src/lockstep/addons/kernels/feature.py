@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -52,13 +53,16 @@ class FusedKernels(Feature):
         if not (self._passes and module.trainer.state.fn == "fit"):
             return None
         from lockstep.addons.kernels.reducer import ExactFusedReducer, FusedReducer
+        from lockstep.addons.kernels.stack import pack_ahead
 
+        encoder = module.network.encoder
+        module.data.prepare_for_encoder = partial(pack_ahead, encoder.pretrained, encoder.uses_types)
         kind = ExactFusedReducer if module.settings.exact else FusedReducer
         return kind(module.trainer, module, self._passes[0])
 
     def teardown(self) -> None:
         for passes in self._passes:
-            passes.encoder.runner = None
+            passes.close()
         self._passes = []
 
 

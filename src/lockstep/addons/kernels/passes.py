@@ -12,6 +12,7 @@ from torch import Tensor
 from lockstep.addons.kernels.flat import Flat
 from lockstep.addons.kernels.graphs import Graphs
 from lockstep.addons.kernels.stack import Mode, Stack, pack, pack_size
+from lockstep.addons.kernels.watch import Watch
 from lockstep.model.encoder import Encoder
 from lockstep.tasks.batch import Batch
 
@@ -45,6 +46,7 @@ class FusedPasses:
         self._slots = [(each, name) for each in encoder.modules() for name, _ in each.named_parameters(recurse=False)]
         self._addresses: list[int] = []
         self._flat: Flat | None = None
+        self._watch: Watch | None = None  # from the first step on
         self._in_step = False
         self._latest: Call | None = None  # the one whose activations the stack holds
         self._due: list[tuple[Call, Tensor]] = []
@@ -63,18 +65,27 @@ class FusedPasses:
 
     def __call__(self, batch: Batch, wanted: np.ndarray) -> Tensor:
         mode = Mode(dropout=self.encoder.training, backward=self._learns and torch.is_grad_enabled())
-        call = Call(pack(batch, self.encoder, mode.dropout), batch.tensor(wanted), mode)
+        inputs = pack(self.encoder.pretrained, self.encoder.uses_types, mode.dropout, batch)
+        call = Call(batch.tensor(inputs), batch.tensor(wanted), mode)
         return _Hidden.apply(self._anchor, self, call) if mode.backward else self._forward(call)
 
     def begin_step(self, flat: Flat) -> None:
         """Until `end_step`, the weights must stay as they are. Their gradients are added to `flat`."""
         if flat is not self._flat:
-            self._flat, self._addresses = flat, []
+            self._flat, self._addresses, self._watch = flat, [], Watch(self.encoder.parameters())
+        flat.attach()
         self._follow_weights()
         self._in_step, self._due = True, []
 
     def end_step(self) -> None:
         self._in_step = False
+
+    def close(self) -> None:
+        """Leave the encoder and its parameters as they were."""
+        self.encoder.runner = None
+        if self._flat and self._watch:
+            self._flat.watch.close()
+            self._watch.close()
 
     def backward(self, after_stage: Callable[[int], None] | None = None) -> None:
         """Finish each pass that autograd has reached since the last call.
@@ -95,13 +106,21 @@ class FusedPasses:
 
     def _follow_weights(self) -> None:
         """Anything may have changed the weights, and torch keeps no record of a write through `.data`."""
-        addresses = [getattr(module, name).data_ptr() for module, name in self._slots]
         with self._by_hand():
-            if addresses != self._addresses:
-                self.stack = Stack(self.encoder, self.dtype, self._flat)
-                self._engine: Stack | Graphs = Graphs(self.stack) if self.device.type == "cuda" else self.stack
-                self._addresses = addresses
+            if not (self._watch and self._watch.untouched):
+                self._follow_addresses()
             self.stack.refresh()
+
+    def _follow_addresses(self) -> None:
+        parameters = [getattr(module, name) for module, name in self._slots]
+        if (addresses := [parameter.data_ptr() for parameter in parameters]) != self._addresses:
+            self.stack = Stack(self.encoder, self.dtype, self._flat)
+            self._engine: Stack | Graphs = Graphs(self.stack) if self.device.type == "cuda" else self.stack
+            self._addresses = addresses
+            if self._watch:  # some of them may be new
+                self._watch = Watch(parameters)
+        if self._watch:
+            self._watch.reset()
 
     def _forward(self, call: Call) -> Tensor:
         with self._by_hand():

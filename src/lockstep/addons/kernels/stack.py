@@ -20,6 +20,7 @@ from lockstep.addons.kernels.launching import TOKEN_MULTIPLE, Drop, Tiles, tiles
 from lockstep.addons.kernels.norms import Normed, States, add_and_norm, add_and_norm_backward, bias_backward
 from lockstep.model.dropout import MULTIPLIER, boost, drop_rows, long_mask, offsets_of, token_seeds
 from lockstep.model.encoder import Encoder
+from lockstep.model.pretrained import Pretrained
 from lockstep.tasks.batch import Batch
 
 INPUT_ROWS = 6
@@ -41,19 +42,31 @@ def fillers(size: int) -> np.ndarray:
     return inputs
 
 
-def pack(batch: Batch, encoder: Encoder, training: bool) -> Tensor:
-    """A stack's input on the batch's device: its tokens, and then fillers."""
+def pack(pretrained: Pretrained, uses_types: bool, dropout: bool, batch: Batch) -> np.ndarray:
+    """A stack's input: the batch's tokens, and then fillers."""
+    if (prepared := batch.prepared.get(_pack_key(pretrained, uses_types))) is not None:
+        return prepared
     tokens, starts = len(batch.ids), np.repeat(batch.starts, batch.lengths)
     inputs = fillers(pack_size(tokens))
     inputs[0, :tokens] = batch.ids
-    if encoder.uses_types:
+    if uses_types:
         inputs[1, :tokens] = batch.types
-    inputs[2, :tokens] = encoder.pretrained.position_ids(batch.ids, np.arange(tokens) - starts)
-    if training:
+    inputs[2, :tokens] = pretrained.position_ids(batch.ids, np.arange(tokens) - starts)
+    if dropout:
         inputs[3, :tokens] = token_seeds(batch, "encoder")
     inputs[4, :tokens] = starts
     inputs[5, :tokens] = starts + np.repeat(batch.lengths, batch.lengths)
-    return batch.tensor(inputs)
+    return inputs
+
+
+def pack_ahead(pretrained: Pretrained, uses_types: bool, batch: Batch) -> None:
+    """For a loader's worker. A pass without dropout can use this pack too, as it does not read the seeds."""
+    batch.prepared[_pack_key(pretrained, uses_types)] = pack(pretrained, uses_types, True, batch)
+
+
+def _pack_key(pretrained: Pretrained, uses_types: bool) -> tuple[Any, ...]:
+    """Another encoder may run on the same batch."""
+    return "pack", uses_types, pretrained.first_position, pretrained.config.pad_token_id
 
 
 class Mode(NamedTuple):
@@ -81,14 +94,13 @@ class Dropouts:
 
 
 class Linear:
-    """One or more `nn.Linear` with the same input, as one product in `dtype`."""
+    """One or more `nn.Linear` with the same input, as one product."""
 
-    def __init__(self, modules: Sequence[nn.Linear], dtype: torch.dtype) -> None:
+    weight: Tensor  # `Copies` gives it these two
+    bias: Tensor
+
+    def __init__(self, modules: Sequence[nn.Linear]) -> None:
         self.weights, self.biases = [each.weight for each in modules], [each.bias for each in modules]
-        outputs, inputs = sum(each.out_features for each in modules), modules[0].in_features
-        self.weight = self.weights[0].new_empty(outputs, inputs, dtype=dtype)
-        self.bias = self.weight.new_empty(outputs)
-        self.copies = [*self.weight.chunk(len(modules)), *self.bias.chunk(len(modules))]  # of `weights` and `biases`
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.addmm(self.bias, x, self.weight.T)
@@ -101,6 +113,36 @@ class Linear:
         else:
             torch.addmm(d_weight, d_out.T, x, out_dtype=d_weight.dtype, out=d_weight)
         return d_out @ self.weight
+
+
+class Copies:
+    """Gives each of `linears` its weights in `dtype`. Those that lie in `flat` are copied as one long tensor."""
+
+    def __init__(self, linears: Sequence[Linear], dtype: torch.dtype, flat: Flat | None) -> None:
+        groups = [group for linear in linears for group in (linear.weights, linear.biases)]
+        places = [flat.place(group) if flat else None for group in groups]
+        start = min((place.start for place in places if place), default=0)
+        stop = max((place.stop for place in places if place), default=0)
+        self._source = flat.weights[start:stop] if flat else groups[0][0].new_empty(0)
+        self._long = torch.empty_like(self._source, dtype=dtype)
+        self._other_sources: list[Tensor] = []
+        self._others: list[Tensor] = []
+        copies = []
+        for group, place in zip(groups, places, strict=True):
+            shape = (sum(map(len, group)), *group[0].shape[1:])
+            if place:
+                copies.append(self._long[place.start - start : place.stop - start].view(shape))
+            else:
+                copies.append(self._long.new_empty(shape))
+                self._other_sources += group
+                self._others += copies[-1].chunk(len(group))
+        for linear, weight, bias in zip(linears, copies[::2], copies[1::2], strict=True):
+            linear.weight, linear.bias = weight, bias
+
+    def refresh(self) -> None:
+        self._long.copy_(self._source)
+        if self._others:
+            internals.copy_each(self._others, self._other_sources)
 
 
 class Pass(NamedTuple):
@@ -118,7 +160,7 @@ class Embeddings:
     def __init__(self, modules: families.EmbeddingModules, dtype: torch.dtype) -> None:
         self.modules, self.dtype = modules, dtype
         self.learns = modules.words.weight.requires_grad
-        self.linears = [Linear([modules.projection], dtype)] if modules.projection else []
+        self.linears = [Linear([modules.projection])] if modules.projection else []
 
     def _tables(self, inputs: Tensor) -> list[tuple[nn.Embedding, Tensor]]:
         tables = (self.modules.words, self.modules.types, self.modules.positions)
@@ -177,11 +219,11 @@ class Activations(NamedTuple):
 class Layer:
     """Attention and then a feed-forward block, each followed by dropout, the residual and LayerNorm."""
 
-    def __init__(self, modules: families.LayerModules, index: int, dtype: torch.dtype) -> None:
+    def __init__(self, modules: families.LayerModules, index: int) -> None:
         self.modules, self.learns = modules, modules.query.weight.requires_grad
         self.drops = slice(1 + 3 * index, 4 + 3 * index)
-        self.qkv = Linear([modules.query, modules.key, modules.value], dtype)
-        self.mix, self.up, self.down = (Linear([each], dtype) for each in (modules.mix, modules.up, modules.down))
+        self.qkv = Linear([modules.query, modules.key, modules.value])
+        self.mix, self.up, self.down = (Linear([each]) for each in (modules.mix, modules.up, modules.down))
         self.linears = [self.qkv, self.mix, self.up, self.down]
         # The parameters whose gradients are sums over tokens, by the kernel that writes them.
         self.summed = [
@@ -251,7 +293,7 @@ class Stack:
         self.hidden, self.heads = model.config.hidden_size, model.config.num_attention_heads
         self.tiles, self.recomputes = tiles_for(self.device, dtype), encoder.checkpointed
         self.embeddings = Embeddings(families.embedding_modules(model), dtype)
-        self.layers = [Layer(modules, index, dtype) for index, modules in enumerate(families.layer_modules(model))]
+        self.layers = [Layer(modules, index) for index, modules in enumerate(families.layer_modules(model))]
         rates = [self.embeddings.modules.dropout]
         for layer in self.layers:
             rates += [layer.modules.attention_dropout, layer.modules.mix_dropout, layer.modules.down_dropout]
@@ -259,14 +301,13 @@ class Stack:
         learning = [layer for layer in reversed(self.layers) if layer.learns]
         self.stages = [learning[at : at + LAYERS_PER_STAGE] for at in range(0, len(learning), LAYERS_PER_STAGE)]
         linears = [*self.embeddings.linears, *(linear for layer in self.layers for linear in layer.linears)]
+        self._copies = Copies(linears, dtype, flat)
         self.max_tokens = 2**31 // max(len(linear.bias) for linear in linears)  # the kernels' addresses have 32 bits
-        self._copies = [copy for linear in linears for copy in linear.copies]
-        self._originals: list[Tensor] = [each for linear in linears for each in (*linear.weights, *linear.biases)]
         self._saved: list[Any] = []
 
     def refresh(self) -> None:
         """Copy the weights into the type of the products."""
-        internals.copy_each(self._copies, self._originals)
+        self._copies.refresh()
 
     def forward(self, inputs: Tensor, mode: Mode) -> Tensor:
         """The hidden states of a `pack`, [tokens, hidden] in float32."""
