@@ -35,7 +35,7 @@ model: # the encoder, and how it runs
   freeze: false # true trains only the heads; a number freezes the embeddings and that many lower layers
   gradient_checkpointing: false # recompute activations in the backward pass, to save memory
   packed: true # compute no padding, where the encoder's family allows it
-  attention: grouped # or flash, on a GPU in 16 bits
+  attention: grouped # or flash, on a GPU in 16 bits; auto suits the GPU
   compile: null # true compiles the layers; reduce-overhead adds CUDA graphs
 
 data: # batches and loading
@@ -43,7 +43,7 @@ data: # batches and loading
   split_seed: 0 # picks the held-out rows, so that runs with other seeds share a validation set
   batch_size: 32 # examples per optimizer step, over all devices
   micro_batch_size: null # the most examples on one device at once
-  micro_batch_tokens: 4096 # the most tokens on one device at once; null is no limit
+  micro_batch_tokens: 4096 # the most tokens on one device at once; null is no limit; auto suits the GPU
   num_workers: auto # loader processes per rank; auto is up to 4 for a GPU, and none for the CPU or your own Trainer
   max_length: null # the tokens at which an input is cut; null reads it whole, in windows of the encoder's limit
   cache_dir: null # where tokens are kept; null is $LOCKSTEP_CACHE, or else ~/.cache/lockstep
@@ -67,7 +67,7 @@ trainer: # devices, precision and the run's length
   accelerator: auto # a CUDA GPU if there is one; or cpu, gpu, mps
   devices: auto # per node; auto is the launcher's count, or every GPU, or one CPU process
   num_nodes: auto # auto is the launcher's count, or one
-  precision: 32-true # or 64-true, bf16-mixed, 16-mixed
+  precision: 32-true # or 64-true, bf16-mixed, 16-mixed; auto suits the GPU
   tf32: false # round the inputs of float32 matrix products on a GPU, which is faster
   max_steps: null # the run's length in optimizer steps; it wins over max_epochs
   max_epochs: auto # the run's length in epochs; auto is 5, or more for few rows

@@ -1,6 +1,7 @@
 #!/bin/bash
 # One run per array index, which is its seed. Each gets its own folder under outputs/.
-#   sbatch --array=0-4 slurm/array.sbatch task=mixed
+#   sbatch --array=0-4 slurm/array.sbatch task=mixed speed=gpu
+# speed=gpu picks the precision, the kernels and the micro-batches that suit the GPUs. Without it they run float32.
 # Options of sbatch itself (--partition, --account, --time, ...) go before the file's name.
 #SBATCH --job-name=lockstep
 #SBATCH --nodes=1

@@ -1,6 +1,7 @@
 #!/bin/bash
 # DeepSpeed on several nodes; it needs the deepspeed extra. From the project's root:
-#   sbatch slurm/deepspeed.sbatch task=mixed strategy.stage=2
+#   sbatch slurm/deepspeed.sbatch task=mixed speed=gpu strategy.stage=2
+# speed=gpu picks the precision, the kernels and the micro-batches that suit the GPUs. Without it they run float32.
 # Options of sbatch itself (--partition, --account, --time, ...) go before the file's name.
 #SBATCH --job-name=lockstep
 #SBATCH --nodes=2

@@ -1,6 +1,7 @@
 #!/bin/bash
 # Several nodes, one rank per GPU. From the project's root:
-#   sbatch --nodes=4 slurm/multi_node.sbatch task=mixed data.batch_size=256
+#   sbatch --nodes=4 slurm/multi_node.sbatch task=mixed speed=gpu data.batch_size=256
+# speed=gpu picks the precision, the kernels and the micro-batches that suit the GPUs. Without it they run float32.
 # Options of sbatch itself (--partition, --account, --time, ...) go before the file's name.
 #SBATCH --job-name=lockstep
 #SBATCH --nodes=2

@@ -1,6 +1,7 @@
 #!/bin/bash
 # One node, one rank per GPU. From the project's root:
-#   sbatch slurm/single_node.sbatch task=mixed
+#   sbatch slurm/single_node.sbatch task=mixed speed=gpu
+# speed=gpu picks the precision, the kernels and the micro-batches that suit the GPUs. Without it they run float32.
 # Options of sbatch itself (--partition, --account, --time, ...) go before the file's name.
 #SBATCH --job-name=lockstep
 #SBATCH --nodes=1

@@ -1,13 +1,13 @@
 # @package _global_
-# For Ampere GPUs or newer. None of this has run on a GPU yet: check it with `make gpu-check`.
+# A key that you set yourself wins. None of this has run on a GPU yet: check it with `make gpu-check`.
 defaults:
   - optional addon: gpu # what an add-on brings for speed, such as fused kernels
 
 trainer:
-  precision: bf16-mixed
+  precision: auto # bf16-mixed from Ampere on, 16-mixed on a T4 or V100, and float32 with no GPU
 data:
-  micro_batch_tokens: 32768
+  micro_batch_tokens: auto # up to 32,768, by the GPU's memory and the encoder's size
 model:
-  attention: flash # this and optim.fused are for where no fused kernels apply
+  attention: auto # flash from Ampere on; this and optim.fused are for where no fused kernels apply
 optim:
   fused: true

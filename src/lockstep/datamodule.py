@@ -108,11 +108,7 @@ class MultiTaskDataModule(LightningDataModule):
         self.frozen: set[str] = set()
         self.features = [*addon_features(settings), *self._own_features]
 
-        self.pretrained = Pretrained(
-            str(self.init_from or settings.model.encoder),
-            weights=not self.init_from,
-            begun_with=self.begun.config if self.begun and self.begun.tasks else None,
-        )
+        self.pretrained = pretrained_of(settings, self.init_from, self.begun)
         self.tasks = {name: self._task(name) for name in self.settings.tasks}
         build_on_joined_tasks(self.tasks)
         self.preparer = replace(self.preparer, seen=self._seen_before())
@@ -222,7 +218,7 @@ class MultiTaskDataModule(LightningDataModule):
         rank, ranks = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
         workers = 0 if data.num_workers == "auto" else data.num_workers
         return Loading(
-            data.batch_size, data.micro_batch_size, rank, ranks, workers, data.micro_batch_tokens, self.settings.exact
+            data.batch_size, data.micro_batch_size, rank, ranks, workers, data.max_tokens, self.settings.exact
         )
 
     def train_dataloader(self) -> MixedLoader:
@@ -270,6 +266,12 @@ class MultiTaskDataModule(LightningDataModule):
     def on_exception(self, exception: BaseException) -> None:
         if isinstance(exception, KeyboardInterrupt | SystemExit):  # after a fault, a worker may never answer
             self.teardown("fit")
+
+
+def pretrained_of(settings: Settings, init_from: Path | None, begun: Begun | None) -> Pretrained:
+    """The encoder of a run. `init_from` is its `earlier_model`."""
+    begun_with = begun.config if begun and begun.tasks else None
+    return Pretrained(str(init_from or settings.model.encoder), weights=not init_from, begun_with=begun_with)
 
 
 def earlier_model(settings: Settings) -> Path | None:

@@ -14,6 +14,12 @@ class InputError(LockstepError, ValueError):
     """A setting or a file is wrong. The message names the key, or the file and line."""
 
 
+class OutOfMemory(LockstepError, RuntimeError):
+    """A GPU has no memory left. The message says what to lower."""
+
+    inputs = 0  # how many the pass had, if fewer would take less memory
+
+
 class Exit(SystemExit):
     """End with this exit code. The reason has been given already."""
 

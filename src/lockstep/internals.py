@@ -1,4 +1,4 @@
-"""Every use of the private parts of torch and `transformers`. Check this file when you upgrade them."""
+"""Every use of the private parts of torch and `transformers`, and ways round their faults. Check it at an upgrade."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -18,6 +18,31 @@ def is_batch_norm(module: torch.nn.Module) -> bool:
 def flash_attention(*arguments: Any, **options: Any) -> torch.Tensor:
     """The operator behind `torch.nn.attention.varlen`. That wrapper has no dropout."""
     return torch.ops.aten._flash_attention_forward(*arguments, **options)[0]
+
+
+def rows_at_once(indices: torch.Tensor) -> int:
+    """How many of these `indices` one call of `embedding_dense_backward` may take.
+
+    Up to 3,072, its CUDA kernel reads them in rounds of 1,024, and in torch 2.13 a warp may begin a round before the
+    others have ended the last. That gives a wrong gradient now and then, also in deterministic mode
+    (https://github.com/pytorch/pytorch/pull/187687). More indices take another kernel.
+    """
+    return 1024 if indices.device.type == "cuda" and indices.numel() <= 3072 else indices.numel()
+
+
+class _Embedding(torch.nn.Embedding):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        size, look_up = rows_at_once(input), super().forward
+        if input.numel() <= size or not (torch.is_grad_enabled() and self.weight.requires_grad):
+            return look_up(input)
+        return torch.cat([look_up(part) for part in input.flatten().split(size)]).view(*input.shape, -1)
+
+
+def avoid_embedding_race(model: torch.nn.Module) -> None:
+    """Make each `nn.Embedding` in `model` keep to `rows_at_once`."""
+    for module in model.modules():
+        if type(module) is torch.nn.Embedding:
+            module.__class__ = _Embedding
 
 
 def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

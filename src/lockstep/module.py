@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lockstep.distributed import lightning_internals
+from lockstep.distributed.allocator import explaining_out_of_memory
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.reducer import Reducer, reducer_for
 from lockstep.errors import InputError
@@ -129,9 +130,10 @@ class MultiTaskModule(LightningModule):
     def training_step(self, batch: Step, batch_idx: int) -> dict[str, Any]:
         """Run this rank's micro-batches. Each adds its summed loss, divided by the global batch's weight."""
         self._step = batch
-        budget, missing = self.settings.data.micro_batch_tokens, self.reducer.missing_parts
+        budget, missing = self.settings.data.max_tokens, self.reducer.missing_parts
         loss_of = StepLoss(self.network, batch, self.ranks, self.seed, budget, self.features, missing)
-        loss = self.reducer.accumulate(batch, loss_of)
+        with explaining_out_of_memory((micro_batch.data for micro_batch in batch), budget):
+            loss = self.reducer.accumulate(batch, loss_of)
         return {"loss": loss, "task_losses": [loss_of.parts[micro_batch.part] for micro_batch in batch]}
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:

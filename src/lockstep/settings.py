@@ -9,6 +9,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self, TypeVar
 
@@ -50,7 +51,7 @@ def default_cache_dir() -> Path:
 Share = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Precision = Annotated[
-    Literal["64-true", "32-true", "16-mixed", "bf16-mixed"],
+    Literal["64-true", "32-true", "16-mixed", "bf16-mixed", "auto"],
     BeforeValidator(lambda value: SHORT_PRECISIONS.get(str(value), value)),
 ]
 Limit = Annotated[PositiveInt | None, also({-1: None})]
@@ -73,7 +74,9 @@ class Model(Section):
         False, "recompute activations in the backward pass, to save memory", "nothing"
     )
     packed: bool = setting(True, "compute no padding, where the encoder's family allows it", "rounding")
-    attention: Literal["grouped", "flash"] = setting("grouped", "or flash, on a GPU in 16 bits", "rounding")
+    attention: Literal["grouped", "flash", "auto"] = setting(
+        "grouped", "or flash, on a GPU in 16 bits; auto suits the GPU", "rounding"
+    )
     compile: Annotated[Literal["default", "reduce-overhead"] | None, also({True: "default", False: None})] = setting(
         None, "true compiles the layers; reduce-overhead adds CUDA graphs", "nothing", needs="packed"
     )
@@ -91,8 +94,8 @@ class Data(Section):
     split_seed: int = setting(0, "picks the held-out rows, so that runs with other seeds share a validation set")
     batch_size: PositiveInt = setting(32, "examples per optimizer step, over all devices")
     micro_batch_size: PositiveInt | None = setting(None, "the most examples on one device at once", "nothing")
-    micro_batch_tokens: PositiveInt | None = setting(
-        MICRO_BATCH_TOKENS, "the most tokens on one device at once; null is no limit", "rounding"
+    micro_batch_tokens: PositiveInt | Literal["auto"] | None = setting(
+        MICRO_BATCH_TOKENS, "the most tokens on one device at once; null is no limit; auto suits the GPU", "rounding"
     )
     num_workers: NonNegativeInt | Literal["auto"] = setting(
         "auto",
@@ -105,6 +108,12 @@ class Data(Section):
     cache_dir: Annotated[Place, BeforeValidator(lambda path: path or default_cache_dir())] = setting(
         None, "where tokens are kept; null is $LOCKSTEP_CACHE, or else ~/.cache/lockstep", "nothing"
     )
+
+    @property
+    def max_tokens(self) -> int | None:
+        """`micro_batch_tokens`, once `gpus.suited` has replaced "auto"."""
+        assert self.micro_batch_tokens != "auto"
+        return self.micro_batch_tokens
 
 
 @extensible
@@ -158,7 +167,7 @@ class Trainer(Section):
         "auto", "per node; auto is the launcher's count, or every GPU, or one CPU process", "nothing"
     )
     num_nodes: PositiveInt | Literal["auto"] = setting("auto", "auto is the launcher's count, or one", "nothing")
-    precision: Precision = setting("32-true", "or 64-true, bf16-mixed, 16-mixed")
+    precision: Precision = setting("32-true", "or 64-true, bf16-mixed, 16-mixed; auto suits the GPU")
     tf32: bool = setting(False, "round the inputs of float32 matrix products on a GPU, which is faster", "rounding")
     max_steps: Limit = setting(None, "the run's length in optimizer steps; it wins over max_epochs")
     max_epochs: Limit | Literal["auto"] = setting("auto", "the run's length in epochs; auto is 5, or more for few rows")
@@ -269,6 +278,14 @@ class Settings(Section):
         """The dotted keys that are not left to their defaults."""
         return list(flattened(self.model_dump(exclude_defaults=True)))
 
+    def value_of(self, key: str) -> Any:
+        return attrgetter(key)(self)
+
+    def left_to_the_gpu(self) -> list[str]:
+        """The dotted keys that wait for `gpus.suited` to give them a value."""
+        keys = ("trainer.precision", "model.attention", "data.micro_batch_tokens")
+        return [key for key in keys if self.value_of(key) == "auto"]
+
     def in_full_precision(self) -> Self:
         """A copy that computes in 32 bits or more, with the default kernels."""
         precision = "64-true" if self.trainer.precision == "64-true" else "32-true"
@@ -362,7 +379,10 @@ def as_tree(keywords: Keywords, arguments: Mapping[str, Any]) -> dict[str, Any]:
 def with_changes(settings: Settings, tree: Mapping[str, Any], context: Any = None) -> Settings:
     """`settings` with the values in `tree`, or an `InputError` that names the first wrong one."""
     given = settings.model_dump(exclude_unset=True, include=set(Settings.model_fields))
-    return validated(Settings, merged(given, tree), context=context)
+    settings = validated(Settings, merged(given, tree), context=context)
+    for key in settings.left_to_the_gpu():
+        raise InputError(f"{key}: auto needs `lockstep.train`, which knows the GPUs. Give this class a value.")
+    return settings
 
 
 def module_settings(settings: Settings, arguments: Mapping[str, Any], saved: bool = False) -> Settings:

@@ -12,13 +12,15 @@ from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 
 from lockstep import registry
 from lockstep.callbacks import BestModel, Checkpointer, ProgressReport, RunFolder, SafeStop, TrainingLog, Watchdog
+from lockstep.callbacks.gpu_advice import GpuAdvice, advice_on_settings
 from lockstep.callbacks.run_folder import begun_run
 from lockstep.config import trainer_parts
 from lockstep.config.composing import as_yaml
 from lockstep.config.loggers import run_loggers, started_loggers
 from lockstep.data.checks import check_data
 from lockstep.data.overview import show_overview
-from lockstep.datamodule import MultiTaskDataModule
+from lockstep.datamodule import MultiTaskDataModule, earlier_model, pretrained_of
+from lockstep.distributed import gpus
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.zero import load_deepspeed
@@ -36,7 +38,7 @@ from lockstep.storage.checkpoints import (
     load_checkpoint,
     with_begun_defaults,
 )
-from lockstep.storage.identity import differences, identity, with_defaults_listed
+from lockstep.storage.identity import differences, identity, in_todays_terms, with_defaults_listed
 from lockstep.storage.manifest import allow_imports
 from lockstep.terminal import logging_to
 
@@ -51,6 +53,7 @@ PASSED_ON |= {"deterministic", "benchmark", "detect_anomaly", "profiler"}
 class Job:
     """All that `build` made. Nothing has been written to the run's folder yet."""
 
+    settings: Settings  # with a value for each key that `speed=gpu` leaves to the GPU
     data: MultiTaskDataModule
     model: MultiTaskModule
     trainer: Trainer
@@ -73,6 +76,7 @@ def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = N
     run_dir = run_dir or settings.run_dir or Path()
     if settings.trust_code and settings.ckpt_path:
         allow_imports(settings.ckpt_path)
+    settings = _suited(settings, layout, begun)
     data = MultiTaskDataModule(
         settings,
         features=trainer_parts.features(settings.features),
@@ -106,7 +110,14 @@ def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = N
     folder = RunFolder(run_dir, run_identity, config)
     trainer = _trainer(settings, layout, folder, **length, **validation)
     model.check(trainer, data)
-    return Job(data, model, trainer, folder, plan, val_every, run_identity)
+    return Job(settings, data, model, trainer, folder, plan, val_every, run_identity)
+
+
+def _suited(settings: Settings, layout: Layout, begun: Begun | None) -> Settings:
+    recorded = in_todays_terms(begun.identity, settings.decisive()) if begun else {}
+    return gpus.suited(
+        settings, layout, lambda: pretrained_of(settings, earlier_model(settings), begun).config, recorded
+    )
 
 
 def _trainer(settings: Settings, layout: Layout, folder: RunFolder, **arguments: Any) -> Trainer:
@@ -115,6 +126,7 @@ def _trainer(settings: Settings, layout: Layout, folder: RunFolder, **arguments:
     callbacks: list[Callback] = [
         Watchdog(settings.timeout_s, run_dir),
         TrainingLog(),
+        *([GpuAdvice(layout)] if layout.cuda and layout.world_size > 1 else []),
         *trainer_parts.callbacks(settings.callbacks, run_dir),
     ]
     if stopping.patience:
@@ -162,6 +174,9 @@ def train(settings: Settings, layout: Layout) -> None:
             device = "CPU rank" if layout.accelerator == "cpu" else "GPU"
             where = f"{ranks.world_size} {device}s" if ranks.world_size > 1 else f"1 {device}"
             log.info(f"Training {settings.model.encoder} on {where}, in {run_dir}")
+            gpus.show_choice(settings, job.settings, layout)
+            for advice in advice_on_settings(settings, job.settings, layout, resumes=bool(ckpt_path)):
+                log.info(advice)
             if settings.optim.lr == "auto":
                 log.info(
                     f"The peak learning rate is {job.model.optimization.lr:g}, which suits this encoder (optim.lr)."

@@ -9,8 +9,10 @@ from safetensors.torch import load_file
 
 from lockstep import registry
 from lockstep.distributed.ports import reserved_port
+from lockstep.storage.checkpoints import LAST, load_checkpoint
 from tests.support import corpus, encoders, search
 from tests.support.commands import gap
+from tests.support.needs import with_addon
 from tests.support.plugins import PROBE
 from tests.support.simulated_cuda.launching import build_guard, finish, start
 
@@ -19,11 +21,11 @@ pytestmark = pytest.mark.simulated_gpu
 RUN = ("mixing=round_robin", "trainer.max_steps=8", "checkpoint.select=last", "data.num_workers=0")
 RUN += ("trainer.log_every_n_steps=100", "optim.head_lr_factor=2", "trainer.limit_val_batches=1")
 GPU, NO_WAITS = "trainer.accelerator=gpu", "callbacks.waits._target_=tests.support.simulated_cuda.device.NoWaits"
-FLOAT64 = "trainer.precision=64-true"
+FLOAT64, OLD = "trainer.precision=64-true", "$SIMULATE_OLD_GPU=1"
 FLASH = ("speed=gpu", *["model.kernels=torch"] * ("kernels" in registry.addons()))  # its own tests try fused ones
 UPDATE = ("keep_tasks=true", "protection.rehearse=false", "model.lora.rank=2")
 ADDONS_OF = {"spans": {"relations"}, "search": {"search"}, "update": {"distil", "lora", "update"}}
-ADDONS_OF |= {"predict": {"predict"}, "doctor": {"doctor"}}
+ADDONS_OF |= {"predict": {"predict"}, "full_predict": {"predict"}, "doctor": {"doctor"}}
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +43,9 @@ def runs(lockstep, guard, tmp_path_factory):
     rows = [row | {"label": [[0, 3, "B"], *row["label"]], "relations": [link]} for row in rows]
     spans = {"kind": "spans", "train": str(corpus.write_rows(folder / "spans.jsonl", rows)), "val": 0.2}
     linked = {"marks": spans, "links": {"kind": "relations", "joins": "marks"}}
+    texts = [{"text": "a dog" + " red" * (number % 40), "label": "ab"[number % 2]} for number in range(60)]
+    texts = {"kind": "classification", "train": str(corpus.write_rows(folder / "long.jsonl", texts))}
+    long = corpus.write_tasks(folder / "long.yaml", {"long": texts})
     trainings = {
         "spans": [f"task={corpus.write_tasks(folder / 'spans.yaml', linked)}", NO_WAITS, "exact=2"],
         "float64": [FLOAT64],
@@ -48,7 +53,12 @@ def runs(lockstep, guard, tmp_path_factory):
         "bf16": [NO_WAITS, "trainer.precision=bf16-mixed"],
         "fp16": ["trainer.precision=16-mixed"],
         "fast": [NO_WAITS, *FLASH],
-        "old": [pair, *FLASH, "$SIMULATE_OLD_GPU=1"],
+        "old": [pair, *FLASH, OLD],
+        "old_flash": [pair, *FLASH, OLD, "model.attention=flash", "trainer.max_steps=1"],
+        "begun_on_old": [pair, *FLASH, OLD, PROBE, "$PROBE=SIGTERM 3 0"],
+        "moved_to_new": [pair, *FLASH, PROBE],
+        "full": [pair, "$SIMULATE_MEMORY=50"],
+        "long": [f"task={long}", "data.batch_size=60", "trainer.max_steps=1", "model.gradient_checkpointing=true"],
         "modern": [pair, NO_WAITS, *FLASH, f"model.encoder={modern}"],
         "waiting": [pair, NO_WAITS, "tasks.pair.kind=tests.support.plugins.Waiting"],
         "mixing": [pair, "tasks.pair.kind=tests.support.plugins.OnTheHost"],
@@ -58,14 +68,17 @@ def runs(lockstep, guard, tmp_path_factory):
         "stopped": [FLOAT64, PROBE, "$PROBE=SIGTERM 3 0"],
         "resumed": [FLOAT64, PROBE],
     }
-    places = {name: folder / name.replace("resumed", "stopped") for name in trainings}
+    places = {
+        name: folder / {"resumed": "stopped", "moved_to_new": "begun_on_old"}.get(name, name) for name in trainings
+    }
     commands = {
         name: ["train", *lockstep.defaults, *RUN, *one, *words, f"run_dir={places[name]}"]
         for name, words in trainings.items()
     }
     asked = [f"run_dir={places['float64']}", f"input={lockstep.home / 'colour.val.jsonl'}"]
     commands["predict"] = ["predict", *asked, *one, "data.num_workers=0", f"output={folder / 'predicted.jsonl'}"]
-    commands["doctor"] = ["doctor", *lockstep.defaults, *RUN, *one, pair, *FLASH, "$SIMULATE_OLD_GPU=1"]
+    commands["doctor"] = ["doctor", *lockstep.defaults, *RUN, *one, pair, *FLASH, OLD, "model.attention=flash"]
+    commands["full_predict"] = ["predict", *asked, *one, "data.num_workers=0", "speed=gpu", "$SIMULATE_MEMORY=30"]
     commands = {name: words for name, words in commands.items() if ADDONS_OF.get(name, set()) <= set(registry.addons())}
     results = finish(start(guard, list(commands.values()), **lockstep.environment))
     found = {
@@ -127,13 +140,43 @@ def test_the_optimizer_and_the_losses_use_the_kernels_that_suit_a_gpu(runs):
 def test_flash_attention_runs_and_falls_back_to_the_grouped_kernel(runs):
     for run in (runs.fast, runs.modern):
         assert run.code == 0 and "_flash_attention_backward" in run.operators and "failed" not in run.output
-    assert runs.old.code == 0 and "The encoder runs packed, with grouped attention" in runs.old.output
+    assert runs.old_flash.code == 0 and "The encoder runs packed, with grouped attention" in runs.old_flash.output
+
+
+def test_speed_gpu_suits_the_card_and_a_run_without_it_is_told(runs):
+    assert "trainer.precision=bf16-mixed, model.attention=flash, data.micro_batch_tokens=32768" in runs.fast.output
+    assert "trainer.precision=16-mixed, model.attention=grouped" in runs.old.output and "failed" not in runs.old.output
+    assert "precision: 16-mixed" in (runs.old.dir / "config.yaml").read_text()
+    assert runs.float32.output.count("Add speed=gpu") == 1 and "Add speed=gpu" not in runs.fast.output
+
+
+def test_a_run_that_moves_to_a_newer_card_keeps_its_precision_and_its_loss_scale(runs):
+    assert runs.begun_on_old.code == 143 and "Resuming after step 4" in runs.moved_to_new.output
+    assert "trainer.precision=16-mixed, model.attention=flash" in runs.moved_to_new.output
+    assert val_losses(runs.moved_to_new) == pytest.approx(val_losses(runs.old), abs=5e-3)
+    scalers = [load_checkpoint(run.dir / LAST)["MixedPrecision"] for run in (runs.moved_to_new, runs.old)]
+    assert scalers[0] == scalers[1]
+
+
+@pytest.mark.parametrize(("name", "budget"), [("full", 4096), with_addon("predict", "full_predict", 32768)])
+def test_running_out_of_memory_names_the_key_and_a_value_that_is_below_the_batch(runs, name, budget):
+    run = getattr(runs, name)
+    remedy = r"Error: The GPU ran out of memory on (\d+) tokens at once. "
+    remedy += rf"data.micro_batch_tokens is {budget}: lower it to (\d+)"
+    tokens, lower = map(int, re.search(remedy, run.output).groups())
+    assert run.code == 1 and "Traceback" not in run.output and tokens / 4 < lower <= tokens / 2
+
+
+def test_a_pass_of_1025_to_3072_tokens_avoids_the_race_in_the_embeddings_gradient(runs):
+    """The simulated device refuses those sizes."""
+    assert runs.long.code == 0, runs.long.output[-3000:]
+    assert 1024 < json.loads((runs.long.dir / "audit.json").read_text())["ranks"][0]["tokens"] <= 3072
 
 
 @pytest.mark.addon("doctor")
 def test_doctor_names_the_fallback(runs):
     assert re.search(r"warning +fallback .*Ampere", runs.doctor.output), runs.doctor.output
-    assert re.search(r"ok +settings +bf16-mixed, packed, with grouped", runs.doctor.output)
+    assert re.search(r"ok +settings +16-mixed, packed, with grouped", runs.doctor.output)
 
 
 @pytest.mark.addon("predict")
@@ -154,6 +197,7 @@ def test_two_ranks_give_the_same_weights(lockstep, guard, runs, on_cpu, tmp_path
         job = lockstep.environment | {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1"}
         ranks = [start(guard, commands, **job, RANK=rank, LOCAL_RANK=rank) for rank in (0, 1)]
         (float64, exact), _ = map(finish, ranks)
+    assert re.search(r"Each GPU gets about \d+ tokens a step.* Raise data.batch_size from 7 to \d+", float64["output"])
     assert "on 2 GPUs" in float64["output"] and "on 2 GPUs" in exact["output"]
     assert gap(weights(SimpleNamespace(**float64, dir=tmp_path / "float64")), on_cpu.weights) < 1e-9
     assert gap(weights(SimpleNamespace(**exact, dir=tmp_path / "exact")), weights(runs.exact)) == 0

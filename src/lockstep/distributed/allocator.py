@@ -1,11 +1,20 @@
-"""How the process frees memory: glibc's heap, and Python's garbage collector."""
+"""How the process frees memory, in glibc's heap and Python's collector, and what it says when a GPU has none left."""
+
+from __future__ import annotations
 
 import ctypes
 import gc
 import platform
+import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+from lockstep.errors import LockstepError, OutOfMemory
+
+if TYPE_CHECKING:
+    from lockstep.tasks.batch import Batch
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 UNTRIMMED_PASSES = 4
@@ -54,3 +63,36 @@ def collecting_only_new_objects() -> Iterator[None]:
         yield
     finally:
         gc.unfreeze()
+
+
+@contextmanager
+def explaining_out_of_memory(batches: Iterable[Batch] = (), max_tokens: int | None = None) -> Iterator[None]:
+    """For the passes over `batches`, which have `max_tokens` each at most. Or for other work, with no arguments."""
+    try:
+        yield
+    except RuntimeError as error:
+        # torch's allocator, CUDA, Triton and cuBLAS each raise another class.
+        if isinstance(error, LockstepError) or not re.search("out of memory|_STATUS_ALLOC_FAILED", str(error)):
+            raise
+        raise _shortage(list(batches), max_tokens) from None
+
+
+def _shortage(batches: list[Batch], max_tokens: int | None) -> OutOfMemory:
+    if not batches:
+        return OutOfMemory(
+            "The GPU ran out of memory outside the encoder's passes, so a smaller batch will not help. See whether "
+            "another program uses it. In training, model.freeze and strategy=deepspeed leave less on each GPU."
+        )
+    tokens = min(max(len(batch.ids) for batch in batches), max_tokens or sys.maxsize)
+    longest = max(int(batch.lengths.max()) for batch in batches)
+    if tokens <= longest:  # the budget cannot part a window
+        return OutOfMemory(
+            f"The GPU ran out of memory on one text of {longest:,} tokens. See whether another program uses it, or "
+            f"train with model.gradient_checkpointing=true or data.max_length={longest // 2}."
+        )
+    error = OutOfMemory(
+        f"The GPU ran out of memory on {tokens:,} tokens at once. data.micro_batch_tokens is {max_tokens or 'null'}: "
+        f"lower it to {2 ** ((tokens // 2).bit_length() - 1)}."
+    )
+    error.inputs = max(batch.size for batch in batches)
+    return error

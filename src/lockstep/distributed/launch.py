@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from lockstep.distributed import elastic, signals
-from lockstep.distributed.allocator import reuse_freed_memory
+from lockstep.distributed.allocator import explaining_out_of_memory, reuse_freed_memory
 from lockstep.distributed.layout import Layout, env_number, launched_size, restartable, under_srun
 from lockstep.distributed.placement import find_layout
 from lockstep.distributed.ports import published_port, reserved_port
@@ -26,9 +26,10 @@ JOIN_S = 900  # the least that the ranks wait for each other to start
 
 def layout_of(settings: Settings) -> Layout:
     elastic.check_torchrun()
-    import torch
+    from lockstep.distributed.gpus import usable_gpus
 
-    return find_layout(settings, torch.cuda.device_count())
+    # Asking starts CUDA's driver, which a run on the CPU must not, since it forks its ranks.
+    return find_layout(settings, 0 if settings.trainer.accelerator in ("cpu", "mps") else usable_gpus())
 
 
 def _forks(settings: Settings, layout: Layout) -> bool:
@@ -89,14 +90,16 @@ def _rank(work: str, settings: Settings, layout: Layout) -> int:
 
 @contextmanager
 def joined(settings: Settings, layout: Layout) -> Iterator[Layout]:
-    """Meet the other ranks in a process group. Yields `layout` with this rank's share of the CPUs filled in."""
+    """Meet the other ranks in a process group. Yields `layout` with its `cpus` and its `card` filled in."""
     import torch
     import torch.distributed as dist
 
+    from lockstep.distributed.gpus import card_of, weakest
     from lockstep.distributed.ranks import Ranks
 
     if layout.cuda:
-        torch.cuda.set_device(layout.device)
+        with explaining_out_of_memory():
+            torch.cuda.set_device(layout.device)
         if settings.trainer.tf32:
             torch.set_float32_matmul_precision("high")
     if restartable() and settings.exact and settings.exact < layout.world_size:
@@ -111,7 +114,9 @@ def joined(settings: Settings, layout: Layout) -> Iterator[Layout]:
         cpus = ranks.cpu_share()  # a collective, so all ranks have the port afterwards
     if under_srun():
         cpus = min(cpus, env_number("SLURM_CPUS_PER_TASK", default=cpus))
-    yield replace(layout, cpus=cpus)
+    card = weakest(ranks.all_gather(card_of(layout.device))) if layout.cuda else None
+    with explaining_out_of_memory():
+        yield replace(layout, cpus=cpus, card=card)
     ranks.all_reduce_max(0)  # leave together, so that no rank takes another's exit for a fault
 
 

@@ -7,6 +7,14 @@ MAX_AUTO_WORKERS = 4
 
 
 @dataclass(frozen=True)
+class Card:
+    """What a GPU can do."""
+
+    capability: tuple[int, int]  # CUDA's compute capability
+    memory: int  # in bytes
+
+
+@dataclass(frozen=True)
 class Layout:
     cuda: bool
     devices: int  # per node
@@ -18,6 +26,7 @@ class Layout:
     port: int | None = None
     cpus: int = 1  # that this rank has to itself; known once the ranks have met
     mps: bool = False  # Apple's GPU
+    card: Card | None = None  # what every rank's GPU can do; known once the ranks have met
 
     @property
     def accelerator(self) -> str:

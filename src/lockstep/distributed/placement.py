@@ -25,7 +25,7 @@ def find_layout(settings: Settings, visible_gpus: int) -> Layout:
         layout = _by_hand(cuda, devices or all_devices, nodes or 1)
     if cuda:
         layout = replace(layout, gpus=_gpus(settings, layout.devices, visible_gpus))
-    _check_precision(settings, cuda)
+    check_precision(settings, cuda)
     if trainer.accelerator == "mps":
         _check_mps(settings, layout.world_size)
         layout = replace(layout, mps=True)
@@ -117,7 +117,7 @@ def _by_hand(cuda: bool, devices: int, nodes: int) -> Layout:
     return Layout(cuda, devices, nodes, env_number("NODE_RANK"), address=address, port=port)
 
 
-def _check_precision(settings: Settings, cuda: bool) -> None:
+def check_precision(settings: Settings, cuda: bool) -> None:
     precision = settings.trainer.precision
     if precision == "16-mixed" and not cuda:
         raise InputError("trainer.precision: 16-mixed needs a GPU. On the CPU, use bf16-mixed.")
@@ -125,5 +125,5 @@ def _check_precision(settings: Settings, cuda: bool) -> None:
         raise InputError("trainer.tf32 needs a CUDA GPU.")
     if precision == "64-true" and settings.strategy.name == "deepspeed":
         raise InputError("trainer.precision: DeepSpeed has no float64.")
-    if settings.model.attention == "flash" and not (cuda and precision.endswith("16-mixed")):
+    if settings.model.attention == "flash" and not (cuda and precision.endswith(("16-mixed", "auto"))):
         raise InputError("model.attention: flash needs a GPU and trainer.precision=bf16-mixed or 16-mixed.")

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from lockstep.distributed import lightning_internals
 from lockstep.distributed.allocator import trimming_heap
+from lockstep.internals import avoid_embedding_race
 
 if TYPE_CHECKING:
     from lockstep.datamodule import MultiTaskDataModule
@@ -73,6 +74,8 @@ class Reducer:
         lightning_internals.leave_out_ddp(self.trainer)
         if training:
             self.check_dropout()
+            if self.module.device.type == "cuda":
+                avoid_embedding_race(self.module.network)
 
     def check_dropout(self) -> None:
         if gap := self.module.network.encoder.keyed_dropout_gap():

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.optim import Optimizer
 
-from lockstep.distributed.allocator import trimming_heap
+from lockstep.distributed.allocator import explaining_out_of_memory, trimming_heap
 from lockstep.distributed.lightning_internals import callbacks_of
 from lockstep.distributed.reducer import Reducer
 from lockstep.errors import InputError
@@ -79,6 +79,7 @@ class ZeroReducer(Reducer):
         micro_batches = list(step)
         micro_batches += [micro_batches[-1]._replace(scale=0.0)] * self.missing_passes(len(step))
         loss_of.look_ahead(micro_batches, hold_first=True)
+        self.strategy.running = ([micro_batch.data for micro_batch in step], loss_of.max_tokens)
         earlier = []
         for number, micro_batch in enumerate(trimming_heap(micro_batches), 1):
             is_last = number == len(micro_batches)
@@ -109,6 +110,7 @@ class ZeroStrategy(DeepSpeedStrategy):
 
     restore_checkpoint_after_setup = False  # the weights are loaded whole, before DeepSpeed partitions them
     lightning_restore_optimizer = True
+    running: tuple[Any, ...] = ()  # the step's inputs and the token budget, since its last backward pass is Lightning's
     save_checkpoint = Strategy.save_checkpoint
     load_checkpoint = Strategy.load_checkpoint
 
@@ -124,6 +126,10 @@ class ZeroStrategy(DeepSpeedStrategy):
         super().__init__(config=config, logging_level=logging.ERROR, **options)
         self._groups: list[list[Any]] = []  # the optimizer's parameters, before ZeRO replaces them with flat tensors
         self._frozen: dict[int, Tensor] = {}  # whole copies, from before ZeRO cuts them up or rounds them to 16 bits
+
+    def backward(self, *arguments: Any, **options: Any) -> Tensor:
+        with explaining_out_of_memory(*self.running):
+            return super().backward(*arguments, **options)
 
     @property
     def root_device(self) -> torch.device:

@@ -7,7 +7,7 @@ to the longest window.
 import inspect
 import logging
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import takewhile
@@ -57,6 +57,26 @@ def _keep_wanted(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]
     if current.masks is not None:
         current.masks.states = current.masks.states.index_select(1, wanted)
     return tuple(part.index_select(1, wanted) for part in inputs)
+
+
+class _Recomputation:
+    """A layer that runs again, in the backward pass, needs the same `masks` and the same kernel for attention."""
+
+    def __init__(self, masks: AbstractContextManager[None]) -> None:
+        self.masks = masks
+
+    def __enter__(self) -> None:
+        self.masks.__enter__()
+        packing.WITHOUT_CUDNN.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        packing.WITHOUT_CUDNN.__exit__(*error)
+        self.masks.__exit__(*error)
+
+
+def _checkpoint_contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    first, masks = checkpoint_contexts()
+    return first, _Recomputation(masks)
 
 
 def float32_rounding(device: torch.device) -> float:
@@ -151,7 +171,7 @@ class Encoder(nn.Module):
                     batch.tensor(np.where(real, seeds[tokens], 1))
                 )
             rows[tokens[real]] = sum(map(len, states)) + np.flatnonzero(real)
-            with KeyedDropout(masks):
+            with KeyedDropout(masks), packing.WITHOUT_CUDNN:
                 states.append(self.model(**inputs, attention_mask=batch.tensor(real, torch.long))[0].flatten(0, 1))
         return torch.cat(states).index_select(0, batch.tensor(rows[wanted]))
 
@@ -170,7 +190,8 @@ class Encoder(nn.Module):
         masks = Masks(batch.tensor(np.pad(token_seeds(batch, "encoder"), (0, spare))[None])) if self.training else None
         if self.graphed:  # or torch would take each layer for a new pass, and free the layer's input
             torch.compiler.cudagraph_mark_step_begin()
-        with KeyedDropout(masks, functions=False), onednn.OneDnnLinears() if with_onednn else nullcontext():
+        linears = onednn.OneDnnLinears() if with_onednn else nullcontext()
+        with KeyedDropout(masks, functions=False), linears, packing.WITHOUT_CUDNN:
             hidden = self.model(**inputs, pack=pack, wanted=index if trimmed else None)[0].squeeze(0)
         return hidden if trimmed else hidden.index_select(0, index)
 
@@ -185,8 +206,6 @@ class Encoder(nn.Module):
         """
         if self.compiled or (kernel, compile_mode) == (self.kernel, None):
             return
-        if self.model.device.type == "cuda":
-            torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and there are hundreds
         self.kernel, self.by_length, self.fallbacks = None, True, []
         if self.family in packing.FAMILIES:
             self._try_kernels(kernel, compiling=compile_mode is not None)
@@ -320,5 +339,5 @@ class Encoder(nn.Module):
         if not self.model.supports_gradient_checkpointing:
             raise InputError(f"model.gradient_checkpointing: the {self.family} family does not have it.")
         self.checkpointed = True
-        self.model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": checkpoint_contexts})
+        self.model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": _checkpoint_contexts})
         self.model.disable_input_require_grads()  # only reentrant checkpoints need that hook, and it cannot be pickled

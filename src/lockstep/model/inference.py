@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from lockstep.distributed.allocator import trim_heap
+from lockstep.distributed.allocator import explaining_out_of_memory, trim_heap
 from lockstep.doc import Doc
 from lockstep.model.heads import HeadOutput
 from lockstep.tasks.base import Task, examples_of
@@ -54,7 +54,7 @@ def run_heads(
     """
     device, names, by_pass = network.device, [name for name, _ in batches], []
     autocast = torch.autocast(device.type, AUTOCAST[precision]) if precision in AUTOCAST else nullcontext()
-    with torch.no_grad(), autocast:
+    with torch.no_grad(), autocast, explaining_out_of_memory([batches[0][1]], max_tokens):
         for parts in zip(*(forward_passes(batch, max_tokens) for _, batch in batches), strict=True):
             before_pass()
             on_device = [(name, part.to(device)) for name, part in zip(names, parts, strict=True)]

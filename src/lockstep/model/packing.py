@@ -1,5 +1,6 @@
 """Attention over sequences that lie end to end, with no padding between them."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,32 @@ ATTENTION = "lockstep_packed"
 UNCOMPILED_ATTENTION = "lockstep_packed_outside_graph"  # for compiled layers: its shapes vary too much to compile
 FAMILIES = {"bert", "roberta", "xlm-roberta", "camembert", "distilbert", "electra", "albert", "modernbert"}
 GROUP_COST = 4096  # what one more attention call costs, in pairs of tokens
+
+
+class _WithoutCudnn:
+    """A context without cuDNN's attention, which builds a plan for each shape, where our passes have hundreds.
+
+    torch has one switch for the whole process. So the last thread to leave puts back what the first one found.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._found = threading.Lock(), 0, True
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._found = torch.backends.cuda.cudnn_sdp_enabled()
+                torch.backends.cuda.enable_cudnn_sdp(False)
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                torch.backends.cuda.enable_cudnn_sdp(self._found)
+
+
+WITHOUT_CUDNN = _WithoutCudnn()
 
 
 def similar_lengths(lengths: np.ndarray, call_cost: int = GROUP_COST, power: int = 2) -> list[list[int]]:

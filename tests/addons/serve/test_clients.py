@@ -10,10 +10,12 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
 import pytest
+import torch
 
 import lockstep as package
 from lockstep.addons.serve.batcher import Batcher
@@ -35,12 +37,12 @@ def model(trained):
 
 
 @contextmanager
-def serving(model, work=None, client_timeout_s=LIMIT_S):
+def serving(model, work=None, client_timeout_s=LIMIT_S, **options):
     """Yields a server that runs in a thread of this process, and its port."""
     from lockstep.addons.serve.connections import Server
     from lockstep.addons.serve.server import App, answering
 
-    app = App(model.network.tasks, work or answering(model.network, 32, 512, "32-true"), 20, 10**6)
+    app = App(model.network.tasks, work or answering(model.network, 32, 512, "32-true"), 20, 10**6, **options)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server = Server(app, listener, client_timeout_s)
         (thread := threading.Thread(target=server.run, daemon=True)).start()
@@ -214,3 +216,25 @@ def test_the_log_and_the_metrics_count_each_request_and_hold_no_text_of_a_client
     lines = [re.fullmatch(form, line).groups() for line in caplog.messages if line.startswith("time=")]
     assert lines[0] == ("POST", "/predict", "200", str(len(json.dumps(answered))), "2")
     assert [line[2] for line in lines[1:3]] == ["422", "500"] and lines[3] == ("other", "other", "404", "0", "0")
+
+
+def test_a_lack_of_memory_fails_one_request_and_a_fatal_cuda_error_fails_the_health_check(model, monkeypatch, caplog):
+    from lockstep.addons.serve.server import device_fault
+
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def broken():
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered\nCompile with ...")
+
+    stream = SimpleNamespace(query=lambda: False)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
+    monkeypatch.setattr(model.network, "forward_each", full)
+    with serving(model, fault=lambda: device_fault(torch.device("cuda"))) as (_, port):
+        status, failure = ask(port, LONG)
+        assert status == 500 and "data.micro_batch_tokens is 512: lower it to" in failure["error"]
+        assert "out of memory" in caplog.text and "File " not in caplog.text
+        assert ask(port, None, "GET", "/health")[1]["status"] == "ok"
+        stream.query = broken
+        status, health = ask(port, None, "GET", "/health")
+        assert (status, health["status"]) == (503, "failed") and "illegal memory access" in health["error"]

@@ -1,5 +1,8 @@
 """Tensors that report the device "cuda" and hold CPU values. It uses private parts of torch."""
 
+import os
+from types import SimpleNamespace
+
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule
@@ -29,7 +32,19 @@ def _addmm(bias, first, second, *out_dtype, **options):
     return torch.addmm(bias, first, second, **options)
 
 
-STAND_INS[aten.addmm] = _addmm
+def _embedding(table, indices, *options):
+    """With `$SIMULATE_MEMORY=N`, a pass of more than N tokens does not fit."""
+    if indices.numel() > float(os.environ.get("SIMULATE_MEMORY", "inf")):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+    return aten.embedding(table, indices, *options)
+
+
+def _embedding_backward(gradient, indices, *options):
+    assert not 1024 < indices.numel() <= 3072, "CUDA's kernel has a race at this size"
+    return aten.embedding_dense_backward(gradient, indices, *options)
+
+
+STAND_INS |= {aten.addmm: _addmm, aten.embedding: _embedding, aten.embedding_dense_backward: _embedding_backward}
 
 operators = graphs.counts  # all that was launched on the device
 
@@ -148,9 +163,11 @@ def install():
     answers = dict.fromkeys(("_lazy_init", "set_device", "empty_cache", "synchronize", "set_rng_state_all"))
     answers |= {"manual_seed_all": None, "get_rng_state_all": [], "is_current_stream_capturing": False}
     answers |= {"device_count": 2, "current_device": 0, "is_available": True, "is_bf16_supported": True}
-    answers |= {"get_device_capability": (8, 0), "get_device_name": "simulated"}
+    answers |= {"get_device_name": "simulated"}
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    torch.cuda.get_device_capability = lambda *_: (7, 5) if os.environ.get("SIMULATE_OLD_GPU") else (8, 0)
+    torch.cuda.get_device_properties = lambda *_: SimpleNamespace(total_memory=16 * 2**30)
     torch.cuda.manual_seed = torch.default_generator.manual_seed
     graphs.install()
     torch.Tensor.pin_memory = torch.Tensor.clone

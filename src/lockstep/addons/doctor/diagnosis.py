@@ -14,8 +14,10 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lockstep.callbacks import Checkpointer, TrainingLog, Watchdog
+from lockstep.callbacks.gpu_advice import advice_on_settings, advice_on_tokens
 from lockstep.data.checks import Verdict, inspect_data
 from lockstep.data.overview import show_overview
+from lockstep.distributed.gpus import show_choice
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.settings import Mixing, Settings
@@ -34,7 +36,9 @@ def diagnose(settings: Settings, layout: Layout) -> int:
     ranks, job = _ranks(layout), build_on_all_ranks(settings, layout, settings.run_dir or Path())
     show_overview(job.splits, job.plan, job.data.training_feeds)
     verdicts = ranks.on_rank_zero(lambda: list(inspect_data(job.splits)))
-    settings = settings.changed(early_stopping={"patience": None}, checkpoint={"every_n_steps": None})
+    show_choice(settings, job.settings, layout)
+    verdicts += [Verdict("warning", "GPU", advice) for advice in advice_on_settings(settings, job.settings, layout)]
+    settings = job.settings.changed(early_stopping={"patience": None}, checkpoint={"every_n_steps": None})
     settings = settings.changed(tasks={name: {"accept_doubts": True} for name in settings.tasks})
     settings = settings.model_copy(update={"loggers": {}, "callbacks": {}})
     log.info(f"Comparing a few steps on one process and on {_layout_name(ranks)}.")
@@ -168,7 +172,7 @@ def _compare_speed(settings: Settings, layout: Layout, job: Job) -> list[Verdict
     many = _trial(timed, layout)
     exchange_s = _exchange_time(job, layout)
 
-    def judge() -> Verdict:
+    def judge() -> Iterator[Verdict]:
         speed, wait = _pace(many)
         finding = f"{speed:,.0f} tokens/s"
         if ranks.world_size > 1:
@@ -189,9 +193,13 @@ def _compare_speed(settings: Settings, layout: Layout, job: Job) -> list[Verdict
             limit = "the cores, which CPU ranks only divide" + (f", and {limit}" if share > 0.15 else "")
         elif share <= 0.15:
             limit = "computation"
-        return Verdict("warning" if share > 0.15 else "ok", "speed", f"{finding}; limited by {limit}")
+        yield Verdict("warning" if share > 0.15 else "ok", "speed", f"{finding}; limited by {limit}")
+        tokens = sum(loads) / len(loads) / options["max_steps"]
+        yield from (
+            Verdict("warning", "GPU", each) for each in advice_on_tokens(tokens, settings.data.batch_size, layout)
+        )
 
-    return [ranks.on_rank_zero(judge)]
+    return ranks.on_rank_zero(lambda: list(judge()))
 
 
 def _pace(checkpoint: dict[str, Any]) -> tuple[float, float]:

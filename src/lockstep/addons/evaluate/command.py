@@ -21,7 +21,7 @@ from lockstep.addons.analysis.slices import check_slices
 from lockstep.addons.analysis.table import Table
 from lockstep.addons.evaluate.against import Rival
 from lockstep.addons.saved_runs import saved
-from lockstep.addons.saved_runs.network import network_on_all_ranks, running
+from lockstep.addons.saved_runs.network import network_on_all_ranks, running, suited_to_the_gpu
 from lockstep.addons.saved_runs.saved import SavedSettings, check_output, data_files, saved_settings
 from lockstep.addons.tables.writing import output_format
 from lockstep.config.arguments import Arguments
@@ -63,7 +63,7 @@ def run(arguments: Arguments) -> int:
 
 def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
     """One rank's part."""
-    ranks = Ranks(layout.rank, layout.world_size)
+    ranks, settings = Ranks(layout.rank, layout.world_size), suited_to_the_gpu(settings, layout)
     network = network_on_all_ranks(settings, layout)
     rival = Rival(settings, settings.against, network, layout) if settings.against else None
     preparer = Preparer(settings.data.root, Cache(settings.data.cache_dir), scored=[settings.split])

@@ -170,7 +170,7 @@ def _prototypes(module: MultiTaskModule, task: Task, rows: list[list[Doc]]) -> T
 
     One rank computes a label, in a batch of its own, so the bits are the same on any layout.
     """
-    network, ranks, budget = module.network, module.ranks, module.settings.data.micro_batch_tokens
+    network, ranks, budget = module.network, module.ranks, module.settings.data.max_tokens
     unit_length = network.head(task.name).model.unit_length
     sums = torch.zeros(len(rows), network.encoder.pretrained.config.hidden_size, dtype=torch.float64)
     network.eval()

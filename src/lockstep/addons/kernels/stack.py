@@ -198,8 +198,10 @@ class Embeddings:
         flat.view(flat.gradients, norm.bias).add_(d_bias)
         for table, rows in self._tables(this.inputs):
             padding = -1 if table.padding_idx is None else table.padding_idx
-            d_table = torch.ops.aten.embedding_dense_backward(d_summed, rows, table.num_embeddings, padding, False)
-            flat.view(flat.gradients, table.weight).add_(d_table)
+            size = internals.rows_at_once(rows)
+            for d_part, part in zip(d_summed.split(size), rows.split(size), strict=True):
+                d_table = torch.ops.aten.embedding_dense_backward(d_part, part, table.num_embeddings, padding, False)
+                flat.view(flat.gradients, table.weight).add_(d_table)
 
 
 class Activations(NamedTuple):

@@ -31,7 +31,7 @@ from lockstep.addons.predict.inputs import check_keep, chosen_tasks, queries_of
 from lockstep.addons.predict.results import result_keys
 from lockstep.addons.predict.writers import FORMATS, write_results
 from lockstep.addons.saved_runs import saved
-from lockstep.addons.saved_runs.network import network_on_all_ranks, running
+from lockstep.addons.saved_runs.network import network_on_all_ranks, running, suited_to_the_gpu
 from lockstep.addons.saved_runs.saved import SavedSettings, check_output, data_files, saved_settings
 from lockstep.addons.tables.writing import Record, output_format
 from lockstep.config.arguments import Arguments
@@ -97,8 +97,7 @@ def predict(settings: PredictSettings, layout: Layout) -> None:
     """One rank's part."""
     ranks, several_tasks = Ranks(layout.rank, layout.world_size), settings.name is None
     output_format(settings.output, FORMATS)
-    if settings.text is not None:
-        settings = settings.in_full_precision()
+    settings = suited_to_the_gpu(settings, layout) if settings.text is None else settings.in_full_precision()
     network = network_on_all_ranks(settings, layout)
     tasks = chosen_tasks(network.tasks, settings.name or sorted(settings.tasks), settings.role)
     check_keep(settings.keep, ["line", *result_keys(tasks[settings.name])] if settings.name else ["line", "tasks"])

@@ -10,7 +10,8 @@ from lockstep.addons.predict.answering import Query, answer, check_options, chec
 from lockstep.addons.predict.inputs import Input, check_keep, chosen_tasks, kept_cells, listed, queries_of
 from lockstep.addons.predict.results import result_keys
 from lockstep.addons.saved_runs.opening import open_network
-from lockstep.errors import InputError
+from lockstep.distributed.allocator import explaining_out_of_memory
+from lockstep.errors import InputError, OutOfMemory
 from lockstep.model.inference import AnyNetwork, Result
 from lockstep.model.network import Network
 from lockstep.tasks.base import Task
@@ -35,7 +36,10 @@ class Predictor:
     def __init__(self, path: str | PathLike[str], device: str = "cpu", trust_code: bool = False) -> None:
         self.network = open_network(path, trust_code)
         if isinstance(self.network, Network):
-            self.network.to(device).encoder.pack()
+            if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+                raise InputError(f"device: torch {torch.__version__} can use no GPU here. Leave it out to use the CPU.")
+            with explaining_out_of_memory():
+                self.network.to(device).encoder.pack()
         elif torch.device(device).type != "cpu":
             raise InputError(f"device: an ONNX export runs on the CPU. For {device}, load the run that it came from.")
 
@@ -120,6 +124,12 @@ def _results(
     with progress_bar(len(queries), progress) as advance:
         for start in range(0, len(queries), size):
             part = encode(tasks, queries[start : start + size])
-            results += answer(network, part, top_k, min_score, batch_size)
+            try:
+                results += answer(network, part, top_k, min_score, batch_size)
+            except OutOfMemory as error:  # it names a key of the commands
+                remedy = f"batch_size is {batch_size}: lower it to {error.inputs // 2}."
+                if error.inputs < 2:
+                    remedy = "It had one input, so see whether another program uses it."
+                raise OutOfMemory(f"The GPU ran out of memory. {remedy}") from None
             advance(len(part))
     return results

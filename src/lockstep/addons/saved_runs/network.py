@@ -7,15 +7,17 @@ import torch
 
 from lockstep import registry
 from lockstep.addons.saved_runs.opening import open_network
-from lockstep.addons.saved_runs.saved import SavedSettings
+from lockstep.addons.saved_runs.saved import S, SavedSettings
 from lockstep.data.loading import Loading
 from lockstep.data.prepare import FORMAT_KEYS
+from lockstep.distributed import gpus
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.stall_timer import StallTimer
 from lockstep.errors import InputError
 from lockstep.model.inference import AnyNetwork
 from lockstep.model.network import Network
+from lockstep.model.pretrained import Pretrained
 
 LOCATING = ("train", "val", "test", "queries", "corpus", "text", "label", "group", "batch_size", "streaming")
 READING = (*FORMAT_KEYS, "offsets", "accept_doubts")
@@ -33,6 +35,13 @@ def adopt_specs(network: AnyNetwork, settings: SavedSettings) -> None:
         if task.head == "sequence" and task.reader(spec).input_count != task.reader(task.spec).input_count:
             raise InputError(f"tasks.{name}.text: the task was trained on {len(task.spec.text_columns)} column(s).")
         task.spec = spec
+
+
+def suited_to_the_gpu(asked: S, layout: Layout) -> S:
+    """`asked` with a value for each key that `speed=gpu` leaves to the GPU."""
+    settings = gpus.suited(asked, layout, lambda: Pretrained(str(asked.model_dir), weights=False).config, {})
+    gpus.show_choice(asked, settings, layout)
+    return settings
 
 
 def saved_network(settings: SavedSettings, layout: Layout) -> AnyNetwork:
@@ -69,7 +78,7 @@ def running(settings: SavedSettings, layout: Layout) -> Iterator[tuple[Loading, 
     place = (layout.rank, layout.world_size)
     if settings.exact and settings.exact < layout.world_size:
         raise InputError(f"exact={settings.exact} has work for that many ranks, and there are {layout.world_size}.")
-    loading = Loading(data.batch_size, data.micro_batch_size, *place, workers, data.micro_batch_tokens, settings.exact)
+    loading = Loading(data.batch_size, data.micro_batch_size, *place, workers, data.max_tokens, settings.exact)
     kernels = reproducible_kernels(layout.cuda) if settings.exact else nullcontext()
     with kernels, StallTimer(settings.timeout_s, *place) as timer:
         yield loading, timer

@@ -5,9 +5,9 @@
   curl localhost:8000/predict -d '{"inputs": ["Where is my parcel?"], "top_k": 3}'
 
 POST /predict takes `inputs` and optionally `tasks`, `top_k` and `min_score`, and gives one {task: result} per input.
-GET /health lists the tasks, and GET /metrics is for Prometheus. port=0 takes a free port. A client has
-client_timeout_s to send its request, and again to read the answer. The server has no passwords and no
-encryption, so put a proxy in front of it before you open it to other machines with host=0.0.0.0.
+GET /health lists the tasks, or gives 503 if the GPU has failed. GET /metrics is for Prometheus. port=0 takes a free
+port. A client has client_timeout_s to send its request, and again to read the answer. The server has no
+passwords and no encryption, so put a proxy in front of it before you open it to other machines with host=0.0.0.0.
 """
 
 import gc
@@ -15,6 +15,8 @@ import logging
 import os
 import socket
 import sys
+from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -22,7 +24,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from lockstep.addons.saved_runs import saved
 from lockstep.addons.saved_runs.saved import SavedSettings, saved_settings
 from lockstep.config.arguments import Arguments
-from lockstep.distributed.allocator import reuse_freed_memory
+from lockstep.distributed.allocator import explaining_out_of_memory, reuse_freed_memory
 from lockstep.distributed.launch import layout_of
 from lockstep.errors import InputError
 from lockstep.registry import require_extra
@@ -49,9 +51,10 @@ class ServeSettings(SavedSettings):
 def run(arguments: Arguments) -> int:
     settings = saved_settings(arguments, ServeSettings)
     require_extra("serve", "prometheus_client", "starlette", "uvicorn")
-    from lockstep.addons.saved_runs.network import saved_network
+    from lockstep.addons.saved_runs.network import saved_network, suited_to_the_gpu
     from lockstep.addons.serve.connections import Server
-    from lockstep.addons.serve.server import App, answering
+    from lockstep.addons.serve.server import App, answering, device_fault
+    from lockstep.distributed.gpus import card_of
 
     layout = layout_of(settings.changed(trainer={"devices": 1}) if settings.trainer.devices == "auto" else settings)
     if layout.world_size > 1 or settings.exact:
@@ -59,11 +62,20 @@ def run(arguments: Arguments) -> int:
         raise InputError(f"{key}: a server is one process on one device. Start one server for each device.")
     quiet_libraries()
     reuse_freed_memory()
-    network, data = saved_network(settings, layout), settings.data
+    settings = suited_to_the_gpu(settings, replace(layout, card=card_of(layout.device) if layout.cuda else None))
+    with explaining_out_of_memory():
+        network, data = saved_network(settings, layout), settings.data
     tasks = {name: network.tasks[name] for name in sorted(settings.tasks)}
     batch_size = data.micro_batch_size or data.batch_size
-    work = answering(network, batch_size, data.micro_batch_tokens, settings.trainer.precision)
-    app = App(tasks, work, settings.max_inputs, settings.max_bytes, settings.request_log)
+    work = answering(network, batch_size, data.max_tokens, settings.trainer.precision)
+    app = App(
+        tasks,
+        work,
+        settings.max_inputs,
+        settings.max_bytes,
+        settings.request_log,
+        partial(device_fault, network.device),
+    )
     _keep_threads_responsive()
     with _listen(settings.host, settings.port) as listener:
         host = f"[{settings.host}]" if listener.family == socket.AF_INET6 else settings.host

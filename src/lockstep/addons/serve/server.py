@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
+import torch
 from prometheus_client.exposition import choose_encoder
 from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt, StrictStr
 from starlette.applications import Starlette
@@ -22,7 +23,7 @@ from lockstep.addons.serve.batcher import Batcher, Work
 from lockstep.addons.serve.connections import ClientTimer
 from lockstep.addons.serve.monitoring import Monitor
 from lockstep.addons.tables.writing import as_json
-from lockstep.errors import InputError
+from lockstep.errors import InputError, OutOfMemory
 from lockstep.model.inference import AnyNetwork
 from lockstep.schema import validated
 from lockstep.tasks.base import Task
@@ -63,13 +64,33 @@ def answering(network: AnyNetwork, batch_size: int | None, max_tokens: int | Non
     return work
 
 
+def device_fault(device: torch.device) -> str | None:
+    """After an error such as an illegal memory access, every CUDA call fails until the process ends."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).query()  # it does not wait for the work under way
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return None
+
+
 class App:
-    """The ASGI application, for a `connections.Server`. `max_inputs` bounds a request, and also a batch of them."""
+    """The ASGI application, for a `connections.Server`.
+
+    `max_inputs` bounds a request, and also a batch of them. `fault` says why the server can answer no more, if so.
+    """
 
     def __init__(
-        self, tasks: dict[str, Task], work: Work, max_inputs: int, max_bytes: int, request_log: bool = True
+        self,
+        tasks: dict[str, Task],
+        work: Work,
+        max_inputs: int,
+        max_bytes: int,
+        request_log: bool = True,
+        fault: Callable[[], str | None] = lambda: None,
     ) -> None:
         self.tasks, self.work, self.max_inputs, self.max_bytes = tasks, work, max_inputs, max_bytes
+        self.fault = fault
         self.batcher = Batcher(self._counted_work, max_inputs)
         routes = [
             Route("/predict", self.predict, methods=["POST"]),
@@ -90,6 +111,9 @@ class App:
                 return await _unless_client_leaves(request, asyncio.create_task(self._answer(request, content)))
         except REFUSALS:
             raise
+        except OutOfMemory as error:
+            log.error(f"A request failed: {error}")
+            raise HTTPException(500, str(error)) from None
         except Exception as error:
             # An exception's message may quote the input, so only the client gets it.
             stack = "".join(traceback.format_tb(error.__traceback__))
@@ -97,6 +121,8 @@ class App:
             raise HTTPException(500, f"{type(error).__name__}: {error!s:.300}") from None
 
     async def health(self, _: Request) -> Response:
+        if fault := self.fault():
+            return _response({"status": "failed", "error": f"The GPU has failed ({fault}). Restart the server."}, 503)
         described = {name: {"kind": task.spec.kind, "labels": task.labels} for name, task in self.tasks.items()}
         return _response({"status": "ok", "tasks": described})
 

@@ -203,7 +203,7 @@ class KeptTasks(Feature):
         """The earlier model is no part of the module, so no strategy wraps it and no checkpoint holds it."""
         data, settings = module.data, module.settings
         self.earlier, self.weight, self._groups = None, UpdateKeys.of(settings).protection.weight, data.groups
-        self._max_tokens = settings.data.micro_batch_tokens
+        self._max_tokens = settings.data.max_tokens
         self._unmarked_weight = UpdateKeys.of(settings).protection.unmarked_weight
         can_drift = {
             name: task
