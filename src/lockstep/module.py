@@ -111,6 +111,12 @@ class MultiTaskModule(LightningModule):
         self._validated_step: int | None = None
         self._description: Mapping[str, bytes] | None = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == lightning_internals.CURRENT_HOOK:  # it is set 50 times in a step, and torch's checks are slow
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def forward(self, task: str, batch: Batch) -> Tensor:
         """The logits of one micro-batch."""
         return self.network(task, batch)

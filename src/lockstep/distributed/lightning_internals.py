@@ -10,6 +10,8 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from lockstep.errors import InputError
 
+CURRENT_HOOK = "_current_fx_name"  # the attribute of a `LightningModule` that names the hook that is running
+
 C = TypeVar("C", bound=Callback)
 
 

@@ -135,7 +135,8 @@ class Reducer:
 
     def for_lightning(self, losses: list[Tensor]) -> Tensor:
         """The step's loss, as this rank's share suggests. The gradients are set, so it has none to give."""
-        return torch.stack(losses).sum() * self.trainer.world_size
+        own = losses[0] if len(losses) == 1 else torch.stack(losses).sum()
+        return own * self.trainer.world_size if self.trainer.world_size > 1 else own
 
     @property
     def messages(self) -> list[list[Tensor]]:

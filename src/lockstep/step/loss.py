@@ -77,8 +77,15 @@ class StepLoss:
         self._held = None
         losses = {name: self._mean_loss(name, micro, logits) for name, logits in outputs.logits.items()}
         self.parts.setdefault(micro.part, {name: loss.detach() for name, loss in losses.items()})
-        weighted = [loss * self.tasks[name].spec.loss_weight for name, loss in losses.items()]
-        return torch.stack(weighted).sum() + outputs.extra_loss * (micro.scale / self.step.size)
+        # Each operator costs the host a launch, and another in the backward pass. So none multiplies by 1 or adds 0.
+        weights = [self.tasks[name].spec.loss_weight for name in losses]
+        weighted = [
+            loss if weight == 1 else loss * weight for loss, weight in zip(losses.values(), weights, strict=True)
+        ]
+        loss = weighted[0] if len(weighted) == 1 else torch.stack(weighted).sum()
+        if isinstance(outputs.extra_loss, Tensor) or outputs.extra_loss:
+            loss = loss + outputs.extra_loss * (micro.scale / self.step.size)
+        return loss
 
     def look_ahead(self, micro_batches: list[MicroBatch], hold_first: bool) -> None:
         """If the loss is over the whole batch, run all micro-batches forwards now, with no gradients.
@@ -160,6 +167,8 @@ class StepLoss:
 
         for feature, own in zip(features, probes, strict=True):
             answered = [(name, batch, next(probed)) for name, batch in own]
+            if getattr(feature.loss, "__func__", None) is Feature.loss:
+                continue
             self._seed_global_generator(micro)
             real = {name: logits[name] for name in trained}
             term = feature.loss(ForwardPass(self.network, real, batches, examples, answered, view))

@@ -1,7 +1,7 @@
 """Runs an `Encoder`'s passes on the fused kernels, between the heads' ordinary autograd and the flat gradients."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -131,7 +131,13 @@ class FusedPasses:
     @contextmanager
     def _by_hand(self) -> Iterator[None]:
         """A buffer that was made in inference mode could not be written in training."""
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        with ExitStack() as modes:
+            if torch.is_inference_mode_enabled():
+                modes.enter_context(torch.inference_mode(False))
+            if torch.is_grad_enabled():
+                modes.enter_context(torch.no_grad())
+            if torch.is_autocast_enabled(self.device.type):
+                modes.enter_context(torch.autocast(self.device.type, enabled=False))
             yield
 
 
