@@ -10,7 +10,7 @@ the heads, the losses and the fused optimizer. Only the encoder's passes, which 
 launches are replaced by no-ops. The encoder has bert-base's 12 layers, and so as many tensors, but is 16 wide, so that
 little arithmetic is counted. That of the heads and losses is counted, though a GPU would take it over. What only a GPU
 run pays is not: autocast, and the driver's time for each operator and upload. So those two are counted by number,
-without views. Validating and saving are left out.
+without views. Validating and saving are left out. A GPU run has up to four workers, which share the worker's time.
 
 The bare step trains one linear layer with AdamW on ready batches, with no callback, logger or progress bar. It is timed
 before and after each row, so that a machine whose speed drifts treats both alike.
@@ -22,6 +22,7 @@ import csv
 import gc
 import json
 import logging
+import multiprocessing
 import os
 import pstats
 import re
@@ -36,6 +37,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
@@ -162,11 +164,15 @@ class CountsOperators(TorchDispatchMode):
         return operator(*arguments, **(keywords or {}))
 
 
+def worker_time() -> float:
+    return sum(sum(psutil.Process(each.pid).cpu_times()[:2]) for each in multiprocessing.active_children())
+
+
 class Meter(Callback):
     """Times `steps` steps after the warm-up. Counting slows a step, so that has further steps of its own."""
 
     def __init__(self, steps: int, profile: cProfile.Profile | None = None) -> None:
-        self.steps, self.profile, self.ms, self.uploads = steps, profile, 0.0, 0
+        self.steps, self.profile, self.ms, self.worker_ms, self.uploads = steps, profile, 0.0, 0.0, 0
         self.operators: Counter[str] = Counter()
         self._counting = ExitStack()
 
@@ -175,9 +181,10 @@ class Meter(Callback):
         if done == 0:
             if self.profile:
                 self.profile.enable()
-            self._start = time.thread_time()
+            self._worker_start, self._start = worker_time(), time.thread_time()
         elif done == self.steps:
             self.ms = (time.thread_time() - self._start) * 1000 / self.steps
+            self.worker_ms = (worker_time() - self._worker_start) * 1000 / self.steps
             if self.profile:
                 self.profile.disable()
             upload = mock.patch.object(Batch, "tensor", autospec=True, side_effect=Batch.tensor)
@@ -221,7 +228,7 @@ def lockstep_step(folder: Path, case: str, rows: int, meter: Meter) -> None:
         run_dir=tempfile.mkdtemp(dir=folder),
         model={"encoder": str(folder / "encoder")},
         data=data,
-        trainer={"accelerator": "cpu", "max_steps": WARM_STEPS + meter.steps + COUNTED_STEPS + 10},
+        trainer={"accelerator": "cpu", "max_steps": WARM_STEPS + meter.steps + COUNTED_STEPS + 20},
         features={"kernels": {"_target_": f"{__name__}.UntriedKernels"}},
     )
     job = training.build(settings)
@@ -249,7 +256,8 @@ def main() -> None:
     reuse_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
         write_inputs(Path(folder))
-        print("| Step | Rows | Host ms | Bare step, ms | Ratio | Operators | Uploads |\n| --- |" + " ---: |" * 6)
+        print("| Step | Rows | Host ms | Bare step, ms | Ratio | Operators | Uploads | Worker ms |")
+        print("| --- |" + " ---: |" * 7)
         after = bare_step()
         for case in options.cases:
             for rows in options.rows:
@@ -259,7 +267,8 @@ def main() -> None:
                 bare = (before + after) / 2
                 print(
                     f"| {case} | {rows} | {meter.ms:.1f} | {bare:.2f} | {meter.ms / bare:.1f}",
-                    f"| {meter.operators.total() / COUNTED_STEPS:,.0f} | {meter.uploads / COUNTED_STEPS:.0f} |",
+                    f"| {meter.operators.total() / COUNTED_STEPS:,.0f} | {meter.uploads / COUNTED_STEPS:.0f}",
+                    f"| {meter.worker_ms:.1f} |",
                     flush=True,
                 )
                 if meter.profile:

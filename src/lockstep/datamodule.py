@@ -235,6 +235,7 @@ class MultiTaskDataModule(LightningDataModule):
             micro_batch_size=loading.micro_batch_size,
             micro_batch_cost=loading.micro_batch_tokens,
             prepare=partial(prepare_step, self.tasks, self.prepare_for_encoder),
+            steps_at_once=loading.steps_at_once(max(self._mix()["batch_size"].values())),
             num_workers=loading.num_workers,
         )
         return self._loader

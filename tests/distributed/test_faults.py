@@ -14,7 +14,7 @@ from tests.support.plugins import PROBE
 FAULTS = {
     "hung worker": (
         {"TROUBLE": "hang"},
-        r"(?s)rank 1 stalled.*waiting for data for step \d+, task 'colour'.*in augment",
+        r"(?s)rank 1 stalled.*waiting for data for [^\n]*step \d+, task 'colour'.*in augment",
     ),
     "frozen rank": ({"PROBE": "SIGSTOP 6 1"}, r"no word from rank 1"),
     "killed rank": ({"PROBE": "SIGKILL 6 1"}, r"rank 1 was killed by SIGKILL"),

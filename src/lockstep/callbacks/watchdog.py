@@ -70,8 +70,7 @@ class Watchdog(Callback):
 
         def describe() -> str:
             loader: Any = self._trainer.train_dataloader
-            if (step := getattr(loader, "waiting_for", None)) is None:
-                return doing
-            return f"{LOADING} for step {step + 1}, task {loader.plan[step].task!r}"
+            steps = [f"step {n + 1}, task {loader.plan[n].task!r}" for n in getattr(loader, "waiting_for", ())]
+            return f"{LOADING} for {'; '.join(steps)}" if steps else doing
 
         self.timer.beat(describe, self._slow())

@@ -11,6 +11,8 @@ from lockstep.settings import MICRO_BATCH_TOKENS
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
 
+STEPS_AT_ONCE, ROWS_AT_ONCE = 4, 1024  # the second bounds the memory of the steps that are loaded ahead
+
 Feeds = Mapping[str, TaskFeed]
 TrainingFeeds = Mapping[str, TextFeed]
 
@@ -26,6 +28,11 @@ class Loading:
     num_workers: int = 0
     micro_batch_tokens: int | None = MICRO_BATCH_TOKENS
     exact: int | None = None
+
+    def steps_at_once(self, batch_size: int) -> int:
+        """How many training steps of up to this size a worker sends in one message."""
+        fitting = ROWS_AT_ONCE * self.world_size // batch_size
+        return max(1, min(STEPS_AT_ONCE, fitting)) if self.num_workers else 1
 
     def steps(self, feeds: TrainingFeeds, draws: Iterable[tuple[int, Draw]]) -> Iterator[Step]:
         """Load this rank's share of each (step number, draw)."""

@@ -21,9 +21,10 @@ Load = Callable[[Iterable[tuple[int, Draw]]], Iterator[Step]]
 class _Steps:
     """Yields up to `length` steps, from the one that `first_step` gives. The workers live on between epochs."""
 
-    def __init__(self, plan: Plan, load: Load, first_step: Callable[[], int], length: int) -> None:
+    def __init__(self, plan: Plan, load: Load, first_step: Callable[[], int], length: int, at_once: int) -> None:
         self.plan, self.load, self.first_step, self.length = plan, load, first_step, length
-        self.waiting_for: int | None = None  # the step that is being loaded now, for the watchdog's message
+        self.at_once = at_once
+        self.waiting_for = range(0)  # the steps that are being loaded now, for the watchdog's message
         self._loaded: Iterator[Step] = iter(())
         self._next_step: int | None = None
 
@@ -37,10 +38,10 @@ class _Steps:
         if first != self._next_step:
             self._loaded = self.load((number, self.plan[number]) for number in range(first, len(self.plan)))
         for number in range(first, min(first + self.length, len(self.plan))):
-            asked, self.waiting_for = time.perf_counter(), number
+            asked, self.waiting_for = time.perf_counter(), range(number, min(number + self.at_once, len(self.plan)))
             step = next(self._loaded)
             step.wait_s = time.perf_counter() - asked
-            self.waiting_for, self._next_step = None, number + 1
+            self.waiting_for, self._next_step = range(0), number + 1
             yield step
 
     def close(self) -> None:
@@ -91,6 +92,7 @@ class MixedLoader(CombinedLoader):
         micro_batch_cost: The most cost, such as tokens, on one device at once.
         pieces: Deal each batch into this many pieces, whatever the number of ranks.
         prepare: Is given each `Step` in the worker that has loaded it, to compute there what the step will need.
+        steps_at_once: How many steps a worker loads and sends together. Each message takes time from training.
         options: Further arguments of the one `DataLoader` that serves all tasks, such as `num_workers`.
     """
 
@@ -113,6 +115,7 @@ class MixedLoader(CombinedLoader):
         micro_batch_cost: int | None = None,
         pieces: int | None = None,
         prepare: Prepare | None = None,
+        steps_at_once: int = 1,
         **options: Any,
     ) -> None:
         if mode != "random":
@@ -126,8 +129,17 @@ class MixedLoader(CombinedLoader):
         rows = {task: len(feed) for task, feed in feeds.items()}
         self.plan = Plan(rows, batch_size, probs=probs, policy=policy, seed=seed, steps=steps)
         self.micro_batches = 1 if whole_steps else _micro_batches_needed(self.plan, split)
-        load = partial(load_steps, feeds, split=split, at_least=self.micro_batches, prepare=prepare, **options)
-        self._steps = _Steps(self.plan, load, first_step, self.plan.epoch_steps if whole_steps else len(self.plan))
+        load = partial(
+            load_steps,
+            feeds,
+            split=split,
+            at_least=self.micro_batches,
+            prepare=prepare,
+            at_once=steps_at_once,
+            **options,
+        )
+        length = self.plan.epoch_steps if whole_steps else len(self.plan)
+        self._steps = _Steps(self.plan, load, first_step, length, steps_at_once)
         self._items = self._steps if whole_steps else _MicroBatches(self._steps, self.micro_batches, split.ranks)
         super().__init__(self._items, mode="min_size")
 

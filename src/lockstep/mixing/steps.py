@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -139,7 +140,7 @@ def load_steps(
         split: This rank's place in the layout.
         at_least: A piece with fewer micro-batches is filled up with dummies.
         prepare: Is given each step, in the worker that has loaded it.
-        options: For the `DataLoader`, such as `num_workers`.
+        options: For `map_in_workers`, such as `num_workers`.
     """
     jobs = ((number, draw.task, feeds[draw.task].read(draw)) for number, draw in draws)
     return map_in_workers(partial(_load_step, feeds, split, at_least, prepare), jobs, **options)
@@ -202,22 +203,25 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
-def map_in_workers(function: Callable[[Any], T], arguments: Iterable[Any], **options: Any) -> Iterator[T]:
+def map_in_workers(
+    function: Callable[[Any], T], arguments: Iterable[Any], at_once: int = 1, **options: Any
+) -> Iterator[T]:
     """Yield `function(argument)` for each argument, in order.
 
-    `arguments` is read in this process and `function` runs in the workers. `options` go to the `DataLoader`.
+    `arguments` is read in this process and `function` runs in the workers, which get `at_once` arguments in one
+    message. `options` go to the `DataLoader`.
     """
     if options.get("num_workers") and sys.platform == "linux":
         options.setdefault("multiprocessing_context", "fork")  # also inside a rank that was spawned
     loader = DataLoader(
         _Calls(function),
-        batch_size=None,
+        batch_size=at_once,
         sampler=arguments,
         collate_fn=_unchanged,
         generator=torch.Generator(),  # or the loader would draw from the global generator
         **options,
     )
-    for result in loader:
+    for result in chain.from_iterable(loader):
         if isinstance(result, LockstepError):
             raise result
         yield result
