@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from lockstep import registry
+from lockstep import registry, training
 from lockstep.tasks.base import examples_of
 from tests.support import corpus, joint
 from tests.support.contract import IN_FLOAT64, LAYOUTS, Case, Contract, case, check_promise, parameters
+from tests.support.operators import assert_no_loop_over_rows
 from tests.support.reference import mean_loss, one_task
 
 
@@ -90,6 +91,11 @@ def contract(request, lockstep, tmp_path_factory):
 @pytest.mark.parametrize(("case", "layout"), parameters(CASES))
 def test_the_layout_does_not_change_the_result(contract, case, layout):
     contract.check(case, layout)
+
+
+@pytest.mark.parametrize("case", [pytest.param(each, id=each.name, marks=each.marks) for each in CASES])
+def test_a_step_launches_as_many_operators_for_256_rows_as_for_8(contract, case):
+    assert_no_loop_over_rows(training.build(contract.settings(case, "defaults").changed(data={"batch_size": 8})))
 
 
 @pytest.mark.parametrize("case", [kinds], ids=["kinds"])

@@ -1,4 +1,4 @@
-"""Collectives on Python values. They run on the host, so they never wait for a GPU."""
+"""Collectives that never wait for a GPU. Those on Python values run on the host."""
 
 import atexit
 import os
@@ -61,6 +61,14 @@ class Ranks:
         values: list[Any] = [None] * self.world_size
         dist.all_gather_object(values, value, group=_host_group())
         return values
+
+    def all_gather_rows(self, rows: torch.Tensor, most: int) -> torch.Tensor:
+        """Every rank's `rows`, end to end, each padded to `most`. They stay on their device, as with NCCL on GPUs."""
+        if self.world_size == 1:
+            return rows
+        everyones = rows.new_empty(self.world_size, most, *rows.shape[1:])
+        dist.all_gather(list(everyones), torch.cat([rows, rows.new_zeros(most - len(rows), *rows.shape[1:])]))
+        return everyones.flatten(0, 1)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value on rank 0, and nothing on the others."""

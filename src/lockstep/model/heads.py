@@ -25,7 +25,7 @@ from lockstep.model.encoder import Encoder
 from lockstep.registry import resolve
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
-from lockstep.tasks.batch import TEXT_HEADS, Batch
+from lockstep.tasks.batch import TEXT_HEADS, Batch, Segments
 
 AUTO_CLASSES = {
     "sequence": ("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"),
@@ -173,13 +173,13 @@ class Head(nn.Module):
         """A sequence head's vector for each window, from the `hidden` states at the places that `reads(batch)` gave."""
         if self.pooling not in POOLINGS_OF_ALL_TOKENS:
             return hidden
-        pool = torch.amax if self.pooling == "max" else torch.mean
-        return torch.stack([pool(window, 0) for window in hidden.split(batch.lengths.tolist())])
+        windows = Segments(batch.lengths, batch)
+        return windows.max(hidden) if self.pooling == "max" else windows.mean(hidden)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         """The logits, from the `hidden` states at the places that `reads(batch)` gave."""
         if self.pooling == "late":  # EuroBERT averages the tokens' logits, and its head has no dropout
-            return torch.stack([window.mean(0) for window in self.logits(hidden).split(batch.lengths.tolist())])
+            return Segments(batch.lengths, batch).mean(self.logits(hidden))
         if self.kind == "sequence":
             hidden = self.pool(hidden, batch)
         masks = None

@@ -10,7 +10,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cached_property
+from itertools import chain
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -211,20 +214,17 @@ class Whole(NamedTuple):
 
     examples: list[Example]
     logits: Tensor
-    own: np.ndarray  # where this rank's rows of logits are in `logits`
 
 
 def gather(task: Task, own: Sequence[tuple[MicroBatch, Tensor]], ranks: Ranks) -> Whole:
-    """Join every rank's (micro-batch, logits) pairs. `own` may be empty, or hold dummies, which are left out."""
+    """For scoring: join every rank's (micro-batch, logits) pairs. `own` may be empty, and dummies are left out."""
     real = [(micro, logits.detach()) for micro, logits in own if micro.scale]
     rows = [(row, example) for micro, _ in real for row, example in zip(micro.ids, micro.data.examples, strict=True)]
     by_rank = ranks.all_gather((rows, [logits.cpu() if ranks.world_size > 1 else logits for _, logits in real]))
     ids, examples = zip(*(pair for each, _ in by_rank for pair in each), strict=True)
     batch, logits = Batch(examples), torch.cat([part for _, parts in by_rank for part in parts])
     order = np.argsort(np.repeat(ids, batch.rows_per_example(task.head)), kind="stable")
-    start = sum(len(part) for _, parts in by_rank[: ranks.rank] for part in parts)
-    own_places = np.argsort(order)[start : start + sum(len(each) for _, each in real)]
-    return Whole([examples[i] for i in np.argsort(ids)], logits[batch.to(logits.device).tensor(order)], own_places)
+    return Whole([examples[i] for i in np.argsort(ids)], logits[batch.to(logits.device).tensor(order)])
 
 
 def in_batches(task: Task, whole: Whole, size: int) -> Iterator[tuple[Batch, Tensor]]:
@@ -237,22 +237,70 @@ def in_batches(task: Task, whole: Whole, size: int) -> Iterator[tuple[Batch, Ten
         row += rows
 
 
+class _WholeBatch(Batch):
+    """All ranks' `own` micro-batches as one, in the order of the rows in their file. All ranks must build it.
+
+    The ranks exchange only the examples' targets, weights and sizes. They fetch the rest when a loss first reads it,
+    which they do together, since all compute the same loss.
+    """
+
+    def __init__(self, own: Sequence[MicroBatch], ranks: Ranks) -> None:
+        self._own, self._ranks, self.prepared = own, ranks, {}
+        names = ("weights", "row_weights", "texts_per_example", "picks_per_example", "targets_per_example", "target")
+        sent = [([ranks.rank] * len(each.ids), each.ids, *attrgetter(*names)(each.data)) for each in own]
+        columns = zip(*chain.from_iterable(ranks.all_gather(sent)), strict=True)
+        self._senders, ids, weights, row_weights, texts, picks, targets, target = map(np.concatenate, columns)
+        self._order = order = np.argsort(ids, kind="stable")
+        self.size, self.weights, self.row_weights = len(order), weights[order], row_weights[order]
+        self.weight, self.target = sum(self.weights.tolist()), target[np.argsort(ids.repeat(targets), kind="stable")]
+        self.texts_per_example, self.picks_per_example = texts[order].tolist(), picks[order].tolist()
+        self.targets_per_example = targets[order].tolist()
+
+    def logits(self, own: Tensor, head: str) -> tuple[Tensor, Tensor]:
+        """All ranks' logits, given this rank's `own` ones, and the places of those among them. All ranks call it."""
+        examples = self._order.repeat(self.rows_per_example(head))
+        # For the rows of logits in the order in which the ranks hold them:
+        places, senders = np.argsort(examples, kind="stable"), self._senders[np.sort(examples)]
+        counts = np.bincount(senders, minlength=self._ranks.world_size)
+        not_padding = np.flatnonzero(np.arange(counts.max()) < counts[:, None])
+        logits = self._ranks.all_gather_rows(own, int(counts.max()))
+        in_order = logits.index_select(0, self.tensor(not_padding[np.argsort(places)]))
+        return in_order, self.tensor(places[senders == self._ranks.rank])
+
+    @cached_property
+    def examples(self) -> Sequence[Example]:
+        by_rank = self._ranks.all_gather([micro.data for micro in self._own])
+        examples = [example for own in by_rank for data in own for example in data.examples]
+        return [examples[place] for place in self._order]
+
+    @cached_property
+    def _with_tokens(self) -> Batch:
+        return Batch(self.examples)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._with_tokens, name)
+
+
 class BatchLoss:
     """The mean loss of one step of `task`. All ranks must build it, from all their (micro-batch, logits) pairs."""
 
     def __init__(self, task: Task, own: Sequence[tuple[MicroBatch, Tensor]], ranks: Ranks) -> None:
-        whole, device = gather(task, own, ranks), own[0][1].device
-        batch, logits = Batch(whole.examples).to(device), whole.logits.to(device).requires_grad_()
-        weight = math.fsum(example.weight for example in whole.examples)
+        real, device = [(micro, logits.detach()) for micro, logits in own if micro.scale], own[0][1].device
+        batch = _WholeBatch([micro for micro, _ in real], ranks)
+        batch.to(device)
+        logits, places = batch.logits(torch.cat([each for _, each in real] or [own[0][1].detach()[:0]]), task.head)
+        logits, weight = logits.requires_grad_(), math.fsum(batch.weights)
         learnt = [parameter for parameter in task.parameters.values() if parameter.requires_grad]
         with torch.autocast(device.type, enabled=False):
             loss = task.loss(logits, batch) * (1 / weight if weight else 0.0)
             gradient, *of_parameters = torch.autograd.grad(loss, [logits, *learnt], materialize_grads=True)
-        sizes = {micro.part: len(each) for micro, each in own if micro.scale}
-        self._gradients = dict(zip(sizes, gradient[batch.tensor(whole.own)].split([*sizes.values()]), strict=False))
-        self._per_example = loss.detach() / len(whole.examples)
+        by_part = gradient.index_select(0, places).split([len(each) for _, each in real])
+        self._gradients = {micro.part: each for (micro, _), each in zip(real, by_part, strict=False)}
+        self._per_example = loss.detach() / batch.size
         # Each example brings an equal share of the gradient of the kind's own parameters.
-        self._shares = [(each, total / len(whole.examples)) for each, total in zip(learnt, of_parameters, strict=True)]
+        self._shares = [(each, total / batch.size) for each, total in zip(learnt, of_parameters, strict=True)]
 
     def part(self, micro: MicroBatch, logits: Tensor) -> Tensor:
         """A number with the value of this micro-batch's share of the loss, and with the loss's gradient."""

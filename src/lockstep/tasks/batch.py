@@ -289,3 +289,48 @@ def _part_input(example: Example, max_tokens: int) -> list[Example]:
     parts = part_windows(example, max_tokens)
     shared = {name: part_windows(own, max_tokens) for name, own in example.shared_by.items()}
     return [replace(part, shared_by={name: own[at] for name, own in shared.items()}) for at, part in enumerate(parts)]
+
+
+class Segments:
+    """Consecutive runs of the rows of a tensor [rows, columns], such as each window's tokens. None may be empty.
+
+    A method launches as many operators for any number of runs, pads nothing, and does not wait for `batch`'s device.
+    A run's result has the same bits whatever the other runs hold.
+    """
+
+    def __init__(self, sizes: Sequence[int] | np.ndarray, batch: Batch) -> None:
+        self.sizes, self.batch = np.asarray(sizes, np.int64), batch
+        self.starts = np.cumsum(self.sizes) - self.sizes
+
+    @cached_property
+    def _owners(self) -> torch.Tensor:
+        return self.batch.tensor(np.repeat(np.arange(len(self.sizes)), self.sizes))
+
+    @cached_property
+    def _rows_and_starts(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.arange(int(self.sizes.sum()), device=self.batch.device), self.batch.tensor(self.starts)
+
+    def _bags(self, values: torch.Tensor, mode: str) -> torch.Tensor:
+        """Unlike `index_add` on a GPU, it always adds a run's rows in their order."""
+        rows, starts = self._rows_and_starts
+        return torch.nn.functional.embedding_bag(rows, values, starts, mode=mode)
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        """[runs, columns], as are `mean` and `max`."""
+        return self._bags(values, "sum")
+
+    def mean(self, values: torch.Tensor) -> torch.Tensor:
+        return self._bags(values, "mean")
+
+    def max(self, values: torch.Tensor) -> torch.Tensor:
+        lowest = values.new_full((len(self.sizes), values.shape[1]), -np.inf)
+        return lowest.scatter_reduce(0, self._owners[:, None].expand_as(values), values, "amax")
+
+    def spread(self, by_run: torch.Tensor) -> torch.Tensor:
+        """Each run's row of `by_run`, once for each of the run's rows."""
+        return by_run.index_select(0, self._owners)
+
+    def log_softmax(self, values: torch.Tensor) -> torch.Tensor:
+        """Over each run's rows, for each column."""
+        values = values - self.spread(self.max(values.detach()))
+        return values - self.spread(self.sum(values.exp()).log())

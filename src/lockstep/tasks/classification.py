@@ -18,7 +18,7 @@ from lockstep.tasks.labels import (
     note_on_positive_class,
     positive_class,
 )
-from lockstep.tasks.long_inputs import log_mean_exp
+from lockstep.tasks.long_inputs import Pooling, log_mean_exp
 from lockstep.tasks.sequence import SequenceTask
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ class Classification(SequenceTask):
     default_metric = "accuracy"
     problem_type = "single_label_classification"
     loss_keys = ("weight", "label_smoothing")
+    pool_windows = Pooling(log_mean_exp)
 
     @extensible
     class Options(SequenceTask.Options):
@@ -46,9 +47,6 @@ class Classification(SequenceTask):
     def target(self, doc: Doc) -> tuple[list[float], float]:
         label = self.labels.class_of(doc.label_names()[0])
         return ([label], self.weights[label]) if label >= 0 else ([UNSEEN], 0.0)
-
-    def pool_windows(self, logits: Tensor) -> Tensor:
-        return log_mean_exp(logits)
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         target, weights = batch.tensor(batch.target, torch.long), batch.tensor(self.weights, logits.dtype)

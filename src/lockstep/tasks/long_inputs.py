@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
@@ -11,14 +11,35 @@ from torch import Tensor
 
 from lockstep.doc import Doc
 from lockstep.tasks.base import Task
-from lockstep.tasks.batch import Batch, Example, Window
+from lockstep.tasks.batch import Batch, Example, Segments, Window
 from lockstep.tasks.spec import Truncation
 
 Ids = list[int]
 
 
+@dataclass(frozen=True)
+class Pooling:
+    """A `pool_windows` that serves all texts of a batch at once. A plain method is called once for each long text.
+
+    Attributes:
+        of_texts: Given the windows of each text and their logits, it gives [texts, outputs].
+    """
+
+    of_texts: Callable[[Segments, Tensor], Tensor]
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        on_device = Batch([Example.of([])]).to(logits.device)
+        return self.of_texts(Segments([len(logits)], on_device), logits)[0]
+
+
 class ReadsInWindows(Task):
-    """A kind with a row of logits for each text or pair. It honours the task key `truncate`."""
+    """A kind with a row of logits for each text or pair. It honours the task key `truncate`.
+
+    Attributes:
+        pool_windows: It gives one text's logits [outputs], from those of its several windows [windows, outputs].
+    """
+
+    pool_windows: Callable[[Tensor], Tensor] = Pooling(Segments.mean)
 
     def windows(self, *texts: Ids) -> list[Window]:
         """The encoder's inputs for the ids of one text or a pair, for `Example.of_texts`."""
@@ -27,10 +48,6 @@ class ReadsInWindows(Task):
         if self.decided.truncate and sum(map(len, texts)) > room:
             return [windows[0]._replace(cut=True)]
         return windows
-
-    def pool_windows(self, logits: Tensor) -> Tensor:
-        """One text's logits [outputs], from those of its several windows [windows, outputs]."""
-        return logits.mean(0)
 
 
 def check_long_input(task: Task, doc: Doc) -> None:
@@ -65,6 +82,8 @@ def pooled(task: Task, logits: Tensor, batch: Batch) -> Tensor:
         return logits
     assert isinstance(task, ReadsInWindows)
     counts = batch.windows_per_text
+    if isinstance(task.pool_windows, Pooling):
+        return task.pool_windows.of_texts(Segments(counts, batch), logits)
     return torch.stack([task.pool_windows(own) if len(own) > 1 else own[0] for own in logits.split(counts)])
 
 
@@ -119,6 +138,7 @@ def _side_by_side(short: Ids, long: Ids, room: int) -> list[tuple[Ids, Ids]]:
     return [(shorts[window * len(shorts) // count], longs[window * len(longs) // count]) for window in range(count)]
 
 
-def log_mean_exp(logits: Tensor) -> Tensor:
-    """Pools [windows, outputs]. It is near their mean while they agree, and near the highest when one stands out."""
-    return logits.logsumexp(0) - math.log(len(logits))
+def log_mean_exp(texts: Segments, logits: Tensor) -> Tensor:
+    """It is near the mean of a text's windows while they agree, and near the highest when one stands out."""
+    highest = texts.max(logits.detach())
+    return texts.mean((logits - texts.spread(highest)).exp()).log() + highest

@@ -118,8 +118,10 @@ class Distillation(Feature):
         share, sizes = TeacherKeys.of(task.spec).teacher_weight, batch.rows_per_example(task.head)
 
         def only(chosen: np.ndarray) -> tuple[Tensor, Batch]:
+            if chosen.all():
+                return logits, batch
             rows = batch.tensor(np.flatnonzero(np.repeat(chosen, sizes)))
-            return logits[rows], Batch(list(compress(batch.examples, chosen))).to(batch.device)
+            return logits.index_select(0, rows), Batch(list(compress(batch.examples, chosen))).to(batch.device)
 
         own, taught = only(is_taught)
         teacher = batch.tensor(np.concatenate([example.soft_targets for example in taught.examples]), logits.dtype)

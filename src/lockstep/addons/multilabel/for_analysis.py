@@ -5,7 +5,7 @@ from torch import Tensor
 from lockstep.addons.analysis.explainer import Explainer
 from lockstep.addons.multilabel.task import Multilabel
 from lockstep.doc import Doc
-from lockstep.tasks.batch import Example
+from lockstep.tasks.batch import Batch, Example
 
 
 class MultilabelExplainer(Explainer):
@@ -19,7 +19,7 @@ class MultilabelExplainer(Explainer):
 
     def suspicion(self, example: Example, logits: Tensor, predicted: Doc) -> float:
         """That of the label that the model disagrees with most, be it given or left out."""
-        return float(abs(self.task.probabilities(logits).numpy() - self.task.marks([example])).max())
+        return float(abs(self.task.probabilities(logits).numpy() - self.task.marks(Batch([example]))).max())
 
     def probability(self, truth: Doc, predicted: Doc, logits: Tensor) -> float | None:
         scores = dict(zip(self.task.labels, self.task.probabilities(logits)[0].tolist(), strict=False))

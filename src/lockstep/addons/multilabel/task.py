@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,7 @@ from lockstep.schema import Probability
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.labels import Survey, check_unknown_labels, class_weights
-from lockstep.tasks.long_inputs import log_mean_exp
+from lockstep.tasks.long_inputs import Pooling, log_mean_exp
 from lockstep.tasks.sequence import SequenceTask
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class Multilabel(SequenceTask):
     default_metric = "f1"
     problem_type = "multi_label_classification"
     loss_keys = ("weight", "label_smoothing")
+    pool_windows = Pooling(log_mean_exp)
 
     class Options(SequenceTask.Options, CalibrationOptions):
         threshold: Probability | dict[Any, Probability] | None = None
@@ -75,21 +76,17 @@ class Multilabel(SequenceTask):
         """A label that the model lacks has no logit, and so no loss."""
         return sorted({self.labels.id(label) for label in doc.label_names() if self.labels.knows(label)}), 1.0
 
-    def marks(self, examples: Sequence[Example]) -> np.ndarray:
+    def marks(self, batch: Batch) -> np.ndarray:
         """[examples, labels]: which labels are true."""
-        marks = np.zeros((len(examples), len(self.labels)), dtype=bool)
-        for row, example in zip(marks, examples, strict=True):
-            row[np.asarray(example.target, dtype=int)] = True
+        marks = np.zeros((batch.size, len(self.labels)), dtype=bool)
+        marks[np.arange(batch.size).repeat(batch.targets_per_example), batch.target.astype(int)] = True
         return marks
-
-    def pool_windows(self, logits: Tensor) -> Tensor:
-        return log_mean_exp(logits)
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         return batch.weighted_sum(self._losses(logits, batch).sum(1))
 
     def _losses(self, logits: Tensor, batch: Batch) -> Tensor:
-        marks, weights = (batch.tensor(values, logits.dtype) for values in (self.marks(batch.examples), self.weights))
+        marks, weights = (batch.tensor(values, logits.dtype) for values in (self.marks(batch), self.weights))
         marks = marks + self.spec.label_smoothing * (0.5 - marks)  # each label is a choice between two classes
         return binary_cross_entropy_with_logits(logits, marks, pos_weight=weights, reduction="none")
 
@@ -158,7 +155,7 @@ class Multilabel(SequenceTask):
         return Batch(examples).to(batch.device)
 
     def loss_of_absence(self, unmarked: np.ndarray, logits: Tensor, batch: Batch) -> Tensor:
-        counted = batch.tensor(unmarked & ~self.marks(batch.examples))
+        counted = batch.tensor(unmarked & ~self.marks(batch))
         return batch.weighted_sum((self._losses(logits, batch) * counted).sum(1))
 
     def explainer(self) -> Explainer:

@@ -12,7 +12,6 @@ import regex
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from lockstep.addons.qa.reader import AnswerReader
 from lockstep.addons.raw_text.bad_marks import MarkStatistics
@@ -20,7 +19,7 @@ from lockstep.addons.raw_text.cutting import CutsText
 from lockstep.addons.raw_text.words import UNSPACED, split_words
 from lockstep.doc import Doc, Offsets, Span
 from lockstep.tasks.base import Task
-from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.batch import Batch, Example, Segments
 from lockstep.tasks.labels import Doubt, Labels, Survey
 
 if TYPE_CHECKING:
@@ -108,12 +107,12 @@ class QuestionAnswering(CutsText):
         return max(min(USUAL_OVERLAP, room // 2), min(math.ceil(SLACK * self.most_words), 3 * room // 4))
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        padded = pad_sequence(list(logits.split(batch.picks_per_window)), batch_first=True, padding_value=-math.inf)
-        log_probs = padded.log_softmax(1)  # [windows, positions, start and end]
-        losses = -log_probs.gather(1, batch.tensor(batch.target.reshape(-1, 1, 2), torch.long)).squeeze(1)
-        if smoothing := self.spec.label_smoothing:  # over each window's own positions, and not its padding
-            real = padded != -math.inf
-            losses = (1 - smoothing) * losses - smoothing * log_probs.where(real, 0).sum(1) / real.sum(1)
+        windows = Segments(batch.picks_per_window, batch)
+        log_probs = windows.log_softmax(logits)  # [picks, start and end]
+        answers = windows.starts[:, None] + batch.target.reshape(-1, 2).astype(np.int64)
+        losses = -log_probs.gather(0, batch.tensor(answers))
+        if smoothing := self.spec.label_smoothing:
+            losses = (1 - smoothing) * losses - smoothing * windows.mean(log_probs)
         return batch.weighted_sum(losses.mean(1), batch.windows_per_example)
 
     def metrics(self) -> dict[str, "Metric"]:

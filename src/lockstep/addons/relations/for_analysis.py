@@ -26,10 +26,10 @@ class LinkExplainer(MarkExplainer):
 
     def suspicion(self, example: Example, logits: Tensor, predicted: Doc) -> float | None:
         """That of the pair of given entities which the model disagrees with most."""
-        gaps = (
-            abs(scored.logits.sigmoid().numpy() * scored.possible - self.task.target(scored, example.doc)).max()
-            for scored in self.task.scored_pairs(logits, Batch([example]), [example.doc.spans or []])
-        )
+        batch = Batch([example])
+        entities, groups, marks = batch.loss_inputs(self.task)
+        by_group = zip(entities.scored(groups, logits, batch), marks, strict=True)
+        gaps = (abs(own.sigmoid().numpy() * possible - true).max() for (_, own), (true, possible) in by_group)
         return float(max(gaps, default=0.0))
 
     def confusions(self, truth: Any, prediction: Any) -> list[tuple[str, str]]:

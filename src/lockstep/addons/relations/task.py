@@ -4,18 +4,19 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from lockstep.addons.raw_text.bad_marks import MISSED, WIDENED, BadMarks, MarkStatistics
 from lockstep.addons.raw_text.pair_task import PairTask, is_at_least
 from lockstep.addons.raw_text.tagging import RawTextTagging
-from lockstep.addons.raw_text.windows import WordWindows
-from lockstep.addons.relations.pairs import new_head, output_names, pair_logits
+from lockstep.addons.raw_text.windows import WordWindows, sum_over_windows
+from lockstep.addons.relations.pairs import Entities, LabelsByPair, Pairs, new_head, output_names
 from lockstep.addons.relations.reader import LinkReader
 from lockstep.addons.spans.task import Spans
 from lockstep.doc import Doc, Link, Span
@@ -52,21 +53,11 @@ class LinkStatistics(MarkStatistics):
 
 
 class Held(NamedTuple):
-    """The entities that lie wholly in one window."""
+    """The entities that share a window with another one."""
 
-    window: int  # its number in the example
-    entities: list[Span]
-    first: np.ndarray  # each one's first word, counted from the window's start
-    last: np.ndarray
-
-
-class Scored(NamedTuple):
-    """The pairs of one window."""
-
-    example: int  # its number in the batch
-    entities: list[Span]
-    logits: Tensor  # [heads, tails, labels]
-    possible: np.ndarray  # which of those can be a link
+    entities: Entities
+    numbers: np.ndarray  # the number that each has in `numbered`. Several windows may hold it.
+    numbered: list[dict[Span, int]]  # each example's entities in their order, with numbers that count through the batch
 
 
 class Relations(PairTask):
@@ -124,8 +115,8 @@ class Relations(PairTask):
                     f"{len(self.labels)} types of links is {most:,}. Cut the text into rows."
                 )
             apart = [link for link in doc.links or () if link.head != link.tail]
-            for held in _held_by_window(windows, doc.spans or [], most=None):
-                if len(inside := set(held.entities)) > MOST_IN_WINDOW:
+            for _, held, *_ in _held_by_window(windows, spans := doc.spans or []):
+                if len(inside := {spans[number] for number in held}) > MOST_IN_WINDOW:
                     raise InputError(
                         f"{doc.meta.where}: one window has {len(inside):,} entities, and the limit is "
                         f"{MOST_IN_WINDOW}. Cut the text into rows, or train with a lower max_length."
@@ -135,66 +126,102 @@ class Relations(PairTask):
             examples.append(example)
         return examples
 
-    def _possible(self, names: Sequence[str], types: np.ndarray) -> np.ndarray:
-        """[heads, tails, labels] for entities whose `types` index `names`: the links that such types have in training.
+    @cached_property
+    def _types(self) -> dict[str, int]:
+        """A number for each type of entity whose links are constrained."""
+        names = self.statistics.entity_types if self.options.constrained else ()
+        return {name: number for number, name in enumerate(names)}
 
-        An entity of a type that training lacked may have any link.
-        """
-        by_type = np.ones((len(names), len(names), len(self.labels)), bool)
-        known = [(number, name) for number, name in enumerate(names) if name in self.statistics.entity_types]
-        for head, head_name in known if self.options.constrained else ():
-            for tail, tail_name in known:
-                seen = self.statistics.links.get(head_name, {}).get(tail_name, ())
-                by_type[head, tail] = False
-                by_type[head, tail, [self.labels.id(label) for label in seen if self.labels.knows(label)]] = True
-        return by_type[types[:, None], types] & ~np.eye(len(types), dtype=bool)[..., None]
+    @cached_property
+    def _seen(self) -> LabelsByPair:
+        """The links that each pair of `_types` has in training."""
+        triples = [
+            (self._types[head], self._types[tail], self.labels.id(label))
+            for head, tails in self.statistics.links.items()
+            for tail, labels in tails.items()
+            for label in labels
+            if head in self._types and tail in self._types and self.labels.knows(label)
+        ]
+        return LabelsByPair(triples, len(self.labels))
 
-    def scored_pairs(self, logits: Tensor, batch: Batch, entities: Sequence[Sequence[Span]]) -> Iterator[Scored]:
-        """The pairs of each example's `entities`. `logits` have a row for each word's first and for its last token."""
-        by_window, starts = logits.split(batch.picks_per_window), np.cumsum([0, *batch.windows_per_example])
-        for number, (example, own) in enumerate(zip(batch.examples, entities, strict=True)):
-            for held in _held_by_window(WordWindows.of(example), own):
-                names, types = np.unique(np.array([span.label for span in held.entities], object), return_inverse=True)
-                words = by_window[starts[number] + held.window].unflatten(0, (-1, 2))
-                pairs = pair_logits(words, held.first, held.last, types, batch)
-                yield Scored(number, held.entities, pairs.to(logits.dtype), self._possible(names.tolist(), types))
+    def _held(self, batch: Batch, entities: Sequence[Sequence[Span]]) -> Held:
+        """Of each example's `entities`. A window takes the first `MOST_IN_WINDOW`."""
+        words = np.array(batch.picks_per_window) // 2
+        starts, sizes, found = np.cumsum(words) - words, np.zeros_like(words), [np.zeros((3, 0), int)]
+        numbered: list[dict[Span, int]] = []
+        first_window = first_entity = 0
+        for example, own in zip(batch.examples, entities, strict=True):
+            numbered.append({entity: number for number, entity in enumerate(sorted(set(own)), first_entity)})
+            numbers = np.array([numbered[-1][entity] for entity in own], int)
+            for window, held, first, last in _held_by_window(WordWindows.of(example), own):
+                start = starts[first_window + window]
+                found.append(np.array([numbers[held], start + first, start + last])[:, :MOST_IN_WINDOW])
+                sizes[first_window + window] = found[-1].shape[1]
+            first_window, first_entity = first_window + len(example.lengths), first_entity + len(numbered[-1])
+        numbers, first, last = np.concatenate(found, 1)
+        type_of = dict(self._types)
+        types = np.array([type_of.setdefault(each.label, len(type_of)) for own in numbered for each in own], int)
+        return Held(Entities(sizes, first, last, types[numbers], words.sum()), numbers, numbered)
 
-    def target(self, scored: Scored, doc: Doc) -> np.ndarray:
-        """[heads, tails, labels]: which pairs of a window have which of the document's links."""
-        places = {entity: place for place, entity in enumerate(scored.entities)}
-        target = np.zeros_like(scored.possible)
-        for link in doc.links or ():
-            if link.head in places and link.tail in places and self.labels.knows(link.label):
-                target[places[link.head], places[link.tail], self.labels.id(link.label)] = True
-        return target
+    def _possible(self, entities: Entities, pairs: Pairs) -> np.ndarray:
+        """[windows, heads, tails, labels]: the links that such types have in training. Other types may have any."""
+        types, is_real = entities.types[pairs.entities], pairs.is_real[..., None]
+        is_free = types[..., None] >= len(self._types)
+        is_pair = is_real & is_real.mT & ~np.eye(types.shape[1], dtype=bool)
+        return (self._seen.among(types) | (is_free | is_free.mT)[..., None]) & is_pair[..., None]
+
+    def loss_inputs(self, batch: Batch) -> tuple[Entities, list[Pairs], list[np.ndarray]]:
+        """The given entities and their pairs. For each group of those, which links are true, and which are possible."""
+        entities, numbers, numbered = self._held(batch, _given_entities(batch))
+        triples = [
+            (own[link.head], own[link.tail], self.labels.id(link.label))
+            for example, own in zip(batch.examples, numbered, strict=True)
+            for link in example.doc.links or ()
+            if link.head in own and link.tail in own and self.labels.knows(link.label)
+        ]
+        true, groups = LabelsByPair(triples, len(self.labels)), list(entities.pairs())
+        marks = [np.stack([true.among(numbers[pairs.entities]), self._possible(entities, pairs)]) for pairs in groups]
+        return entities, groups, marks
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        return self._loss(logits, batch)
+        return sum_over_windows(self._losses(logits, batch), logits, batch)
 
-    def _loss(self, logits: Tensor, batch: Batch, absent: np.ndarray | None = None) -> Tensor:
-        """With `absent`, which is [examples, labels], only the links of those labels that a row lacks count."""
-        losses = [logits[:0].sum()] * len(batch.examples)  # zeros, with a gradient even if no window has a pair
-        for scored in self.scored_pairs(logits, batch, _given_entities(batch)):
-            target = self.target(scored, batch.examples[scored.example].doc)
-            possible = scored.possible if absent is None else scored.possible & absent[scored.example] & ~target
-            wanted, counted = batch.tensor(np.stack([target, possible])).to(logits.dtype)
-            loss = binary_cross_entropy_with_logits(scored.logits, wanted, counted, reduction="sum")
-            losses[scored.example] = losses[scored.example] + loss
-        return batch.weighted_sum(torch.stack(losses))
+    def _losses(
+        self, logits: Tensor, batch: Batch, absent: np.ndarray | None = None
+    ) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """With `absent`, which is [windows, labels], only the links of those labels that a window lacks count."""
+        entities, groups, marks = batch.loss_inputs(self)
+        for (pairs, own), (true, counted) in zip(entities.scored(groups, logits, batch), marks, strict=True):
+            if absent is not None:
+                counted = counted & absent[pairs.windows, None, None] & ~true
+            wanted, weights = batch.tensor(np.stack([true, counted])).to(logits.dtype)
+            yield pairs.windows, binary_cross_entropy_with_logits(own, wanted, weights, reduction="none").sum((1, 2, 3))
 
     # Predicting
 
     def _linked(self, logits: Tensor, batch: Batch, entities: Sequence[list[Span]]) -> list[Doc]:
         """For each example, the links between its `entities`, each with its highest probability in any window."""
-        found: list[dict[Link, float]] = [{} for _ in entities]
-        for scored in self.scored_pairs(logits, batch, entities):
-            scores, links = scored.logits.sigmoid().numpy(), found[scored.example]
-            for head, tail, label in np.argwhere(scored.possible & (scores >= self.options.threshold)):
-                link = Link(scored.entities[head], scored.entities[tail], self.labels[label])
-                links[link] = max(links.get(link, 0.0), float(scores[head, tail, label]))
+        held, numbers, numbered = self._held(batch, entities)
+        labels, spans = sorted(self.labels), [span for own in numbered for span in own]
+        shape, places = (len(spans), len(spans), len(labels)), np.array([labels.index(each) for each in self.labels])
+        found, scores = [np.zeros(0, int)], [np.zeros(0)]
+        for pairs, own in held.scored(held.pairs(), logits, batch):
+            probabilities, ends = own.sigmoid().numpy(), numbers[pairs.entities]
+            chosen = np.nonzero(self._possible(held, pairs) & (probabilities >= self.options.threshold))
+            window, head, tail, label = chosen
+            found.append(np.ravel_multi_index((ends[window, head], ends[window, tail], places[label]), shape))
+            scores.append(probabilities[chosen])
+        distinct, which = np.unique(np.concatenate(found), return_inverse=True)  # they sort as their links do
+        highest = np.zeros(len(distinct))
+        np.maximum.at(highest, which, np.concatenate(scores))
+        pair, label = np.divmod(distinct, len(labels))
+        head, tail = np.divmod(pair, len(spans))
+        columns = zip(head.tolist(), tail.tolist(), label.tolist(), highest.tolist(), strict=True)
+        links = [Link(spans[one], spans[other], labels[number], score) for one, other, number, score in columns]
+        edges = np.searchsorted(head, np.cumsum([0, *map(len, numbered)]))
         return [
-            Doc(example.doc.texts, spans=own, links=[replace(link, score=links[link]) for link in sorted(links)])
-            for example, own, links in zip(batch.examples, entities, found, strict=True)
+            Doc(example.doc.texts, spans=own, links=links[start:stop])
+            for example, own, (start, stop) in zip(batch.examples, entities, pairwise(edges), strict=True)
         ]
 
     def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
@@ -298,7 +325,8 @@ class Relations(PairTask):
         return Batch(examples).to(batch.device)
 
     def loss_of_absence(self, unmarked: np.ndarray, logits: Tensor, batch: Batch) -> Tensor:
-        return self._loss(logits, batch, unmarked)
+        by_window = np.repeat(unmarked, batch.windows_per_example, 0)
+        return sum_over_windows(self._losses(logits, batch, by_window), logits, batch)
 
 
 def listed_links(text: str, links: Collection[Link]) -> str:
@@ -313,11 +341,11 @@ def _given_entities(batch: Batch) -> list[list[Span]]:
 
 
 def _held_by_window(
-    windows: WordWindows, entities: Sequence[Span], most: int | None = MOST_IN_WINDOW
-) -> Iterator[Held]:
-    """For each window that holds at least two of `entities`, the first `most` of them."""
+    windows: WordWindows, entities: Sequence[Span]
+) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
+    """For each window that holds two or more whole `entities`: its number, theirs, and their first and last words."""
     first, last = windows.words_of(entities)
     for window, (start, stop) in enumerate(windows.ranges):
-        inside = np.flatnonzero((start <= first) & (first <= last) & (last < stop))[:most]
-        if len(inside) > 1:
-            yield Held(window, [entities[number] for number in inside], first[inside] - start, last[inside] - start)
+        (held,) = ((start <= first) & (first <= last) & (last < stop)).nonzero()
+        if len(held) > 1:
+            yield window, held, first[held] - start, last[held] - start

@@ -27,9 +27,9 @@ from lockstep.readers.base import DocReader
 from lockstep.readers.sources import Source
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import refuse_keys
-from lockstep.tasks.batch import Batch, Example, Window
+from lockstep.tasks.batch import Batch, Example, Segments, Window
 from lockstep.tasks.labels import Survey
-from lockstep.tasks.long_inputs import behind_prefix
+from lockstep.tasks.long_inputs import Pooling, behind_prefix
 from lockstep.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
@@ -49,6 +49,11 @@ class Text(NamedTuple):
     words: str  # without the prefix
 
 
+def _mean_vectors(texts: Segments, vectors: Tensor) -> Tensor:
+    """The direction of the mean of a text's vectors, at their mean length. So unit vectors give a unit vector."""
+    return normalize(texts.mean(vectors)) * texts.mean(vectors.norm(dim=1, keepdim=True))
+
+
 class Embedding(QueryTask):
     """An example has a vector for its query, and one for each positive and each hard negative.
 
@@ -64,6 +69,7 @@ class Embedding(QueryTask):
     loss_over = "batch"
     default_metric = "ndcg"
     loss_keys = ("weight",)
+    pool_windows = Pooling(_mean_vectors)
 
     class Options(QueryTask.Options):
         scale: PositiveFloat = 20.0
@@ -121,10 +127,6 @@ class Embedding(QueryTask):
         (prefix,) = self.tokenizer.pieces([self._prefixed(text._replace(words=""))])
         return [self.tokenizer.window(part) for part in behind_prefix(ids, prefix, room)]
 
-    def pool_windows(self, logits: Tensor) -> Tensor:
-        """The direction of the vectors' mean, at their mean length. So unit vectors give a unit vector."""
-        return normalize(logits.mean(0), dim=0) * logits.norm(dim=1).mean()
-
     def _texts(self, doc: Doc) -> list[Text]:
         texts = [Text(QUERY, 0.0, doc.texts[0])]
         for candidate in doc.candidates or ():
@@ -143,7 +145,8 @@ class Embedding(QueryTask):
         roles, grades, *_ = batch.target.reshape(-1, TARGET_SIZE).T
         passages = np.flatnonzero(roles != QUERY)
         vectors, name = self._compared(logits), self.options.similarity
-        of_queries, of_passages = vectors[batch.tensor(_queries_of(passages, roles))], vectors[batch.tensor(passages)]
+        rows = batch.tensor(np.concatenate([_queries_of(passages, roles), passages]))
+        of_queries, of_passages = vectors.index_select(0, rows).tensor_split(2)
         if name in NORMS:
             return -torch.linalg.vector_norm(of_queries - of_passages, NORMS[name], dim=1), grades[passages]
         return (of_queries * of_passages).sum(1), grades[passages]
@@ -152,7 +155,8 @@ class Embedding(QueryTask):
         """CoSENT (Su, 2022): of any two pairs, the one with the higher score should have the higher similarity."""
         nearness, grades = self._pair_similarities(logits, batch)
         excess = (nearness[:, None] - nearness) * self.options.scale
-        excess = excess.masked_fill(batch.tensor(grades[:, None] >= grades), -math.inf)
+        places = batch.tensor(np.unique(grades, return_inverse=True)[1])
+        excess = excess.masked_fill(places[:, None] >= places, -math.inf)
         return torch.cat([excess.new_zeros(1), excess.flatten()]).logsumexp(0) * batch.weight
 
     def _search_loss(self, logits: Tensor, batch: Batch) -> Tensor:
@@ -162,16 +166,25 @@ class Embedding(QueryTask):
         right = np.flatnonzero(roles[passages] == POSITIVE)  # one per pair of a query and a positive
         queries = _queries_of(passages[right], roles)
         query_ids, passage_ids = (np.unique(hashes[rows], return_inverse=True)[1] for rows in (queries, passages))
-        relevant = np.zeros((len(queries), len(passages)), bool)
-        relevant[query_ids, passage_ids[right]] = True
-        left_out = relevant[query_ids][:, passage_ids]
-        left_out |= wordings[queries][:, None] == wordings[passages]
-        left_out[np.arange(len(right)), right] = False
+        wording_ids = np.unique(wordings, return_inverse=True)[1]
+        # What grows with the square of the batch is left to the device.
+        of_pairs = np.stack(
+            [queries, query_ids, wording_ids[queries], right, query_ids * len(passages) + passage_ids[right]]
+        )
+        query_rows, query_id, query_wording, answer, judged = batch.tensor(of_pairs)
+        passage_rows, passage_id, passage_wording = batch.tensor(
+            np.stack([passages, passage_ids, wording_ids[passages]])
+        )
+        relevant = logits.new_zeros(len(queries), len(passages), dtype=torch.bool)
+        relevant.view(-1).index_fill_(0, judged, True)
+        left_out = relevant.index_select(0, query_id).index_select(1, passage_id)
+        left_out |= query_wording[:, None] == passage_wording
+        left_out.scatter_(1, answer[:, None], False)
         vectors, name, scale = self._compared(logits), self.options.similarity, self.options.scale
-        scores = similarities(name, vectors[batch.tensor(queries)], vectors[batch.tensor(passages)], scale)
-        scores = scores.masked_fill_(batch.tensor(left_out), -math.inf)
-        losses = cross_entropy(scores, batch.tensor(right), reduction="none")
-        return batch.weighted_sum(losses, [list(each.target[::TARGET_SIZE]).count(POSITIVE) for each in batch.examples])
+        scores = similarities(name, vectors.index_select(0, query_rows), vectors.index_select(0, passage_rows), scale)
+        losses = cross_entropy(scores.masked_fill_(left_out, -math.inf), answer, reduction="none")
+        examples = np.cumsum(roles == QUERY) - 1
+        return batch.weighted_sum(losses, np.bincount(examples[queries], minlength=examples[-1] + 1).tolist())
 
     def _compared(self, vectors: Tensor) -> Tensor:
         return normalize(vectors) if self.options.similarity == "cosine" else vectors

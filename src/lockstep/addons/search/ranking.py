@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -10,19 +9,17 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 from pydantic import PositiveFloat
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from lockstep.addons.search.query import QueryTask, has_something_to_rank, score_of
 from lockstep.addons.search.readers import NOTHING_TO_RANK, ChoiceReader, GradeReader, QueryReader, TripletReader
 from lockstep.doc import Candidate, Doc
 from lockstep.readers.base import DocReader
 from lockstep.tasks.base import refuse_keys
-from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.batch import Batch, Example, Segments
 from lockstep.tasks.labels import NEARLY_ALL, Doubt, Labels, surveyed_rows
-from lockstep.tasks.long_inputs import log_mean_exp
+from lockstep.tasks.long_inputs import Pooling, log_mean_exp
 from lockstep.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
@@ -61,6 +58,7 @@ class Ranking(QueryTask):
 
     outputs = 1
     loss_keys = ("weight", "label_smoothing")
+    pool_windows = Pooling(log_mean_exp)
     trains_bias = False
     result_keys = ("relevance",)
 
@@ -127,25 +125,20 @@ class Ranking(QueryTask):
             examples.append(Example.of_texts(pairs, self.grades(doc) if doc.meta.labelled else []))
         return examples
 
-    def pool_windows(self, logits: Tensor) -> Tensor:
-        return log_mean_exp(logits)
-
     def _by_query(self, logits: Tensor, batch: Batch) -> Sequence[Tensor]:
         return logits[:, 0].split(batch.rows_per_example(self.head))
 
     def _log_shares(self, logits: Tensor, batch: Batch) -> Tensor:
         """The log-softmax over each query's candidates."""
-        by_query = self._by_query(logits, batch)
-        padded = pad_sequence(list(by_query), batch_first=True, padding_value=-math.inf)
-        return torch.cat([shares[: len(own)] for shares, own in zip(padded.log_softmax(1), by_query, strict=True)])
+        return Segments(batch.rows_per_example(self.head), batch).log_softmax(logits).squeeze(1)
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """Cross-entropy of the softmax over a query's candidates, against their shares of its relevance."""
-        smoothing = self.spec.label_smoothing
-        targets = [np.asarray(example.target) for example in batch.examples]
-        shares = np.concatenate([(1 - smoothing) * each / each.sum() + smoothing / len(each) for each in targets])
-        losses = -self._log_shares(logits, batch) * batch.tensor(shares, logits.dtype)
-        return batch.weighted_sum(losses, batch.rows_per_example(self.head))
+        smoothing, sizes = self.spec.label_smoothing, np.array(batch.rows_per_example(self.head))
+        totals = np.add.reduceat(batch.target, np.cumsum(sizes) - sizes)
+        shares = (1 - smoothing) * batch.target / totals.repeat(sizes) + smoothing / sizes.repeat(sizes)
+        losses = self._log_shares(logits, batch) * batch.tensor(-shares, logits.dtype)
+        return batch.weighted_sum(losses, sizes.tolist())
 
     def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
         if self.labels:

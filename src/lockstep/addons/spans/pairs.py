@@ -6,13 +6,15 @@ types they have. So nothing has the size of pairs times types, and a wide span c
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid, softplus
 
+from lockstep.addons.raw_text.windows import Group, groups_of
 from lockstep.tasks.batch import Batch
 
 PAIR_SIZE = 32  # of the two vectors whose dot product says whether a first and a last word belong together
@@ -38,122 +40,140 @@ def new_head(hidden_size: int, types: int) -> nn.Module:
     return nn.Sequential(layer)
 
 
-class Pairs:
-    """The scores of the spans in some windows. Words are counted from their window's start.
+def word_groups(batch: Batch) -> Iterator[Group]:
+    """The batch's windows, in groups of similar length. Its picks are each word's first and last token."""
+    return groups_of(np.array(batch.picks_per_window) // 2, SHORT, PAIRS_AT_ONCE)
 
-    Args:
-        vectors: [windows, words, 2, outputs], padded: the head's vectors for each word's first and last token.
-        words: Each window's number of words.
-        windows: Each window's number in its batch.
+
+class Entities(NamedTuple):
+    """The true spans in a group of windows."""
+
+    ranges: np.ndarray  # [entities, 3]: a place in the group's windows, and a first and a last word in that window
+    types: np.ndarray  # [entities, types]: which each has
+
+    @classmethod
+    def of(cls, spans: np.ndarray, group: Group, types: int) -> "Entities":
+        """`spans` are those of the whole batch, as rows of a window's number, a first and a last word, and a type."""
+        window, first, last, label = spans[np.isin(spans[:, 0], group.windows)].T
+        shape = (*group.items.shape, group.items.shape[1])
+        pairs = np.ravel_multi_index((np.searchsorted(group.windows, window), first, last), shape)
+        pairs, entity = np.unique(pairs, return_inverse=True)
+        marks = np.zeros((len(pairs), types), bool)
+        marks[entity, label] = True
+        return cls(np.column_stack(np.unravel_index(pairs, shape)), marks)
+
+
+class Pairs:
+    """The scores of the spans in one `group` of the windows of `batch`. Words are counted from their window's start.
 
     Attributes:
         is_entity: The logits [windows, first word, last word]. They are minus infinity where there is no such span.
     """
 
-    def __init__(self, vectors: Tensor, words: Tensor, windows: np.ndarray) -> None:
-        self.words, self.windows = words, windows
-        types = (vectors.shape[-1] - UNTYPED) // 3
-        sizes = [PAIR_SIZE, PAIR_SIZE, 1, 1, 1, types, types, types]
-        first_token, last_token = vectors.unbind(2)
-        query, _, starts, _, continues, self._starts_type, _, inside = first_token.split(sizes, -1)
-        _, key, _, ends, continues_too, _, self._ends_type, inside_too = last_token.split(sizes, -1)
-        self._inside = (inside + inside_too) / 2
-        self._inside_so_far = _running_sums(self._inside)
+    def __init__(self, logits: Tensor, group: Group, batch: Batch) -> None:
+        self.group, self.batch, size = group, batch, group.items.shape[1]
+        types = (logits.shape[1] - UNTYPED) // 3
+        words = logits.reshape(-1, 2 * logits.shape[1]).index_select(0, batch.tensor(group.items.ravel()))
+        words = words.index_select(1, batch.tensor(_columns(types))).unflatten(0, group.items.shape)
+        query_and_key, starts, ends, at_edges, at_both = words.split(
+            [2 * PAIR_SIZE, 1, 1, 2 * types, 2 + 2 * types], -1
+        )
+        continues, inside = at_both.unflatten(-1, (2, -1)).mean(-2).split([1, types], -1)
 
+        # Running sums. Torch's `cumsum` is not deterministic on a GPU, as `exact` needs.
+        so_far = words.new_ones(size, size).tril_().expand(len(words), -1, -1)
+        with torch.autocast(words.device.type, enabled=False):  # 16 bits would lose the difference of two large sums
+            continued, inside_so_far = so_far.bmm(logsigmoid(continues)), so_far.bmm(inside)
+        self._typed = torch.cat([at_edges, inside, inside_so_far], -1).unflatten(-1, (4, types))
+
+        rotated = query_and_key.unflatten(-1, (2, 1, 2, -1)) * batch.tensor(_rotations(size), words.dtype)
+        query, key = rotated.sum(-2).flatten(-2).unbind(2)
         # Each word after a span's first must continue it. The sum over those is a difference of two running sums.
-        continued = _running_sums(logsigmoid((continues + continues_too) / 2))
-        scores = _rotated(query / math.sqrt(PAIR_SIZE)) @ _rotated(key).mT + (starts - continued)
-        places = torch.arange(vectors.shape[1], device=vectors.device)
-        no_span = (places < places[:, None]) | (places >= words[:, None, None])
-        self.is_entity = (scores + (ends + continued).mT).masked_fill(no_span, -math.inf)
+        scores = query.bmm(key.mT) + (starts - continued) + (ends + continued).mT
+        places = batch.tensor(np.vstack([np.arange(size), np.where(group.is_real, np.arange(size), -1)]))
+        self.is_entity = scores.masked_fill(places[0, :, None] > places[1:, None], -math.inf)
 
-    def has_type(self, window: Tensor, first: Tensor, last: Tensor) -> Tensor:
-        """The logits [spans, types], given that these spans are entities. `window` is a place in `windows`."""
-        at_first = (self._starts_type, self._inside, self._inside_so_far)
-        starts, inside, until_first = (part[window, first] for part in at_first)
-        mean_inside = (self._inside_so_far[window, last] - until_first + inside) / (last - first + 1)[:, None]
-        return starts + self._ends_type[window, last] + mean_inside
+    def _are_entities(self, ranges: np.ndarray) -> Tensor:
+        return self.is_entity.flatten().index_select(0, self._flat(ranges))
 
-    def _own(self, spans: np.ndarray) -> np.ndarray:
-        """Those of a batch's `spans` that are in these windows, with a place in `windows` for the window's number."""
-        own = spans[np.isin(spans[:, 0], self.windows)]
-        own[:, 0] = np.searchsorted(self.windows, own[:, 0])
-        return own
+    def _flat(self, ranges: np.ndarray) -> Tensor:
+        return self.batch.tensor(np.ravel_multi_index(tuple(ranges.T), self.is_entity.shape))
 
-    def losses(self, spans: np.ndarray, batch: Batch) -> Tensor:
-        """Each window's binary cross-entropy, summed over its pairs and over its entities' types.
+    def has_type(self, ranges: np.ndarray) -> Tensor:
+        """The logits [spans, types], given that these `ranges`, which are like those of `Entities`, are entities.
 
-        `spans` are the true ones of the whole batch, as rows of a window's number, a first and last word, and a type.
+        A logit is the sum of the first word's "starts", the last word's "ends", and the mean of all words' "is inside".
         """
-        own = self._own(spans)
-        ranges, entity = np.unique(own[:, :3], axis=0, return_inverse=True)
-        window, first, last = batch.tensor(ranges).unbind(1)
-        logits = self.has_type(window, first, last)
-        types = np.zeros(logits.shape, bool)
-        types[entity, own[:, 3]] = True
-        of_types = binary_cross_entropy_with_logits(logits, batch.tensor(types, logits.dtype), reduction="none")
-        # softplus(x) is the loss of a pair that is no entity, and softplus(x) - x that of an entity.
-        of_entities = of_types.sum(1) - self.is_entity[window, first, last]
-        return softplus(self.is_entity).sum((1, 2)).index_add(0, window, of_entities)
+        window, first, last = ranges.T
+        one, share = np.ones(len(ranges)), 1 / (last - first + 1)
+        parts, words, factors = [0, 1, 2, 3, 3], [first, last, first, last, first], [one, one, share, share, -share]
+        rows = np.ravel_multi_index((window, np.stack(words), np.array(parts)[:, None]), self._typed.shape[:3])
+        terms = self._typed.flatten(0, 2).index_select(0, self.batch.tensor(rows.ravel())).unflatten(0, rows.shape)
+        return (terms * self.batch.tensor(np.stack(factors)[..., None], terms.dtype)).sum(0)
 
-    def losses_of_absence(self, unmarked: np.ndarray, spans: np.ndarray, batch: Batch) -> Tensor:
-        """How much lower `losses` would be, if any pair besides `spans` could be an entity of the `unmarked` types.
+    def losses(self, true: Entities) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """For `sum_over_windows`: the binary cross-entropy of all pairs, and of the entities' types."""
+        logits = self.has_type(true.ranges)
+        types = self.batch.tensor(true.types, logits.dtype)
+        of_types = binary_cross_entropy_with_logits(logits, types, reduction="none").sum(1)
+        # softplus(x) is the loss of a pair that is no entity, and softplus(x) - x that of an entity.
+        yield self.group.windows, softplus(self.is_entity).sum((1, 2))
+        yield self.group.windows[true.ranges[:, 0]], of_types - self._are_entities(true.ranges)
+
+    def losses_of_absence(self, unmarked: np.ndarray, true: Entities) -> Tensor:
+        """How much lower each window's loss would be, if any other pair could be an entity of the `unmarked` types.
 
         Those are [windows, types]. Such a pair's likelihood would be 1 - P(entity) * (1 - P(its likeliest of them)).
         """
-        window, first, last = batch.tensor(self._own(spans)[:, :3]).unbind(1)
         with torch.no_grad():  # or the types would learn to explain away every false entity
             places = torch.arange(self.is_entity.shape[1], device=self.is_entity.device)
             lengths, likeliest = (places - places[:, None] + 1).clamp(min=1), torch.full_like(self.is_entity, -math.inf)
+            applies = self.batch.tensor(unmarked[..., None, None])
             for label in np.flatnonzero(unmarked.any(0)):  # one at a time, to save memory
-                so_far = self._inside_so_far[..., label]
-                inside = (so_far[:, None] - (so_far - self._inside[..., label])[..., None]) / lengths
-                logits = self._starts_type[..., label, None] + self._ends_type[:, None, :, label] + inside
-                likeliest = likeliest.maximum(logits).where(batch.tensor(unmarked[:, label, None, None]), likeliest)
-            likeliest[window, first, last] = -math.inf
+                starts, ends, inside, so_far = self._typed[..., label].unbind(2)
+                mean_inside = (so_far[:, None] - (so_far - inside)[..., None]) / lengths
+                logits = starts[..., None] + ends[:, None] + mean_inside
+                likeliest = likeliest.maximum(logits).where(applies[:, label], likeliest)
+            likeliest.view(-1).index_fill_(0, self._flat(true.ranges), -math.inf)
         return softplus(self.is_entity + logsigmoid(likeliest)).sum((1, 2))
 
-    def probabilities(self, spans: np.ndarray) -> list[float]:
-        """Of those of `spans` that are in these windows."""
-        window, first, last, label = torch.from_numpy(self._own(spans)).unbind(1)
-        has_type = self.has_type(window, first, last)[torch.arange(len(label)), label]
-        return (self.is_entity[window, first, last].sigmoid() * has_type.sigmoid()).tolist()
+    def probabilities(self, true: Entities) -> list[float]:
+        """Of each type that each entity has."""
+        scores = self._are_entities(true.ranges)[:, None].sigmoid() * self.has_type(true.ranges).sigmoid()
+        return scores.numpy()[true.types].tolist()
 
     def above(self, threshold: float) -> Iterator[tuple[int, int, int, int, float]]:
         """Each span and type that is likelier than `threshold`: its window's number, words, type and probability."""
         size = self.is_entity.shape[1]
         logits, pairs = self.is_entity.flatten(1).topk(min(SPANS_PER_WORD, size) * size)
-        has_room = torch.arange(pairs.shape[1]) < SPANS_PER_WORD * self.words[:, None]
-        window, rank = ((logits.sigmoid() > threshold) & has_room).nonzero(as_tuple=True)
-        first, last = pairs[window, rank] // size, pairs[window, rank] % size
-        scores = logits[window, rank, None].sigmoid() * self.has_type(window, first, last).sigmoid()
-        span, label = (scores > threshold).nonzero(as_tuple=True)
-        columns = (self.windows[window[span].numpy()], first[span], last[span], label, scores[span, label])
+        has_room = np.arange(pairs.shape[1]) < SPANS_PER_WORD * self.group.is_real.sum(1, keepdims=True)
+        of_entities = logits.sigmoid().numpy()
+        window, rank = np.nonzero((of_entities > threshold) & has_room)
+        first, last = np.divmod(pairs.numpy()[window, rank], size)
+        has_type = self.has_type(np.column_stack([window, first, last])).sigmoid().numpy()
+        scores = of_entities[window, rank, None] * has_type
+        span, label = np.nonzero(scores > threshold)
+        columns = (self.group.windows[window[span]], first[span], last[span], label, scores[span, label])
         return zip(*(column.tolist() for column in columns), strict=True)
 
 
-def _running_sums(values: Tensor) -> Tensor:
-    """Over the words of [windows, words, outputs]. Torch's `cumsum` is not deterministic on a GPU, as `exact` needs."""
-    with torch.autocast(values.device.type, enabled=False):  # 16 bits would lose the difference of two large sums
-        return values.new_ones(values.shape[1], values.shape[1]).tril() @ values
+@lru_cache
+def _columns(types: int) -> np.ndarray:
+    """Where a word's two rows of outputs, side by side, have those that `Pairs` reads."""
+    sizes = [PAIR_SIZE, PAIR_SIZE, 1, 1, 1, types, types]
+    query, key, starts, ends, continues, starts_type, ends_type, inside = np.split(
+        np.arange(UNTYPED + 3 * types), np.cumsum(sizes)
+    )
+    last, both = UNTYPED + 3 * types, np.concatenate([continues, inside])
+    return np.concatenate([query, last + key, starts, last + ends, starts_type, last + ends_type, both, last + both])
 
 
-def _rotated(vectors: Tensor) -> Tensor:
-    """Rotary positions (Su et al., 2021), by which a dot product also knows how far apart its two words are."""
-    half, count_to = PAIR_SIZE // 2, partial(torch.arange, dtype=vectors.dtype, device=vectors.device)
-    angles = count_to(vectors.shape[1])[:, None] * 10_000 ** (-count_to(half) / half)
-    (x, y), cos, sin = vectors.split(half, -1), angles.cos(), angles.sin()
-    return torch.cat([x * cos - y * sin, x * sin + y * cos], -1)
+def _rotations(words: int) -> np.ndarray:
+    """Rotary positions (Su et al., 2021), by which a dot product also knows how far apart its two words are.
 
-
-def pairs_in(logits: Tensor, batch: Batch) -> Iterator[Pairs]:
-    """The batch's windows, in groups of similar length. Its picks are each word's first and last token."""
-    words, by_word = np.array(batch.picks_per_window) // 2, logits.unflatten(0, (-1, 2))
-    edges = np.cumsum(words) - words
-    bounds = np.maximum(SHORT, 2 ** np.ceil(np.log2(words.clip(1)))).astype(int)
-    for bound in np.unique(bounds[words > 0]):
-        alike, at_once = np.flatnonzero((bounds == bound) & (words > 0)), max(1, PAIRS_AT_ONCE // bound**2)
-        for windows in np.split(alike, range(at_once, len(alike), at_once)):
-            rows = edges[windows, None] + np.minimum(np.arange(words[windows].max()), words[windows, None] - 1)
-            vectors = by_word.index_select(0, batch.tensor(rows.ravel(), torch.long)).unflatten(0, rows.shape)
-            yield Pairs(vectors, batch.tensor(words[windows]), windows)
+    They are matrices [words, 1, 2, 2, PAIR_SIZE / 2], which also scale the product of two vectors by PAIR_SIZE ** -0.5.
+    """
+    half = PAIR_SIZE // 2
+    angles = np.arange(words)[:, None] * 10_000 ** (-np.arange(half) / half)
+    cos, sin = np.cos(angles), np.sin(angles)
+    return np.stack([cos, -sin, sin, cos], 1).reshape(words, 1, 2, 2, half) * PAIR_SIZE**-0.25

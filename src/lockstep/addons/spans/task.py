@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from lockstep.addons.raw_text.bad_marks import MarkStatistics
 from lockstep.addons.raw_text.pair_task import PairTask, is_at_least, outer_first
-from lockstep.addons.raw_text.windows import WordWindows
+from lockstep.addons.raw_text.windows import Group, WordWindows, sum_over_windows
 from lockstep.addons.spans.overlaps import WAYS, Overlaps, Range, ways_in
-from lockstep.addons.spans.pairs import Pairs, new_head, output_names, pairs_in
+from lockstep.addons.spans.pairs import Entities, Pairs, new_head, output_names, word_groups
 from lockstep.addons.spans.reader import SpanReader
 from lockstep.doc import Doc, Span
 from lockstep.schema import Probability
@@ -82,17 +82,21 @@ class Spans(PairTask):
             examples.append(example)
         return examples
 
-    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+    def loss_inputs(self, batch: Batch) -> list[tuple[Group, Entities]]:
         spans = spans_in_windows(batch)
-        return _summed(lambda pairs: pairs.losses(spans, batch), logits, batch)
+        return [(group, Entities.of(spans, group, len(self.labels))) for group in word_groups(batch)]
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        parts = (part for group, true in batch.loss_inputs(self) for part in Pairs(logits, group, batch).losses(true))
+        return sum_over_windows(parts, logits, batch)
 
     # Predicting
 
     def _candidates(self, logits: Tensor, batch: Batch) -> list[dict[Range, float]]:
         """For each window, the spans above the threshold with their probabilities. Their offsets count its words."""
         found: list[dict[Range, float]] = [{} for _ in batch.lengths]
-        for pairs in pairs_in(logits, batch):
-            for window, first, last, label, score in pairs.above(self.options.threshold):
+        for group in word_groups(batch):
+            for window, first, last, label, score in Pairs(logits, group, batch).above(self.options.threshold):
                 found[window][first, last + 1, self.labels[label]] = score
         return found
 
@@ -100,9 +104,9 @@ class Spans(PairTask):
         predicted = []
         for example, by_window in _by_example(self._candidates(logits, batch), batch):
             words, ranges = WordWindows.of(example)
-            scores = _from_best_windows(by_window, ranges)
+            scores, (starts, ends) = _from_best_windows(by_window, ranges), words.T.tolist()
             spans = [
-                Span(int(words[first, 0]), int(words[stop - 1, 1]), label, scores[first, stop, label])
+                Span(starts[first], ends[stop - 1], label, scores[first, stop, label])
                 for first, stop, label in self.overlaps.likeliest(scores)
             ]
             predicted.append(Doc(example.doc.texts, spans=sorted(spans, key=outer_first)))
@@ -144,15 +148,12 @@ class Spans(PairTask):
         return Batch(examples).to(batch.device)
 
     def loss_of_absence(self, unmarked: np.ndarray, logits: Tensor, batch: Batch) -> Tensor:
-        spans, by_window = spans_in_windows(batch), np.repeat(unmarked, batch.windows_per_example, 0)
-        return _summed(lambda pairs: pairs.losses_of_absence(by_window[pairs.windows], spans, batch), logits, batch)
-
-
-def _summed(losses_of: Callable[[Pairs], Tensor], logits: Tensor, batch: Batch) -> Tensor:
-    losses = logits[:0].sum().repeat(len(batch.lengths))  # zeros, with a gradient even if no window has a word
-    for pairs in pairs_in(logits, batch):
-        losses = losses.index_add(0, batch.tensor(pairs.windows), losses_of(pairs))
-    return batch.weighted_sum(losses, batch.windows_per_example)
+        by_window = np.repeat(unmarked, batch.windows_per_example, 0)
+        parts = (
+            (group.windows, Pairs(logits, group, batch).losses_of_absence(by_window[group.windows], true))
+            for group, true in batch.loss_inputs(self)
+        )
+        return sum_over_windows(parts, logits, batch)
 
 
 def _holders(windows: Sequence[Sequence[int]], first: int, stop: int) -> range:
@@ -162,6 +163,8 @@ def _holders(windows: Sequence[Sequence[int]], first: int, stop: int) -> range:
 
 def _from_best_windows(by_window: list[dict[Range, float]], windows: Sequence[Sequence[int]]) -> dict[Range, float]:
     """A text's candidates. Of the windows that hold a span, only the one that gives it the most context counts."""
+    if len(windows) == 1:
+        return by_window[0]
     scores = {}
     for number, ((start, _), found) in enumerate(zip(windows, by_window, strict=True)):
         for span, score in found.items():
@@ -185,6 +188,7 @@ def _padded(targets: list[list[Any]]) -> list[int]:
 
 def spans_in_windows(batch: Batch) -> np.ndarray:
     """The batch's targets as rows of a window's number, a first word, a last word and a type."""
-    per_window = [len(each.target) // (3 * len(each.lengths)) for each in batch.examples for _ in each.lengths]
+    windows = np.array(batch.windows_per_example)
+    per_window = (batch.targets_per_example // (3 * windows)).repeat(windows)
     spans = np.column_stack([np.repeat(np.arange(len(per_window)), per_window), batch.target.reshape(-1, 3)])
     return spans[spans[:, 1] >= 0].astype(np.int64)
