@@ -61,6 +61,8 @@ class MultiTaskModule(LightningModule):
         network: The encoder and the heads.
         scores: Each set's scores in the latest validation or test.
         val_score: The latest `val/score`, with the loss that breaks a tie.
+        next_parts: A callback may deal the rows of the next validation into parts: for each set, each row's part.
+        part_scores: Each such part's `val/score` in the latest validation.
         seen_rows: For each validation set, the rows that it leaves out during training.
         observers: A callback may add functions that get each micro-batch of a validation or test, with its logits.
     """
@@ -106,6 +108,8 @@ class MultiTaskModule(LightningModule):
 
         self.scores: Scores = {}
         self.val_score: ValScore | None = None
+        self.next_parts: dict[str, Any] = {}
+        self.part_scores: list[float] = []
         self.seen_rows: dict[str, list[int]] = {}
         self.observers: list[Callable[[MicroBatch, Tensor], None]] = []
         self._validated_step: int | None = None
@@ -165,14 +169,14 @@ class MultiTaskModule(LightningModule):
     # Validation, test and prediction. Their batch has one step of each set.
 
     def on_validation_epoch_start(self) -> None:
-        left_out = self.seen_rows if self.trainer.state.fn == "fit" else {}
-        self._boards = self.scorer.boards(self.data.splits["val"], {name: set(rows) for name, rows in left_out.items()})
+        left_out = {name: set(rows) for name, rows in self.seen_rows.items() if self.trainer.state.fn == "fit"}
+        self._boards, self.next_parts = self.scorer.boards(self.data.splits["val"], left_out, self.next_parts), {}
 
     def validation_step(self, batch: list[Step], batch_idx: int) -> None:
-        for micro_batch, output in self.scorer.outputs(batch):
+        for micro_batch, output in self.scorer.outputs(batch, to_score=True):
             self._boards[micro_batch.task].update(micro_batch, output.logits)
             for observe in self.observers:
-                observe(micro_batch, output.logits)
+                observe(micro_batch, output.logits.cpu().double())
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
@@ -205,6 +209,9 @@ class MultiTaskModule(LightningModule):
 
     def _log_scores(self, split: str) -> None:
         self.scores = {name: board.compute() for name, board in self._boards.items()}
+        by_part = zip(*(board.part_scores for board in self._boards.values()), strict=True)
+        of_parts = (self.main_score(dict(zip(self.scores, own, strict=True))) for own in by_part)
+        self.part_scores = [found.score for found in of_parts if found]
         del self._boards
         self.val_score = self.main_score(self.scores)
         values = flatten(self.scores, split, self.val_score)

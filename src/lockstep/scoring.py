@@ -1,17 +1,22 @@
 """The one loop that runs a network over data sets, and the one way to score them: in validation, and at the end.
 
-The scores come from torchmetrics. They count every example once, and are equal on all ranks.
+The scores come from torchmetrics. They count every example once, and are equal on all ranks. A batch's loss, its
+metrics' inputs and its predictions are each computed once, however many scores and tables are made of them.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from fractions import Fraction
+from functools import cached_property, partial
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -19,11 +24,21 @@ from torchmetrics import Metric
 from lockstep.distributed.allocator import collecting_only_new_objects
 from lockstep.distributed.ranks import Ranks
 from lockstep.model.heads import HeadOutput
-from lockstep.model.inference import AnyNetwork, Result, empty_result, infer, predicted_docs, result_of, run_heads
+from lockstep.model.inference import (
+    AnyNetwork,
+    Result,
+    ScoredBatch,
+    empty_result,
+    infer,
+    predicted_docs,
+    result_of,
+    run_heads,
+)
 from lockstep.step.loss import gather, in_batches
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, forward_passes
-from lockstep.tasks.kinds import needed_task
+from lockstep.tasks.kinds import needed_task, scores_on_device
+from lockstep.tasks.scores import Score, States, unrounded
 
 if TYPE_CHECKING:
     from lockstep.data.feeds import TaskFeed
@@ -31,10 +46,11 @@ if TYPE_CHECKING:
     from lockstep.mixing import MicroBatch, Step
 
 UNSEEN = "_unseen"  # ends the name of a split without the rows that it shares with training
+PARTS = 10  # into which a set's rows may be dealt, to be scored by themselves too
 
 Scores = dict[str, dict[str, Any]]  # "task" or "task/set" -> score name -> value
 
-Observer = Callable[[str, "MicroBatch", HeadOutput], None]  # gets the split's name, a micro-batch and its output
+Observer = Callable[[str, "MicroBatch", "FinalOutput"], None]  # gets the split's name, a micro-batch and its output
 
 
 class ValScore(NamedTuple):
@@ -73,90 +89,167 @@ def as_scores(examples: int, values: Mapping[str, float]) -> dict[str, Any]:
     return {"examples": examples} | {key: value if math.isfinite(value) else None for key, value in values.items()}
 
 
+class FinalOutput:
+    """A micro-batch's output in the final scoring.
+
+    Attributes:
+        scored: For each version of the task, by the split under which its scores are listed.
+    """
+
+    def __init__(self, output: HeadOutput, data: Batch, versions: Mapping[str, Task]) -> None:
+        self._logits, self.vectors = output
+        self.scored = {part: ScoredBatch(task, data, *output) for part, task in versions.items()}
+
+    @cached_property
+    def logits(self) -> Tensor:
+        """In float64 on the CPU. Those of a kind that scores on its device are copied only if this is read."""
+        return self._logits.cpu().double()
+
+
+def has_row_states(metric: Metric) -> bool:
+    """Whether a metric's `update` does nothing but add its `row_states`. That of a subclass may do more."""
+    return type(metric).update is Score.update
+
+
+class _Selection:
+    """One rank's count of some of a set's rows, for some of the task's `metrics`, and for its loss if `with_loss`."""
+
+    def __init__(self, metrics: dict[str, Any], with_loss: bool) -> None:
+        self.metrics, self.with_loss = metrics, with_loss
+        self.others = [metric for metric in metrics.values() if not has_row_states(metric)]
+        self.clear()
+
+    def clear(self) -> None:
+        self.sums: list[Any] = [0, 0, 0, 0]  # examples, rows of logits, weight and loss
+        self.states = {name: States() for name, metric in self.metrics.items() if has_row_states(metric)}
+
+    def add(self, scored: ScoredBatch, places: Sequence[int], order: Any) -> tuple[Any, ...]:
+        """Count those examples of a batch. Returns the arguments with which to `update` the `others`, if any."""
+        examples, edges = scored.data.examples, scored.edges
+        self.sums[0] += sum(not examples[place].first_window for place in places)
+        self.sums[1] += sum(edges[place + 1] - edges[place] for place in places)
+        self.sums[2] += unrounded(sum(examples[place].weight for place in places))
+        self.sums[3] += unrounded(scored.loss(places)) if self.with_loss else 0
+        for name, states in self.states.items():
+            states.add(scored.row_states(name, self.metrics[name], places), order)
+        return scored.only(places).inputs if self.others else ()
+
+    def update(self, inputs: tuple[Any, ...]) -> None:
+        for metric in self.others if inputs else ():
+            metric.update(*inputs)
+
+    def compute(self, by_rank: Sequence[tuple[list[Any], dict[str, States]]]) -> dict[str, Any]:
+        """The scores, from each rank's `sums` and `states`."""
+        examples, rows, weight, loss = map(sum, zip(*(sums for sums, _ in by_rank), strict=True))
+        if not examples:
+            return {"examples": 0}
+        values = {"loss": float(loss / weight) if weight else math.nan} if self.with_loss else {}
+        for name, metric in self.metrics.items():
+            # A row whose label the model lacks has no weight in the loss, and still counts in the metrics.
+            if not (weight or rows):
+                values[name] = math.nan
+            elif name in self.states:
+                joined = States()
+                for _, states in by_rank:
+                    joined.join(states[name])
+                metric.reset()
+                joined.add_to(metric)
+                values[name] = float(type(metric).compute(metric))  # `metric.compute` would join the ranks again
+            else:
+                values[name] = float(metric.compute())
+        return as_scores(examples, values)
+
+
 class Scoreboard:
     """The loss and the metrics of one set, without the rows `left_out`. All ranks must call each method.
 
-    Each rank counts its own micro-batches, and `compute` joins them. There are two exceptions:
+    Each rank counts its own micro-batches, and `compute` joins them, in one exchange. There are two exceptions:
 
-    - Under `exact`, the ranks exchange the metrics' inputs after each batch, and all update the metrics with all of
-      them, in an order that no layout changes.
+    - Under `exact`, the ranks exchange the inputs of any metric that is no `Score` after each batch, and all update it
+      with all of them, in an order that no layout changes.
     - For a loss over the whole batch, every rank gathers all logits, and scores them in the file's order.
+
+    Args:
+        parts: Each row's part, from 0 to under `PARTS`. The task's main score is then also computed for each part.
+
+    Attributes:
+        part_scores: After `compute`, each part's scores.
     """
 
-    def __init__(self, task: Task, ranks: Ranks, loading: Loading, left_out: Container[int] = ()) -> None:
-        self.task, self.ranks, self.left_out = task, ranks, left_out
+    def __init__(
+        self, task: Task, ranks: Ranks, loading: Loading, left_out: Container[int] = (), parts: np.ndarray | None = None
+    ) -> None:
+        self.task, self.ranks, self.left_out, self.parts = task, ranks, left_out, parts
         self.exact, self.batch_size = loading.exact, task.spec.batch_size or loading.batch_size
-        # Examples, loss and weight. Fractions add without rounding, so their order does not matter.
-        self.sums: list[Any] = [0, 0, 0]
-        self.metrics = new_metrics(task)
-        self._has_rows = False  # whether this rank has seen a row of logits
-        self._inputs: dict[int, tuple[Any, ...]] = {}  # of the current batch, by micro-batch
+        self.part_scores: list[dict[str, Any]] = []
+        self._selections = [_Selection(new_metrics(task), with_loss=True)]  # the set, and then each part
+        for _ in range(0 if parts is None else PARTS):
+            main = {name: metric for name, metric in new_metrics(task).items() if name == task.metric}
+            self._selections.append(_Selection(main, with_loss=not main))
+        self._inputs: dict[tuple[int, int], tuple[Any, ...]] = {}  # of the current batch, by micro-batch and selection
         self._held: list[tuple[MicroBatch, Tensor]] = []
-        for metric in self.metrics.values():
+        for metric in (metric for selection in self._selections for metric in selection.others):
             metric.dist_sync_fn = _own_state if self.exact or task.loss_over == "batch" else self._all_gather
 
     def _all_gather(self, state: Tensor, group: Any = None) -> list[Tensor]:
         """torchmetrics' own sync aborts on the empty state of a rank that got no examples."""
         return [part for part in self.ranks.all_gather(state) if part.numel()] or [state]
 
-    def _add_loss(self, logits: Tensor, data: Batch) -> None:
-        self._has_rows |= bool(len(logits))
-        examples = sum(not example.first_window for example in data.examples)
-        for index, value in enumerate((examples, float(self.task.loss(logits, data)), data.weight)):
-            self.sums[index] += Fraction(value) if math.isfinite(value) else value
+    def _places(self, rows: Iterable[int]) -> dict[int, list[int]]:
+        """For the number of each selection that has some of these rows, their places among them."""
+        places = defaultdict(list)
+        for place, row in enumerate(rows):
+            if row not in self.left_out:
+                places[0].append(place)
+                if self.parts is not None:
+                    places[1 + int(self.parts[row])].append(place)
+        return places
 
-    def _counted(self, batch: MicroBatch, logits: Tensor) -> tuple[MicroBatch, Tensor]:
-        """Without the rows that are left out. If none remain, a dummy batch keeps this rank in step."""
-        kept = [place for place, row in enumerate(batch.ids) if row not in self.left_out]
-        if len(kept) == len(batch.ids):
-            return batch, logits
-        if not kept:
-            return batch._replace(ids=[], scale=0.0), logits
-        by_example = logits.split(batch.data.rows_per_example(self.task.head))
-        ids, data = [batch.ids[place] for place in kept], Batch([batch.data.examples[place] for place in kept])
-        return batch._replace(ids=ids, data=data), torch.cat([by_example[place] for place in kept])
-
-    def update(self, batch: MicroBatch, logits: Tensor) -> None:
-        """Count a micro-batch, with the logits that the `Scorer` gave for it."""
-        batch, logits = self._counted(batch, logits)
+    def update(self, batch: MicroBatch, logits: Tensor | ScoredBatch) -> None:
+        """Count a micro-batch, with the logits that the `Scorer` gave for it, or as others have scored it too."""
+        scored = logits if isinstance(logits, ScoredBatch) else ScoredBatch(self.task, batch.data, logits)
         if self.task.loss_over == "batch":
-            return self._held.append((batch, logits))
+            return self._held.append((batch, scored.logits))
         with torch.autocast("cpu", enabled=False):
-            if batch.ids:
-                self._add_loss(logits, batch.data)
-                if self.metrics and len(logits):
-                    self._inputs[batch.part] = self.task.metric_inputs(logits, batch.data)
-            if self.exact and not batch.last:
+            for number, places in self._places(batch.ids).items():
+                self._inputs[batch.part, number] = self._selections[number].add(
+                    scored, places, (batch.step, batch.part)
+                )
+            is_exchanged = self.exact and self._selections[0].others
+            if is_exchanged and not batch.last:
                 return
-            by_rank = self.ranks.all_gather(self._inputs) if self.exact else [self._inputs]
-            self._inputs = {}
-            for _, inputs in sorted(item for each in by_rank for item in each.items()):
-                for metric in self.metrics.values():
-                    metric.update(*inputs)
+            by_rank, self._inputs = self.ranks.all_gather(self._inputs) if is_exchanged else [self._inputs], {}
+            for (_, number), inputs in sorted(item for each in by_rank for item in each.items()):
+                self._selections[number].update(inputs)
 
     def _score_whole_set(self) -> None:
-        if not self.ranks.all_reduce_max(sum(len(batch.ids) for batch, _ in self._held)):  # every row is left out
-            return
         whole, self._held = gather(self.task, self._held, self.ranks), []
-        for data, logits in in_batches(self.task, whole, self.batch_size):
-            if self.ranks.rank == 0:  # the ranks' sums are added up
-                self._add_loss(logits, data)
-            inputs = self.task.metric_inputs(logits, data) if self.metrics else ()
-            for metric in self.metrics.values():
-                metric.update(*inputs)
+        everything = ScoredBatch(self.task, Batch(whole.examples), whole.logits)
+        for number, places in self._places(range(len(whole.examples))).items():
+            selection, own = self._selections[number], everything.only(places)
+            batches = in_batches(
+                self.task, whole._replace(examples=own.data.examples, logits=own.logits), self.batch_size
+            )
+            for order, (data, logits) in enumerate(batches):
+                selection.update(selection.add(ScoredBatch(self.task, data, logits), range(data.size), order))
+            if self.ranks.rank:  # the ranks' counts are added up
+                selection.clear()
 
     def compute(self) -> dict[str, Any]:
         """The set's `examples`, `loss` and metrics. If every row was left out, it has only `examples`."""
         if self.task.loss_over == "batch":
             self._score_whole_set()
-        examples, loss, weight = map(sum, zip(*self.ranks.all_gather(self.sums), strict=True))
-        if self.left_out and not examples:
-            return {"examples": 0}
-        values = {"loss": float(loss / weight) if weight else math.nan}
-        # A row whose label the model lacks has no weight in the loss, and still counts in the metrics.
-        has_rows = weight or any(self.ranks.all_gather(self._has_rows))
-        values |= {key: float(metric.compute()) if has_rows else math.nan for key, metric in self.metrics.items()}
-        return as_scores(int(examples), values)
+        by_rank = self.ranks.all_gather([(selection.sums, selection.states) for selection in self._selections])
+        (whole, counts), *parts = zip(self._selections, zip(*by_rank, strict=True), strict=True)
+        self.part_scores = [_scores_of_part(*part) for part in parts]
+        return whole.compute(counts)
+
+
+def _scores_of_part(part: _Selection, by_rank: Sequence[Any]) -> dict[str, Any]:
+    """A part may hold only one row or one class, which some torchmetrics warn of, or refuse."""
+    with warnings.catch_warnings(action="ignore"), suppress(ValueError):
+        return part.compute(by_rank)
+    return {}
 
 
 def _own_state(state: Tensor, group: Any = None) -> list[Tensor]:
@@ -190,25 +283,32 @@ class Scorer:
     beat: Callable[..., None] = lambda doing, slow=False: None
     missing_passes: Callable[[int], int] = lambda passes: 0
 
-    def outputs(self, steps: Iterable[Step], with_vectors: bool = False) -> Iterator[tuple[MicroBatch, HeadOutput]]:
-        """Yield each of this rank's micro-batches with its head's output, in float64 on the CPU."""
+    def outputs(
+        self, steps: Iterable[Step], with_vectors: bool = False, to_score: bool = False
+    ) -> Iterator[tuple[MicroBatch, HeadOutput]]:
+        """Yield each of this rank's micro-batches with its head's output, in float64 on the CPU.
+
+        If they are only `to_score`, the logits of a kind that `scores_on_device` stay as the network gives them.
+        """
         network, budget = self.network, self.loading.micro_batch_tokens
         for step in steps:
             task = task_of(step.task)
             passes = [data for micro_batch in step for data in forward_passes(micro_batch.data, budget)]
             missing = self.missing_passes(len(passes))
+            kept = [task] if to_score and scores_on_device(network.tasks[task]) else []
+            run = partial(infer, network, precision=self.precision, max_tokens=budget, with_vectors=with_vectors)
             for micro in step:
-                yield micro, infer(network, [(task, micro.data)], self.precision, budget, with_vectors=with_vectors)[0]
+                yield micro, run([(task, micro.data)], on_device=kept)[0]
             for _ in range(missing):
                 heads = filter(None, (task, needed_task(network.tasks[task])))
-                run_heads(network, [(head, passes[-1]) for head in heads], self.precision, budget)
+                run_heads(network, [(head, passes[-1]) for head in heads], self.precision, budget, on_device=kept)
 
     def read(
-        self, feeds: Feeds, doing: str = "scoring", with_vectors: bool = False
+        self, feeds: Feeds, doing: str = "scoring", with_vectors: bool = False, to_score: bool = False
     ) -> Iterator[tuple[MicroBatch, HeadOutput]]:
         """As `outputs`, for a pass over each set. Over all ranks, every example comes once."""
         for steps in self.loading.batches(feeds):
-            for micro_batch, output in self.outputs(steps, with_vectors):
+            for micro_batch, output in self.outputs(steps, with_vectors, to_score):
                 self.beat(f"{doing}, task {micro_batch.task!r}")
                 yield micro_batch, output
 
@@ -229,12 +329,18 @@ class Scorer:
         """What `scored_as` gives for a set, from the network's own task."""
         return self.network.tasks[feed.task.name].scored_as(split, feed.docs)
 
-    def boards(self, feeds: Feeds, left_out: Mapping[str, Container[int]] | None = None) -> dict[str, Scoreboard]:
-        """An empty scoreboard for each set, which scores it as validation does, without its rows in `left_out`."""
-        left_out = left_out or {}
+    def boards(
+        self,
+        feeds: Feeds,
+        left_out: Mapping[str, Container[int]] | None = None,
+        parts: Mapping[str, np.ndarray] | None = None,
+    ) -> dict[str, Scoreboard]:
+        """An empty scoreboard for each set, which scores it as validation does. The arguments are by set."""
+        left_out, parts = left_out or {}, parts or {}
         tasks = {name: self.versions("val", feed)["val"] for name, feed in feeds.items()}
         return {
-            name: Scoreboard(task, self.ranks, self.loading, left_out.get(name, ())) for name, task in tasks.items()
+            name: Scoreboard(task, self.ranks, self.loading, left_out.get(name, ()), parts.get(name))
+            for name, task in tasks.items()
         }
 
     @collecting_only_new_objects()
@@ -245,21 +351,22 @@ class Scorer:
         """
         scores: dict[str, Scores] = {}
         for split, feeds in splits.items():
-            boards = {name: self._final_boards(split, feed) for name, feed in feeds.items()}
-            for micro_batch, output in self.read(feeds, f"scoring {split}"):
-                for board in boards[micro_batch.task].values():
-                    board.update(micro_batch, output.logits)
+            versions = {name: self.versions(split, feed) for name, feed in feeds.items()}
+            boards = {name: self._final_boards(split, feed, versions[name]) for name, feed in feeds.items()}
+            for micro, head_output in self.read(feeds, f"scoring {split}", to_score=True):
+                output = FinalOutput(head_output, micro.data, versions[micro.task])
+                for part, board in boards[micro.task].items():
+                    board.update(micro, output.scored[split if part == split + UNSEEN else part])
                 for observe in observers:
-                    observe(split, micro_batch, output)
+                    observe(split, micro, output)
             scores[split] = {}
             for part in sorted({part for own in boards.values() for part in own}):
                 self.beat(f"computing the scores of {part}", True)
                 scores[part] = {name: own[part].compute() for name, own in boards.items() if part in own}
         return scores
 
-    def _final_boards(self, split: str, feed: TaskFeed) -> dict[str, Scoreboard]:
+    def _final_boards(self, split: str, feed: TaskFeed, tasks: Mapping[str, Task]) -> dict[str, Scoreboard]:
         """For one set, by the split under which each one's scores are listed."""
-        tasks = self.versions(split, feed)
         boards = {part: Scoreboard(task, self.ranks, self.loading) for part, task in tasks.items()}
         if feed.shared:
             boards[split + UNSEEN] = Scoreboard(tasks[split], self.ranks, self.loading, left_out=feed.shared)

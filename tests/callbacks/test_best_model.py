@@ -13,8 +13,7 @@ from torchmetrics import R2Score
 
 import lockstep as package
 from lockstep.callbacks import BestModel, Checkpointer, RunFolder
-from lockstep.callbacks.noise import NO_PART, PARTS, deal, exceeds_noise, parts_of_rows
-from lockstep.distributed.lightning_internals import callbacks_of
+from lockstep.callbacks.noise import PARTS, deal, exceeds_noise, parts_of_rows
 from lockstep.storage.saved_model import saved_facts
 from lockstep.tasks.regression import Regression
 from lockstep.tasks.scores import F1, Accuracy, Matthews
@@ -45,8 +44,7 @@ class FirstLeads(Callback):
     def on_validation_end(self, trainer, module):
         lead = 0.2 if trainer.global_step == 1 else 0.0
         module.val_score = module.val_score._replace(score=0.7 + lead * self.parts / PARTS)
-        (chooser,) = callbacks_of(trainer, BestModel)
-        chooser.part_scores = [0.7 + lead * (part < self.parts) for part in range(len(chooser.part_scores))]
+        module.part_scores = [0.7 + lead * (part < self.parts) for part in range(len(module.part_scores))]
 
 
 class KilledAfterValidating(Checkpoint):
@@ -187,13 +185,12 @@ def test_a_resumed_run_validates_on_the_rows_that_it_began_with(home, tmp_path):
     assert second.splits["val"]["t"].shared and fit(tmp_path, second).scores["t"]["examples"] == len(train + fresh)
 
 
-def test_the_parts_keep_groups_together_and_leave_out_seen_rows(home, tmp_path):
+def test_the_parts_keep_groups_together(home):
     rows = [{"text": f"cat {number}", "label": corpus.COLOURS[number % 2], "user": number % 15} for number in range(45)]
     data = data_with(home, kind="classification", train=rows, val=0.4, split_by="user")
-    feed = data.splits["val"]["t"]
-    feed.shared, users = frozenset({0}), np.array([doc.meta.columns["user"] for doc in feed.docs])
-    parts = parts_of_rows(fit(tmp_path, data))["t"]
-    assert len(parts) == 18 and np.flatnonzero(parts == NO_PART).tolist() == [0]
+    users = np.array([doc.meta.columns["user"] for doc in data.splits["val"]["t"].docs])
+    parts = parts_of_rows(data.splits["val"])["t"]
+    assert len(parts) == 18
     assert [len(set(users[parts == part])) for part in range(PARTS) if part in parts] == [1] * 6
 
 
@@ -206,5 +203,5 @@ def test_a_set_that_training_has_wholly_seen_still_validates(home, tmp_path):
 def test_a_metric_may_refuse_a_part_of_one_row(home, tmp_path):
     train, val = corpus.rows("amount", "train"), corpus.rows("amount", "val")[:12]
     task = {"kind": f"{__name__}.WithR2", "text": ["a", "b"], "metric": "r2", "train": train, "val": val}
-    (chooser,) = callbacks_of(fit(tmp_path, data_with(home, **task)).trainer, BestModel)
-    assert len(chooser.part_scores) == PARTS and 0 < np.count_nonzero(chooser.part_scores) <= 2
+    scores = fit(tmp_path, data_with(home, **task)).part_scores
+    assert len(scores) == PARTS and 0 < np.count_nonzero(scores) <= 2

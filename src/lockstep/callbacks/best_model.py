@@ -9,7 +9,7 @@ import numpy as np
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 
-from lockstep.callbacks.noise import PartScores, exceeds_noise, parts_of_rows
+from lockstep.callbacks.noise import exceeds_noise, parts_of_rows
 from lockstep.distributed.lightning_internals import callbacks_of
 from lockstep.distributed.ranks import Ranks
 from lockstep.storage.checkpoints import refuse_non_finite
@@ -34,8 +34,6 @@ class BestModel(Callback):
         # Two validations, each as its "step", its "standing" (a `ValScore`), and the scores of its "parts".
         self.best: dict[str, Any] | None = None
         self.latest: dict[str, Any] | None = None
-        self.part_scores: list[float] = []  # of the latest validation
-        self._observer: PartScores | None = None
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         def open_folder() -> Any:
@@ -57,26 +55,15 @@ class BestModel(Callback):
     def on_validation_epoch_start(self, trainer: Trainer, module: Any) -> None:
         # A run's only validation is compared with no other.
         if self.select == "auto" and self._selects(trainer) and (self.best or trainer.global_step < self._last_step):
-            self._parts = self._parts or Ranks.of(trainer).on_rank_zero(lambda: parts_of_rows(module))
-            self._observer = PartScores(module, self._parts)
-            module.observers.append(self._observer)
-
-    def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        self.part_scores = self._observer.compute() if self._observer else []
-        self._stop_observing(module)
-
-    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
-        self._stop_observing(module)
-
-    def _stop_observing(self, module: Any) -> None:
-        if self._observer:
-            module.observers.remove(self._observer)
-        self._observer = None
+            self._parts = self._parts or Ranks.of(trainer).on_rank_zero(
+                lambda: parts_of_rows(module.data.splits["val"])
+            )
+            module.next_parts = self._parts
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if not self._selects(trainer) or module.val_score is None:
             return
-        self.latest = {"step": trainer.global_step, "standing": list(module.val_score), "parts": self.part_scores}
+        self.latest = {"step": trainer.global_step, "standing": list(module.val_score), "parts": module.part_scores}
         if self.best is None or self.latest["standing"] > self.best["standing"]:
             self.best = self.latest
             # Weight averaging validated its average. These two hooks swap it in and out again.

@@ -1,22 +1,15 @@
 """The noise of a validation: its rows are dealt into parts, and two models are compared on each part."""
 
 import math
-import warnings
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from statistics import fmean, stdev
-from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from lockstep.data.holdout import groups_to_split
-from lockstep.mixing import MicroBatch
-from lockstep.scoring import Scoreboard
+from lockstep.data.holdout import groups_of_rows
+from lockstep.data.loading import Feeds
+from lockstep.scoring import PARTS
 
-PARTS = 10  # of the validation rows
-NO_PART = -1
 NOISE_FACTOR = 2.5  # standard errors
 
 
@@ -38,51 +31,6 @@ def deal(groups: np.ndarray) -> np.ndarray:
     return (numbers + numbers // PARTS) % PARTS
 
 
-def parts_of_rows(module: Any) -> dict[str, np.ndarray]:
-    """For each validation set, each row's part. The rows that validation leaves out have `NO_PART`."""
-    parts = {}
-    for name, feed in module.data.splits["val"].items():
-        groups, _ = groups_to_split([(feed.task, feed.docs)], seed=0)
-        parts[name] = deal(groups.of_row[[doc.meta.labelled for doc in feed.docs.with_unlabelled()]])
-        parts[name][module.seen_rows.get(name, [])] = NO_PART
-    return parts
-
-
-class PartScores:
-    """Observes one validation of `module`, and scores each part by itself. All ranks must call each method."""
-
-    def __init__(self, module: Any, parts: dict[str, np.ndarray]) -> None:
-        self.module, feeds = module, module.data.splits["val"]
-        self.boards = [
-            module.scorer.boards(feeds, {name: _Outside(part, of_row) for name, of_row in parts.items()})
-            for part in range(PARTS)
-        ]
-        for board in (board for boards in self.boards for board in boards.values()):
-            board.metrics = {name: metric for name, metric in board.metrics.items() if name == board.task.metric}
-
-    def __call__(self, batch: MicroBatch, logits: Tensor) -> None:
-        for boards in self.boards:
-            boards[batch.task].update(batch, logits)
-
-    def compute(self) -> list[float]:
-        """Each part's `val/score`. There are none if no task that has steps has a validation set."""
-        scores = [{name: _scores(board) for name, board in boards.items()} for boards in self.boards]
-        return [found.score for found in map(self.module.main_score, scores) if found]
-
-
-@dataclass(frozen=True)
-class _Outside:
-    """The rows that are not in one `part`."""
-
-    part: int
-    of_row: np.ndarray
-
-    def __contains__(self, row: Any) -> bool:
-        return bool(self.of_row[row] != self.part)
-
-
-def _scores(board: Scoreboard) -> dict[str, Any]:
-    """A part may hold only one row or one class, which some torchmetrics warn of, or refuse."""
-    with warnings.catch_warnings(action="ignore"), suppress(ValueError):
-        return board.compute()
-    return {}
+def parts_of_rows(feeds: Feeds) -> dict[str, np.ndarray]:
+    """For each set, each row's part."""
+    return {name: deal(groups_of_rows(feed)) for name, feed in feeds.items()}

@@ -22,9 +22,8 @@ from lockstep.errors import InputError
 from lockstep.feature import Feature, ScoredRun
 from lockstep.files import write_json, write_text
 from lockstep.mixing import MicroBatch
-from lockstep.model.heads import HeadOutput
 from lockstep.score_table import ScoreTable
-from lockstep.scoring import Scorer, task_of
+from lockstep.scoring import FinalOutput, Scorer, task_of
 from lockstep.seeds import digest
 from lockstep.storage import run_folder
 from lockstep.storage.checkpoints import LAST, Begun, begun_by, continue_as_begun, description_in, load_checkpoint
@@ -163,8 +162,10 @@ class RunFolder(Callback):
 def _score(run: ScoredRun, features: Sequence[Feature]) -> None:
     """Add the saved model's scores to `run.metrics`, and then the sections of the `features`."""
 
-    def observe(split: str, micro_batch: MicroBatch, output: HeadOutput) -> None:
+    def observe(split: str, micro_batch: MicroBatch, output: FinalOutput) -> None:
         for feature in features:
+            if type(feature).observe is Feature.observe:  # or all logits would be copied from the device for nothing
+                continue
             feature.observe(split, run.scorer.network.tasks[task_of(micro_batch.task)], micro_batch, output.logits)
 
     observers = [observer for feature in features for observer in feature.before_scoring(run)]

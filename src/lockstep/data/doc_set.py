@@ -6,6 +6,7 @@ Some rows can be read, but must not be learnt as they stand: empty texts, totals
 from __future__ import annotations
 
 import json
+import mmap
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -111,9 +112,16 @@ class DocTable:
 
     def __getitem__(self, row: int) -> Doc:
         start, stop = self._edges[row : row + 2].tolist()
-        with self.path.open("rb", buffering=0) as file:  # an open file would be shared with forked workers
-            file.seek(start)
-            return self._doc(file.read(stop - start))
+        return self._doc(self._content[start:stop])
+
+    @cached_property
+    def _content(self) -> mmap.mmap:
+        """An open file would share its position with forked workers."""
+        with self.path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_content"}
 
     def mask(self, selected: RowMask | None, only_labelled: bool) -> np.ndarray:
         mask = selected.mask(len(self)) if selected else np.ones(len(self), bool)

@@ -29,6 +29,7 @@ class Groups:
 
     Attributes:
         of_row: Each row's group. Rows without a label have one too.
+        labelled: The numbers of the rows that have a label.
         sizes: For each group, how many of its rows have a label.
         order: All groups, shuffled by their content and the seed. More rows in the source leave the others in order.
         strata: Each distinct pair of a group and a stratum that it has a row of, as two rows. Strata are numbered
@@ -36,6 +37,7 @@ class Groups:
     """
 
     of_row: np.ndarray
+    labelled: np.ndarray
     sizes: np.ndarray
     order: np.ndarray
     strata: np.ndarray
@@ -133,11 +135,12 @@ def find_groups(readings: Sequence[TaskDocs], seed: int, by_text: bool = True) -
                     strata.append(seed_for(seed, str(task.spec.label), stratum))
 
     of_row = _components(len(has_value), np.asarray(keyed_rows), np.asarray(keys))
-    sizes = np.bincount(of_row[np.unique(labelled_rows)], minlength=of_row.max() + 1)
+    labelled = np.unique(labelled_rows)
+    sizes = np.bincount(of_row[labelled], minlength=of_row.max() + 1)
     lowest_keys = np.full(len(sizes), np.iinfo(np.int64).max)
     np.minimum.at(lowest_keys, of_row[np.asarray(keyed_rows)], keys)
     order = np.argsort(lowest_keys.astype(np.uint64) * SCRAMBLE, kind="stable")
-    return Groups(of_row, sizes, order, _by_rarity(of_row[np.asarray(labelled_rows)], np.asarray(strata)))
+    return Groups(of_row, labelled, sizes, order, _by_rarity(of_row[np.asarray(labelled_rows)], np.asarray(strata)))
 
 
 def _components(count: int, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:

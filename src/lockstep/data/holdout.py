@@ -1,9 +1,12 @@
 """Choose the rows that a `val` share holds out: whole groups, and the same share of each stratum."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from lockstep.data.doc_set import DocSet
+from lockstep.data.feeds import TaskFeed
 from lockstep.data.groups import Groups, TaskDocs, find_groups, grouped_by, split_by_keys, text_keys_of
 from lockstep.data.seen import RowHashes, Seen
 from lockstep.row_mask import RowMask
@@ -12,6 +15,8 @@ from lockstep.tasks.base import Task
 
 ENOUGH_GROUPS = 5  # a stratum with that many has one in validation, however small the share
 MOST_GROUPED_ROWS = 2_000_000  # of a stream; grouping takes memory for each row
+
+_GROUPS: WeakKeyDictionary[TaskFeed, np.ndarray] = WeakKeyDictionary()
 
 
 def choose_holdout(readings: Sequence[TaskDocs], share: float, seed: int, seen: Seen) -> tuple[str, list[str]]:
@@ -73,6 +78,19 @@ def groups_to_split(readings: Sequence[TaskDocs], seed: int) -> tuple[Groups, li
                 "copies of texts link most values of `split_by`, so only those values are kept together."
             ]
     return groups, []
+
+
+def groups_of_docs(task: Task, docs: DocSet) -> np.ndarray:
+    """The group of each labelled document of a set that is scored."""
+    groups, _ = groups_to_split([(task, docs)], seed=0)
+    return groups.of_row[groups.labelled]
+
+
+def groups_of_rows(feed: TaskFeed) -> np.ndarray:
+    """As `groups_of_docs`. The choice of a model and the intervals both ask for them, and they are found once."""
+    if feed not in _GROUPS:
+        _GROUPS[feed] = groups_of_docs(feed.task, feed.docs)
+    return _GROUPS[feed]
 
 
 def what_joins_rows(task: Task) -> str:

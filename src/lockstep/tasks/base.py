@@ -87,6 +87,9 @@ class Task(Postprocessing, ABC):
     loss_over: ClassVar[Literal["example", "batch"]] = "example"
     # Which of the task keys `weight` and `label_smoothing` the loss applies. Each class with a `loss` lists its own.
     loss_keys: ClassVar[tuple[str, ...]] = ()
+    # Whether scoring gives `loss` and `metric_inputs` the logits and the batch as training does, so that large logits
+    # are reduced before anything is copied. `metric_inputs` must then return values that are on the CPU.
+    scores_on_device: ClassVar[bool] = False
     default_metric: str = "loss"
 
     class Options(BaseModel):
@@ -162,7 +165,7 @@ class Task(Postprocessing, ABC):
         return {}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Any, ...]:
-        """The arguments of each metric's `update`. `logits` are float64, on the CPU."""
+        """The arguments of each metric's `update`. `logits` are float64, on the CPU, unless `scores_on_device`."""
         return logits, batch.tensor(batch.target)
 
     # Predicting
@@ -170,6 +173,14 @@ class Task(Postprocessing, ABC):
     @abstractmethod
     def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
         """For each example, a document with what is predicted. `logits` are float64, on the CPU."""
+
+    def decoded(self, logits: Tensor, batch: Batch) -> list[Doc]:
+        """What `decode` gives. The metrics and the table of rows both ask for it, and it runs once."""
+        task, last_logits, docs = batch.prepared.get("decoded", (None, None, []))
+        if task is not self or last_logits is not logits:
+            docs = self.decode(logits, batch)
+            batch.prepared["decoded"] = self, logits, docs
+        return docs
 
     def answer(self, doc: Doc) -> Any:
         """What a true or predicted document says, as plain values. None if it says nothing."""

@@ -64,6 +64,13 @@ def _refuse_unusable_keys(name: str, spec: TaskSpec, kind: type[Task]) -> None:
             raise InputError(f"tasks.{name}.{key}: the kind {spec.kind} {problem}.")
 
 
+def scores_on_device(task: Task) -> bool:
+    """A class that replaces `loss` or `metric_inputs` must declare it again, since its own may need the CPU."""
+    names = {"loss", "metric_inputs", "scores_on_device"}
+    nearest = next(vars(base) for base in type(task).__mro__ if vars(base).keys() & names)
+    return bool(nearest.get("scores_on_device")) and task.loss_over != "batch"
+
+
 def needed_task(task: Task) -> str | None:
     """The name of the task without whose answers `task` cannot answer, or None."""
     return task.spec.joins if task.spec.joins and isinstance(task, BuildsOnJoinedTask) else None

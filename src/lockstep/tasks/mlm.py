@@ -20,7 +20,7 @@ from lockstep.tasks.batch import Batch, Example
 if TYPE_CHECKING:
     from torchmetrics import Metric
 
-SCORED_ROWS = 32
+SCORED_ROWS = 64
 
 
 class MaskedLM(Task):
@@ -30,6 +30,7 @@ class MaskedLM(Task):
     targets_per = "pick"
     reader = TextReader
     loss_keys = ("weight", "label_smoothing")
+    scores_on_device = True  # each mask has a logit for every token of the vocabulary
 
     class Options(Task.Options):
         mask_share: float = Field(0.15, gt=0, le=1)
@@ -88,7 +89,7 @@ class MaskedLM(Task):
         return {"perplexity": Perplexity(Tensor.tolist)}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Sequence[Tensor]]:
-        return (_losses(logits, batch).split(batch.picks_per_example),)
+        return (_losses(logits, batch).cpu().double().split(batch.picks_per_example),)
 
 
 def _losses(logits: Tensor, batch: Batch, label_smoothing: float = 0.0) -> Tensor:

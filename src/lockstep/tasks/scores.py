@@ -4,8 +4,12 @@ The stock torchmetrics compute in float32, and build a matrix of classes by clas
 Each score here says what every single row adds to its states, so any selection of rows can be scored afterwards.
 """
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from fractions import Fraction
+from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -13,7 +17,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 from torch.nn.functional import pad
-from torchmetrics import MeanSquaredError, Metric
+from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from lockstep.doc import Doc
@@ -21,6 +25,48 @@ from lockstep.tasks.labels import NOT_SCORED
 
 # By a state's name: what a row adds at some places of the flattened state, or the items that it appends to a list.
 RowStates = dict[str, Any]
+
+
+def unrounded(value: float) -> Any:
+    """Fractions add without rounding, so the order of their sum does not matter."""
+    return Fraction(value) if math.isfinite(value) else value
+
+
+class States:
+    """What some rows add to the states of one `Score`. The order in which batches are added has no effect."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, dict[int, Any]] = defaultdict(dict)  # by state, and then by place
+        self.lists: dict[str, list[tuple[Any, np.ndarray]]] = defaultdict(list)  # each batch's order, and its items
+
+    def add(self, rows: Iterable[RowStates], order: Any = 0) -> None:
+        """Add a batch. `order` sorts its items into the states that are lists."""
+        items = defaultdict(list)
+        for row in rows:
+            for name, added in row.items():
+                if isinstance(added, list):
+                    items[name] += added
+                    continue
+                sums = self.sums[name]
+                for place, value in added.items():
+                    sums[place] = sums.get(place, 0) + (unrounded(value) if isinstance(value, float) else value)
+        for name, own in items.items():
+            self.lists[name].append((order, np.array(own, np.float64)))
+
+    def join(self, other: "States") -> None:
+        self.add([other.sums])
+        for name, batches in other.lists.items():
+            self.lists[name] += batches
+
+    def add_to(self, score: Metric) -> None:
+        for name, sums in self.sums.items():
+            state = getattr(score, name)
+            added = np.zeros(state.numel())
+            added[list(sums)] = list(map(float, sums.values()))
+            state += torch.from_numpy(added).to(state).view_as(state)
+        for name, batches in self.lists.items():
+            items = np.concatenate([own for _, own in sorted(batches, key=itemgetter(0))])
+            getattr(score, name).append(torch.from_numpy(items))
 
 
 class Score(Metric):
@@ -35,18 +81,9 @@ class Score(Metric):
         raise NotImplementedError
 
     def update(self, *inputs: Any) -> None:
-        states = self.metric_state.items()
-        sums = {name: np.zeros(state.numel()) for name, state in states if isinstance(state, Tensor)}
-        for row in self.row_states(*inputs):
-            for name, added in row.items():
-                if isinstance(added, list):
-                    getattr(self, name).append(torch.tensor(added, dtype=torch.float64))
-                    continue
-                for place, value in added.items():
-                    sums[name][place] += value
-        for name, added in sums.items():
-            state = getattr(self, name)
-            state += torch.from_numpy(added).to(state).view_as(state)
+        states = States()
+        states.add(self.row_states(*inputs))
+        states.add_to(self)
 
 
 class Mean(Score):
@@ -76,6 +113,21 @@ class Perplexity(Mean):
         return super().compute().exp()
 
 
+def _counts(classes: int, right: list[int], predicted: list[int], true: list[int]) -> RowStates:
+    counts: dict[int, int] = {}
+    for side, numbers in enumerate((right, predicted, true)):
+        for place in (side * classes + number for number in numbers if number >= 0):
+            counts[place] = counts.get(place, 0) + 1
+    unknown = [number for number in true if number < 0]
+    return {"counts": counts} | ({"unknown": unknown} if unknown else {})
+
+
+@lru_cache(4096, typed=True)
+def _counts_of_row(classes: int, found: int, wanted: int) -> RowStates:
+    """Most rows have one of a few such pairs, and each of a classifier's scores asks for it."""
+    return {} if wanted == NOT_SCORED else _counts(classes, [found] if found == wanted else [], [found], [wanted])
+
+
 class ClassCounts(Score):
     """The base of scores that follow from how often each class was right, predicted and true.
 
@@ -95,14 +147,8 @@ class ClassCounts(Score):
         """Each holds a class's number per row. `predicted` may instead hold a row of logits."""
         if predicted.dim() > true.dim():
             predicted = predicted.argmax(1)
-        for found, wanted in zip(predicted.flatten().tolist(), true.flatten().tolist(), strict=True):
-            yield {} if wanted == NOT_SCORED else self._states([found] if found == wanted else [], [found], [wanted])
-
-    def _states(self, right: list[int], predicted: list[int], true: list[int]) -> RowStates:
-        sides = enumerate((right, predicted, true))
-        counts = Counter(side * self.classes + number for side, numbers in sides for number in numbers if number >= 0)
-        unknown = [number for number in true if number < 0]
-        return {"counts": counts} | ({"unknown": unknown} if unknown else {})
+        pairs = zip(predicted.flatten().tolist(), true.flatten().tolist(), strict=True)
+        return (_counts_of_row(self.classes, found, wanted) for found, wanted in pairs)
 
     def by_class(self) -> Tensor:
         """[3, classes]: how often each was right, predicted and true. Any unknown classes follow the model's."""
@@ -148,7 +194,8 @@ class SetF1(ClassCounts):
 
     def row_states(self, predicted: Sequence[Doc], true: Sequence[Doc], *_: Any) -> Iterator[RowStates]:  # type: ignore[override]
         for found, wanted in zip(map(self.items, predicted), map(self.items, true), strict=True):
-            yield self._states(*(sorted(number for number, _ in side) for side in (found & wanted, found, wanted)))
+            sides = (sorted(number for number, _ in side) for side in (found & wanted, found, wanted))
+            yield _counts(self.classes, *sides)
 
     def compute(self) -> Tensor:
         right, predicted, true = self.by_class()
@@ -168,11 +215,10 @@ class Matthews(ClassCounts):
         return (right.sum() * total - true @ predicted) / spread.sqrt().clamp(min=1)
 
 
-class Correlation(Metric):
+class Correlation(Score):
     """Pearson's, or Spearman's if `ranked`. NaN when either side is constant."""
 
-    higher_is_better = True
-    plot_lower_bound, plot_upper_bound = -1.0, 1.0
+    plot_lower_bound = -1.0
     pairs: list[Tensor]
 
     def __init__(self, ranked: bool = False) -> None:
@@ -182,9 +228,6 @@ class Correlation(Metric):
 
     def paired(self, predicted: Tensor, true: Tensor) -> Tensor:
         return torch.stack([predicted, true], dim=-1)
-
-    def update(self, predicted: Tensor, true: Tensor) -> None:
-        self.pairs.append(self.paired(predicted, true))
 
     def row_states(self, predicted: Tensor, true: Tensor) -> Iterator[RowStates]:
         return ({"pairs": [pair]} for pair in self.paired(predicted, true).tolist())
@@ -197,7 +240,21 @@ class Correlation(Metric):
         return torch.tensor(self.score(dim_zero_cat(self.pairs)), dtype=torch.float64)
 
 
-class SquaredError(MeanSquaredError):
+class SquaredError(Score):
+    """The mean. Its states have the names that torchmetrics gives them."""
+
+    higher_is_better, plot_upper_bound = False, None
+    sum_squared_error: Tensor
+    total: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in ("sum_squared_error", "total"):
+            self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
+
+    def compute(self) -> Tensor:
+        return self.sum_squared_error / self.total
+
     def row_states(self, predicted: Tensor, true: Tensor) -> Iterator[RowStates]:
         return ({"sum_squared_error": {0: error}, "total": {0: 1}} for error in (predicted - true).square().tolist())
 

@@ -8,10 +8,11 @@ import torch
 from scipy import stats
 
 from lockstep.addons.analysis.differences import Scored, changes_between
-from lockstep.addons.analysis.statistics import RowStatistics
+from lockstep.addons.analysis.statistics import RowStatistics, Tally
 from lockstep.addons.analysis.summary import intervals_from, label_scores
 from lockstep.addons.analysis.table import Table
 from lockstep.addons.analysis.units import Grouping
+from lockstep.model.inference import ScoredBatch
 from lockstep.seeds import generator_for
 from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.scores import F1, Accuracy, Correlation
@@ -48,20 +49,26 @@ class TableInMemory(Table):
     def chunks(self, column):
         yield [record[column] for record in self.records]
 
-    def explained_rows(self):
-        return iter(self.records)
-
 
 def scored(name, metric, predicted, true):
     """A model's answers as the recorder would keep them, with their score `name`."""
-    task = SimpleNamespace(metric=name, metrics=lambda: {name: metric()}, metric_inputs=lambda rows, _: [*rows.T])
+    task = SimpleNamespace(
+        head="sequence", metric=name, metrics=lambda: {name: metric()}, metric_inputs=lambda rows, _: [*rows.T]
+    )
     rows, batch = torch.as_tensor(np.c_[predicted, true]), Batch([Example.of([Window([0], [0])])] * len(true))
     records = []
-    for (found, wanted), statistics in zip(rows.tolist(), RowStatistics(task).of(rows, batch), strict=True):
-        record = {"prediction": found, "wrong": found != wanted, "statistics": json.dumps(statistics)}
+    for (found, wanted), statistics in zip(
+        rows.tolist(), RowStatistics(task).of(ScoredBatch(task, batch, rows)), strict=True
+    ):
+        record = {
+            "prediction": found,
+            "wrong": found != wanted,
+            "statistics": json.dumps(statistics),
+            "explanation": "{}",
+        }
         if isinstance(found, int):
             sides = ([], [wanted], [found]) if record["wrong"] else ([found], [], [])
-            record |= dict(zip(("found", "missed", "extra"), sides, strict=True))
+            record["explanation"] = json.dumps(dict(zip(("found", "missed", "extra"), sides, strict=True)))
         records.append(record)
     whole = metric()
     whole.update(*rows.T)
@@ -69,9 +76,9 @@ def scored(name, metric, predicted, true):
 
 
 def interval_of(model, grouping):
-    everything = np.ones(len(model.table), bool)
-    labels = label_scores(model.table, everything)
-    return intervals_from(model.table, model.task, model.scores, grouping, everything, labels)[model.task.metric]
+    labels, units = label_scores(model.table, np.ones(len(model.table), bool)), grouping.units()
+    tally = Tally(model.task, model.table.chunks("statistics"), units.of_row)
+    return intervals_from(model.table, tally, model.scores, grouping, units, labels)[model.task.metric]
 
 
 def noise(rng, grouping):

@@ -15,6 +15,7 @@ from lockstep.addons.analysis.differences import Difference, changes_between
 from lockstep.addons.analysis.intervals import wilson
 from lockstep.addons.analysis.statistics import RowStatistics, Tally
 from lockstep.addons.analysis.units import MAX_UNITS, Grouping
+from lockstep.model.inference import ScoredBatch
 from lockstep.tasks.batch import Batch, Example, Window
 from lockstep.tasks.scores import F1, Accuracy, Correlation
 from tests.addons.analysis.simulation import copied, coverage, in_groups, interval_of, scored
@@ -29,7 +30,7 @@ def task_with(metric):
 
 def statistics(task, rows):
     batch = Batch([Example.of([Window([0], [0])])] * len(rows))
-    return list(map(json.dumps, RowStatistics(task).of(torch.as_tensor(rows), batch)))
+    return list(map(json.dumps, RowStatistics(task).of(ScoredBatch(task, batch, torch.as_tensor(rows)))))
 
 
 def tally_of(task, texts):

@@ -21,7 +21,7 @@ from lockstep.addons.report.page import worst_errors
 from lockstep.data.loading import Loading
 from lockstep.distributed.ranks import Ranks
 from lockstep.mixing import MicroBatch
-from lockstep.model.heads import HeadOutput
+from lockstep.model.inference import ScoredBatch
 from lockstep.tasks.base import examples_of
 from lockstep.tasks.batch import Batch
 from tests.support import corpus
@@ -37,7 +37,10 @@ def randomly_answered(lockstep, name, *options):
     if feed.task.head == "token":  # or hardly any entity would be right
         logits += 2 * torch.eye(shape[1])[batch.target.astype(int)]
     recorder = Recorder(Table(lockstep.new_folder(), "val", name), feed.task, Ranks(), Loading(32))
-    recorder.update(MicroBatch(name, batch, 1.0, list(range(len(batch.examples))), 0, 0, True), HeadOutput(logits))
+    recorder.update(
+        MicroBatch(name, batch, 1.0, list(range(len(batch.examples))), 0, 0, True),
+        ScoredBatch(feed.task, batch, logits),
+    )
     recorder.finish()
     return feed.task, recorder.table, logits, list(map(feed.task.result, feed.task.decode(logits, batch)))
 

@@ -1,12 +1,14 @@
 """How a task's examples and mistakes are counted and shown: in the table of rows and in the report."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from lockstep.doc import Doc
+from lockstep.model.inference import ScoredBatch
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Example
 from lockstep.tasks.regression import Regression
@@ -46,7 +48,8 @@ class Explainer:
 
     def truth(self, doc: Doc) -> Doc:
         """A labelled document in the form of a predicted one."""
-        return replace(doc, labels=list(map(self.task.labels.name, doc.labels))) if doc.labels else doc
+        names = doc.labels and list(map(self.task.labels.name, doc.labels))
+        return doc if names == doc.labels else replace(doc, labels=names)
 
     # While a set is scored. `logits` are those of one example, and are calibrated.
 
@@ -69,6 +72,11 @@ class Explainer:
         if probabilities is None or len(labels) != 1 or not self.task.labels.knows(labels[0]):
             return None
         return 1 - float(probabilities(logits)[0, self.task.labels.id(labels[0])])
+
+    def suspicions(self, scored: ScoredBatch, logits: Tensor, places: Sequence[int]) -> list[float | None]:
+        """The `suspicion` of those examples of a batch, given its calibrated `logits`."""
+        examples, edges = scored.data.examples, scored.edges
+        return [self.suspicion(examples[at], logits[edges[at] : edges[at + 1]], scored.docs[at]) for at in places]
 
     # From the table of rows. `truth` and `prediction` are its cells, and `doc` is the row's input.
 

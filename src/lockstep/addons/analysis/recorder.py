@@ -14,28 +14,23 @@ from torch import Tensor
 
 from lockstep.addons.analysis.explainer import explainer_of
 from lockstep.addons.analysis.slices import slice_columns, slice_of
-from lockstep.addons.analysis.statistics import (
-    RowStatistics,
-    Statistic,
-    losses_by_example,
-    mean_statistic,
-)
+from lockstep.addons.analysis.statistics import RowStatistics, Statistic, mean_statistic
 from lockstep.addons.analysis.summary import summary
 from lockstep.addons.analysis.table import ANSWER, Table, slice_column
 from lockstep.addons.tables.writing import Record, SpooledTable, as_json
 from lockstep.data.loading import Feeds, Loading
 from lockstep.distributed.allocator import collecting_only_new_objects
 from lockstep.distributed.ranks import Ranks
-from lockstep.doc import Doc
 from lockstep.mixing import MicroBatch
 from lockstep.model.heads import HeadOutput
-from lockstep.model.inference import predicted_docs
-from lockstep.scoring import Scorer, Scores
+from lockstep.model.inference import ScoredBatch
+from lockstep.scoring import FinalOutput, Scorer, Scores
 from lockstep.step.loss import gather, in_batches
 from lockstep.tasks.base import Task
-from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.batch import Batch
 
 STEPS_AT_ONCE = 64  # that a rank scores before it sends their rows to rank 0
+PLAIN = (str, float, int, bool, type(None))
 
 
 @runtime_checkable
@@ -51,23 +46,20 @@ class Recording:
 
     def __init__(self, scorer: Scorer, splits: Mapping[str, Feeds], folder: Path) -> None:
         self.scorer, self.splits, self.folder = scorer, splits, folder
-        self._recorders: dict[tuple[str, str], list[Recorder]] = {}  # by split and set
+        self._recorders: dict[tuple[str, str], Recorder] = {}  # by the split of the scores, and set
 
-    def observe(self, split: str, batch: MicroBatch, output: HeadOutput) -> None:
-        """An `Observer`. It asks for the tasks only now, when all that is to be fitted to them has been."""
-        scorer, name = self.scorer, batch.task
-        if (split, name) not in self._recorders:
-            self._recorders[split, name] = [
-                Recorder(Table(self.folder, part, name), task, scorer.ranks, scorer.loading)
-                for part, task in scorer.versions(split, self.splits[split][name]).items()
-            ]
-        for recorder in self._recorders[split, name]:
-            recorder.update(batch, output)
+    def observe(self, split: str, batch: MicroBatch, output: FinalOutput) -> None:
+        """An `Observer`."""
+        for part, scored in output.scored.items():
+            if (key := (part, batch.task)) not in self._recorders:
+                table = Table(self.folder, *key)
+                self._recorders[key] = Recorder(table, scored.task, self.scorer.ranks, self.scorer.loading)
+            self._recorders[key].update(batch, scored)
 
     @collecting_only_new_objects()
     def write(self) -> None:
         """Write the tables, after the scoring."""
-        for recorder in chain(*self._recorders.values()):
+        for recorder in self._recorders.values():
             self.scorer.beat(f"writing the rows of {recorder.table.name}", True)
             recorder.finish()
 
@@ -89,15 +81,14 @@ class Recorder:
         self._spool, self._own, self._steps = SpooledTable(), list[Record](), 0
         self._held: list[tuple[MicroBatch, HeadOutput]] = []
 
-    def update(self, batch: MicroBatch, output: HeadOutput) -> None:
-        """Add a micro-batch, with the output that the `Scorer` gave for it."""
+    def update(self, batch: MicroBatch, scored: ScoredBatch) -> None:
+        """Add a micro-batch."""
         if self.task.loss_over == "batch":
-            return self._held.append((batch, output))
+            return self._held.append((batch, HeadOutput(scored.logits, scored.vectors)))
         if batch.ids:
             with torch.autocast("cpu", enabled=False):
-                losses = losses_by_example(self.task, output.logits, batch.data)
-                statistics = self._statistics.of(output.logits, batch.data)
-                self._own += self._rows(batch.ids, batch.data, output, losses, statistics)
+                losses = [scored.loss([place]) for place in range(scored.data.size)]
+                self._own += self._rows(batch.ids, scored, losses, self._statistics.of(scored))
         if batch.last:
             self._steps += 1
             if self._steps % STEPS_AT_ONCE == 0:
@@ -131,64 +122,72 @@ class Recorder:
             scores = task.scores_by_example(whole.logits, Batch(whole.examples))
         for data, logits in in_batches(task, whole, self.batch_size):
             ids, start = range(start, start + len(data.examples)), start + len(data.examples)
-            loss = float(task.loss(logits, data)) / data.weight if data.weight else 0.0
+            scored = ScoredBatch(task, data, logits, None if vectors is None else vectors[ids.start : ids.stop])
+            loss = scored.loss(range(data.size)) / data.weight if data.weight else 0.0
             if scores is None:
-                statistics = self._statistics.of(logits, data)
+                statistics = self._statistics.of(scored)
             else:
                 statistics = [[mean_statistic(name, value, 1) for name, value in scores[row].items()] for row in ids]
-            output = HeadOutput(logits, None if vectors is None else vectors[ids.start : ids.stop])
-            for row in self._rows(ids, data, output, [loss * each.weight for each in data.examples], statistics):
+            for row in self._rows(ids, scored, [loss * each.weight for each in data.examples], statistics):
                 yield row if scores is None else row | {"score": scores[row["row"]].get(task.metric)}
 
     def _rows(
-        self,
-        ids: Sequence[int],
-        batch: Batch,
-        output: HeadOutput,
-        losses: Sequence[float],
-        statistics: Sequence[list[Statistic]],
+        self, ids: Sequence[int], scored: ScoredBatch, losses: Sequence[float], statistics: Sequence[list[Statistic]]
     ) -> Iterator[Record]:
-        answers, slices = self._answers(batch, output), slice_columns(self.task)
-        for number, example, answer, loss, own in zip(ids, batch.examples, answers, losses, statistics, strict=True):
-            meta, wrong, explanation = example.doc.meta, answer.pop("wrong"), answer.pop("explanation")
-            row = {"row": number, "file": _file_name(meta.file), "line": meta.line}
-            row |= answer | {"loss": None, "wrong": wrong}
-            row |= {slice_column(column): slice_of(example.doc, column) for column in slices}
-            own = [mean_statistic("loss", loss, example.weight), *own]
-            yield row | {"statistics": own, "explanation": json.dumps(explanation)}
+        examples, slices = scored.data.examples, slice_columns(self.task)
+        for number, example, (answer, wrong, explanation), loss, own in zip(
+            ids, examples, self._answers(scored), losses, statistics, strict=True
+        ):
+            meta, weight = example.doc.meta, example.weight
+            row = {"row": number, "file": _file_name(meta.file), "line": meta.line, **answer}
+            row["loss"], row["wrong"] = loss / weight if weight else None, wrong
+            for column in slices:
+                row[slice_column(column)] = slice_of(example.doc, column)
+            row["statistics"] = json.dumps([mean_statistic("loss", loss, weight), *own])
+            row["explanation"] = as_json(explanation)
+            yield row
 
-    def _answers(self, batch: Batch, output: HeadOutput) -> list[Record]:
-        """For each example, its truth and its prediction, and how they differ."""
-        task = self.task
-        blank: Record = {"truth": None, "prediction": None, "score": None, "wrong": None, "explanation": {}}
+    def _answers(self, scored: ScoredBatch) -> list[tuple[Record, bool | None, Record]]:
+        """For each example: its truth and its prediction, whether that is wrong, and how the two differ."""
+        task, explainer, examples = self.task, self._explainer, scored.data.examples
+        blank: Record = {"truth": None, "prediction": None, "score": None}
         # Vectors would swell the table, and a masked example may come in parts.
         if task.head in ("vector", "masked_lm"):
-            return [dict(blank) for _ in batch.examples]
-        by_example = task.postprocess_logits(output.logits).split(batch.rows_per_example(task.head))
-        docs, answers = predicted_docs(task, output, batch), []
-        for example, predicted, logits in zip(batch.examples, docs, by_example, strict=True):
-            truth, result = self._explainer.truth(example.doc), task.result(predicted) | predicted.extras
-            answer = blank | {"truth": task.answer(truth)} | {key: result[key] for key in ANSWER if key in result}
+            return [(blank, None, {})] * len(examples)
+        answers, mistakes = [], {}
+        for place, (example, predicted) in enumerate(zip(examples, scored.docs, strict=True)):
+            truth, result = explainer.truth(example.doc), task.result(predicted) | predicted.extras
+            answer = blank | {key: _plain(result[key]) for key in ANSWER if key in result}
+            answer["truth"], wrong, explanation = _plain(task.answer(truth)), None, {}
             if answer["truth"] is not None:
-                answer["wrong"] = bool(self._explainer.is_wrong(truth, predicted))
-                answer["explanation"] = {"truth": answer["truth"], "prediction": answer["prediction"]}
-                answer["explanation"] |= self._explanation(example, logits, truth, predicted, answer["wrong"])
+                explanation = {"truth": answer["truth"], "prediction": answer["prediction"]}
+                if task.labels:
+                    wanted, found = explainer.items(truth), explainer.items(predicted)
+                    for side, items in (
+                        ("found", wanted & found),
+                        ("missed", wanted - found),
+                        ("extra", found - wanted),
+                    ):
+                        explanation[side] = sorted([label for label, _ in items]) if items else []
+                if wrong := bool(explainer.is_wrong(truth, predicted)):
+                    mistakes[place] = truth
                 if any(map(task.is_out_of_scope, truth.labels or ())):  # it is right to give no answer
-                    answer["wrong"] = task.postprocess_result(result)["prediction"] is not None
-                    answer["explanation"] |= {"missed": [], "extra": []}
-            answers.append(answer)
-        return json.loads(as_json(answers))  # plain values, whatever a kind has returned
+                    wrong = task.postprocess_result(result)["prediction"] is not None
+                    explanation |= {"missed": [], "extra": []}
+            answers.append((answer, wrong, explanation))
+        if mistakes:
+            logits, edges = task.postprocess_logits(scored.logits.cpu().double()), scored.edges
+            for (at, truth), suspicion in zip(
+                mistakes.items(), explainer.suspicions(scored, logits, [*mistakes]), strict=True
+            ):
+                probability = explainer.probability(truth, scored.docs[at], logits[edges[at] : edges[at + 1]])
+                answers[at][2].update(probability=probability, suspicion=suspicion)
+        return answers
 
-    def _explanation(self, example: Example, logits: Tensor, truth: Doc, predicted: Doc, wrong: bool) -> Record:
-        explainer, explanation = self._explainer, Record()
-        if self.task.labels:
-            wanted, found = explainer.items(truth), explainer.items(predicted)
-            for side, items in (("found", wanted & found), ("missed", wanted - found), ("extra", found - wanted)):
-                explanation[side] = sorted(label for label, _ in items)
-        if wrong:
-            explanation["probability"] = explainer.probability(truth, predicted, logits)
-            explanation["suspicion"] = explainer.suspicion(example, logits, predicted)
-        return explanation
+
+def _plain(value: Any) -> Any:
+    """As JSON gives it back, whatever a kind has returned."""
+    return value if type(value) in PLAIN else json.loads(as_json(value))
 
 
 @lru_cache
@@ -198,6 +197,8 @@ def _file_name(path: str) -> str:
 
 def _joined(parts: list[Record]) -> Record:
     """An example's row, from those of its parts. Most have one part."""
-    statistics = [each for part in parts for each in part["statistics"]]
-    loss, weight = map(math.fsum, zip(*(each.values for each in statistics if each.score == "loss"), strict=True))
+    if len(parts) == 1:
+        return parts[0]
+    statistics = [each for part in parts for each in json.loads(part["statistics"])]
+    loss, weight = map(math.fsum, zip(*(values for score, *_, values in statistics if score == "loss"), strict=True))
     return parts[0] | {"loss": loss / weight if weight else None, "statistics": json.dumps(statistics)}

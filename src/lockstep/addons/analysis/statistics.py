@@ -8,99 +8,53 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from scipy.sparse import csr_array
-from torch import Tensor
 from torchmetrics import Metric
 
-from lockstep.scoring import new_metrics
+from lockstep.model.inference import ScoredBatch
+from lockstep.scoring import has_row_states, new_metrics
 from lockstep.tasks.base import Task
-from lockstep.tasks.batch import Batch
 from lockstep.tasks.scores import RowStates
 
 LEFT_OUT = -1  # in place of a row's unit
 MEAN = ""  # in place of a state's name, for a score that is a weighted mean of the rows' own
 
 
-class Statistic(NamedTuple):
-    score: str
-    state: str
-    places: list[int] | None  # of the `values` in the flattened state. None if the state is a list.
-    values: Any
+# A score's name, one of its states, the places of some values in the flattened state, and those values. The places
+# are None if the state is a list.
+Statistic = tuple[str, str, list[int] | None, list[Any]]
 
 
 def mean_statistic(score: str, total: float, weight: float) -> Statistic:
-    return Statistic(score, MEAN, [0, 1], [total, weight])
-
-
-class _ItemisedBatch(Batch):
-    """A batch that notes each example's part of whatever `weighted_sum` adds up."""
-
-    def __init__(self, batch: Batch) -> None:
-        vars(self).update(vars(batch))
-        self.by_example = np.zeros(len(batch.examples))
-
-    def weighted_sum(self, losses: Tensor, per_example: Sequence[int] | int = 1) -> Tensor:
-        owners = np.repeat(np.arange(len(self.examples)), per_example)
-        if losses.shape == owners.shape:
-            weights = [example.doc.meta.weight for example in self.examples]
-            self.by_example += np.bincount(owners, losses.numpy(force=True), len(weights)) * weights
-        return super().weighted_sum(losses, per_example)
-
-
-def losses_by_example(task: Task, logits: Tensor, batch: Batch) -> list[float]:
-    """A loss that is a `Batch.weighted_sum` gives them all in one call. Any other is called for each example."""
-    itemised = _ItemisedBatch(batch)
-    if math.isclose(float(task.loss(logits, itemised)), itemised.by_example.sum(), rel_tol=1e-12):
-        return itemised.by_example.tolist()
-    return [float(task.loss(own, alone)) for own, alone in _one_by_one(task, logits, batch)]
-
-
-def _one_by_one(task: Task, logits: Tensor, batch: Batch) -> Iterator[tuple[Tensor, Batch]]:
-    by_example = logits.split(batch.rows_per_example(task.head))
-    return zip(by_example, (Batch([example]) for example in batch.examples), strict=True)
-
-
-@runtime_checkable
-class HasRowStates(Protocol):
-    """A metric that can say, for a whole batch at once, what each example adds to its states."""
-
-    def row_states(self, *inputs: Any) -> Iterable[RowStates]: ...
+    return score, MEAN, [0, 1], [total, weight]
 
 
 class RowStatistics:
     """Gives the statistics of a task's examples."""
 
     def __init__(self, task: Task) -> None:
-        self.task, self._metrics = task, new_metrics(task)
-        self._by_batch = {name: metric for name, metric in self._metrics.items() if isinstance(metric, HasRowStates)}
+        self._metrics: dict[str, Any] = new_metrics(task)
 
-    def of(self, logits: Tensor, batch: Batch) -> list[list[Statistic]]:
-        found: list[list[Statistic]] = [[] for _ in batch.examples]
-        inputs = self.task.metric_inputs(logits, batch) if self._by_batch and len(logits) else None
-        by_metric = {name: list(metric.row_states(*inputs)) for name, metric in self._by_batch.items() if inputs}
-        # A kind may give a metric an entry for each token, and not for each example.
-        by_metric = {name: rows for name, rows in by_metric.items() if len(rows) == len(found)}
-        for name, rows in by_metric.items():
-            for statistics, states in zip(found, rows, strict=True):
-                statistics += _as_statistics(name, states)
-        if others := [name for name in self._metrics if name not in by_metric]:
-            for statistics, (own, alone) in zip(found, _one_by_one(self.task, logits, batch), strict=True):
-                if len(own) and (inputs := self.task.metric_inputs(own, alone)):
-                    for name in others:
-                        statistics += _as_statistics(name, _states_after(self._metrics[name], inputs))
+    def of(self, scored: ScoredBatch) -> list[list[Statistic]]:
+        found: list[list[Statistic]] = [[] for _ in range(scored.data.size)]
+        for name, metric in self._metrics.items():
+            if has_row_states(metric):
+                by_example = [scored.row_states(name, metric, [place]) for place in range(len(found))]
+            else:
+                alone = (scored.only([place]).inputs for place in range(len(found)))
+                by_example = [[_states_after(metric, inputs)] if inputs else [] for inputs in alone]
+            for statistics, rows in zip(found, by_example, strict=True):
+                for states in rows:
+                    for state, added in states.items():
+                        if isinstance(added, list):
+                            statistics.append((name, state, None, added))
+                        elif added:
+                            statistics.append((name, state, list(added), list(added.values())))
         return found
-
-
-def _as_statistics(score: str, states: RowStates) -> Iterator[Statistic]:
-    for state, added in states.items():
-        if isinstance(added, list):
-            yield Statistic(score, state, None, added)
-        elif added:
-            yield Statistic(score, state, list(added), list(added.values()))
 
 
 def _states_after(metric: Metric, inputs: Sequence[Any]) -> RowStates:
@@ -117,6 +71,29 @@ def _states_after(metric: Metric, inputs: Sequence[Any]) -> RowStates:
     return states
 
 
+class _Entries(NamedTuple):
+    """What some rows add to one state. `values[i]` is from the row `rows[i]`. A list has no `places`."""
+
+    values: list[Any]
+    rows: list[int]
+    places: list[int]
+
+
+def _parsed(chunks: Iterable[Sequence[str]]) -> Iterator[dict[tuple[str, str], _Entries]]:
+    """For each chunk of the column `statistics`, its entries by score and state."""
+    start = 0
+    for chunk in chunks:
+        found: dict[tuple[str, str], _Entries] = defaultdict(lambda: _Entries([], [], []))
+        for row, statistics in enumerate(json.loads(f"[{','.join(chunk)}]"), start):
+            for score, state, places, values in statistics:
+                all_values, all_rows, all_places = found[score, state]
+                all_values += values
+                all_rows += [row] * len(values)
+                all_places += places or ()
+        start += len(chunk)
+        yield found
+
+
 class Tally:
     """The statistics of a table's rows, added up by unit. A unit is a group, a slice, or a fold.
 
@@ -131,27 +108,32 @@ class Tally:
         self._sums: dict[tuple[str, str], csr_array] = {}  # [the state's size, units]
         self._lists: dict[tuple[str, str], list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)  # items, units
         self._unusable: set[str] = set()
-        start = 0
-        for chunk in chunks:
-            self._add(chunk, units[start : start + len(chunk)].tolist())
-            start += len(chunk)
+        self._units = units
+        for entries in _parsed(chunks):
+            self._add(entries)
 
-    def _add(self, chunk: Sequence[str], units: list[int]) -> None:
-        found: dict[tuple[str, str], tuple[list[Any], list[int], list[int]]] = defaultdict(lambda: ([], [], []))
-        for text, unit in zip(chunk, units, strict=True):
-            for score, state, places, values in json.loads(text) if unit != LEFT_OUT else ():
-                all_values, all_units, all_places = found[score, state]
-                all_values += values
-                all_units += [unit] * len(values)
-                all_places += places or ()
-        for key, (values, owners, places) in found.items():
+    @classmethod
+    def several(cls, task: Task, chunks: Iterable[Sequence[str]], units: Iterable[np.ndarray]) -> list["Tally"]:
+        """One for each of `units`, from one reading of the rows."""
+        tallies = [cls(task, (), each) for each in units]
+        for entries in _parsed(chunks):
+            for tally in tallies:
+                tally._add(entries)
+        return tallies
+
+    def _add(self, entries: dict[tuple[str, str], _Entries]) -> None:
+        for key, (values, rows, places) in entries.items():
+            owners = self._units[rows]
+            if not (kept := owners != LEFT_OUT).any():
+                continue
             try:
                 if places:
-                    sums = csr_array((values, (places, owners)), (self._size(*key), len(self.rows)), np.float64)
+                    cells = np.array(values, np.float64)[kept], (np.array(places)[kept], owners[kept])
+                    sums = csr_array(cells, (self._size(*key), len(self.rows)))
                     self._sums[key] = sums + self._sums[key] if key in self._sums else sums
-                elif values:
-                    self._lists[key].append((np.array(values), np.array(owners)))
-            except (ValueError, AttributeError):  # the state changes its shape, or the metric no longer has it
+                else:
+                    self._lists[key].append((np.array(values)[kept], owners[kept]))
+            except (ValueError, IndexError, AttributeError):  # the state changes its shape, or the metric has lost it
                 self._unusable.add(key[0])
 
     def _size(self, score: str, state: str) -> int:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from lockstep.addons.analysis.usable_docs import text_key
 from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.groups import TaskDocs
-from lockstep.data.holdout import groups_to_split
+from lockstep.data.holdout import groups_of_docs, groups_of_rows
 from lockstep.errors import InputError
 from lockstep.readers.columns import Column
 from lockstep.seeds import generator_for
@@ -68,17 +69,14 @@ class Grouping:
     @classmethod
     def of(cls, feed: TaskFeed, tasks: Iterable[Task] = ()) -> "Grouping":
         """Tasks on one file share their holdout, so the `split_by` of one of `tasks` may be the feed's too."""
-        for spec in (each.spec for each in (feed.task, *tasks)):
-            if spec.split_by is not None and spec.train == feed.task.spec.train:
-                with suppress(InputError):  # a test file need not have the column
-                    return cls._of_docs(*_split_by(spec.split_by, feed))
-        return cls._of_docs(feed.task, feed.docs)
-
-    @classmethod
-    def _of_docs(cls, task: Task, docs: DocSet) -> "Grouping":
-        groups, _ = groups_to_split([(task, docs)], seed=0)
-        texts = np.fromiter((text_key(docs, doc) if doc.meta.labelled else -1 for doc in docs.with_unlabelled()), int)
-        return cls(groups.of_row[texts >= 0], texts[texts >= 0])
+        groups, docs = _groups(feed, tasks), feed.docs
+        texts, grouped = -1 - np.arange(len(groups)), np.bincount(groups)[groups] > 1  # a row on its own is no copy
+        labelled = (doc for doc in docs.with_unlabelled() if doc.meta.labelled)
+        read = (
+            compress(labelled, grouped.data) if docs.table is None else map(docs.__getitem__, np.flatnonzero(grouped))
+        )
+        texts[grouped] = np.fromiter((text_key(docs, doc) for doc in read), int)
+        return cls(groups, texts)
 
     def units(self, counted: np.ndarray | None = None, merged: bool = True) -> Units:
         """Of all rows, or of those that are true in `counted`. Unless they are `merged`, each is one group."""
@@ -94,11 +92,25 @@ class Grouping:
         return Units(of_row, *by_unit, effective_number(sizes))
 
 
+def _groups(feed: TaskFeed, tasks: Iterable[Task]) -> np.ndarray:
+    for spec in (each.spec for each in (feed.task, *tasks)):
+        if spec.split_by is not None and spec.train == feed.task.spec.train:
+            if spec.split_by == feed.task.spec.split_by and _keeps(feed.docs, spec.split_by):
+                break
+            with suppress(InputError):  # a test file need not have the column
+                return groups_of_docs(*_split_by(spec.split_by, feed))
+    return groups_of_rows(feed)
+
+
+def _keeps(docs: DocSet, column: int | str) -> bool:
+    return any(kept.name == column for kept in docs.reader.kept)
+
+
 def _split_by(column: int | str, feed: TaskFeed) -> TaskDocs:
     """The feed's task with that `split_by`, and its documents, which are read again if they lack the column."""
     task, docs, reader = copy.copy(feed.task), feed.docs, feed.docs.reader
     task.spec = task.spec.model_copy(update={"split_by": column})
-    if all(kept.name != column for kept in reader.kept):
+    if not _keeps(docs, column):
         reader = replace(reader, kept=(*reader.kept, Column("split_by", column, is_incidental=True)))
         docs = replace(docs, reader=reader, table=None)
     return task, docs

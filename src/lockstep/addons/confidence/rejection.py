@@ -13,9 +13,7 @@ from lockstep.addons.confidence.fitting import measure_confidence
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.loading import Feeds
 from lockstep.mixing import MicroBatch
-from lockstep.model.heads import HeadOutput
-from lockstep.model.inference import predicted_docs
-from lockstep.scoring import Scorer, task_of
+from lockstep.scoring import FinalOutput, Scorer, task_of
 from lockstep.tasks.base import Task
 
 
@@ -36,11 +34,11 @@ class Rejection:
         abstains = self._thresholds[task] is not None or wanted_accuracy(self.scorer.network.tasks[task]) is not None
         return abstains or task in self.out_of_scope
 
-    def observe(self, split: str, batch: MicroBatch, output: HeadOutput) -> None:
+    def observe(self, split: str, batch: MicroBatch, output: FinalOutput) -> None:
         """An `Observer`."""
         task = self.scorer.network.tasks[task_of(batch.task)]
         if batch.ids and self._applies_to(task.name):
-            docs = predicted_docs(task, output, batch.data)
+            docs = output.scored[split].docs
             for number, example, doc in zip(batch.ids, batch.data.examples, docs, strict=True):
                 truth = replace(example.doc, labels=list(map(task.labels.name, example.doc.label_names())))
                 is_right = task.answer(doc) == task.answer(truth)

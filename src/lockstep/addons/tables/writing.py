@@ -25,6 +25,12 @@ ROWS_AT_ONCE = 4096
 FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 HARMLESS = re.compile(r"[+-]?\d+(\.\d+)?|[+-]+|\+/-")
 PROBABILITIES = pa.map_(pa.string(), pa.float64())
+_ENCODERS = {
+    only_ascii: json.JSONEncoder(
+        default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x), ensure_ascii=only_ascii
+    )
+    for only_ascii in (True, False)
+}
 
 
 class SpooledTable(Spool[Record]):
@@ -37,8 +43,9 @@ class SpooledTable(Spool[Record]):
 
     def extend(self, rows: Iterable[Record]) -> None:
         for row in self.recording(rows):
-            self._names |= dict.fromkeys(row)
-            self._widest = max(self._widest, row, key=len)
+            if row.keys() != self._widest.keys():
+                self._names |= dict.fromkeys(row)
+                self._widest = max(self._widest, row, key=len)
 
     @property
     def columns(self) -> list[str]:
@@ -56,9 +63,7 @@ def output_format(path: Path | None, formats: Sequence[str]) -> str:
 
 def as_json(value: Any, ensure_ascii: bool = True) -> str:
     """A kind of one's own may give arrays, and a kept column may hold dates."""
-    return json.dumps(
-        value, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x), ensure_ascii=ensure_ascii
-    )
+    return _ENCODERS[ensure_ascii].encode(value)
 
 
 def _text(value: Any) -> str | None:
