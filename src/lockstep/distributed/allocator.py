@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 UNTRIMMED_PASSES = 4
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_loops = 0  # how many are `collecting_only_new_objects`, one inside the other
 
 Item = TypeVar("Item")
 
@@ -58,11 +59,15 @@ def importing_libraries() -> Iterator[None]:
 @contextmanager
 def collecting_only_new_objects() -> Iterator[None]:
     """For a loop over many rows. Its collections would take a third of its time to walk the libraries' objects."""
+    global _loops
     gc.freeze()
+    _loops += 1
     try:
         yield
     finally:
-        gc.unfreeze()
+        _loops -= 1
+        if not _loops:
+            gc.unfreeze()
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from lockstep.addons.tables.writing import output_format
 from lockstep.config.arguments import Arguments
 from lockstep.data.cache import Cache
 from lockstep.data.prepare import Preparer, Splits
+from lockstep.distributed.allocator import collecting_only_new_objects
 from lockstep.distributed.launch import launch
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
@@ -61,6 +62,7 @@ def run(arguments: Arguments) -> int:
     return launch("lockstep.addons.evaluate.command:evaluate", settings)
 
 
+@collecting_only_new_objects()
 def evaluate(settings: EvaluateSettings, layout: Layout) -> None:
     """One rank's part."""
     ranks, settings = Ranks(layout.rank, layout.world_size), suited_to_the_gpu(settings, layout)
