@@ -72,7 +72,7 @@ trainer: # devices, precision and the run's length
   max_steps: null # the run's length in optimizer steps; it wins over max_epochs
   max_epochs: auto # the run's length in epochs; auto is 5, or more for few rows
   val_check_interval: null # steps between validations, or a share of an epoch; null follows check_val_every_n_epoch
-  check_val_every_n_epoch: 1 # epochs between validations; null validates at the end only
+  check_val_every_n_epoch: auto # epochs between validations; auto is 1, or more for a large val set; null validates at the end only
   limit_train_batches: null # shortens an epoch to this many steps, or to this share
   limit_val_batches: null # global batches per set during training; the final scores use all
   gradient_clip_val: 0.1 # the gradient's largest norm; it is low, so that no task drowns the others

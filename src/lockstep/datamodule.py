@@ -40,6 +40,7 @@ from lockstep.tasks.kinds import build_on_joined_tasks
 from lockstep.tasks.labels import Survey
 from lockstep.tasks.spec import TaskSpec, with_inherited_keys
 
+SCORED_PER_TRAINED = 3  # rows that are scored for the cost of training on one, which also takes a backward pass
 LEAST_STEPS, STEPS_PER_LABEL, MOST_STEPS_FOR_LABELS = 40, 4, 500
 
 Tasks = Mapping[str, Mapping[str, Any] | TaskSpec]
@@ -200,6 +201,14 @@ class MultiTaskDataModule(LightningDataModule):
             if problem_type(task) == "single_label_classification" and not starts_well:
                 labels = max(labels, len(task.labels))
         return max(LEAST_STEPS, min(STEPS_PER_LABEL * labels, MOST_STEPS_FOR_LABELS))
+
+    def steps_worth_a_validation(self, limit_val_batches: int | None = None) -> int:
+        """How many steps cost as much as one validation. It goes by rows, so no layout or clock changes it."""
+        plan, size, rows = self.plan(), self.settings.data.batch_size, 0
+        for feed in self.splits["val"].values():
+            rows += min(len(feed), (limit_val_batches or len(feed)) * (feed.task.spec.batch_size or size))
+        rows_per_step = sum(plan.rows[task] for task in plan.active) / plan.epoch_steps
+        return math.ceil(rows / (SCORED_PER_TRAINED * rows_per_step))
 
     def total_steps(self, trainer: Trainer) -> int:
         """The optimizer steps that `trainer` will take. The mix and the schedule depend on this number."""

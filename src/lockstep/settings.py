@@ -174,8 +174,8 @@ class Trainer(Section):
     val_check_interval: CountOrShare | None = setting(
         None, "steps between validations, or a share of an epoch; null follows check_val_every_n_epoch"
     )
-    check_val_every_n_epoch: PositiveInt | None = setting(
-        1, "epochs between validations; null validates at the end only"
+    check_val_every_n_epoch: PositiveInt | Literal["auto"] | None = setting(
+        "auto", "epochs between validations; auto is 1, or more for a large val set; null validates at the end only"
     )
     limit_train_batches: CountOrShare | None = setting(None, "shortens an epoch to this many steps, or to this share")
     limit_val_batches: Annotated[NonNegativeInt | None, also({1.0: None})] = setting(
@@ -193,14 +193,17 @@ class Trainer(Section):
     detect_anomaly: bool = setting(False, "name the operation that makes a gradient NaN, which is slow", "nothing")
     profiler: Literal["simple", "advanced", "pytorch"] | None = setting(None, "simple, advanced or pytorch", "nothing")
 
-    def with_auto_epochs(self, least_steps: int, epoch: int) -> Self:
-        """With a number for `max_epochs=auto`. If five epochs are too short, the run and its intervals grow alike."""
-        if self.max_epochs != "auto" or self.max_steps:
-            return self
-        factor, every = math.ceil(least_steps / (EPOCHS * epoch)), self.check_val_every_n_epoch
-        return self.model_copy(
-            update={"max_epochs": EPOCHS * factor, "check_val_every_n_epoch": every and every * factor}
-        )
+    def with_auto_epochs(self, epoch: int, least_steps: int, least_interval: int) -> Self:
+        """With numbers of epochs for `auto`, given the steps in an epoch, and the least in a run and in an interval.
+
+        If five epochs are too short, the run and its intervals between validations grow alike.
+        """
+        epochs, every, factor = self.max_epochs, self.check_val_every_n_epoch, 1
+        if epochs == "auto" and not self.max_steps:
+            factor = 1 if self.limit_train_batches else math.ceil(least_steps / (EPOCHS * epoch))
+            epochs = EPOCHS * factor
+        every = max(factor, math.ceil(least_interval / epoch)) if every == "auto" else every and every * factor
+        return self.model_copy(update={"max_epochs": epochs, "check_val_every_n_epoch": every})
 
     def steps(self, epoch: int) -> int:
         """The run's length, given the steps in an epoch."""
@@ -213,7 +216,7 @@ class Trainer(Section):
         if isinstance(self.val_check_interval, float):
             return max(1, math.floor(self.val_check_interval * epoch))
         if self.val_check_interval is None and self.check_val_every_n_epoch:
-            return self.check_val_every_n_epoch * epoch
+            return (1 if self.check_val_every_n_epoch == "auto" else self.check_val_every_n_epoch) * epoch
         return self.val_check_interval
 
 

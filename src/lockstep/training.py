@@ -87,11 +87,11 @@ def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = N
     model = MultiTaskModule(data)
 
     epoch = data.epoch_steps(settings.trainer.limit_train_batches)
-    duration = (
-        settings.trainer
-        if settings.trainer.limit_train_batches
-        else settings.trainer.with_auto_epochs(data.least_steps, epoch)
+    # The patience of early stopping counts validations, so they stay as frequent as the epochs.
+    interval = (
+        1 if settings.early_stopping.patience else data.steps_worth_a_validation(settings.trainer.limit_val_batches)
     )
+    duration = settings.trainer.with_auto_epochs(epoch, data.least_steps, interval)
     plan, val_every = data.plan(duration.steps(epoch)), duration.steps_between_validations(epoch)
     plan.counts(plan.steps)  # asks the policy about every step now, not in the middle of the run
     length = {"max_steps": plan.steps, "max_epochs": math.ceil(plan.steps / epoch), "limit_train_batches": epoch}

@@ -13,6 +13,7 @@ from lockstep.settings import MODULE_KEYWORDS, default_of, flattened
 OWN_TRAINER_KEYS = MODULE_KEYWORDS | {"batch_size": "data.batch_size", "gradient_clip_val": "trainer.gradient_clip_val"}
 # The defaults of releases 1 to 3, where those may not be today's.
 FORMER_DEFAULTS = {"model.dropout": None, "trainer.max_epochs": 5, "checkpoint.select": "best"}
+FORMER_DEFAULTS |= {"trainer.check_val_every_n_epoch": 1}
 
 
 def _is_from_release_2(identity: Mapping[str, Any]) -> bool:

@@ -122,7 +122,7 @@ class QuestionAnswering(CutsText):
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[str], list[list[str]]]:
         true = [_answers(self.widened(example.doc)) for example in batch.examples]
-        return list(map(self.answer, self.decode(logits, batch))), true
+        return list(map(self.answer, self.decoded(logits, batch))), true
 
     def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
         windows = iter(logits.split(batch.picks_per_window))
