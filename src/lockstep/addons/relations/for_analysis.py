@@ -1,15 +1,16 @@
 """How the report counts a relations task's mistakes, and draws entities and their links."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from lockstep.addons.analysis.explainer import Piece, Quote
 from lockstep.addons.analysis.marked_text import CONTEXT, MarkExplainer, as_span, stretch_around, underlined
 from lockstep.addons.relations.task import Relations, listed_links
 from lockstep.doc import Doc, Link, Span
-from lockstep.tasks.batch import Batch, Example
+from lockstep.model.inference import ScoredBatch
 
 MAX_LINKS = 12  # of one side of a mistake
 
@@ -24,13 +25,14 @@ class LinkExplainer(MarkExplainer):
     def listed(self, text: str, marks: Collection[Link]) -> str:
         return listed_links(text, marks)
 
-    def suspicion(self, example: Example, logits: Tensor, predicted: Doc) -> float | None:
+    def suspicions(self, scored: ScoredBatch, logits: Tensor, places: Sequence[int]) -> list[float | None]:
         """That of the pair of given entities which the model disagrees with most."""
-        batch = Batch([example])
+        batch = scored.data
+        owners, gaps = np.repeat(np.arange(batch.size), batch.windows_per_example), np.zeros(batch.size)
         entities, groups, marks = batch.loss_inputs(self.task)
-        by_group = zip(entities.scored(groups, logits, batch), marks, strict=True)
-        gaps = (abs(own.sigmoid().numpy() * possible - true).max() for (_, own), (true, possible) in by_group)
-        return float(max(gaps, default=0.0))
+        for (pairs, own), (true, possible) in zip(entities.scored(groups, logits, batch), marks, strict=True):
+            np.maximum.at(gaps, owners[pairs.windows], abs(own.sigmoid().numpy() * possible - true).max((1, 2, 3)))
+        return gaps[list(places)].tolist()
 
     def confusions(self, truth: Any, prediction: Any) -> list[tuple[str, str]]:
         return []
