@@ -210,7 +210,7 @@ class Scoreboard:
         scored = logits if isinstance(logits, ScoredBatch) else ScoredBatch(self.task, batch.data, logits)
         if self.task.loss_over == "batch":
             return self._held.append((batch, scored.logits))
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(scored.logits.device.type, enabled=False):
             for number, places in self._places(batch.ids).items():
                 self._inputs[batch.part, number] = self._selections[number].add(
                     scored, places, (batch.step, batch.part)

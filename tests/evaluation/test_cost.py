@@ -191,6 +191,14 @@ def test_masked_lm_copies_a_few_numbers_for_each_mask_unless_a_subclass_or_an_ob
     assert types == {torch.float64}
 
 
+def test_masked_lm_scores_the_smoothed_loss_that_it_trains_on(home):
+    feed = data_of(home, "cloze").splits["val"]["t"]
+    feed.task.spec = feed.task.spec.model_copy(update={"label_smoothing": 0.2})
+    batch, logits = batch_of(feed, range(ROWS)), torch.cat(random_logits(feed))
+    scored, trained = feed.task.loss(logits, batch), feed.task.loss(logits.clone().requires_grad_(), batch)
+    assert float(scored) == pytest.approx(float(trained.detach()), rel=1e-12)
+
+
 def test_by_default_a_validation_costs_no_more_than_the_steps_since_the_last(lockstep, tmp_path):
     rng = random.Random(0)
     large = corpus.write_rows(tmp_path / "val.jsonl", [corpus.ROWS["colour"](rng, number) for number in range(400)])

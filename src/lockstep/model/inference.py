@@ -161,8 +161,7 @@ class ScoredBatch:
     """
 
     def __init__(self, task: Task, data: Batch, logits: Tensor, vectors: Tensor | None = None) -> None:
-        self.task, self.data, self.logits, self.vectors = task, data, logits, vectors
-        self._itemised = _ItemisedBatch(data, logits.device)
+        self.task, self.data, self.logits, self.vectors = task, _ItemisedBatch(data, logits.device), logits, vectors
         self._states: dict[str, list[RowStates]] = {}
         self._selections: dict[tuple[int, ...], ScoredBatch] = {}
 
@@ -183,7 +182,7 @@ class ScoredBatch:
     @cached_property
     def _losses(self) -> tuple[float, list[float] | None]:
         """The summed loss, and each example's if the sum is a `Batch.weighted_sum` of them."""
-        total, by_example = float(self.task.loss(self.logits, self._itemised)), self._itemised.by_example
+        total, by_example = float(self.task.loss(self.logits, self.data)), self.data.by_example
         return total, by_example.tolist() if math.isclose(total, by_example.sum(), rel_tol=1e-12) else None
 
     def loss(self, places: Sequence[int]) -> float:
@@ -196,7 +195,7 @@ class ScoredBatch:
     @cached_property
     def inputs(self) -> tuple[Any, ...]:
         """The arguments of each metric's `update`. There are none without a row of logits."""
-        return self.task.metric_inputs(self.logits, self._itemised) if len(self.logits) else ()
+        return self.task.metric_inputs(self.logits, self.data) if len(self.logits) else ()
 
     def row_states(self, name: str, score: "Score", places: Sequence[int]) -> list["RowStates"]:
         """What those examples add to the task's metric `name`, which is a `score`."""
@@ -213,7 +212,7 @@ class ScoredBatch:
     @cached_property
     def docs(self) -> list[Doc]:
         """The predicted documents."""
-        return predicted_docs(self.task, HeadOutput(_on_host(self.logits), self.vectors), self.data)
+        return predicted_docs(self.task, HeadOutput(self.logits, self.vectors), self.data)
 
 
 def _on_host(values: Tensor) -> Tensor:

@@ -87,8 +87,8 @@ class Task(Postprocessing, ABC):
     loss_over: ClassVar[Literal["example", "batch"]] = "example"
     # Which of the task keys `weight` and `label_smoothing` the loss applies. Each class with a `loss` lists its own.
     loss_keys: ClassVar[tuple[str, ...]] = ()
-    # Whether scoring gives `loss` and `metric_inputs` the logits and the batch as training does, so that large logits
-    # are reduced before anything is copied. `metric_inputs` must then return values that are on the CPU.
+    # Whether scoring gives `loss`, `metric_inputs` and `decode` the logits and the batch as training does, so that
+    # large logits are reduced before anything is copied. Otherwise, and in prediction, they are float64 on the CPU.
     scores_on_device: ClassVar[bool] = False
     default_metric: str = "loss"
 
@@ -165,14 +165,14 @@ class Task(Postprocessing, ABC):
         return {}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[Any, ...]:
-        """The arguments of each metric's `update`. `logits` are float64, on the CPU, unless `scores_on_device`."""
+        """The arguments of each metric's `update`. They must be on the CPU, as `logits` are by default."""
         return logits, batch.tensor(batch.target)
 
     # Predicting
 
     @abstractmethod
     def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
-        """For each example, a document with what is predicted. `logits` are float64, on the CPU."""
+        """For each example, a document with what is predicted. By default `logits` are float64, on the CPU."""
 
     def decoded(self, logits: Tensor, batch: Batch) -> list[Doc]:
         """What `decode` gives. The metrics and the table of rows both ask for it, and it runs once."""

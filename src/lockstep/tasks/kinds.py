@@ -65,8 +65,8 @@ def _refuse_unusable_keys(name: str, spec: TaskSpec, kind: type[Task]) -> None:
 
 
 def scores_on_device(task: Task) -> bool:
-    """A class that replaces `loss` or `metric_inputs` must declare it again, since its own may need the CPU."""
-    names = {"loss", "metric_inputs", "scores_on_device"}
+    """A class that replaces `loss`, `metric_inputs` or `decode` must declare it again, as its own may need the CPU."""
+    names = {"loss", "metric_inputs", "decode", "scores_on_device"}
     nearest = next(vars(base) for base in type(task).__mro__ if vars(base).keys() & names)
     return bool(nearest.get("scores_on_device")) and task.loss_over != "batch"
 

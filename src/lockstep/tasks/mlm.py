@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -93,9 +92,12 @@ class MaskedLM(Task):
 
 
 def _losses(logits: Tensor, batch: Batch, label_smoothing: float = 0.0) -> Tensor:
-    """Each mask's loss. Scoring works on a few rows at a time, so that it makes no second copy of all the logits."""
-    loss = partial(cross_entropy, reduction="none", label_smoothing=label_smoothing)
+    """Each mask's loss."""
     target = batch.tensor(batch.target, torch.long)
     if logits.requires_grad:
-        return loss(logits, target)
-    return torch.cat(list(map(loss, logits.split(SCORED_ROWS), target.split(SCORED_ROWS))))
+        return cross_entropy(logits, target, reduction="none", label_smoothing=label_smoothing)
+    # A few rows at a time make no second copy of all the logits. In float32, `cross_entropy` loses two more digits.
+    totals = torch.cat([rows.logsumexp(1) for rows in logits.split(SCORED_ROWS)])
+    wanted = logits.gather(1, target.clamp(min=0)[:, None])[:, 0]
+    wanted = wanted.lerp(logits.mean(1), label_smoothing) if label_smoothing else wanted
+    return (totals - wanted).where(target >= 0, 0)

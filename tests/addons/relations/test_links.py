@@ -6,14 +6,18 @@ import re
 from dataclasses import astuple
 
 import pytest
+import torch
 
 from lockstep.data.cache import Cache
 from lockstep.data.prepare import Preparer
 from lockstep.doc import Link, Span
 from lockstep.errors import InputError
+from lockstep.model.inference import ScoredBatch
+from lockstep.tasks.batch import Batch
 from lockstep.tasks.labels import Decisions
 from lockstep.tasks.spec import TaskSpec
 from lockstep.tasks.tokenizer import Tokenizer
+from tests.addons.relations.rows import linked
 from tests.support import corpus, encoders
 
 TEXT = "🙂 red cat near oslo"  # the tools run in a browser, where the emoji counts as two characters
@@ -141,6 +145,17 @@ def test_a_link_with_no_type_or_to_itself_is_read_with_a_warning(feed_of, caplog
 def test_a_link_whose_end_is_no_entity_is_dropped_and_counted(feed_of, caplog, row, links, counted):
     *_, doc = feed_of([*[LABEL_STUDIO] * 20, row]).docs
     assert doc.links == links and re.search(f"t has .*{counted}.*a.jsonl, line 21", caplog.text)
+
+
+@pytest.mark.addon("analysis")
+def test_a_row_is_as_suspect_in_a_batch_as_on_its_own(feed_of):
+    entities = [(word, word, "A") for word in range(4)]
+    feed = feed_of([linked("red cat near oslo", entities[:count], (0, count - 1, "of")) for count in (2, 4, 3)])
+    task, batch = feed.task, Batch([feed.file[row] for row in range(3)])
+    logits = torch.randn(len(batch.picks), task.outputs, generator=torch.Generator().manual_seed(0))
+    scored, suspicions = ScoredBatch(task, batch, logits), task.explainer().suspicions
+    alone = [suspicions(own, own.logits, [0])[0] for own in (scored.only([row]) for row in range(3))]
+    assert suspicions(scored, logits, range(3)) == pytest.approx(alone) and max(alone) < 1
 
 
 def crowd(entities):

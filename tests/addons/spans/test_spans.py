@@ -20,6 +20,7 @@ from lockstep.data.checks import inspect_data
 from lockstep.data.prepare import Preparer
 from lockstep.doc import Doc
 from lockstep.errors import InputError
+from lockstep.model.inference import ScoredBatch
 from lockstep.storage.saved_model import record_of
 from lockstep.tasks.base import examples_of
 from lockstep.tasks.batch import Batch, part_windows
@@ -305,7 +306,8 @@ def test_suspects_name_the_spans_that_differ(splits_of):
     first, explainer = Batch(batch.examples[:1]), task.explainer()
     logits = learnt_logits(task, first)
     (predicted,), doc = task.decode(logits, first), batch.examples[1].doc
-    assert [explainer.suspicion(example, logits, predicted) > 0.5 for example in batch.examples] == [False, True, True]
+    scored = ScoredBatch(task, batch, logits.repeat(3, 1))
+    assert [each > 0.5 for each in explainer.suspicions(scored, scored.logits, range(3))] == [False, True, True]
     truth, prediction = task.answer(task.true_doc(doc)), task.answer(predicted)
     assert explainer.in_words(doc, truth, prediction) == ("", "oslo [B]")
     assert explainer.confusions(truth, prediction) == [("A", "A"), ("(none)", "B")]

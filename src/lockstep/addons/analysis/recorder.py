@@ -86,7 +86,7 @@ class Recorder:
         if self.task.loss_over == "batch":
             return self._held.append((batch, HeadOutput(scored.logits, scored.vectors)))
         if batch.ids:
-            with torch.autocast("cpu", enabled=False):
+            with torch.autocast(scored.logits.device.type, enabled=False):
                 losses = [scored.loss([place]) for place in range(scored.data.size)]
                 self._own += self._rows(batch.ids, scored, losses, self._statistics.of(scored))
         if batch.last:
@@ -176,7 +176,7 @@ class Recorder:
                     explanation |= {"missed": [], "extra": []}
             answers.append((answer, wrong, explanation))
         if mistakes:
-            logits, edges = task.postprocess_logits(scored.logits.cpu().double()), scored.edges
+            logits, edges = task.postprocess_logits(scored.logits), scored.edges
             for (at, truth), suspicion in zip(
                 mistakes.items(), explainer.suspicions(scored, logits, [*mistakes]), strict=True
             ):

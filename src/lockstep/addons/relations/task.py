@@ -65,6 +65,7 @@ class Relations(PairTask):
 
     reader = LinkReader
     loss_keys = ("weight",)
+    scores_on_device = True  # each word has hundreds of outputs
     Statistics = LinkStatistics
     label_is = mark_is = "link"
     marks_key = "relations"
@@ -206,7 +207,7 @@ class Relations(PairTask):
         shape, places = (len(spans), len(spans), len(labels)), np.array([labels.index(each) for each in self.labels])
         found, scores = [np.zeros(0, int)], [np.zeros(0)]
         for pairs, own in held.scored(held.pairs(), logits, batch):
-            probabilities, ends = own.sigmoid().numpy(), numbers[pairs.entities]
+            probabilities, ends = own.sigmoid().cpu().double().numpy(), numbers[pairs.entities]
             chosen = np.nonzero(self._possible(held, pairs) & (probabilities >= self.options.threshold))
             window, head, tail, label = chosen
             found.append(np.ravel_multi_index((ends[window, head], ends[window, tail], places[label]), shape))
