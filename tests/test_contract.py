@@ -63,6 +63,11 @@ def own_heads(lockstep, folder):
     return [lockstep.tasks(*names), *(f"tasks.{name}.head._target_=tests.support.heads.Mlp" for name in names)]
 
 
+@case(steps=4)
+def own_loss_over_the_batch(lockstep, folder):
+    return [lockstep.tasks("pair"), "tasks.pair.kind=tests.support.plugins.Centred", "data.batch_size=8"]
+
+
 @case()
 def frozen_layer_and_holdouts(lockstep, folder):
     shares = [f"tasks.{name}.val=0.3" for name in ("flow", "cloze")]
@@ -76,7 +81,7 @@ def cases_of(addon):
     return [replace(each, marks=[pytest.mark.addon(addon), *each.marks]) for each in found if isinstance(each, Case)]
 
 
-CASES = [kinds, joined_tasks, joined_stream, windows, own_heads, frozen_layer_and_holdouts]
+CASES = [kinds, joined_tasks, joined_stream, windows, own_heads, own_loss_over_the_batch, frozen_layer_and_holdouts]
 CASES += [each for addon in registry.addons() for each in cases_of(addon)]
 
 
