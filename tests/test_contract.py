@@ -63,9 +63,9 @@ def own_heads(lockstep, folder):
     return [lockstep.tasks(*names), *(f"tasks.{name}.head._target_=tests.support.heads.Mlp" for name in names)]
 
 
-@case(steps=4)
+@case(steps=6)
 def own_loss_over_the_batch(lockstep, folder):
-    return [lockstep.tasks("pair"), "tasks.pair.kind=tests.support.plugins.Centred", "data.batch_size=8"]
+    return [lockstep.tasks("pair"), "tasks.pair.kind=tests.support.plugins.AgainstTheMean", "data.batch_size=8"]
 
 
 @case()

@@ -189,14 +189,16 @@ def test_prediction_gives_the_cpus_answers(lockstep, runs):
 
 def test_two_ranks_give_the_same_weights(lockstep, guard, runs, on_cpu, tmp_path):
     trainings = {"float64": [FLOAT64], "exact": [lockstep.tasks("pair", "places"), "exact=2"]}
-    with reserved_port() as first_port, reserved_port() as second_port:
+    trainings["batch"] = [lockstep.tasks("pair"), "tasks.pair.kind=tests.support.plugins.AgainstTheMean", NO_WAITS]
+    with reserved_port() as first_port, reserved_port() as second_port, reserved_port() as third_port:
         commands = [
             ["train", *lockstep.defaults, *RUN, GPU, *words, f"run_dir={tmp_path / name}", f"$MASTER_PORT={port}"]
-            for (name, words), port in zip(trainings.items(), (first_port, second_port), strict=True)
+            for (name, words), port in zip(trainings.items(), (first_port, second_port, third_port), strict=True)
         ]
         job = lockstep.environment | {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1"}
         ranks = [start(guard, commands, **job, RANK=rank, LOCAL_RANK=rank) for rank in (0, 1)]
-        (float64, exact), _ = map(finish, ranks)
+        (float64, exact, batch), _ = map(finish, ranks)
+    assert batch["code"] == 0, batch["output"][-3000:]  # a loss over the whole batch keeps the logits on the GPUs
     assert re.search(r"Each GPU gets about \d+ tokens a step.* Raise data.batch_size from 7 to \d+", float64["output"])
     assert "on 2 GPUs" in float64["output"] and "on 2 GPUs" in exact["output"]
     assert gap(weights(SimpleNamespace(**float64, dir=tmp_path / "float64")), on_cpu.weights) < 1e-9

@@ -85,15 +85,14 @@ class Median(SequenceTask):
         return [Doc(values=values) for values in logits.tolist()]
 
 
-class Centred(Classification):
+class AgainstTheMean(Classification):
     """A loss over the whole batch, which reads more of it than the ranks exchange unasked."""
 
     loss_over = "batch"
 
     def loss(self, logits, batch):
-        lines = [example.doc.meta.line for example in batch.examples]
-        assert lines == sorted(lines) and batch.target.tolist() == [each.target[0] for each in batch.examples]
-        return super().loss((logits - logits.mean(0)) * batch.tensor(batch.lengths[:, None] / 10, logits.dtype), batch)
+        assert batch.target.tolist() == [each.target[0] for each in batch.examples]
+        return super().loss(logits - logits.mean(0) * batch.tensor(1 / batch.lengths[:, None], logits.dtype), batch)
 
 
 def first_then_rest(sizes, step, steps, until=0.5):

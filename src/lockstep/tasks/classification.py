@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-import torch
+import numpy as np
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -49,7 +49,8 @@ class Classification(SequenceTask):
         return ([label], self.weights[label]) if label >= 0 else ([UNSEEN], 0.0)
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        target, weights = batch.tensor(batch.target, torch.long), batch.tensor(self.weights, logits.dtype)
+        target = batch.tensor(batch.target.astype(np.int64))
+        weights = None if np.equal(self.weights, 1).all() else batch.tensor(self.weights, logits.dtype)
         losses = cross_entropy(logits, target, weights, reduction="none", label_smoothing=self.spec.label_smoothing)
         return batch.weighted_sum(losses)
 

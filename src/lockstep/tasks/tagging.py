@@ -8,7 +8,6 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
-import torch
 from pydantic import NonNegativeInt
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -123,7 +122,8 @@ class Tagging(Task):
         return windows
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        target, weights = batch.tensor(batch.target, torch.long), batch.tensor(self.weights, logits.dtype)
+        target = batch.tensor(batch.target.astype(np.int64))
+        weights = None if np.equal(self.weights, 1).all() else batch.tensor(self.weights, logits.dtype)
         smoothing = self.spec.label_smoothing
         losses = cross_entropy(
             logits, target, weights, ignore_index=UNSEEN, reduction="none", label_smoothing=smoothing

@@ -98,7 +98,9 @@ def plain_loss(words, entities, links, labels):
     return total
 
 
-def test_the_loss_is_that_of_a_plain_loop_over_pairs(splits_of):
+@pytest.mark.parametrize("few", [2, 16], ids=["windows apart", "padded together"])
+def test_the_loss_is_that_of_a_plain_loop_over_pairs(splits_of, monkeypatch, few):
+    monkeypatch.setattr("lockstep.addons.relations.pairs.FEW", few)
     crowded = [(0, 1, "A"), (1, 1, "B"), (1, 1, "A"), (2, 2, "A"), (6, 7, "B"), (9, 9, "C"), (23, 23, "A")]
     cases = [
         ("cats " * 24, crowded, [(0, 6, "x"), (0, 6, "y"), (4, 1, "x")], 2),
@@ -107,12 +109,13 @@ def test_the_loss_is_that_of_a_plain_loop_over_pairs(splits_of):
     ]
     rows = [linked(text, entities, *links) | {"w": weight} for text, entities, links, weight in cases]
     task, batch = task_and_batch(splits_of(rows, length=64, weight="w", options={"constrained": False}))
-    logits = random_logits(task, batch)
+    logits = random_logits(task, batch).requires_grad_()
     wanted = sum(
         weight * plain_loss(own.unflatten(0, (-1, 2)) / 3, entities, links, "xy")
         for (_, entities, links, weight), own in zip(cases, logits.split(batch.picks_per_example), strict=True)
     )
-    assert float(task.loss(logits, batch)) == pytest.approx(float(wanted), rel=1e-9)
+    found, wanted = ([loss, *torch.autograd.grad(loss, logits)] for loss in (task.loss(logits, batch), wanted))
+    torch.testing.assert_close(found, wanted, rtol=1e-9, atol=1e-12)
 
 
 def test_it_finds_links_in_any_window_both_ways_and_of_several_types(splits_of):

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import regex
-import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
@@ -125,21 +124,21 @@ class QuestionAnswering(CutsText):
         return list(map(self.answer, self.decoded(logits, batch))), true
 
     def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
-        windows = iter(logits.split(batch.picks_per_window))
+        log_probs = Segments(batch.picks_per_window, batch).log_softmax(logits).numpy()
+        windows = iter(np.split(log_probs, np.cumsum(batch.picks_per_window)[:-1]))
         return [self._predicted(example, [next(windows) for _ in example.lengths]) for example in batch.examples]
 
-    def _predicted(self, example: Example, windows: list[Tensor]) -> Doc:
+    def _predicted(self, example: Example, windows: list[np.ndarray]) -> Doc:
         best, nowhere, start, end, text = -math.inf, 0.0, 0, 0, example.doc.text
         word_ends = np.array([end for _, end in split_words(text)], int)
         by_window = np.split(np.reshape(example.offsets, (-1, 2)), np.cumsum(list(map(len, windows)))[:-1])
-        for logits, offsets in zip(windows, by_window, strict=True):
-            opens, closes = logits.log_softmax(0).T
-            nowhere = min(nowhere, float(opens[0] + closes[0]))
-            allowed = self._allowed(np.searchsorted(word_ends, offsets[1:, 0], "right"))
-            spans = (opens[1:, None] + closes[None, 1:]).masked_fill(~allowed, -math.inf)
-            if spans.numel() and spans.max() > best:
-                first, final = divmod(int(spans.argmax()), len(spans))
-                best, start, end = float(spans.max()), int(offsets[1 + first, 0]), int(offsets[1 + final, 1])
+        for log_probs, offsets in zip(windows, by_window, strict=True):
+            nowhere = min(nowhere, float(log_probs[0].sum()))
+            if len(log_probs) > 1:
+                words = np.searchsorted(word_ends, offsets[1:, 0], "right")
+                score, first, final = self._likeliest(log_probs[1:], words)
+                if score > best:
+                    best, start, end = score, int(offsets[1 + first, 0]), int(offsets[1 + final, 1])
         if start < end and (last := _CHARACTER.match(text, end - 1)):  # a tokenizer may strip a combining mark
             end = last.end()
         if self.statistics.unanswerable and nowhere > best:
@@ -148,13 +147,20 @@ class QuestionAnswering(CutsText):
         found = [Span(end - len(answer.lstrip()), start + len(answer.rstrip()))] if answer.strip() else []
         return Doc(example.doc.texts, spans=found, scores=[math.exp(best)])
 
-    def _allowed(self, words: np.ndarray) -> Tensor:
-        """[first token, last token]: the answers that are not too long. `words` has the number of each token's word."""
+    def _likeliest(self, log_probs: np.ndarray, words: np.ndarray) -> tuple[float, int, int]:
+        """The log-probability, first token and last token of a window's best answer that is not too long.
+
+        `words` has the number of each token's word.
+        """
         tokens = np.arange(len(words))
         furthest = tokens + (self.options.max_answer_length or USUAL_ANSWER) - 1
         if self.options.max_answer_length is None:
             furthest = np.maximum(furthest, np.searchsorted(words, words + self.most_words) - 1)
-        return torch.from_numpy((tokens[:, None] <= tokens) & (tokens <= furthest[:, None]))
+        furthest = furthest.clip(max=len(words) - 1)
+        lasts = np.minimum(tokens[:, None] + np.arange((furthest - tokens).max() + 1), furthest[:, None])
+        scores = log_probs[:, :1] + log_probs[lasts, 1]
+        first, place = divmod(int(scores.argmax()), scores.shape[1])
+        return float(scores[first, place]), first, int(lasts[first, place])
 
     def answer(self, doc: Doc) -> Any:
         return None if doc.spans is None else next(iter(_answers(doc)), "")

@@ -179,16 +179,17 @@ class RawTextTagging(CutsText, Tagging):
     def tagged(self, doc: Doc, words: list[Offsets], log_probs: Tensor) -> Doc:
         """`log_probs` has a row for each part of the `words`."""
         if len(log_probs) > len(words):
-            by_word = log_probs.split(list(map(len, self._parts(doc, words))))
-            log_probs = torch.stack([self._of_word(word) for word in by_word])
+            sizes = np.array(list(map(len, self._parts(doc, words))))
+            log_probs = torch.from_numpy(self._of_words(log_probs.numpy(), sizes))
         return super().tagged(doc, words, log_probs)
 
-    def _of_word(self, log_probs: Tensor) -> Tensor:
-        """For each tag of a word, the mean log-probability of the tags that its parts would then have."""
-        if len(log_probs) == 1:
-            return log_probs[0]
-        first, middle, last = torch.tensor(self.part_tags).T
-        return torch.cat([log_probs[:1, first], log_probs[1:-1, middle], log_probs[-1:, last]]).mean(0)
+    def _of_words(self, log_probs: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """For each word and tag, the mean log-probability of the tags that the word's `sizes` parts would then have."""
+        first, middle, last = np.transpose(self.part_tags)
+        starts, tags = np.cumsum(sizes) - sizes, np.tile(middle, (len(log_probs), 1))
+        tags[starts], tags[starts + sizes - 1] = first, last
+        tags[starts[sizes == 1]] = np.arange(len(middle))
+        return np.add.reduceat(np.take_along_axis(log_probs, tags, 1), starts) / sizes[:, None]
 
     def found_entities(self, predicted: Doc) -> list[tuple[str, int, int]]:
         """After tokenised training data, an entity loses the punctuation at its ends, unless words were characters."""

@@ -22,6 +22,7 @@ MOST_BETWEEN = 3  # more entities between two count as this many
 CLASSES = (len(GAPS) + 1, MOST_BETWEEN + 1, 4)  # of each part of an arrangement
 ARRANGEMENT_SIZE = 2 * sum(CLASSES)  # once for each order of the two
 QUERY_SIZE = KEY_SIZE + ARRANGEMENT_SIZE + CONTEXT_SIZE
+UNLABELLED = (CONTEXT_SIZE, KEY_SIZE, KEY_SIZE)  # the outputs before the queries
 ROLES = ("head", "tail")
 # A logit sums products of the head's outputs, so it would move too fast at the rate that suits a linear head.
 # Scaling the outputs slows their learning by as much.
@@ -145,8 +146,8 @@ def _logits(pairs: Pairs, vectors: Tensor, by_piece: Tensor, batch: Batch) -> Te
     """One product multiplies each entity's queries, for both of its roles, with what it sees of each other entity."""
     windows, size = pairs.entities.shape
     shape = (windows, size, len(ROLES), size, -1)
-    _, keys, queries = vectors.split([CONTEXT_SIZE, 2 * KEY_SIZE, vectors.shape[1] - CONTEXT_SIZE - 2 * KEY_SIZE], 1)
-    key = keys.view(windows, 1, size, len(ROLES), KEY_SIZE).flip(3).transpose(2, 3)  # a head reads the key of a tail
+    _, head_key, tail_key, queries = vectors.split([*UNLABELLED, vectors.shape[1] - sum(UNLABELLED)], 1)
+    key = torch.stack([tail_key, head_key]).view(len(ROLES), windows, 1, size, KEY_SIZE).movedim(0, 2)
     by_role = batch.tensor(np.stack([pairs.arrangements, pairs.arrangements.mT], 2).ravel())
     arrangement = batch.tensor(ARRANGEMENTS * SIDE_SCALE, vectors.dtype).index_select(0, by_role)
     factors = batch.tensor(pairs.contexts.exist[..., None] * (OUTPUT_SCALE * SIDE_SCALE), vectors.dtype)
