@@ -20,7 +20,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAtte
 
 from lockstep.errors import InputError
 from lockstep.internals import is_batch_norm
-from lockstep.model.dropout import KeyedDropout, Masks, RowMasks
+from lockstep.model import packing
+from lockstep.model.dropout import KeyedDropout, Masks, RowMasks, replace_dropout
 from lockstep.model.encoder import Encoder
 from lockstep.registry import resolve
 from lockstep.seeds import seed_for
@@ -133,6 +134,7 @@ class Head(nn.Module):
     model: Any
     own: list[str]  # the parameters of `model` that the encoder does not share
     new: set[str]  # those of them that are not pretrained
+    may_call_dropout = True  # whether `model` may have dropout outside Lockstep's own `Dropout` modules
 
     def __init__(self, task: Task, encoder: Encoder) -> None:
         super().__init__()
@@ -186,7 +188,7 @@ class Head(nn.Module):
         if self.training:
             rows = batch.starts if self.kind == "sequence" else batch.picks
             masks = RowMasks(batch, f"head {self.task_name}", rows)
-        with KeyedDropout(masks):
+        with KeyedDropout(masks, functions=self.may_call_dropout):
             return self.logits(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -237,6 +239,8 @@ class FamilyHead(Head):
         elif getattr(config, "tie_word_embeddings", True):
             self.model.get_output_embeddings().weight = encoder.model.get_input_embeddings().weight
         _set_dropout(self.model, getattr(config, "head_dropout", None))
+        replace_dropout(self.model)
+        self.may_call_dropout = config.model_type not in packing.FAMILIES
         shared = set(map(id, encoder.parameters()))
         self.own = [name for name, weight in self.model.named_parameters() if id(weight) not in shared]
         self.new = missing & set(self.own)

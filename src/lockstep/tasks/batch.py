@@ -16,6 +16,7 @@ import torch
 from lockstep.doc import Doc, Offsets
 
 TEXT_HEADS = ("sequence", "vector")  # they give a row of logits per text, and the others one per pick
+NUMPY_TYPES: dict[torch.dtype | None, type] = {torch.float32: np.float32, torch.int64: np.int64}
 
 T = TypeVar("T")
 
@@ -191,6 +192,8 @@ class Batch:
 
     def tensor(self, values: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Copy values to the batch's device without waiting for it."""
+        if isinstance(values, np.ndarray) and dtype in NUMPY_TYPES:  # NumPy is quicker to convert a few numbers
+            values = values.astype(NUMPY_TYPES[dtype], copy=False)
         tensor = torch.as_tensor(values, dtype=dtype)
         if self.device.type == "cuda":
             return tensor.pin_memory().to(self.device, non_blocking=True)
