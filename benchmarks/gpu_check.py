@@ -1,8 +1,12 @@
 """Check each GPU path against the CPU, and time bert-base beside the Trainer. It needs no network.
 
   make gpu-check
-  make gpu-check ARGS=--rehearse    # on the CPU, in small sizes; the paths that need a GPU then fail
-  make gpu-check ARGS=--only=fused  # only the paths with this in their name, and the benchmark
+  make gpu-check ARGS=--rehearse                     # on the CPU, in small sizes; the paths that need a GPU then fail
+  make gpu-check ARGS='--parts paths --only=fused'   # only the paths with this in their name
+  make gpu-check ARGS='--parts targets --minutes=9'
+
+It has three parts. `paths` trains a tiny encoder in each way. `targets` times the fused kernels beside the Trainer, in
+three shapes. `race` times them beside flash attention and `model.compile`, in the same shapes.
 
 It writes its tables to outputs/gpu-check.md. A failure does not stop the rest, and what is still running after
 --minutes is ended and reported.
@@ -27,6 +31,7 @@ from safetensors.torch import load_file
 
 from benchmarks import synthetic
 from benchmarks.measuring import ROOT, TRAIN
+from lockstep.distributed.gpus import AMPERE
 from tests.support import corpus, encoders
 
 RUN = ["mixing=round_robin", "trainer.max_steps=16", "checkpoint.select=last", "data.batch_size=7", "optim.lr=1e-3"]
@@ -41,10 +46,11 @@ REFERENCES = {
     FUSED_EXACT: ["exact=2", FUSED],
 }
 SHAPES = {  # the benchmark's arguments, and the fused kernels' aim as a multiple of the Trainer's fastest row
-    "Batch 32": ("--steps=600 --warm=300 --lockstep fused exact torch --profile", "5, and 2 with exact=4"),
-    "Batch 256": ("--batch-size=256 --steps=100 --warm=50 --lockstep fused", "2"),
-    "512 full tokens": ("--max-length=512 --full-rows --steps=40 --warm=10 --lockstep fused", "1.3"),
+    "batch 32": ("--steps=600 --warm=300", 5),
+    "batch 256": ("--batch-size=256 --steps=100 --warm=50", 2),
+    "512 full tokens": ("--max-length=512 --full-rows --steps=40 --warm=10", 1.3),
 }
+PARTS = ("paths", "targets", "race")
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
 
 
@@ -68,13 +74,16 @@ CHECKS = {
     "TF32": Check(["trainer.tf32=true"], 2e-2, "losses"),
     "bf16": Check(["trainer.precision=bf16-mixed"], 2e-2, "losses"),
     "fp16": Check(["trainer.precision=16-mixed"], 2e-2, "losses"),
-    "speed=gpu (flash)": Check(["speed=gpu", "model.kernels=torch", NO_DROPOUT], 2e-2, "losses", PLAIN_WITHOUT_DROPOUT),
+    "speed=gpu (torch's kernels)": Check(
+        ["speed=gpu", "model.kernels=torch", NO_DROPOUT], 2e-2, "losses", PLAIN_WITHOUT_DROPOUT
+    ),
     "compiled": Check(["model.compile=true"], 1e-4),
     "CUDA graphs": Check(["model.compile=reduce-overhead", MICRO], 1e-4),
     **{f"ZeRO {stage}": Check(["strategy=deepspeed", f"strategy.stage={stage}", MICRO], 1e-4) for stage in (1, 2, 3)},
     "exact, repeated": Check(["exact=2"], 0, reference=EXACT),
     "exact, 2 GPUs": Check(["exact=2"], 0, reference=EXACT, gpus=2),
     "ddp, 2 GPUs": Check([FLOAT64], 1e-9, gpus=2),
+    "fp16, 2 GPUs": Check(["trainer.precision=16-mixed", MICRO], 2e-2, "losses", gpus=2),
     "ZeRO 3, 2 GPUs": Check(["strategy=deepspeed", "strategy.stage=3", MICRO], 1e-4, gpus=2),
 }
 
@@ -110,6 +119,10 @@ def difference(first: Path, second: Path, compares: str) -> float:
     return max(abs(ours[name]["loss"] - theirs[name]["loss"]) for name in ours)
 
 
+def has_fused_kernels(accelerator: str) -> bool:
+    return accelerator == "cpu" or torch.cuda.get_device_capability() >= AMPERE
+
+
 def check_paths(checks: dict[str, Check], folder: Path, accelerator: str, gpus: int, deadline: float) -> list[str]:
     """Train every kind with a tiny encoder, once per check. Several run at once, since none is timed."""
     corpus.write(folder)
@@ -125,6 +138,8 @@ def check_paths(checks: dict[str, Check], folder: Path, accelerator: str, gpus: 
         try:
             if check.gpus > gpus:
                 return f"| {name} | skipped | needs {check.gpus} GPUs |"
+            if FUSED in check.settings and not has_fused_kernels(accelerator):
+                return f"| {name} | skipped | needs Ampere or newer |"
             run_dir = train([*check.settings, f"trainer.devices={check.gpus}"])
             gap = difference(run_dir, references[check.reference].result(), check.compares)
         except Failure as failure:
@@ -156,44 +171,68 @@ def fill_compiler_caches(command: list[str], deadline: float) -> None:
         output_of([*command, "--steps=10", "--warm=5", "--rows=compiled", "--lockstep=fused"], deadline)
 
 
-def check_speed(command: list[str], rehearse: bool, deadline: float) -> list[str]:
-    lines = []
-    for name, (shape, aim) in SHAPES.items():
-        options = shape.split()
-        if rehearse:  # Triton's interpreter is slow
-            options += ["--steps=6", "--warm=3", "--batch-size=16"]
-        try:
-            output = output_of([*command, *options], deadline)
-            table = "\n".join(re.findall(r"(?m)^(?:\|.*|.*: FAILED: .*|.* fastest row\.|)$", output))
-        except Failure as failure:
-            table = f"FAILED: {failure}"
-        lines += ["", f"**{name}.** The aim, in times the Trainer's fastest row, is {aim}.", "", table.strip()]
+def timed(command: list[str], options: str, rehearse: bool, deadline: float) -> str:
+    """The benchmark's tables and findings."""
+    small = ["--steps=6", "--warm=3", "--batch-size=4"] * rehearse  # Triton's interpreter is slow
+    try:
+        output = output_of([*command, *options.split(), *small], deadline)
+    except Failure as failure:
+        return f"FAILED: {failure}"
+    return "\n".join(re.findall(r"(?m)^(?:\|.*|.*: FAILED: .*|.* fastest row\.|)$", output)).strip()
+
+
+def check_targets(command: list[str], rehearse: bool, deadline: float) -> list[str]:
+    summary = ["| bert-base, fused kernels | Times the Trainer's fastest row | Aim |", "| --- | ---: | ---: |"]
+    details = []
+    for number, (name, (shape, aim)) in enumerate(SHAPES.items()):
+        table = timed(command, f"{shape} --lockstep fused{' --profile' * (number == 0)}", rehearse, deadline)
+        found = re.search(r"fused kernels: ([\d.]+) times", table)
+        summary.append(f"| {name} | {found[1] if found else 'FAILED'} | {aim} |")
+        details += ["", f"**At {name}.**", "", table]
+    return [*summary, *details]
+
+
+def race(command: list[str], rehearse: bool, deadline: float) -> list[str]:
+    lines = ["Under `speed=gpu`, torch's kernels have flash attention. A ratio above 1 beats the fused kernels."]
+    rivals = "torch" if rehearse else "torch compiled graphs"
+    for number, (name, (shape, _)) in enumerate(SHAPES.items()):
+        table = timed(
+            command, f"{shape} --rows --lockstep fused {rivals}{' exact' * (number == 0)}", rehearse, deadline
+        )
+        lines += ["", f"**At {name}.**", "", table]
     return lines
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--only", default="")
-    parser.add_argument("--minutes", type=float, default=9.5)
+    parser.add_argument("--minutes", type=float, default=40)
     parser.add_argument("--output", type=Path, default=Path("outputs", "gpu-check.md"))
     options, start = parser.parse_args(), time.monotonic()
     if not (options.rehearse or torch.cuda.is_available()):
         sys.exit("No GPU is visible here. To try this command on the CPU, add --rehearse.")
     gpus = 2 if options.rehearse else torch.cuda.device_count()
     device = "a rehearsal on the CPU" if options.rehearse else f"{gpus} x {torch.cuda.get_device_name()}"
-    lines = [f"torch {torch.__version__}, {device}. The benchmark has random weights and random words.", ""]
+    lines = [f"torch {torch.__version__}, {device}. The benchmark has random weights and random words."]
     checks = {name: check for name, check in CHECKS.items() if options.only in name}
-    half_time, deadline = start + 30 * options.minutes, start + 60 * options.minutes
+    accelerator, deadline = "cpu" if options.rehearse else "gpu", start + 60 * options.minutes
+    timings = {part: run for part, run in (("targets", check_targets), ("race", race)) if part in options.parts}
+    if timings and not has_fused_kernels(accelerator):
+        lines, timings = [*lines, "", "Nothing is timed, since the fused kernels need Ampere or newer."], {}
     with tempfile.TemporaryDirectory() as folder:
-        command = speed_command(Path(folder), options.rehearse)
-        with ThreadPoolExecutor(1) as pool:
-            if options.rehearse:
-                os.environ["TRITON_INTERPRET"] = "1"
-            else:
-                pool.submit(fill_compiler_caches, command, half_time)
-            lines += check_paths(checks, Path(folder), "cpu" if options.rehearse else "gpu", gpus, half_time)
-        lines += check_speed(command, options.rehearse, deadline)
+        if options.rehearse:
+            os.environ["TRITON_INTERPRET"] = "1"
+        command = speed_command(Path(folder), options.rehearse) if timings else []
+        if "paths" in options.parts:
+            share = start + (deadline - start) / (1 + len(timings))
+            with ThreadPoolExecutor(1) as pool:
+                if timings and not options.rehearse:
+                    pool.submit(fill_compiler_caches, command, share)
+                lines += ["", "## Paths", "", *check_paths(checks, Path(folder), accelerator, gpus, share)]
+        for part, run in timings.items():
+            lines += ["", f"## {part.title()}", "", *run(command, options.rehearse, deadline)]
     options.output.parent.mkdir(parents=True, exist_ok=True)
     options.output.write_text(report := "\n".join([*lines, ""]))
     print(f"{report}\nThis is also in {options.output}. It took {(time.monotonic() - start) / 60:.1f} minutes.")

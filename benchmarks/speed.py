@@ -51,6 +51,8 @@ TRAINER_ROWS = {  # the row's name, whether it is grouped by length (and given L
 LOCKSTEP_ROWS = {  # the row's name, and its settings
     "given": ("Lockstep", []),
     "torch": ("Lockstep, torch's kernels", ["model.kernels=torch"]),
+    "compiled": ("Lockstep, torch's kernels, compiled", ["model.kernels=torch", "model.compile=true"]),
+    "graphs": ("Lockstep, torch's kernels, in CUDA graphs", ["model.kernels=torch", "model.compile=reduce-overhead"]),
     "fused": ("Lockstep, fused kernels", ["model.kernels=fused"]),
     "exact": ("Lockstep, fused kernels, exact=4", ["model.kernels=fused", "exact=4"]),
 }
@@ -227,7 +229,7 @@ def arguments(description: str) -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=35)
     parser.add_argument("--warm", type=int, default=5, help="steps left out of the timing")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--rows", nargs="+", choices=TRAINER_ROWS, default=list(TRAINER_ROWS), help="of the Trainer")
+    parser.add_argument("--rows", nargs="*", choices=TRAINER_ROWS, default=list(TRAINER_ROWS), help="of the Trainer")
     parser.add_argument("--lockstep", nargs="+", choices=LOCKSTEP_ROWS, default=["given"], help="its rows")
     parser.add_argument(
         "--profile", action="store_true", help="also show a step by kernel: of the fused row, or the first"

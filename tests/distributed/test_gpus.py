@@ -172,6 +172,22 @@ def test_running_out_of_memory_names_what_would_help(error, batches, budget, rem
         raise error
 
 
+class FullOnTheLastRank(package.Feature):
+    def loss(self, forward):
+        if torch.distributed.get_rank() == 1:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+def test_one_rank_that_runs_out_of_memory_says_so_and_ends_the_others(lockstep):
+    full = f"features.full._target_={__name__}.FullOnTheLastRank"
+    run = lockstep.train(lockstep.tasks("pair"), "trainer.devices=2", full, ok=False)
+    assert (
+        "Error on rank 1: The GPU ran out of memory" in run.output and "data.micro_batch_tokens is 4096" in run.output
+    )
+    assert run.code == 1 and "Traceback" not in run.output
+    run.assert_nothing_is_left()
+
+
 def test_any_other_error_is_left_as_it_is():
     with pytest.raises(RuntimeError, match=r"^CUDA error: an illegal"), explaining_out_of_memory():
         raise RuntimeError("CUDA error: an illegal memory access was encountered")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -190,16 +191,23 @@ def test_prediction_gives_the_cpus_answers(lockstep, runs):
 def test_two_ranks_give_the_same_weights(lockstep, guard, runs, on_cpu, tmp_path):
     trainings = {"float64": [FLOAT64], "exact": [lockstep.tasks("pair", "places"), "exact=2"]}
     trainings["batch"] = [lockstep.tasks("pair"), "tasks.pair.kind=tests.support.plugins.AgainstTheMean", NO_WAITS]
-    with reserved_port() as first_port, reserved_port() as second_port, reserved_port() as third_port:
+    trainings["fp16"] = [lockstep.tasks("pair", "places"), *FLASH, OLD, "data.micro_batch_size=2"]
+    trainings["bf16"] = [lockstep.tasks("pair", "places"), *FLASH, NO_WAITS]
+    with ExitStack() as stack:
+        ports = [stack.enter_context(reserved_port()) for _ in trainings]
         commands = [
             ["train", *lockstep.defaults, *RUN, GPU, *words, f"run_dir={tmp_path / name}", f"$MASTER_PORT={port}"]
-            for (name, words), port in zip(trainings.items(), (first_port, second_port, third_port), strict=True)
+            for (name, words), port in zip(trainings.items(), ports, strict=True)
         ]
         job = lockstep.environment | {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1"}
         ranks = [start(guard, commands, **job, RANK=rank, LOCAL_RANK=rank) for rank in (0, 1)]
-        (float64, exact, batch), _ = map(finish, ranks)
+        (float64, exact, batch, fp16, bf16), _ = map(finish, ranks)
     assert batch["code"] == 0, batch["output"][-3000:]  # a loss over the whole batch keeps the logits on the GPUs
     assert re.search(r"Each GPU gets about \d+ tokens a step.* Raise data.batch_size from 7 to \d+", float64["output"])
     assert "on 2 GPUs" in float64["output"] and "on 2 GPUs" in exact["output"]
     assert gap(weights(SimpleNamespace(**float64, dir=tmp_path / "float64")), on_cpu.weights) < 1e-9
     assert gap(weights(SimpleNamespace(**exact, dir=tmp_path / "exact")), weights(runs.exact)) == 0
+    for name, result in (("fp16", fp16), ("bf16", bf16)):
+        assert val_losses(SimpleNamespace(**result, dir=tmp_path / name)) == pytest.approx(
+            val_losses(runs.old), abs=2e-2
+        )

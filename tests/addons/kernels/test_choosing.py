@@ -8,8 +8,10 @@ import torch
 
 pytest.importorskip("triton")
 
+from triton.runtime.interpreter import InterpreterBuilder
+
 import lockstep as package
-from lockstep.addons.kernels import adamw, attention, norms, trial
+from lockstep.addons.kernels import adamw, attention, choosing, norms, trial
 from lockstep.addons.kernels.choosing import choose_kernels
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
@@ -17,6 +19,7 @@ from lockstep.settings import Model, Settings
 from lockstep.storage.checkpoints import Begun, with_begun_defaults
 from tests.addons.kernels.inputs import bert, packed, random_batch
 from tests.support.own_trainer import data_of, trainer_of
+from tests.support.simulated_cuda import triton_kernels
 
 pytestmark = pytest.mark.kernels
 
@@ -93,14 +96,72 @@ class Changed:
 def test_the_trial_finds_a_wrong_kernel(tmp_path, monkeypatch, module, kernel, argument, change, found):
     encoder = packed(bert(tmp_path, num_hidden_layers=1))
     monkeypatch.setattr(module, kernel, Changed(getattr(module, kernel), argument, change))
-    assert found in trial.fault(encoder, random_batch(20, 7), torch.float32, training=True)
+    assert found in trial.fault(encoder, {"two texts": random_batch(20, 7)}, torch.float32, training=True)
+
+
+@pytest.fixture(scope="module")
+def with_512_positions(tmp_path_factory):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "hidden_size": 32, "initializer_range": 0.05}
+    return bert(tmp_path_factory.mktemp("long"), **sizes)
+
+
+@pytest.fixture
+def in_bfloat16(monkeypatch):
+    """Teaches the interpreter and the CPU what the kernels need of a GPU."""
+
+    def addmm(bias, first, second, out_dtype=None, addmm=torch.addmm, **options):
+        return addmm(bias, first.to(bias.dtype), second.to(bias.dtype), **options)
+
+    monkeypatch.setattr(torch, "addmm", addmm)
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", triton_kernels.cast_rounding)
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", triton_kernels.dot_widening)
+
+
+def with_attention_off_by(monkeypatch, share, when=lambda attention: True):
+    forward = attention.Attention.forward
+
+    def wrong(self, *arguments):
+        out, log_sums = forward(self, *arguments)
+        return out * (1 + share * when(self)), log_sums
+
+    monkeypatch.setattr(attention.Attention, "forward", wrong)
+
+
+def test_in_bfloat16_right_kernels_pass_and_one_that_is_4_percent_wrong_fails(
+    with_512_positions, in_bfloat16, monkeypatch
+):
+    encoder, batches = packed(with_512_positions), {"texts": random_batch(20, 70, 7), "a text": random_batch(140)}
+    assert trial.fault(encoder, batches, torch.bfloat16, training=True) is None
+    with_attention_off_by(monkeypatch, 0.04)
+    assert "is off by" in trial.fault(encoder, batches, torch.bfloat16, training=True)
+
+
+@pytest.mark.parametrize(
+    ("when", "found"),
+    [
+        (lambda attention: int((attention.ends - attention.starts).max()) == 512, "on a full-length text"),
+        (lambda attention: len(attention.starts) > 4096, "on a large pack"),
+    ],
+)
+def test_on_a_real_gpu_the_trial_finds_a_kernel_that_is_wrong_only_on_large_input(
+    with_512_positions, monkeypatch, when, found
+):
+    with_attention_off_by(monkeypatch, 0.04, when)
+    monkeypatch.setattr(choosing, "_obstacles", lambda *_: iter(()))
+    monkeypatch.setattr(choosing, "_interprets", lambda: False)
+    with pytest.raises(InputError, match=f"failed their trial .{found}, the output"):
+        choose_kernels(packed(with_512_positions), Model(kernels="fused"), "32-true", Ranks())
+
+
+def test_the_trials_large_pack_keeps_to_the_token_budget(with_512_positions):
+    assert 1000 < len(choosing.large_batches(packed(with_512_positions), 2048)["a large pack"].ids) <= 2048
 
 
 def test_the_trial_changes_neither_the_encoder_nor_the_generator(tmp_path):
     encoder = packed(bert(tmp_path, num_hidden_layers=1))
     before = {name: (each.data_ptr(), each.clone()) for name, each in encoder.named_parameters()}
     state = torch.get_rng_state()
-    assert trial.fault(encoder, random_batch(20, 7), torch.float32, training=True) is None
+    assert trial.fault(encoder, {"two texts": random_batch(20, 7)}, torch.float32, training=True) is None
     assert torch.equal(state, torch.get_rng_state()) and encoder.training and encoder.runner is None
     for name, each in encoder.named_parameters():
         assert each.grad is None and each.data_ptr() == before[name][0] and torch.equal(each, before[name][1])

@@ -33,7 +33,7 @@ def _widened(values):
     return TensorHandle((values.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
-def _cast(builder, values, wanted):
+def cast_rounding(builder, values, wanted):
     """The interpreter would cut the last bits off, where a GPU rounds to the nearest."""
     if (values.dtype.scalar, wanted.scalar) != (tl.float32, tl.bfloat16):
         return cast(builder, _widened(values), wanted)
@@ -41,10 +41,11 @@ def _cast(builder, values, wanted):
     return TensorHandle(((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16), tl.bfloat16)
 
 
-def _dot(builder, first, second, *others):
+def dot_widening(builder, first, second, *others):
     return dot(builder, _widened(first), _widened(second), *others)
 
 
 def install():
-    InterpretedFunction.run, InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = _launch, _cast, _dot
+    InterpretedFunction.run = _launch
+    InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast_rounding, dot_widening
     launching.GPU_TILES = launching.GPU_FLOAT32_TILES = launching.INTERPRETER_TILES

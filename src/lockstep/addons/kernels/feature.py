@@ -46,6 +46,7 @@ class FusedKernels(Feature):
             trial_batch=lambda: _first_rows(module.data),
             training=training,
             obstacle=next(_trainer_obstacles(module, training), None),
+            max_tokens=module.settings.data.max_tokens,
         )
         self._passes = [passes] if passes else []
 

@@ -65,7 +65,8 @@ def network_on_all_ranks(settings: SavedSettings, layout: Layout) -> AnyNetwork:
     if isinstance(network, Network) and "kernels" in registry.addons():
         from lockstep.addons.kernels.choosing import choose_kernels
 
-        choose_kernels(network.encoder, settings.model, settings.trainer.precision, ranks)
+        budget = settings.data.max_tokens
+        choose_kernels(network.encoder, settings.model, settings.trainer.precision, ranks, max_tokens=budget)
     return network
 
 
