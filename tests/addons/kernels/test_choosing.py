@@ -101,7 +101,7 @@ def test_the_trial_finds_a_wrong_kernel(tmp_path, monkeypatch, module, kernel, a
 
 @pytest.fixture(scope="module")
 def with_512_positions(tmp_path_factory):
-    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "hidden_size": 32, "initializer_range": 0.05}
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "hidden_size": 32, "initializer_range": 0.1}
     return bert(tmp_path_factory.mktemp("long"), **sizes)
 
 
@@ -117,7 +117,7 @@ def in_bfloat16(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "create_dot", triton_kernels.dot_widening)
 
 
-def with_attention_off_by(monkeypatch, share, when=lambda attention: True):
+def with_attention_off_by(monkeypatch, share, when):
     forward = attention.Attention.forward
 
     def wrong(self, *arguments):
@@ -132,8 +132,15 @@ def test_in_bfloat16_right_kernels_pass_and_one_that_is_4_percent_wrong_fails(
 ):
     encoder, batches = packed(with_512_positions), {"texts": random_batch(20, 70, 7), "a text": random_batch(140)}
     assert trial.fault(encoder, batches, torch.bfloat16, training=True) is None
-    with_attention_off_by(monkeypatch, 0.04)
-    assert "is off by" in trial.fault(encoder, batches, torch.bfloat16, training=True)
+    backward = attention.Attention.backward
+
+    def wrong_for_queries(self, *arguments):
+        d_qkv = backward(self, *arguments)
+        d_qkv[:, : d_qkv.shape[1] // 3] *= 1.04
+        return d_qkv
+
+    monkeypatch.setattr(attention.Attention, "backward", wrong_for_queries)
+    assert "attention.self.query" in trial.fault(encoder, batches, torch.bfloat16, training=True)
 
 
 @pytest.mark.parametrize(
