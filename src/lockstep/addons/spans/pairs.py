@@ -56,8 +56,8 @@ class Entities(NamedTuple):
         """`spans` are those of the whole batch, as rows of a window's number, a first and a last word, and a type."""
         window, first, last, label = spans[np.isin(spans[:, 0], group.windows)].T
         shape = (*group.items.shape, group.items.shape[1])
-        pairs = np.ravel_multi_index((np.searchsorted(group.windows, window), first, last), shape)
-        pairs, entity = np.unique(pairs, return_inverse=True)
+        places = np.ravel_multi_index((np.searchsorted(group.windows, window), first, last), shape)
+        pairs, entity = np.unique(places, return_inverse=True)
         marks = np.zeros((len(pairs), types), bool)
         marks[entity, label] = True
         return cls(np.column_stack(np.unravel_index(pairs, shape)), marks)
