@@ -13,6 +13,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -34,7 +35,6 @@ from lockstep.model.inference import (
     result_of,
     run_heads,
 )
-from lockstep.step.loss import gather, in_batches
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, forward_passes
 from lockstep.tasks.kinds import needed_task, scores_on_device
@@ -104,6 +104,14 @@ class FinalOutput:
     def logits(self) -> Tensor:
         """In float64 on the CPU. Those of a kind that scores on its device are copied only if this is read."""
         return self._logits.cpu().double()
+
+
+def gather(task: Task, own: Sequence[tuple[MicroBatch, ScoredBatch]], ranks: Ranks) -> ScoredBatch:
+    """All ranks' micro-batches as one, in the order of the rows in their file. Dummies are left out."""
+    sent = [(micro.ids, micro.data.examples, scored.logits, scored.vectors) for micro, scored in own if micro.scale]
+    ids, examples, logits, vectors = zip(*chain(*ranks.all_gather(sent)), strict=True)
+    joined = Batch([*chain(*examples)]), torch.cat(logits), None if vectors[0] is None else torch.cat(vectors)
+    return ScoredBatch(task, *joined).part(np.argsort(np.concatenate(ids)).tolist())
 
 
 def has_row_states(metric: Metric) -> bool:
@@ -187,7 +195,7 @@ class Scoreboard:
             main = {name: metric for name, metric in new_metrics(task).items() if name == task.metric}
             self._selections.append(_Selection(main, with_loss=not main))
         self._inputs: dict[tuple[int, int], tuple[Any, ...]] = {}  # of the current batch, by micro-batch and selection
-        self._held: list[tuple[MicroBatch, Tensor]] = []
+        self._held: list[tuple[MicroBatch, ScoredBatch]] = []
         for metric in (metric for selection in self._selections for metric in selection.others):
             metric.dist_sync_fn = _own_state if self.exact or task.loss_over == "batch" else self._all_gather
 
@@ -209,7 +217,7 @@ class Scoreboard:
         """Count a micro-batch, with the logits that the `Scorer` gave for it, or as others have scored it too."""
         scored = logits if isinstance(logits, ScoredBatch) else ScoredBatch(self.task, batch.data, logits)
         if self.task.loss_over == "batch":
-            return self._held.append((batch, scored.logits))
+            return self._held.append((batch, scored))
         with torch.autocast(scored.logits.device.type, enabled=False):
             for number, places in self._places(batch.ids).items():
                 self._inputs[batch.part, number] = self._selections[number].add(
@@ -224,14 +232,11 @@ class Scoreboard:
 
     def _score_whole_set(self) -> None:
         whole, self._held = gather(self.task, self._held, self.ranks), []
-        everything = ScoredBatch(self.task, Batch(whole.examples), whole.logits)
-        for number, places in self._places(range(len(whole.examples))).items():
-            selection, own = self._selections[number], everything.only(places)
-            batches = in_batches(
-                self.task, whole._replace(examples=own.data.examples, logits=own.logits), self.batch_size
-            )
-            for order, (data, logits) in enumerate(batches):
-                selection.update(selection.add(ScoredBatch(self.task, data, logits), range(data.size), order))
+        for number, places in self._places(range(whole.data.size)).items():
+            selection = self._selections[number]
+            for start in range(0, len(places), self.batch_size):
+                batch = whole.part(places[start : start + self.batch_size])
+                selection.update(selection.add(batch, range(batch.data.size), start))
             if self.ranks.rank:  # the ranks' counts are added up
                 selection.clear()
 

@@ -170,13 +170,18 @@ class ScoredBatch:
         """Where each example's rows of logits start, and where the last one's end."""
         return np.cumsum([0, *self.data.rows_per_example(self.task.head)]).tolist()
 
+    def part(self, places: Sequence[int]) -> "ScoredBatch":
+        """Those examples as a batch of their own."""
+        logits = torch.cat([self.logits[self.edges[place] : self.edges[place + 1]] for place in places])
+        vectors = None if self.vectors is None else self.vectors[list(places)]
+        return ScoredBatch(self.task, Batch([self.data.examples[place] for place in places]), logits, vectors)
+
     def only(self, places: Sequence[int]) -> "ScoredBatch":
-        """Those examples as a batch of their own, for a loss or a metric that cannot tell its examples apart."""
+        """A `part` that is kept, for a loss or a metric that cannot tell a batch's examples apart."""
         if len(places) == self.data.size:
             return self
         if (key := tuple(places)) not in self._selections:
-            logits = torch.cat([self.logits[self.edges[place] : self.edges[place + 1]] for place in places])
-            self._selections[key] = ScoredBatch(self.task, Batch([self.data.examples[at] for at in places]), logits)
+            self._selections[key] = self.part(places)
         return self._selections[key]
 
     @cached_property

@@ -209,34 +209,6 @@ def _in_view(example: Example, view: int) -> Example:
     return replace(example, key=seed_for(example.key, "view", view), shared_by=shared_by)
 
 
-class Whole(NamedTuple):
-    """All ranks' examples and logits, in the order of the rows in their file."""
-
-    examples: list[Example]
-    logits: Tensor
-
-
-def gather(task: Task, own: Sequence[tuple[MicroBatch, Tensor]], ranks: Ranks) -> Whole:
-    """For scoring: join every rank's (micro-batch, logits) pairs. `own` may be empty, and dummies are left out."""
-    real = [(micro, logits.detach()) for micro, logits in own if micro.scale]
-    rows = [(row, example) for micro, _ in real for row, example in zip(micro.ids, micro.data.examples, strict=True)]
-    by_rank = ranks.all_gather((rows, [logits.cpu() if ranks.world_size > 1 else logits for _, logits in real]))
-    ids, examples = zip(*(pair for each, _ in by_rank for pair in each), strict=True)
-    batch, logits = Batch(examples), torch.cat([part for _, parts in by_rank for part in parts])
-    order = np.argsort(np.repeat(ids, batch.rows_per_example(task.head)), kind="stable")
-    return Whole([examples[i] for i in np.argsort(ids)], logits[batch.to(logits.device).tensor(order)])
-
-
-def in_batches(task: Task, whole: Whole, size: int) -> Iterator[tuple[Batch, Tensor]]:
-    """A whole set as batches of `size` examples, each with its logits."""
-    row = 0
-    for start in range(0, len(whole.examples), size):
-        batch = Batch(whole.examples[start : start + size])
-        rows = sum(batch.rows_per_example(task.head))
-        yield batch, whole.logits[row : row + rows]
-        row += rows
-
-
 class _WholeBatch(Batch):
     """All ranks' `own` micro-batches as one, in the order of the rows in their file. All ranks must build it.
 

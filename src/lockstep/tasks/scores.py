@@ -41,7 +41,7 @@ class States:
 
     def add(self, rows: Iterable[RowStates], order: Any = 0) -> None:
         """Add a batch. `order` sorts its items into the states that are lists."""
-        items = defaultdict(list)
+        items: dict[str, list[Any]] = defaultdict(list)
         for row in rows:
             for name, added in row.items():
                 if isinstance(added, list):

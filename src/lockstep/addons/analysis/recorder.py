@@ -22,10 +22,8 @@ from lockstep.data.loading import Feeds, Loading
 from lockstep.distributed.allocator import collecting_only_new_objects
 from lockstep.distributed.ranks import Ranks
 from lockstep.mixing import MicroBatch
-from lockstep.model.heads import HeadOutput
 from lockstep.model.inference import ScoredBatch
-from lockstep.scoring import FinalOutput, Scorer, Scores
-from lockstep.step.loss import gather, in_batches
+from lockstep.scoring import FinalOutput, Scorer, Scores, gather
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch
 
@@ -79,12 +77,12 @@ class Recorder:
         self.batch_size = task.spec.batch_size or loading.batch_size
         self._statistics, self._explainer = RowStatistics(task), explainer_of(task)
         self._spool, self._own, self._steps = SpooledTable(), list[Record](), 0
-        self._held: list[tuple[MicroBatch, HeadOutput]] = []
+        self._held: list[tuple[MicroBatch, ScoredBatch]] = []
 
     def update(self, batch: MicroBatch, scored: ScoredBatch) -> None:
         """Add a micro-batch."""
         if self.task.loss_over == "batch":
-            return self._held.append((batch, HeadOutput(scored.logits, scored.vectors)))
+            return self._held.append((batch, scored))
         if batch.ids:
             with torch.autocast(scored.logits.device.type, enabled=False):
                 losses = [scored.loss([place]) for place in range(scored.data.size)]
@@ -110,19 +108,14 @@ class Recorder:
 
     def _rows_of_whole_set(self) -> Iterator[Record]:
         """A row has no loss of its own, so it gets its share of its batch's."""
-        task, start = self.task, 0
-        whole = gather(task, [(batch, output.logits) for batch, output in self._held], self.ranks)
-        vectors = None
-        if task.needs_vectors:
-            vectors = gather(task, [(batch, output.vectors) for batch, output in self._held], self.ranks).logits  # type: ignore[misc]
+        task, whole = self.task, gather(self.task, self._held, self.ranks)
         if self.ranks.rank:
             return
-        scores = None
-        if isinstance(task, ScoresTogether):
-            scores = task.scores_by_example(whole.logits, Batch(whole.examples))
-        for data, logits in in_batches(task, whole, self.batch_size):
-            ids, start = range(start, start + len(data.examples)), start + len(data.examples)
-            scored = ScoredBatch(task, data, logits, None if vectors is None else vectors[ids.start : ids.stop])
+        scores = task.scores_by_example(whole.logits, whole.data) if isinstance(task, ScoresTogether) else None
+        for start in range(0, whole.data.size, self.batch_size):
+            ids = range(start, min(start + self.batch_size, whole.data.size))
+            scored = whole.part(ids)
+            data = scored.data
             loss = scored.loss(range(data.size)) / data.weight if data.weight else 0.0
             if scores is None:
                 statistics = self._statistics.of(scored)

@@ -14,6 +14,7 @@ from lockstep.data.doc_set import DocSet
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.groups import TaskDocs
 from lockstep.data.holdout import groups_of_docs, groups_of_rows
+from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.readers.columns import Column
 from lockstep.seeds import generator_for
@@ -71,10 +72,9 @@ class Grouping:
         """Tasks on one file share their holdout, so the `split_by` of one of `tasks` may be the feed's too."""
         groups, docs = _groups(feed, tasks), feed.docs
         texts, grouped = -1 - np.arange(len(groups)), np.bincount(groups)[groups] > 1  # a row on its own is no copy
-        labelled = (doc for doc in docs.with_unlabelled() if doc.meta.labelled)
-        read = (
-            compress(labelled, grouped.data) if docs.table is None else map(docs.__getitem__, np.flatnonzero(grouped))
-        )
+        read: Iterable[Doc] = map(docs.__getitem__, np.flatnonzero(grouped).tolist())
+        if docs.table is None:  # a stream cannot look up a row
+            read = compress((doc for doc in docs.with_unlabelled() if doc.meta.labelled), grouped.data)
         texts[grouped] = np.fromiter((text_key(docs, doc) for doc in read), int)
         return cls(groups, texts)
 

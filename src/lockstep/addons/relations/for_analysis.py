@@ -31,7 +31,7 @@ class LinkExplainer(MarkExplainer):
         owners, gaps = np.repeat(np.arange(batch.size), batch.windows_per_example), np.zeros(batch.size)
         entities, groups, marks = batch.loss_inputs(self.task)
         for (pairs, own), (true, possible) in zip(entities.scored(groups, logits, batch), marks, strict=True):
-            by_pair = abs(own.sigmoid().numpy(force=True) * possible - true).max(3)
+            by_pair = abs(own.sigmoid().cpu().numpy() * possible - true).max(3)
             is_real = pairs.is_real[:, :, None] & pairs.is_real[:, None]
             np.maximum.at(gaps, owners[pairs.windows], (by_pair * is_real).max((1, 2)))
         return gaps[list(places)].tolist()
