@@ -245,7 +245,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rows", nargs="+", type=int, default=[32, 256], help="in a batch")
-    parser.add_argument("--steps", type=int, default=60, help="that are timed")
+    parser.add_argument("--steps", type=int, default=100, help="that are timed")
     parser.add_argument("--profile", action="store_true", help="also show the functions and operators; it is slower")
     options = parser.parse_args()
     logging.disable(logging.WARNING)

@@ -265,6 +265,7 @@ class MultiTaskModule(LightningModule):
             self.reducer = feature.reducer(self) or self.reducer
         self.reducer.setup(training=stage == "fit")
         if stage == "fit":
+            lightning_internals.skip_unused_step_hooks(self.trainer)
             self.train()
             for feature in self.features:
                 feature.start(self)

@@ -11,6 +11,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from lockstep.errors import InputError
 
 CURRENT_HOOK = "_current_fx_name"  # the attribute of a `LightningModule` that names the hook that is running
+STEP_HOOKS = ["on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"]
+STEP_HOOKS += ["on_before_optimizer_step", "on_train_batch_end"]
 
 C = TypeVar("C", bound=Callback)
 
@@ -105,6 +107,14 @@ def leave_out_ddp(trainer: Trainer) -> None:
 
 def has_ddp_hook(trainer: Trainer) -> bool:
     return getattr(trainer.strategy, "_ddp_comm_hook", None) is not None
+
+
+def skip_unused_step_hooks(trainer: Trainer) -> None:
+    """Lightning takes microseconds over each hook that a callback has not defined, unless that cannot be called."""
+    for callback in callbacks_of(trainer, Callback):
+        for hook in STEP_HOOKS if type(callback).__module__.startswith("lockstep.") else ():
+            if getattr(getattr(callback, hook), "__func__", None) is getattr(Callback, hook):
+                setattr(callback, hook, None)
 
 
 def validates_by_the_clock(trainer: Trainer) -> bool:

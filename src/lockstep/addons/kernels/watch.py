@@ -68,4 +68,4 @@ class Watch:
         self._sees_all = False
         for parameter in self._parameters:
             if type(parameter) is _Watched:
-                parameter.__class__ = nn.Parameter
+                parameter.__class__ = nn.Parameter  # type: ignore[assignment]
