@@ -173,7 +173,7 @@ def fill_compiler_caches(command: list[str], deadline: float) -> None:
 
 def timed(command: list[str], options: str, rehearse: bool, deadline: float) -> str:
     """The benchmark's tables and findings."""
-    small = ["--steps=6", "--warm=3", "--batch-size=4"] * rehearse  # Triton's interpreter is slow
+    small = ["--steps=6", "--warm=3", "--batch-size=16"] * rehearse  # Triton's interpreter is slow
     try:
         output = output_of([*command, *options.split(), *small], deadline)
     except Failure as failure:

@@ -62,7 +62,7 @@ def suited(settings: S, layout: Layout, encoder_config: Callable[[], Any], begun
     """
     if not (keys := settings.left_to_the_gpu()):
         return settings
-    card, precision = layout.card, settings.trainer.precision
+    card, precision = layout.card, str(settings.trainer.precision)
     if precision == "auto":
         precision = begun.get("trainer.precision") or _precision(card, bool(settings.exact))
     has_flash = card and card.capability >= AMPERE and "16" in precision and settings.model.packed

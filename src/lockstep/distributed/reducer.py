@@ -101,7 +101,8 @@ class Reducer:
         loss_of.look_ahead(list(step), hold_first=True)  # only a loss over the whole batch needs this
         if self.trainer.world_size == 1:
             return self.for_lightning(self.add_gradients(list(step), loss_of))
-        messages, sent = self.messages, []
+        messages = self.messages
+        sent: list[list[dist.Work]] = []
 
         def send_up_to(stage: int) -> None:  # every rank sends the same messages in the same order
             for tensors in messages[len(sent) : stage + 1]:
