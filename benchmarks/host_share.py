@@ -10,7 +10,8 @@ the heads, the losses and the fused optimizer. Only the encoder's passes, which 
 launches are replaced by no-ops. The encoder has bert-base's 12 layers, and so as many tensors, but is 16 wide, so that
 little arithmetic is counted. That of the heads and losses is counted, though a GPU would take it over. What only a GPU
 run pays is not: autocast, and the driver's time for each operator and upload. So those two are counted by number,
-without views. Validating and saving are left out. A GPU run has up to four workers, which share the worker's time.
+without views. Validating and saving are left out. A GPU run has up to four workers, which share the worker's time. The
+one worker here is often the slower, and a step that follows a wait runs on cold caches. So use an idle machine.
 
 The bare step trains one linear layer with AdamW on ready batches, with no callback, logger or progress bar. It is timed
 before and after each row, so that a machine whose speed drifts treats both alike.
