@@ -150,6 +150,7 @@ class MultiTaskModule(LightningModule):
         """The reducer has run the backward passes. Only a term that a subclass has added to the loss is left."""
         if loss.requires_grad:
             super().backward(loss, *args, **kwargs)
+            self.reducer.average_gradients()
 
     def optimizer_zero_grad(self, *_: Any) -> None:
         """Lightning calls this after `training_step`, too late: the reducer has zeroed the gradients before it."""

@@ -27,9 +27,17 @@ def trainer_of(folder, **options):
     return Trainer(**quiet | stock | options)
 
 
+class WithOwnTerm(lockstep.MultiTaskModule):
+    """Adds a term to the loss. It differs between the ranks, and its mean is 0."""
+
+    def training_step(self, batch, batch_idx):
+        output, weight = super().training_step(batch, batch_idx), self.network.encoder.model.embeddings.LayerNorm.weight
+        return output | {"loss": output["loss"] + (2 * self.global_rank + 1 - self.trainer.world_size) * weight.sum()}
+
+
 def main(home, output, devices):
     data = data_of(home, micro_batch_size=2)
-    model = lockstep.MultiTaskModule(data, lr=1e-3)
+    model = WithOwnTerm(data, lr=1e-3)
     wrapped = []
     watch = LambdaCallback(on_train_start=lambda trainer, module: wrapped.append(trainer.model is not module))
     trainer = trainer_of(output, strategy="ddp", devices=devices, max_steps=STEPS, callbacks=[watch])

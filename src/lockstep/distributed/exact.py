@@ -86,6 +86,9 @@ class ExactReducer(Reducer):
             parameter.grad = total
         return self.for_lightning([loss for part in loss_of.parts.values() for loss in part.values()])
 
+    def average_gradients(self) -> None:
+        """A mean would depend on the number of ranks. A term of the weights alone is equal on all, and needs none."""
+
 
 @contextmanager
 def reproducible_kernels(cuda: bool) -> Iterator[int]:

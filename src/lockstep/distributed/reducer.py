@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -138,6 +139,12 @@ class Reducer:
         """The step's loss, as this rank's share suggests. The gradients are set, so it has none to give."""
         own = losses[0] if len(losses) == 1 else torch.stack(losses).sum()
         return own * self.trainer.world_size if self.trainer.world_size > 1 else own
+
+    def average_gradients(self) -> None:
+        """Each rank has added a term of its own to the global batch's gradient. Give all their mean, as DDP would."""
+        ranks = self.trainer.world_size
+        for gradients in chain.from_iterable(self.messages) if ranks > 1 else ():
+            dist.all_reduce(gradients.div_(ranks))
 
     @property
     def messages(self) -> list[list[Tensor]]:
