@@ -162,6 +162,17 @@ def test_a_set_and_each_of_its_parts_score_as_they_would_by_themselves(home, nam
     assert [each[main] for each in board.part_scores] == pytest.approx([each[main] for each in wanted], rel=1e-12)
 
 
+class NoRowCounts(Regression):
+    def metric_inputs(self, logits, batch):
+        return tuple(side[:0] for side in super().metric_inputs(logits, batch))
+
+
+def test_a_set_whose_rows_a_kind_all_keeps_from_its_metrics_has_undefined_scores(home):
+    feed = data_of(home, "amount", NoRowCounts).splits["val"]["t"]
+    scores = filled(Scoreboard(feed.task, Ranks(), Loading(BATCH_SIZE)), feed, random_logits(feed)).compute()
+    assert scores["loss"] > 0 and [scores[name] for name in ("pearson", "spearman", "mse")] == [None] * 3
+
+
 @pytest.mark.parametrize("name", ["amount", "cloze"])
 def test_under_exact_the_ranks_exchange_once_and_the_order_of_the_batches_changes_no_bit(home, monkeypatch, name):
     feed, counts = data_of(home, name).splits["val"]["t"], Counter()

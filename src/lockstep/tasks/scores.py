@@ -237,7 +237,7 @@ class Correlation(Score):
         return correlation(predicted, true, self.ranked)
 
     def compute(self) -> Tensor:
-        return torch.tensor(self.score(dim_zero_cat(self.pairs)), dtype=torch.float64)
+        return torch.tensor(self.score(dim_zero_cat(self.pairs)) if self.pairs else math.nan, dtype=torch.float64)
 
 
 class SquaredError(Score):
