@@ -91,6 +91,11 @@ class Doc:
     extras: dict[str, Any] = field(default_factory=dict)
     meta: Meta = field(default_factory=Meta)
 
+    def __copy__(self) -> "Doc":
+        """It has its own lists and `extras`."""
+        lists = {name: list(part) for name in Doc.__slots__ if isinstance(part := getattr(self, name), list)}
+        return replace(self, extras=dict(self.extras), **lists)  # type: ignore[arg-type]
+
     @classmethod
     def from_words(cls, words: Sequence[str]) -> "Doc":
         """A tokenised sentence. Its text has one space between the words."""

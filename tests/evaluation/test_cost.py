@@ -1,6 +1,7 @@
 """Scoring does each piece of work once, and gives what scoring each selection of rows by itself would."""
 
 import random
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -14,6 +15,8 @@ from lockstep.data import holdout
 from lockstep.data.loading import Loading
 from lockstep.distributed.ranks import Ranks
 from lockstep.mixing import MicroBatch
+from lockstep.model.heads import HeadOutput
+from lockstep.model.inference import ScoredBatch, predicted_docs
 from lockstep.scoring import PARTS, Scoreboard, Scorer, as_scores, new_metrics
 from lockstep.tasks.batch import Batch
 from lockstep.tasks.classification import Classification
@@ -160,6 +163,34 @@ def test_a_set_and_each_of_its_parts_score_as_they_would_by_themselves(home, nam
     wanted = [by_themselves(feed, logits, [row for row in counted if parts[row] == part]) for part in range(PARTS)]
     main = feed.task.metric
     assert [each[main] for each in board.part_scores] == pytest.approx([each[main] for each in wanted], rel=1e-12)
+
+
+class WithoutTypes(Tagging):
+    def metric_inputs(self, logits, batch):
+        predicted, true = super().metric_inputs(logits, batch)
+        for doc in predicted:
+            doc.tags[:], doc.spans = ["O"] * len(doc.tags), []
+        return predicted, true
+
+
+def test_what_a_kind_changes_for_its_metrics_stays_out_of_its_predictions(home):
+    feed = data_of(home, "places", WithoutTypes).splits["val"]["t"]
+    batch, logits = batch_of(feed, range(ROWS)), torch.cat(random_logits(feed))
+    scored = ScoredBatch(feed.task, batch, logits)
+    assert scored.inputs[0] != scored.docs == feed.task.decode(logits, batch)
+
+
+@pytest.mark.parametrize("is_scored", [True, False])
+def test_a_micro_batch_does_not_hold_its_logits_for_the_rest_of_its_step(home, is_scored):
+    feed = data_of(home, "places").splits["val"]["t"]
+    batch, logits = batch_of(feed, range(ROWS)), torch.cat(random_logits(feed))
+    if is_scored:
+        assert ScoredBatch(feed.task, batch, logits).docs
+    else:
+        assert predicted_docs(feed.task, HeadOutput(logits, None), batch)
+    held = weakref.ref(logits)
+    del logits
+    assert held() is None
 
 
 class NoRowCounts(Regression):

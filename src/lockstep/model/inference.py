@@ -1,5 +1,6 @@
 """Run a network outside training, and decode what it gives. Validation, scoring and prediction all do it here."""
 
+import copy
 import math
 from collections.abc import Callable, Container, Sequence
 from contextlib import nullcontext
@@ -122,7 +123,7 @@ def infer(
 def predicted_docs(task: Task, output: HeadOutput, batch: Batch) -> list[Doc]:
     """What `task.decode` makes of the logits, with the task's postprocessing."""
     logits = task.postprocess_logits(output.logits)
-    docs = task.decoded(logits, batch)
+    docs = batch.decoded(task, logits)
     if not all(isinstance(doc, Doc) for doc in docs):
         raise task.error("kind", f"`decode` of {task.spec.kind} must return a list of lockstep.Doc.")
     return task.postprocess_docs(docs, logits, output.vectors, batch)
@@ -138,14 +139,23 @@ def empty_result(task: Task) -> Result:
     return task.result(Doc()) | {"empty": True}
 
 
-class _ItemisedBatch(Batch):
-    """A batch that notes each example's part of whatever `weighted_sum` adds up. It adds in float64, on the CPU."""
+class _BatchToScore(Batch):
+    """What a kind gets in scoring. What it notes ends with it, while `batch` lives as long as its whole step."""
 
     def __init__(self, batch: Batch, device: torch.device) -> None:
-        vars(self).update(vars(batch), examples=batch.examples, device=device)
+        vars(self).update(vars(batch), examples=batch.examples, device=device, prepared={})
         self.by_example = np.zeros(self.size)
 
+    def decoded(self, task: Task, logits: Tensor) -> list[Doc]:
+        """Each caller gets its own copies, since a subclass's `metric_inputs` may edit them."""
+        last_task, last_logits, docs = self.prepared.get("decoded", (None, None, []))
+        if last_task is not task or last_logits is not logits:
+            docs = list(task.decode(logits, self))
+            self.prepared["decoded"] = task, logits, docs
+        return list(map(copy.copy, docs))
+
     def weighted_sum(self, losses: Tensor, per_example: Sequence[int] | int = 1) -> Tensor:
+        """It notes each example's part in `by_example`, and adds in float64, on the CPU."""
         owners = np.repeat(np.arange(self.size), per_example)
         if losses.shape != owners.shape:
             return super().weighted_sum(losses, per_example)
@@ -161,7 +171,7 @@ class ScoredBatch:
     """
 
     def __init__(self, task: Task, data: Batch, logits: Tensor, vectors: Tensor | None = None) -> None:
-        self.task, self.data, self.logits, self.vectors = task, _ItemisedBatch(data, logits.device), logits, vectors
+        self.task, self.data, self.logits, self.vectors = task, _BatchToScore(data, logits.device), logits, vectors
         self._states: dict[str, list[RowStates]] = {}
         self._selections: dict[tuple[int, ...], ScoredBatch] = {}
 

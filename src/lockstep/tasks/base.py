@@ -174,14 +174,6 @@ class Task(Postprocessing, ABC):
     def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
         """For each example, a document with what is predicted. By default `logits` are float64, on the CPU."""
 
-    def decoded(self, logits: Tensor, batch: Batch) -> list[Doc]:
-        """What `decode` gives. The metrics and the table of rows both ask for it, and it runs once."""
-        task, last_logits, docs = batch.prepared.get("decoded", (None, None, []))
-        if task is not self or last_logits is not logits:
-            docs = self.decode(logits, batch)
-            batch.prepared["decoded"] = self, logits, docs
-        return docs
-
     def answer(self, doc: Doc) -> Any:
         """What a true or predicted document says, as plain values. None if it says nothing."""
         if doc.values is not None:

@@ -174,6 +174,10 @@ class Batch:
             self.prepared[key] = task.loss_inputs(self)
         return self.prepared[key]
 
+    def decoded(self, task: Any, logits: torch.Tensor) -> list[Doc]:
+        """What the kind's `decode` gives. In scoring it runs once, for both the metrics and the table of rows."""
+        return task.decode(logits, self)
+
     def prepare_for(self, task: Any) -> None:
         """Compute now, in a loader's worker, all that the loss of `task` needs of the examples."""
         own, _ = self.own(task.name)

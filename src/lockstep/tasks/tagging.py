@@ -183,7 +183,7 @@ class Tagging(Task):
         return {"f1": f1, "accuracy": Mean(_right_tags)}
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[Doc], ...]:
-        return self.decoded(logits, batch), [self.true_doc(example.doc) for example in batch.examples]
+        return batch.decoded(self, logits), [self.true_doc(example.doc) for example in batch.examples]
 
     def label_lines(self, example: Example, tokens: list[str]) -> dict[str, str]:
         tags = self.true_doc(example.doc).label_names()

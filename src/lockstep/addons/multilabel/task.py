@@ -115,7 +115,7 @@ class Multilabel(SequenceTask):
         }
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[Doc], list[Doc]]:
-        return self.decoded(logits, batch), [self.true_doc(example.doc) for example in batch.examples]
+        return batch.decoded(self, logits), [self.true_doc(example.doc) for example in batch.examples]
 
     def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
         return [

@@ -121,7 +121,7 @@ class QuestionAnswering(CutsText):
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[str], list[list[str]]]:
         true = [_answers(self.widened(example.doc)) for example in batch.examples]
-        return list(map(self.answer, self.decoded(logits, batch))), true
+        return list(map(self.answer, batch.decoded(self, logits))), true
 
     def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
         log_probs = Segments(batch.picks_per_window, batch).log_softmax(logits).numpy()

@@ -82,7 +82,7 @@ class PairTask(CutsText):
         return doc.spans
 
     def metric_inputs(self, logits: Tensor, batch: Batch) -> tuple[list[Doc], ...]:
-        return self.decoded(logits, batch), [self.true_doc(example.doc) for example in batch.examples]
+        return batch.decoded(self, logits), [self.true_doc(example.doc) for example in batch.examples]
 
     def counted(self, doc: Doc) -> set[tuple[int, Hashable]]:
         """For `SetF1`. All marks count in one class, and one is right only if all its offsets and types are."""
