@@ -1,9 +1,12 @@
 """The ranks exchange a stage's gradients as soon as they are whole, and torch's DDP takes no part."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy
+from safetensors.torch import load_file
 from torch.utils.checkpoint import checkpoint
 
 import lockstep as package
@@ -13,6 +16,7 @@ from lockstep.model.encoder import Encoder
 from lockstep.model.pretrained import Pretrained
 from lockstep.tasks.batch import Batch, Example
 from tests.support import encoders
+from tests.support.commands import gap
 from tests.support.own_trainer import data_of, trainer_of
 
 
@@ -54,6 +58,22 @@ def test_a_gradient_that_grows_after_it_was_sent_is_an_error():
     twice = checkpoint(layer, checkpoint(layer, inputs, use_reentrant=True), use_reentrant=True)
     with pytest.raises(RuntimeError, match="use_reentrant=False"):
         flat.backward(twice.sum(), lambda stage: None)
+
+
+def test_an_encoder_that_is_stored_transposed_trains_and_saves_as_any_other(home, tmp_path):
+    """Under `exact`, as on several ranks, the gradients lie in a flat tensor."""
+    transposed = shutil.copytree(home / "bert", tmp_path / "transposed")
+    stored = load_file(transposed / "model.safetensors")
+    (transposed / "model.safetensors").unlink()
+    torch.save({name: each.t().contiguous().t() for name, each in stored.items()}, transposed / "pytorch_model.bin")
+    weights = []
+    for encoder in (home / "bert", transposed):
+        data = package.MultiTaskDataModule(data_of(home, "colour").settings.tasks, encoder, exact=2, cache_dir=tmp_path)
+        model = package.MultiTaskModule(data, 1e-3)
+        trainer_of(tmp_path, max_steps=2, limit_val_batches=0, enable_checkpointing=False).fit(model, datamodule=data)
+        weights.append(model.whole_weights())
+    assert gap(*weights) == 0
+    model.save(tmp_path / "model")
 
 
 def test_a_hook_for_ddp_is_refused(home, tmp_path):

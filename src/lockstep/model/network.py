@@ -39,6 +39,10 @@ class Network(nn.Module):
                 torch.default_generator.manual_seed(seed_for(seed, "parameters", name))
                 head.add_learnt(task.new_parameters())
             self.take_task(task)
+        for parameter in self.parameters():
+            # A checkpoint from TensorFlow has transposed matrices. The CPU's fused AdamW would pair their numbers with
+            # the wrong ones of a flat gradient, and safetensors would not save them.
+            parameter.data = parameter.data.contiguous()
         self.train()  # `from_pretrained` leaves dropout off
 
     @property
