@@ -8,10 +8,12 @@ import signal
 import subprocess
 
 import pytest
+import torch.distributed as dist
 
 from lockstep.commands.cli import main
-from lockstep.distributed.elastic import OWN_STORE
+from lockstep.distributed.elastic import OWN_STORE, PORT_KEY, meet
 from lockstep.distributed.launch import layout_of
+from lockstep.distributed.layout import Layout
 from lockstep.distributed.ports import reserved_port
 from lockstep.errors import InputError
 from lockstep.files import write_text
@@ -140,6 +142,20 @@ def train_on_an_empty_disk(argv, folder):
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
     subprocess.run(["mount", "-t", "tmpfs", "tmpfs", folder], check=True)
     main(argv)
+
+
+def test_a_restart_on_fixed_nodes_does_not_find_the_last_attempts_addresses(monkeypatch):
+    torchruns = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(torchruns.port), "RANK": "0", "WORLD_SIZE": "1"}
+    for name, value in (meeting | {"TORCHELASTIC_USE_AGENT_STORE": "True"}).items():
+        monkeypatch.setenv(name, value)
+
+    def store_of(attempt):
+        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(attempt))
+        return meet(Layout(cuda=False, devices=1), timeout_s=60)
+
+    store_of(0).set(PORT_KEY, "1")
+    assert store_of(0).check([PORT_KEY]) and not store_of(1).check([PORT_KEY])
 
 
 def test_restarts_find_one_folder_and_unrelated_jobs_do_not(monkeypatch):

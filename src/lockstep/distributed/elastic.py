@@ -42,6 +42,9 @@ def meet(layout: Layout, timeout_s: float) -> Any:
 
     try:
         store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=MEET_S)))
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            # With a fixed list of nodes, torchrun keeps one store, in which the last attempt has left its addresses.
+            store = dist.PrefixStore(f"attempt {env_number('TORCHELASTIC_RESTART_COUNT')}", store)
         connections = _connections(layout, store) if layout.nodes > 1 else []
     except (dist.DistError, OSError) as error:
         raise LockstepError(
