@@ -91,9 +91,6 @@ class ZeroReducer(Reducer):
                 earlier.append(loss.detach())
         return loss + sum(earlier)  # the value of the whole step, with the gradient of the last micro-batch
 
-    def average_gradients(self) -> None:
-        """The engine has, in the backward pass."""
-
     def clip(self, optimizer: Optimizer, limit: float, by_value: bool, task: str) -> None:
         """Set the next update's limit. The engine reads it at stage 0, and the optimizer at the others."""
         engine = self.strategy.deepspeed_engine
