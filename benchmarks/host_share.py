@@ -209,7 +209,8 @@ class Bare(LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-def bare_step(steps: int = 200) -> float:
+def bare_step(steps: int = 1000) -> float:
+    gc.collect()  # of the last run, which would make the baseline look slow
     meter, batch = Meter(steps), (torch.randn(32, WIDTH), torch.randint(2, [32]))
     off = dict.fromkeys(["logger", "enable_progress_bar", "enable_checkpointing", "enable_model_summary"], False)
     batches = torch.utils.data.DataLoader([batch] * (WARM_STEPS + steps + COUNTED_STEPS), batch_size=None)
