@@ -22,6 +22,7 @@ from lockstep.data.overview import show_overview
 from lockstep.datamodule import MultiTaskDataModule, earlier_model, pretrained_of
 from lockstep.distributed import gpus
 from lockstep.distributed.layout import Layout
+from lockstep.distributed.placement import check_precision
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.zero import load_deepspeed
 from lockstep.errors import InputError
@@ -38,7 +39,7 @@ from lockstep.storage.checkpoints import (
     load_checkpoint,
     with_begun_defaults,
 )
-from lockstep.storage.identity import differences, identity, in_todays_terms, with_defaults_listed
+from lockstep.storage.identity import differences, identity, with_defaults_listed
 from lockstep.storage.manifest import allow_imports
 from lockstep.terminal import logging_to
 
@@ -76,7 +77,7 @@ def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = N
     run_dir = run_dir or settings.run_dir or Path()
     if settings.trust_code and settings.ckpt_path:
         allow_imports(settings.ckpt_path)
-    settings = _suited(settings, layout, begun)
+    settings = gpus.suited(settings, layout, lambda: pretrained_of(settings, earlier_model(settings), begun).config)
     data = MultiTaskDataModule(
         settings,
         features=trainer_parts.features(settings.features),
@@ -111,13 +112,6 @@ def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = N
     trainer = _trainer(settings, layout, folder, **length, **validation)
     model.check(trainer, data)
     return Job(settings, data, model, trainer, folder, plan, val_every, run_identity)
-
-
-def _suited(settings: Settings, layout: Layout, begun: Begun | None) -> Settings:
-    recorded = in_todays_terms(begun.identity, settings.decisive()) if begun else {}
-    return gpus.suited(
-        settings, layout, lambda: pretrained_of(settings, earlier_model(settings), begun).config, recorded
-    )
 
 
 def _trainer(settings: Settings, layout: Layout, folder: RunFolder, **arguments: Any) -> Trainer:
@@ -160,6 +154,7 @@ def train(settings: Settings, layout: Layout) -> None:
     run_dir = ranks.on_rank_zero(lambda: settings.run_dir or run_folder.default_run_dir(settings.digest()))
     if begun := ranks.on_every_rank(lambda: begun_run(run_dir, settings.ckpt_path)):
         settings = with_begun_defaults(settings, begun)
+        ranks.on_every_rank(lambda: check_precision(settings, layout.cuda))  # it may have begun on a GPU
     for several_runs in registry.all_of("hooks", "train", settings.changed_keys()):
         if several_runs(settings, layout, run_dir):  # it has called `train` for each
             return

@@ -3,6 +3,7 @@
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from threading import Barrier
 
 import numpy as np
@@ -22,6 +23,7 @@ from lockstep.errors import InputError, OutOfMemory
 from lockstep.model.encoder import Encoder
 from lockstep.model.pretrained import Pretrained
 from lockstep.settings import Settings
+from lockstep.storage.checkpoints import Begun, with_begun_defaults
 from lockstep.tasks.batch import Batch, Example, Window
 from tests.support import encoders
 from tests.support.own_trainer import data_of
@@ -39,8 +41,8 @@ def on(card, devices=1, nodes=1):
     return Layout(card is not None, devices, nodes, card=card)
 
 
-def chosen(settings, card, config=BASE, begun=None):
-    suited = gpus.suited(settings, on(card), lambda: config, begun or {})
+def chosen(settings, card, config=BASE):
+    suited = gpus.suited(settings, on(card), lambda: config)
     return suited.trainer.precision, suited.model.attention, suited.data.micro_batch_tokens
 
 
@@ -79,14 +81,24 @@ def test_under_exact_the_memory_does_not_decide_the_bits_and_no_loss_is_scaled(f
 
 
 def test_a_resumed_run_keeps_all_that_decides_its_result(fast):
-    def begun(settings):
-        return gpus.suited(settings, on(H100), lambda: BASE, {}).decisive()
+    def resumed(settings, earlier):
+        identity = gpus.suited(earlier, on(H100), lambda: BASE).decisive() | {"defaults": []}
+        return with_begun_defaults(settings, Begun(identity, {}, {}, Path()))
 
-    assert chosen(fast, T4, begun=begun(fast)) == ("bf16-mixed", "grouped", 8192)
+    assert chosen(resumed(fast, fast), T4) == ("bf16-mixed", "grouped", 8192)
     earlier = fast.changed(exact=4, data={"micro_batch_tokens": 32768})
-    assert chosen(fast.changed(exact=4), A10, begun=begun(earlier)) == ("bf16-mixed", "flash", 32768)
-    with pytest.raises(InputError, match="16-mixed needs a GPU"):
-        chosen(fast, None, begun={"trainer.precision": "16-mixed"})
+    assert chosen(resumed(fast.changed(exact=4), earlier), A10) == ("bf16-mixed", "flash", 32768)
+
+
+@pytest.mark.addon("folds")
+def test_so_do_its_folds_unless_they_need_a_gpu_and_have_none(lockstep):
+    options = (lockstep.tasks("colour"), "folds=2", "trainer.max_steps=2")
+    run = lockstep.train(*options, "trainer.precision=64-true")
+    assert "has finished" in lockstep.train(*options, "trainer.precision=auto", run_dir=run.dir).output
+    record = run.dir / "provenance.json"
+    record.write_text(record.read_text().replace("64-true", "16-mixed"))
+    refused = lockstep.train(*options, "trainer.precision=auto", run_dir=run.dir, ok=False)
+    assert "16-mixed needs a GPU" in refused.output
 
 
 def test_the_classes_for_an_own_trainer_refuse_auto(home):
@@ -125,7 +137,7 @@ def test_the_estimate_of_a_tokens_activations_is_above_what_torch_keeps_and_near
 
 def test_a_run_that_could_be_faster_is_told_in_one_line(fast):
     def advice(settings, card, **options):
-        suited = gpus.suited(settings, on(card), lambda: BASE, {})
+        suited = gpus.suited(settings, on(card), lambda: BASE)
         return " ".join(advice_on_settings(settings, suited, on(card), **options))
 
     plain, bf16 = Settings(), Settings(trainer={"precision": "bf16"})

@@ -153,7 +153,8 @@ def test_speed_gpu_suits_the_card_and_a_run_without_it_is_told(runs):
 
 def test_a_run_that_moves_to_a_newer_card_keeps_its_precision_and_its_loss_scale(runs):
     assert runs.begun_on_old.code == 143 and "Resuming after step 4" in runs.moved_to_new.output
-    assert "trainer.precision=16-mixed, model.attention=flash" in runs.moved_to_new.output
+    assert 'began with trainer.precision="16-mixed"' in runs.moved_to_new.output
+    assert "runs with model.attention=flash" in runs.moved_to_new.output
     assert val_losses(runs.moved_to_new) == pytest.approx(val_losses(runs.old), abs=5e-3)
     scalers = [load_checkpoint(run.dir / LAST)["MixedPrecision"] for run in (runs.moved_to_new, runs.old)]
     assert scalers[0] == scalers[1]

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -51,29 +51,26 @@ def weakest(cards: Sequence[Card]) -> Card:
     return Card(min(card.capability for card in cards), min(card.memory for card in cards))
 
 
-def suited(settings: S, layout: Layout, encoder_config: Callable[[], Any], begun: Mapping[str, Any]) -> S:
+def suited(settings: S, layout: Layout, encoder_config: Callable[[], Any]) -> S:
     """`settings` with a value for each of its `left_to_the_gpu` keys. It is the same on all ranks.
 
     Args:
         settings: As they were asked for.
         layout: With its `card`, unless there is no GPU. The keys then get their defaults.
         encoder_config: Loads the encoder's config.
-        begun: The identity of the run that is being resumed, or nothing. What it has recorded stays.
     """
     if not (keys := settings.left_to_the_gpu()):
         return settings
     card, precision = layout.card, str(settings.trainer.precision)
     if precision == "auto":
-        precision = begun.get("trainer.precision") or _precision(card, bool(settings.exact))
+        precision = _precision(card, bool(settings.exact))
     has_flash = card and card.capability >= AMPERE and "16" in precision and settings.model.packed
     values: dict[str, Any] = {"trainer.precision": precision, "model.attention": "flash" if has_flash else "grouped"}
     values["data.micro_batch_tokens"] = MICRO_BATCH_TOKENS
     if card and "data.micro_batch_tokens" in keys:
         memory = EXACT_MEMORY if settings.exact else card.memory
         values["data.micro_batch_tokens"] = token_budget(encoder_config(), precision, memory)
-    settings = settings.changed(
-        **as_tree({key: key for key in keys}, {key: begun.get(key, values[key]) for key in keys})
-    )
+    settings = settings.changed(**as_tree({key: key for key in keys}, {key: values[key] for key in keys}))
     check_precision(settings, layout.cuda)
     return settings
 

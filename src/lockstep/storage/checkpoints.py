@@ -270,18 +270,19 @@ def begun_by(checkpoint: Mapping[str, Any], path: Path) -> Begun:
 
 
 def with_begun_defaults(settings: Settings, begun: Begun) -> Settings:
-    """`settings`, in which each key that was and is left to its default has the value that the run began with."""
+    """`settings`, with the run's own value for each key that was and is left to its default, or is left to the GPU."""
     asked = settings.decisive()
     then = in_todays_terms(begun.identity, asked)
-    changes = {}
+    changes = {key: then[key] for key in settings.left_to_the_gpu() if key in then}
     for key in then.get(DEFAULTS, ()):
         is_asked_for = key in asked or (key.startswith("tasks.") and key.split(".")[1] in settings.tasks)
         # A setting that the run never recorded may now be `auto` because a recipe says so.
         is_left_open = asked.get(key) == default_of(key) or (asked.get(key) == "auto" and key not in begun.identity)
         if is_asked_for and is_left_open and asked.get(key) != then[key]:
             changes[key] = then[key]
-            if key != "optim.lr":  # its default is no number, so it always differs
-                log.info(f"This run began with {key}={json.dumps(then[key])}, and continues with it.")
+    for key, value in changes.items():
+        if key != "optim.lr":  # its default is no number, so it always differs
+            log.info(f"This run began with {key}={json.dumps(value)}, and continues with it.")
     return settings.changed(**as_tree({key: key for key in changes}, changes)) if changes else settings
 
 

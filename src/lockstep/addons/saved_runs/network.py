@@ -39,7 +39,7 @@ def adopt_specs(network: AnyNetwork, settings: SavedSettings) -> None:
 
 def suited_to_the_gpu(asked: S, layout: Layout) -> S:
     """`asked` with a value for each key that `speed=gpu` leaves to the GPU."""
-    settings = gpus.suited(asked, layout, lambda: Pretrained(str(asked.model_dir), weights=False).config, {})
+    settings = gpus.suited(asked, layout, lambda: Pretrained(str(asked.model_dir), weights=False).config)
     gpus.show_choice(asked, settings, layout)
     return settings
 
