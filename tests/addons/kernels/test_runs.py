@@ -92,7 +92,8 @@ def test_a_kernel_that_is_broken_on_one_rank_fails_the_trial_and_the_run_goes_on
     broken = "callbacks.fault._target_=tests.addons.kernels.faults.BreaksAKernel"
     run = lockstep.train(*pair, "model.kernels=auto", broken, TWO_RANKS)
     (line,) = [line for line in run.output.splitlines() if "fused" in line]
-    assert "on rank 1, they failed their trial (the gradient of" in line and "with grouped attention" in line
+    assert "on rank 1, they failed their trial (on short texts, the gradient of" in line
+    assert "with grouped attention" in line
     assert_same(run, on_torch)
 
 
