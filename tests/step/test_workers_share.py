@@ -1,6 +1,7 @@
 """What a loader's worker does for a step, so that the training process does not."""
 
 import copy
+import gc
 import pickle
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 import lockstep as package
 from lockstep.callbacks import TrainingLog
 from lockstep.distributed.lightning_internals import callbacks_of
+from lockstep.mixing.steps import map_in_workers
 from lockstep.tasks.batch import Batch, Example, Window
 from tests.support import corpus
 from tests.support.commands import gap
@@ -76,3 +78,9 @@ def test_the_logged_loss_reaches_callbacks_and_the_progress_bar(home, tmp_path):
     loss = callbacks_of(trainer, TrainingLog)[0].history[-1]["train/colour/loss"]
     assert seen == [{"train/colour/loss": torch.tensor(loss)}]
     assert trainer.progress_bar_metrics == {"train/colour/loss": loss}
+
+
+def test_a_worker_leaves_what_it_has_inherited_out_of_its_garbage_collections():
+    inherited = []
+    (is_walked,) = map_in_workers(lambda _: any(each is inherited for each in gc.get_objects()), [0], num_workers=1)
+    assert not is_walked and any(each is inherited for each in gc.get_objects())

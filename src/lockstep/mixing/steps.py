@@ -1,5 +1,6 @@
 """From a draw to this rank's micro-batches, in one pool of loader workers for all tasks."""
 
+import gc
 import heapq
 import math
 import sys
@@ -203,6 +204,11 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
+def _start_worker(number: int) -> None:
+    """Its garbage collections would take half its time to walk the objects that it has inherited, and copy them."""
+    gc.freeze()
+
+
 def map_in_workers(
     function: Callable[[Any], T], arguments: Iterable[Any], at_once: int = 1, **options: Any
 ) -> Iterator[T]:
@@ -213,6 +219,7 @@ def map_in_workers(
     """
     if options.get("num_workers") and sys.platform == "linux":
         options.setdefault("multiprocessing_context", "fork")  # also inside a rank that was spawned
+    options.setdefault("worker_init_fn", _start_worker)
     loader = DataLoader(
         _Calls(function),
         batch_size=at_once,
