@@ -154,7 +154,7 @@ def train(settings: Settings, layout: Layout) -> None:
     run_dir = ranks.on_rank_zero(lambda: settings.run_dir or run_folder.default_run_dir(settings.digest()))
     if begun := ranks.on_every_rank(lambda: begun_run(run_dir, settings.ckpt_path)):
         settings = with_begun_defaults(settings, begun)
-        ranks.on_every_rank(lambda: check_precision(settings, layout.cuda))  # it may have begun on a GPU
+    ranks.on_every_rank(lambda: check_precision(settings, layout.cuda))  # it may have begun on a GPU
     for several_runs in registry.all_of("hooks", "train", settings.changed_keys()):
         if several_runs(settings, layout, run_dir):  # it has called `train` for each
             return
