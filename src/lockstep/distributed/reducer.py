@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from lockstep.distributed import lightning_internals
 from lockstep.distributed.allocator import trimming_heap
 from lockstep.internals import avoid_embedding_race
+from lockstep.model.encoder import LAYERS_PER_STAGE
 
 if TYPE_CHECKING:
     from lockstep.datamodule import MultiTaskDataModule
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from lockstep.step.loss import StepLoss
 
 log = logging.getLogger(__name__)
-
-LAYERS_PER_STAGE = 3  # the ranks exchange one stage's gradients while the next stage runs backwards
 
 AfterStage = Callable[[int], None] | None  # is given the number of a stage, once its gradients are all added
 

@@ -35,6 +35,7 @@ from lockstep.tasks.batch import Batch, Example
 
 log = logging.getLogger(__name__)
 
+LAYERS_PER_STAGE = 3  # the ranks exchange one stage's gradients while the next stage runs backwards
 MAX_COMPILED_SHAPES = 128  # buckets, in training and in evaluation; torch gives up after 8
 PASS_COST = {"cpu": 64, "gpu": 4096}  # what one more padded pass costs, in tokens
 FILLER_LENGTH = 16  # of the sequences that fill a pack up to its bucket

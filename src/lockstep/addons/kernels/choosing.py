@@ -15,6 +15,7 @@ import torch
 
 from lockstep.addons.kernels import families
 from lockstep.addons.kernels.settings import KernelKeys
+from lockstep.distributed.gpus import AMPERE
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
 from lockstep.model.encoder import Encoder
@@ -100,7 +101,7 @@ def _obstacles(encoder: Encoder, settings: Model, precision: str) -> Iterator[st
     device = encoder.model.device
     if device.type != "cuda" and not (device.type == "cpu" and _interprets()):
         yield "they need an NVIDIA GPU, or TRITON_INTERPRET=1 to run slowly on a CPU"
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < AMPERE:
         yield "they need an Ampere GPU or a newer one"
     if not find_spec("triton"):
         yield "they need Triton (in Lockstep's folder, run: pip install '.[kernels]')"

@@ -19,12 +19,11 @@ from lockstep.addons.kernels.flat import Flat
 from lockstep.addons.kernels.launching import TOKEN_MULTIPLE, Drop, Tiles, tiles_for
 from lockstep.addons.kernels.norms import Normed, States, add_and_norm, add_and_norm_backward, bias_backward
 from lockstep.model.dropout import MULTIPLIER, boost, drop_rows, long_mask, offsets_of, token_seeds
-from lockstep.model.encoder import Encoder
+from lockstep.model.encoder import LAYERS_PER_STAGE, Encoder
 from lockstep.model.pretrained import Pretrained
 from lockstep.tasks.batch import Batch
 
 INPUT_ROWS = 6
-LAYERS_PER_STAGE = 3  # the ranks exchange one stage's gradients while the next stage runs backwards
 MAX_PARTS = 512  # of a sum over tokens
 
 
