@@ -93,7 +93,7 @@ def trains_bias(task: Task) -> bool:
 
 
 class HeadOutput(NamedTuple):
-    """A row of logits for each window or pick. If they were asked for, also the vectors that a sequence head read."""
+    """A row of logits for each window or pick. If they were asked for, also the vectors that the head read."""
 
     logits: Tensor
     vectors: Tensor | None = None
@@ -172,8 +172,8 @@ class Head(nn.Module):
         return batch.starts + batch.lengths - 1 if self.pooling == "last" else batch.starts
 
     def pool(self, hidden: Tensor, batch: Batch) -> Tensor:
-        """A sequence head's vector for each window, from the `hidden` states at the places that `reads(batch)` gave."""
-        if self.pooling not in POOLINGS_OF_ALL_TOKENS:
+        """The vector of each window or pick, from the `hidden` states at the places that `reads(batch)` gave."""
+        if self.kind != "sequence" or self.pooling not in POOLINGS_OF_ALL_TOKENS:
             return hidden
         windows = Segments(batch.lengths, batch)
         return windows.max(hidden) if self.pooling == "max" else windows.mean(hidden)
@@ -182,9 +182,7 @@ class Head(nn.Module):
         """The logits, from the `hidden` states at the places that `reads(batch)` gave."""
         if self.pooling == "late":  # EuroBERT averages the tokens' logits, and its head has no dropout
             return Segments(batch.lengths, batch).mean(self.logits(hidden))
-        if self.kind == "sequence":
-            hidden = self.pool(hidden, batch)
-        masks = None
+        hidden, masks = self.pool(hidden, batch), None
         if self.training:
             rows = batch.starts if self.kind == "sequence" else batch.picks
             masks = RowMasks(batch, f"head {self.task_name}", rows)

@@ -58,7 +58,7 @@ def run_heads(
         precision: A mixed precision turns autocast on. Any other leaves autocast as the caller has it.
         max_tokens: A longer example runs in several forward passes.
         before_pass: It may raise an exception, to give up the passes that are left.
-        with_vectors: The tasks whose outputs also get a vector for each example: the mean of its windows'.
+        with_vectors: The tasks whose outputs also get a vector for each example: the mean of its windows' or picks'.
         on_device: The tasks whose logits stay on the device, in the type that the network gives them.
     """
     device, names, by_pass = network.device, [name for name, _ in batches], []
@@ -84,8 +84,9 @@ def run_heads(
         vectors = None
         if name in with_vectors:
             vectors = _joined([part.vectors for part in parts])
-            if len(vectors) > len(batch.examples):
-                vectors = torch.stack([own.mean(0) for own in vectors.split(batch.windows_per_example)])
+            counts = batch.windows_per_example if network.tasks[name].head in TEXT_HEADS else batch.picks_per_example
+            if set(counts) != {1}:
+                vectors = torch.stack([own.sum(0) / max(len(own), 1) for own in vectors.split(counts)])
         outputs.append(HeadOutput(logits, vectors))
     return outputs
 

@@ -81,7 +81,7 @@ class Network(nn.Module):
         Args:
             batches: All on one device. They must hold the same tokens; their picks and targets may differ. The first
                 batch's examples key the encoder's dropout, and each batch's own key its head's.
-            with_vectors: Tasks with a sequence head, whose outputs get their vectors.
+            with_vectors: The tasks whose outputs get their vectors.
         """
         (name, first), *others = batches
         for other, batch in others:
