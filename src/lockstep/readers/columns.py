@@ -12,6 +12,7 @@ from lockstep.errors import InputError, suggest
 T = TypeVar("T")
 HEAD_ROWS = 50  # how far to look for a header or a delimiter
 SAMPLE_ROWS = 200  # the rows of each file from which its layout is worked out
+ALL_COLUMNS = "<all columns>"  # the name of a kept column whose cell is the whole row, as a dict
 
 _ID_ENDINGS = (" id", "id", " #", "#", " idx", " no", " num", "")
 GROUP_NAMES = tuple(noun + ending for noun in ("sentence", "sent") for ending in _ID_ENDINGS)
@@ -45,6 +46,7 @@ class Request:
     annotation: str | None = None  # `DocReader.annotation`, or None if no label is read
     words: bool = False  # whether the text may come cut into words
     labels: tuple[str, ...] = ()  # the task key `labels`
+    whole_rows: bool = False  # whether `Row.whole` is wanted
 
     @property
     def all_columns(self) -> tuple[Column, ...]:
@@ -76,6 +78,7 @@ class Row(NamedTuple):
     names: Sequence[Any] = ()  # of all columns in the file
     remarks: tuple[str, ...] = ()  # for `Meta.remarks`
     advice: str = ""  # for the end of any error about this row
+    whole: Sequence[Any] = ()  # one cell for each of `names`, if the request has `whole_rows`
 
 
 def fault(file: Path | str, line: int, problem: object) -> InputError:
@@ -161,16 +164,42 @@ def pick_from_row(cells: Sequence[Any], request: Request, names: Sequence[Any], 
 
 
 def pick_by_column(
-    cells: Sequence[Sequence[Any] | None], request: Request, names: Sequence[Any], lines: range, keep_blank_rows: bool
+    cells: Sequence[Sequence[Any] | None],
+    request: Request,
+    names: Sequence[Any],
+    lines: range,
+    keep_blank_rows: bool,
+    whole: Sequence[Sequence[Any]] = (),
 ) -> Iterator[Row]:
-    """The rows of a table that is stored by column. `cells` has each requested column, or None if it is absent."""
+    """The rows of a table that is stored by column.
+
+    `cells` has each requested column, or None if it is absent. `whole` has all columns, for `Row.whole`.
+    """
     absent = [(at, column.default) for at, column in enumerate(request.all_columns) if cells[at] is None]
     needed = [not column.is_incidental for column in request.columns or request.optional]
     for line, *row in zip(lines, *(column or [None] * len(lines) for column in cells), strict=True):
         if keep_blank_rows or not is_blank(compress(row, needed)):
             for at, default in absent:
                 row[at] = default
-            yield Row(line, row, names)
+            yield Row(line, row, names, whole=[column[line - lines.start] for column in whole])
+
+
+def cells_by_name(row: Row, request: Request) -> dict[str, Any]:
+    """All of a row's cells. A column with no name of its own is `column_N`, unless it holds the only text."""
+    inputs = [column for column in request.columns if column.is_input]
+    if not any(row.names):
+        texts = {input_name(column, len(inputs)): cell for column, cell in zip(inputs, row.cells, strict=False)}
+        numbers = {column.name for column in inputs} if len(row.whole) > 1 else {0}
+        return texts | {f"column_{at}": cell for at, cell in enumerate(row.whole) if at not in numbers}
+    cells: dict[str, Any] = {}
+    for at, (name, cell) in enumerate(zip(row.names, row.whole, strict=True)):
+        cells[f"column_{at}" if is_blank([name]) or str(name) in cells else str(name)] = cell
+    return cells
+
+
+def input_name(column: Column, inputs: int) -> str:
+    """What to call one of so many `inputs`, where its file has no name for it."""
+    return column.name if isinstance(column.name, str) else "text" if inputs == 1 else f"column_{column.name}"
 
 
 def loosely(name: Any) -> str:

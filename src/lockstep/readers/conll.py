@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lockstep.errors import InputError
 from lockstep.readers.cells import MAX_ROW_CHARS, TOO_LONG
-from lockstep.readers.columns import HEAD_ROWS, Column, Request, Row, fault, names_found, position
+from lockstep.readers.columns import HEAD_ROWS, Column, Request, Row, fault, input_name, names_found, position
 from lockstep.readers.lines import read_lines
 from lockstep.readers.sources import ReadOptions
 
@@ -143,7 +143,12 @@ def _check_width(sentence: Sentence, width: int, path: Path) -> None:
 def row_of(sentence: Sentence, width: int, positions: list[int], request: Request, path: Path) -> Row:
     _check_width(sentence, width, path)
     columns = [[cells[i] for _, cells in sentence] for i in positions]
-    return Row(sentence[0][0], [column if request.words else " ".join(column) for column in columns] + request.defaults)
+    row = Row(sentence[0][0], [column if request.words else " ".join(column) for column in columns] + request.defaults)
+    if not request.whole_rows:
+        return row
+    names = [input_name(request.columns[0], 1) if i == positions[0] else None for i in range(width)]
+    whole = [row.cells[0] if name else [cells[i] for _, cells in sentence] for i, name in enumerate(names)]
+    return row._replace(names=names, whole=whole)
 
 
 class _Lines:

@@ -169,7 +169,8 @@ def pick(rows: Iterator[Cells], request: Request, options: ReadOptions, path: Pa
             expected = "1 column" if width == 1 else f"{width} columns"
             remedy = "Mend the row, or check `delimiter` and `quoting`."
             raise fault(path, line, f"expected {expected} as on line {first_line}, found {len(cells)}. {remedy}")
-        yield Row(line, [column.default if at is None else cells[at] for at, column in sources], names, (), advice)
+        picked = [column.default if at is None else cells[at] for at, column in sources]
+        yield Row(line, picked, names if header else (), (), advice, cells)
         advice = ""
 
 

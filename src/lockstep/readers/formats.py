@@ -3,6 +3,7 @@
 import pkgutil
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -10,13 +11,26 @@ from typing import Any
 
 from lockstep import registry
 from lockstep.errors import InputError
-from lockstep.readers.columns import GROUP_NAMES, HEAD_ROWS, SAMPLE_ROWS, Column, Request, Row, matching, names_found
+from lockstep.readers.columns import (
+    ALL_COLUMNS,
+    GROUP_NAMES,
+    HEAD_ROWS,
+    SAMPLE_ROWS,
+    Column,
+    Request,
+    Row,
+    cells_by_name,
+    has_content,
+    matching,
+    names_found,
+)
 from lockstep.readers.conll import is_word_per_line, read_conll
 from lockstep.readers.delimited import DELIMITERS, read_delimited, split_head
 from lockstep.readers.hub import read_hub
 from lockstep.readers.json_records import is_json, read_json, read_jsonl
 from lockstep.readers.lines import read_lines, read_start
 from lockstep.readers.sources import ReadOptions, Source, format_by_name
+from lockstep.readers.suggestions import without_suggestions
 
 TABLES = ("csv", "tsv", "excel", "parquet")
 FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
@@ -26,6 +40,23 @@ _FIRST_CONLLU_WORD = re.compile(r"1(\t[^\t]+){9}$")
 
 def read_files(source: Source, request: Request) -> Iterator[tuple[str, Iterator[Row]]]:
     """The name and the rows of each of the source's files. A data set counts as one file."""
+    at = next((at for at, column in enumerate(request.columns) if column.name == ALL_COLUMNS), None)
+    if at is not None:  # no parser looks for it, so it changes nothing in how a file is read
+        request = replace(request, columns=request.columns[:at] + request.columns[at + 1 :], whole_rows=True)
+    for file, rows in _files(source, request):
+        if request.column("label"):
+            rows = without_suggestions(rows, request, file)
+        yield file, rows if at is None else _with_whole_rows(rows, request, at)
+
+
+def _with_whole_rows(rows: Iterator[Row], request: Request, at: int) -> Iterator[Row]:
+    for row in rows:
+        cells = {name: None if cell != cell else cell for name, cell in cells_by_name(row, request).items()}  # NaN
+        row.cells.insert(at, cells if has_content(cells.values()) else None)
+        yield row
+
+
+def _files(source: Source, request: Request) -> Iterator[tuple[str, Iterator[Row]]]:
     options = source.options
     if source.dataset:
         version = source.fingerprint() if source.files and not source.dataset.streaming else ""

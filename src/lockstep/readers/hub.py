@@ -95,7 +95,8 @@ def read_hub(source: HubSet, request: Request, where: str, version: str, keep_bl
             if cells and column.key == "label" and at not in signed:  # as in the unlabelled test set of STS-B
                 cells = [None if isinstance(cell, float) and cell == -1 else cell for cell in cells]
             wanted.append(cells)
-        yield from pick_by_column(wanted, request, names, range(line, line + len(stored[0])), keep_blank_rows)
+        lines = range(line, line + len(stored[0]))
+        yield from pick_by_column(wanted, request, names, lines, keep_blank_rows, stored if request.whole_rows else ())
         line += len(stored[0])
 
 

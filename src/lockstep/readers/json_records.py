@@ -113,7 +113,8 @@ def _pick(
         elif isinstance(record, dict):
             yield objects.row(record, line, labelled, remarks)
         else:
-            yield Row(line, _unnamed_cells(record, request, f"{path}, line {line}"))
+            cells = _unnamed_cells(record, request, f"{path}, line {line}")
+            yield Row(line, cells, whole=record if isinstance(record, list) and is_numbered else ())
     objects.check_all_found()
 
 
@@ -154,7 +155,7 @@ class _ObjectCells:
         cells = [column.default if key is None else record[key] for column, key in zip(self.columns, keys, strict=True)]
         if not labelled and (label := self.request.column("label")):
             cells[self.columns.index(label)] = UNLABELLED
-        return Row(line, cells, names, remarks)
+        return Row(line, cells, names, remarks, whole=list(record.values()) if self.request.whole_rows else ())
 
     def _key(self, column: Column, names: tuple[str, ...], where: str) -> str | None:
         # An object's keys have no order to count on, so a number is taken as a name.

@@ -11,7 +11,7 @@ from lockstep.doc import Doc, Offsets
 from lockstep.errors import InputError
 from lockstep.readers.base import DocReader, Misfit, Record, read_cell
 from lockstep.readers.cells import MAX_ROW_CHARS, TOO_LONG, as_list, as_text, is_scalar, parsed, shared_cell, show
-from lockstep.readers.columns import GROUP_NAMES, Column, fault, has_content, matching, peek
+from lockstep.readers.columns import ALL_COLUMNS, GROUP_NAMES, Column, fault, has_content, matching, peek
 from lockstep.readers.tag_roles import role_and_type
 
 
@@ -163,12 +163,19 @@ def _joined(keyed: Iterable[tuple[Any, Record]], kept: Sequence[Column], file: s
             if size > MAX_ROW_CHARS:
                 raise fault(file, words[0].line, f"the sentence is {TOO_LONG}. Does `group` name the right column?")
         try:
-            cells = [shared_cell([w.kept[at] for w in words], each.key, "sentence") for at, each in enumerate(kept)]
+            cells = [_kept_cell([word.kept[at] for word in words], each) for at, each in enumerate(kept)]
             weight = shared_cell([word.others.get("weight") for word in words], "weight", "sentence")
         except ValueError as error:
             raise fault(file, words[0].line, error) from None
         text, tags = _stripped(word.inputs[0] for word in words), _stripped(word.label for word in words)
         yield Record(words[0].line, [text], tags, cells, {"weight": weight})
+
+
+def _kept_cell(cells: list[Any], column: Column) -> Any:
+    """A sentence's cell, from those of its words. Of whole rows, each column becomes a list."""
+    if column.name == ALL_COLUMNS:
+        return {name: [row.get(name) for row in cells] for name in cells[0]}
+    return shared_cell(cells, column.key, "sentence")
 
 
 def _stripped(cells: Iterable[Any]) -> list[Any]:

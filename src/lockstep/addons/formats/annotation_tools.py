@@ -27,7 +27,11 @@ class AnnotationTools:
             # `completions` is Label Studio's older name for them.
             case {"data": dict(data), "annotations": list(done)} | {"data": dict(data), "completions": list(done)}:
                 results, remarks = agreed_results(done, self.request)
-                return Flat(*self._label_studio(data, results), remarks)
+                return Flat(*self._label_studio(data if self.reads_label else _with_id(data, record), results), remarks)
+            case {"data": dict()} if record.keys() <= {"id", "data", "meta", "predictions"}:  # a file to import
+                return self.flattened(record | {"annotations": []})
+            case {"cats": list(classes), "entities": list()} if self.annotation == "label":  # doccano's intents
+                return Flat({"label": classes} | record)
             case [str(text), {"entities": _} | {"cats": _} as annotations]:  # spaCy's training tuples
                 return Flat({"text": text, **annotations})
             case {"data": str(text)} if "text" not in record:  # doccano before 1.5
@@ -82,8 +86,10 @@ class AnnotationTools:
         """Each control's value goes under its name. `label` is the only control that suits the request."""
         if self.annotation == "links":
             return data | _entities_and_relations(results or []), results is not None
-        if results is None or not self.reads_label:
-            return data | {"label": None}, False
+        if not self.reads_label:
+            return data, False
+        if results is None:
+            return data | {self.column if isinstance(self.column, str) else "label": None}, False
         spans, others = _controls(results)
         all_spans = [span for each in spans.values() for span in each]
         if self.annotation == "answers" and self.column not in data.keys() | spans.keys():
@@ -105,6 +111,13 @@ def spacy_tuples(document: Any, path: Path) -> Any:
     """The training tuples in a file of the NER Annotator for spaCy. Any other `document` is returned as it is."""
     is_export = isinstance(document, dict) and document.keys() == {"classes", "annotations"}
     return document["annotations"] if is_export else document
+
+
+def _with_id(data: dict[str, Any], task: dict[str, Any]) -> dict[str, Any]:
+    """The id of a task in Label Studio is the column `id`, unless its data has another."""
+    if "id" not in task:
+        return data
+    return {"id" if data.get("id", task["id"]) == task["id"] else "label_studio_id": task["id"]} | data
 
 
 def _is_binary_answer(record: Any) -> bool:

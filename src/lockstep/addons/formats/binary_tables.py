@@ -33,10 +33,11 @@ def read_parquet(path: Path, request: Request, options: ReadOptions) -> Iterator
             names = file.schema_arrow.names
             wanted = [None if at is None else names[at] for at in positions(request, names, str(path))]
             present, line = [name for name in dict.fromkeys(wanted) if name is not None], 1
-            for batch in file.iter_batches(1024, columns=present, use_threads=False):
+            for batch in file.iter_batches(1024, columns=None if request.whole_rows else present, use_threads=False):
                 cells = [None if name is None else batch[name].to_pylist() for name in wanted]
                 lines = range(line, line + len(batch))
-                rows = pick_by_column(cells, request, names, lines, options.keep_blank_rows)
+                whole = [column.to_pylist() for column in batch.columns if request.whole_rows]
+                rows = pick_by_column(cells, request, names, lines, options.keep_blank_rows, whole)
                 if line == 1:  # pandas keeps a survey's further headers as rows
                     head = [(at, list(row.values())) for at, row in enumerate(batch[:SURVEY_ROWS].to_pylist(), 1)]
                     first = rows_to_skip(head, request, options, path) + 1

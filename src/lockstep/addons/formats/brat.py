@@ -79,7 +79,7 @@ def read_brat(path: Path, request: Request, options: ReadOptions) -> Iterator[Ro
             remarks = (EMPTY_FILE,)
     if text.strip() or entities or options.keep_blank_rows:
         cells = [text, entities, links, path.stem, path.parent.name]
-        yield Row(1, pick_from_row(cells, request, COLUMNS, str(path)), COLUMNS, remarks)
+        yield Row(1, pick_from_row(cells, request, COLUMNS, str(path)), COLUMNS, remarks, whole=cells)
 
 
 def _annotations(path: Path, encoding: str | None) -> _Annotations:

@@ -47,7 +47,7 @@ def read_fasttext(path: Path, request: Request, options: ReadOptions) -> Iterato
             continue
         text, labels = FASTTEXT_LABEL.sub("", line).strip(), FASTTEXT_LABEL.findall(line)
         label = labels[0] if len(labels) == 1 and request.annotation != "labels" else labels or None
-        yield Row(number, [text, label][: len(keys)] + defaults)
+        yield Row(number, [text, label][: len(keys)] + defaults, ("text", "label"), whole=(text, label))
 
 
 def read_document(path: Path, request: Request, options: ReadOptions, label: str) -> Iterator[Row]:
@@ -58,7 +58,8 @@ def read_document(path: Path, request: Request, options: ReadOptions, label: str
         raise InputError(f"{path}: a folder per class gives only one text and one label for each file.")
     text = read_start(path, options.encoding, MAX_ROW_CHARS + 1)
     if text.strip() or options.keep_blank_rows:
-        yield Row(1, [text, *(label for _ in keys[1:]), *request.defaults])
+        cells = [text, *(label for _ in keys[1:]), *request.defaults]
+        yield Row(1, cells, ("text", "file", "folder"), whole=(text, path.name, label))
 
 
 def open_zip(raw: IO[bytes], path: Path) -> IO[bytes]:

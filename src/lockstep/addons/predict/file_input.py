@@ -16,6 +16,7 @@ from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.mixing import Draw
 from lockstep.readers.cells import is_empty_text
+from lockstep.readers.columns import ALL_COLUMNS
 from lockstep.tasks.base import Task
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class FileInput:
 
     Of several `tasks`, those whose columns the file lacks are left out. `typed` has each task's keys of the format
     that were given for this input. `keep` has the columns to copy, and in plain text `text` is the line itself.
+    `[ALL_COLUMNS]` copies every column.
     """
 
     def __init__(
@@ -84,7 +86,8 @@ class FileInput:
             line = Line(number, {}, {})
             for doc, names in items:
                 as_read = doc.text if doc.words is None else doc.text_at(doc.words)
-                line.kept.update(doc.meta.columns or dict.fromkeys(self.keep, as_read))
+                kept = doc.meta.columns or dict.fromkeys(self.keep, as_read)
+                line.kept.update(kept.get(ALL_COLUMNS, kept) or {})
                 line.query.update(dict.fromkeys(names, doc))
             yield line._replace(query={name: line.query[name] for name in self.tasks if name in line.query})
 

@@ -1,16 +1,50 @@
 """Write results as JSON lines, JSON, CSV, TSV or Parquet, by the file's name. Memory does not grow with the rows."""
 
 import json
+import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TextIO
 
+from lockstep.addons.predict.import_files import Answered, ImportFile, Tool, make_room
+from lockstep.addons.predict.results import result_keys
 from lockstep.addons.tables.writing import Record, SpooledTable, as_json, output_format, write_delimited, write_parquet
 from lockstep.files import replacing
+from lockstep.tasks.base import Task
 from lockstep.tasks.regression import ByColumn
 
-FORMATS = ("jsonl", "json", "csv", "tsv", "parquet")
+log = logging.getLogger(__name__)
+
+# The types of file for each `format`. Label Studio takes no JSON lines, and doccano takes spans in nothing else.
+FORMATS = {None: ("jsonl", "json", "csv", "tsv", "parquet"), "doccano": ("jsonl",), "label_studio": ("json",)}
+
+
+def check_format(tool: Tool | None, path: Path | None, tasks: Mapping[str, Task]) -> None:
+    """Refuse what `write_output` would, before any work is done."""
+    output_format(path, FORMATS[tool])
+    if tool:
+        ImportFile(tool, tasks)
+
+
+def write_output(
+    rows: Iterable[Answered],
+    path: Path | None,
+    tasks: Mapping[str, Task],
+    tool: Tool | None = None,
+    several_tasks: bool = False,
+) -> None:
+    """Write each row's kept cells and its results, plainly or as the import file of an annotation `tool`."""
+    if tool is None:
+        taken = {"tasks"} if several_tasks else {key for task in tasks.values() for key in result_keys(task)}
+        plain = ((make_room(line.kept, taken if results else ()), results) for line, results in rows)
+        return write_results(plain, path, several_tasks)
+    file = ImportFile(tool, tasks)
+    _write_json(file.records(rows), path, as_list=tool == "label_studio")
+    if tool == "label_studio" and path and all(task.labels for task in tasks.values()):
+        with replacing(config := path.with_suffix(".config.xml")) as partial:
+            partial.write_text(file.labelling_config(), encoding="utf-8")
+        log.info(f"Paste {config} into the project's Labeling Interface, under Code.")
 
 
 def write_results(results: Iterable[tuple[Record, Record]], path: Path | None, several_tasks: bool) -> None:
@@ -19,26 +53,33 @@ def write_results(results: Iterable[tuple[Record, Record]], path: Path | None, s
     `results` has each input's line and kept cells, and its result for each task. With `several_tasks`, the tasks are
     named: under `tasks` in JSON, and as in `intent.score` in a table.
     """
+    if (kind := output_format(path, FORMATS[None])) in ("jsonl", "json") or path is None:
+        records = (
+            cells | {"tasks": by_task} if several_tasks and by_task else next(iter(by_task.values()), {}) | cells
+            for cells, by_task in results
+        )
+        return _write_json(records, path, as_list=kind == "json")
+    with replacing(path) as partial, SpooledTable() as table:
+        table.extend(_flat(*result, several_tasks) for result in results)
+        if kind == "parquet":
+            return write_parquet(table, partial)
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            write_delimited(table, file, "," if kind == "csv" else "\t")
+
+
+def _write_json(records: Iterable[Record], path: Path | None, as_list: bool) -> None:
+    write = _write_list if as_list else _write_lines
     if path is None:
-        return _write_lines(_as_json(results, several_tasks), sys.stdout)
-    with replacing(path) as partial:
-        if (kind := output_format(path, FORMATS)) in ("jsonl", "json"):
-            with partial.open("w", encoding="utf-8") as file:
-                return (_write_list if kind == "json" else _write_lines)(_as_json(results, several_tasks), file)
-        with SpooledTable() as table:
-            table.extend(_flat(*result, several_tasks) for result in results)
-            if kind == "parquet":
-                return write_parquet(table, partial)
-            with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-                write_delimited(table, file, "," if kind == "csv" else "\t")
+        return write(map(_as_json, records), sys.stdout)
+    with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
+        write(map(_as_json, records), file)
 
 
-def _as_json(results: Iterable[tuple[Record, Record]], several_tasks: bool) -> Iterator[str]:
+def _as_json(record: Record) -> str:
     """JSON has no NaN and no infinity, which a kept column may hold, so they become null."""
-    for cells, by_task in results:
-        text = as_json(cells | {"tasks": by_task} if several_tasks else next(iter(by_task.values())) | cells)
-        is_doubtful = "NaN" in text or "Infinity" in text
-        yield json.dumps(json.loads(text, parse_constant=lambda _: None)) if is_doubtful else text
+    text = as_json(record)
+    is_doubtful = "NaN" in text or "Infinity" in text
+    return json.dumps(json.loads(text, parse_constant=lambda _: None)) if is_doubtful else text
 
 
 def _write_lines(records: Iterable[str], stream: TextIO) -> None:

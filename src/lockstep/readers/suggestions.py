@@ -1,0 +1,39 @@
+"""A model's suggestion is never read as a label, unless a person has confirmed it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from lockstep.readers.columns import Request, Row, fault, matching
+
+SUGGESTED_BY = "suggested_by"  # a column of the import file for doccano, which its export gives back
+APPROVED = ".approved"
+APPROVING = (
+    "Mark each row as checked there, tick 'Export only approved documents', "
+    f"and put {APPROVED} before the ending of that file's name, as in round2{APPROVED}.jsonl."
+)
+
+
+def without_suggestions(rows: Iterator[Row], request: Request, file: str) -> Iterator[Row]:
+    """Pass `rows` on, and refuse a file whose columns show that its labels may be a model's."""
+    names: Sequence[Any] = ()
+    for row in rows:
+        if row.names != names and (problem := _problem(names := row.names, request, file)):
+            raise fault(file, row.line, problem)
+        yield row
+
+
+def _problem(names: Sequence[Any], request: Request, file: str) -> str | None:
+    read = {names[at] for column in request.columns if column.key == "label" for at in matching(column, names)}
+    if "prediction" in names and (marks := read & {"entities", "relations"}):
+        return (
+            f"`{min(marks)}` stands beside `prediction`, so it holds a model's suggestions. Set `label` to the column "
+            "that you have filled in. If you have checked every row of this one, remove the column `prediction`."
+        )
+    if not read or SUGGESTED_BY not in names:
+        return None
+    if "Comments" not in names:  # which every export has
+        return f"this file has a model's suggestions for doccano, and no labels. Import it into doccano. {APPROVING}"
+    if APPROVED not in Path(file).suffixes:  # a key would still be set when the next round's file comes
+        return f"doccano's export does not tell a model's suggestions from labels that were confirmed. {APPROVING}"
+    return None
