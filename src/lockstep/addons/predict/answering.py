@@ -60,10 +60,12 @@ def answer(
     max_tokens: int | None = MICRO_BATCH_TOKENS,
     precision: str = "32-true",
     before_pass: Callable[[], None] = lambda: None,
+    with_vectors: bool = False,
 ) -> list[dict[str, Result]]:
     """For each of the `inputs` that `encode` gave, each of its tasks' results.
 
-    A pass has at most `batch_size` inputs. The other arguments are those of `results_of` and `run_heads`.
+    A pass has at most `batch_size` inputs. `with_vectors` adds the `vector` that the head has read to each result.
+    The other arguments are those of `results_of` and `run_heads`.
     """
     results: dict[tuple[int, str], Result] = {}
     for names, group in _by_shared_tokens(inputs).items():
@@ -72,9 +74,11 @@ def answer(
         for numbers, first in fitting(firsts, max_tokens, batch_size):
             others = (Batch([group[number][at] for number in numbers]) for at in range(1, len(names)))
             batches = list(zip(names, [first, *others], strict=True))
-            outputs = infer(network, batches, precision, max_tokens, before_pass)
+            outputs = infer(network, batches, precision, max_tokens, before_pass, with_vectors)
             for (name, batch), output in zip(batches, outputs, strict=True):
                 own = results_of(network.tasks[name], output, batch, top_k, min_score)
+                if with_vectors and output.vectors is not None:
+                    own = [each | {"vector": vector} for each, vector in zip(own, output.vectors.numpy(), strict=True)]
                 results.update(zip(((number, name) for number in numbers), own, strict=True))
     return [
         {name: results.get((number, name)) or result_for_empty_input(network.tasks[name], top_k) for name in encoded}

@@ -20,71 +20,54 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain, islice
-from pathlib import Path
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, PositiveInt
 
-from lockstep.addons.predict.answering import Encoded, answer, check_options, encode, progress_bar
-from lockstep.addons.predict.file_input import FileInput, Line
-from lockstep.addons.predict.import_files import Answered, Tool
+from lockstep.addons.predict.answering import answer, check_options, encode
+from lockstep.addons.predict.file_input import Line
+from lockstep.addons.predict.file_results import FileSettings, file_results, open_input
+from lockstep.addons.predict.import_files import Answered
 from lockstep.addons.predict.inputs import check_keep, chosen_tasks, queries_of
 from lockstep.addons.predict.results import result_keys
 from lockstep.addons.predict.writers import FORMATS, check_format, write_output
 from lockstep.addons.saved_runs import saved
-from lockstep.addons.saved_runs.network import network_on_all_ranks, running, suited_to_the_gpu
-from lockstep.addons.saved_runs.saved import SavedSettings, check_output, data_files, saved_settings
+from lockstep.addons.saved_runs.network import network_on_all_ranks, suited_to_the_gpu
+from lockstep.addons.saved_runs.saved import check_output, data_files, saved_settings
 from lockstep.addons.tables.writing import output_format
 from lockstep.config.arguments import Arguments
-from lockstep.data.prepare import FORMAT_KEYS
 from lockstep.distributed.launch import launch
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
-from lockstep.errors import InputError, suggest
-from lockstep.mixing.steps import map_in_workers
-from lockstep.model.inference import AnyNetwork
+from lockstep.errors import InputError
 from lockstep.readers.columns import ALL_COLUMNS
-from lockstep.schema import Column, Place
-from lockstep.tasks.base import Task
+from lockstep.schema import Column
 
 log = logging.getLogger(__name__)
-
-TASK_KEYS = ("text", "group", "batch_size", *FORMAT_KEYS)  # for an input file
 
 Columns = Annotated[tuple[Column, ...], BeforeValidator(lambda keys: [keys] if isinstance(keys, str | int) else keys)]
 
 
-class PredictSettings(SavedSettings):
-    name: str | None = None
-    input: str | None = None
+class PredictSettings(FileSettings):
     text: str | None = None
     pair: str | None = None
-    output: Place | None = None
-    format: Tool | None = None
     top_k: PositiveInt | None = None
     min_score: float | None = None
     role: str | None = None
     keep: Columns = ()
-    typed_keys: dict[str, list[str]] = Field(default_factory=dict)  # by task: those typed, as against saved with it
 
     def used_keys(self) -> set[str]:
-        keys = saved.DEVICE_KEYS | saved.LAUNCH_KEYS
         if self.text is None or self.input is not None:
-            keys |= saved.SPEED_KEYS | saved.BATCH_KEYS | saved.LOOP_KEYS | {"data.root", "trainer.enable_progress_bar"}
-            keys |= {"tasks.*.label"} if self.format == "label_studio" else set()  # it names the control
-            return keys | {f"tasks.*.{key}" for key in TASK_KEYS}
+            return super().used_keys()
+        keys = saved.DEVICE_KEYS | saved.LAUNCH_KEYS
         if self.trainer.precision in ("32-true", "64-true"):  # a typed text never runs in 16 bits
             keys.add("trainer.precision")
         return keys | {"model.packed"}
 
 
 def run(arguments: Arguments) -> int:
-    settings = saved_settings(arguments, PredictSettings)
+    settings = saved_settings(arguments, PredictSettings).completed(arguments)
     check_output(settings.output, data_files(settings))
-    name = next(iter(settings.tasks)) if settings.name is None and len(settings.tasks) == 1 else settings.name
-    if name is not None and name not in settings.tasks:
-        raise InputError(f"name: the model has no task {name!r}. {suggest(name, settings.tasks)}")
     if (settings.input is None) == (settings.text is None):
         raise InputError("Give either input=FILE or text='…'.")
     if settings.input is None and settings.keep:
@@ -93,11 +76,7 @@ def run(arguments: Arguments) -> int:
         raise InputError(f"top_k: an import file for {settings.format} holds only the likeliest answer.")
     if settings.text is None and settings.pair is not None:
         raise InputError("pair goes with text='…'. For a file, name both columns with tasks.TASK.text=[a,b].")
-    given = {key for key, value in arguments.changes() if value is not None}
-    typed = {task: [key for key, _ in spec if f"tasks.{task}.{key}" in given] for task, spec in settings.tasks.items()}
-    return launch(
-        "lockstep.addons.predict.command:predict", settings.model_copy(update={"name": name, "typed_keys": typed})
-    )
+    return launch("lockstep.addons.predict.command:predict", settings)
 
 
 def predict(settings: PredictSettings, layout: Layout) -> None:
@@ -110,8 +89,13 @@ def predict(settings: PredictSettings, layout: Layout) -> None:
     if not settings.format:
         check_keep(settings.keep, ["line", *result_keys(tasks[settings.name])] if settings.name else ["line", "tasks"])
     if settings.text is None:
-        lines = ranks.rank_zero_first(lambda: _file_input(tasks, settings))
-        tasks, results = lines.tasks, _file_results(network, lines, settings, layout)
+        keep = settings.keep or ([ALL_COLUMNS] if settings.format else [])
+        lines = ranks.rank_zero_first(lambda: open_input(str(settings.input), tasks, settings, keep))
+        tasks, ask = lines.tasks, partial(answer, network, top_k=settings.top_k, min_score=settings.min_score)
+        check_options(tasks.values(), settings.top_k, settings.min_score)
+        printing = settings.output is None and sys.stdout.isatty()  # which shows the progress itself
+        total = None if printing else len(lines)
+        results = file_results(ask, tasks, lines, total, settings, layout, with_docs=bool(settings.format))
         results = results if settings.format else _with_line_numbers(results)
     else:
         typed = settings.text if settings.pair is None else (settings.text, settings.pair)
@@ -128,41 +112,6 @@ def predict(settings: PredictSettings, layout: Layout) -> None:
         log.info(f"The predictions are in {settings.output}")
 
 
-def _file_input(tasks: dict[str, Task], settings: PredictSettings) -> FileInput:
-    roots = [Path.cwd(), settings.data.root]  # a typed path is first looked for where it was typed
-    root = next((root for root in roots if (root / str(settings.input)).exists()), roots[0])
-    keep = settings.keep or ([ALL_COLUMNS] if settings.format else [])
-    lines = FileInput(tasks, str(settings.input), root, settings.typed_keys, keep)
-    check_output(settings.output, lines.files)
-    check_options(lines.tasks.values(), settings.top_k, settings.min_score)
-    return lines
-
-
-def _file_results(
-    network: AnyNetwork, lines: FileInput, settings: PredictSettings, layout: Layout
-) -> Iterator[Answered]:
-    """On rank 0, every input and its results in order. The other ranks work and yield nothing.
-
-    The ranks take whole batches in turn, so a batch holds the same inputs on any number of ranks.
-    """
-    ranks, precision = Ranks(layout.rank, layout.world_size), settings.trainer.precision
-    size = min(task.spec.batch_size or settings.data.batch_size for task in lines.tasks.values())
-    # Results that are printed to the terminal show the progress themselves.
-    printing = settings.output is None and sys.stdout.isatty()
-    wants_bar = settings.trainer.enable_progress_bar and ranks.rank == 0 and not printing
-    with running(settings, layout) as (loading, timer), progress_bar(len(lines), wants_bar) as advance:
-        limits = (None if loading.exact else loading.micro_batch_size, loading.micro_batch_tokens)
-        batches = _own_batches(iter(lines), size, ranks)
-        prepare = partial(_encode, lines.tasks, bool(settings.format))
-        for batch, inputs in map_in_workers(prepare, batches, num_workers=loading.num_workers):
-            timer.beat(f"predicting, tasks {', '.join(lines.tasks)}")
-            results = answer(network, inputs, settings.top_k, settings.min_score, *limits, precision)
-            everyone = list(chain(*ranks.gather(list(zip(batch, results, strict=True)))))
-            timer.beat("writing predictions", slow=True)  # whatever reads the output may be slow
-            yield from everyone
-            advance(len(everyone))
-
-
 def _with_line_numbers(results: Iterator[Answered]) -> Iterator[Answered]:
     """Pass `results` on with a cell `line`, and then say how many of them are flagged as empty."""
     total = empty = first_line = 0
@@ -177,15 +126,3 @@ def _with_line_numbers(results: Iterator[Answered]) -> Iterator[Answered]:
             f"no text in {empty:,} of {total:,} rows, first on line {first_line}. "
             "They are flagged as `empty`, and have no prediction."
         )
-
-
-def _own_batches(lines: Iterator[Line], size: int, ranks: Ranks) -> Iterator[list[Line]]:
-    """This rank's batch of each round. In the last round it may be empty."""
-    while taken := list(islice(lines, size * ranks.world_size)):
-        yield taken[ranks.rank * size :][:size]
-
-
-def _encode(tasks: dict[str, Task], with_docs: bool, lines: list[Line]) -> tuple[list[Line], list[Encoded]]:
-    """The lines go on to rank 0, which needs their documents only for an import file."""
-    encoded = encode(tasks, [line.query for line in lines])
-    return lines if with_docs else [line._replace(query={}) for line in lines], encoded

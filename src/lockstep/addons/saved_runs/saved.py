@@ -42,16 +42,16 @@ def saved_settings(arguments: Arguments, schema: type[S]) -> S:
         raise InputError("run_dir is missing: give a run's folder, or its model/ folder.")
     folder = find_model_or_export(run_dir)
     settings = settings_from(arguments, schema, recorded_settings(folder))
-    _refuse_unused_keys(arguments, settings)
+    refuse_unused_keys(arguments, settings)
     check_imports(import_paths(read_manifest(folder)), Path(run_dir), settings.trust_code)
     # ZeRO shards an optimizer, and there is none here.
     return settings.changed(strategy={"name": settings.strategy.name.replace("deepspeed", "ddp")})
 
 
-def _refuse_unused_keys(arguments: Arguments, settings: SavedSettings) -> None:
+def refuse_unused_keys(arguments: Arguments, settings: SavedSettings) -> None:
     own = type(settings).model_fields.keys() - Settings.model_fields.keys() - {"typed_keys"}
     used = settings.used_keys() | own | {"run_dir", "trust_code"}
-    if (settings.model_dir / GRAPH).is_file():  # an ONNX export
+    if settings.run_dir and (settings.model_dir / GRAPH).is_file():  # an ONNX export
         used -= {"model.packed", "model.attention", "model.kernels"}
     for key in _dotted_keys(arguments.changes()):
         match key.split("."):
