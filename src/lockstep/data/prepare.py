@@ -97,7 +97,7 @@ class Preparer:
         for split in splits:
             for task in tasks.values():
                 with about(f"tasks.{task.name}.{split}"):
-                    for name, docs in self._sets(task, split).items():
+                    for name, docs in self.sets(task, split).items():
                         feeds[split][name] = self._feed(task, docs, split)
         record_splits(feeds, self.seen, self.cache)
         return feeds
@@ -149,7 +149,8 @@ class Preparer:
             log.warning(f"{names}: {warning}")
         return held_out
 
-    def _sets(self, task: Task, split: str) -> dict[str, DocSet]:
+    def sets(self, task: Task, split: str) -> dict[str, DocSet]:
+        """The documents of each set of that `split`, by the set's name."""
         location = getattr(task.spec, split)
         if isinstance(task.spec.val, float) and split != "test":
             return {task.name: self._side_of_holdout(task, held_out=split == "val")}

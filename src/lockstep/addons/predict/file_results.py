@@ -49,12 +49,16 @@ class FileSettings(SavedSettings):
         return self.model_copy(update={"name": name, "typed_keys": typed})
 
 
+def root_of(location: str, settings: FileSettings) -> Path:
+    """A typed path is first looked for where it was typed."""
+    roots = [Path.cwd(), settings.data.root]
+    return next((root for root in roots if (root / location).exists()), roots[0])
+
+
 def open_input(
     location: str, tasks: Mapping[str, Task], settings: FileSettings, keep: Sequence[str | int] = ()
 ) -> FileInput:
-    roots = [Path.cwd(), settings.data.root]  # a typed path is first looked for where it was typed
-    root = next((root for root in roots if (root / location).exists()), roots[0])
-    lines = FileInput(tasks, location, root, settings.typed_keys, keep)
+    lines = FileInput(tasks, location, root_of(location, settings), settings.typed_keys, keep)
     check_output(settings.output, lines.files)
     return lines
 

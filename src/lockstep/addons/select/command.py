@@ -1,0 +1,167 @@
+"""Choose the rows of a file that are most worth labelling.
+
+  lockstep select input=F output=F.csv rows=200 random=true       a fair sample, to score models on
+  lockstep select input=F output=F.csv rows=300 exclude=[F,F]     rows that cover the data
+  lockstep select input=F output=F.csv rows=150 run_dir=R         rows that this model needs, with its predictions
+                  [text=[subject,body]] [format=doccano|label_studio] [name=TASK] [model=minilm] [pool=50000] [seed=0]
+
+It writes the rows with all their columns, in a random order. It never picks an empty text, a copy, a text in a file
+of `exclude`, or one that the model has been trained or scored on. Of a larger file it looks at a random `pool` of
+texts. `text` names the columns to read. Other reader keys are the task's, as in tasks.TASK.encoding=, and without a
+model the task is called `input`.
+"""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from typing import Annotated
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+
+from lockstep.addons.predict.answering import answer, progress_bar
+from lockstep.addons.predict.file_input import FileInput
+from lockstep.addons.predict.file_results import FileSettings, file_results, open_input
+from lockstep.addons.predict.import_files import Answered
+from lockstep.addons.predict.writers import check_format, write_output
+from lockstep.addons.saved_runs.folders import find_model_or_export, is_onnx
+from lockstep.addons.saved_runs.network import saved_network
+from lockstep.addons.saved_runs.recorded import recorded_settings
+from lockstep.addons.saved_runs.saved import check_output, data_files, refuse_unused_keys, saved_settings
+from lockstep.addons.select.method import TOP_K, chosen_rows, direction, expected_errors
+from lockstep.addons.select.pool import draw_pool, hashes_in, known_to_model
+from lockstep.addons.select.untrained import Unlabelled, untrained_network
+from lockstep.config.arguments import Arguments, key_of, parse, quoted
+from lockstep.config.checking import settings_from
+from lockstep.distributed.launch import launch
+from lockstep.distributed.layout import Layout
+from lockstep.distributed.ranks import Ranks
+from lockstep.errors import InputError
+from lockstep.files import Spool
+from lockstep.model.inference import AnyNetwork, Result
+from lockstep.readers.columns import ALL_COLUMNS
+from lockstep.registry import import_path
+from lockstep.tasks.base import Task
+
+log = logging.getLogger(__name__)
+
+MOST_ROWS = 10_000
+POOL = 50_000
+ANNOTATIONS = ("label", "labels", "values", "tags", "links")  # of the tasks in which one row gets one annotation
+
+
+class SelectSettings(FileSettings):
+    input: str
+    rows: int = Field(gt=0, le=MOST_ROWS)
+    random: bool = False
+    exclude: Annotated[list[str], BeforeValidator(lambda files: [files] if isinstance(files, str) else files)] = []
+    pool: int | None = None
+
+    def used_keys(self) -> set[str]:
+        keys = super().used_keys() - {"speed", "model.packed", "model.attention", "model.kernels"}
+        return keys | {"seed", *(["data.cache_dir"] if self.run_dir else ["model", "model.encoder", "data.max_length"])}
+
+
+def run(arguments: Arguments) -> int:
+    return launch(f"{__name__}:select_rows", select_settings(arguments))
+
+
+def select_settings(arguments: Arguments) -> SelectSettings:
+    names = ["input"]
+    if run_dir := arguments.value("run_dir"):
+        if is_onnx(folder := find_model_or_export(run_dir)):
+            raise InputError("run_dir: an ONNX export has no record of the texts that it has seen. Give its run.")
+        names = list(recorded_settings(folder)["tasks"])
+    # In float64, the layout changes only digits that `method` rounds away.
+    words = ["trainer.precision=64-true", *(word for word in arguments.words if key_of(word) != "text")]
+    if (text := arguments.value("text")) is not None:
+        is_parsed = not isinstance(text, str) or text.startswith("[") or text.isdecimal()
+        words += parse([f"tasks.{name}.text={text if is_parsed else quoted(text)}" for name in names], "select").words
+    arguments = replace(arguments, words=tuple(words))
+    if run_dir:
+        settings = saved_settings(arguments, SelectSettings)
+        check_output(settings.output, data_files(settings))
+    else:
+        task = {"kind": import_path(Unlabelled), "train": arguments.value("input") or "-"}
+        settings = settings_from(arguments, SelectSettings, {"tasks": {"input": task}})
+        refuse_unused_keys(arguments, settings)
+    if settings.pool is not None and (settings.random or settings.pool < settings.rows):
+        raise InputError("pool is how many texts to choose from. It is at least `rows`, and is not for random=true.")
+    return settings.completed(arguments)
+
+
+def select_rows(settings: SelectSettings, layout: Layout) -> None:
+    """One rank's part of the command."""
+    rows, tasks = selected(settings, layout)
+    if layout.rank == 0:
+        write_output(rows, settings.output, tasks, settings.format, len(tasks) > 1)
+    if settings.output:
+        log.info(f"The {len(rows):,} rows to label are in {settings.output}")
+    if settings.output and settings.random:
+        log.info(f"To keep them for scoring, give later selections exclude={settings.output}")
+
+
+def selected(settings: SelectSettings, layout: Layout) -> tuple[list[Answered], dict[str, Task]]:
+    """The chosen rows with their results, which only rank 0 gets, and the tasks that have read them."""
+    ranks = Ranks(layout.rank, layout.world_size)
+    network = ranks.rank_zero_first(partial(saved_network if settings.run_dir else untrained_network, settings, layout))
+    lines = ranks.on_every_rank(lambda: open_input(settings.input, _tasks(network, settings), settings, [ALL_COLUMNS]))
+    check_format(settings.format, settings.output, lines.tasks)
+    pool = ranks.on_rank_zero(lambda: _pool(lines, settings))
+    place = {row: at for at, row in enumerate(pool)}
+
+    ask = partial(answer, network, top_k=TOP_K, with_vectors=True)
+    in_pool = (line for row, line in enumerate(lines) if row in place)
+    found = file_results(ask, lines.tasks, in_pool, len(pool), settings, layout, with_docs=True)
+    order, vectors, errors = np.argsort(np.argsort(pool)), [], []  # from the pool's order to the file's
+    with Spool[Answered]() as spool:
+        for _, results in spool.recording(found):
+            vectors.append(direction(each["vector"] for each in results.values() if "vector" in each))
+            errors.append(sum(map(expected_errors, results.values())))
+        if layout.rank:
+            return [], lines.tasks
+        if len(pool) > settings.rows:
+            if settings.run_dir and not any(errors):
+                log.info("The model's answers have no probabilities to doubt, so the rows cover the data.")
+            log.info(f"Finding {settings.rows:,} clusters.")
+        chosen = order[chosen_rows(np.stack(vectors)[order], np.array(errors)[order], settings.rows, settings.seed)]
+        rows = dict.fromkeys(chosen.tolist())
+        rows |= {at: row for at, row in enumerate(spool) if at in rows}
+    return [(line, _suggestions(results) if settings.run_dir else {}) for line, results in rows.values()], lines.tasks
+
+
+def _tasks(network: AnyNetwork, settings: SelectSettings) -> dict[str, Task]:
+    asked = {name: network.tasks[name] for name in ([settings.name] if settings.name else sorted(settings.tasks))}
+    if tasks := {name: task for name, task in asked.items() if task.reader(task.spec).annotation in ANNOTATIONS}:
+        return tasks
+    kinds = ", ".join(f"{name} is {task.spec.kind}" for name, task in asked.items())
+    raise InputError(f"select needs a task of classes, numbers, tags or spans, and {kinds}. Leave out run_dir.")
+
+
+def _pool(lines: FileInput, settings: SelectSettings) -> list[int]:
+    known = [hashes_in(file, task, settings) for file in settings.exclude for task in lines.tasks.values()]
+    known += known_to_model(lines.tasks, settings) if settings.run_dir else []
+    size = settings.rows if settings.random else settings.pool or POOL
+    log.info(f"Reading the {len(lines):,} rows of {settings.input}.")
+    with progress_bar(len(lines), settings.trainer.enable_progress_bar) as advance:
+        pool, left_out = draw_pool(lines, known, size, settings.seed, advance)
+    if known:
+        log.info(f"Leaving out {left_out:,} rows whose texts are excluded{' or seen' if settings.run_dir else ''}.")
+    if not pool:
+        raise InputError(f"input: {settings.input} has no new text to label.")
+    if len(pool) < settings.rows:
+        log.warning(f"rows is {settings.rows:,}, and the file has only {len(pool):,} distinct new texts.")
+    elif not settings.random:
+        more = " of them, drawn at random. pool= raises that" if len(pool) == size else " distinct texts"
+        log.info(f"Choosing from {len(pool):,}{more}.")
+    return pool
+
+
+def _suggestions(results: dict[str, Result]) -> dict[str, Result]:
+    """As `predict` gives them, but a model that would abstain still suggests its likeliest label."""
+    shown = {}
+    for name, result in results.items():
+        shown[name] = {key: value for key, value in result.items() if key not in ("vector", "scores", "abstained")}
+        if result.get("abstained") and result["scores"]:
+            shown[name]["prediction"] = next(iter(result["scores"]))
+    return shown
