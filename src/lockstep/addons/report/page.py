@@ -17,6 +17,7 @@ from lockstep.addons.analysis.summary import recorded_splits
 from lockstep.addons.analysis.table import PREDICTIONS, Table
 from lockstep.addons.report import plots
 from lockstep.addons.report.advice import advice_on
+from lockstep.addons.report.next_steps import History, Step, next_steps
 from lockstep.addons.tables.writing import Record
 from lockstep.data.doubts import doubts_about
 from lockstep.data.feeds import TaskFeed
@@ -41,19 +42,25 @@ def write_report(
     run_dir: Path,
     metrics: dict[str, Any],
     splits: Mapping[str, Feeds],
-    run: ScoredRun | None = None,
+    run: ScoredRun,
     suspects: Sequence[Record] | None = None,
+    histories: Sequence[History] = (),
 ) -> None:
     """Write `report.html` to `run_dir`, which already holds `config.yaml` and the tables of the scored `splits`.
 
-    A cross-validation has `suspects`, the likeliest first, and leaves the `run` to the reports of its folds.
+    A cross-validation has `suspects`, the likeliest first, and the `histories` of its folds.
     """
-    tasks = run.scorer.network.tasks if run else {feed.task.name: feed.task for feed in splits["val"].values()}
+    tasks = run.scorer.network.tasks
     sets = [
         _details(run_dir, metrics, split, name, feed, tasks[task_of(name)])
         for split, feeds in splits.items()
         for name, feed in feeds.items()
     ]
+    steps: list[Step] = []
+    for name in run.data.settings.tasks:
+        errors = [error for each in sets if each["key"] == ("val", name) for error in each["errors"]]
+        own = [row for row in suspects or () if row["task"] == name]
+        steps += next_steps(tasks[name], run, histories or [run.history], errors, own)
     environment = Environment(
         loader=PackageLoader("lockstep.addons.report", "."), autoescape=True, undefined=StrictUndefined
     )
@@ -62,6 +69,7 @@ def write_report(
     page = environment.get_template("report.html.jinja").render(
         name=run_dir.name,
         metrics=metrics,
+        steps=steps,
         scores=_scores(metrics, tasks),
         notes=ScoreTable(metrics, tasks).notes(),
         sets=sets,
@@ -69,7 +77,7 @@ def write_report(
         doubts=[f"{task.name}: {doubt.finding}." for task in tasks.values() for doubt in doubts_about(task)],
         suspects=suspects and suspects[:SHOWN_SUSPECTS],
         all_suspects=len(suspects or ()),
-        training=_training(run) if run else None,
+        training=_training(run),
         settings=(run_dir / "config.yaml").read_text(encoding="utf-8"),
     )
     write_text(run_dir / "report.html", page)
@@ -99,7 +107,7 @@ def _scores(metrics: dict[str, Any], tasks: Mapping[str, Task]) -> list[dict[str
 
 def _details(run_dir: Path, metrics: dict[str, Any], split: str, name: str, feed: TaskFeed, task: Task) -> Record:
     """What the page shows of one set. Its errors are those that the saved thresholds make."""
-    title = f"{name} ({split})"
+    title, key = f"{name} ({split})", (split, task.name)
     interval = intervals_of(metrics, split, name).get(task.metric)
     answers = metrics.get("rejection", {}).get(split, {}).get(name, {})
     chosen = (answers["answered"], answers["accuracy"]) if answers.get("answered") else None
@@ -109,6 +117,7 @@ def _details(run_dir: Path, metrics: dict[str, Any], split: str, name: str, feed
     confusions, curve = _confusions(table, task), _accuracy_by_share(table)
     labels, slices = (metrics[section].get(split, {}).get(name, {}) for section in ("labels", "slices"))
     return {
+        "key": key,
         "title": title,
         "metric": task.metric,
         "unit": explainer.unit,
@@ -159,7 +168,8 @@ def _quoted_errors(worst: list[Record], feed: TaskFeed, task: Task) -> list[dict
         quote = explainer.quote(docs[mistake["row"]], mistake["truth"], mistake["prediction"])
         errors.append(
             {
-                "where": f"{mistake['file']}:{mistake['line']}",
+                "file": mistake["file"],
+                "line": mistake["line"],
                 "probability": mistake["probability"],
                 "text": _short(quote.text),
                 "true": [piece._replace(text=_short(piece.text)) for piece in quote.true],

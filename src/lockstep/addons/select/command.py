@@ -28,7 +28,7 @@ from lockstep.addons.saved_runs.folders import find_model_or_export, is_onnx
 from lockstep.addons.saved_runs.network import saved_network
 from lockstep.addons.saved_runs.recorded import recorded_settings
 from lockstep.addons.saved_runs.saved import check_output, data_files, refuse_unused_keys, saved_settings
-from lockstep.addons.select.method import TOP_K, chosen_rows, direction, expected_errors
+from lockstep.addons.select.method import TOP_K, can_select_for, chosen_rows, direction, expected_errors
 from lockstep.addons.select.pool import draw_pool, hashes_in, known_to_model
 from lockstep.addons.select.untrained import Unlabelled, untrained_network
 from lockstep.config.arguments import Arguments, key_of, parse, quoted
@@ -47,14 +47,13 @@ log = logging.getLogger(__name__)
 
 MOST_ROWS = 10_000
 POOL = 50_000
-ANNOTATIONS = ("label", "labels", "values", "tags", "links")  # of the tasks in which one row gets one annotation
 
 
 class SelectSettings(FileSettings):
     input: str
     rows: int = Field(gt=0, le=MOST_ROWS)
     random: bool = False
-    exclude: Annotated[list[str], BeforeValidator(lambda files: [files] if isinstance(files, str) else files)] = []
+    exclude: Annotated[tuple[str, ...], BeforeValidator(lambda each: [each] if isinstance(each, str) else each)] = ()
     pool: int | None = None
 
     def used_keys(self) -> set[str]:
@@ -132,7 +131,7 @@ def selected(settings: SelectSettings, layout: Layout) -> tuple[list[Answered], 
 
 def _tasks(network: AnyNetwork, settings: SelectSettings) -> dict[str, Task]:
     asked = {name: network.tasks[name] for name in ([settings.name] if settings.name else sorted(settings.tasks))}
-    if tasks := {name: task for name, task in asked.items() if task.reader(task.spec).annotation in ANNOTATIONS}:
+    if tasks := {name: task for name, task in asked.items() if can_select_for(task)}:
         return tasks
     kinds = ", ".join(f"{name} is {task.spec.kind}" for name, task in asked.items())
     raise InputError(f"select needs a task of classes, numbers, tags or spans, and {kinds}. Leave out run_dir.")

@@ -8,15 +8,18 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from sklearn.cluster import KMeans
-from sklearn.exceptions import ConvergenceWarning
-from threadpoolctl import threadpool_limits
 
 from lockstep.model.inference import Result
 from lockstep.seeds import seed_for
+from lockstep.tasks.base import Task
 
 TOP_K = 10  # the likeliest labels of a multi-label answer that `expected_errors` reads
 DECIMALS = 4
+
+
+def can_select_for(task: Task) -> bool:
+    """Whether a row is one thing to label, as it is not where rows share a query or a context."""
+    return task.reader(task.spec).annotation in ("label", "labels", "values", "tags", "links")
 
 
 def expected_errors(result: Result) -> float:
@@ -37,6 +40,10 @@ def chosen_rows(vectors: np.ndarray, errors: np.ndarray, count: int, seed: int) 
     """The numbers of `count` rows, in order. If all `errors` are equal, the rows simply cover the data."""
     if len(vectors) <= count:
         return list(range(len(vectors)))
+    from sklearn.cluster import KMeans  # it is slow to import, and only rank 0 needs it
+    from sklearn.exceptions import ConvergenceWarning
+    from threadpoolctl import threadpool_limits
+
     weights = (errors.round(DECIMALS) + 10**-DECIMALS) ** 2
     with threadpool_limits(1), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         clusters = KMeans(count, random_state=seed_for(seed, "k-means") % 2**32).fit(vectors, sample_weight=weights)
