@@ -81,7 +81,5 @@ def _hashed(lines: FileInput) -> Iterator[tuple[int, list[RowHashes]]]:
 
     remaining = iter(lines)
     while part := list(islice(remaining, ROWS_AT_ONCE)):
-        yield (
-            len(part),
-            [RowHashes.of(task, [doc_of(line, name) for line in part]) for name, task in lines.tasks.items()],
-        )
+        docs = {name: [doc_of(line, name) for line in part] for name in readers}
+        yield len(part), [RowHashes.of(task, docs[name]) for name, task in lines.tasks.items()]
