@@ -30,7 +30,7 @@ def _problem(names: Sequence[Any], request: Request, file: str) -> str | None:
             f"`{min(marks)}` stands beside `prediction`, so it holds a model's suggestions. Set `label` to the column "
             "that you have filled in. If you have checked every row of this one, remove the column `prediction`."
         )
-    if not read or SUGGESTED_BY not in names:
+    if SUGGESTED_BY not in names:
         return None
     if "Comments" not in names:  # which every export has
         return f"this file has a model's suggestions for doccano, and no labels. Import it into doccano. {APPROVING}"

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -67,7 +68,8 @@ ENDINGS = {"doccano": "out.jsonl", "label_studio": "out.json"}
 
 def learnt(task, path, **keys):
     """For each row that training would learn from, its text's number and its annotation."""
-    reader, found = task.reader(task.spec.model_copy(update=keys)), {}
+    survey = replace(task.survey, separator="#")  # as training finds it in doccano's CSV
+    reader, found = task.reader(task.spec.model_copy(update=keys)).given(survey), {}
     for doc in (doc for doc in reader.read(locate(path.name, path.parent)) if doc.meta.labelled):
         quote = {span: doc.text[span.start : span.end] for span in doc.spans or ()}
         if doc.links is not None:
@@ -134,6 +136,19 @@ def test_label_studio_gives_back_only_submitted_rows(tasks, written, tmp_path, n
         assert learnt(tasks[name], full, **keys if "colours" in names else {}) == expected
         for export in flat if name != "links" else ():
             assert learnt(tasks[name], export, **keys) == expected
+
+
+@pytest.mark.parametrize(("name", "columns"), [("things", ["label"]), ("links", ["entities", "relations"])])
+def test_doccanos_offsets_come_back_where_no_space_shows_the_unit(tasks, written, tmp_path, name, columns):
+    text = "😀" + "一二三四五六七八九十" * 3
+    doccano = Doccano(written([name], "doccano", rows=[{"text": text}]), columns)
+    doccano.approve(0)
+    path, reader = (
+        doccano.export(tmp_path / "a.approved.jsonl", only_approved=True),
+        tasks[name].reader(tasks[name].spec),
+    )
+    (doc,) = reader.read(locate(path.name, tmp_path))
+    assert [(span.start, span.end) for span in doc.spans] == [(7, 11), (17, 22)]
 
 
 @pytest.mark.parametrize("output", ["out.csv", "out.jsonl", "out.parquet"])

@@ -81,7 +81,7 @@ class ImportFile:
         for column, text in zip(columns, doc.texts, strict=False):
             at = optional_position(column, list(cells))
             texts[input_name(column, len(columns)) if at is None else list(cells)[at]] = text
-        taken = {SUGGESTED_BY, "text", *self.names.values()}
+        taken = {SUGGESTED_BY, "text", "prediction", "entities", "relations", *self.names.values()}
         taken.update(*(reader.label_names for reader in self.readers.values()))
         if "text" in texts:  # it must come back as it is, so the other columns stand beside it
             self.shown |= dict.fromkeys(column for column in texts if column != "text")

@@ -16,6 +16,8 @@ from lockstep.addons.raw_text.word_parts import exceeds
 from lockstep.doc import Doc, Offsets, Span
 from lockstep.readers.base import DocReader, Record
 from lockstep.readers.cells import as_text, parsed, show
+from lockstep.readers.columns import Column
+from lockstep.readers.suggestions import SUGGESTED_BY
 
 CONVERTED = "have offsets that count {}. They were converted to characters"
 BETTER = 4  # another value of `offsets` fits if it has so many times fewer misfits
@@ -115,13 +117,18 @@ class ReadsMarks(DocReader):
     def key(self) -> str:
         return f"{super().key} {self.offsets}"
 
-    def look_at(self, head: Iterable[Record], read: Callable[[Record], tuple[Doc, list[Mark]]]) -> None:
+    def side_columns(self) -> tuple[list[Column], list[Column]]:
+        required, optional = super().side_columns()
+        return required, [*optional, Column(SUGGESTED_BY)]
+
+    def look_at(self, head: Sequence[Record], read: Callable[[Record], tuple[Doc, list[Mark]]]) -> None:
         """Make the `finder` from a file's first records."""
         rows = []
         for record in head:
             with suppress(ValueError):  # the row's own error comes later, with its line
                 rows.append(read(record))
-        self.finder = SpanFinder(self.offsets, rows)
+        is_doccanos = any(record.others.get(SUGGESTED_BY) for record in head)
+        self.finder = SpanFinder(self.offsets or ("utf16" if is_doccanos else None), rows)
 
     def located(self, doc: Doc, marks: Sequence[Mark]) -> list[set[Span]]:
         return (self.finder or SpanFinder(self.offsets)).spans(doc, marks)
