@@ -104,6 +104,7 @@ def test_doccano_gives_back_only_approved_rows(tasks, written, tmp_path, names, 
         approved = doccano.export(tmp_path / f"round.approved{ending}", only_approved=True)
         for name in names:
             assert learnt(tasks[name], approved) == {0: CONFIRMED[name], 1: CORRECTED[name]}
+            assert ending == ".csv" or learnt(tasks[name], approved, label="mine") == learnt(tasks[name], approved)
             with pytest.raises(InputError, match="Export only approved documents"):
                 learnt(tasks[name], everything)
     assert json.loads((tmp_path / "round.approved.jsonl").read_text().splitlines()[1])["id"] == 8

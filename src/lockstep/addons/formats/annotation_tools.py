@@ -30,6 +30,9 @@ class AnnotationTools:
                 return Flat(*self._label_studio(data if self.reads_label else _with_id(data, record), results), remarks)
             case {"data": dict()} if record.keys() <= {"id", "data", "meta", "predictions"}:  # a file to import
                 return self.flattened(record | {"annotations": []})
+            case {"suggested_by": _} if isinstance(self.column, str):  # doccano has its own names for the labels
+                own = {"tags": "entities", "links": "relations"}.get(str(self.annotation), "cats")
+                return Flat({self.column: record.get(own, record.get("label"))} | record)
             case {"cats": list(classes), "entities": list()} if self.annotation == "label":  # doccano's intents
                 return Flat({"label": classes} | record)
             case [str(text), {"entities": _} | {"cats": _} as annotations]:  # spaCy's training tuples
