@@ -133,8 +133,8 @@ class ImportFile:
             found.append(ends | {"type": "relation", "direction": "right", "labels": [label]})
         scores = [result["score"] for result in results.values() if isinstance(result.get("score"), float)]
         prediction = {"model_version": "lockstep", "result": found} | ({"score": min(scores)} if scores else {})
-        number = str(data.get("label_studio_id", data.get("id")))
-        record: Record = {"id": int(number)} if number.isdecimal() else {}
+        own_id = str(data.get("label_studio_id", data.get("id")))
+        record: Record = {"id": int(own_id)} if own_id.isdecimal() else {}
         return record | {"data": data} | ({"predictions": [prediction]} if found else {})
 
     def _result(self, task: str, kind: str, value: Record) -> Record:
@@ -145,8 +145,8 @@ class ImportFile:
         ids: dict[tuple[str, Span], int] = {}
 
         def number(task: str, span: Span) -> int:
-            if self.controls[task] == "Relations":
-                task = self.tasks[task].spec.joins if self.tasks[task].spec.joins in self.tasks else task
+            if self.controls[task] == "Relations" and (joined := self.tasks[task].spec.joins) in self.tasks:
+                task = str(joined)
             self.entity_types |= {span.label: None} if self.controls[task] == "Relations" else {}
             return ids.setdefault((task, span), len(ids))
 
