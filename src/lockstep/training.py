@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from lockstep.distributed.placement import check_precision
 from lockstep.distributed.ranks import Ranks
 from lockstep.distributed.zero import load_deepspeed
 from lockstep.errors import InputError
+from lockstep.feature import Feature
 from lockstep.mixing import Plan
 from lockstep.module import MultiTaskModule
 from lockstep.score_table import ScoreTable
@@ -72,7 +74,13 @@ class Job:
         return self.data.splits
 
 
-def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = None, begun: Begun | None = None) -> Job:
+def build(
+    settings: Settings,
+    layout: Layout = ONE_CPU,
+    run_dir: Path | None = None,
+    begun: Begun | None = None,
+    features: Sequence[Feature] = (),
+) -> Job:
     """The data, the model, the callbacks and the Trainer. Every check of the input happens here, before training."""
     run_dir = run_dir or settings.run_dir or Path()
     if settings.trust_code and settings.ckpt_path:
@@ -80,7 +88,7 @@ def build(settings: Settings, layout: Layout = ONE_CPU, run_dir: Path | None = N
     settings = gpus.suited(settings, layout, lambda: pretrained_of(settings, earlier_model(settings), begun).config)
     data = MultiTaskDataModule(
         settings,
-        features=trainer_parts.features(settings.features),
+        features=[*trainer_parts.features(settings.features), *features],
         teacher_device=layout.device,
         begun=begun,
         num_workers=layout.workers(settings.data.num_workers),
@@ -158,7 +166,12 @@ def train(settings: Settings, layout: Layout) -> None:
     for several_runs in registry.all_of("hooks", "train", settings.changed_keys()):
         if several_runs(settings, layout, run_dir):  # it has called `train` for each
             return
-    job = build_on_all_ranks(settings, layout, run_dir, begun)
+    fit(build_on_all_ranks(settings, layout, run_dir, begun), settings, layout, begun)
+
+
+def fit(job: Job, settings: Settings, layout: Layout, begun: Begun | None) -> None:
+    """Claim the folder of the `job` that was built from `settings`, and train in it, unless its run has finished."""
+    ranks, run_dir = Ranks(layout.rank, layout.world_size), job.folder.dir
     ranks.on_rank_zero(lambda: _check_data(job, begun))
     try:
         if job.folder.claim(ranks):
@@ -186,13 +199,15 @@ def train(settings: Settings, layout: Layout) -> None:
         job.folder.release()
 
 
-def build_on_all_ranks(settings: Settings, layout: Layout, run_dir: Path, begun: Begun | None = None) -> Job:
+def build_on_all_ranks(
+    settings: Settings, layout: Layout, run_dir: Path, begun: Begun | None = None, features: Sequence[Feature] = ()
+) -> Job:
     """Rank 0 builds first and fills the caches. Then all compare what they built, since ranks that differ hang."""
     ranks = Ranks(layout.rank, layout.world_size)
     if settings.strategy.name == "deepspeed":
         ranks.on_every_rank(lambda: load_deepspeed(layout.cuda))
     torch.manual_seed(settings.seed % 2**63)  # for users' own code; Lockstep's draws are all keyed
-    job = ranks.rank_zero_first(lambda: build(settings, layout, run_dir, begun))
+    job = ranks.rank_zero_first(lambda: build(settings, layout, run_dir, begun, features))
     shared = {
         "run_dir": str(settings.run_dir),
         "strategy": settings.strategy.model_dump(),

@@ -84,7 +84,7 @@ def claim(run_dir: Path, identity: dict[str, Any], held: ExitStack) -> bool:
     """Lock the folder for this run until `held` closes. Returns whether the run has already finished."""
     _recorded_identity(run_dir)  # a folder that is no run must not get a lock file either
     if not (run_dir / "metrics.json").exists():
-        held.enter_context(_lock(run_dir))
+        held.enter_context(locked(run_dir))
     if (begun := begun_identity(run_dir)) and (found := differences(begun, identity)):
         remedy = "Restore that to continue it, or choose another run_dir."
         if (run_dir / "metrics.json").exists():
@@ -135,7 +135,7 @@ def _remove_partial_files(run_dir: Path) -> None:
             file.unlink()
 
 
-def _lock(run_dir: Path) -> AbstractContextManager[Any]:
+def locked(run_dir: Path) -> AbstractContextManager[Any]:
     """The system drops the lock when its holder dies, so a killed job never blocks the next."""
     try:
         run_dir.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import logging
 import math
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -17,9 +19,10 @@ from safetensors.torch import load, save
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from lockstep.addons.confidence.answers import Answers, fit_threshold
 from lockstep.doc import Doc
 from lockstep.errors import InputError
-from lockstep.files import replacing
+from lockstep.files import RUN_RECORD, replacing
 from lockstep.schema import Probability
 from lockstep.tasks.batch import Batch, Example
 from lockstep.tasks.tokenizer import Tokenizer
@@ -31,6 +34,8 @@ if TYPE_CHECKING:
     Mixin = Task
 else:
     Mixin = object  # the registry mixes `CalibratedTask` in
+
+log = logging.getLogger(__name__)
 
 TUNED = "_tuned"  # ends the name of a split whose scores use thresholds that were tuned on its own rows
 CLASS_VECTORS = "class_vectors.safetensors"  # `tasks.json` has its checksums
@@ -116,6 +121,12 @@ class Threshold:
 
     value: float
     sources: list[str]  # the fingerprints of the validation sets and the out-of-scope texts that it was fitted on
+    reachable: float | None = None  # the highest accuracy that any threshold shows there, if that was recorded
+
+    @classmethod
+    def fit(cls, answers: Answers, accuracy: float) -> Threshold:
+        value, best = fit_threshold(answers.confidence, answers.right, accuracy, answers.texts)
+        return cls(value, answers.sources.tolist(), math.floor(best * 1000) / 1000)
 
 
 @dataclass(frozen=True)
@@ -217,6 +228,22 @@ def lacks_threshold(task: Task) -> bool:
     return wanted_accuracy(task) is not None and calibration_of(task).abstain_up_to is None
 
 
+def why_it_never_answers(task: Task, model: Path | None = None) -> str | None:
+    """For a task whose `abstain` is out of reach: the cause and the remedy. `model` is the folder that holds it."""
+    threshold, accuracy = calibration_of(task).abstain_up_to, wanted_accuracy(task)
+    if accuracy is None or threshold is None or threshold.value < 1:
+        return None
+    cause = f"{task.name} abstains on EVERY input: no threshold shows an accuracy of {accuracy:g} on validation."
+    if threshold.reachable == 0:
+        return f"{cause} None shows any accuracy, so train a better model."
+    is_in_run = model and model.name == "model" and (model.parent / RUN_RECORD).is_file()
+    run_dir = shlex.quote(str(model.parent)) if model and is_in_run else "RUN"
+    command = f"`lockstep abstain run_dir={run_dir} name={task.name} accuracy={threshold.reachable or 'LEVEL'}`"
+    if threshold.reachable:
+        cause += f" The highest accuracy that any threshold reaches is {threshold.reachable:g}."
+    return f"{cause} Set a lower one with {command}{'' if is_in_run else ', and then copy or export the model again'}."
+
+
 def _confidences(task: Task, predicted: list[Doc], logits: Tensor, vectors: Tensor | None, batch: Batch) -> list[float]:
     """For each `predicted` document, its label's probability, lowered if the input is unlike that label's rows.
 
@@ -249,9 +276,14 @@ def write_calibrations(tasks: Mapping[str, Task], folder: Path) -> dict[str, dic
 
 
 def read_calibrations(tasks: Mapping[str, Task], records: Mapping[str, Any], folder: Path) -> tuple[str, ...]:
-    """Give each task the calibration in its record. Returns the keys that hold it."""
+    """Give each task the calibration in its record. Returns the keys that hold it.
+
+    Whatever opens a model or an export comes through here, so this is where a task that never answers says so.
+    """
     for name, task in tasks.items():
         set_calibration(task, _read_calibration(name, records[name], folder))
+        if reason := why_it_never_answers(task, folder):
+            log.warning(reason)
     return "calibration", "confidence"
 
 

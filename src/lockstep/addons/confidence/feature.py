@@ -1,11 +1,13 @@
 """In a run: check the data that abstaining needs, calibrate the saved model, and report what it rejects."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from lockstep.addons.confidence.answers import rows_needed
 from lockstep.addons.confidence.calibration import has_confidence, lacks_threshold
-from lockstep.addons.confidence.fitting import fit_calibrations, rows_needed, unseen_rows
+from lockstep.addons.confidence.fitting import OutOfFold, fit_calibrations, unseen_texts
 from lockstep.addons.confidence.rejection import Rejection
 from lockstep.addons.confidence.settings import OutOfScopeKeys
 from lockstep.callbacks import RunFolder
@@ -16,7 +18,7 @@ from lockstep.distributed.lightning_internals import callbacks_of
 from lockstep.errors import InputError
 from lockstep.feature import Feature, ScoredRun
 from lockstep.module import MultiTaskModule
-from lockstep.scoring import Observer, task_of
+from lockstep.scoring import Observer
 from lockstep.tasks.base import Task
 
 
@@ -34,8 +36,14 @@ class Confidence(Feature):
 
     def prepare(self, data: MultiTaskDataModule) -> None:
         self.out_of_scope = out_of_scope_feeds(data.tasks, data.settings.data.root)
+        self._out_of_fold = next((each for each in data.features if isinstance(each, OutOfFold)), None)
+        self._has_folds = bool(self._out_of_fold or getattr(data.settings, "folds", None))
+        scored = [*data.splits["val"].values(), *(data.splits["train"].values() if self._has_folds else ())]
         for name, task in data.tasks.items():
-            _check_validation_rows(task, data.splits["val"], is_kept=name in data.frozen)
+            remedy = "Give it a larger `val`, or use all rows of `train` with folds=5."
+            if name in data.frozen:
+                remedy = "This update moves the encoder, so put its validation data back, or set model.freeze=true."
+            _check_validation_rows(task, scored, "Label more rows." if self._has_folds else remedy)
 
     def fingerprints(self) -> dict[str, str]:
         return {
@@ -48,10 +56,15 @@ class Confidence(Feature):
                 raise task.error("options.abstain", "the RunFolder callback fits its threshold. Add it to the Trainer.")
 
     def before_scoring(self, run: ScoredRun) -> Sequence[Observer]:
-        data = run.data
-        train, rows_trained = data.splits["train"] | self.calibration_rows, run.plan.steps * data.loading.batch_size
-        fit_calibrations(run.scorer, train, data.splits["val"], self.out_of_scope, data.frozen, rows_trained)
-        self._rejection = Rejection(run.scorer, run.splits, self.out_of_scope)
+        data, folds = run.data, self._out_of_fold
+        train, val = data.splits["train"] | self.calibration_rows, folds.feeds if folds else data.splits["val"]
+        # The folds' confidences stand for the last model's, so all of them read the most rows for their class vectors.
+        trained = math.inf if self._has_folds else run.plan.steps * data.loading.batch_size
+        measured = fit_calibrations(run.scorer, train, val, self.out_of_scope, data.frozen, trained, run.dir, folds)
+        self._rejection = Rejection(run.scorer, run.splits | {"val": val}, self.out_of_scope)
+        if folds:
+            for name, rows in measured.items():
+                self._rejection.add_out_of_fold(name, folds.row_numbers(name), rows)
         return [self._rejection.observe]
 
     def after_scoring(self, run: ScoredRun) -> dict[str, Any]:
@@ -76,18 +89,15 @@ def out_of_scope_feeds(tasks: Mapping[str, Task], root: Path) -> dict[str, TaskF
     return feeds
 
 
-def _check_validation_rows(task: Task, val: Mapping[str, TaskFeed], is_kept: bool) -> None:
+def _check_validation_rows(task: Task, val: Sequence[TaskFeed], remedy: str) -> None:
     """Refuse a task that is to abstain, and has too few validation rows to fit its threshold."""
     if not lacks_threshold(task):
         return
     if not has_confidence(task):
         raise task.error("options.abstain", f"the kind {task.spec.kind} gives no `confidence`. Remove the key.")
-    rows = unseen_rows(feed for name, feed in val.items() if task_of(name) == task.name)
-    if rows < (needed := rows_needed(task.options.abstain)):
-        remedy = "Give it a larger `val`, such as a share of `train`."
-        if is_kept:
-            remedy = "This update moves the encoder, so put its validation data back, or set model.freeze=true."
+    needed = rows_needed(task.options.abstain)
+    if (rows := unseen_texts((feed for feed in val if feed.task.name == task.name), needed)) < needed:
         problem = (
             f"a threshold for {task.options.abstain:g} takes {needed:,} unseen validation rows, and it has {rows:,}"
         )
-        raise task.error("options.abstain", f"{problem}. {remedy}")
+        raise task.error("options.abstain", f"{problem}. {remedy} Copies of a text count once.")

@@ -5,13 +5,17 @@ import math
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from operator import itemgetter
+from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep.addons.confidence.answers import MIN_ROWS, Answers
 from lockstep.addons.confidence.calibration import (
     ClassVectors,
     Threshold,
@@ -20,95 +24,138 @@ from lockstep.addons.confidence.calibration import (
     have_words,
     lacks_threshold,
     set_calibration,
+    why_it_never_answers,
 )
 from lockstep.addons.confidence.calibrators import calibrator_of
 from lockstep.data.cache import chunks
 from lockstep.data.feeds import CachedFeed, InMemory, TaskFeed
+from lockstep.data.groups import bare
 from lockstep.data.loading import Feeds
+from lockstep.doc import Doc
 from lockstep.model.heads import problem_type
 from lockstep.model.inference import predicted_docs
 from lockstep.scoring import Scorer, task_of
-from lockstep.seeds import generator_for
+from lockstep.seeds import generator_for, seed_for
 from lockstep.tasks.base import Task, examples_of
 from lockstep.tasks.batch import Example
 
 log = logging.getLogger(__name__)
 
-MIN_ROWS = 50  # of validation. A fit to fewer follows their noise.
 # The training rows that a task reads. Within the bounds they are a share of those that the run has trained on.
 LEAST_ROWS, MOST_ROWS, SHARE_OF_TRAINING, LEAST_PER_CLASS = 64, 3000, 0.06, 4
 MOST_OUT_OF_SCOPE = 256  # texts whose vectors are kept
 MAX_SEARCHED = 50_000  # rows that are looked at, for the sake of a rare class
 MAX_SEARCHED_IN_A_STREAM = 10_000  # its first rows, which have to be tokenised
+# What is measured of a row. It is `new` unless it is empty, or the model has trained on it.
+MEASURED = np.dtype([("row", int), ("confidence", float), ("right", bool), ("text", int), ("new", bool)])
+
+
+@runtime_checkable
+class OutOfFold(Protocol):
+    """A feature of a run that trains on all rows, after a cross-validation. Those rows take the place of `val`."""
+
+    feeds: Feeds  # by task
+
+    def folds(self, scorer: Scorer, task: str) -> Iterator[tuple[Scorer, Feeds]]:
+        """For each fold, `scorer` with that fold's model, and the rows that it held out."""
+
+    def row_numbers(self, task: str) -> np.ndarray:
+        """The numbers in `feeds` of those rows, fold after fold."""
 
 
 def fit_calibrations(
-    scorer: Scorer, train: Feeds, val: Feeds, out_of_scope: Feeds, frozen: Container[str], rows_trained: int
-) -> None:
+    scorer: Scorer,
+    train: Feeds,
+    val: Feeds,
+    out_of_scope: Feeds,
+    frozen: Container[str],
+    rows_trained: float,
+    run_dir: Path,
+    out_of_fold: OutOfFold | None = None,
+) -> dict[str, np.ndarray]:
     """Fit what the `calibration` of each task lacks. All ranks must call it, and all get the same result.
 
     A task's validation sets are pooled, without the rows that the model has trained on. A task that `train` lacks, as
     it may a kept one, gets no class vectors. Those in `frozen` keep their temperature or thresholds. `rows_trained`
-    counts all steps and tasks.
+    counts all steps and tasks. It saves the classifiers' `Answers`, and returns their `MEASURED` validation rows.
     """
-    tasks = scorer.network.tasks
-    own_val = {name: {key: feed for key, feed in val.items() if task_of(key) == name} for name in tasks}
+    tasks, measured = scorer.network.tasks, {}
     for name, task in tasks.items():
+        own = {key: feed for key, feed in val.items() if task_of(key) == name}
+        held_out = partial(out_of_fold.folds, scorer, name) if out_of_fold else partial(list, [(scorer, own)])
         if name not in frozen:
-            _calibrate_logits(scorer, task, own_val[name])
-    for name, task in tasks.items():
-        if has_confidence(task) and not (calibration_of(task).class_vectors or calibration_of(task).abstain_up_to):
+            _calibrate_logits(task, own, held_out())
+        if not has_confidence(task):
+            continue
+        if not (calibration_of(task).class_vectors or calibration_of(task).abstain_up_to):
             rows = min(max(LEAST_ROWS, SHARE_OF_TRAINING * rows_trained / len(tasks)), MOST_ROWS)
-            _fit_confidence(scorer, task, train.get(name), own_val[name], out_of_scope.get(name), int(rows))
+            _fit_class_vectors(scorer, task, train.get(name), out_of_scope.get(name), int(rows))
+        if out_of_fold or lacks_threshold(task) or unseen_texts(own.values(), MIN_ROWS) == MIN_ROWS:
+            measured[name] = _measure_held_out(task, held_out())
+            _fit_threshold(scorer, task, measured[name], own, out_of_scope.get(name), run_dir)
+    return measured
 
 
-def _calibrate_logits(scorer: Scorer, task: Task, val: Feeds) -> None:
+def _calibrate_logits(task: Task, val: Feeds, held_out: Iterable[tuple[Scorer, Feeds]]) -> None:
     wanted = getattr(task.options, "calibrate", None)
     if wanted is False or task.outputs != len(task.labels):
         return
     if (calibrator := calibrator_of(task)) is None:
         return
-    if (rows := unseen_rows(val.values())) < MIN_ROWS:
+    if (rows := sum(len(feed) - len(feed.shared) for feed in val.values())) < MIN_ROWS:
         if rows or wanted:
             log.info(f"{task.name} is not calibrated: that takes {MIN_ROWS} unseen validation rows, and it has {rows}.")
         return
-    for batch, output in scorer.read(val, "calibrating"):
-        if places := [place for place, row in enumerate(batch.ids) if row not in val[batch.task].shared]:
-            logits = output.logits[places]
-            if problem_type(task) == "multi_label_classification":  # a label that the set never marks is no mistake
-                logits[:, [task.labels.ids[label] for label in val[batch.task].unmarked_labels]] = -math.inf
-            calibrator.update(logits, [_label_ids(task, batch.data.examples[each]) for each in places])
+    for scorer, feeds in held_out:
+        for batch, output in scorer.read(feeds, "calibrating"):
+            if places := [place for place, row in enumerate(batch.ids) if row not in feeds[batch.task].shared]:
+                logits = output.logits[places]
+                if problem_type(task) == "multi_label_classification":  # a label that a set never marks is no mistake
+                    logits[:, [task.labels.ids[label] for label in feeds[batch.task].unmarked_labels]] = -math.inf
+                calibrator.update(logits, [_label_ids(task, batch.data.examples[each]) for each in places])
     calibrator.totals = scorer.ranks.all_reduce_sum(calibrator.totals)
     fingerprints = sorted({feed.docs.fingerprint for feed in val.values()})
     set_calibration(task, calibrator.fit(), rows=rows, fingerprints=fingerprints)
     log.info(f"{task.name}: {calibration_of(task).summary()}")
 
 
-def unseen_rows(val: Iterable[TaskFeed]) -> int:
-    return sum(len(feed) - len(feed.shared) for feed in val)
+def unseen_texts(val: Iterable[TaskFeed], enough: int) -> int:
+    """How many different texts of `val` the model has not trained on, up to `enough`."""
+    texts = set[int]()
+    for doc in (doc for feed in val for number, doc in enumerate(feed.docs) if number not in feed.shared):
+        texts.add(_text_key(doc))
+        if len(texts) == enough:
+            break
+    return len(texts)
+
+
+def _text_key(doc: Doc) -> int:
+    return seed_for(*map(bare, doc.texts))
 
 
 def _label_ids(task: Task, example: Example) -> list[int]:
     return [task.labels.id(label) for label in example.doc.label_names() if task.labels.knows(label)]
 
 
-def _fit_confidence(
-    scorer: Scorer, task: Task, train: TaskFeed | None, val: Feeds, out_of_scope: TaskFeed | None, rows: int
+def _kept(out_of_scope: TaskFeed) -> range:
+    """The texts whose vectors are kept: at most every other one, so that the threshold has texts that are new to it."""
+    return range(0, len(out_of_scope), max(2, math.ceil(len(out_of_scope) / MOST_OUT_OF_SCOPE)))
+
+
+def _fit_class_vectors(
+    scorer: Scorer, task: Task, train: TaskFeed | None, out_of_scope: TaskFeed | None, rows: int
 ) -> None:
-    """The class vectors, from about that many training `rows`, and then any threshold."""
-    kept, classes = range(0), None
+    """From about that many training `rows`."""
+    classes = None
     if train is not None:
-        if out_of_scope:  # at most every other one, so that the threshold has texts that are new to it
-            kept = range(0, len(out_of_scope), max(2, math.ceil(len(out_of_scope) / MOST_OUT_OF_SCOPE)))
         rows = MOST_ROWS if lacks_threshold(task) or out_of_scope else rows
         sample = sample_by_class(train, max(LEAST_PER_CLASS, rows // len(task.labels)))
-        classes = _class_vectors(scorer, task, sample, out_of_scope and _sample_of_rows(out_of_scope, kept))
+        others = out_of_scope and _sample_of_rows(out_of_scope, _kept(out_of_scope))
+        classes = _class_vectors(scorer, task, sample, others)
         set_calibration(task, calibration_of(task), class_vectors=classes)
     if not classes:
         reason = "its training rows are not read" if train is None else "no class has two different training rows"
         log.info(f"{task.name}: its `confidence` is only its `score`, since {reason}.")
-    if lacks_threshold(task):
-        set_calibration(task, calibration_of(task), abstain_up_to=_threshold(scorer, task, val, out_of_scope, kept))
 
 
 def sample_by_class(feed: TaskFeed, per_class: int) -> TaskFeed:
@@ -167,61 +214,49 @@ def _with_vectors(scorer: Scorer, feed: TaskFeed) -> list[tuple[Example, Tensor]
     return [pair for _, pair in sorted(chain(*scorer.ranks.gather(own)), key=itemgetter(0))]
 
 
-def _threshold(scorer: Scorer, task: Task, val: Feeds, out_of_scope: TaskFeed | None, kept: range) -> Threshold:
-    """An answer to an out-of-scope text counts as wrong, unless the text's vector is one of the `kept`."""
-    accuracy, (confidence, right) = task.options.abstain, measure_confidence(scorer, val)
-    fitted_on = f"{len(right):,} validation rows"
-    if out_of_scope:
-        others, _ = measure_confidence(scorer, {task.name: out_of_scope}, left_out=kept)
-        confidence, right = np.concatenate([confidence, others]), np.concatenate([right, np.zeros(len(others), bool)])
-        fitted_on += f" and {len(others):,} out-of-scope texts"
-    value, best = fit_threshold(confidence, right, accuracy)
-    if value < 1:
-        log.info(f"{task.name} abstains up to a confidence of {value:.3g}, fitted on {fitted_on}.")
-    else:
-        log.warning(
-            f"{task.name} abstains on EVERY input: no threshold shows an accuracy of {accuracy:g} on {fitted_on}. "
-            f"The highest accuracy that any threshold reaches is {math.floor(best * 1000) / 1000:g}. "
-            f"Lower tasks.{task.name}.options.abstain, or train a better model."
-        )
-    return Threshold(value, sorted({feed.docs.fingerprint for feed in (*val.values(), out_of_scope) if feed}))
+def _fit_threshold(
+    scorer: Scorer, task: Task, rows: np.ndarray, val: Feeds, out_of_scope: TaskFeed | None, run_dir: Path
+) -> None:
+    """Save the task's `Answers`, and fit any threshold that it lacks. An answer to an out-of-scope text is wrong."""
+    others = measure_confidence(scorer, {task.name: out_of_scope} if out_of_scope else {})
+    if out_of_scope and calibration_of(task).class_vectors:
+        others = others[~np.isin(others["row"], _kept(out_of_scope))]
+    rows, others = rows[rows["new"]], others[others["new"]]
+    both, sources = (
+        np.concatenate([rows, others]),
+        {each.docs.fingerprint for each in (*val.values(), out_of_scope) if each},
+    )
+    in_scope = np.arange(len(both)) < len(rows)
+    answers = Answers(both["confidence"], both["right"], both["text"], in_scope, np.array(sorted(sources)))
+    scorer.ranks.on_rank_zero(lambda: answers.save(run_dir, task.name))
+    if lacks_threshold(task):
+        threshold = Threshold.fit(answers, task.options.abstain)
+        set_calibration(task, calibration_of(task), abstain_up_to=threshold)
+        if reason := why_it_never_answers(task, run_dir / "model"):
+            log.warning(reason)
+        else:
+            log.info(f"{task.name} abstains up to a confidence of {threshold.value:.3g}, fitted on {answers}.")
 
 
-def measure_confidence(scorer: Scorer, feeds: Feeds, left_out: range = range(0)) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's confidence, and whether its answer is right, in no particular order and on all ranks.
+def _measure_held_out(task: Task, held_out: Iterable[tuple[Scorer, Feeds]]) -> np.ndarray:
+    """A fold's model has its own class vectors, which the rows are new to, and takes the temperature of `task`."""
+    parts = []
+    for scorer, feeds in held_out:
+        own = scorer.network.tasks[task.name]
+        set_calibration(own, calibration_of(own), temperature=calibration_of(task).temperature)
+        parts.append(measure_confidence(scorer, feeds))
+    return np.concatenate(parts)
 
-    It leaves out empty texts, those that the model has trained on, and the rows whose numbers are in `left_out`.
-    """
-    confidence, right = list[float](), list[bool]()
-    for batch, output in scorer.read(feeds, "measuring the confidence"):
-        task, reader = scorer.network.tasks[task_of(batch.task)], feeds[batch.task].docs.reader
+
+def measure_confidence(scorer: Scorer, feeds: Feeds) -> np.ndarray:
+    """The `MEASURED` rows of `feeds`, in their order and on all ranks."""
+    rows = []
+    for batch, output in scorer.read(feeds, "measuring the confidence") if feeds else ():
+        task, feed = scorer.network.tasks[task_of(batch.task)], feeds[batch.task]
         predicted = predicted_docs(task, output, batch.data)
         for number, example, doc in zip(batch.ids, batch.data.examples, predicted, strict=False):
-            if not (reader.is_empty(example.doc) or number in left_out or number in feeds[batch.task].shared):
-                confidence.append(doc.extras["confidence"])
-                true = [task.labels.name(label) for label in example.doc.label_names()]
-                right.append(example.doc.meta.labelled and doc.labels == true)
-    everyone = scorer.ranks.all_gather((np.array(confidence, float), np.array(right, bool)))
-    return np.concatenate([each for each, _ in everyone]), np.concatenate([each for _, each in everyone])
-
-
-def rows_needed(accuracy: float) -> int:
-    """With fewer validation rows, not even a model that gets them all right can show `accuracy`."""
-    return max(MIN_ROWS, math.ceil(accuracy / (1 - accuracy) - 1e-6))
-
-
-def fit_threshold(confidence: np.ndarray, right: np.ndarray, accuracy: float) -> tuple[float, float]:
-    """The lowest threshold above which the rows show `accuracy`, or else 1. And the highest accuracy that any shows.
-
-    Rows show the accuracy that is one standard error below their own, by Wilson's formula. Without that margin, the
-    threshold would follow their luck, and new rows would miss the accuracy more often than not.
-    """
-    values, places = np.unique(confidence[confidence > 0], return_inverse=True)
-    rows, hits = (np.bincount(places, each)[::-1].cumsum()[::-1] for each in (None, right[confidence > 0]))
-    shown = (hits + 0.5 - np.sqrt(hits * (rows - hits) / rows + 0.25)) / (rows + 1)
-    reached = np.flatnonzero(shown >= accuracy - 1e-12)
-    if not len(reached):
-        return 1.0, float(shown.max(initial=0))
-    # If every row is answered, an input that is stranger than all of them still is not.
-    below = values[reached[0] - 1] if reached[0] else values[0] * 0.99
-    return float(below + values[reached[0]]) / 2, float(shown.max())
+            true = [task.labels.name(label) for label in example.doc.label_names()]
+            is_right = example.doc.meta.labelled and doc.labels == true
+            is_new = not (feed.docs.reader.is_empty(example.doc) or number in feed.shared)
+            rows.append((number, doc.extras["confidence"], is_right, _text_key(example.doc), is_new))
+    return np.sort(np.concatenate(scorer.ranks.all_gather(np.array(rows, MEASURED))), order=["row", "text"])

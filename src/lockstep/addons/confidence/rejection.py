@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -45,10 +46,16 @@ class Rejection:
                 is_known = all(map(task.labels.knows, truth.label_names()))
                 self._rows[split, batch.task].append((number, doc.extras["confidence"], is_right, is_known))
 
+    def add_out_of_fold(self, task: str, numbers: np.ndarray, rows: np.ndarray) -> None:
+        """Take the `MEASURED` rows with these `numbers` as the task's `val`, which no scoring is to show."""
+        if self.scorer.ranks.rank == 0:
+            self._rows["val", task] = list(zip(numbers, rows["confidence"], rows["right"], repeat(True)))
+
     def section(self) -> dict[str, Any]:
         """By split and set, or nothing if no task is concerned. All ranks must call it, after the scoring."""
         scorer, tasks, found = self.scorer, self.scorer.network.tasks.values(), dict[str, Any]()
-        of_no_class = {name: measure_confidence(scorer, {name: feed})[0] for name, feed in self.out_of_scope.items()}
+        measured = {name: measure_confidence(scorer, {name: feed}) for name, feed in self.out_of_scope.items()}
+        of_no_class = {name: rows["confidence"][rows["new"]] for name, rows in measured.items()}
         for split, feeds in self.splits.items():
             for name, feed in feeds.items():
                 if not self._applies_to(task := feed.task.name):

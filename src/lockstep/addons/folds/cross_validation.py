@@ -1,4 +1,4 @@
-"""`folds=K`: a run for each fold, and then scores over all rows, each from the model that did not train on it."""
+"""`folds=K`: a run for each fold, scores from the model that did not train on each row, and a model of all rows."""
 
 import gc
 import heapq
@@ -19,22 +19,23 @@ from lockstep.addons.analysis.summary import summary
 from lockstep.addons.analysis.table import PREDICTIONS, Table
 from lockstep.addons.analysis.usable_docs import text_key
 from lockstep.addons.folds.dealing import folder_of, held_out_by
+from lockstep.addons.folds.last_model import LastModel
 from lockstep.addons.folds.settings import FoldKeys
 from lockstep.addons.tables.writing import Record, SpooledTable, write_delimited
 from lockstep.callbacks import RunFolder
+from lockstep.callbacks.run_folder import begun_run
 from lockstep.data.checks import check_data
 from lockstep.data.feeds import StreamFeed, TaskFeed
 from lockstep.distributed.layout import Layout
 from lockstep.distributed.ranks import Ranks
 from lockstep.errors import InputError
-from lockstep.files import replacing, write_json, write_text
+from lockstep.files import replacing, write_text
 from lockstep.row_mask import RowMask
 from lockstep.score_table import ScoreTable
 from lockstep.scoring import as_scores
 from lockstep.seeds import seed_for
 from lockstep.settings import Settings
 from lockstep.storage.run_folder import Run
-from lockstep.terminal import logging_to
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,10 @@ def _train_folds(settings: Settings, layout: Layout, run_dir: Path, folds: int) 
     try:
         if folder.claim(ranks):
             log.info(f"The run in {run_dir} has finished, and is left as it is.")
-            return ranks.on_rank_zero(lambda: _show_scores(Run(run_dir).metrics, feeds))
+            if not (run_dir / "model").exists():
+                log.info("It has no model of all rows. To add one, delete its metrics.json and repeat the command.")
+            tasks = {name: feed.task for name, feed in feeds.items()}
+            return ranks.on_rank_zero(lambda: ScoreTable(Run(run_dir).metrics, tasks).show())
         ranks.on_rank_zero(lambda: write_text(run_dir / "config.yaml", folder.config or ""))
         if replaced := [name for name, spec in settings.tasks.items() if spec.val is not None]:
             log.info(f"The folds of `train` take the place of `val`, for {', '.join(replaced)}.")
@@ -70,10 +74,24 @@ def _train_folds(settings: Settings, layout: Layout, run_dir: Path, folds: int) 
             gc.collect()  # a Trainer refers to itself, and would keep the last fold's model on the device
             log.info(f"\nFold {fold}, of 0 to {folds - 1}")
             training.train(settings.changed(fold=fold, run_dir=run.dir), layout)
-        with logging_to(run_dir / "train.log"):
-            ranks.on_rank_zero(lambda: _finish(run_dir, runs, feeds))
+        pooled = ranks.on_rank_zero(lambda: _pool(run_dir, runs, feeds))
     finally:
         folder.release()
+    gc.collect()
+    log.info("\nThe model of all rows")
+    settings, begun = _on_all_rows(settings, runs), ranks.on_every_rank(lambda: begun_run(run_dir))
+    job = training.build_on_all_ranks(settings, layout, run_dir, begun, [LastModel(run_dir, runs, feeds, *pooled)])
+    job.folder.identity, job.folder.config = folder.identity, folder.config  # the folder is the cross-validation's
+    training.fit(replace(job, identity=folder.identity or {}), settings, layout, begun)
+
+
+def _on_all_rows(settings: Settings, runs: list[Run]) -> Settings:
+    """With nothing to stop early on, the model trains for as many epochs as the folds did on average."""
+    if settings.early_stopping.patience:
+        steps = round(sum(run.metrics["step"] for run in runs) / (len(runs) - 1))
+        steps = min(steps, settings.trainer.max_steps or steps)
+        settings = settings.changed(early_stopping={"patience": None}, trainer={"max_steps": steps})
+    return settings.changed(folds=None, tasks={name: {"val": None, "split_by": None} for name in settings.tasks})
 
 
 def _checked(settings: Settings, layout: Layout, run_dir: Path) -> tuple[RunFolder, dict[str, TaskFeed]]:
@@ -87,7 +105,8 @@ def _checked(settings: Settings, layout: Layout, run_dir: Path) -> tuple[RunFold
     }
 
 
-def _finish(run_dir: Path, runs: list[Run], feeds: dict[str, TaskFeed]) -> None:
+def _pool(run_dir: Path, runs: list[Run], feeds: dict[str, TaskFeed]) -> tuple[dict[str, Any], list[Record]]:
+    """Write the tables of all rows, and the suspects. Returns their part of `metrics.json`, and the suspects."""
     scores, suspects = {}, []
     for name, feed in feeds.items():
         table = Table(run_dir / PREDICTIONS, "val", name)
@@ -97,24 +116,10 @@ def _finish(run_dir: Path, runs: list[Run], feeds: dict[str, TaskFeed]) -> None:
         scores[name] = _pooled_scores(table, feed, [run.metrics["val"][name] for run in runs])
         suspects += heapq.nlargest(MAX_SUSPECTS, _suspects(table, feed), key=itemgetter("score"))
     suspects.sort(key=itemgetter("score"), reverse=True)
-    metrics = {"step": max(run.metrics["step"] for run in runs), "folds": len(runs), "val": scores, "test": {}}
-    metrics |= summary(run_dir / PREDICTIONS, {"val": feeds}, {"val": scores}, [feed.task for feed in feeds.values()])
     _write_suspects(run_dir / SUSPECTS, suspects)
-    if has_report := "report" in registry.addons():
-        from lockstep.addons.report.page import write_report
-
-        write_report(run_dir, metrics, {"val": feeds}, suspects=suspects)
-    _show_scores(metrics, feeds, details=True)
-    write_json(run_dir / "metrics.json", metrics)
-    log.info(f"{SUSPECTS} lists {len(suspects):,} rows whose label may be wrong, the likeliest first.")
-    log.info(f"{'It, the scores and report.html' if has_report else 'It and the scores'} are in {run_dir}")
-
-
-def _show_scores(metrics: dict[str, Any], feeds: dict[str, TaskFeed], details: bool = False) -> None:
-    table = ScoreTable(metrics, {name: feed.task for name, feed in feeds.items()})
-    table.show(f"Scores over {metrics['folds']} folds, each row by the model that did not train on it")
-    if details:
-        table.show_details()
+    log.info(f"\n{SUSPECTS} lists {len(suspects):,} rows whose label may be wrong, the likeliest first.")
+    sections = summary(run_dir / PREDICTIONS, {"val": feeds}, {"val": scores}, [feed.task for feed in feeds.values()])
+    return {"val": scores, **sections}, suspects
 
 
 def _rows_of_all_folds(runs: list[Run], feed: TaskFeed) -> Iterator[Record]:

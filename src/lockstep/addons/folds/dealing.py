@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +42,10 @@ def hold_out_a_fold(settings: Settings, preparer: Preparer) -> tuple[Settings, P
     for name, spec in settings.tasks.items():
         if spec.rows:
             raise InputError(f"tasks.{name}.rows: it cannot be combined with folds. Remove the key.")
-    shares = {name: {"val": 1 / keys.folds} for name in settings.tasks}
+    shares: dict[str, dict[str, Any]] = {name: {"val": 1 / keys.folds} for name in settings.tasks}
+    for name, spec in settings.tasks.items():
+        if keys.fold is not None and spec.options.get("abstain"):  # it is fitted once, on the rows of all folds
+            shares[name]["options"] = {"abstain": None}
     fold = Fold(keys.fold or 0, keys.folds, _other_folds(settings.run_dir, keys.fold, keys.folds))
     return settings.changed(tasks=shares), replace(preparer, choose=fold)
 

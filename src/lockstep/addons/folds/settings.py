@@ -11,7 +11,7 @@ MAX_FOLDS = 100
 
 class FoldKeys(Section):
     folds: Annotated[int, Field(ge=2, le=MAX_FOLDS)] | None = setting(
-        None, "cross-validate in this many folds of each task's train, and list the labels that look wrong"
+        None, "cross-validate in this many folds of train, list labels that look wrong, then train on all rows"
     )
     fold: NonNegativeInt | None = setting(None, "train only this one of the folds, counted from 0")
 
