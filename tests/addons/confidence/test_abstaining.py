@@ -2,7 +2,9 @@
 
 import json
 import random
+import re
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -14,8 +16,11 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import normalize
 
 import lockstep as package
+from lockstep.addons.confidence import command
+from lockstep.addons.confidence.answers import fit_threshold, rows_needed
 from lockstep.addons.confidence.calibration import CLASS_VECTORS, HALVING, SHRINKAGE, ClassVectors
-from lockstep.addons.confidence.fitting import fit_threshold, rows_needed, sample_by_class
+from lockstep.addons.confidence.fitting import sample_by_class
+from lockstep.config.arguments import parse
 from lockstep.errors import InputError
 from tests.support import corpus
 
@@ -169,12 +174,87 @@ def test_a_kept_task_loses_its_fit_at_once_and_is_refused_without_its_validation
         lockstep.job(*keys, f"init_from={manifest.parent}")
 
 
-@pytest.mark.addon("predict")
-def test_an_accuracy_that_cannot_be_reached_gets_no_answers(lockstep, options):
+def abstain(run_dir, *words):
+    return command.run(parse([f"run_dir={run_dir}", *words], "abstain", ""))
+
+
+@pytest.mark.addon("predict", "export")
+def test_an_accuracy_that_cannot_be_reached_gets_no_answers_and_says_what_can(lockstep, options, tmp_path, caplog):
     run = lockstep.train(*options, "trainer.max_steps=1", f"{ABSTAIN}=0.99")
     assert "Warning: colour abstains on EVERY input: no threshold shows an accuracy of 0.99" in run.output
-    assert all(each["abstained"] for each in package.load(run.dir).predict("colour", TEXTS))
     assert run.metrics["rejection"]["val"]["colour"].items() >= {("answered", 0), ("accuracy", None), ("rejected", 1)}
+    assert all(each["abstained"] for each in package.load(run.dir).predict("colour", TEXTS))
+    (remedy,) = re.findall(r"`lockstep (abstain .*)`", caplog.text)
+    assert remedy in run.output and remedy in lockstep.run("export", f"output={tmp_path}", run_dir=run.dir).output
+    card = (tmp_path / "colour" / "README.md").read_text()
+    assert remedy.split()[-1] in card and str(run.dir) not in card
+
+    earlier = shutil.copytree(run.dir / "model", tmp_path / "earlier") / "tasks.json"
+    earlier.write_text(re.sub(r',\s*"reachable": [\d.]+', "", earlier.read_text()))
+    package.load(earlier.parent)
+    assert "`lockstep abstain run_dir=RUN name=colour accuracy=LEVEL`, and then copy" in caplog.text
+
+    caplog.clear()
+    abstain(run.dir, *remedy.split()[1:])
+    assert not all(each["abstained"] for each in package.load(run.dir).predict("colour", TEXTS))
+    assert "EVERY" not in caplog.text
+
+
+@pytest.mark.addon("predict")
+def test_a_new_accuracy_gives_the_model_that_training_gives(run, tmp_path, monkeypatch):
+    folder = shutil.copytree(run.dir, tmp_path / "run")
+    manifest = folder / "model" / "tasks.json"
+    before = manifest.read_text().replace("val.jsonl", "gone.jsonl")
+    manifest.write_text(before)
+
+    def answered(accuracy):
+        abstain(folder, f"accuracy={accuracy}")
+        return sum(each["prediction"] is not None for each in package.load(folder).predict("colour", TEXTS))
+
+    assert answered("null") == len(TEXTS) - 1 > answered(0.6) > answered(0.9)
+    assert manifest.read_text() == before
+    for word, message in [
+        ("accuracy=0.99", "any threshold reaches is 0.9"),
+        ("accuracy=0.999", "takes 999 different"),
+        ("accuracy=90", "less than 1"),
+        ("name=color", "Did you mean"),
+        ("optim.lr=0", "optim.lr"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            abstain(folder, "accuracy=0.6", word)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("os.fsync", Mock(side_effect=KeyboardInterrupt))
+        abstain(folder, "accuracy=0.6")
+    assert manifest.read_text() == before
+
+    (folder / "abstaining" / "colour.npz").write_bytes(b"PK")
+    with pytest.raises(InputError, match=r"colour\.npz is damaged"):
+        abstain(folder, "accuracy=0.6")
+
+
+@pytest.mark.addon("migrations", "analysis")
+def test_a_run_that_saved_no_table_is_fitted_on_its_scored_rows_if_they_say_all(run, tmp_path):
+    folder = shutil.copytree(run.dir, tmp_path / "run", ignore=shutil.ignore_patterns("abstaining"))
+    with pytest.raises(InputError, match="has no table"):
+        abstain(folder, "accuracy=0.8")
+    manifest = json.loads((folder / "model" / "tasks.json").read_text())
+    del manifest["tasks"]["colour"]["spec"]["out_of_scope"]
+    (folder / "model" / "tasks.json").write_text(json.dumps(manifest))
+    (folder / "metrics.json").write_text("{}")  # no row was seen
+    abstain(folder, "accuracy=0.9")
+    table = pd.read_parquet(folder / "predictions" / "val" / "colour.parquet")
+    answered = table[table["confidence"] > saved(folder)["threshold"]["value"]]
+    assert 0.9 < (answered["truth"] == answered["prediction"]).mean() < 0.95
+
+
+def test_copies_of_a_text_count_once(lockstep, tmp_path):
+    copies = [row | {"text": row["text"] + "!" * i} for row in rows("val")[:20] for i in range(5)]
+    val = corpus.write_rows(tmp_path / "val.jsonl", copies)
+    with pytest.raises(InputError, match=r"takes 50 unseen validation rows, and it has 20\."):
+        lockstep.job(lockstep.tasks("colour"), f"tasks.colour.val={val}", f"{ABSTAIN}=0.9")
+    confidence, right = np.linspace(0.1, 0.9, 60), np.arange(60) > 9
+    fivefold = fit_threshold(confidence.repeat(5), right.repeat(5), 0.9, np.arange(60).repeat(5))
+    assert fivefold == pytest.approx(fit_threshold(confidence, right, 0.9))
 
 
 @pytest.mark.addon("multilabel")

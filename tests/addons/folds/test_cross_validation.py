@@ -102,8 +102,23 @@ def test_it_resumes_at_the_unfinished_fold_and_refuses_other_settings(lockstep, 
     assert "folds (3 against 2)" in lockstep.train(*options, "folds=2", run_dir=folder, ok=False).output
     resumed = lockstep.train(*options, run_dir=folder)
     assert resumed.metrics == run.metrics and resumed.output.count("has finished, and is left as it is") == 2
-    with pytest.raises(InputError, match="fold-0"):
-        package.load(folder)
+    assert package.load(folder).predict("colour", ["red"]) == package.load(run.dir).predict("colour", ["red"])
+
+
+@pytest.mark.addon("multilabel", "predict")
+def test_the_thresholds_are_the_best_on_the_rows_of_all_folds(run):
+    rows, folds = pd.DataFrame(rows_of("colours")), table_of(run.dir, "colours")["fold"]
+    scores = pd.concat(
+        pd.DataFrame([each["scores"] for each in model.predict("colours", own["text"].tolist(), top_k=9)], own.index)
+        for fold, own in rows.groupby(folds)
+        for model in [package.load(run.dir / f"fold-{fold}")]
+    ).sort_index()
+    task = package.load(run.dir).network.tasks["colours"]
+    assert task.calibration.rows == ROWS and task.calibration.thresholds.keys() == set(scores)
+    for label, threshold in task.thresholds.items():
+        truth = [label in labels for labels in rows["label"]]
+        best = max(f1_score(truth, scores[label] > each) for each in (0.1, 0.3, 0.5, 0.7, 0.9))
+        assert f1_score(truth, scores[label] > threshold) >= best
 
 
 @pytest.mark.addon("multilabel")

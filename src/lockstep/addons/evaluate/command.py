@@ -5,9 +5,9 @@
   lockstep evaluate run_dir=R tasks.intent.out_of_scope=other.txt
   lockstep evaluate run_dir=B against=A
 
-`split` is val, test or train. `output` is shaped like metrics.json, and `predictions` is a folder for the tables
-of scored rows. `against` is another model, which is scored on the same rows. A classifier's `out_of_scope` is texts of
-no class, which it should not answer.
+`split` is val, test or train. The default is val, or test if no task has a val. `output` is shaped like metrics.json,
+and `predictions` is a folder for the tables of scored rows. `against` is another model, which is scored on the same
+rows. A classifier's `out_of_scope` is texts of no class, which it should not answer.
 """
 
 from dataclasses import replace
@@ -54,6 +54,8 @@ class EvaluateSettings(SavedSettings):
 
 def run(arguments: Arguments) -> int:
     settings = saved_settings(arguments, EvaluateSettings)
+    if not arguments.value("split") and all(spec.val is None for spec in settings.tasks.values()):
+        settings = settings.changed(split="test")
     check_output(settings.output, data_files(settings))
     check_output(settings.predictions, folder=True)
     output_format(settings.output, ["json"])

@@ -1,4 +1,4 @@
-"""Up to release 4, a run saved no table for `lockstep abstain`. Its table of scored rows may serve."""
+"""An earlier run saved no table for `lockstep abstain`. Its table of scored rows may serve."""
 
 from pathlib import Path
 
