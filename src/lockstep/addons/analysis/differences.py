@@ -128,6 +128,7 @@ class Comparison:
     def _feeds(self, name: str, feed: TaskFeed, left_out: frozenset[int]) -> list[TaskFeed | None]:
         """The same rows, as the earlier and the later network read them."""
         then, task = self.earlier.network.tasks[name], self.later.network.tasks[name]
+        then.spec = then.spec.model_copy(update={"slices": None})  # these rows need not have its columns
 
         def is_out_of_scope(label: str) -> bool:
             return type(task).is_out_of_scope(task, label) and not then.labels.knows(label)

@@ -19,6 +19,7 @@ from lockstep.feature import Feature, ScoredRun
 from lockstep.model.network import Network
 from lockstep.row_mask import RowMask
 from lockstep.scoring import Scorer
+from lockstep.storage.checkpoints import LAST, load_checkpoint
 from lockstep.storage.run_folder import Run
 from lockstep.storage.saved_model import load_network
 
@@ -65,8 +66,12 @@ class LastModel(Feature):
 
     def finish(self, run: ScoredRun) -> str:
         if "report" in registry.addons():
-            from lockstep.addons.report.page import write_report
-
-            splits = run.splits | {"val": self.feeds}
-            run.scorer.ranks.on_rank_zero(lambda: write_report(run.dir, run.metrics, splits, run, self.suspects))
+            run.scorer.ranks.on_rank_zero(lambda: self._write_report(run))
         return "suspects.csv"
+
+    def _write_report(self, run: ScoredRun) -> None:
+        from lockstep.addons.report.page import write_report
+
+        checkpoints = [fold.dir / LAST for fold in self.runs]
+        histories = [load_checkpoint(path)["history"] for path in checkpoints if path.exists()]
+        write_report(run.dir, run.metrics, run.splits | {"val": self.feeds}, run, self.suspects, histories)

@@ -11,5 +11,6 @@ class Report(Feature):
 
             write_report(run.dir, run.metrics, run.splits, run)
 
-        run.scorer.ranks.on_rank_zero(write)
+        if "folds" not in run.metrics:  # that add-on writes the page, with the rows of its folds
+            run.scorer.ranks.on_rank_zero(write)
         return "report.html"
