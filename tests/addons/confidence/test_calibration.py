@@ -246,7 +246,7 @@ def test_fitting_can_be_off_and_covers_a_users_subclass(lockstep, options, tmp_p
     keys = [f"tasks.pair.val={val}", "tasks.pair.kind=tests.support.plugins.Ranked"]
     keys += [f"tasks.{name}.options.calibrate={calibrate}" for name in tasks]
     job = lockstep.job(lockstep.tasks(*tasks), *options[1:], *keys)
-    fit_calibrations(Scorer(job.network.eval(), job.data.loading), {}, job.splits["val"], {}, (), 0)
+    fit_calibrations(Scorer(job.network.eval(), job.data.loading), {}, job.splits["val"], {}, (), 0, tmp_path)
     assert [bool(job.network.tasks[name].calibration.rows) for name in tasks] == [wanted] * 3
 
 

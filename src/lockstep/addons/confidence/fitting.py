@@ -82,7 +82,7 @@ def fit_calibrations(
     tasks, measured = scorer.network.tasks, {}
     for name, task in tasks.items():
         own = {key: feed for key, feed in val.items() if task_of(key) == name}
-        held_out = partial(out_of_fold.folds, scorer, name) if out_of_fold else partial(list, [(scorer, own)])
+        held_out = partial(out_of_fold.folds, scorer, name) if out_of_fold else [(scorer, own)].copy
         if name not in frozen:
             _calibrate_logits(task, own, held_out())
         if not has_confidence(task):
