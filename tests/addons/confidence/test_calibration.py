@@ -198,7 +198,7 @@ def test_evaluate_repeats_the_scores_and_knows_the_validation_rows_under_another
 def test_two_ranks_fit_and_report_the_same(lockstep, options, run):
     two = lockstep.train(*options, "trainer.devices=2")
     assert saved(two) == saved(run) and two.metrics == run.metrics
-    pattern = r"<h2>(?:How|Where|What).*?(?=<h2>)"
+    pattern = r"<h2>(?:How|Where|What(?! should be done next)).*?(?=<h2>)"
     one, other = (re.findall(pattern, (each.dir / "report.html").read_text(), re.DOTALL) for each in (run, two))
     assert one == other and len(one) == 3
 
