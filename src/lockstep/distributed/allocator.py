@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import gc
 import platform
@@ -54,6 +55,7 @@ def importing_libraries() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton's bindings would list their objects as leaks
 
 
 @contextmanager
