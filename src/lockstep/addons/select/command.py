@@ -70,7 +70,7 @@ def select_settings(arguments: Arguments) -> SelectSettings:
     if run_dir := arguments.value("run_dir"):
         if is_onnx(folder := find_model_or_export(run_dir)):
             raise InputError("run_dir: an ONNX export has no record of the texts that it has seen. Give its run.")
-        names = list(recorded_settings(folder)["tasks"])
+        names = [name for name in recorded_settings(folder)["tasks"] if arguments.value("name") in (None, name)]
     # In float64, the layout changes only digits that `method` rounds away.
     words = ["trainer.precision=64-true", *(word for word in arguments.words if key_of(word) != "text")]
     if (text := arguments.value("text")) is not None:
