@@ -120,6 +120,11 @@ def test_a_command_has_valid_settings(line, tmp_path, monkeypatch):
     command, *words = shlex.split(line, comments=True)
     words = [word for word in words if not word.startswith("init_from=")]  # checking it opens a run
     arguments = parse(words, command)
+    if command == "abstain":  # it takes no setting of training
+        from lockstep.addons.confidence.command import AbstainKeys
+
+        assert AbstainKeys(**dict(arguments.changes())).accuracy
+        return
     fixed = tuple(word for word in arguments.words if not parsed(word).is_sweep_override())
     with composed(replace(arguments, words=fixed)) as config:
         assert checked(config, config.hydra, schema_of(command)).tasks

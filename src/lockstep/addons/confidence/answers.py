@@ -7,6 +7,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from lockstep.addons.confidence.calibration import Threshold
 from lockstep.errors import InputError
 from lockstep.files import replacing
 
@@ -26,6 +27,10 @@ class Answers(NamedTuple):
     def __str__(self) -> str:
         rows, others = self.in_scope.sum(), (~self.in_scope).sum()
         return f"{rows:,} validation rows" + (f" and {others:,} out-of-scope texts" if others else "")
+
+    def threshold(self, accuracy: float) -> Threshold:
+        value, best = fit_threshold(self.confidence, self.right, accuracy, self.texts)
+        return Threshold(value, self.sources.tolist(), math.floor(best * 1000) / 1000)
 
     def save(self, run_dir: Path, task: str) -> None:
         with replacing(run_dir / ANSWERS / f"{task}.npz") as partial, partial.open("wb") as file:

@@ -19,7 +19,6 @@ from safetensors.torch import load, save
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lockstep.addons.confidence.answers import Answers, fit_threshold
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.files import RUN_RECORD, replacing
@@ -122,11 +121,6 @@ class Threshold:
     value: float
     sources: list[str]  # the fingerprints of the validation sets and the out-of-scope texts that it was fitted on
     reachable: float | None = None  # the highest accuracy that any threshold shows there, if that was recorded
-
-    @classmethod
-    def fit(cls, answers: Answers, accuracy: float) -> Threshold:
-        value, best = fit_threshold(answers.confidence, answers.right, accuracy, answers.texts)
-        return cls(value, answers.sources.tolist(), math.floor(best * 1000) / 1000)
 
 
 @dataclass(frozen=True)

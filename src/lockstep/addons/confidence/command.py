@@ -81,7 +81,7 @@ def _threshold(name: str, answers: Answers, accuracy: float) -> Threshold:
         raise InputError(
             f"accuracy: {accuracy:g} takes {needed:,} different validation texts, and {name} has {texts:,}."
         )
-    if (threshold := Threshold.fit(answers, accuracy)).value == 1:
+    if (threshold := answers.threshold(accuracy)).value == 1:
         raise InputError(
             f"accuracy: no threshold shows {accuracy:g} on {answers}, so the model is left as it is. "
             f"The highest accuracy that any threshold reaches is {threshold.reachable:g}."

@@ -18,7 +18,6 @@ from torch import Tensor
 from lockstep.addons.confidence.answers import MIN_ROWS, Answers
 from lockstep.addons.confidence.calibration import (
     ClassVectors,
-    Threshold,
     calibration_of,
     has_confidence,
     have_words,
@@ -230,7 +229,7 @@ def _fit_threshold(
     answers = Answers(both["confidence"], both["right"], both["text"], in_scope, np.array(sorted(sources)))
     scorer.ranks.on_rank_zero(lambda: answers.save(run_dir, task.name))
     if lacks_threshold(task):
-        threshold = Threshold.fit(answers, task.options.abstain)
+        threshold = answers.threshold(task.options.abstain)
         set_calibration(task, calibration_of(task), abstain_up_to=threshold)
         if reason := why_it_never_answers(task, run_dir / "model"):
             log.warning(reason)
