@@ -66,7 +66,7 @@ class Doc:
     """One input, with what is true of it or what is predicted for it. A part that does not apply is None.
 
     Attributes:
-        texts: One text, a pair, a question and its context, or a query.
+        texts: One text, a pair, the cells of many columns, a question and its context, or a query.
         words: Where the words of `text` are, if it comes cut into words.
         tags: One for each of `words`.
         labels: The classes.

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice, takewhile
 from typing import Protocol, runtime_checkable
 
+from lockstep import registry
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.groups import strata_of
 from lockstep.doc import Doc
@@ -51,6 +52,7 @@ def doubts_about(task: Task) -> list[Doubt]:
 def doubts_about_feed(feed: TaskFeed) -> list[Doubt]:
     """Those about its task, and those that only its rows show. Under `accept_doubts` none is grave."""
     task, doubts = feed.task, [*_about_first_rows(feed), *doubts_about(feed.task), *_about_unknown_tokens(feed)]
+    doubts += [doubt for hook in registry.all_of("hooks", "doubts") for doubt in hook(feed)]
     if feed.is_sorted:
         finding = f"the stream is sorted by label, and only {task.spec.shuffle_buffer:,} rows are shuffled at a time"
         remedy = f"Shuffle the file, or set tasks.{task.name}.streaming: false or `shuffle_buffer: {len(feed)}`"

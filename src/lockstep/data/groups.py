@@ -1,7 +1,7 @@
 """Which rows of a source belong together, and so must stay on one side of any split."""
 
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -20,6 +20,7 @@ from lockstep.tasks.labels import folded
 
 TaskDocs = tuple[Task, DocSet]  # a task, and all the documents of its `train` or of another set
 SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # an odd factor, which undoes the bias of taking a minimum
+LONG_CELL = 40  # bytes. Two rows seldom share so long a text by chance.
 PUNCTUATION = regex.compile(r"[\p{Punctuation}\p{Format}`]+")
 
 
@@ -83,7 +84,7 @@ def strata_of(task: Task) -> Callable[[Doc], Iterable[str]]:
 
 def kind_key(task: Task) -> tuple[Any, ...]:
     """For the keys of the cache: what decides a task's groups and strata, besides the documents."""
-    return type(task).__qualname__, code_of(type(task)), task.decided.options
+    return type(task).__qualname__, code_of(type(task)), task.decided.options, task.survey.categories
 
 
 def bare(text: str) -> str:
@@ -92,9 +93,22 @@ def bare(text: str) -> str:
     return PUNCTUATION.sub("", text) or text
 
 
+def long_cells(cells: Sequence[str]) -> dict[int, str]:
+    """By column, those that are long enough to tell their row from others."""
+    return {column: cell for column, cell in enumerate(cells) if len(cell.encode()) >= LONG_CELL}
+
+
+def keys_of_texts(texts: Sequence[str], categories: Container[int] = ()) -> list[Sequence[str]]:
+    """The usual `group_keys`. A row of many columns has two: its long cells outside `categories`, and all in order."""
+    if len(texts) <= 2:
+        return [texts]
+    return [[cell for column, cell in long_cells(texts).items() if column not in categories], ["\0".join(texts)]]
+
+
 def text_keys_of(task: Task) -> Callable[[Doc], list[str]]:
     """Gives a document's group keys, with their texts `bare` and in order."""
-    group_keys = task.group_keys if isinstance(task, HasGroups) else lambda doc: [doc.texts]
+    categories = task.survey.categories
+    group_keys = task.group_keys if isinstance(task, HasGroups) else lambda doc: keys_of_texts(doc.texts, categories)
 
     def text_keys(doc: Doc) -> list[str]:
         keys = (sorted(map(bare, key)) for key in group_keys(doc))

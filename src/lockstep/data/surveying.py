@@ -2,17 +2,21 @@
 
 import hashlib
 import math
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import islice
 from typing import Protocol, runtime_checkable
 
 from lockstep.data.doc_set import EMPTY_TEXT, TOTALS, DocSet, as_one_text
+from lockstep.data.groups import long_cells
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.tasks.base import Task
 from lockstep.tasks.labels import Statistics, Survey
 
 MAX_LABELS = 5000  # per task
+CELL_SAMPLE = 10_000  # rows
+ROWS_PER_CATEGORY = 5  # a column holds categories if its values have more rows than that, on average
 
 
 @runtime_checkable
@@ -26,8 +30,11 @@ def take_survey(docs: DocSet, kind: type[Task], limit: int | None = None) -> Sur
     found, reader, texts, total = Survey(docs.fingerprint), docs.reader, hashlib.sha256(), 0.0
     statistics, targets = kind.Statistics() if isinstance(kind, HasStatistics) else Statistics(), list[_Moments]()
     is_weighted = docs.weighted and reader.weight is not None
+    cells = _Cells()
     for doc in islice(docs.with_unlabelled(), limit):
         texts.update(f"{as_one_text(reader.inputs(doc)[0])}\0".encode(errors="replace"))
+        if reader.has_many_columns and found.all_rows < CELL_SAMPLE:  # unlabelled too, so that joined tasks agree
+            cells.add(doc)
         if reader.labelled and not doc.meta.labelled:
             _count_skipped(found, doc, reader.skip_reasons)
             continue
@@ -47,6 +54,8 @@ def take_survey(docs: DocSet, kind: type[Task], limit: int | None = None) -> Sur
     found.means, found.stds = [target.mean for target in targets], [target.std for target in targets]
     found.rows_per_target = [target.rows for target in targets]
     found.statistics = {name: value for name, value in vars(statistics).items() if value}
+    found.shortest_first = sorted(cells.sizes, key=cells.sizes.__getitem__)
+    found.categories = sorted(at for at, long in cells.long.items() if long.total() > ROWS_PER_CATEGORY * len(long))
     found.texts = texts.hexdigest()[:16]
     return found
 
@@ -78,6 +87,18 @@ def _count_labels(found: Survey, doc: Doc, is_weighted: bool) -> None:
             f"{meta.where}: more than {MAX_LABELS:,} different labels, which is the limit. "
             "Does `label` name the right column?"
         )
+
+
+class _Cells:
+    """For each of many columns, how many characters it has, and how often each of its long cells occurs."""
+
+    def __init__(self) -> None:
+        self.sizes, self.long = Counter[int](), defaultdict[int, Counter[int]](Counter)
+
+    def add(self, doc: Doc) -> None:
+        self.sizes.update(dict(enumerate(map(len, doc.texts))))
+        for column, cell in long_cells(doc.texts).items():
+            self.long[column][hash(cell)] += 1
 
 
 @dataclass

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from lockstep.doc import Doc
 from lockstep.errors import InputError
-from lockstep.readers.cells import UNLABELLED, as_label, as_number, as_text, is_empty_text, is_scalar
-from lockstep.readers.columns import Column, Request, Row, fault, is_blank, pick_from_row
+from lockstep.readers.cells import UNLABELLED, as_label, as_number, as_text, as_value, is_empty_text, is_scalar
+from lockstep.readers.columns import Column, Request, Row, fault, is_blank, matching, pick_from_row
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -51,7 +51,7 @@ class Record:
 
 @dataclass(eq=False)
 class DocReader:
-    """Reads one text or a pair, and leaves the label's cell in `doc.meta.columns["label"]`."""
+    """Reads a text, a pair or many columns, and leaves the label's cell in `doc.meta.columns["label"]`."""
 
     spec: TaskSpec
     labelled: bool = True  # whether to read the label; a prediction reads only the inputs
@@ -60,7 +60,7 @@ class DocReader:
 
     annotation: ClassVar[str | None] = None  # what the label's column holds, such as a "label", "values" or "tags"
     label_names: ClassVar[tuple[str, ...]] = ("label",)  # the usual names of the label's column
-    max_texts: ClassVar[int | None] = 2  # the most columns that `text` may name
+    max_texts: ClassVar[int | None] = 2  # the most columns that `text` may name; but see `has_many_columns`
     reads_words: ClassVar[bool] = False  # whether the text may come cut into words
     takes: ClassVar[tuple[str, ...]] = ("skip_labels",)  # of the keys marked `ForSomeReaders`, and "label_columns"
     marks: ClassVar[str | None] = None  # the part of a `Doc` that annotation tools leave empty in a row not yet done
@@ -104,7 +104,8 @@ class DocReader:
 
     def new_doc(self, record: Record) -> Doc:
         """A document with the row's inputs."""
-        return Doc(tuple([read_cell("text", as_text, cell) for cell in record.inputs]))
+        convert = as_value if self.has_many_columns else as_text
+        return Doc(tuple([read_cell("text", convert, cell) for cell in record.inputs]))
 
     def locate(self, location: Any, root: Path) -> Source:
         """The files or data set at `location`, below `root`, to be parsed as the task's keys say."""
@@ -154,9 +155,10 @@ class DocReader:
     def from_parts(self, parts: list[Any], given: Any) -> Doc:
         """The document for an input from Python that is no mapping. `parts` is the list `given`, or holds `given`."""
         count = len(self.input_columns())
-        if len(parts) != count or not all(isinstance(part, str) for part in parts):
-            raise Misfit({1: "one text", 2: "a pair of texts"}.get(count, f"{count} texts"))
-        return Doc(tuple(parts))
+        if len(parts) != count or not (self.has_many_columns or all(isinstance(part, str) for part in parts)):
+            usual = {1: "one text", 2: "a pair of texts"}.get(count, f"{count} texts")
+            raise Misfit(f"the columns {self.spec.text} of a file, dict or list" if self.has_many_columns else usual)
+        return Doc(tuple(map(as_value, parts) if self.has_many_columns else parts))
 
     def from_mapping(self, given: Mapping[Any, Any], where: str) -> Doc:
         """The document for an input from Python that has named cells, as a DataFrame's row has."""
@@ -193,6 +195,17 @@ class DocReader:
     def input_count(self) -> int:
         """How many columns a prediction reads."""
         return len(self.for_prediction().input_columns())
+
+    @cached_property
+    def has_many_columns(self) -> bool:
+        """Whether a reader of a text or a pair is given more columns than that. Only a `SequenceTask` takes them."""
+        return self.max_texts == 2 and len(self.spec.text_columns) > 2
+
+    def reads_like(self, other: DocReader) -> bool:
+        """Whether each can take the other's inputs. Many columns may have other names, but not another order."""
+        names = other.spec.text_columns if self.has_many_columns else []
+        named = ((at, column) for at, column in enumerate(self.input_columns()) if not column.is_numbered)
+        return self.input_count == other.input_count and all(at in (matching(c, names) or [at]) for at, c in named)
 
     @property
     def key(self) -> str:

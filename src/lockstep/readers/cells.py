@@ -7,6 +7,7 @@ import re
 import reprlib
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 import regex
@@ -22,6 +23,8 @@ _PRINTED_LIST = re.compile(rf"[\[({{]\s*+(?:(?:{_ITEM.pattern})[,\s]*+)*+[\])}}]
 _PRINTED_ARRAY = re.compile(r"(?:array|tensor)\((\[.*\])[^\[\]]*\)", re.DOTALL)
 _NESTED = re.compile(r"""\s*(?:\[\s*)?\{\s*(?:"[^"]*"|'[^']*'|\w+)\s*:|\s*\[\s*[\[(]\s*[\d"']""")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_DECIMAL = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+|(?:\.[0-9]+)?[eE][+-][0-9]+)")
+_MOMENT = re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.+Z-]+")
 _VISIBLE = regex.compile(r"[^\s\p{Cc}\p{Cf}]")
 show = reprlib.repr
 
@@ -40,6 +43,17 @@ def as_text(cell: Any) -> str:
     if cell is None or cell != cell:  # NaN is how pandas leaves a cell empty
         return ""
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+def as_value(cell: Any) -> str:
+    """A cell of one of many columns. A number, a truth value or a date is spelt alike, whichever format held it."""
+    text = "" if type(cell).__name__ == "NAType" else as_text(cell).strip()  # pandas.NA cannot be compared
+    if _DECIMAL.fullmatch(text):
+        return as_text(number) if (number := float(text)).is_integer() else f"{number:.7g}"  # all that float32 holds
+    if _MOMENT.fullmatch(text):
+        with suppress(ValueError):
+            return str(datetime.fromisoformat(text)).removesuffix(" 00:00:00")
+    return text.lower() if text.lower() in ("true", "false") else text
 
 
 def is_empty_text(value: Any) -> bool:

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from typing import Protocol, runtime_checkable
 
 from lockstep.errors import InputError
+from lockstep.readers.columns import Column, matching
 from lockstep.registry import resolve
 from lockstep.tasks import KINDS
 from lockstep.tasks.base import Task
 from lockstep.tasks.long_inputs import ReadsInWindows
+from lockstep.tasks.sequence import SequenceTask
 from lockstep.tasks.spec import READER_KEYS, TaskSpec
 
 # Nothing calls these hooks any more, so a kind that has one would silently lose it.
@@ -45,6 +47,8 @@ def kind_of(name: str, spec: TaskSpec) -> type[Task]:
 def _refuse_unusable_keys(name: str, spec: TaskSpec, kind: type[Task]) -> None:
     reader = kind.reader(spec)
     too_many = f"reads at most {reader.max_texts} columns" if reader.max_texts != 1 else "reads one column"
+    has_many = issubclass(kind, SequenceTask) and reader.has_many_columns
+    reads_label = has_many and any(matching(Column("label", c.name), spec.text_columns) for c in reader.label_columns())
     can_truncate = issubclass(kind, ReadsInWindows)
     # A class that replaces `loss` does not inherit the `loss_keys` of the loss that it replaces.
     nearest = next(vars(base) for base in kind.__mro__ if vars(base).keys() & {"loss", "loss_keys"})
@@ -53,7 +57,8 @@ def _refuse_unusable_keys(name: str, spec: TaskSpec, kind: type[Task]) -> None:
     own_keys = {key: mark for key, mark in READER_KEYS.items() if not (mark.inherited and spec.joins)}
     untaken = {key: mark.refusal for key, mark in own_keys.items() if key not in reader.takes}
     for key, is_refused, problem in (
-        ("text", len(spec.text_columns) > (reader.max_texts or math.inf), too_many),
+        ("text", not has_many and len(spec.text_columns) > (reader.max_texts or math.inf), too_many),
+        ("text", reads_label, "would read its own label. Take the column of `label` out of `text`"),
         *((key, getattr(spec, key) not in (None, []), refusal) for key, refusal in untaken.items()),
         ("label", isinstance(spec.label_column, tuple) and "label_columns" not in reader.takes, "reads one column"),
         ("truncate", spec.truncate and not can_truncate, "cannot cut its inputs so. Remove the key"),

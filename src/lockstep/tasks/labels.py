@@ -44,6 +44,8 @@ class Survey:
     counts: dict[str, int] = field(default_factory=dict)  # how often each label occurs
     weighted_counts: dict[str, float] = field(default_factory=dict)  # like `counts`, if rows have weights
     first_seen: dict[str, str] = field(default_factory=dict)  # the first file and line of each label and remark
+    shortest_first: list[int] = field(default_factory=list)  # the numbers of many `text` columns, by their length
+    categories: list[int] = field(default_factory=list)  # those of them whose long cells repeat, as products' names do
     separator: str = ""  # what joins labels in this data, besides the usual separators
     means: list[float] = field(default_factory=list)  # of each target, for labels that are numbers
     stds: list[float] = field(default_factory=list)

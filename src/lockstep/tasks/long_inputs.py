@@ -1,4 +1,4 @@
-"""What becomes of a text or a pair that is longer than `max_length`: it is cut, or read in several windows."""
+"""What becomes of an input that is longer than `max_length`: it is cut, or read in several windows."""
 
 import copy
 import math
@@ -88,17 +88,20 @@ def pooled(task: Task, logits: Tensor, batch: Batch) -> Tensor:
 
 
 def fitted(texts: Sequence[Ids], room: int, truncate: Truncation) -> list[Sequence[Ids]]:
-    """What each window holds of one text or a pair: at most `room` tokens, without the special ones."""
+    """What each window holds of each text: at most `room` tokens in all, without the special ones.
+
+    From the shortest on, each text may take an equal share of the room that is left. One that fits is whole in every
+    window, and the others are cut, or read from start to end side by side. `transformers` cuts a pair in the same way.
+    """
     if sum(map(len, texts)) <= room:
         return [texts]
-    if truncate:
-        return [[_cut(ids, size, truncate) for ids, size in zip(texts, _longest_first(texts, room), strict=True)]]
-    if len(texts) == 1:
-        return [[part] for part in _even_parts(texts[0], room)]
-    first, second = texts
-    if len(first) <= len(second):
-        return [[short, long] for short, long in _side_by_side(first, second, room)]
-    return [[long, short] for short, long in _side_by_side(second, first, room)]
+    parts: list[list[Ids]] = [[] for _ in texts]
+    for done, (at, ids) in enumerate(sorted(enumerate(texts), key=lambda text: len(text[1]))):
+        share = room // (len(texts) - done)
+        parts[at] = [_cut(ids, min(share, len(ids)), truncate)] if truncate else _even_parts(ids, share)
+        room -= max(map(len, parts[at]))
+    count = max(map(len, parts))
+    return [[own[window * len(own) // count] for own in parts] for window in range(count)]
 
 
 def behind_prefix(ids: Ids, prefix: Ids, room: int) -> list[Ids]:
@@ -107,15 +110,6 @@ def behind_prefix(ids: Ids, prefix: Ids, room: int) -> list[Ids]:
     while size < min(len(prefix), room // 2) and ids[size] == prefix[size]:  # its last space may join the next word
         size += 1
     return [ids[:size] + part for part in _even_parts(ids[size:], room - size)]
-
-
-def _longest_first(texts: Sequence[Ids], room: int) -> list[int]:
-    """How many tokens each text keeps. It is the rule of `transformers`, so an exported model sees the same tokens."""
-    if len(texts) == 1:
-        return [room]
-    first, second = map(len, texts)
-    kept = min(first, second, room // 2)
-    return [kept, room - kept] if first <= second else [room - kept, kept]
 
 
 def _cut(ids: Ids, size: int, side: str) -> Ids:
@@ -128,14 +122,6 @@ def _even_parts(ids: Ids, room: int) -> list[Ids]:
     """The fewest parts of at most `room`. They are equally long, so that no scrap counts as much as a full window."""
     count = max(1, math.ceil(len(ids) / room))
     return [ids[start:stop] for start, stop in pairwise(len(ids) * part // count for part in range(count + 1))]
-
-
-def _side_by_side(short: Ids, long: Ids, room: int) -> list[tuple[Ids, Ids]]:
-    """Each part of `long` with all of `short`. If that needs over half the room, both are read from start to end."""
-    shorts = _even_parts(short, room // 2)
-    longs = _even_parts(long, room - max(map(len, shorts)))
-    count = max(len(shorts), len(longs))
-    return [(shorts[window * len(shorts) // count], longs[window * len(longs) // count]) for window in range(count)]
 
 
 def log_mean_exp(texts: Segments, logits: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
@@ -45,6 +46,17 @@ class Tokenizer:
             return []
         plain = {"return_attention_mask": False, "return_token_type_ids": False}
         return self.pretrained(list(texts), add_special_tokens=False, verbose=False, **plain)["input_ids"]
+
+    def plain_pieces(self, texts: Sequence[str]) -> list[list[int]]:
+        """As `pieces`, but what spells a special token is read as text, with a space after its first character."""
+        special = re.compile("|".join(map(re.escape, self.pretrained.all_special_tokens)))
+        return self.pieces([special.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text) for text in texts])
+
+    @property
+    def separator(self) -> list[int]:
+        """What stands between two columns: a special token if there is one for that, so that no cell can spell it."""
+        token = self.pretrained.sep_token or self.pretrained.eos_token
+        return [self.pretrained.convert_tokens_to_ids(token)] if token else self.pieces(["\n"])[0]
 
     def window(self, *texts: Sequence[int], picks: Sequence[int] = ()) -> Window:
         """Put special tokens around one or two texts' ids. `picks` are positions in the last text."""

@@ -157,7 +157,6 @@ PAIR = {"q": "red", "c": "a cat"}
         ([PAIR | {"b": "x", "d": "y", "label": 1}], {"kind": "ranking", "text": [*"qcbd"]}, "names of the 3 choices"),
         ([PAIR | {"label": 1}, PAIR | {"label": None}], {"kind": "ranking", "text": [*"qc"]}, "some have none"),
         ([{"q": "red", "c": CANDIDATES, "label": 1}], {"kind": "ranking", "text": [*"qc"]}, "3 candidates, but 1"),
-        ([PAIR | {"b": "x", "label": 1}], {"kind": "classification", "text": [*"qcb"]}, "at most 2 columns"),
     ],
 )
 def test_what_cannot_work_is_refused(home, rows, keys, message):

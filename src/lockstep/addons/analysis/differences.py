@@ -76,7 +76,7 @@ def can_compare(task: Task, earlier: Task | None) -> bool:
     readers = [each.reader(each.spec) for each in (task, earlier)]
     if readers[0].annotation == "values" and task.labels != earlier.labels:
         return False
-    return readers[0].input_count == readers[1].input_count
+    return readers[0].reads_like(readers[1])
 
 
 class Scored(NamedTuple):

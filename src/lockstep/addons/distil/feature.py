@@ -206,8 +206,8 @@ class Teacher:
         """For each chunk of `docs`, each row's logits, in the labels and the units of the student's `task`."""
         log.info(f"Running the teacher {self.path} on {docs.source}")
         own = self._network.tasks[task.name]
-        if own.reader(own.spec).input_count != docs.reader.input_count:
-            raise InputError(f"{self.path} was trained on another number of text columns.")
+        if not own.reader(own.spec).reads_like(docs.reader):
+            raise InputError(f"{self.path} was trained on another number of text columns, or another order.")
         columns = [own.labels.ids[label] for label in task.labels] if task.outputs > 1 else [0]
         factor, offset = (each.float() for each in output_scale(task))
         own_factor, own_offset = (each[columns].float() for each in output_scale(own))

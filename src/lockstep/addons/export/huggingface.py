@@ -43,9 +43,11 @@ class AddsLayer(Protocol):
 def auto_class_of(network: Network, name: str) -> Any:
     """The `transformers` class that the task `name` is exported as. A head that fits one names it as `auto_class`."""
     spec = network.tasks[name].spec
-    if auto_class := getattr(network.head(name), "auto_class", None):
+    if columns := getattr(network.tasks[name], "columns", None):
+        problem = f"{name} reads {len(columns)} columns, which a `transformers` tokenizer cannot join as training did"
+    elif auto_class := getattr(network.head(name), "auto_class", None):
         return auto_class
-    if spec.head:
+    elif spec.head:
         problem = f"tasks.{name}.head: {spec.head['_target_']} is your own head, which no `transformers` class can hold"
     else:
         problem = f"{name}: no `transformers` class can hold the head of the kind {spec.kind}"

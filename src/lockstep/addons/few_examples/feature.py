@@ -60,7 +60,9 @@ class FewExamples(Feature):
             log.info(f"{name} starts from its labels' mean vectors and names (tasks.{name}.options.prototypes).")
             can_use_folds = not getattr(module.settings, "folds", True)
             if isinstance(task.spec.val, float) and can_use_folds and _has_few_rows(task):
-                log.info("With so few rows, each one counts. Score with folds=5, and train the model with `val: null`.")
+                log.info(
+                    "With so few rows, each one counts. With folds=5 the model trains on all, and is still scored."
+                )
 
 
 def label_texts(task: Task) -> list[list[str]]:

@@ -32,8 +32,10 @@ def adopt_specs(network: AnyNetwork, settings: SavedSettings) -> None:
         for key, value in spec:
             if key not in (*LOCATING, *READING, "slices", "out_of_scope") and value != getattr(task.spec, key):
                 raise InputError(f"tasks.{name}.{key} was fixed by training, and cannot be changed here.")
-        if task.head == "sequence" and task.reader(spec).input_count != task.reader(task.spec).input_count:
-            raise InputError(f"tasks.{name}.text: the task was trained on {len(task.spec.text_columns)} column(s).")
+        if task.head == "sequence" and not task.reader(spec).reads_like(task.reader(task.spec)):
+            columns = task.spec.text_columns
+            order = f" Give them in the order of {columns}." if len(columns) > 2 else ""
+            raise InputError(f"tasks.{name}.text: the task was trained on {len(columns)} column(s).{order}")
         task.spec = spec
 
 

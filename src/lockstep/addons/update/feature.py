@@ -335,7 +335,7 @@ def _columns(task: Task, labels: list[str]) -> list[int]:
 
 def _reads_alike(old: Task, spec: TaskSpec) -> bool:
     """Whether a task of `spec` can train on the rows of `old`: it has the same kind and inputs."""
-    return old.spec.kind == spec.kind and old.reader(old.spec).input_count == old.reader(spec).input_count
+    return old.spec.kind == spec.kind and old.reader(old.spec).reads_like(old.reader(spec))
 
 
 def _continues(old: Task, spec: TaskSpec) -> bool:
