@@ -46,7 +46,7 @@ def test_it_names_the_rows_to_fix(steps_for):
 
 
 def test_a_run_that_was_cut_short_is_told_so_above_its_scores(lockstep):
-    keys = ["trainer.max_steps=24", "trainer.val_check_interval=8", "optim.lr=3e-3", "optim.schedule=constant"]
+    keys = ["trainer.max_steps=60", "trainer.val_check_interval=20", "optim.lr=3e-3", "optim.head_lr_factor=3"]
     run = lockstep.train(lockstep.tasks("colour"), "tasks.colour.metric=loss", *keys)
     top = html.unescape(re.sub("<[^>]+>", "", (run.dir / "report.html").read_text().split("How good is it?")[0]))
-    assert "Train longer (colour). Its loss was still improving" in top and "trainer.max_steps=48" in top
+    assert "Train longer (colour). Its loss was still improving" in top and "trainer.max_steps=120" in top

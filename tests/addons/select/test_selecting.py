@@ -8,6 +8,7 @@ import pytest
 
 import lockstep as package
 from lockstep.addons.select.method import chosen_rows, expected_errors
+from lockstep.data.doc_set import as_one_text
 from lockstep.data.groups import bare
 from tests.support import corpus
 
@@ -86,9 +87,7 @@ def test_a_random_set_is_fair_and_ignores_the_order_of_the_file(select):
 @pytest.mark.parametrize("name", corpus.present("colour", "colours", "places"))
 def test_a_model_gets_new_rows_that_it_doubts_with_its_predictions(select, trained, name):
     model = package.load(trained.dir)
-    known = [
-        row.get("text") or " ".join(row["tokens"]) for split in ("train", "val") for row in corpus.rows(name, split)
-    ]
+    known = [as_one_text(row["text"]) for split in ("train", "val") for row in corpus.rows(name, split)]
     rows = select(TEXTS + known, 20, run_dir=trained.dir, name=name, text="text")
     assert len(rows) == 20 and not set(map(bare, texts_of(rows))) & set(map(bare, known))
     picked, everything = (model.predict(name, texts) for texts in (texts_of(rows), TEXTS))
@@ -111,8 +110,10 @@ def test_the_same_rows_are_picked_on_any_layout(lockstep, trained, home, tmp_pat
 
 
 def test_many_columns_and_an_import_file(select, tmp_path):
-    table = PILE.rename(columns={"text": "the body"}).assign(subject="cat", product=["a", "the"] * (len(PILE) // 2))
+    """The long name of a product does not make all its rows copies."""
+    table = PILE.rename(columns={"text": "the body"}).assign(subject="cat", product="a very old dog " * 4 + "cat")
     output = tmp_path / "next.json"
+    table = table[table["the body"].str.len() < 30]
     rows = select(table, 10, text=["subject", "the body", "product"], format="label_studio", output=output)
     tasks = json.loads(output.read_text())
     assert len(rows) == 10 and all("predictions" not in task for task in tasks)

@@ -69,7 +69,7 @@ class FileInput:
             found = ", ".join(f"{name} {count:,}" for count, name in counts.items())
             log.warning(f"the tasks find different numbers of rows ({found}), so some lines lack some tasks.")
         self.tasks = {name: task for name, task in tasks.items() if any(name in names for names, _ in self._feeds)}
-        self.files = self._feeds[0][1].docs.source.files
+        self.files, self.survey = self._feeds[0][1].docs.source.files, self._feeds[0][1].survey
 
     def __len__(self) -> int:
         """The number of inputs, for a progress bar."""

@@ -106,6 +106,8 @@ def selected(settings: SelectSettings, layout: Layout) -> tuple[list[Answered], 
     network = ranks.rank_zero_first(partial(saved_network if settings.run_dir else untrained_network, settings, layout))
     lines = ranks.on_every_rank(lambda: open_input(settings.input, _tasks(network, settings), settings, [ALL_COLUMNS]))
     check_format(settings.format, settings.output, lines.tasks)
+    if not settings.run_dir:  # it tells which of many columns make a row a copy
+        lines.tasks["input"].survey = lines.survey
     pool = ranks.on_rank_zero(lambda: _pool(lines, settings))
     place = {row: at for at, row in enumerate(pool)}
 
@@ -124,9 +126,10 @@ def selected(settings: SelectSettings, layout: Layout) -> tuple[list[Answered], 
                 log.info("The model's answers have no probabilities to doubt, so the rows cover the data.")
             log.info(f"Finding {settings.rows:,} clusters.")
         chosen = order[chosen_rows(np.stack(vectors)[order], np.array(errors)[order], settings.rows, settings.seed)]
-        rows = dict.fromkeys(chosen.tolist())
-        rows |= {at: row for at, row in enumerate(spool) if at in rows}
-    return [(line, _suggestions(results) if settings.run_dir else {}) for line, results in rows.values()], lines.tasks
+        wanted = set(chosen.tolist())
+        by_place = {at: row for at, row in enumerate(spool) if at in wanted}
+    rows = (by_place[at] for at in chosen)
+    return [(line, _suggestions(results) if settings.run_dir else {}) for line, results in rows], lines.tasks
 
 
 def _tasks(network: AnyNetwork, settings: SelectSettings) -> dict[str, Task]:

@@ -1,7 +1,5 @@
 """Before there is a model, the pretrained encoder reads the rows, under a task that has no labels."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
@@ -28,7 +26,7 @@ class Unlabelled(SequenceTask):
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         raise NotImplementedError
 
-    def decode(self, logits: Tensor, batch: Batch) -> Sequence[Doc]:
+    def decode(self, logits: Tensor, batch: Batch) -> list[Doc]:
         return [Doc() for _ in logits]
 
 
