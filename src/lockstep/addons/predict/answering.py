@@ -1,6 +1,7 @@
 """From documents to results. For each input, the tasks that read the same tokens share one pass of the encoder."""
 
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from lockstep.model.inference import AnyNetwork, Result, infer
 from lockstep.settings import MICRO_BATCH_TOKENS
 from lockstep.tasks.base import Task, examples_of
 from lockstep.tasks.batch import Batch, Example, fitting
+
+LINE_EVERY_S = 10
 
 Query = dict[str, Doc]  # one input, as the document of each task that is to answer it
 Encoded = dict[str, Example | None]  # the same, tokenised. None is for a task that finds the input empty.
@@ -104,10 +107,19 @@ def _by_shared_tokens(inputs: Sequence[Encoded]) -> dict[tuple[str, ...], dict[i
 def progress_bar(total: int, wanted: bool = True) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with each number of inputs that are done, out of `total`.
 
-    The bar is drawn on the error stream, and only where that is a terminal.
+    The bar is drawn on the error stream. Where that is no terminal, as in a job's log, it gets a line now and then.
     """
+    done, last_line = 0, time.monotonic()
+
+    def advance(more: int) -> None:
+        nonlocal done, last_line
+        done += more
+        if wanted and time.monotonic() > last_line + LINE_EVERY_S:
+            print(f"{done:,} of {total:,} rows", file=sys.stderr, flush=True)
+            last_line = time.monotonic()
+
     if not (wanted and sys.stderr.isatty()):
-        yield lambda _: None
+        yield advance
         return
     columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     # A thread that refreshes the bar would hold the terminal's lock, which does not survive a worker's fork.

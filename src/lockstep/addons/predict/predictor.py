@@ -76,7 +76,7 @@ class Predictor:
             min_score: Leaves out the entities, and the labels of a multi-label answer, that score less.
             keep: Columns of a table to copy into each result.
             role: Whether an embedding task takes the inputs as "query", which is the default, or as "passage".
-            progress: Whether to draw a progress bar, where the error stream is a terminal.
+            progress: Whether to show the progress on the error stream.
         """
         inputs, keep = listed(inputs), [keep] if isinstance(keep, str) else keep
         tasks = chosen_tasks(self.network.tasks, [task], role)

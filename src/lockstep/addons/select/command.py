@@ -12,6 +12,8 @@ model the task is called `input`.
 """
 
 import logging
+import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
 from typing import Annotated
@@ -91,7 +93,8 @@ def select_settings(arguments: Arguments) -> SelectSettings:
 
 def select_rows(settings: SelectSettings, layout: Layout) -> None:
     """One rank's part of the command."""
-    rows, tasks = selected(settings, layout)
+    with redirect_stdout(sys.stdout if settings.output else sys.stderr):  # messages stay apart from printed rows
+        rows, tasks = selected(settings, layout)
     if layout.rank == 0:
         write_output(rows, settings.output, tasks, settings.format, len(tasks) > 1)
     if settings.output:
