@@ -14,12 +14,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lockstep as package
+from lockstep import MultiTaskDataModule, MultiTaskModule
+from lockstep.data.checks import check_data
 from lockstep.data.prepare import unlabelled_docs
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.readers.cells import as_value
 from lockstep.tasks.long_inputs import fitted
 from tests.support import corpus
+from tests.support.own_trainer import trainer_of
 from tests.support.serving import ask, serving
 
 COLUMNS = ["cat", "dog", "see"]  # words of the tests' vocabulary
@@ -122,6 +125,43 @@ def test_every_format_gives_the_same_cells(task, tmp_path):
 def test_what_cannot_work_is_refused(lockstep, tmp_path, keys, message):
     with pytest.raises(InputError, match=message):
         lockstep.job(task_file(tmp_path, **keys))
+
+
+def test_masked_lm_takes_no_pair(lockstep, tmp_path):
+    for keys in ({"train": corpus.write_task(tmp_path, "t", {}, ROWS)["train"], "text": COLUMNS[:2]}, {"joins": "t"}):
+        pair = corpus.write_task(tmp_path, "t", {"kind": "classification", "text": COLUMNS[:2]}, ROWS)
+        job = lockstep.job(corpus.task_override(tmp_path, {"t": pair, "m": {"kind": "mlm", **keys}}))
+        with pytest.raises(InputError, match=r"only the first of the columns .* Set tasks.m.text to one"):
+            check_data(job.splits)
+
+
+def data_of(home, rows, test=None, text=COLUMNS, **keys):
+    task = {"kind": "classification", "train": rows, "test": test, "text": text}
+    encoder = () if "init_from" in keys else (home / "bert",)
+    return MultiTaskDataModule({"t": task}, *encoder, cache_dir=home / "cache", **keys)
+
+
+@pytest.mark.addon("update")
+def test_an_update_needs_the_earlier_order(home, tmp_path):
+    MultiTaskModule(data_of(home, ROWS("t", "train"))).save(tmp_path / "model")
+    new, update = [row | {"label": "maybe"} for row in ROWS("t", "val")], {"init_from": tmp_path / "model"}
+    data = data_of(home, new, keep_tasks=True, **update)
+    assert len(data.splits["train"]["t"]) == corpus.TRAIN_ROWS + len(new)
+    with pytest.raises(InputError, match=r"tasks.t.text: .* order, which is \['cat', 'dog', 'see'\]"):
+        data_of(home, new, text=COLUMNS[::-1], keep_tasks=True, **update).splits  # noqa: B018
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("sizes", [(4, 30), (30, 4)])
+def test_a_copy_stays_seen_where_other_columns_hold_categories(home, tmp_path, sizes):
+    rng, product = random.Random(0), "the old cat is near the very new dog in paris"
+    old, new = ([row(rng, i) | {"dog": product} for i in range(size)] for size in sizes)
+    module = MultiTaskModule(first := data_of(home, old))
+    trainer_of(tmp_path, max_steps=1, limit_val_batches=0).fit(module, datamodule=first)
+    module.save(tmp_path / "model")
+    later = data_of(home, new, [old[0] | {"see": 99}, old[0] | {"cat": body(rng)}], init_from=tmp_path / "model")
+    assert first.tasks["t"].survey.categories != later.tasks["t"].survey.categories
+    assert later.splits["test"]["t"].shared == {0}
 
 
 def test_a_long_text_makes_rows_copies_and_a_shared_value_does_not(lockstep, tmp_path):

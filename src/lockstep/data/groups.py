@@ -99,10 +99,15 @@ def long_cells(cells: Sequence[str]) -> dict[int, str]:
 
 
 def keys_of_texts(texts: Sequence[str], categories: Container[int] = ()) -> list[Sequence[str]]:
-    """The usual `group_keys`. A row of many columns has two: its long cells outside `categories`, and all in order."""
+    """The usual `group_keys`. Rows of many columns also belong together if their long cells outside `categories` agree.
+
+    Such a row has all its long cells as a further key, by which a model whose data had other `categories` knows it.
+    """
     if len(texts) <= 2:
         return [texts]
-    return [[cell for column, cell in long_cells(texts).items() if column not in categories], ["\0".join(texts)]]
+    long, whole_row = long_cells(texts), ["\0".join(texts)]
+    telling = [cell for column, cell in long.items() if column not in categories]
+    return [telling, whole_row, list(long.values())] if 0 < len(telling) < len(long) else [telling, whole_row]
 
 
 def text_keys_of(task: Task) -> Callable[[Doc], list[str]]:

@@ -155,10 +155,13 @@ class DocReader:
     def from_parts(self, parts: list[Any], given: Any) -> Doc:
         """The document for an input from Python that is no mapping. `parts` is the list `given`, or holds `given`."""
         count = len(self.input_columns())
-        if len(parts) != count or not (self.has_many_columns or all(isinstance(part, str) for part in parts)):
-            usual = {1: "one text", 2: "a pair of texts"}.get(count, f"{count} texts")
-            raise Misfit(f"the columns {self.spec.text} of a file, dict or list" if self.has_many_columns else usual)
-        return Doc(tuple(map(as_value, parts) if self.has_many_columns else parts))
+        if self.has_many_columns:
+            if len(parts) != count:
+                raise Misfit(f"the columns {self.spec.text} of a file, dict or list")
+            return Doc(tuple(map(as_value, parts)))
+        if len(parts) != count or not all(isinstance(part, str) for part in parts):
+            raise Misfit({1: "one text", 2: "a pair of texts"}.get(count, f"{count} texts"))
+        return Doc(tuple(parts))
 
     def from_mapping(self, given: Mapping[Any, Any], where: str) -> Doc:
         """The document for an input from Python that has named cells, as a DataFrame's row has."""
@@ -203,9 +206,11 @@ class DocReader:
 
     def reads_like(self, other: DocReader) -> bool:
         """Whether each can take the other's inputs. Many columns may have other names, but not another order."""
-        names = other.spec.text_columns if self.has_many_columns else []
-        named = ((at, column) for at, column in enumerate(self.input_columns()) if not column.is_numbered)
-        return self.input_count == other.input_count and all(at in (matching(c, names) or [at]) for at, c in named)
+        if self.has_many_columns:
+            for at, column in enumerate(self.input_columns()):
+                if not column.is_numbered and (found := matching(column, other.spec.text_columns)) and at not in found:
+                    return False
+        return self.input_count == other.input_count
 
     @property
     def key(self) -> str:

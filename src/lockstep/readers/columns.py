@@ -185,14 +185,15 @@ def pick_by_column(
 
 
 def cells_by_name(row: Row, request: Request) -> dict[str, Any]:
-    """All of a row's cells. A column with no name of its own is `column_N`, unless it holds the only text."""
-    inputs = [column for column in request.columns if column.is_input]
-    if not any(row.names):
-        texts = {input_name(column, len(inputs)): cell for column, cell in zip(inputs, row.cells, strict=False)}
-        numbers = {column.name for column in inputs} if len(row.whole) > 1 else {0}
-        return texts | {f"column_{at}": cell for at, cell in enumerate(row.whole) if at not in numbers}
+    """All of a row's cells, in the file's order. A column with no name is `column_N`, unless it holds the only text."""
+    names, whole = row.names, row.whole
+    if not any(names):
+        inputs = [column for column in request.columns if column.is_input]
+        if len(whole) <= 1:  # the inputs are all that the row has
+            return {input_name(column, len(inputs)): cell for column, cell in zip(inputs, row.cells, strict=False)}
+        names = ["text" if [at] == [column.name for column in inputs] else None for at in range(len(whole))]
     cells: dict[str, Any] = {}
-    for at, (name, cell) in enumerate(zip(row.names, row.whole, strict=True)):
+    for at, (name, cell) in enumerate(zip(names, whole, strict=True)):
         cells[f"column_{at}" if is_blank([name]) or str(name) in cells else str(name)] = cell
     return cells
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from lockstep.readers.columns import Request, Row, fault, matching
+from lockstep.readers.columns import Request, Row, fault, optional_position
 
 SUGGESTED_BY = "suggested_by"  # a column of the import file for doccano, which its export gives back
 APPROVED = ".approved"
@@ -16,20 +16,30 @@ APPROVING = (
 
 def without_suggestions(rows: Iterator[Row], request: Request, file: str) -> Iterator[Row]:
     """Pass `rows` on, and refuse a file whose columns show that its labels may be a model's."""
-    names: Sequence[Any] = ()
+    checked: Sequence[Any] | None = None
     for row in rows:
-        if row.names != names and (problem := _problem(names := row.names, request, file)):
-            raise fault(file, row.line, problem)
+        if row.names != checked:
+            checked = row.names
+            # Where the columns are given by number, a header is read as the first row.
+            if problem := _problem(row.names or list(map(str, row.whole)), request, file):
+                raise fault(file, row.line, problem)
         yield row
 
 
 def _problem(names: Sequence[Any], request: Request, file: str) -> str | None:
-    read = {names[at] for column in request.columns if column.key == "label" for at in matching(column, names)}
-    if "prediction" in names and (marks := read & {"entities", "relations"}):
-        return (
-            f"`{min(marks)}` stands beside `prediction`, so it holds a model's suggestions. Set `label` to the column "
-            "that you have filled in. If you have checked every row of this one, remove the column `prediction`."
-        )
+    for column in request.columns if "prediction" in names else ():
+        if column.key != "label" or (at := optional_position(column, names)) is None:
+            continue
+        if names[at] in ("entities", "relations"):
+            return (
+                f"`{names[at]}` stands beside `prediction`, so it holds a model's suggestions. Set `label` to the "
+                "column that you have filled in. If you have checked every row of this one, remove `prediction`."
+            )
+        if names[at] == "prediction" and column.is_numbered and ("score" in names or "truncated" in names):
+            return (
+                f"column {at} is `prediction`, so it holds a model's suggestions. This file has a header: give `text` "
+                "and `label` by name."
+            )
     if SUGGESTED_BY not in names:
         return None
     if "Comments" not in names:  # which every export has

@@ -15,6 +15,7 @@ from lockstep.readers.base import TextReader
 from lockstep.seeds import generator_for
 from lockstep.tasks.base import Task
 from lockstep.tasks.batch import Batch, Example
+from lockstep.tasks.labels import Doubt
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -41,6 +42,12 @@ class MaskedLM(Task):
         self.vocabulary = len(self.tokenizer.pretrained)
         if self.mask_id is None:
             raise self.error("kind", "mlm needs a mask token, which this encoder's tokenizer lacks.")
+
+    def doubts(self) -> list[Doubt]:
+        if len(self.spec.text_columns) == 1:
+            return []
+        finding = f"mlm would read only the first of the columns {self.spec.text}. Set tasks.{self.name}.text to one."
+        return [Doubt("columns", finding, grave=True)]
 
     def encode(self, docs: Sequence[Doc]) -> list[Example]:
         room = self.max_length - self.tokenizer.special_tokens(1)

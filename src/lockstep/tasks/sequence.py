@@ -21,16 +21,20 @@ class SequenceTask(ReadsInWindows):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        names = list(map(str, self.spec.text_columns)) if self.reader(self.spec).has_many_columns else []
-        choices = self.decided.of_kind if names else {}
+        self.columns: list[str] = []
+        if self.reader(self.spec).has_many_columns:
+            self._lay_out_columns()
+
+    def _lay_out_columns(self) -> None:
+        """Short columns lead, and so keep their positions in every row."""
+        names, choices = list(map(str, self.spec.text_columns)), self.decided.of_kind
         if len(choices.get("columns", ())) != len(names):
             choices.update(columns=names, order=self.survey.shortest_first or list(range(len(names))))
-        self.columns: list[str] = choices.get("columns", [])
-        self._order: list[int] = choices.get("order", [])  # short cells lead, and so keep their positions in every row
-        headings = self.tokenizer.plain_pieces([f"{self.columns[at]}:" for at in self._order])
-        self._headings = headings[:1] + [self.tokenizer.separator + ids for ids in headings[1:]]
+        self.columns, self._order = choices["columns"], choices["order"]
+        first, *others = self.tokenizer.plain_pieces([f"{self.columns[at]}:" for at in self._order])
+        self._headings = [first, *(self.tokenizer.separator + ids for ids in others)]
         self._room = self.max_length - self.tokenizer.special_tokens(1) - sum(map(len, self._headings))
-        if (lacking := 2 * len(self.columns) - self._room) > 0:
+        if (lacking := 2 * len(names) - self._room) > 0:
             problem = f"{len(names)} columns with their names need at least {self.max_length + lacking} tokens"
             remedy = "Name fewer columns, or raise max_length as far as the encoder allows"
             raise self.error("text", f"{problem}, and a window has {self.max_length}. {remedy}.")
@@ -53,10 +57,11 @@ class SequenceTask(ReadsInWindows):
         if not self.columns:
             return super().windows(*texts)
         cut = bool(self.decided.truncate) and sum(map(len, texts)) > self._room
-        parts = fitted([texts[at] for at in self._order], self._room, self.decided.truncate)
-        rows = (zip(self._headings, cells, strict=True) for cells in parts)
-        joined = ([token for heading, cell in row for token in heading + cell] for row in rows)
-        return [self.tokenizer.window(ids)._replace(cut=cut) for ids in joined]
+        windows = []
+        for cells in fitted([texts[at] for at in self._order], self._room, self.decided.truncate):
+            ids = [token for heading, cell in zip(self._headings, cells, strict=True) for token in heading + cell]
+            windows.append(self.tokenizer.window(ids)._replace(cut=cut))
+        return windows
 
     def _cell_pieces(self, cells: Sequence[str]) -> list[Ids]:
         return self.tokenizer.plain_pieces([cell and f" {cell}" for cell in cells])  # the space after the name's colon

@@ -1,6 +1,7 @@
 """After the folds, a model trains on all rows, and is fitted to the answers of the folds' models."""
 
 import json
+import random
 import shutil
 
 import numpy as np
@@ -104,3 +105,23 @@ def test_after_folds_that_stop_early_it_trains_for_as_many_epochs(lockstep, opti
 def test_too_few_rows_in_all_are_refused_before_any_fold(lockstep, options):
     with pytest.raises(InputError, match=r"takes 999 unseen validation rows, and it has 1\d\d\. Label more rows"):
         lockstep.job(*options, "tasks.t.options.abstain=0.999")
+
+
+@pytest.mark.addon("multilabel")
+def test_several_kinds_on_many_columns(lockstep, tmp_path):
+    """The multi-label task has steps of its own, and its thresholds come from the folds."""
+    rng = random.Random(0)
+    rows = [corpus.multilabel(rng, i) | {"n": i % 5, "id": i, "size": ["s", "l"][i % 5 > 2]} for i in range(120)]
+    columns = {"train": str(corpus.write_rows(tmp_path / "rows.jsonl", rows)), "text": ["text", "n", "id"]}
+    tasks = {
+        "colours": {"kind": "multilabel", **columns, "options": {"calibrate": True}},
+        "size": {"kind": "classification", **columns, "label": "size", "options": {"abstain": 0.6}},
+        "amount": {"kind": "regression", "joins": "size", "label": "n", "text": ["text", "size", "id"]},
+    }
+    run = lockstep.train(corpus.task_override(tmp_path, tasks), *LEARNING, "folds=2")
+    assert [run.metrics["val"][name]["examples"] for name in tasks] == [120] * 3
+    saved = json.loads((run.dir / "model/tasks.json").read_text())["tasks"]
+    assert saved["colours"]["calibration"]["rows"] == saved["size"]["calibration"]["rows"] == 120
+    assert saved["colours"]["calibration"]["thresholds"] and saved["size"]["confidence"]["threshold"]
+    model = package.load(run.dir)
+    assert [type(model.predict(name, rows[:1])[0]["prediction"]) for name in ("colours", "amount")] == [list, float]

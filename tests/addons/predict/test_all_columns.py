@@ -64,7 +64,9 @@ def task_with(feed_of):
 def test_each_format_gives_all_its_cells(task_with, tmp_path, name):
     write, keys, expected = FILES[name]
     write(pd.DataFrame(ROWS), tmp_path / name)
-    assert [line.kept for line in FileInput({"t": task_with(**keys)}, name, tmp_path, {}, [ALL_COLUMNS])] == expected
+    found = [line.kept for line in FileInput({"t": task_with(**keys)}, name, tmp_path, {}, [ALL_COLUMNS])]
+    assert found == expected
+    assert list(found[0]) == list(expected[0])  # so that a column's number also holds in the output
 
 
 def test_a_result_never_replaces_a_column(task_with, tmp_path):

@@ -162,6 +162,14 @@ def test_a_plain_output_is_never_taken_for_labels(tasks, written, output):
     assert learnt(tasks["colour"], written(["colour"], None, output), label="prediction")[0] == ["red"]
 
 
+@pytest.mark.parametrize("header", [None, True, False])
+def test_a_column_given_by_number_is_never_the_prediction(tasks, written, header):
+    path, task = written(["colour"], None, "out.csv", [{"text": text} for text in TEXTS]), tasks["colour"]
+    reader = task.reader(task.spec.model_copy(update={"text": 0, "label": 1, "header": header}))
+    with pytest.raises(InputError, match="column 1 is `prediction`, so it holds a model's suggestions"):
+        list(reader.read(reader.locate(path.name, path.parent)))
+
+
 def test_rows_without_a_model_have_no_suggestions_and_need_no_approval(tasks, written, tmp_path):
     doccano = Doccano(written(["colour"], "doccano", with_results=False), ["label"])
     doccano.labels[1]["label"] = ["green"]

@@ -211,3 +211,16 @@ def test_in_16_bits_kept_tasks_are_compared_in_16_bits(lockstep, trained):
     options += ("protection.rehearse=false", f"features.check._target_={__name__}.NoDrift", "model.dropout=0")
     run = lockstep.train(*options, "strategy=deepspeed", "trainer.precision=bf16-mixed")
     assert "The drift is 0.0." in run.output
+
+
+def test_the_new_rows_need_not_have_the_earlier_models_slices(lockstep, tmp_path):
+    def with_channel(name, split):
+        return [row | {"channel": "chat"} for row in corpus.rows(name, split)]
+
+    old = corpus.write_task(tmp_path, "colour", {"kind": "classification", "slices": "channel"}, with_channel)
+    first = lockstep.train(corpus.task_override(tmp_path, {"colour": old}), "trainer.max_steps=2")
+    (tmp_path / "new").mkdir()
+    new = corpus.write_task(tmp_path / "new", "flow", {"kind": "classification"})
+    update = f"init_from={first.dir}", "keep_tasks=true", "trainer.max_steps=2"
+    run = lockstep.train(corpus.task_override(tmp_path / "new", {"colour": new}), *update)
+    assert json.loads((run.dir / "before.json").read_text())["colour"]["examples"] > 0

@@ -60,12 +60,13 @@ def run(arguments: Arguments) -> int:
 def _task_and_answers(run_dir: Path, tasks: list[str], name: str | None) -> tuple[str, Answers]:
     if name not in (None, *tasks):
         raise InputError(f"name: the model has no task {name!r}. {suggest(name, tasks)}")
-    readers = [Answers.load, *registry.all_of("migrations", "answers")]
-    found = {
-        task: Answers(*columns)
-        for task in ([name] if name else tasks)
-        if (columns := next(filter(None, (read(run_dir, task) for read in readers)), None))
-    }
+    found = {}
+    for task in [name] if name else tasks:
+        if answers := Answers.load(run_dir, task):
+            found[task] = answers
+        for of_earlier_run in () if answers else registry.all_of("migrations", "answers"):
+            if columns := of_earlier_run(run_dir, task):
+                found[task] = Answers(*columns)
     if not found:
         raise InputError(
             f"{run_dir} has no table to fit a threshold on. Train a classifier with {MIN_ROWS} or more different "

@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
@@ -81,18 +80,22 @@ def fit_calibrations(
     tasks, measured = scorer.network.tasks, {}
     for name, task in tasks.items():
         own = {key: feed for key, feed in val.items() if task_of(key) == name}
-        held_out = partial(out_of_fold.folds, scorer, name) if out_of_fold else [(scorer, own)].copy
         if name not in frozen:
-            _calibrate_logits(task, own, held_out())
+            _calibrate_logits(task, own, _held_out(scorer, name, own, out_of_fold))
         if not has_confidence(task):
             continue
         if not (calibration_of(task).class_vectors or calibration_of(task).abstain_up_to):
             rows = min(max(LEAST_ROWS, SHARE_OF_TRAINING * rows_trained / len(tasks)), MOST_ROWS)
             _fit_class_vectors(scorer, task, train.get(name), out_of_scope.get(name), int(rows))
         if out_of_fold or lacks_threshold(task) or unseen_texts(own.values(), MIN_ROWS) == MIN_ROWS:
-            measured[name] = _measure_held_out(task, held_out())
+            measured[name] = _measure_held_out(task, _held_out(scorer, name, own, out_of_fold))
             _fit_threshold(scorer, task, measured[name], own, out_of_scope.get(name), run_dir)
     return measured
+
+
+def _held_out(scorer: Scorer, task: str, val: Feeds, out_of_fold: OutOfFold | None) -> Iterable[tuple[Scorer, Feeds]]:
+    """Each model whose answers the task is fitted on, with the rows that it has not trained on."""
+    return out_of_fold.folds(scorer, task) if out_of_fold else [(scorer, val)]
 
 
 def _calibrate_logits(task: Task, val: Feeds, held_out: Iterable[tuple[Scorer, Feeds]]) -> None:
@@ -221,10 +224,8 @@ def _fit_threshold(
     if out_of_scope and calibration_of(task).class_vectors:
         others = others[~np.isin(others["row"], _kept(out_of_scope))]
     rows, others = rows[rows["new"]], others[others["new"]]
-    both, sources = (
-        np.concatenate([rows, others]),
-        {each.docs.fingerprint for each in (*val.values(), out_of_scope) if each},
-    )
+    both = np.concatenate([rows, others])
+    sources = {feed.docs.fingerprint for feed in (*val.values(), out_of_scope) if feed}
     in_scope = np.arange(len(both)) < len(rows)
     answers = Answers(both["confidence"], both["right"], both["text"], in_scope, np.array(sorted(sources)))
     scorer.ranks.on_rank_zero(lambda: answers.save(run_dir, task.name))

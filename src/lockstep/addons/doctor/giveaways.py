@@ -1,19 +1,20 @@
 """Find a `text` column that gives the label away. The model would score well by it, and fail on new rows."""
 
+import math
 from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
 
 from lockstep.data.feeds import TaskFeed
+from lockstep.data.surveying import ROWS_PER_CATEGORY
 from lockstep.doc import Doc
 from lockstep.tasks.labels import ENOUGH_ROWS, Doubt
 from lockstep.tasks.sequence import SequenceTask
 
 SAMPLE = 2000  # rows
-ROWS_PER_VALUE = 5  # on average, in a column of categories
 AGREEMENT = 0.95  # the correlation between the labels of rows with the same value
-CHANCE = 1e-6
+CHANCE = 1e-6  # below this probability, a pattern of empty cells is no accident
 
 
 def doubts(feed: TaskFeed) -> Iterator[Doubt]:
@@ -21,7 +22,7 @@ def doubts(feed: TaskFeed) -> Iterator[Doubt]:
     task, docs = feed.task, feed.docs
     if not isinstance(task, SequenceTask) or len(task.spec.text_columns) < 2:
         return
-    step = -(-feed.survey.rows // SAMPLE)
+    step = math.ceil(feed.survey.rows / SAMPLE)
     sample = islice(docs, SAMPLE) if docs.table is None else (docs[at] for at in range(0, len(docs.rows), step))
     rows = list({doc.texts: doc for doc in sample}.values())  # copies of a row agree, whatever its columns hold
     targets, has_numbers = list(_targets(rows)), rows[0].values is not None
@@ -48,7 +49,7 @@ def _neighbours(cells: tuple[str, ...], has_numbers: bool) -> np.ndarray:
     distinct: dict[str, int] = {}
     codes = np.array([distinct.setdefault(cell, len(distinct)) for cell in cells])
     shuffled = np.random.default_rng(0).permutation(len(cells))  # the file may be sorted by its label
-    if len(distinct) * ROWS_PER_VALUE <= len(cells):
+    if len(distinct) * ROWS_PER_CATEGORY <= len(cells):
         order = shuffled[np.argsort(codes[shuffled], kind="stable")]
         return np.stack([order[:-1], order[1:]])[:, np.diff(codes[order]) == 0]
     try:
@@ -56,9 +57,11 @@ def _neighbours(cells: tuple[str, ...], has_numbers: bool) -> np.ndarray:
     except ValueError:
         return np.zeros((2, 0), int)
     order = shuffled[np.argsort(numbers[shuffled], kind="stable")][: np.isfinite(numbers).sum()]
-    # Ids may have been dealt label by label, or counted along a sorted file.
-    is_id = (numbers[order] % 1 == 0).all() and (not has_numbers or abs(np.sign(np.diff(order)).sum()) > len(order) / 2)
-    return np.zeros((2, 0), int) if is_id else np.stack([order[:-1], order[1:]])
+    are_whole = (numbers[order] % 1 == 0).all()
+    follow_the_file = abs(np.sign(np.diff(order)).sum()) > len(order) / 2
+    if are_whole and (follow_the_file or not has_numbers):  # ids, counted along a sorted file or dealt label by label
+        return np.zeros((2, 0), int)
+    return np.stack([order[:-1], order[1:]])
 
 
 def _sign(target: np.ndarray, neighbours: np.ndarray, filled: np.ndarray) -> str:

@@ -47,30 +47,23 @@ def make_room(cells: Record, taken: Collection[str]) -> Record:
 
 
 class ImportFile:
-    """The records for one `tool`. The constructor refuses `tasks` that the tool cannot hold."""
+    """What both tools' files share. The constructor refuses `tasks` that the tool cannot hold."""
 
-    def __init__(self, tool: Tool, tasks: Mapping[str, Task]) -> None:
-        self.tool, self.tasks = tool, tasks
+    def __init__(self, tasks: Mapping[str, Task]) -> None:
+        self.tasks = tasks
         self.readers = {name: task.reader(task.spec).for_prediction() for name, task in tasks.items()}
         self.controls = {name: CONTROLS.get(str(reader.annotation)) for name, reader in self.readers.items()}
         for name, control in self.controls.items():
             if control is None:
                 raise InputError(
-                    f"format: {tool} takes classes, spans and links, and {name} is {tasks[name].spec.kind}. "
+                    f"format: an import file takes classes, spans and links, and {name} is {tasks[name].spec.kind}. "
                     "Choose another task with name=, or leave out format."
                 )
-        self.project = DOCCANO_PROJECTS.get(tuple(sorted(map(str, self.controls.values()))))
-        if tool == "doccano" and not self.project:
-            raise InputError(f"format: no doccano project holds all of {', '.join(tasks)}. Choose one with name=.")
         # A control is named as the task's label column, so that the export trains with the same settings.
         names = {name: task.spec.label if isinstance(task.spec.label, str) else "label" for name, task in tasks.items()}
         self.names = names if len(set(names.values())) == len(names) else {name: name for name in tasks}
-        self.labels = {name: dict.fromkeys(_types(task)) for name, task in tasks.items()}
         self.entity_types: dict[str, None] = {}  # of entities that no task of its own marks
         self.shown: dict[str, None] = {}  # the columns to show beside `text`
-
-    def records(self, rows: Iterable[Answered]) -> Iterator[Record]:
-        return self._doccano(rows) if self.tool == "doccano" else (self._label_studio(*row) for row in rows)
 
     def _data(self, line: Line) -> Record:
         """The row's cells, without those that would be read back as a label, and with the `text` to annotate."""
@@ -88,15 +81,42 @@ class ImportFile:
         joined = doc.text if len(texts) == 1 else "\n".join(f"{column}: {text}" for column, text in texts.items())
         return make_room(cells, taken - texts.keys()) | {"text": joined} | texts
 
-    def _doccano(self, rows: Iterable[Answered]) -> Iterator[Record]:
+    def _marks(self, line: Line, results: Record) -> tuple[dict[tuple[str, Span], int], list[tuple[int, int, str]]]:
+        """A number for each entity, by its task and span. Also each link, between those numbers."""
+        ids: dict[tuple[str, Span], int] = {}
+
+        def number(task: str, span: Span) -> int:
+            if self.controls[task] == "Relations" and (joined := self.tasks[task].spec.joins) in self.tasks:
+                task = str(joined)
+            if self.controls[task] == "Relations":
+                self.entity_types[span.label] = None
+            return ids.setdefault((task, span), len(ids))
+
+        links = []
+        for name, result in results.items():
+            for span in (*(line.query[name].spans or ()), *map(_span, result.get("entities", ()))):
+                number(name, span)
+            for link in result.get("relations", ()):
+                links.append((number(name, _span(link["head"])), number(name, _span(link["tail"])), link["label"]))
+        return ids, links
+
+
+class Doccano(ImportFile):
+    def __init__(self, tasks: Mapping[str, Task]) -> None:
+        super().__init__(tasks)
+        self.project = DOCCANO_PROJECTS.get(tuple(sorted(map(str, self.controls.values()))))
+        if not self.project:
+            raise InputError(f"format: no doccano project holds all of {', '.join(tasks)}. Choose one with name=.")
+
+    def records(self, rows: Iterable[Answered]) -> Iterator[Record]:
         """doccano's import fails on a key that some rows lack, or on a null among numbers, so those get a ""."""
         with SpooledTable() as table:
-            table.extend(self._doccano_records(rows))
+            table.extend(self._records(rows))
             columns = table.columns
             for row in table:
                 yield {name: "" if (cell := row.get(name)) is None or cell != cell else cell for name in columns}
 
-    def _doccano_records(self, rows: Iterable[Answered]) -> Iterator[Record]:
+    def _records(self, rows: Iterable[Answered]) -> Iterator[Record]:
         empty, suggests = 0, False
         for line, results in rows:
             if all(is_empty_text(doc.texts) for doc in line.query.values()):
@@ -118,7 +138,12 @@ class ImportFile:
         if suggests:
             log.info(f"Import the file as JSONL into a doccano project for {self.project}. {APPROVING}")
 
-    def _label_studio(self, line: Line, results: Record) -> Record:
+
+class LabelStudio(ImportFile):
+    def records(self, rows: Iterable[Answered]) -> Iterator[Record]:
+        return (self._record(line, results) for line, results in rows)
+
+    def _record(self, line: Line, results: Record) -> Record:
         data, (ids, links) = self._data(line), self._marks(line, results)
         found = [
             self._result(name, "choices", {"choices": classes})
@@ -140,24 +165,6 @@ class ImportFile:
     def _result(self, task: str, kind: str, value: Record) -> Record:
         return {"from_name": self.names[task], "to_name": "text", "type": kind, "value": value}
 
-    def _marks(self, line: Line, results: Record) -> tuple[dict[tuple[str, Span], int], list[tuple[int, int, str]]]:
-        """A number for each entity, by its task and span. Also each link, between those numbers."""
-        ids: dict[tuple[str, Span], int] = {}
-
-        def number(task: str, span: Span) -> int:
-            if self.controls[task] == "Relations" and (joined := self.tasks[task].spec.joins) in self.tasks:
-                task = str(joined)
-            self.entity_types |= {span.label: None} if self.controls[task] == "Relations" else {}
-            return ids.setdefault((task, span), len(ids))
-
-        links = []
-        for name, result in results.items():
-            for span in (*(line.query[name].spans or ()), *map(_span, result.get("entities", ()))):
-                number(name, span)
-            for link in result.get("relations", ()):
-                links.append((number(name, _span(link["head"])), number(name, _span(link["tail"])), link["label"]))
-        return ids, links
-
     def labelling_config(self) -> str:
         """Label Studio's labelling interface for the records so far."""
         view, add = ElementTree.Element("View"), ElementTree.SubElement
@@ -167,9 +174,9 @@ class ImportFile:
             about = {"name": self.names[name], "toName": "text"}
             if self.readers[name].annotation == "labels":
                 about["choice"] = "multiple"
-            controls = {str(control): self.labels[name]}
+            controls = {str(control): _types(self.tasks[name])}
             if control == "Relations" and self.tasks[name].spec.joins not in self.tasks:
-                controls["Labels"] = self.entity_types
+                controls["Labels"] = list(self.entity_types)
             for tag, labels in controls.items():
                 element = add(view, tag, {} if tag == "Relations" else about)
                 element.extend(ElementTree.Element(tag.removesuffix("s"), value=label) for label in labels)
@@ -180,7 +187,7 @@ class ImportFile:
 def _types(task: Task) -> list[str]:
     """The labels that an annotator chooses from. A tagger has several tags for one type of entity."""
     if getattr(task, "entities", False):
-        return [name for role, name in map(role_and_type, task.labels) if role != "O"]
+        return list(dict.fromkeys(name for role, name in map(role_and_type, task.labels) if role != "O"))
     return list(task.labels)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TextIO
 
-from lockstep.addons.predict.import_files import Answered, ImportFile, Tool, make_room
+from lockstep.addons.predict.import_files import Answered, Doccano, LabelStudio, Tool, make_room
 from lockstep.addons.predict.results import result_keys
 from lockstep.addons.tables.writing import Record, SpooledTable, as_json, output_format, write_delimited, write_parquet
 from lockstep.files import replacing
@@ -24,7 +24,7 @@ def check_format(tool: Tool | None, path: Path | None, tasks: Mapping[str, Task]
     """Refuse what `write_output` would, before any work is done."""
     output_format(path, FORMATS[tool])
     if tool:
-        ImportFile(tool, tasks)
+        (Doccano if tool == "doccano" else LabelStudio)(tasks)
 
 
 def write_output(
@@ -39,9 +39,11 @@ def write_output(
         taken = {"tasks"} if several_tasks else {key for task in tasks.values() for key in result_keys(task)}
         plain = ((make_room(line.kept, taken if results else ()), results) for line, results in rows)
         return write_results(plain, path, several_tasks)
-    file = ImportFile(tool, tasks)
-    _write_json(file.records(rows), path, as_list=tool == "label_studio")
-    if tool == "label_studio" and path and all(task.labels for task in tasks.values()):
+    if tool == "doccano":
+        return _write_json(Doccano(tasks).records(rows), path, as_list=False)
+    file = LabelStudio(tasks)
+    _write_json(file.records(rows), path, as_list=True)
+    if path and all(task.labels for task in tasks.values()):
         with replacing(config := path.with_suffix(".config.xml")) as partial:
             partial.write_text(file.labelling_config(), encoding="utf-8")
         log.info(f"Paste {config} into the project's Labeling Interface, under Code.")

@@ -95,6 +95,8 @@ class KeptTasks(Feature):
         if not self.saved:
             self._open(data)
         old = self.saved.get(name)
+        if old is not None:
+            _refuse_another_order(old, spec)
         if old is None or not _continues(old, spec) or (found.means and not found.counts):  # numbers are no labels
             return found
         if not spec.labels:
@@ -336,6 +338,13 @@ def _columns(task: Task, labels: list[str]) -> list[int]:
 def _reads_alike(old: Task, spec: TaskSpec) -> bool:
     """Whether a task of `spec` can train on the rows of `old`: it has the same kind and inputs."""
     return old.spec.kind == spec.kind and old.reader(old.spec).reads_like(old.reader(spec))
+
+
+def _refuse_another_order(old: Task, spec: TaskSpec) -> None:
+    """Many columns in another order would pass for a new input, and the task would lose its old labels and rows."""
+    has_as_many = old.reader(old.spec).has_many_columns and len(spec.text_columns) == len(old.spec.text_columns)
+    if has_as_many and old.spec.kind == spec.kind and not _reads_alike(old, spec):
+        raise old.error("text", f"give the columns in the earlier model's order, which is {old.spec.text}.")
 
 
 def _continues(old: Task, spec: TaskSpec) -> bool:
