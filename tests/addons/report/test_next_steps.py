@@ -16,7 +16,7 @@ LUCKY = [(0.5, 1.0), (0.7, 0.6), (0.7, 0.7), (0.7, 0.8), (0.75, 0.9)]  # the los
 @pytest.fixture
 def steps_for(feed_of):
     def steps_for(*curves, score=0.75, errors=(), suspects=(), **keys):
-        task = feed_of("classification", [{"text": label, "label": label} for label in "ab"], **keys).task
+        task = feed_of("classification", [{"text": label, "label": label} for label in "ab" * 10], **keys).task
         names = [f"val/{task.name}/accuracy", f"val/{task.name}/loss"]
         histories = [
             [{"step": 10 * at, **dict(zip(names, point, strict=True))} for at, point in enumerate(curve, 1)]
@@ -35,6 +35,8 @@ def test_it_says_to_train_longer_only_if_the_score_was_still_rising(steps_for):
     assert step.command == "trainer.max_steps=100"
     assert [*steps_for(LEVEL)] == [*steps_for(LUCKY)] == [*steps_for(RISING, LUCKY)] == ["Label more"]
     assert [*steps_for(RISING, LEVEL)] == [*steps_for(RISING, metric="loss")] == ["Train longer"]
+    assert "more steps may help too" in steps_for(LEVEL)["Label more"].reason
+    assert "had stopped falling" in steps_for(LUCKY)["Label more"].reason
     assert "unknown" in steps_for(RISING[-1:])["Label more"].reason
     assert not steps_for(LEVEL, score=1.0) and [*steps_for([], score=None)] == ["Score it"]
 
@@ -43,6 +45,7 @@ def test_it_names_the_rows_to_fix(steps_for):
     rows = [{"file": "a.csv", "line": line, "probability": p} for line, p in ((7, 0.99), (3, 0.95), (9, 0.5))]
     assert "a.csv, lines 7, 3." in steps_for(LEVEL, errors=rows)["Check these rows"].reason
     assert "a.csv, lines 7, 3, 9." in steps_for(LEVEL, suspects=rows)["Fix these rows"].reason
+    assert [*steps_for(LEVEL, errors=rows, suspects=rows * 2)] == ["Label more"]  # so many show a weak model
 
 
 def test_a_run_that_was_cut_short_is_told_so_above_its_scores(lockstep):

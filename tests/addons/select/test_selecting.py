@@ -103,6 +103,7 @@ def test_the_same_rows_are_picked_on_any_layout(lockstep, trained, home, tmp_pat
     for source in ([f"model.encoder={home / 'bert'}"], [f"run_dir={trained.dir}", "name=colour", "text=text"]):
         found = []
         for keys in layouts:
+            (tmp_path / "next.jsonl").unlink(missing_ok=True)
             files = [f"input={tmp_path / 'pile.csv'}", f"output={tmp_path / 'next.jsonl'}"]
             lockstep.run("select", *files, "rows=60", "pool=200", *source, *keys)
             found.append([json.loads(line)["id"] for line in (tmp_path / "next.jsonl").read_text().splitlines()])
@@ -129,8 +130,7 @@ def test_many_columns_and_an_import_file(select, tmp_path):
         ({"optim.lr": 0.1}, "optim.lr has no effect"),
         ({"text": "body"}, "body"),
         ({"exclude": "nowhere.csv"}, "exclude: .*nowhere.csv"),
-        ({"output": "pile.csv"}, "would be lost"),
-        ({"output": "done.csv", "exclude": "done.csv"}, "would be lost"),
+        ({"output": "done.csv"}, "may hold labels"),
     ],
 )
 def test_what_cannot_work_is_refused(select, tmp_path, monkeypatch, keys, message):

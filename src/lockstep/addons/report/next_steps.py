@@ -17,6 +17,7 @@ LATE = 2 / 3  # the share of the steps from which on a gain means that the score
 GAIN = 0.005  # of the score, and of the loss, as a share of its value
 NEARLY_PERFECT = 0.99
 SURE = 0.9  # the probability of a wrong answer from which on the label is doubted
+MOST_SUSPECTS = 0.2  # as a share of the rows. More of them show a weak model, and not wrong labels.
 NAMED = 5  # rows in one sentence
 
 
@@ -25,6 +26,13 @@ class Step(NamedTuple):
     action: str
     reason: str
     command: str = ""
+
+
+class Trend(NamedTuple):
+    before: float  # the best score until late in training
+    after: float  # the last score
+    score_improved: bool
+    loss_fell: bool
 
 
 def next_steps(
@@ -37,25 +45,28 @@ def next_steps(
         for name, values in run.metrics[split].items()
         if task_of(name) == task.name
     ]
-    takes_labels = task.reader(task.spec).annotation is not None
+    is_perfect = higher_is_better(task) and all((score or 0) >= NEARLY_PERFECT for score in scores)
+    trend = _late_trend(task, histories)
     if not scores:
         remedy = "train again with folds=5" if "folds" in registry.addons() else "give it `val: 0.1`"
         yield Step(task.name, "Score it", f"It has no rows to be scored on. Give it a `test` set, or {remedy}.")
-    elif rise := _late_rise(task, histories):
-        reason = f"Its {task.metric} was still improving, from {rise[0]:.3f} to {rise[1]:.3f} in the last validations."
+    elif trend and trend.score_improved and trend.loss_fell:
+        reason = f"Its {task.metric} was still improving, from {trend.before:.3f} to {trend.after:.3f} near the end."
         longer = f"trainer.max_steps={2 * run.plan.steps}"
         yield Step(task.name, "Train longer", f"{reason} In a new folder, try twice the steps:", longer)
-    elif takes_labels and not (higher_is_better(task) and all((score or 0) >= NEARLY_PERFECT for score in scores)):
-        is_known = all(len(_validations(task, history)) > 1 for history in histories)
-        reason = f"Its {task.metric} had levelled off, so more rows should help more than more steps."
-        if not is_known:
+    elif task.reader(task.spec).annotation and not is_perfect:
+        if not trend:
             reason = "More rows nearly always help. Whether more steps would is unknown, without several validations."
+        elif trend.loss_fell:
+            reason = f"Its {task.metric} had levelled off. Its loss still fell, so more steps may help too."
+        else:
+            reason = "Its loss on validation had stopped falling, so more rows should help more than more steps."
         yield Step(task.name, "Label more", reason, _select_command(task, run))
 
-    if suspects:
+    if 0 < len(suspects) <= MOST_SUSPECTS * task.survey.rows:
         reason = f"{len(suspects):,} labels may be wrong, and suspects.csv lists them. Begin with {_places(suspects)}."
         yield Step(task.name, "Fix these rows", reason)
-    elif doubted := [error for error in errors if (error["probability"] or 0) >= SURE]:
+    elif not suspects and (doubted := [error for error in errors if (error["probability"] or 0) >= SURE]):
         reason = f"The model is sure of another answer than the label in {_places(doubted)}. See the worst errors."
         yield Step(task.name, "Check these rows", reason)
 
@@ -71,8 +82,8 @@ def _validations(task: Task, history: History) -> list[tuple[float, float, float
     return found
 
 
-def _late_rise(task: Task, histories: Sequence[History]) -> tuple[float, float] | None:
-    """The best score until late in training and the last one, if the last is better, and its loss is too.
+def _late_trend(task: Task, histories: Sequence[History]) -> Trend | None:
+    """How the last validation differs from the best until late in training. None if there was at most one.
 
     A few rows can move a score by chance, and the loss rises as soon as the model overfits. Folds count by their mean.
     """
@@ -84,8 +95,8 @@ def _late_rise(task: Task, histories: Sequence[History]) -> tuple[float, float] 
         earlier = earlier[: 1 + sum(step < LATE * last_step for step, _, _ in earlier)]
         ends.append((sign * max(sign * each[1] for each in earlier), score, min(each[2] for each in earlier), loss))
     before, after, loss_before, loss_after = map(fmean, zip(*ends, strict=True))
-    is_rising = sign * (after - before) > GAIN * abs(before) and loss_before - loss_after > GAIN * abs(loss_before)
-    return (before, after) if is_rising else None
+    improved = sign * (after - before) > GAIN * abs(before)
+    return Trend(before, after, improved, loss_before - loss_after > GAIN * abs(loss_before))
 
 
 def _select_command(task: Task, run: ScoredRun) -> str:

@@ -29,7 +29,7 @@ from lockstep.addons.predict.writers import check_format, write_output
 from lockstep.addons.saved_runs.folders import find_model_or_export, is_onnx
 from lockstep.addons.saved_runs.network import saved_network
 from lockstep.addons.saved_runs.recorded import recorded_settings
-from lockstep.addons.saved_runs.saved import check_output, data_files, refuse_unused_keys, saved_settings
+from lockstep.addons.saved_runs.saved import refuse_unused_keys, saved_settings
 from lockstep.addons.select.method import TOP_K, can_select_for, chosen_rows, direction, expected_errors
 from lockstep.addons.select.pool import draw_pool, hashes_in, known_to_model
 from lockstep.addons.select.untrained import Unlabelled, untrained_network
@@ -68,6 +68,8 @@ def run(arguments: Arguments) -> int:
 
 
 def select_settings(arguments: Arguments) -> SelectSettings:
+    if arguments.value("input") is None or arguments.value("rows") is None:
+        raise InputError("Give the file to choose from and the number of rows, as in input=pile.csv rows=300.")
     names = ["input"]
     if run_dir := arguments.value("run_dir"):
         if is_onnx(folder := find_model_or_export(run_dir)):
@@ -81,11 +83,12 @@ def select_settings(arguments: Arguments) -> SelectSettings:
     arguments = replace(arguments, words=tuple(words))
     if run_dir:
         settings = saved_settings(arguments, SelectSettings)
-        check_output(settings.output, data_files(settings))
     else:
-        task = {"kind": import_path(Unlabelled), "train": arguments.value("input") or "-"}
+        task = {"kind": import_path(Unlabelled), "train": arguments.value("input")}
         settings = settings_from(arguments, SelectSettings, {"tasks": {"input": task}})
         refuse_unused_keys(arguments, settings)
+    if settings.output and settings.output.is_file():
+        raise InputError(f"output: {settings.output} exists, and may hold labels. Choose another name, or delete it.")
     if settings.pool is not None and (settings.random or settings.pool < settings.rows):
         raise InputError("pool is how many texts to choose from. It is at least `rows`, and is not for random=true.")
     return settings.completed(arguments)

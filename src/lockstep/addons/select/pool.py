@@ -10,7 +10,6 @@ import numpy as np
 
 from lockstep.addons.predict.file_input import ROWS_AT_ONCE, FileInput, Line
 from lockstep.addons.predict.file_results import FileSettings, root_of
-from lockstep.addons.saved_runs.saved import check_output
 from lockstep.data.cache import Cache
 from lockstep.data.prepare import Preparer, about, unlabelled_docs
 from lockstep.data.seen import RowHashes, cached_hashes
@@ -41,9 +40,7 @@ def hashes_in(file: str, task: Task, settings: FileSettings) -> np.ndarray:
     task = copy.copy(task)
     task.spec = task.spec.model_copy(update={"train": None})
     with about("exclude"):
-        docs = unlabelled_docs(task, file, root_of(file, settings))
-        check_output(settings.output, docs.source.files)
-        return RowHashes.of(task, docs).hashes
+        return RowHashes.of(task, unlabelled_docs(task, file, root_of(file, settings))).hashes
 
 
 def draw_pool(
