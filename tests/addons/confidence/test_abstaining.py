@@ -214,7 +214,7 @@ def test_a_new_accuracy_gives_the_model_that_training_gives(run, tmp_path, monke
     assert answered("null") == len(TEXTS) - 1 > answered(0.6) > answered(0.9)
     assert manifest.read_text() == before
     for word, message in [
-        ("accuracy=0.99", "any threshold reaches is 0.9"),
+        ("accuracy=0.99", "you can ask for is 0.9"),
         ("accuracy=0.999", "takes 999 different"),
         ("accuracy=90", "less than 1"),
         ("name=color", "Did you mean"),

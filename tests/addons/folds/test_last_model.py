@@ -58,6 +58,8 @@ def test_the_temperature_and_the_threshold_come_from_each_folds_own_answers(run,
     likeness = table["confidence"] / table["score"]
     expected = (likeness * special.softmax(logits / calibration["temperature"], 1).max(1)).to_numpy()
     assert np.load(run.dir / "abstaining/t.npz")["confidence"] == pytest.approx(expected, abs=1e-3)
+    pooled = pd.read_parquet(run.dir / "predictions/val/t.parquet").sort_values("fold", kind="stable")
+    assert pooled["confidence"].tolist() == pytest.approx(expected, abs=1e-3) and "not calibrated" not in run.output
     answered, found = table[expected > confidence["threshold"]["value"]], run.metrics["rejection"]["val"]["t"]
     assert found["answered"] == len(answered) / 120 and 0.2 < found["answered"] < 1
     assert found["accuracy"] == pytest.approx((answered["prediction"] == answered["label"]).mean())

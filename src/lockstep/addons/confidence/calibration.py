@@ -122,6 +122,9 @@ class Threshold:
     sources: list[str]  # the fingerprints of the validation sets and the out-of-scope texts that it was fitted on
     reachable: float | None = None  # the highest accuracy that any threshold shows there, if that was recorded
 
+    def limit(self) -> str:
+        return f"With a margin of one standard error, the highest accuracy that you can ask for is {self.reachable:g}."
+
 
 @dataclass(frozen=True)
 class Calibration:
@@ -234,7 +237,7 @@ def why_it_never_answers(task: Task, model: Path | None = None) -> str | None:
     run_dir = shlex.quote(str(model.parent)) if model and is_in_run else "RUN"
     command = f"`lockstep abstain run_dir={run_dir} name={task.name} accuracy={threshold.reachable or 'LEVEL'}`"
     if threshold.reachable:
-        cause += f" The highest accuracy that any threshold reaches is {threshold.reachable:g}."
+        cause += f" {threshold.limit()}"
     return f"{cause} Set a lower one with {command}{'' if is_in_run else ', and then copy or export the model again'}."
 
 

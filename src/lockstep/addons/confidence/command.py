@@ -85,6 +85,6 @@ def _threshold(name: str, answers: Answers, accuracy: float) -> Threshold:
     if (threshold := answers.threshold(accuracy)).value == 1:
         raise InputError(
             f"accuracy: no threshold shows {accuracy:g} on {answers}, so the model is left as it is. "
-            f"The highest accuracy that any threshold reaches is {threshold.reachable:g}."
+            f"{threshold.limit()}"
         )
     return threshold

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from lockstep.feature import Feature, ScoredRun
 from lockstep.module import MultiTaskModule
 from lockstep.scoring import Observer
 from lockstep.tasks.base import Task
+from lockstep.terminal import silenced
 
 
 class Confidence(Feature):
@@ -60,11 +63,13 @@ class Confidence(Feature):
         train, val = data.splits["train"] | self.calibration_rows, folds.feeds if folds else data.splits["val"]
         # The folds' confidences stand for the last model's, so all of them read the most rows for their class vectors.
         trained = math.inf if self._has_folds else run.plan.steps * data.loading.batch_size
-        measured = fit_calibrations(run.scorer, train, val, self.out_of_scope, data.frozen, trained, run.dir, folds)
+        with silenced() if self._has_folds and not folds else nullcontext():  # a fold's own fit is not the result
+            measured = fit_calibrations(run.scorer, train, val, self.out_of_scope, data.frozen, trained, run.dir, folds)
         self._rejection = Rejection(run.scorer, run.splits | {"val": val}, self.out_of_scope)
         if folds:
             for name, rows in measured.items():
                 self._rejection.add_out_of_fold(name, folds.row_numbers(name), rows)
+                run.scorer.ranks.on_rank_zero(partial(folds.record_confidence, name, rows["confidence"]))
         return [self._rejection.observe]
 
     def after_scoring(self, run: ScoredRun) -> dict[str, Any]:

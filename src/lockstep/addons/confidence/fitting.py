@@ -60,6 +60,9 @@ class OutOfFold(Protocol):
     def row_numbers(self, task: str) -> np.ndarray:
         """The numbers in `feeds` of those rows, fold after fold."""
 
+    def record_confidence(self, task: str, confidence: np.ndarray) -> None:
+        """Put the `confidence` of those rows, in that order, into their table. Only rank 0 calls it."""
+
 
 def fit_calibrations(
     scorer: Scorer,

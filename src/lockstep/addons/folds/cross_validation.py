@@ -69,6 +69,7 @@ def _train_folds(settings: Settings, layout: Layout, run_dir: Path, folds: int) 
         ranks.on_rank_zero(lambda: write_text(run_dir / "config.yaml", folder.config or ""))
         if replaced := [name for name, spec in settings.tasks.items() if spec.val is not None]:
             log.info(f"The folds of `train` take the place of `val`, for {', '.join(replaced)}.")
+        log.info("The folds set checkpoint.select=last: weights that were chosen on a fold would score too well on it.")
         runs = [Run(folder_of(run_dir, fold)) for fold in range(folds)]
         for fold, run in enumerate(runs):
             gc.collect()  # a Trainer refers to itself, and would keep the last fold's model on the device

@@ -10,7 +10,7 @@ import numpy as np
 
 from lockstep import registry
 from lockstep.addons.analysis.table import PREDICTIONS, Table
-from lockstep.addons.tables.writing import Record
+from lockstep.addons.tables.writing import Record, SpooledTable
 from lockstep.data.feeds import TaskFeed
 from lockstep.data.loading import Feeds
 from lockstep.data.seen import seen_rows
@@ -60,6 +60,13 @@ class LastModel(Feature):
 
     def row_numbers(self, task: str) -> np.ndarray:
         return np.fromiter(Table(self.run_dir / PREDICTIONS, "val", task).cells("fold"), int).argsort(kind="stable")
+
+    def record_confidence(self, task: str, confidence: np.ndarray) -> None:
+        """So the report's curve shows the values that a threshold is fitted on."""
+        table, by_row = Table(self.run_dir / PREDICTIONS, "val", task), confidence[self.row_numbers(task).argsort()]
+        with SpooledTable() as rows:
+            rows.extend(row | {"confidence": own} for row, own in zip(table.rows(), by_row.tolist(), strict=True))
+            table.write(rows)
 
     def after_scoring(self, run: ScoredRun) -> dict[str, Any]:
         return {"folds": len(self.runs)} | {key: own | run.metrics[key] for key, own in self.metrics.items()}
