@@ -24,6 +24,7 @@ from lockstep.distributed.allocator import collecting_only_new_objects
 from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.files import read_json, replacing, write_json, write_text
+from lockstep.readers.suggestions import is_approved
 from lockstep.tasks.base import Task, examples_of
 from lockstep.tasks.batch import Example
 from lockstep.tasks.labels import Survey, label_counts
@@ -93,7 +94,7 @@ class Cache:
         """`docs`, with their source parsed into a table."""
         source, reader = docs.source, docs.reader
         files = [str(source)] if source.dataset else [str(file) for file in source.files]
-        key = (docs.fingerprint, reader.key, code_of(type(reader)))
+        key = (docs.fingerprint, reader.key, code_of(type(reader)), list(map(is_approved, files)))
         rows = chain.from_iterable(_with_progress(chunks(screened(reader, source)), f"Reading {source}"))
         path = self.entry(key, ".docs", lambda path: write_table(path, rows, files))
         return replace(docs, table=DocTable(path, files))

@@ -14,6 +14,10 @@ APPROVING = (
 )
 
 
+def is_approved(file: str) -> bool:
+    return APPROVED in Path(file).suffixes
+
+
 def without_suggestions(rows: Iterator[Row], request: Request, file: str) -> Iterator[Row]:
     """Pass `rows` on, and refuse a file whose columns show that its labels may be a model's."""
     checked: Sequence[Any] | None = None
@@ -44,6 +48,6 @@ def _problem(names: Sequence[Any], request: Request, file: str) -> str | None:
         return None
     if "Comments" not in names:  # which every export has
         return f"this file has a model's suggestions for doccano, and no labels. Import it into doccano. {APPROVING}"
-    if APPROVED not in Path(file).suffixes:  # a key would still be set when the next round's file comes
+    if not is_approved(file):  # a key would still be set when the next round's file comes
         return f"doccano's export does not tell a model's suggestions from labels that were confirmed. {APPROVING}"
     return None

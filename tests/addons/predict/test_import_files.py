@@ -170,6 +170,15 @@ def test_a_column_given_by_number_is_never_the_prediction(tasks, written, header
         list(reader.read(reader.locate(path.name, path.parent)))
 
 
+def test_the_cache_approves_no_copy_under_another_name(prepare, tmp_path):
+    rows = [{"text": text, "label": [text[3:6]], "suggested_by": "lockstep", "Comments": []} for text in TEXTS]
+    for name in ("a.approved.jsonl", "a.jsonl"):
+        (tmp_path / name).write_text(jsonl(*rows))
+    assert len(prepare(kind="classification", train="a.approved.jsonl")["train"]["t"]) == len(TEXTS)
+    with pytest.raises(InputError, match="Export only approved documents"):
+        prepare(kind="classification", train="a.jsonl")
+
+
 def test_rows_without_a_model_have_no_suggestions_and_need_no_approval(tasks, written, tmp_path):
     doccano = Doccano(written(["colour"], "doccano", with_results=False), ["label"])
     doccano.labels[1]["label"] = ["green"]

@@ -47,6 +47,8 @@ def write_output(
         with replacing(config := path.with_suffix(".config.xml")) as partial:
             partial.write_text(file.labelling_config(), encoding="utf-8")
         log.info(f"Paste {config} into the project's Labeling Interface, under Code.")
+    elif path:
+        log.info('Give the project any Labeling Interface that has <Text name="text" value="$text"/>, and your labels.')
 
 
 def write_results(results: Iterable[tuple[Record, Record]], path: Path | None, several_tasks: bool) -> None:
