@@ -96,3 +96,11 @@ def test_bio_tags_are_well_formed(split: str) -> None:
 @pytest.mark.parametrize("split", SPLITS)
 def test_similarity_scores_cover_zero_to_five_in_halves(split: str) -> None:
     assert {float(row["score"]) for row in read_similarity(split)} == {half / 2 for half in range(11)}
+
+
+def test_every_ticket_has_one_answer_and_copies_agree() -> None:
+    pile, answers = (read_table(EXAMPLES / "tickets" / name, ",") for name in ("pile.csv", "answers.csv"))
+    teams = {row["id"]: row["team"] for row in answers}
+    assert list(teams) == [row["id"] for row in pile] and "team" not in pile[0]
+    labelled = {(" ".join(words(row["body"])), teams[row["id"]]) for row in pile}
+    assert len(labelled) == len(dict(labelled)) == len(pile) - 10

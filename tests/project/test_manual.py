@@ -3,6 +3,9 @@
 import csv
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
@@ -118,3 +121,29 @@ def test_the_page_on_relations(lockstep, tmp_path, capsys):
     assert served["status"]["prediction"] == "fixed" and len(served["entities"]["entities"]) == 3
     exec(*blocks_in(page), {})
     assert [capsys.readouterr().out] == blocks_in(page, "text")
+
+
+@pytest.mark.download
+@pytest.mark.onnx
+@pytest.mark.addon("select", "folds", "confidence", "report", "evaluate", "export", "predict")
+def test_the_page_on_labelling(lockstep, tmp_path):
+    """With two folds for five, which halves the training."""
+    page, example = "docs/labelling.md", "src/lockstep/examples/tickets"
+    setup, *blocks = blocks_in(page, "bash")
+    shutil.copytree(ROOT / example, tmp_path / example)
+    here = tmp_path / subprocess.check_output(["sh", "-ec", f"{setup}pwd"], cwd=tmp_path, text=True).strip()
+    (here / "label.py").write_text(*blocks_in(page))
+    (here / "my_tasks.yaml").write_text(*blocks_in(page, "yaml"))
+    for program, *words in map(shlex.split, "".join(blocks).replace("folds=5", "folds=2").splitlines()):
+        if program == "python":
+            subprocess.run([sys.executable, *words], cwd=here, check=True)
+        else:
+            lockstep.run(*words, cwd=here)
+
+    labelled = pd.concat(pd.read_csv(here / f"{name}.csv") for name in ("scoring", "round1", "round2"))
+    assert len(labelled) == labelled["body"].str.lower().nunique() == 310
+    assert "What should be done next?" in (here / "outputs/round1/report.html").read_text()
+    results = pd.read_csv(here / "teams.csv").merge(pd.read_csv(here / "answers.csv"))
+    assert results["prediction"].isna().equals(results["abstained"])
+    answered = results[~results["abstained"] & results["id"].isin(labelled["id"][:100])]
+    assert 20 < len(answered) < 100 and (answered["prediction"] == answered["team"]).mean() > 0.8

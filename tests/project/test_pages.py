@@ -119,6 +119,8 @@ def test_a_command_has_valid_settings(line, tmp_path, monkeypatch):
     (tmp_path / "my_tasks.yaml").write_text(task_file)
     command, *words = shlex.split(line, comments=True)
     words = [word for word in words if not word.startswith("init_from=")]  # checking it opens a run
+    if command == "select":  # its `text` is short for a task's
+        words = [re.sub("^text=", "tasks.intent.text=", word) for word in words]
     arguments = parse(words, command)
     if command == "abstain":  # it takes no setting of training
         from lockstep.addons.confidence.command import AbstainKeys
