@@ -93,8 +93,10 @@ def test_a_model_gets_new_rows_that_it_doubts_with_its_predictions(select, train
     picked, everything = (model.predict(name, texts) for texts in (texts_of(rows), TEXTS))
     assert [row["prediction"] for row in rows] == [each["prediction"] for each in picked]
     assert np.mean(list(map(expected_errors, picked))) > 1.2 * np.mean(list(map(expected_errors, everything)))
+    renamed = pd.DataFrame({"id": 1, "message": [*known, TEXTS[0]]})  # the model's files keep their own columns
+    earlier = [{"id": 1, "text": TEXTS[0]}]
     with pytest.raises(package.InputError, match="no new text"):
-        select(known, 5, run_dir=trained.dir, name=name, text="text")
+        select(renamed, 5, run_dir=trained.dir, name=name, text="message", exclude=earlier)
 
 
 def test_the_same_rows_are_picked_on_any_layout(lockstep, trained, home, tmp_path):

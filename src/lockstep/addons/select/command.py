@@ -31,7 +31,7 @@ from lockstep.addons.saved_runs.network import saved_network
 from lockstep.addons.saved_runs.recorded import recorded_settings
 from lockstep.addons.saved_runs.saved import refuse_unused_keys, saved_settings
 from lockstep.addons.select.method import TOP_K, can_select_for, chosen_rows, direction, expected_errors
-from lockstep.addons.select.pool import draw_pool, hashes_in, known_to_model
+from lockstep.addons.select.pool import draw_pool, known_hashes
 from lockstep.addons.select.untrained import Unlabelled, untrained_network
 from lockstep.config.arguments import Arguments, key_of, parse, quoted
 from lockstep.config.checking import settings_from
@@ -147,8 +147,7 @@ def _tasks(network: AnyNetwork, settings: SelectSettings) -> dict[str, Task]:
 
 
 def _pool(lines: FileInput, settings: SelectSettings) -> list[int]:
-    known = [hashes_in(file, task, settings) for file in settings.exclude for task in lines.tasks.values()]
-    known += known_to_model(lines.tasks, settings) if settings.run_dir else []
+    known = known_hashes(lines.tasks, settings, settings.exclude)
     size = settings.rows if settings.random else settings.pool or POOL
     log.info(f"Reading the {len(lines):,} rows of {settings.input}.")
     with progress_bar(len(lines), settings.trainer.enable_progress_bar) as advance:

@@ -3,13 +3,14 @@
 import copy
 import heapq
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice, product
 
 import numpy as np
 
 from lockstep.addons.predict.file_input import ROWS_AT_ONCE, FileInput, Line
 from lockstep.addons.predict.file_results import FileSettings, root_of
+from lockstep.addons.saved_runs.recorded import recorded_settings
 from lockstep.data.cache import Cache
 from lockstep.data.prepare import Preparer, about, unlabelled_docs
 from lockstep.data.seen import RowHashes, cached_hashes
@@ -17,17 +18,30 @@ from lockstep.doc import Doc
 from lockstep.errors import InputError
 from lockstep.seeds import seed_for
 from lockstep.tasks.base import Task
+from lockstep.tasks.spec import TaskSpec
 
 log = logging.getLogger(__name__)
 
 
-def known_to_model(tasks: Mapping[str, Task], settings: FileSettings) -> Iterator[np.ndarray]:
-    """The hashes of the texts that a saved model has trained on, and of those that it is scored on."""
+def known_hashes(tasks: Mapping[str, Task], settings: FileSettings, exclude: Sequence[str]) -> list[np.ndarray]:
+    """Those of the files `exclude`, and of the texts that a saved model has been trained or scored on."""
+    saved = recorded_settings(settings.model_dir)["tasks"] if settings.run_dir else {}
+    as_trained = {name: _with_spec(task, TaskSpec(**saved[name])) for name, task in tasks.items() if name in saved}
+    known = list(_known_to_model(as_trained.values(), settings)) if settings.run_dir else []
+    for file, (name, task) in product(exclude, tasks.items()):
+        try:
+            known.append(_hashes_in(file, task, settings))
+        except InputError:  # an earlier round may have the columns of training, where the input has other names
+            known.append(_hashes_in(file, as_trained.get(name, task), settings))
+    return known
+
+
+def _known_to_model(tasks: Collection[Task], settings: FileSettings) -> Iterator[np.ndarray]:
     preparer = Preparer(settings.data.root, Cache(settings.data.cache_dir))
-    seen = preparer.seen_by(settings.model_dir, tasks.values())
+    seen = preparer.seen_by(settings.model_dir, tasks)
     yield from (seen.trained, seen.held_out)
-    for task in tasks.values():
-        for split in ("val", "test") if not isinstance(task.spec.val, float) else ("test",):
+    for task in tasks:
+        for split in ("test",) if isinstance(task.spec.val, float) else ("val", "test"):
             try:
                 for docs in preparer.sets(task, split).values():
                     yield cached_hashes(task, docs, preparer.cache).hashes
@@ -35,12 +49,17 @@ def known_to_model(tasks: Mapping[str, Task], settings: FileSettings) -> Iterato
                 log.warning(f"rows of tasks.{task.name}.{split} may be chosen, unless exclude= names them. {error}")
 
 
-def hashes_in(file: str, task: Task, settings: FileSettings) -> np.ndarray:
-    """Those of a file of `exclude`. Lockstep or a tool has written it, so no keys of a format apply to it."""
-    task = copy.copy(task)
-    task.spec = task.spec.model_copy(update={"train": None})
+def _hashes_in(file: str, task: Task, settings: FileSettings) -> np.ndarray:
+    """Lockstep or an annotation tool has written the file, so the task's keys for its `train` format do not apply."""
+    task = _with_spec(task, task.spec.model_copy(update={"train": None}))
     with about("exclude"):
         return RowHashes.of(task, unlabelled_docs(task, file, root_of(file, settings))).hashes
+
+
+def _with_spec(task: Task, spec: TaskSpec) -> Task:
+    task = copy.copy(task)
+    task.spec = spec
+    return task
 
 
 def draw_pool(
