@@ -73,7 +73,7 @@ def test_other_families_freeze_their_lower_layers_and_merge_their_adapters(home,
 def test_a_finished_run_that_is_asked_for_more_steps_says_how_to_train_on(lockstep, partly):
     _, options, run = partly
     again = lockstep.train(*options, FLOAT64, "trainer.max_steps=20", run_dir=run.dir, ok=False)
-    assert f"give init_from={run.dir} and another run_dir" in again.output
+    assert f"give init_from={run.dir}." in again.output
 
 
 @pytest.mark.parametrize("family", ["bert", "distilbert", "gpt2"])

@@ -127,14 +127,15 @@ def test_the_page_on_relations(lockstep, tmp_path, capsys):
 @pytest.mark.onnx
 @pytest.mark.addon("select", "folds", "confidence", "report", "evaluate", "export", "predict")
 def test_the_page_on_labelling(lockstep, tmp_path):
-    """With two folds for five, which halves the training."""
+    """With the tiny encoder, and two folds for five."""
     page, example = "docs/labelling.md", "src/lockstep/examples/tickets"
     setup, *blocks = blocks_in(page, "bash")
     shutil.copytree(ROOT / example, tmp_path / example)
     here = tmp_path / subprocess.check_output(["sh", "-ec", f"{setup}pwd"], cwd=tmp_path, text=True).strip()
     (here / "label.py").write_text(*blocks_in(page))
     (here / "my_tasks.yaml").write_text(*blocks_in(page, "yaml"))
-    for program, *words in map(shlex.split, "".join(blocks).replace("folds=5", "folds=2").splitlines()):
+    commands = "".join(blocks).replace("folds=5", "folds=2 model=tiny").replace("exclude=", "model=tiny exclude=")
+    for program, *words in map(shlex.split, commands.replace("random=", "model=tiny random=").splitlines()):
         if program == "python":
             subprocess.run([sys.executable, *words], cwd=here, check=True)
         else:

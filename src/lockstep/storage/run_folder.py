@@ -89,7 +89,7 @@ def claim(run_dir: Path, identity: dict[str, Any], held: ExitStack) -> bool:
         remedy = "Restore that to continue it, or choose another run_dir."
         if (run_dir / "metrics.json").exists():
             remedy = (
-                f"It has finished. To train on from its model, give init_from={run_dir} and another run_dir. "
+                f"It has finished, so choose another run_dir. To train on from its model, give init_from={run_dir}. "
                 "Steps and epochs then count from 0, with a new warm-up."
             )
         raise InputError(f"The run in {run_dir} differs from this one in {found}. {remedy}")

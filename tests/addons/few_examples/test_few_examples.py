@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 import lockstep as package
-from lockstep.addons.few_examples.feature import label_texts
+from lockstep.addons.few_examples.feature import _label_rows, label_texts
 from lockstep.errors import InputError
 from lockstep.storage.checkpoints import Begun, with_begun_defaults
 from lockstep.storage.identity import DEFAULTS, differences
@@ -206,3 +206,12 @@ def test_the_onnx_export_gives_the_same_answers(lockstep, tmp_path):
     lockstep.run("export", "format=onnx", "name=colour", f"output={tmp_path / 'graph'}", run_dir=run.dir)
     ours, graph = (package.load(each).predict("colour", TEXTS) for each in (run.dir, tmp_path / "graph"))
     assert [each["score"] for each in graph] == pytest.approx([each["score"] for each in ours], abs=1e-4)
+
+
+def test_of_many_columns_the_longest_holds_a_labels_name(home, encoder, tmp_path):
+    data = data_of(home, encoder, train=[row | {"a": "cat", "n": 1} for row in ROWS], text=["a", "text", "n"])
+    _, first, _ = fitted(data, tmp_path)
+    assert first["output.weight"].any(1).all() and len(data.training_feeds["colour"]) == len(ROWS) + 3
+    assert [row.texts for row, *_ in _label_rows(data.tasks["colour"])] == [
+        ("", label, "") for label in data.tasks["colour"].labels
+    ]

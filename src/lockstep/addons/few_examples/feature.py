@@ -83,9 +83,13 @@ def label_texts(task: Task) -> list[list[str]]:
 
 
 def _label_rows(task: Task) -> list[list[Doc]]:
-    by_label = zip(task.labels, label_texts(task), strict=True)
-    meta = Meta(f"tasks.{task.name}.labels", labelled=True)
-    return [[Doc((text,), labels=[label], meta=meta) for text in texts] for label, texts in by_label]
+    """Of many columns, the longest holds the text, and the others are empty."""
+    order, meta = task.survey.shortest_first or [0], Meta(f"tasks.{task.name}.labels", labelled=True)
+
+    def row(text: str, label: str) -> Doc:
+        return Doc(tuple(text if at == order[-1] else "" for at in sorted(order)), labels=[label], meta=meta)
+
+    return [[row(text, label) for text in texts] for label, texts in zip(task.labels, label_texts(task), strict=True)]
 
 
 def _with_label_rows(feed: TaskFeed) -> TaskFeed:
@@ -120,10 +124,10 @@ def _check_descriptions(task: Task) -> None:
 
 def _wants_prototypes(task: Task, data: MultiTaskDataModule) -> bool:
     wanted, spec = task.options.prototypes, task.spec
-    if spec.head or task.reader(spec).input_count > 1:
+    if spec.head or task.reader(spec).input_count == 2:
         if wanted or task.options.descriptions:
             key = "options.prototypes" if wanted else "options.descriptions"
-            raise task.error(key, "it needs one column of text, and no `head` of your own.")
+            raise task.error(key, "it does not work on pairs of texts, or with a `head` of your own.")
         return False
     earlier = read_manifest(data.init_from)["tasks"].get(task.name) if data.init_from else None
     if earlier and earlier["spec"]["kind"] == spec.kind:

@@ -128,9 +128,7 @@ def selected(settings: SelectSettings, layout: Layout) -> tuple[list[Answered], 
         if layout.rank:
             return [], lines.tasks
         if len(pool) > settings.rows:
-            if settings.run_dir and not any(errors):
-                log.info("The model's answers have no probabilities to doubt, so the rows cover the data.")
-            log.info(f"Finding {settings.rows:,} clusters.")
+            log.info("Clustering them.")
         chosen = order[chosen_rows(np.stack(vectors)[order], np.array(errors)[order], settings.rows, settings.seed)]
         wanted = set(chosen.tolist())
         by_place = {at: row for at, row in enumerate(spool) if at in wanted}
@@ -149,10 +147,10 @@ def _tasks(network: AnyNetwork, settings: SelectSettings) -> dict[str, Task]:
 def _pool(lines: FileInput, settings: SelectSettings) -> list[int]:
     known = known_hashes(lines.tasks, settings, settings.exclude)
     size = settings.rows if settings.random else settings.pool or POOL
-    log.info(f"Reading the {len(lines):,} rows of {settings.input}.")
+    log.info(f"Reading {len(lines):,} rows.")
     with progress_bar(len(lines), settings.trainer.enable_progress_bar) as advance:
         pool, left_out = draw_pool(lines, known, size, settings.seed, advance)
-    if known:
+    if left_out or settings.exclude:
         log.info(f"Leaving out {left_out:,} rows whose texts are excluded{' or seen' if settings.run_dir else ''}.")
     if not pool:
         raise InputError(f"input: {settings.input} has no new text to label.")
