@@ -237,5 +237,7 @@ def test_an_onnx_export_predicts_as_it_did(lockstep, project, release):
     folder = project / release / "onnx"
     assert_same_predictions(package.load(folder / "export"), folder / "predictions.json", 1e-5)  # float32's rounding
     output = lockstep.run("predict", "name=colour", f"text={INPUTS['colour'][0]}", run_dir=folder / "export").output
+    *warnings, printed = output.splitlines()
     stored = json.loads((folder / "predictions.json").read_text())["colour"][0]
-    assert {key: json.loads(output)[key] for key in stored} == approximately(stored)
+    assert {key: json.loads(printed)[key] for key in stored} == approximately(stored)
+    assert ["hue abstains on EVERY input" in line for line in warnings] == ([True] if release == "release_3" else [])

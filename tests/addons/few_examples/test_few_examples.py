@@ -115,7 +115,7 @@ def test_who_gets_prototypes_by_default(home, encoder, tmp_path):
         ({"options": {"descriptions": {"gren": "a cat"}}}, "'gren' is no label. Did you mean 'green'"),
         ({"options": {"descriptions": {"red": None}}}, "'red' has None, which is no text"),
         ({"options": {"descriptions": {"red": "a cat"}, "prototypes": False}}, "only prototypes read them"),
-        ({"options": {"prototypes": True}, "text": ["text", "text"]}, "prototypes: it needs one column"),
+        ({"options": {"prototypes": True}, "text": ["text", "text"]}, "prototypes: it does not work on pairs"),
     ],
 )
 def test_options_that_cannot_work_are_refused(home, encoder, keys, message):

@@ -11,6 +11,8 @@ from tests.support import corpus
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
+VAL = [row | {"text": f"{row['text']} {word}"} for row in corpus.rows("colour", "val") for word in corpus.PLACES]
+
 
 def colour(train, **keys):
     return {"colour": {"kind": "classification", "train": train, "text": "text", "label": "label", **keys}}
@@ -19,7 +21,7 @@ def colour(train, **keys):
 @pytest.mark.addon("confidence")
 def test_abstain_stays_until_it_is_turned_off(home, tmp_path, caplog):
     other = corpus.write_rows(tmp_path / "other.jsonl", [{"text": "paris"}])
-    keys = {"options": {"abstain": 0.5}, "out_of_scope": other, "val": corpus.rows("colour", "val") * 3}
+    keys = {"options": {"abstain": 0.5}, "out_of_scope": other, "val": VAL}
     first = saved(home, tmp_path / "first", colour(OLD, **keys))
     with caplog.at_level(logging.INFO, "lockstep"):
         MultiTaskModule(update(home, first, colour(NEW))).save(tmp_path / "second")
@@ -36,7 +38,7 @@ def test_abstain_stays_until_it_is_turned_off(home, tmp_path, caplog):
 
 @pytest.mark.addon("confidence")
 def test_the_command_line_turns_a_kept_option_off(lockstep, home, tmp_path):
-    old = saved(home, tmp_path / "old", colour(OLD, options={"abstain": 0.5}, val=corpus.rows("colour", "val") * 3))
+    old = saved(home, tmp_path / "old", colour(OLD, options={"abstain": 0.5}, val=VAL))
     words = (lockstep.tasks("colour"), f"init_from={old}", "keep_tasks=true")
     with pytest.raises(InputError, match=r"a threshold for 0\.5 takes"):
         lockstep.job(*words)

@@ -81,7 +81,6 @@ def test_an_earlier_validation_set_does_not_raise_a_new_labels_threshold(home, t
     old = saved(home, tmp_path / "old", task("multilabel", ["the"], "AB", val=val))
     data, given = update(home, old, task("multilabel", ["see"], "ABC"), num_workers=0), []
     monkeypatch.setattr(ThresholdTuning, "update", lambda _, logits, targets: given.append(logits))
-    fit_calibrations(
-        Scorer(MultiTaskModule(data).network.eval(), data.loading, Ranks()), {}, data.splits["val"], {}, (), 0
-    )
+    scorer = Scorer(MultiTaskModule(data).network.eval(), data.loading, Ranks())
+    fit_calibrations(scorer, {}, data.splits["val"], {}, (), 0, tmp_path)
     assert (torch.cat(given) > -np.inf).sum(0).tolist() == [len(val), len(val), 0]
