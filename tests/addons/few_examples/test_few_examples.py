@@ -95,11 +95,13 @@ def test_who_gets_prototypes_by_default(home, encoder, tmp_path):
 
     plain, many_labels = home / "bert", [{"text": "a cat", "label": str(n % 10)} for n in range(30)]
     assert has_them(encoder)
-    assert has_them(encoder, train=ROWS * 7)
+    assert has_them(encoder, train=ROWS * 29)
+    assert has_them(encoder, train=[{"text": "a cat", "label": str(n % 15)} for n in range(600)])
     assert has_them(plain, train=many_labels)
     assert has_them(plain, train=ROWS * 8, labels=[*corpus.COLOURS, "paris"])
     assert has_them(plain, options={"descriptions": {"red": "a cat"}})
-    assert not has_them(encoder, train=ROWS * 8)
+    assert not has_them(encoder, train=ROWS * 30)
+    assert not has_them(plain, train=many_labels * 14)
     assert not has_them(plain)
     assert not has_them(encoder, options={"prototypes": False})
     assert not has_them(encoder, train=corpus.rows("pair", "train"), text=["a", "b"])

@@ -27,6 +27,7 @@ from lockstep.tasks.labels import Survey, label_counts, surveyed_rows
 log = logging.getLogger(__name__)
 
 FEW_ROWS = 40  # per label, on average. A prototype reads no more than that either.
+SMALL_SET = 500  # rows in all, whose few steps do not train a random head
 MANY_LABELS = 10  # from which on a plain encoder gets prototypes too, and not only one trained for sentence vectors
 
 
@@ -145,7 +146,10 @@ def _gains_by_prototypes(task: Task, config: Any) -> bool:
     is_a_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
     if task.spec.kind != "classification" or task.spec.streaming or is_a_classifier:
         return False
-    has_few = _has_few_rows(task) and (gives_sentence_vectors(config) or len(task.labels) >= MANY_LABELS)
+    if gives_sentence_vectors(config):
+        has_few = _has_few_rows(task) or task.survey.rows <= SMALL_SET
+    else:
+        has_few = _has_few_rows(task) and len(task.labels) >= MANY_LABELS
     has_only_a_name = any(texts and not rows for texts, rows in zip(label_texts(task), label_counts(task), strict=True))
     if (has_few or has_only_a_name) and not has_export(config):
         log.info(
