@@ -1,6 +1,7 @@
 """`lockstep select`: which rows it picks, which it never does, and that the layout does not count."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -97,6 +98,21 @@ def test_a_model_gets_new_rows_that_it_doubts_with_its_predictions(select, train
     earlier = [{"id": 1, "text": TEXTS[0]}]
     with pytest.raises(package.InputError, match="no new text"):
         select(renamed, 5, run_dir=trained.dir, name=name, text="message", exclude=earlier)
+
+
+def test_rows_that_a_val_share_held_out_are_never_picked(select, lockstep, tmp_path):
+    PILE[:60].assign(label=corpus.COLOURS * 20).to_csv(tmp_path / "first.csv", index=False)
+    task = {"kind": "classification", "train": str(tmp_path / "first.csv"), "val": 0.3}
+    run = lockstep.train(corpus.task_override(tmp_path, {"t": task}), "trainer.max_steps=1")
+    assert sorted(texts_of(select(PILE[:70], 70, run_dir=run.dir))) == TEXTS[60:70]
+
+
+def test_the_batches_change_no_bit_of_what_is_clustered(select):
+    pile = [" ".join(TEXTS[at % len(TEXTS) :][: 1 + at // len(TEXTS)]) for at in range(1500)]
+    with mock.patch("lockstep.addons.select.command.chosen_rows", return_value=[0]) as spy:
+        for size in (3, 200):
+            select(pile, 1, data={"batch_size": size})
+    np.testing.assert_array_equal(*(call.args[0] for call in spy.call_args_list))
 
 
 def test_the_same_rows_are_picked_on_any_layout(lockstep, trained, home, tmp_path):
