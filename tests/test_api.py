@@ -87,6 +87,14 @@ def test_ctrl_c_saves_and_raises_and_the_same_call_continues(train, monkeypatch)
     assert gap(weights(train(tasks_as(list), callbacks=probe)), weights(whole)) == 0
 
 
+def test_a_signal_after_the_last_step_reaches_the_caller_once_the_run_has_finished(train, monkeypatch, tmp_path):
+    monkeypatch.setenv("PROBE", "late-SIGINT 6 0")
+    with pytest.raises(KeyboardInterrupt):
+        train(tasks_as(list), callbacks={"probe": {"_target_": "tests.support.plugins.Probe"}})
+    assert (tmp_path / "run" / "metrics.json").exists()
+    assert train(tasks_as(list), "next").metrics["val"]
+
+
 def test_a_stall_raises_and_leaves_the_interpreter_alive(train, monkeypatch):
     monkeypatch.setenv("PROBE", "pause 2 0")
     with pytest.raises(package.LockstepError, match="no progress"):

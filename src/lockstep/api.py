@@ -68,6 +68,7 @@ def _train_here(settings: Settings, layout: Layout) -> Run:
         ranks = Ranks(layout.rank, layout.world_size)
         run_dir = ranks.on_rank_zero(lambda: settings.run_dir or default_run_dir(settings.digest()))
         training.train(settings.changed(run_dir=run_dir), layout)
+    signals.raise_pending()
     return Run(run_dir)
 
 

@@ -136,6 +136,10 @@ class Probe(Callback):
         if self.action == "term-in-validation" and (trainer.global_step, trainer.global_rank) == self.at:
             os.kill(os.getpid(), signal.SIGTERM)
 
+    def on_fit_end(self, trainer, module):
+        if self.action.startswith("late-") and (trainer.global_step, trainer.global_rank) == self.at:
+            os.kill(os.getpid(), signal.Signals[self.action.removeprefix("late-")])
+
     def on_before_backward(self, trainer, module, loss):
         if (trainer.global_step, trainer.global_rank) != self.at:
             return

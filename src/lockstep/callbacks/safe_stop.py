@@ -59,6 +59,7 @@ class SafeStop(Checkpoint):
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
         if hasattr(self, "_listening"):
             self._listening.close()
+        signals.forget()
 
     def _agree(self, trainer: Trainer) -> int:
         """Share `should_stop` among the ranks. Returns the signal that any of them has received, or 0."""

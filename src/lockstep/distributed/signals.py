@@ -48,20 +48,34 @@ def received() -> int:
     return _received
 
 
+def forget() -> None:
+    """Clear the flag, once a run has stopped."""
+    global _received
+    _received = 0
+
+
+def raise_pending() -> None:
+    """Hand a signal that no run has acted on to the caller's own handler. SIGUSR1 waits for a step boundary."""
+    if (number := _received) and number != REQUEUE:
+        forget()
+        signal.raise_signal(number)
+
+
 @contextmanager
 def deferred() -> Iterator[None]:
     """In this context the stop signals only set the flag that `received` reads. A second Ctrl-C still ends the process.
 
     The caller's own handlers come back afterwards. Outside the main thread, Python can set no handlers.
+    The flag stays set, so a signal that comes after a run's last step stops the next run, such as the next fold.
     """
-    global _deferred, _received
+    global _deferred
     in_main_thread = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, _note) for number in STOPS if in_main_thread}
     _deferred = True
     try:
         yield
     finally:
-        _deferred, _received = False, 0
+        _deferred = False
         for number, handler in before.items():
             signal.signal(number, handler)
 

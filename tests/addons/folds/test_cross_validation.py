@@ -12,6 +12,7 @@ from sklearn.metrics import f1_score
 import lockstep as package
 from lockstep.errors import InputError
 from tests.support import corpus
+from tests.support.plugins import PROBE
 
 ROWS = 240
 FLIPPED = {"colour": (7, "red"), "colours": (9, ["green", "blue"]), "places": (11, None)}  # a line, and its new label
@@ -103,6 +104,15 @@ def test_it_resumes_at_the_unfinished_fold_and_refuses_other_settings(lockstep, 
     resumed = lockstep.train(*options, run_dir=folder)
     assert resumed.metrics == run.metrics and resumed.output.count("has finished, and is left as it is") == 2
     assert package.load(folder).predict("colour", ["red"]) == package.load(run.dir).predict("colour", ["red"])
+
+
+@pytest.mark.parametrize(("name", "devices", "code"), [("SIGTERM", 1, 143), ("SIGUSR1", 2, 138)])
+def test_a_signal_after_the_last_step_of_a_fold_stops_the_next_fold(lockstep, tmp_path, name, devices, code):
+    options = task_file(tmp_path, ["colour"]), "folds=3", "trainer.max_steps=3", f"trainer.devices={devices}", PROBE
+    run = lockstep.train(*options, ok=False, PROBE=f"late-{name} 3 {devices - 1}")
+    assert run.code == code and f"{name}: saved step 1." in run.output
+    assert [file.parent.name for file in run.dir.rglob("metrics.json")] == ["fold-0"]
+    assert lockstep.train(*options, run_dir=run.dir).metrics["val"]
 
 
 @pytest.mark.addon("multilabel", "predict")
