@@ -55,7 +55,13 @@ def importing_libraries() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-        atexit.register(gc.unfreeze)  # or Triton's bindings would list their objects as leaks
+        atexit.register(_unfreeze_for_triton)
+
+
+def _unfreeze_for_triton() -> None:
+    """Triton's bindings list frozen objects as leaks. Without Triton, the exit is spared the slow collection."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
 
 
 @contextmanager
