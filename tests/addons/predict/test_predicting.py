@@ -278,3 +278,10 @@ def test_min_score_leaves_out_entities_and_labels_and_nothing_else(lockstep, tra
     for name, least, message in [("colour", 0.5, "none for colour"), ("places", 80, "a number from 0 to 1")]:
         with pytest.raises(InputError, match=message):
             model.predict(name, texts, min_score=least)
+
+
+@pytest.mark.addon("multilabel", "raw_text")
+def test_a_new_interpreter_prints_the_answer_and_nothing_at_its_exit(lockstep, trained):
+    source = Path(package.__file__).parents[1]  # without the tests' `sitecustomize`, which changes the exit
+    printed = lockstep.run("predict", "text=a red cat", run_dir=trained.dir, launcher=["-m"], PYTHONPATH=source).output
+    assert sorted(json.loads(printed)["tasks"]) == ONE_TEXT
